@@ -1,0 +1,142 @@
+"""A streaming pipeline engine that never loses or repeats an item silently."""
+
+from npipeline._cancellation import CancellationToken
+from npipeline._clock import Clock, Duration, to_seconds
+from npipeline._context.configuration import CompositeContextConfiguration, CompositeContextKeys
+from npipeline._context.context import PipelineContext
+from npipeline._context.members import (
+    ExecutionConfiguration,
+    Lineage,
+    NodeEnvironment,
+    Observability,
+    OptimizationProfile,
+    ResilienceOptions,
+    RunIdentity,
+)
+from npipeline._errors import (
+    CircuitOpenError,
+    ConfigurationError,
+    DeadLetterSinkFullError,
+    LateItemError,
+    MaterializationLimitError,
+    NestingLimitError,
+    NPipelineError,
+    PipelineCancelledError,
+    PipelineExecutionError,
+    PipelineValidationError,
+    ReplayDivergedError,
+    StateLimitError,
+    UnknownNodeError,
+    UnmatchedRouteError,
+)
+from npipeline._graph.assembly import NodeHandle
+from npipeline._graph.builder import PipelineBuilder
+from npipeline._graph.nodes import (
+    Definition,
+    FailedItem,
+    PipelineDefinition,
+    SinkNode,
+    SourceNode,
+    StatefulNode,
+    StreamTransformNode,
+    TransformNode,
+)
+from npipeline._graph.settings import GroupResult, Window, WindowResult
+from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft, PipelineGraph
+from npipeline._hooks import (
+    NO_ITEM,
+    Attempt,
+    ExecutionObserver,
+    Hooks,
+    NodeWatcher,
+    Provenance,
+    hookimpl,
+)
+from npipeline._location import Location
+from npipeline._naming import CompositeNaming
+from npipeline._report import Fate, LineageRecord, NodeExecutionStatus, NodeReport, RunReport
+from npipeline._resilience.backoff import Backoff
+from npipeline._resilience.breaker import CircuitBreakerOptions, CircuitState
+from npipeline._resilience.dead_letters import DeadLetter, DeadLetterSink, InMemoryDeadLetterSink
+from npipeline._resilience.decisions import Action, Failure, ResilienceDecision, ResiliencePolicy
+from npipeline._resilience.policy import ResiliencePolicyBuilder, Rule, RulePolicy
+from npipeline._resilience.rate_limit import RateLimit
+from npipeline._runner import PipelineRunner
+
+__all__ = [
+    "NO_ITEM",
+    "Action",
+    "Attempt",
+    "Backoff",
+    "CancellationToken",
+    "CircuitBreakerOptions",
+    "CircuitOpenError",
+    "CircuitState",
+    "Clock",
+    "CompositeContextConfiguration",
+    "CompositeContextKeys",
+    "CompositeNaming",
+    "ConfigurationError",
+    "DeadLetter",
+    "DeadLetterSink",
+    "DeadLetterSinkFullError",
+    "Definition",
+    "Duration",
+    "Edge",
+    "ExecutionConfiguration",
+    "ExecutionObserver",
+    "FailedItem",
+    "Failure",
+    "Fate",
+    "GroupResult",
+    "Hooks",
+    "InMemoryDeadLetterSink",
+    "LateItemError",
+    "Lineage",
+    "LineageRecord",
+    "Location",
+    "MaterializationLimitError",
+    "NPipelineError",
+    "NestingLimitError",
+    "NodeEnvironment",
+    "NodeExecutionStatus",
+    "NodeHandle",
+    "NodeKind",
+    "NodeReport",
+    "NodeSpec",
+    "NodeWatcher",
+    "Observability",
+    "OptimizationProfile",
+    "PipelineBuilder",
+    "PipelineCancelledError",
+    "PipelineContext",
+    "PipelineDefinition",
+    "PipelineDraft",
+    "PipelineExecutionError",
+    "PipelineGraph",
+    "PipelineRunner",
+    "PipelineValidationError",
+    "Provenance",
+    "RateLimit",
+    "ReplayDivergedError",
+    "ResilienceDecision",
+    "ResilienceOptions",
+    "ResiliencePolicy",
+    "ResiliencePolicyBuilder",
+    "Rule",
+    "RulePolicy",
+    "RunIdentity",
+    "RunReport",
+    "SinkNode",
+    "SourceNode",
+    "StateLimitError",
+    "StatefulNode",
+    "StreamTransformNode",
+    "TransformNode",
+    "UnknownNodeError",
+    "UnmatchedRouteError",
+    "Window",
+    "WindowResult",
+    "hookimpl",
+    "to_seconds",
+]

@@ -1,0 +1,49 @@
+"""A one-way switch that any thread can throw."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from npipeline._errors import PipelineCancelledError
+
+
+class CancellationToken:
+    """Cancels every run whose context holds it."""
+
+    def __init__(self) -> None:
+        self._cancelled = False
+        self._listeners: list[Callable[[], None]] = []
+        # Reentrant, because a signal handler may cancel while its thread holds the lock.
+        self._lock = threading.RLock()
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    def cancel(self) -> None:
+        """Request cancellation. Safe from any thread and from a signal handler."""
+        with self._lock:
+            if not self._cancelled:
+                self._cancelled = True
+                for listener in tuple(self._listeners):
+                    listener()
+
+    def raise_if_cancelled(self) -> None:
+        """Raise `PipelineCancelledError` once cancelled. For long loops inside a node."""
+        if self._cancelled:
+            raise PipelineCancelledError("The run's cancellation token was cancelled.")
+
+    @contextmanager
+    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
+        """Call `listener`, in the cancelling thread, if cancelled before the block ends."""
+        with self._lock:
+            self._listeners.append(listener)
+            if self._cancelled:
+                listener()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._listeners.remove(listener)

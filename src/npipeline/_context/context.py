@@ -1,0 +1,297 @@
+"""The context that nodes receive, and the isolated contexts of sub-pipelines."""
+
+from __future__ import annotations
+
+import logging
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+from npipeline._cancellation import CancellationToken
+from npipeline._clock import SYSTEM_CLOCK, Clock
+from npipeline._context.configuration import CompositeContextConfiguration, CompositeContextKeys
+from npipeline._context.members import (
+    ExecutionConfiguration,
+    Lineage,
+    LineageSink,
+    Logger,
+    NodeEnvironment,
+    Observability,
+    OptimizationProfile,
+    RunIdentity,
+    StatefulRegistry,
+)
+from npipeline._copying import copy_value
+from npipeline._errors import ConfigurationError, require_choice
+from npipeline._hooks import ExecutionObserver
+from npipeline._report import RunReport
+from npipeline._resilience.dead_letters import DeadLetterSink
+from npipeline._resilience.decisions import ResiliencePolicy
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Services:
+    """What all the contexts of one pipeline or sub-pipeline share during a run."""
+
+    cancellation_token: CancellationToken
+    shared: dict[int, object]
+    dead_letter_sink: DeadLetterSink | None
+    resilience_policy: ResiliencePolicy | None
+    optimization_profile: OptimizationProfile
+    logger: Logger
+    tracer: Any
+    lineage_sink: LineageSink | None
+    state_manager: Any
+    stateful_registry: StatefulRegistry | None
+    stop: CancellationToken = field(default_factory=CancellationToken)
+    clock: Clock = SYSTEM_CLOCK
+    observer: ExecutionObserver = field(default_factory=ExecutionObserver)
+    environment: NodeEnvironment = field(default_factory=NodeEnvironment)
+    progress: Callable[[], RunReport | None] = lambda: None
+    pipeline_name: str = ""
+    composite_id: str = ""
+    configuration: CompositeContextConfiguration = CompositeContextConfiguration.DEFAULT
+    inherited_mappings: tuple[str, ...] = ()
+
+    def for_child(
+        self, composite_id: str, pipeline_name: str, configuration: CompositeContextConfiguration
+    ) -> Services:
+        mappings = ("parameters", "items", "properties")
+        return replace(
+            self,
+            composite_id=composite_id,
+            pipeline_name=pipeline_name,
+            configuration=configuration,
+            inherited_mappings=tuple(
+                name for name in mappings if getattr(configuration, f"inherit_parent_{name}")
+            ),
+            resilience_policy=None,
+            dead_letter_sink=self.dead_letter_sink
+            if configuration.inherit_dead_letter_sink
+            else None,
+            lineage_sink=self.lineage_sink if configuration.inherit_lineage_sink else None,
+            observer=(
+                self.observer
+                if configuration.inherit_execution_observer
+                else self.observer.isolated()
+            ),
+        )
+
+
+class _Lazy(Generic[T]):
+    """`functools.cached_property`, but two threads that race get the same value."""
+
+    def __init__(self, make: Callable[[Any], T]) -> None:
+        self._make = make
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value: T = instance.__dict__.setdefault(self._make.__name__, self._make(instance))
+        return value
+
+
+class _Service(Generic[T]):
+    """A service as an attribute of the context. Assigning one sets it for later runs too."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, context: PipelineContext | None, owner: type | None = None) -> T:
+        if context is None:
+            return self  # type: ignore[return-value]
+        value: T = getattr(context._services, self._name)
+        return value
+
+    def __set__(self, context: PipelineContext, value: T) -> None:
+        setattr(context._services, self._name, value)
+        if not isinstance(context, ChildContext):
+            setattr(context._given, self._name, value)
+
+
+class PipelineContext:
+    """The user's three mappings, and the services of a run. It serves one run at a time."""
+
+    dead_letter_sink = _Service[DeadLetterSink | None]()
+    state_manager = _Service[Any]()
+    stateful_registry = _Service[StatefulRegistry | None]()
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Any] | None = None,
+        items: Mapping[str, Any] | None = None,
+        properties: Mapping[str, Any] | None = None,
+        *,
+        shared: Iterable[object] = (),
+        cancellation_token: CancellationToken | None = None,
+        dead_letter_sink: DeadLetterSink | None = None,
+        resilience_policy: ResiliencePolicy | None = None,
+        optimization_profile: OptimizationProfile = OptimizationProfile.DEFAULT,
+        logger: Logger | None = None,
+        tracer: Any = None,
+        lineage_sink: LineageSink | None = None,
+        state_manager: Any = None,
+        stateful_registry: StatefulRegistry | None = None,
+    ) -> None:
+        require_choice("optimization_profile", optimization_profile, OptimizationProfile)
+        if isinstance(shared, Mapping) or not isinstance(shared, Iterable):
+            raise ConfigurationError("shared= takes a list of objects: write shared=[the_object].")
+        self.parameters = _writable(parameters)
+        self.items = _writable(items)
+        self.properties = _writable(properties)
+        self._running = False
+        self._given = self._services = Services(
+            cancellation_token=cancellation_token or CancellationToken(),
+            shared={id(value): value for value in shared},
+            dead_letter_sink=dead_letter_sink,
+            resilience_policy=resilience_policy,
+            optimization_profile=OptimizationProfile(optimization_profile),
+            logger=logger or logging.getLogger("npipeline"),
+            tracer=tracer,
+            lineage_sink=lineage_sink,
+            state_manager=state_manager,
+            stateful_registry=stateful_registry,
+        )
+
+    @_Lazy
+    def run_identity(self) -> RunIdentity:
+        return self._new_identity()
+
+    @property
+    def observability(self) -> Observability:
+        services = self._services
+        return Observability(services.logger, services.tracer, services.observer, services.progress)
+
+    @property
+    def execution_configuration(self) -> ExecutionConfiguration:
+        services = self._services
+        return ExecutionConfiguration(
+            services.optimization_profile, services.resilience_policy, services.environment
+        )
+
+    @property
+    def node_environment(self) -> NodeEnvironment:
+        return self._services.environment
+
+    @property
+    def lineage(self) -> Lineage:
+        return Lineage(self._services.lineage_sink)
+
+    @property
+    def cancellation_token(self) -> CancellationToken:
+        return self._services.cancellation_token
+
+    @property
+    def clock(self) -> Clock:
+        return self._services.clock
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._services.stop.cancelled
+
+    def request_stop(self) -> None:
+        """End the sources and let everything in flight finish. Safe from any thread."""
+        self._services.stop.cancel()
+
+    def share(self, value: T) -> T:
+        """Mark `value` as a reference, which is never copied, for the life of the root context."""
+        self._services.shared[id(value)] = value
+        return value
+
+    def copy(self, value: T) -> T:
+        """A deep copy by the engine's rule: shared objects and live resources stay references."""
+        return copy_value(value, self._services.shared)
+
+    def __deepcopy__(self, memo: object) -> PipelineContext:
+        return self
+
+    def _new_identity(self) -> RunIdentity:
+        services = self._services
+        return RunIdentity(_new_id(), _new_id(), services.pipeline_name, services.clock.now())
+
+    @contextmanager
+    def _serving(self, name: str, clock: Clock, observer: ExecutionObserver) -> Iterator[None]:
+        """Give the context fresh services for one run, and keep them afterwards for inspection."""
+        if self._running:
+            raise ConfigurationError(
+                "This context already belongs to a running pipeline. Give each concurrent run its "
+                "own PipelineContext; to nest pipelines, use add_composite()."
+            )
+        self._running = True
+        self._services = replace(
+            self._given,
+            pipeline_name=name,
+            clock=clock,
+            observer=observer,
+            environment=NodeEnvironment(),
+            stop=self._services.stop,
+        )
+        self.__dict__["run_identity"] = self._new_identity()
+        try:
+            yield
+        finally:
+            self._services.stop = CancellationToken()
+            self._running = False
+
+
+class ChildContext(PipelineContext):
+    """Made for every item of a composite, so whatever is not inherited is made on first use."""
+
+    _running = True
+    # Runtime state, absent from most children. See `_runtime.drops` and `_runtime.tickets`.
+    _withholds = True
+    _withheld: list[Any] | None = None
+    _guard: Any = None
+    _saves_on_exit = False
+
+    def __init__(self, parent: PipelineContext, services: Services) -> None:
+        self._parent = parent
+        self._services = services
+        if services.inherited_mappings:
+            self._inherit()
+
+    def _inherit(self) -> None:
+        names = self._services.inherited_mappings
+        # One copy of all, so that an object in two mappings is still one object.
+        copies = self.copy([dict(getattr(self._parent, name)) for name in names])
+        self.__dict__.update(zip(names, copies, strict=True))
+        if "properties" in names:
+            self.properties.update(self._correlation())
+
+    def _correlation(self) -> dict[str, Any]:
+        parent = self._parent.run_identity
+        return {
+            CompositeContextKeys.PARENT_NODE_ID: self._services.composite_id,
+            CompositeContextKeys.PARENT_PIPELINE_ID: parent.pipeline_id,
+            CompositeContextKeys.PARENT_PIPELINE_NAME: parent.pipeline_name,
+        }
+
+    def _new_identity(self) -> RunIdentity:
+        if not self._services.configuration.inherit_run_identity:
+            return super()._new_identity()
+        name = self._services.pipeline_name
+        return replace(self._parent.run_identity, pipeline_id=_new_id(), pipeline_name=name)
+
+    @_Lazy
+    def parameters(self) -> MutableMapping[str, Any]:
+        return {}
+
+    @_Lazy
+    def items(self) -> MutableMapping[str, Any]:
+        return {}
+
+    @_Lazy
+    def properties(self) -> MutableMapping[str, Any]:
+        return self._correlation()
+
+
+def _writable(mapping: Mapping[str, Any] | None) -> MutableMapping[str, Any]:
+    return mapping if isinstance(mapping, MutableMapping) else dict(mapping or {})
+
+
+def _new_id() -> str:
+    return str(uuid.uuid4())

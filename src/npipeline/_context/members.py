@@ -1,0 +1,132 @@
+"""The typed members of a context."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Protocol, TypeAlias
+
+from npipeline._errors import UnknownNodeError
+from npipeline._hooks import ExecutionObserver
+from npipeline._report import LineageRecord, NodeExecutionStatus, RunReport
+from npipeline._resilience.breaker import CircuitBreakerOptions
+from npipeline._resilience.decisions import ResiliencePolicy
+from npipeline._resilience.rate_limit import RateLimit
+
+Logger: TypeAlias = "logging.Logger | logging.LoggerAdapter[Any]"
+
+
+class OptimizationProfile(StrEnum):
+    """`HIGH_THROUGHPUT` does not copy items for broadcasts, retries and dead letters."""
+
+    DEFAULT = "default"
+    HIGH_THROUGHPUT = "high_throughput"
+
+
+class LineageHandler(Protocol):
+    def handle(self, record: LineageRecord, context: Any, /) -> object: ...
+
+
+LineageSink: TypeAlias = LineageHandler | Callable[[LineageRecord], object]
+
+
+class StatefulRegistry(Protocol):
+    def register(self, node_id: str, node: Any, /) -> object: ...
+
+
+@dataclass(frozen=True, slots=True)
+class RunIdentity:
+    """A child has its own `pipeline_id` and `pipeline_name`, and by default inherits the rest."""
+
+    pipeline_id: str
+    run_id: str
+    pipeline_name: str
+    start_time: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Observability:
+    """`progress()` gives the running counts; they may be an item ahead until the run ends."""
+
+    logger: Logger
+    tracer: Any
+    execution_observer: ExecutionObserver
+    progress: Callable[[], RunReport | None] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    sink: LineageSink | None
+
+
+@dataclass(frozen=True, slots=True)
+class ResilienceOptions:
+    """What is in force for one node. `policy` is its own or the default that it gets."""
+
+    policy: ResiliencePolicy | None
+    circuit_breaker: CircuitBreakerOptions | None
+    timeout: float | None
+    rate_limit: RateLimit | None
+    max_materialized_items: int
+
+
+class NodeEnvironment:
+    """The nodes of a run, at every depth, by their full ids."""
+
+    def __init__(self) -> None:
+        self._ids: dict[int, tuple[object, list[str]]] = {}
+        self._statuses: dict[str, NodeExecutionStatus] = {}
+        self._options: dict[str, ResilienceOptions] = {}
+
+    def register_node(self, node_id: str, node: object) -> None:
+        """Give `node` an id, as a run does. For driving a node by hand."""
+        _, ids = self._ids.setdefault(id(node), (node, []))
+        if node_id not in ids:
+            ids.append(node_id)
+        self._statuses.setdefault(node_id, NodeExecutionStatus.PENDING)
+
+    def try_get_node_id(self, node: object) -> str | None:
+        """As `get_node_id`, but None where that raises."""
+        _, ids = self._ids.get(id(node), (None, []))
+        return ids[0] if len(ids) == 1 else None
+
+    def get_node_id(self, node: object) -> str:
+        """The id of a node instance. Raises `UnknownNodeError` if it has none, or several."""
+        node_id = self.try_get_node_id(node)
+        if node_id is not None:
+            return node_id
+        if id(node) in self._ids:
+            ids = " and ".join(map(repr, self._ids[id(node)][1]))
+            raise UnknownNodeError(f"{node!r} is used as {ids}. Give each node its own instance.")
+        raise UnknownNodeError(
+            f"{node!r} is not a node of this run. Outside a pipeline, call register_node() first."
+        )
+
+    def get_node_status(self, node_id: str) -> NodeExecutionStatus:
+        """`PENDING` until the node has finished. Raises for an id that the run does not have."""
+        if self._options and node_id not in self._statuses:
+            raise UnknownNodeError.for_id(node_id, self._statuses)
+        return self._statuses.get(node_id, NodeExecutionStatus.PENDING)
+
+    def node_statuses(self) -> dict[str, NodeExecutionStatus]:
+        """The statuses of the nodes that have finished."""
+        statuses = self._statuses.copy().items()
+        return {name: status for name, status in statuses if status != NodeExecutionStatus.PENDING}
+
+
+@dataclass(frozen=True, slots=True)
+class ExecutionConfiguration:
+    """`resilience_policy` is the default policy of this context's pipeline."""
+
+    optimization_profile: OptimizationProfile
+    resilience_policy: ResiliencePolicy | None
+    _environment: NodeEnvironment = field(repr=False)
+
+    def resilience_options(self, node_id: str) -> ResilienceOptions:
+        options = self._environment._options
+        if node_id not in options:
+            raise UnknownNodeError.for_id(node_id, options)
+        return options[node_id]

@@ -1,0 +1,190 @@
+"""The copy rule: a deep copy in which live resources and shared objects stay references.
+
+`copy.deepcopy` gives up on a whole value when one part of it cannot be copied, and is too slow
+to run before every attempt, so this walks the containers itself and uses the same protocol
+(`__deepcopy__`, `__reduce_ex__`) for everything else.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import copyreg
+import datetime
+import decimal
+import queue
+import re
+import threading
+import types
+import uuid
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from npipeline._errors import NestingLimitError
+
+T = TypeVar("T")
+
+IMMUTABLE_TYPES = frozenset(
+    {
+        *(types.NoneType, bool, int, float, complex, str, bytes, range, object, type),
+        *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
+        *(decimal.Decimal, uuid.UUID, re.Pattern, weakref.ref, property),
+        *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType, types.EllipsisType),
+    }
+)
+_CONTAINER_TYPES = frozenset({dict, list, set, frozenset, tuple, types.MappingProxyType})
+# Some of these would copy without an error, but a copy no longer synchronises with anything.
+_SYNCHRONISERS = (
+    *(threading.Event, threading.Condition, threading.Semaphore, threading.Thread, queue.Queue),
+    *(asyncio.Lock, asyncio.Event, asyncio.Condition, asyncio.Semaphore, asyncio.Queue),
+    *(asyncio.Future, asyncio.AbstractEventLoop),
+)
+_all_immutable = IMMUTABLE_TYPES.issuperset
+
+
+def copy_value(value: T, shared: Mapping[int, object]) -> T:
+    """A deep copy of `value`. `shared` holds, by `id`, the objects to keep as references."""
+    if type(value) in IMMUTABLE_TYPES:
+        return value
+    try:
+        copied: T = _copy(value, {}, shared)
+    except RecursionError:
+        raise too_deep(value) from None
+    return copied
+
+
+def too_deep(value: object) -> NestingLimitError:
+    return NestingLimitError(
+        f"A {type(value).__name__} is nested deeper than Python's recursion limit allows. "
+        "Flatten it, or mark it with context.share() so that it is not copied."
+    )
+
+
+def reduce_value(value: Any) -> tuple[Any, ...] | None:
+    """The parts that rebuild `value`, or None for a live resource, which has none."""
+    cls = type(value)
+    if issubclass(cls, _SYNCHRONISERS):
+        return None
+    try:
+        reducer = copyreg.dispatch_table.get(cls)
+        parts = reducer(value) if reducer else value.__reduce_ex__(4)
+    except RecursionError:
+        raise
+    except Exception:
+        return None
+    return () if isinstance(parts, str) else tuple(parts)
+
+
+def _copy(value: Any, memo: dict[int, Any], shared: Mapping[int, object]) -> Any:
+    cls = type(value)
+    if cls in IMMUTABLE_TYPES:
+        return value
+    key = id(value)
+    if key in memo:
+        return memo[key]
+    if key in shared:
+        return value
+    # Each container is snapshotted in one step, since another thread may be writing to it.
+    if cls is dict:
+        memo[key] = copied = value.copy()
+        if not _all_immutable(map(type, copied)):
+            pairs = list(copied.items())
+            copied.clear()
+            copied.update([(_copy(name, memo, shared), member) for name, member in pairs])
+        if not _all_immutable(map(type, copied.values())):
+            for name, member in copied.items():
+                if type(member) not in IMMUTABLE_TYPES:
+                    copied[name] = _copy(member, memo, shared)
+    elif cls is list:
+        memo[key] = copied = value.copy()
+        if not _all_immutable(map(type, copied)):
+            for index, member in enumerate(copied):
+                copied[index] = _copy(member, memo, shared)
+    elif cls is tuple or cls is set or cls is frozenset:
+        members = _copy_temporary(list(value), memo, shared)
+        copied = memo.setdefault(key, cls(members))
+    elif cls is types.MappingProxyType:
+        memo[key] = copied = cls(_copy_temporary(dict(value), memo, shared))
+    elif issubclass(cls, type):
+        return value
+    else:
+        memo[key] = copied = _copy_object(value, memo, shared)
+    return copied
+
+
+def _copy_temporary(value: Any, memo: dict[int, Any], shared: Mapping[int, object]) -> Any:
+    # The memo is keyed by id, so whatever it has seen must outlive it.
+    memo.setdefault(id(memo), []).append(value)
+    return _copy(value, memo, shared)
+
+
+def _copy_object(value: Any, memo: dict[int, Any], shared: Mapping[int, object]) -> Any:
+    own_copier = getattr(type(value), "__deepcopy__", None)
+    if own_copier is not None:
+        remembered = len(memo)
+        try:
+            memo.update(shared)
+            return own_copier(value, memo)
+        except RecursionError:
+            raise
+        except Exception:
+            # Something inside is a live resource. Forget the half-made copies and go part by part.
+            while len(memo) > remembered:
+                memo.popitem()
+    # Collecting the copy of an object with a finaliser would release what the original uses.
+    parts = None if hasattr(type(value), "__del__") else reduce_value(value)
+    if not parts or (len(parts) > 2 and _holds_resource(parts[2], shared)):
+        return value
+    memo.setdefault(id(memo), []).append(parts)
+    try:
+        return _rebuild(id(value), memo, shared, *parts)
+    except RecursionError:
+        raise
+    except Exception:
+        return value
+
+
+def _holds_resource(state: Any, shared: Mapping[int, object]) -> bool:
+    """Whether an attribute is itself a lock, socket or the like, which makes its owner a client."""
+    for attributes in state if type(state) is tuple else (state,):
+        if type(attributes) is not dict:
+            continue
+        for member in list(attributes.values()):
+            cls = type(member)
+            if cls in IMMUTABLE_TYPES or cls in _CONTAINER_TYPES or id(member) in shared:
+                continue
+            if issubclass(cls, type) or hasattr(cls, "__deepcopy__"):
+                continue
+            if reduce_value(member) is None:
+                return True
+    return False
+
+
+def _rebuild(
+    key: int,
+    memo: dict[int, Any],
+    shared: Mapping[int, object],
+    constructor: Any,
+    arguments: tuple[Any, ...],
+    state: Any = None,
+    members: Iterable[Any] | None = None,
+    pairs: Iterable[tuple[Any, Any]] | None = None,
+) -> Any:
+    memo[key] = copied = constructor(*[_copy(argument, memo, shared) for argument in arguments])
+    if state is not None:
+        state = _copy(state, memo, shared)
+        if hasattr(type(copied), "__setstate__"):
+            copied.__setstate__(state)
+        else:
+            attributes, slots = state if type(state) is tuple else (state, {})
+            if attributes:
+                copied.__dict__.update(attributes)
+            for name, member in slots.items():
+                object.__setattr__(copied, name, member)
+    if members is not None:
+        for member in _copy_temporary(list(members), memo, shared):
+            copied.append(member)
+    if pairs is not None:
+        for name, member in _copy_temporary(list(pairs), memo, shared):
+            copied[name] = member
+    return copied

@@ -1,0 +1,163 @@
+"""A pipeline as data: nodes, edges, the draft that plugins may change, and the built graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Literal
+
+from npipeline._context.configuration import CompositeContextConfiguration
+from npipeline._context.context import Services
+from npipeline._errors import UnknownNodeError
+from npipeline._graph.mermaid import to_mermaid
+from npipeline._graph.nodes import OnRestart
+from npipeline._location import Location, caller_location
+from npipeline._resilience.breaker import CircuitBreakerOptions
+from npipeline._resilience.dead_letters import DeadLetterSink
+from npipeline._resilience.decisions import ResiliencePolicy
+from npipeline._resilience.rate_limit import RateLimit
+
+if TYPE_CHECKING:
+    from npipeline._graph.code import NodeCode
+
+DEFAULT_MAX_MATERIALIZED_ITEMS = 10_000
+DEFAULT_MAX_STATE_ITEMS = 1_000_000
+
+
+class NodeKind(StrEnum):
+    SOURCE = "source"
+    TRANSFORM = "transform"
+    FILTER = "filter"
+    FLAT_MAP = "flat_map"
+    STREAM_TRANSFORM = "stream_transform"
+    SINK = "sink"
+    COMPOSITE = "composite"
+    COMPOSITE_INPUT = "composite_input"
+    COMPOSITE_OUTPUT = "composite_output"
+    BATCH = "batch"
+    UNBATCH = "unbatch"
+    ROUTE = "route"
+    JOIN = "join"
+    AGGREGATE = "aggregate"
+
+
+STARTS = frozenset({NodeKind.SOURCE, NodeKind.COMPOSITE_INPUT})
+ENDS = frozenset({NodeKind.SINK, NodeKind.COMPOSITE_OUTPUT})
+_ALWAYS_PER_ITEM = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.FLAT_MAP})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NodeSpec:
+    """One node. `target` is what the user passed, or the settings of a built-in operator."""
+
+    id: str
+    kind: NodeKind
+    target: Any = field(default=None, repr=False)
+    location: Location = field(default_factory=caller_location, repr=False)
+    policy: ResiliencePolicy | None = field(default=None, repr=False)
+    circuit_breaker: CircuitBreakerOptions | None = field(default=None, repr=False)
+    timeout: float | None = field(default=None, repr=False)
+    concurrency: int | None = field(default=None, repr=False)
+    ordered: bool = field(default=True, repr=False)
+    rate_limit: RateLimit | None = field(default=None, repr=False)
+    idempotent: bool = field(default=True, repr=False)
+    on_restart: OnRestart | None = field(default=None, repr=False)
+    on_settled: Callable[..., object] | None = field(default=None, repr=False)
+    max_materialized_items: int = field(default=DEFAULT_MAX_MATERIALIZED_ITEMS, repr=False)
+    max_state_items: int = field(default=DEFAULT_MAX_STATE_ITEMS, repr=False)
+    context_configuration: CompositeContextConfiguration = field(
+        default=CompositeContextConfiguration.DEFAULT, repr=False
+    )
+    whole_stream: bool = field(default=False, repr=False)
+    """Of a composite input; once built, of its composite too."""
+
+    # Set when the graph is built.
+    effective_policy: ResiliencePolicy | None = field(default=None, repr=False)
+    code: NodeCode | None = field(default=None, repr=False)
+    child: PipelineGraph | None = field(default=None, repr=False)
+
+    @property
+    def is_item_node(self) -> bool:
+        """Whether it is called once per item, so that it can retry, skip and dead-letter."""
+        if self.kind is NodeKind.SINK:
+            return not self.is_stream_node
+        if self.kind is NodeKind.COMPOSITE:
+            return not self.whole_stream
+        return self.kind in _ALWAYS_PER_ITEM
+
+    @property
+    def is_stream_node(self) -> bool:
+        """Whether it reads its whole input in one call, and so is finished once it has raised."""
+        if self.kind is NodeKind.SINK:
+            return self.code is not None and self.code.takes_stream
+        if self.kind is NodeKind.COMPOSITE:
+            return self.whole_stream
+        return self.kind is NodeKind.STREAM_TRANSFORM
+
+    @property
+    def has_lifecycle(self) -> bool:
+        """Whether the node is a context manager."""
+        return self.code is not None and self.code.resource is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    """`predicate` and `otherwise` are set on edges out of a route, and `side` on those into a join."""
+
+    source: str
+    target: str
+    predicate: Callable[..., object] | None = field(default=None, repr=False)
+    otherwise: bool = field(default=False, repr=False)
+    side: Literal["left", "right"] | None = field(default=None, repr=False)
+
+
+@dataclass(eq=False, kw_only=True)
+class PipelineDraft:
+    """A defined pipeline whose nodes are not built yet. Ids are full ids.
+
+    A draft can be the `target` of a composite: it is then used as it is, ids included.
+    """
+
+    name: str
+    definition: Any = None
+    composite_id: str = ""
+    """The composite that holds it; empty for the root."""
+    nodes: dict[str, NodeSpec] = field(default_factory=dict)
+    edges: list[Edge] = field(default_factory=list)
+    policy: ResiliencePolicy | None = None
+    dead_letter_sink: DeadLetterSink | None = None
+    problems: list[str] = field(default_factory=list)
+
+    def replace_node(self, node_id: str, **changes: Any) -> None:
+        """Change fields of a node's spec, and keep the rest."""
+        if node_id not in self.nodes:
+            raise UnknownNodeError.for_id(node_id, self.nodes)
+        self.nodes[node_id] = replace(self.nodes[node_id], **changes)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PipelineGraph:
+    """A valid pipeline. `nodes` are in the order in which they were added."""
+
+    name: str
+    nodes: tuple[NodeSpec, ...]
+    edges: tuple[Edge, ...]
+    definition: Any = field(repr=False)
+    _services: Services = field(repr=False)
+
+    @property
+    def child_graphs(self) -> Mapping[str, PipelineGraph]:
+        """The sub-pipeline of each composite, by the composite's id."""
+        return {node.id: node.child for node in self.nodes if node.child is not None}
+
+    def walk(self) -> Iterator[NodeSpec]:
+        """Every node at every depth, each composite before its own nodes."""
+        for node in self.nodes:
+            yield node
+            if node.child is not None:
+                yield from node.child.walk()
+
+    def to_mermaid(self) -> str:
+        """A Mermaid flowchart, with each composite as a subgraph."""
+        return to_mermaid(self)

@@ -1,0 +1,199 @@
+"""The seams for plugins: pluggy hooks, and the per-node watcher that one of them returns."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
+
+import pluggy
+
+from npipeline._errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from npipeline._context.context import PipelineContext
+    from npipeline._graph.specs import NodeSpec, PipelineDraft, PipelineGraph
+    from npipeline._report import LineageRecord, NodeReport, RunReport
+    from npipeline._resilience.breaker import CircuitState
+    from npipeline._resilience.dead_letters import DeadLetter
+    from npipeline._resilience.decisions import Failure, ResilienceDecision
+
+hookimpl = pluggy.HookimplMarker("npipeline")
+hookspec = pluggy.HookspecMarker("npipeline")
+
+Phase = Literal["item", "open", "close"]
+
+
+class _NoItem:
+    def __repr__(self) -> str:
+        return "NO_ITEM"
+
+    def __reduce__(self) -> str:
+        return "NO_ITEM"
+
+
+NO_ITEM: Final = _NoItem()
+"""Stands where there is no item: `None` is a value like any other."""
+
+
+class Provenance(Protocol):
+    """Where an item came from. Known only in runs that track their items."""
+
+    @property
+    def key(self) -> Hashable:
+        """Identifies the item, and stays the same when a retry or replay makes it again."""
+
+    def origins(self) -> frozenset[tuple[str, int]]:
+        """The `(source id, index)` of each source item that went into it."""
+
+
+class Attempt(Protocol):
+    """One call of a node's code: on an item, or to open or close the node.
+
+    For a source it is one read: `item` is `NO_ITEM` before it, and after it if the stream ended.
+    For a stream node it lasts from the handing over of one input until the node asks for the next.
+    """
+
+    phase: Phase
+    item: Any
+    context: PipelineContext
+    number: int
+    """1 for the first attempt on an item."""
+    key: Hashable
+    """As `Provenance.key`."""
+    part: tuple[int, int] | None
+    """The slice of the batch, after a `split()`."""
+
+    @property
+    def node_id(self) -> str: ...
+
+    @property
+    def provenance(self) -> Provenance | None: ...
+
+
+class NodeWatcher:
+    """Follows one node through one run. Override what you need."""
+
+    def received(self, item: Any, provenance: Provenance | None) -> None:
+        """An item arrived. Retries and replays do not arrive again."""
+
+    def emitted(self, item: Any, provenance: Provenance | None) -> None:
+        """An item left, or a sink saved it."""
+
+    async def before(self, attempt: Attempt) -> None:
+        """Runs inside the node's timeout. An exception counts as the node's own."""
+
+    async def after(self, attempt: Attempt, error: BaseException | None) -> None:
+        """Follows every `before` that returned. An exception counts as the node's own."""
+
+    def call_began(self) -> None:
+        """The engine now waits for user code on this node's behalf."""
+
+    def call_ended(self) -> None:
+        """That wait is over."""
+
+    def child_started(self, context: PipelineContext) -> None:
+        """This composite made a child context."""
+
+
+class Hooks:
+    """A plugin implements any of these with `@hookimpl`, taking the arguments that it needs.
+
+    A composite with `inherit_execution_observer=False` hides its nodes' events, except from
+    plugins that set the class attribute `observes_isolated_children = True`.
+    """
+
+    @hookspec
+    def npipeline_rewrite(self, draft: PipelineDraft) -> None:
+        """Change a pipeline or sub-pipeline after `define`, before its nodes are built."""
+
+    @hookspec
+    def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher | None:
+        """Return a watcher for this node. Called once per node per run."""
+
+    @hookspec
+    def npipeline_run_started(self, context: PipelineContext, graph: PipelineGraph) -> None:
+        """The graph is valid, and no node has been opened yet."""
+
+    @hookspec
+    def npipeline_run_finished(
+        self, context: PipelineContext, report: RunReport, error: BaseException | None
+    ) -> None:
+        """Every node has been closed. `error` is what the runner is about to raise."""
+
+    @hookspec
+    def npipeline_node_started(self, node_id: str, context: PipelineContext) -> None:
+        """The node is about to be opened for the first time."""
+
+    @hookspec
+    def npipeline_node_finished(
+        self, node_id: str, report: NodeReport, context: PipelineContext
+    ) -> None:
+        """A node that was started has been closed for the last time."""
+
+    @hookspec
+    def npipeline_decision(self, failure: Failure, decision: ResilienceDecision) -> None:
+        """The engine is about to act on an error. With no policy, the decision is to fail."""
+
+    @hookspec
+    def npipeline_dead_lettered(self, letter: DeadLetter) -> None:
+        """The dead-letter sink has taken a letter."""
+
+    @hookspec
+    def npipeline_circuit_changed(self, node_id: str, state: CircuitState) -> None:
+        """A circuit breaker changed its state."""
+
+    @hookspec
+    def npipeline_item_settled(self, record: LineageRecord) -> None:
+        """A source item met its fate. Implementing this makes the run track its items."""
+
+
+_HOOK_NAMES = tuple(name for name in vars(Hooks) if name.startswith("npipeline_"))
+
+
+class ExecutionObserver:
+    """The plugins that hear a pipeline's events."""
+
+    def __init__(self, plugins: Iterable[object] = ()) -> None:
+        self.plugins = tuple(plugins)
+        self._callers: dict[str, pluggy.HookCaller] = {}
+        if self.plugins:
+            manager = _register(self.plugins)
+            callers = {name: getattr(manager.hook, name) for name in _HOOK_NAMES}
+            self._callers = {name: hook for name, hook in callers.items() if hook.get_hookimpls()}
+
+    def implements(self, hook: str) -> bool:
+        return hook in self._callers
+
+    def call(self, hook: str, **arguments: object) -> list[Any]:
+        """Call a hook, and return the results that are not None."""
+        caller = self._callers.get(hook)
+        return caller(**arguments) if caller else []
+
+    def isolated(self) -> ExecutionObserver:
+        """The observer of a child that does not inherit this one."""
+        return ExecutionObserver(
+            plugin
+            for plugin in self.plugins
+            if getattr(plugin, "observes_isolated_children", False)
+        )
+
+
+def _register(plugins: tuple[object, ...]) -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("npipeline")
+    manager.add_hookspecs(Hooks)
+    for plugin in plugins:
+        if isinstance(plugin, type):
+            raise ConfigurationError(f"A plugin is an instance: pass {plugin.__name__}().")
+        try:
+            manager.register(plugin)
+            manager.check_pending()
+        except (pluggy.PluginValidationError, ValueError) as error:
+            raise ConfigurationError(
+                f"Plugin {plugin!r} cannot be registered: {error}\n"
+                f"The hooks are {', '.join(_HOOK_NAMES)}."
+            ) from None
+        if not manager.get_hookcallers(plugin):
+            raise ConfigurationError(
+                f"Plugin {plugin!r} implements no hook. Mark its methods with @npipeline.hookimpl."
+            )
+    return manager

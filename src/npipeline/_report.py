@@ -1,0 +1,68 @@
+"""What a run tells its caller."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+
+class NodeExecutionStatus(StrEnum):
+    PENDING = "pending"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True, slots=True)
+class NodeReport:
+    """One node's counts. A source receives what it reads, and a sink emits what it saves.
+
+    Inside a composite that is retried, `skipped` and `dead_lettered` leave out failed attempts,
+    whose drops are undone. The other counts include them.
+    """
+
+    status: NodeExecutionStatus
+    received: int = 0
+    emitted: int = 0
+    filtered: int = 0
+    skipped: int = 0
+    dead_lettered: int = 0
+    retries: int = 0
+    restarts: int = 0
+    circuit_opens: int = 0
+    splits: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class RunReport:
+    """A run's outcome. `stopped` says that `request_stop()` ended a source before its end."""
+
+    pipeline_name: str
+    run_id: str
+    nodes: Mapping[str, NodeReport]
+    duration: float
+    stopped: bool = False
+
+
+class Fate(StrEnum):
+    """What became of a source item. If its parts met several fates, the last listed here wins."""
+
+    FILTERED = "filtered"
+    SAVED = "saved"
+    SKIPPED = "skipped"
+    DEAD_LETTERED = "dead_lettered"
+    UNFINISHED = "unfinished"
+
+
+@dataclass(frozen=True, slots=True)
+class LineageRecord:
+    """The `index`-th item of a source, the nodes that it or its parts reached, and its fate."""
+
+    source_id: str
+    index: int
+    item: Any
+    path: tuple[str, ...]
+    fate: Fate
+    run_id: str

@@ -1,0 +1,44 @@
+"""A limit on attempts per period."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from typing import Any
+
+from npipeline._clock import Clock, Duration, to_seconds
+from npipeline._errors import require_count
+
+
+class RateLimit:
+    """At most `n` attempts in any `per` seconds, over all the nodes and runs that share it."""
+
+    def __init__(self, n: int, per: Duration = 1) -> None:
+        require_count("The number given to RateLimit()", n)
+        self.n = n
+        self.per = to_seconds(per, "per", positive=True)
+        self._lock = threading.Lock()
+        # Times from one clock mean nothing on another, such as the next test's virtual clock.
+        self._starts: weakref.WeakKeyDictionary[Clock, deque[float]] = weakref.WeakKeyDictionary()
+
+    def try_start(self, clock: Clock) -> float | None:
+        """Count an attempt that starts now, or return the time at which to ask again."""
+        with self._lock:
+            starts = self._starts.setdefault(clock, deque())
+            now = clock.monotonic()
+            while starts and starts[0] + self.per <= now:
+                starts.popleft()
+            if len(starts) >= self.n:
+                return starts[0] + self.per
+            starts.append(now)
+            return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RateLimit, (self.n, self.per)
+
+    def __deepcopy__(self, memo: object) -> RateLimit:
+        return self
+
+    def __repr__(self) -> str:
+        return f"RateLimit({self.n}, per={self.per:g})"

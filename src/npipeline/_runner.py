@@ -1,0 +1,104 @@
+"""The entry point: builds a definition's graph and runs it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from random import Random
+
+from npipeline._clock import SYSTEM_CLOCK, Clock
+from npipeline._context.context import PipelineContext
+from npipeline._errors import ConfigurationError, PipelineValidationError
+from npipeline._graph.builder import PipelineBuilder
+from npipeline._graph.code import definition_name
+from npipeline._graph.expansion import Expansion, Resolver
+from npipeline._graph.nodes import Definition
+from npipeline._graph.specs import NodeKind, PipelineGraph
+from npipeline._hooks import ExecutionObserver
+from npipeline._report import RunReport
+from npipeline._runtime.execution import Execution
+
+
+class PipelineRunner:
+    """Runs pipelines. It keeps nothing of a run, so one runner can serve many, even at once.
+
+    `resolver(cls)` builds the definitions and nodes that are given as classes, and raises
+    `LookupError` for one that it does not know. `random` drives jitter.
+    """
+
+    def __init__(
+        self,
+        resolver: Resolver | None = None,
+        fallback_to_parameterless: bool = False,
+        plugins: Iterable[object] = (),
+        clock: Clock | None = None,
+        random: Random | None = None,
+    ) -> None:
+        self._resolver = resolver
+        self._fallback = fallback_to_parameterless
+        self._observer = ExecutionObserver(plugins)
+        self._clock = clock or SYSTEM_CLOCK
+        self._random = random or Random()
+
+    def run(self, definition: Definition, context: PipelineContext | None = None) -> RunReport:
+        """`run_async` on a new event loop."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            raise ConfigurationError(
+                "An event loop is running here. Use `await runner.run_async(...)`."
+            )
+        # A loop factory keeps asyncio from replacing this thread's current loop.
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+            return runner.run(self.run_async(definition, context))
+
+    async def run_async(
+        self, definition: Definition, context: PipelineContext | None = None
+    ) -> RunReport:
+        """Raises `PipelineValidationError`, `PipelineExecutionError` or `PipelineCancelledError`.
+
+        However it ends, every node has been exited and every task of the engine has ended.
+        """
+        context = _checked(context)
+        with self._serving(definition, context):
+            graph = self._expand(definition, context)
+            if any(node.kind is NodeKind.COMPOSITE_INPUT for node in graph.nodes):
+                problem = (
+                    "It is a sub-pipeline, which gets its items from a parent. Add it to one with "
+                    "add_composite(), or test it alone with pipeline_harness."
+                )
+                raise PipelineValidationError(graph.name, [problem])
+            return await Execution(graph, context, self._random).execute()
+
+    def build(
+        self, definition: Definition, context: PipelineContext | None = None
+    ) -> PipelineGraph:
+        """Define and validate, as a run does, and open nothing."""
+        context = _checked(context)
+        with self._serving(definition, context):
+            return self._expand(definition, context)
+
+    def _serving(
+        self, definition: Definition, context: PipelineContext
+    ) -> AbstractContextManager[None]:
+        return context._serving(definition_name(definition), self._clock, self._observer)
+
+    def _expand(self, definition: Definition, context: PipelineContext) -> PipelineGraph:
+        expansion = Expansion(
+            PipelineBuilder, self._resolver, self._fallback, context._services.observer
+        )
+        return expansion.build(definition, context)
+
+
+def _checked(context: PipelineContext | None) -> PipelineContext:
+    if context is None:
+        return PipelineContext()
+    if not isinstance(context, PipelineContext):
+        raise ConfigurationError(
+            f"The context must be a PipelineContext, not {type(context).__name__}. "
+            "For parameters, pass PipelineContext(parameters=...)."
+        )
+    return context

@@ -1,0 +1,88 @@
+"""Runs a sub-pipeline: once per item, or once over the whole stream."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+
+from npipeline._context.context import ChildContext, PipelineContext
+from npipeline._runtime.attempt import Attempt, Call
+from npipeline._runtime.drops import commit_drops
+from npipeline._runtime.guards import one_of
+from npipeline._runtime.intake import Intake
+from npipeline._runtime.node import Entry, Node
+from npipeline._runtime.replay import Ledger
+from npipeline._runtime.tickets import Guard, Ticket, settle_guarded
+from npipeline._runtime.wiring import Wiring
+
+
+def child_call(node: Node) -> Call:
+    """Gives the child's context, which withholds its drops, and the entries that it put out."""
+
+    async def call(attempt: Attempt) -> tuple[ChildContext, list[Entry]]:
+        child, entry = _new_child(node, attempt.context), attempt.item
+        if attempt.provenance is not None:
+            child._guard = Guard(attempt.provenance)
+            entry = Ticket(entry, attempt.provenance.key, [child._guard])
+        outputs: list[Entry] = []
+        await node.flow.loop((entry,), child, outputs.append)
+        return child, outputs
+
+    return call
+
+
+def children_take_turns(node: Node, call: Call) -> Call:
+    """A stream node cannot be closed while a sibling child is in the middle of it."""
+    restarts_a_stream = any(
+        inner.may_restart and inner.life.holds_resources and not inner.spec.is_item_node
+        for inner in node.subtree()
+    )
+    return one_of(1, call) if restarts_a_stream else call
+
+
+async def drive_whole_stream(node: Node, wiring: Wiring) -> None:
+    # A child that may be restarted is treated like a user's stream node: its drops and its inputs'
+    # fates wait for its end, since a replay makes them again. Otherwise tickets pass straight through.
+    restartable, ledger = node.may_restart, Ledger(node, checks=node.may_restart)
+    child: ChildContext
+
+    async def feed_child(inner: Wiring) -> None:
+        while (taken := await intake.take()) is not None:
+            item, ticket = taken
+            if child._withholds and not intake.can_replay:
+                await commit_drops(child)
+                child._withholds = False
+            if ticket is not None and restartable:
+                ticket = Ticket(item, ticket.key, [child._guard])
+            await inner.feed((item if ticket is None else ticket,))
+
+    def deliver(entry: Entry) -> Awaitable[None] | None:
+        item, ticket = (entry.item, entry) if node.run.tracked else (entry, None)
+        if restartable:
+            if not ledger.is_new(item):
+                return None
+            intake.stream.note_progress()
+            ticket = intake.output_ticket(ledger.position)
+        return wiring.emit(node.emit(item, ticket))
+
+    async def read_to_end(attempt: Attempt) -> None:
+        nonlocal child
+        ledger.rewind()
+        async with intake:
+            child = _new_child(node, wiring.context)
+            child._withholds = restartable
+            child._guard = intake.group and Guard(intake.group)
+            await node.flow.run(child, feed_child, deliver)
+        ledger.finish()
+        await commit_drops(child)
+        if intake.group is not None:
+            await settle_guarded(node.run, intake.group, child._guard, wiring.context)
+
+    intake = Intake(node, wiring, read_to_end, groups=restartable)
+    await intake.run()
+
+
+def _new_child(node: Node, parent: PipelineContext) -> ChildContext:
+    child = ChildContext(parent, node.flow.services)
+    for watcher in node.watchers:
+        watcher.child_started(child)
+    return child

@@ -1,0 +1,56 @@
+"""Runs the examples in the README and the docs.
+
+A page's `python` blocks are joined into one test module and run in an empty folder. A block that
+follows `<!-- file: NAME -->` is saved there as NAME instead. A `text` block that follows
+`<!-- output -->` must appear in what the page prints; `...` in it stands for anything.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(
+    r"(?:<!-- (?P<note>[^\n]*?) -->\n+)?^```(?P<language>\w*)\n(?P<body>.*?)^```$", re.M | re.S
+)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return list(BLOCK.finditer(page.read_text(encoding="utf-8")))
+
+
+def has_code(page):
+    return any(block["language"] == "python" and not block["note"] for block in blocks(page))
+
+
+@pytest.mark.parametrize("page", filter(has_code, PAGES), ids=lambda page: page.name)
+def test_examples_run(page, pytester):
+    code, expected = [], []
+    for block in blocks(page):
+        note = block["note"] or ""
+        if note.startswith("file: "):
+            path = pytester.path / note.removeprefix("file: ")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(block["body"], encoding="utf-8")
+        elif note == "output":
+            expected.append(block["body"])
+        elif block["language"] == "python":
+            code.append(block["body"])
+    pytester.makepyfile(test_page="\n\n".join([*code, "def test_page_ran(): pass"]))
+    pytester.makeini("[pytest]\nasyncio_mode=auto\nasyncio_default_fixture_loop_scope=function")
+
+    result = pytester.runpytest_subprocess("-s", "-Werror", "test_page.py")
+
+    assert result.ret == 0
+    for text in expected:
+        pattern = ".*?".join(map(re.escape, text.strip().split("...")))
+        assert re.search(pattern, result.stdout.str(), re.S), text
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    text = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", text)
+    assert [target for target in targets if not (page.parent / target).exists()] == []

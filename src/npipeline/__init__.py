@@ -13,6 +13,8 @@ from npipeline._context.members import (
     ResilienceOptions,
     RunIdentity,
 )
+from npipeline._dead_letters.errors import DeadLetterFileError, RecordedError
+from npipeline._dead_letters.files import JsonLinesDeadLetterSink, read_dead_letters
 from npipeline._errors import (
     CircuitOpenError,
     ConfigurationError,
@@ -78,6 +80,7 @@ __all__ = [
     "CompositeNaming",
     "ConfigurationError",
     "DeadLetter",
+    "DeadLetterFileError",
     "DeadLetterSink",
     "DeadLetterSinkFullError",
     "Definition",
@@ -91,6 +94,7 @@ __all__ = [
     "GroupResult",
     "Hooks",
     "InMemoryDeadLetterSink",
+    "JsonLinesDeadLetterSink",
     "LateItemError",
     "Lineage",
     "LineageRecord",
@@ -118,6 +122,7 @@ __all__ = [
     "PipelineValidationError",
     "Provenance",
     "RateLimit",
+    "RecordedError",
     "ReplayDivergedError",
     "ResilienceDecision",
     "ResilienceOptions",
@@ -138,5 +143,6 @@ __all__ = [
     "Window",
     "WindowResult",
     "hookimpl",
+    "read_dead_letters",
     "to_seconds",
 ]

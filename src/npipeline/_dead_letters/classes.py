@@ -1,0 +1,170 @@
+"""Takes users' objects apart and puts them together, without importing or constructing anything."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from npipeline._dead_letters.errors import BadValue
+
+Values = dict[str, Any]
+
+
+def kind_of(cls: type) -> str | None:
+    """The `$type` under which instances of a user's class are stored, if they can be."""
+    pydantic = sys.modules.get("pydantic.main")
+    if issubclass(cls, enum.Enum):
+        return "enum"
+    if issubclass(cls, tuple):
+        return "namedtuple" if hasattr(cls, "_fields") else None
+    if hasattr(cls, "__del__") or issubclass(cls, BaseException | dict | list | set | str | int):
+        return None  # their fields are not all that there is to them
+    if dataclasses.is_dataclass(cls):
+        return "dataclass"
+    if hasattr(cls, "__attrs_attrs__"):
+        return "attrs"
+    if pydantic is not None and issubclass(cls, pydantic.BaseModel):
+        return "pydantic"
+    return None
+
+
+def name_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def take_apart(value: Any, kind: str) -> tuple[Values, Values]:
+    """Its fields, and any other attributes that it has been given."""
+    cls = type(value)
+    fields = {name: getattr(value, name) for name in _fields(cls, kind) if hasattr(value, name)}
+    if kind == "pydantic":
+        return fields | (value.model_extra or {}), value.__pydantic_private__ or {}
+    return fields, {
+        name: attribute
+        for name, attribute in getattr(value, "__dict__", {}).items()
+        if name not in fields
+        and name != "__orig_class__"
+        and not isinstance(getattr(cls, name, None), functools.cached_property)
+    }
+
+
+def put_together(cls: Any, kind: str, fields: Values, attributes: Values, unset: list[str]) -> Any:
+    """The values already went through `__init__` and validators, so those do not run again."""
+    declared = _fields(cls, kind)
+    takes_extra = kind == "pydantic" and cls.model_config.get("extra") == "allow"
+    extra = {name: value for name, value in fields.items() if name not in declared}
+    if extra and not takes_extra:
+        raise BadValue(
+            f"has the field {next(iter(extra))!r}, which {cls.__name__} no longer has. "
+            "Rename or remove it in the file."
+        )
+    values = {}
+    for name, default in declared.items():
+        if name in fields:
+            values[name] = fields[name]
+        elif default is not None:
+            values[name] = default()
+        elif name not in unset:
+            raise BadValue(
+                f"lacks the field {name!r} of {cls.__name__}. Give the field a default, or add it "
+                "in the file."
+            )
+    if kind == "namedtuple":
+        instance = tuple.__new__(cls, values.values())
+    elif kind == "pydantic":
+        instance = object.__new__(cls)
+        state = {
+            "__dict__": values,
+            "__pydantic_fields_set__": set(fields) - set(unset),
+            "__pydantic_extra__": extra if takes_extra else None,
+            "__pydantic_private__": attributes if cls.__private_attributes__ else None,
+        }
+        instance.__setstate__(state)
+        return instance
+    else:
+        instance = object.__new__(cls)
+        for name, value in values.items():
+            object.__setattr__(instance, name, value)
+    if attributes:
+        vars(instance).update(attributes)
+    return instance
+
+
+def unset_fields(value: Any, kind: str) -> list[str]:
+    """The fields that have no value or, in a pydantic model, were left at their default."""
+    declared = _fields(type(value), kind)
+    if kind == "pydantic":
+        return [name for name in declared if name not in value.model_fields_set]
+    return [name for name in declared if not hasattr(value, name)]
+
+
+def _fields(cls: Any, kind: str) -> dict[str, Callable[[], Any] | None]:
+    """Each field, with what makes its default."""
+    if kind == "namedtuple":
+        defaults = cls._field_defaults
+        return {
+            name: _constant(defaults[name]) if name in defaults else None for name in cls._fields
+        }
+    if kind == "dataclass":
+        return {field.name: _dataclass_default(field) for field in dataclasses.fields(cls)}
+    if kind == "attrs":
+        return {field.name: _attrs_default(field.default) for field in cls.__attrs_attrs__}
+    return {
+        name: None
+        if field.is_required()
+        else functools.partial(field.get_default, call_default_factory=True)
+        for name, field in cls.model_fields.items()
+    }
+
+
+def _dataclass_default(field: dataclasses.Field[Any]) -> Callable[[], Any] | None:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory
+    return None if field.default is dataclasses.MISSING else _constant(field.default)
+
+
+def _attrs_default(default: Any) -> Callable[[], Any] | None:
+    attr = sys.modules["attr"]
+    if isinstance(default, attr.Factory):
+        return None if default.takes_self else default.factory
+    return None if default is attr.NOTHING else _constant(default)
+
+
+def _constant(value: Any) -> Callable[[], Any]:
+    return lambda: value
+
+
+class KnownClasses:
+    """Finds a class among those given, then in the modules that are already imported.
+
+    `fallback` is the module to try last: a script is `__main__` only while it is run as one.
+    """
+
+    def __init__(self, types: Iterable[type] = (), fallback: str = "__main__") -> None:
+        self._given = tuple(types)
+        self._fallback = fallback
+
+    def find(self, name: str, kind: str) -> Any:
+        module, _, qualified = name.partition(":")
+        short = qualified.rpartition(".")[2]
+        given = [cls for cls in self._given if name_of(cls) == name] or [
+            cls for cls in self._given if cls.__name__ == short
+        ]
+        for cls in (*given, _loaded(module, qualified), _loaded(self._fallback, qualified)):
+            if isinstance(cls, type) and kind_of(cls) == kind:
+                return cls
+        raise BadValue(
+            f"is the {kind} {name}, and no such class is loaded. Reading imports nothing: import "
+            f"its module first, or pass types=[{short}]."
+        )
+
+
+def _loaded(module: str, qualified: str) -> object:
+    found: object = sys.modules.get(module)
+    for name in qualified.split("."):
+        # Not getattr(): a module's __getattr__ may import things.
+        found = getattr(found, "__dict__", {}).get(name)
+    return found

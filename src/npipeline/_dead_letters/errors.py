@@ -1,0 +1,36 @@
+"""The errors of dead-letter files."""
+
+from __future__ import annotations
+
+from npipeline._errors import NPipelineError
+
+
+class DeadLetterFileError(NPipelineError):
+    """A dead-letter file cannot be written or read."""
+
+
+class ReplayRefusedError(NPipelineError):
+    """Replaying these letters could lose or spoil data, so nothing was run."""
+
+
+class RecordedError(NPipelineError):
+    """The `error` of a letter that was read from a file. `str()` gives the original message."""
+
+    def __init__(self, type_name: str, module: str, message: str) -> None:
+        super().__init__(message)
+        self.type_name = type_name
+        self.module = module
+
+    def __repr__(self) -> str:
+        return f"RecordedError({self.type_name!r}, {self.module!r}, {str(self)!r})"
+
+
+class BadValue(Exception):
+    """A value that cannot be stored or restored. `steps` lead to it, innermost first."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.steps: list[str] = []
+
+    def __str__(self) -> str:
+        return f"item{''.join(self.steps[:-9:-1])} {self.args[0]}"

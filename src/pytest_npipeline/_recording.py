@@ -1,0 +1,242 @@
+"""The engine plugin that watches a run, and calls the injector at each attempt."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from npipeline import (
+    NO_ITEM,
+    Attempt,
+    CircuitState,
+    Clock,
+    DeadLetter,
+    Failure,
+    LineageRecord,
+    NodeKind,
+    NodeSpec,
+    NodeWatcher,
+    PipelineContext,
+    PipelineGraph,
+    Provenance,
+    ResilienceDecision,
+    Rule,
+    RunReport,
+    hookimpl,
+    to_seconds,
+)
+from pytest_npipeline._faults import Fault
+from pytest_npipeline._injection import Injector, fires_after, fires_before
+from pytest_npipeline._time.activity import Activity
+
+
+@dataclass(frozen=True, slots=True)
+class TimelineEvent:
+    """Something that happened `time` virtual seconds into a run.
+
+    `kind` is "success", "fault", a decision ("retry", "restart", "split", "skip", "dead_letter",
+    "fail"), or "circuit_open", "circuit_half_open" or "circuit_closed".
+    """
+
+    time: float
+    node_id: str
+    kind: str
+    item: Any = NO_ITEM
+    attempt: int | None = None
+    error: BaseException | None = None
+    delay: float = 0.0
+    rule: Rule | None = None
+    exhausted: bool = False
+
+
+class Recording:
+    observes_isolated_children = True
+
+    def __init__(
+        self,
+        context: PipelineContext,
+        faults: Iterable[Fault],
+        seed: int,
+        clock: Clock,
+        activity: Activity,
+    ) -> None:
+        self.context = context
+        self.clock = clock
+        self.activity = activity
+        self.injector = Injector(faults, seed, clock, self._fault_fired)
+        self.graph: PipelineGraph | None = None
+        self.report: RunReport | None = None
+        self.nodes: dict[str, NodeRecord] = {}
+        self.timeline: list[TimelineEvent] = []
+        self.errors: list[BaseException] = []
+        self.dead_letters: list[DeadLetter] = []
+        self.settled: list[LineageRecord] = []
+
+    def note(self, node_id: str, kind: str, **details: Any) -> None:
+        self.timeline.append(TimelineEvent(self.clock.monotonic(), node_id, kind, **details))
+
+    @hookimpl
+    def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher:
+        record = self.nodes[node.id] = NodeRecord(self, node)
+        return record
+
+    @hookimpl
+    def npipeline_run_started(self, graph: PipelineGraph) -> None:
+        self.graph = graph
+
+    @hookimpl
+    def npipeline_run_finished(self, report: RunReport, error: BaseException | None) -> None:
+        self.report = report
+        cause = None if error is None else error.__cause__
+        if cause is not None:
+            self.injector.credit(cause, "fail")
+            if all(cause is not known for known in self.errors):
+                self.errors.append(cause)
+
+    @hookimpl
+    def npipeline_decision(self, failure: Failure, decision: ResilienceDecision) -> None:
+        record = self.nodes[failure.node_id]
+        if (
+            failure.origin_node_id == failure.node_id
+        ):  # a composite only passes its child's error on
+            self.errors.append(failure.error)
+        self.note(
+            failure.node_id,
+            decision.action.value,
+            item=record.item_of(failure),
+            attempt=failure.attempt,
+            error=failure.error,
+            delay=decision.delay,
+            rule=decision.rule,
+            exhausted=decision.exhausted,
+        )
+        self.injector.note_decision(failure, decision.action.value)
+
+    @hookimpl
+    def npipeline_dead_lettered(self, letter: DeadLetter) -> None:
+        self.dead_letters.append(letter)
+        self.injector.credit(letter.error, "dead_letter")
+
+    @hookimpl
+    def npipeline_circuit_changed(self, node_id: str, state: CircuitState) -> None:
+        self.note(node_id, f"circuit_{state}")
+        failures = self.nodes[node_id].recent_failures
+        if state is CircuitState.OPEN:
+            for error in failures:
+                self.injector.credit(error, "circuit_open")
+        failures.clear()
+
+    @hookimpl
+    def npipeline_item_settled(self, record: LineageRecord) -> None:
+        self.activity.progress += 1
+        self.settled.append(record)
+
+    def _fault_fired(self, fault: Fault, attempt: Attempt, item: Any) -> None:
+        delay = to_seconds(fault.delay, "delay")
+        self.note(fault.node_id, "fault", item=item, attempt=attempt.number, delay=delay)
+
+
+class NodeRecord(NodeWatcher):
+    """Items are kept as copies, so that what a later node does to them does not show here."""
+
+    def __init__(self, recording: Recording, spec: NodeSpec) -> None:
+        self.spec = spec
+        self.inputs: list[Any] = []
+        self.outputs: list[Any] = []
+        """For a sink: each item that its code took without raising, repeats included."""
+        self.child_contexts: list[PipelineContext] = []
+        self.recent_failures: list[BaseException] = []
+        self.interruption: BaseException | None = None
+        """What ended the last call that was cancelled. Its traceback shows where the call waited."""
+        self._recording = recording
+        self._copy = recording.context.copy
+        self._faults = recording.injector.on_node(spec.id)
+        self._is_source = spec.kind is NodeKind.SOURCE
+        self._is_sink = spec.kind is NodeKind.SINK
+        self._indexes: dict[Hashable, int] = {}
+        self._arrived: dict[Hashable, Any] = {}
+
+    def item_of(self, failure: Failure) -> Any:
+        if failure.provenance is None:
+            return NO_ITEM
+        arrived = self._arrived.get(failure.provenance.key, NO_ITEM)
+        return self._copy(failure.item) if arrived is NO_ITEM or self._is_source else arrived
+
+    def received(self, item: Any, provenance: Provenance | None) -> None:
+        self._recording.activity.progress += 1
+        self.inputs.append(item := self._copy(item))
+        if provenance is not None and not self._is_source:
+            self._arrived[provenance.key] = item
+            # By key, so that an item keeps its number when a composite's retry brings it again.
+            self._indexes.setdefault(provenance.key, len(self._indexes))
+
+    def emitted(self, item: Any, provenance: Provenance | None) -> None:
+        self._recording.activity.progress += 1
+        if not self._is_sink:
+            self.outputs.append(self._copy(item))
+
+    async def before(self, attempt: Attempt) -> None:
+        if self._faults:
+            await self._inject(attempt, fires_before)
+
+    async def after(self, attempt: Attempt, error: BaseException | None) -> None:
+        if error is not None:
+            self._note_failure(attempt, error)
+            return
+        item = self._item_in(attempt)
+        if attempt.phase != "item":
+            self._recording.activity.progress += 1
+        elif item is NO_ITEM:
+            return  # the end of a source
+        elif self._is_sink:
+            self.outputs.append(item)
+        if self._faults:
+            await self._inject(attempt, fires_after)
+        if attempt.phase == "item":
+            self._recording.note(self.spec.id, "success", item=item, attempt=attempt.number)
+            breaker = self.spec.circuit_breaker
+            if breaker is not None and breaker.sampling_window is None:
+                self.recent_failures.clear()
+
+    def call_began(self) -> None:
+        self._recording.activity.call_began(self.spec.id)
+
+    def call_ended(self) -> None:
+        self._recording.activity.call_ended(self.spec.id)
+
+    def child_started(self, context: PipelineContext) -> None:
+        self.child_contexts.append(context)
+
+    def _item_in(self, attempt: Attempt) -> Any:
+        """The attempt's item as it arrived."""
+        if attempt.phase != "item" or self._is_source:
+            return attempt.item
+        item = self._arrived[attempt.key]
+        return item if attempt.part is None else item[slice(*attempt.part)]
+
+    async def _inject(self, attempt: Attempt, fires: Any) -> None:
+        faults = [
+            armed
+            for armed in self._faults
+            if fires(armed.fault, attempt.phase, is_source=self._is_source)
+        ]
+        index = (
+            self._indexes.setdefault(attempt.key, len(self._indexes))
+            if attempt.phase == "item"
+            else None
+        )
+        try:
+            await self._recording.injector.inject(faults, attempt, self._item_in(attempt), index)
+        except BaseException as error:
+            self._note_failure(attempt, error)
+            raise
+
+    def _note_failure(self, attempt: Attempt, error: BaseException) -> None:
+        if not isinstance(error, Exception):
+            self.interruption = error
+        if isinstance(error, asyncio.CancelledError):
+            self._recording.injector.note_cancelled(self.spec.id, error, attempt)
+        if self.spec.circuit_breaker is not None:
+            self.recent_failures.append(error)

@@ -1,0 +1,146 @@
+"""The engine's clock in a test. Each reads 0 when its run starts."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import datetime
+import heapq
+import itertools
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from npipeline import Clock
+from pytest_npipeline._time.activity import Activity, real_seconds
+
+# The caller's loop cannot be asked whether it is idle, so it gets this many turns to show work.
+_QUIET_TURNS = 25
+
+
+class RunClock(Clock):
+    """Real time, until `pause()`. Then it moves only by `skip_to()`."""
+
+    def __init__(self) -> None:
+        self.start = datetime.datetime.now(datetime.UTC)
+        self.skipped = 0.0
+        self.on_advance: Callable[[], None] | None = None
+        self._elapsed = 0.0
+        self._running_since: float | None = real_seconds()
+
+    def monotonic(self) -> float:
+        if self._running_since is None:
+            return self._elapsed
+        return self._elapsed + real_seconds() - self._running_since
+
+    def now(self) -> datetime.datetime:
+        return self.start + datetime.timedelta(seconds=self.monotonic())
+
+    def freeze_at_zero(self) -> None:
+        self._running_since = None
+
+    def pause(self) -> None:
+        self._elapsed, self._running_since = self.monotonic(), None
+        self._moved()
+
+    def resume(self) -> None:
+        if self._running_since is None:
+            self._running_since = real_seconds()
+
+    def skip_to(self, moment: float) -> None:
+        now = self.monotonic()
+        if moment > now:
+            self.skipped += moment - now
+            self._elapsed = moment if self._running_since is None else self._elapsed + moment - now
+            self._moved()
+
+    def _moved(self) -> None:
+        if self.on_advance is not None:
+            self.on_advance()
+
+
+@dataclass
+class _Limit:
+    timeout: asyncio.Timeout
+    seconds_left: float
+    active: bool = True
+
+
+_limits: contextvars.ContextVar[tuple[_Limit, ...]] = contextvars.ContextVar("limits", default=())
+
+
+class SkippingClock(RunClock):
+    """For the caller's own loop: skips the engine's waits, and runs while a node really waits.
+
+    A timeout is real, less what was skipped inside it, so one node's backoff never times out another.
+    """
+
+    def __init__(self, activity: Activity) -> None:
+        super().__init__()
+        self.freeze_at_zero()
+        self._loop = asyncio.get_running_loop()
+        self._activity = activity
+        self._sleepers: list[tuple[float, int, asyncio.Future[None]]] = []
+        self._order = itertools.count()
+        self._watching = False
+        self._resuming: asyncio.Handle | None = None
+        activity.on_busy_changed = self._on_busy_changed
+
+    async def sleep(self, seconds: float) -> None:
+        limits = [limit for limit in _limits.get() if limit.active]
+        allowed = min((limit.seconds_left for limit in limits), default=math.inf)
+        slept, woken = min(seconds, allowed), self._loop.create_future()
+        if slept < math.inf:
+            heapq.heappush(self._sleepers, (self.monotonic() + slept, next(self._order), woken))
+            if not self._watching:
+                self._watching = True
+                self._wait_for_quiet(-1, 0)
+        await woken
+        for limit in limits:
+            limit.seconds_left -= slept
+            deadline = limit.timeout.when()
+            if limit.active and deadline is not None and not limit.timeout.expired():
+                limit.timeout.reschedule(deadline - slept if limit.seconds_left > 0 else 0)
+        if seconds >= allowed:
+            await self._loop.create_future()  # until the timeout cancels it
+
+    @asynccontextmanager
+    async def timeout(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
+        async with asyncio.timeout(seconds) as timeout:
+            limit = _Limit(timeout, seconds)
+            token = _limits.set((*_limits.get(), limit))
+            try:
+                yield timeout
+            finally:
+                limit.active = False
+                _limits.reset(token)
+
+    def _wait_for_quiet(self, progress: int, turns: int) -> None:
+        if progress != self._activity.progress:
+            progress, turns = self._activity.progress, 0
+        if turns >= _QUIET_TURNS:
+            self._wake_earliest()
+            turns = 0
+        self._watching = bool(self._sleepers)
+        if self._watching:
+            self._loop.call_soon(self._wait_for_quiet, progress, turns + 1)
+
+    def _wake_earliest(self) -> None:
+        sleepers = self._sleepers
+        while sleepers and sleepers[0][2].done():
+            heapq.heappop(sleepers)
+        if sleepers:
+            self.skip_to(sleepers[0][0])
+        while sleepers and sleepers[0][0] <= self.monotonic():
+            woken = heapq.heappop(sleepers)[2]
+            if not woken.done():
+                woken.set_result(None)
+
+    def _on_busy_changed(self, busy: bool) -> None:
+        # A call that returns within one turn of the loop has not waited, and so takes no time.
+        if busy:
+            self._resuming = self._loop.call_soon(self.resume)
+        elif self._resuming is not None:
+            self._resuming.cancel()
+            self.pause()

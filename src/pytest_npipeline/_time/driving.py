@@ -1,0 +1,106 @@
+"""Runs a pipeline to its end, or until it is stuck, on a virtual loop or on the caller's."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from pytest_npipeline._errors import PipelineHangError
+from pytest_npipeline._time.activity import Activity, StallTimer
+from pytest_npipeline._time.clocks import RunClock
+from pytest_npipeline._time.loop import VirtualLoop
+from pytest_npipeline._time.watchdog import Blocked, watchdog
+
+Work: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
+
+# A stuck run is cancelled, which can get stuck too. It gets this many tries, of a second at most.
+_CANCELLATIONS = 4
+
+
+@dataclass
+class Ending:
+    """`leaked_tasks` were started during the run and outlived it; known only on a virtual loop."""
+
+    error: BaseException | None = None
+    hang: PipelineHangError | None = None
+    duration: float = 0.0
+    leaked_tasks: list[asyncio.Task[Any]] = field(default_factory=list)
+
+
+class _Supervision:
+    def __init__(self, clock: RunClock, activity: Activity, stall_timeout: float) -> None:
+        self.ending = Ending()
+        self.stall = StallTimer(activity, stall_timeout)
+        self.cancellations = 0
+        self._clock = clock
+        self._activity = activity
+
+    async def run(self, work: Work) -> None:
+        try:
+            await work()
+        except BaseException as error:
+            self.ending.error = error
+        self.ending.duration = self._clock.monotonic()
+
+    def note_hang(self, reason: str) -> None:
+        if self.ending.hang is None:
+            self.ending.hang = PipelineHangError(reason, self._activity.busy_nodes())
+        self.cancellations += 1
+        self.stall.timeout = min(self.stall.timeout, 1.0)
+        self.stall.reset()
+
+
+def drive(
+    work: Work, clock: RunClock, activity: Activity, stall_timeout: float, *, skips: bool
+) -> Ending:
+    """On a new `VirtualLoop`."""
+    supervision = _Supervision(clock, activity, stall_timeout)
+    turns_seen = -1
+
+    def on_hang(reason: str) -> None:
+        supervision.note_hang(reason)
+        if supervision.cancellations > _CANCELLATIONS:
+            loop.stop()
+        main.cancel()
+
+    def is_blocked() -> bool:
+        nonlocal turns_seen
+        is_turning, turns_seen = loop.turns != turns_seen, loop.turns
+        if not supervision.stall.expired() or is_turning:
+            return False
+        supervision.note_hang(supervision.stall.reason)
+        return True
+
+    loop = VirtualLoop(clock, activity, supervision.stall, on_hang, skips=skips)
+    runner = asyncio.Runner(loop_factory=lambda: loop)
+    main = runner.get_loop().create_task(supervision.run(work))
+    # RuntimeError is how a loop says that it was stopped.
+    with suppress(Blocked, RuntimeError), watchdog(min(stall_timeout / 2, 1.0), is_blocked):
+        try:
+            loop.run_until_complete(main)
+            supervision.ending.leaked_tasks = list(asyncio.all_tasks(loop))
+        finally:
+            runner.close()
+    return supervision.ending
+
+
+async def drive_async(
+    work: Work, clock: RunClock, activity: Activity, stall_timeout: float
+) -> Ending:
+    """On the running loop."""
+    supervision = _Supervision(clock, activity, stall_timeout)
+    main = asyncio.create_task(supervision.run(work))
+    try:
+        while not main.done() and supervision.cancellations <= _CANCELLATIONS:
+            await asyncio.wait([main], timeout=min(stall_timeout / 2, 1.0))
+            if not main.done() and supervision.stall.expired():
+                supervision.note_hang(supervision.stall.reason)
+                main.cancel()
+    except asyncio.CancelledError:
+        main.cancel()
+        await asyncio.wait([main])
+        raise
+    return supervision.ending

@@ -1,0 +1,136 @@
+"""An event loop that jumps to its next timer, unless real work is under way."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import selectors
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from pytest_npipeline._time.activity import Activity, StallTimer, real_seconds
+from pytest_npipeline._time.clocks import RunClock
+
+_Events = list[tuple[selectors.SelectorKey, int]]
+
+# A thread ends, and a stall begins, without any event on the loop.
+_POLL_SECONDS = 0.02
+# A thread from before the run does not hold virtual time, but may still be about to wake a node.
+_OLDER_THREAD_GRACE_SECONDS = 1.0
+# Workers of the engine and of asyncio. They idle between jobs, and the jobs are counted instead.
+_POOL_THREADS = ("npipeline ", "asyncio_")
+NOTHING_CAN_WAKE_IT = (
+    "it waits for something that nothing can bring about: there is no timer, open socket or "
+    "thread. Look for a lock that is never released, or an event or queue that is never set."
+)
+
+
+class _Selector(selectors.DefaultSelector):
+    wait: Callable[[float | None], _Events]
+
+    def select(self, timeout: float | None = None) -> _Events:
+        return self.wait(timeout)
+
+    def poll(self, timeout: float) -> _Events:
+        return super().select(timeout)
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Calls `on_hang(reason)` when the run is stuck. With `skips` off, time is real."""
+
+    def __init__(
+        self,
+        clock: RunClock,
+        activity: Activity,
+        stall: StallTimer,
+        on_hang: Callable[[str], None],
+        *,
+        skips: bool,
+    ) -> None:
+        self.turns = 0
+        self._skips = skips
+        self._clock = clock
+        self._activity = activity
+        self._stall = stall
+        self._on_hang = on_hang
+        self._jobs: set[asyncio.Future[Any]] = set()
+        self._older_threads = set(threading.enumerate())
+        self._idle_since: float | None = None
+        self._poller = _Selector()
+        self._poller.wait = self._wait
+        super().__init__(self._poller)
+        self._own_sockets = len(self._poller.get_map())
+        if skips:
+            clock.freeze_at_zero()
+
+    def time(self) -> float:
+        return self._clock.monotonic()
+
+    def create_future(self) -> asyncio.Future[Any]:
+        future = super().create_future()
+        # Every executor job passes through wrap_future, whichever pool runs it.
+        if sys._getframe(1).f_code is asyncio.wrap_future.__code__:
+            self._jobs.add(future)
+            future.add_done_callback(self._jobs.discard)
+        return future
+
+    async def shutdown_default_executor(self, *timeout: Any) -> None:
+        self._skips = False  # it waits for threads, under a timer of its own
+        self._clock.resume()
+        await super().shutdown_default_executor(*timeout)
+
+    def _wait(self, timeout: float | None) -> _Events:
+        self.turns += 1
+        if self._stall.expired():
+            self._on_hang(self._stall.reason)
+            return []
+        if not self._skips or timeout == 0:
+            return self._poller.poll(
+                _POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)
+            )
+        # Asked before the poll: a thread that has ended by now has already sent its wake-up.
+        real_work = self._has_real_work()
+        events = self._poller.poll(0)
+        idle_since, self._idle_since = self._idle_since, None
+        if events:
+            return events
+        if real_work and (self._activity.pending_calls or timeout is None):
+            return self._wait_really(timeout)
+        if timeout is not None:
+            self._skip(timeout)
+            return []
+        self._idle_since = idle_since or real_seconds()
+        in_grace = real_seconds() - self._idle_since < _OLDER_THREAD_GRACE_SECONDS
+        if in_grace and any(
+            thread.is_alive() for thread in self._older_threads - {threading.current_thread()}
+        ):
+            if events := self._poller.poll(_POLL_SECONDS):
+                self._idle_since = None
+            return events
+        self._on_hang(NOTHING_CAN_WAKE_IT)
+        return []
+
+    def _has_real_work(self) -> bool:
+        if self._jobs or len(self._poller.get_map()) > self._own_sockets:
+            return True
+        return any(
+            thread not in self._older_threads and not thread.name.startswith(_POOL_THREADS)
+            for thread in threading.enumerate()
+        )
+
+    def _wait_really(self, timeout: float | None) -> _Events:
+        self._clock.resume()
+        try:
+            return self._poller.poll(
+                _POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)
+            )
+        finally:
+            self._clock.pause()
+
+    def _skip(self, seconds: float) -> None:
+        now = self._clock.monotonic()
+        self._clock.skip_to(now + seconds)
+        # asyncio runs the timers before `time() + resolution`, a sum that rounds away after months.
+        self._clock_resolution = max(1e-9, 4 * math.ulp(now + seconds))

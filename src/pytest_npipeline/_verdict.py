@@ -1,0 +1,84 @@
+"""Judges a test's faults over all of its runs: each must fire, and lead to what it expects."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from pytest_npipeline._faults import Fault
+from pytest_npipeline._injection import ArmedFault
+
+if TYPE_CHECKING:
+    import pytest
+
+
+@dataclass
+class _Total:
+    fault: Fault
+    runs: int = 0
+    attempts: int = 0
+    eligible: int = 0
+    fired: int = 0
+    outcomes: set[str] = field(default_factory=set)
+
+
+class FaultTally:
+    def __init__(self, markers: Iterable[pytest.Mark] = ()) -> None:
+        self.marked = tuple(Fault.from_arguments(*mark.args, **mark.kwargs) for mark in markers)
+        self._totals: dict[Hashable, _Total] = {}
+        self.declare(self.marked)
+
+    def declare(self, faults: Iterable[Fault]) -> None:
+        for fault in faults:
+            if fault.must_fire:
+                self._totals.setdefault(fault.identity(), _Total(fault))
+
+    def withdraw(self, faults: Iterable[Fault]) -> None:
+        """Their run raised, which has told the test all there is to say."""
+        for fault in faults:
+            total = self._totals.get(fault.identity())
+            if total is not None and not total.runs and total.fault not in self.marked:
+                del self._totals[fault.identity()]
+
+    def add_run(self, faults: Iterable[ArmedFault]) -> None:
+        for armed in faults:
+            if armed.fault.must_fire:
+                total = self._totals.setdefault(armed.fault.identity(), _Total(armed.fault))
+                total.runs += 1
+                total.attempts = max(total.attempts, armed.attempts)
+                total.eligible = max(total.eligible, armed.eligible)
+                total.fired += armed.fired
+                total.outcomes |= armed.outcomes
+
+    def complaints(self) -> Iterator[str]:
+        for total in self._totals.values():
+            fault = total.fault
+            name = f"inject_fault({fault.arguments()})"
+            if not total.fired:
+                yield f"{name} never fired, so it tested nothing: {self._why_not(total)}"
+            elif fault.expect is not None and fault.expect not in total.outcomes:
+                led_to = ", ".join(map(repr, sorted(total.outcomes))) or "no decision"
+                yield (
+                    f"{name} did not lead to {fault.expect!r}. It fired {total.fired} "
+                    f"time{'' if total.fired == 1 else 's'}, and led to {led_to}. Change the "
+                    "node's policy, or expect=."
+                )
+
+    def _why_not(self, total: _Total) -> str:
+        fault = total.fault
+        if not total.runs and fault in self.marked:
+            return "the test made no run with it. Markers reach only runs of the pipeline_harness fixture."
+        if not total.runs:
+            return "the test made no run with it. with_fault() returns a new harness: run that one."
+        if not total.attempts:
+            return f"no attempt of {fault.node_id!r} got as far as phase={fault.phase!r}. Check the input."
+        if not total.eligible:
+            options = [
+                name for name in ("item", "when", "during") if getattr(fault, name) is not None
+            ]
+            listing = ", ".join(f"{name}=" for name in options or ["probability"])
+            return f"none of the node's {total.attempts} attempts met {listing}."
+        if total.eligible <= fault.after:
+            return f"after={fault.after} let all {total.eligible} eligible attempts pass."
+        return "another fault took each attempt on which it was due."

@@ -1,5 +1,35 @@
 """Sources and sinks for files and databases."""
 
-from npipeline.connectors._csv import CsvSink, CsvSource
+from npipeline.connectors._csv_sink import CsvSink
+from npipeline.connectors._csv_source import CsvSource
+from npipeline.connectors._errors import (
+    ConnectorError,
+    FileFormatError,
+    MissingDependencyError,
+    MissingFileError,
+    RecordTooLargeError,
+    RowError,
+)
+from npipeline.connectors._json_sinks import JsonLinesSink, JsonSink
+from npipeline.connectors._json_sources import JsonLinesSource, JsonSource
+from npipeline.connectors._parquet import ParquetSink, ParquetSource
+from npipeline.connectors._sql import SqlSink, SqlSource
 
-__all__ = ["CsvSink", "CsvSource"]
+__all__ = [
+    "ConnectorError",
+    "CsvSink",
+    "CsvSource",
+    "FileFormatError",
+    "JsonLinesSink",
+    "JsonLinesSource",
+    "JsonSink",
+    "JsonSource",
+    "MissingDependencyError",
+    "MissingFileError",
+    "ParquetSink",
+    "ParquetSource",
+    "RecordTooLargeError",
+    "RowError",
+    "SqlSink",
+    "SqlSource",
+]

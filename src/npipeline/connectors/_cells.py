@@ -1,0 +1,119 @@
+"""Turns the text of CSV cells into what a row type's fields expect."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
+from typing import Any, Literal, get_args, get_origin
+
+from npipeline.connectors._dates import read_moment, read_time
+from npipeline.connectors._errors import Unfit, brief
+from npipeline.connectors._numbers import Numbers
+from npipeline.connectors._rows import Field, alternatives, is_row_class
+
+_PYDANTIC_DATES = {
+    *("AwareDatetime", "NaiveDatetime", "PastDatetime", "FutureDatetime"),
+    *("PastDate", "FutureDate"),
+}
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The options that say how a file writes its values."""
+
+    decimal: str | None
+    day_first: bool | None
+    date_format: str | None
+    null_values: frozenset[str]
+
+
+class CellReader:
+    """Reads the rows of one file. `fields` has one entry per column: None for one to ignore."""
+
+    def __init__(self, fields: Sequence[Field | None], spelling: Spelling, delimiter: str) -> None:
+        self._spelling = spelling
+        self._numbers = Numbers(spelling.decimal, delimiter)
+        self._plan = []
+        for index, field in enumerate(fields):
+            if field is not None:
+                types, optional = alternatives(field.hint)
+                self._plan.append(
+                    (index, field.name, self._parser(types), optional, field.required)
+                )
+
+    def survey(self, rows: Iterable[list[str]]) -> None:
+        """Learn the decimal mark from the first rows, so that their order does not matter."""
+        numeric = (self._numbers.whole, self._numbers.fractional)
+        indexes = [index for index, _, parse, *_ in self._plan if parse in numeric]
+        for cells in rows:
+            for index in indexes:
+                self._numbers.survey(cells[index].strip())
+
+    def read(self, cells: list[str]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        nulls = self._spelling.null_values
+        for index, name, parse, optional, required in self._plan:
+            text = cells[index]
+            if parse is None:
+                values[name] = None if optional and text in nulls else text
+            elif (text := text.strip()) not in nulls:
+                try:
+                    values[name] = parse(text)
+                except Unfit as unfit:
+                    raise Unfit(unfit.problem, name) from None
+            elif optional:
+                values[name] = None
+            elif required:
+                raise Unfit(
+                    "the cell has no value. Fill it in, or give the field a default or allow None.",
+                    name,
+                )
+        return values
+
+    def _parser(self, types: list[Any]) -> Callable[[str], Any] | None:
+        """None for text, which stays as it is."""
+        classes = [get_origin(hint) or hint for hint in types]
+
+        def all_are(*bases: type) -> bool:
+            return all(isinstance(cls, type) and issubclass(cls, bases) for cls in classes)
+
+        if all_are(Enum) or all(cls is Literal for cls in classes):
+            return _choice_parser([choice for hint in types for choice in get_args(hint) or hint])
+        if all_are(bool):
+            return str
+        if all_are(int):
+            return self._numbers.whole
+        if all_are(int, float, Decimal):
+            return self._numbers.fractional
+        if all_are(date) or all(getattr(cls, "__name__", "") in _PYDANTIC_DATES for cls in classes):
+            day_first, date_format = self._spelling.day_first, self._spelling.date_format
+            return lambda text: read_moment(text, day_first, date_format)
+        if all_are(time):
+            return read_time
+        if any(cls is Any or cls is object or cls is str or cls is bytes for cls in classes):
+            return None
+        if all(map(is_row_class, classes)) or all_are(Collection):
+            return _read_json
+        return str
+
+
+def _choice_parser(choices: list[Any]) -> Callable[[str], Any] | None:
+    values = [choice.value if isinstance(choice, Enum) else choice for choice in choices]
+    if "" in values:
+        return None
+    by_text = {str(value): choice for value, choice in zip(values, choices, strict=True)}
+    return lambda text: by_text.get(text, text)
+
+
+def _read_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise Unfit(
+            f"{brief(text)} is not JSON, which is how a cell holds a list or an object. Write it "
+            'like ["a", "b"], or read it as str.'
+        ) from None

@@ -1,0 +1,170 @@
+"""What all file sources have in common, and all file sinks."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import re
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from types import TracebackType
+from typing import IO, Any, Self, TypeAlias
+from weakref import WeakKeyDictionary
+
+from typing_extensions import TypeVar
+
+from npipeline import (
+    CompositeContextKeys,
+    ConfigurationError,
+    FailedItem,
+    PipelineContext,
+    SinkNode,
+    SourceNode,
+)
+from npipeline.connectors._errors import ConnectorError, FileFormatError, Unfit
+from npipeline.connectors._rows import rows_of
+from npipeline.connectors._storage import Storage, Target
+
+Row = TypeVar("Row", default=dict[str, Any])
+WriteRow: TypeAlias = Callable[[Any], object]
+
+MAX_RECORD_SIZE = 16 * 1024 * 1024
+UNDECODED = re.compile("[\udc80-\udcff]")
+"""What the error handler `surrogateescape` leaves for a byte that it cannot decode."""
+
+_partly_read: WeakKeyDictionary[object, tuple[str, object]] = WeakKeyDictionary()
+"""The file and the run of each source that has not reached its end."""
+
+
+class FileSource(SourceNode[Row]):
+    on_restart = "replay"
+
+    def __init__(self, path: Target, storage_options: Mapping[str, Any] | None) -> None:
+        self._storage = Storage(path, storage_options)
+        self._opened = False
+        if self._storage.stream is not None:
+            self.on_restart = None  # type: ignore[assignment]
+
+    def open_stream(self, context: PipelineContext) -> Iterator[Row | FailedItem]:
+        with self._reading(context) as file:
+            yield from self._read(file)
+
+    @abstractmethod
+    def _read(self, file: IO[bytes]) -> Iterator[Row | FailedItem]: ...
+
+    @contextmanager
+    def _reading(self, context: PipelineContext) -> Iterator[IO[bytes]]:
+        storage = self._storage
+        if self._opened and storage.stream is not None:
+            raise ConnectorError(f"{storage.name} can be read only once. Pass a path instead.")
+        self._opened = True
+        with storage.reading() as file:
+            _partly_read[self] = storage.identity, context.run_identity.run_id
+            try:
+                yield file
+            except UnicodeError as error:
+                raise FileFormatError(f"{storage.name}: {error}. Check encoding=.") from error
+        _partly_read.pop(self, None)
+
+    def _bad_row(self, unfit: Unfit, line: int, raw: str) -> FailedItem:
+        name = self._storage.name
+        return FailedItem(
+            {"file": name, "line": line, "raw": printable(raw.rstrip("\r\n"))}, unfit.at(name, line)
+        )
+
+
+class FileSink(SinkNode[Any]):
+    """Writes a draft, which replaces the file when the node is exited without an error."""
+
+    def __init__(self, path: Target, storage_options: Mapping[str, Any] | None) -> None:
+        self._storage = Storage(path, storage_options)
+
+    @abstractmethod
+    def _writer(self, file: IO[bytes]) -> AbstractContextManager[WriteRow]: ...
+
+    def __enter__(self) -> Self:
+        session = self._session()
+        self._file, self._write = session.__enter__()
+        self._open_session = session
+        self._rows = 0
+        self._run_id: object = None
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._open_session.__exit__(error_type, error, traceback)
+
+    async def consume(self, items: AsyncIterator[Any], context: PipelineContext) -> None:
+        self._run_id = context.run_identity.run_id
+        write, someone_waits = self._write, self._storage.stream is not None
+        async for item in items:
+            for row in rows_of(item):
+                self._rows += 1
+                try:
+                    write(row)
+                except Unfit as unfit:
+                    error = unfit.at(f"{self._storage.name}, row {self._rows}")
+                    raise error from error.__cause__
+            if someone_waits:
+                self._file.flush()
+        if CompositeContextKeys.PARENT_NODE_ID not in context.properties:
+            # No more rows can come. Fail now, before any other sink has replaced its file.
+            self._write_held_rows()
+            self._file.flush()
+
+    def _write_held_rows(self) -> None:
+        """For a format that collects rows before it writes them."""
+
+    @contextmanager
+    def _session(self) -> Iterator[tuple[IO[bytes], WriteRow]]:
+        with self._storage.writing() as file, self._writer(file) as write:
+            yield file, write
+            for identity, run_id in list(_partly_read.values()):
+                if identity == self._storage.identity and self._run_id in (run_id, None):
+                    raise ConnectorError(
+                        f"{self._storage.name} is also this run's input, and was not read to its "
+                        "end, so it was left as it was. To keep a partial result, write to "
+                        "another path."
+                    )
+
+
+def text_decoder(encoding: str) -> io.IncrementalNewlineDecoder:
+    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+    return io.IncrementalNewlineDecoder(decoder, translate=True)
+
+
+def checked_encoding(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+        return codecs.lookup(encoding).name
+    except LookupError:
+        raise ConfigurationError(
+            f"encoding={encoding!r} is unknown. Use a name such as 'utf-8', 'cp1252' or 'utf-16'."
+        ) from None
+
+
+def reading_encoding(encoding: str) -> str:
+    name = checked_encoding(encoding)
+    return "utf-8-sig" if name == "utf-8" else name
+
+
+def is_undecoded(text: str) -> bool:
+    return not text.isascii() and UNDECODED.search(text) is not None
+
+
+def wrong_encoding(encoding: str, column: str | None = None) -> Unfit:
+    return Unfit(
+        f"it has bytes that are not {encoding.removesuffix('-sig').upper()}. Pass the file's "
+        "encoding=, such as 'cp1252' or 'utf-16', or save it as UTF-8.",
+        column,
+    )
+
+
+def printable(text: str) -> str:
+    """`text`, with each undecoded byte spelled as `\\xe9`."""
+    return UNDECODED.sub(lambda byte: f"\\x{ord(byte[0]) - 0xDC00:02x}", text)

@@ -1,0 +1,282 @@
+"""Rows as dicts, dataclasses, attrs classes and pydantic models."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
+from types import NoneType, UnionType
+from typing import (
+    Annotated,
+    Any,
+    NamedTuple,
+    NotRequired,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
+
+from typing_extensions import TypedDict
+
+from npipeline import ConfigurationError
+from npipeline.connectors._errors import Unfit, brief
+
+
+class Field(NamedTuple):
+    name: str
+    hint: Any
+    """`Any` where the class has its own converter, which must see the value untouched."""
+    required: bool
+    aliases: tuple[str, ...] = ()
+
+
+def rows_of(item: Any) -> Sequence[Any]:
+    """A list is a batch of rows."""
+    return item if isinstance(item, list) else (item,)
+
+
+def is_row_class(cls: Any) -> bool:
+    return isinstance(cls, type) and (
+        dataclasses.is_dataclass(cls) or _is_attrs(cls) or _is_model(cls)
+    )
+
+
+def fields_of(row_type: Any) -> list[Field]:
+    """The fields that the class is built from."""
+    if not is_row_class(row_type):
+        raise ConfigurationError(
+            f"row_type must be a dataclass, an attrs class or a pydantic model, not {row_type!r}. "
+            "Leave it out to use dicts."
+        )
+    if _is_model(row_type):
+        return _model_fields(row_type)
+    try:
+        hints = get_type_hints(row_type, include_extras=True)
+    except NameError as error:
+        raise ConfigurationError(
+            f"The annotations of {row_type.__name__} cannot be resolved: {error}. Define or import "
+            "that name at the top level of the class's module."
+        ) from None
+    if _is_attrs(row_type):
+        nothing = sys.modules["attr"].NOTHING
+        return [
+            Field(
+                field.alias,
+                Any if field.converter else hints.get(field.name, field.type or Any),
+                field.default is nothing,
+            )
+            for field in row_type.__attrs_attrs__
+            if field.init
+        ]
+    missing = dataclasses.MISSING
+    return [
+        Field(
+            field.name,
+            hints[field.name],
+            field.default is missing and field.default_factory is missing,
+        )
+        for field in dataclasses.fields(row_type)
+        if field.init
+    ]
+
+
+def _model_fields(model: Any) -> list[Field]:
+    from pydantic import BeforeValidator, PlainValidator, WrapValidator
+
+    converted = {
+        name
+        for validator in model.__pydantic_decorators__.field_validators.values()
+        if validator.info.mode != "after"
+        for name in validator.info.fields
+    }
+    fields = []
+    for name, info in model.model_fields.items():
+        converts = name in converted or any(
+            isinstance(note, BeforeValidator | PlainValidator | WrapValidator)
+            for note in info.metadata
+        )
+        choices = getattr(info.validation_alias, "choices", [info.validation_alias])
+        aliases = tuple(alias for alias in choices if isinstance(alias, str))
+        fields.append(
+            Field(name, Any if converts else info.annotation, info.is_required(), aliases)
+        )
+    return fields
+
+
+def alternatives(hint: Any) -> tuple[list[Any], bool]:
+    """The bare types that `hint` allows, and whether it also allows None."""
+    found, pending = [], [hint]
+    while pending:
+        hint = pending.pop()
+        if get_origin(hint) is Annotated:
+            pending.append(get_args(hint)[0])
+        elif get_origin(hint) in (Union, UnionType):
+            pending += reversed(get_args(hint))
+        elif hasattr(hint, "__supertype__"):  # NewType
+            pending.append(hint.__supertype__)
+        elif type(hint).__name__ == "TypeAliasType":
+            pending.append(hint.__value__)
+        else:
+            found.append(hint)
+    return [hint for hint in found if hint is not NoneType], NoneType in found
+
+
+def row_builder(row_type: Any) -> Callable[[Any], Any]:
+    """A function from plain data to a checked `row_type`. It raises `Unfit`."""
+    if row_type is None:
+        return lambda data: data
+    from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+    name = getattr(row_type, "__name__", repr(row_type))
+    try:
+        validate = TypeAdapter(_with_attrs_support(row_type)).validator.validate_python
+    except (PydanticUserError, RecursionError) as error:
+        raise ConfigurationError(
+            f"{name} cannot be a row_type: {str(error).split('. ')[0]}. Use field types that "
+            "pydantic can validate, or read dicts and convert them in a transform."
+        ) from None
+
+    def build(data: Any) -> Any:
+        try:
+            return validate(data, strict=False, by_name=True)
+        except ValidationError as error:
+            first = error.errors()[0]
+            found = "a value is missing" if first["type"] == "missing" else brief(first["input"])
+            reason = "" if first["type"] == "missing" else f" does not fit ({first['msg']})"
+            raise Unfit(
+                f"{found}{reason}. Correct the row, or change {name}.",
+                ".".join(map(str, first["loc"])) or None,
+            ) from error
+        except Exception as error:  # from the class's own checks
+            raise Unfit(f"{name} refused the row with {error!r}. Correct the row.") from error
+
+    return build
+
+
+def _with_attrs_support(hint: Any) -> Any:
+    """`hint`, with each attrs class replaced by something that pydantic knows how to build."""
+    from pydantic import AfterValidator
+
+    if _is_attrs(hint):
+        members = {}
+        for field in fields_of(hint):
+            member = _with_attrs_support(field.hint)
+            members[field.name] = member if field.required else NotRequired[member]
+        shape = TypedDict(hint.__name__, members)  # type: ignore[misc]
+        return Annotated[shape, AfterValidator(lambda values: hint(**values))]
+    arguments = tuple(map(_with_attrs_support, get_args(hint)))
+    if all(map(operator.is_, arguments, get_args(hint))):
+        return hint
+    origin = get_origin(hint)
+    return (Union if origin is UnionType else origin)[arguments]
+
+
+def as_mapping(row: Any) -> Mapping[Any, Any]:
+    """A row's values by column."""
+    if type(row) is dict:
+        return row
+    convert = _converter(type(row))  # type: ignore[arg-type]
+    if convert is None:
+        raise Unfit(
+            f"{brief(row)} is not a row. Pass a dict, a dataclass, an attrs or pydantic object, "
+            "or a list of them."
+        )
+    return convert(row)
+
+
+@functools.lru_cache(maxsize=256)
+def _converter(cls: Any) -> Callable[[Any], Mapping[Any, Any]] | None:
+    if issubclass(cls, Mapping):
+        return dict
+    if _is_model(cls):
+        return operator.methodcaller("model_dump")
+    if issubclass(cls, tuple) and hasattr(cls, "_asdict"):
+        return operator.methodcaller("_asdict")
+    if not is_row_class(cls):
+        return None
+    names = _attributes(cls)
+    return lambda row: {column: getattr(row, name) for column, name in names}
+
+
+def _attributes(cls: Any) -> list[tuple[str, str]]:
+    if _is_attrs(cls):
+        return [(field.alias, field.name) for field in cls.__attrs_attrs__]
+    return [(field.name, field.name) for field in dataclasses.fields(cls)]
+
+
+def columns_of(row_type: Any) -> list[str]:
+    """The columns that `as_mapping` gives for an instance."""
+    fields_of(row_type)  # refuses what is no row class
+    if not _is_model(row_type):
+        return [column for column, _ in _attributes(row_type)]
+    by_alias = row_type.model_config.get("serialize_by_alias")
+    return [
+        (by_alias and info.serialization_alias) or name
+        for name, info in row_type.model_fields.items()
+        if not info.exclude
+    ] + list(row_type.model_computed_fields)
+
+
+def plain(value: Any) -> Any:
+    """`value`, with rows as dicts, collections as lists and enums as their values, at any depth."""
+    if isinstance(value, Enum):
+        return plain(value.value)
+    convert = _converter(type(value))  # type: ignore[arg-type]
+    if convert is not None:
+        return {key: plain(member) for key, member in convert(value).items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(member) for member in value]
+    return value
+
+
+def jsonable(value: Any) -> Any:
+    """The JSON form of a value that the `json` module does not know, such as a date."""
+    from pydantic_core import to_jsonable_python
+
+    try:
+        return to_jsonable_python(plain(value), inf_nan_mode="constants")
+    except (ValueError, RecursionError) as error:
+        raise Unfit(
+            f"{brief(value)} has no form as text ({error}). Convert it in a transform."
+        ) from error
+
+
+def column_names(names: Iterable[Any]) -> list[str]:
+    """Raises `Unfit` unless `names` can head a table."""
+    listed = list(names)
+    if (
+        isinstance(names, str)
+        or not listed
+        or not all(isinstance(name, str) and name for name in listed)
+        or len(set(listed)) < len(listed)
+    ):
+        shown = brief(names if isinstance(names, str) else listed)
+        raise Unfit(f"{shown} cannot name the columns. Use a list of distinct, non-empty strings.")
+    return listed
+
+
+def columns_option(option: str, names: Iterable[str]) -> list[str]:
+    try:
+        return column_names(names)
+    except Unfit as unfit:
+        raise ConfigurationError(f"{option}: {unfit.problem}") from None
+
+
+def unexpected_column(row: Mapping[Any, Any], columns: Iterable[str], fix: str) -> Unfit:
+    known = list(columns)
+    column = next(name for name in row if name not in known)
+    return Unfit(
+        f"this column is not one of {brief(known)}. Remove it from the row, or {fix}.", str(column)
+    )
+
+
+def _is_attrs(cls: Any) -> bool:
+    return isinstance(cls, type) and hasattr(cls, "__attrs_attrs__")
+
+
+def _is_model(cls: Any) -> bool:
+    return hasattr(cls, "__pydantic_fields__") and hasattr(cls, "model_dump")

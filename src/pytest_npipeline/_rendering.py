@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import linecache
 import os
 import reprlib
@@ -26,6 +27,7 @@ _COUNTS = (
 )
 _HIDDEN_FILES = (
     "<npipeline ",
+    contextlib.__file__,
     *(os.path.dirname(path) + os.sep for path in (npipeline.__file__, __file__, asyncio.__file__)),
 )
 _short = reprlib.Repr()

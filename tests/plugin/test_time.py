@@ -1,0 +1,260 @@
+import asyncio
+import datetime
+import http.server
+import queue
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from freezegun import freeze_time
+from plugin_pipelines import child, double_async, line, on_any, parent, retrying
+
+from npipeline import CircuitBreakerOptions, ConfigurationError, RateLimit
+from pytest_npipeline import PipelineHangError
+
+HOUR = 3600
+
+
+def work_for_a_moment(result=None):
+    """Real work, long enough for the loop to fall idle meanwhile."""
+    threading.Event().wait(0.03)
+    return result
+
+
+@pytest.fixture
+def port():
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            work_for_a_moment()
+            self.send_response(204)
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        yield server.server_port
+        server.shutdown()
+        thread.join()
+
+
+@pytest.mark.parametrize("wait", [HOUR, 10 * 365 * 24 * HOUR])
+def test_backoff_takes_no_real_time(pipeline_harness, wait):
+    harness = pipeline_harness(line(policy=retrying(delay=wait))).with_fault("work", times=2)
+    assert harness.run(stall_timeout=5).should_output([2, 4, 6]).duration == 2 * wait
+
+
+def test_a_nodes_own_sleeps_are_virtual_and_overlap(pipeline_harness):
+    async def slow(item):
+        await asyncio.sleep(HOUR)
+
+    assert pipeline_harness(line(slow, range(6), concurrency=3)).run().duration == 2 * HOUR
+
+
+def test_the_same_seed_gives_the_same_run(pipeline_harness):
+    definition = line(double_async, range(9), policy=on_any().retry(9).build(), concurrency=3)
+    harness = pipeline_harness(definition).with_fault("work", probability=0.5, times=None)
+
+    def story(harness):
+        return [(event.time, event.kind, event.item) for event in harness.run().timeline]
+
+    assert story(harness) == story(harness) != story(harness.with_seed(1))
+
+
+def test_a_real_http_call_meets_no_false_timeout(pipeline_harness, port):
+    async def fetch(item):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(b"GET / HTTP/1.0\r\n\r\n")
+        status = (await reader.read()).split()[1]
+        writer.close()
+        await writer.wait_closed()
+        return status
+
+    harness = pipeline_harness(line(fetch, [1], timeout=20, policy=retrying(delay=HOUR)))
+    result = harness.with_fault("work").run().should_output([b"204"]).should_have_retried("work", 1)
+    assert result.duration > HOUR
+
+
+def test_an_open_socket_does_not_hold_time_during_backoff(pipeline_harness):
+    class Listening:
+        async def __aenter__(self):
+            self.server = await asyncio.start_server(print, "127.0.0.1", 0)
+
+        async def __aexit__(self, *error):
+            self.server.close()
+            await self.server.wait_closed()
+
+        def __call__(self, item):
+            return item
+
+    definition = parent(child(Listening, policy=retrying(delay=HOUR)))
+    result = (
+        pipeline_harness(definition).with_fault("enrich::work", delay=HOUR).run(stall_timeout=5)
+    )
+    result.should_output([1, 2, 3])
+
+
+@pytest.mark.parametrize("how", ["to_thread", "own_thread", "older_pool"])
+def test_waiting_on_a_thread_meets_no_false_timeout(pipeline_harness, how):
+    async def to_thread(item):
+        return await asyncio.to_thread(work_for_a_moment, item)
+
+    async def own_thread(item):
+        loop = asyncio.get_running_loop()
+        reply = loop.create_future()
+        threading.Thread(
+            target=lambda: loop.call_soon_threadsafe(reply.set_result, work_for_a_moment(item))
+        ).start()
+        return await reply
+
+    async def older_pool(item):
+        return await asyncio.wrap_future(pool.submit(work_for_a_moment, item))
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        pipeline_harness(line(locals()[how], [1], timeout=20)).run().should_output([1])
+
+
+def test_an_older_thread_may_still_wake_a_run(pipeline_harness):
+    requests = queue.SimpleQueue()
+    server = threading.Thread(target=lambda: work_for_a_moment(requests.get())())
+    server.start()
+
+    async def ask(item):
+        loop, answered = asyncio.get_running_loop(), asyncio.Event()
+        requests.put(lambda: loop.call_soon_threadsafe(answered.set))
+        return await answered.wait()
+
+    pipeline_harness(line(ask, [1])).run().should_output([True])
+    server.join()
+
+
+async def wait_for_ever(item):
+    await asyncio.Event().wait()
+
+
+def test_a_run_that_nothing_can_wake_fails_at_once_and_names_the_node(pipeline_harness):
+    result = pipeline_harness(parent(child(wait_for_ever))).run(stall_timeout=HOUR)
+    result.should_fail(PipelineHangError, "enrich::work")
+    assert "await asyncio.Event().wait()" in result.describe()
+    with pytest.raises(AssertionError, match=r"it hung\. The run is stuck in 'enrich::work'"):
+        result.should_fail()
+
+
+def test_a_run_without_progress_fails(pipeline_harness):
+    async def poll(item):
+        while True:
+            await asyncio.sleep(1)
+
+    result = pipeline_harness(line(poll)).run(stall_timeout=0.2)
+    assert "stuck in 'work': no item has moved for 0.2 real seconds" in str(result.error)
+
+
+def test_a_node_that_ignores_cancellation_cannot_hang_the_test(pipeline_harness):
+    async def stubborn(item):
+        for _ in range(2):
+            try:
+                await asyncio.Event().wait()
+            except asyncio.CancelledError:
+                continue
+
+    pipeline_harness(line(stubborn)).run().should_fail(PipelineHangError, "work")
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs signals")
+def test_a_blocked_sync_call_fails_and_another_alarm_survives(pipeline_harness):
+    lock = threading.Lock()
+
+    def never_releases(item):
+        lock.acquire()
+
+    handler = signal.signal(signal.SIGALRM, print)
+    earlier = signal.setitimer(signal.ITIMER_REAL, HOUR)
+    try:
+        result = pipeline_harness(line(never_releases)).run(stall_timeout=0.2)
+        assert signal.getsignal(signal.SIGALRM) is print
+        assert signal.getitimer(signal.ITIMER_REAL)[0] > HOUR / 2
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *earlier)
+        signal.signal(signal.SIGALRM, handler)
+    result.should_fail(PipelineHangError, "work")
+    assert "lock.acquire()" in result.describe()
+
+
+def test_the_harness_runs_off_the_main_thread(pipeline_harness):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(pipeline_harness(line()).run).result().should_output([2, 4, 6])
+
+
+def stamp(item, context):
+    assert context.clock.now().timestamp() == time.time()
+    return datetime.datetime.now().isoformat()
+
+
+def test_frozen_time_follows_the_virtual_clock(pipeline_harness):
+    harness = pipeline_harness(line(stamp, [1, 2], policy=retrying(delay=HOUR)))
+    result = harness.with_frozen_time("2030-01-01").with_fault("work", item=1).run()
+    result.should_output(["2030-01-01T00:00:00", "2030-01-01T01:00:00"])
+    assert not hasattr(datetime.datetime, "_time_to_freeze")
+    with pytest.raises(ConfigurationError, match="takes a datetime or text"):
+        harness.with_frozen_time("soon").run()
+
+
+def test_a_users_own_freeze_hangs_nothing(pipeline_harness):
+    async def sleepy(item):
+        await asyncio.sleep(HOUR)
+        return await asyncio.to_thread(work_for_a_moment, item)
+
+    with freeze_time("2030-01-01"):
+        result = pipeline_harness(line(sleepy, [1], timeout=2 * HOUR)).run()
+        real = pipeline_harness(line(policy=retrying(delay=0.001))).with_real_time()
+        real.with_fault("work").run().should_be_successful()
+    assert result.should_output([1]).context.run_identity.start_time.year == 2030
+
+
+def test_real_time_skips_nothing(pipeline_harness):
+    harness = pipeline_harness(line(policy=retrying(delay=HOUR))).with_fault("work")
+    harness.with_real_time().run(stall_timeout=0.2).should_fail(PipelineHangError)
+
+
+async def test_run_async_uses_the_callers_loop_and_skips_the_engines_waits(pipeline_harness):
+    async def which_loop(item):
+        return id(asyncio.get_running_loop())
+
+    definition = line(
+        which_loop,
+        policy=retrying(delay=10),
+        circuit_breaker=CircuitBreakerOptions(1, open_duration=100),
+        rate_limit=RateLimit(3, per=HOUR),
+    )
+    result = await pipeline_harness(definition).with_fault("work").run_async()
+    result.should_output([id(asyncio.get_running_loop())] * 3)
+    assert result.duration == HOUR
+
+
+async def test_in_run_async_a_delay_meets_the_timeout_and_backoff_meets_none(pipeline_harness):
+    async def call(item):
+        return await asyncio.to_thread(work_for_a_moment, item)
+
+    harness = pipeline_harness(line(call, timeout=20, concurrency=3, policy=retrying(delay=HOUR)))
+    harness = harness.with_fault("work", error=None, delay=21, item=0, expect="retry")
+    result = await harness.with_fault("work", error=None, delay=2, item=1).run_async()
+    result.should_output([1, 2, 3]).should_have_retried("work", 1)
+
+
+async def test_run_async_with_frozen_time(pipeline_harness):
+    harness = pipeline_harness(line(stamp, [1], policy=retrying(delay=HOUR))).with_fault("work")
+    result = await harness.with_frozen_time(datetime.date(2030, 1, 1)).run_async()
+    result.should_output(["2030-01-01T01:00:00"])
+
+
+async def test_run_async_ends_a_stall_and_passes_cancellation_on(pipeline_harness):
+    harness = pipeline_harness(line(wait_for_ever))
+    (await harness.run_async(stall_timeout=0.2)).should_fail(PipelineHangError, "work")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(harness.run_async(), 0.01)
+    assert asyncio.all_tasks() == {asyncio.current_task()}

@@ -13,8 +13,13 @@ from npipeline._context.members import (
     ResilienceOptions,
     RunIdentity,
 )
-from npipeline._dead_letters.errors import DeadLetterFileError, RecordedError
+from npipeline._dead_letters.errors import DeadLetterFileError, RecordedError, ReplayRefusedError
 from npipeline._dead_letters.files import JsonLinesDeadLetterSink, read_dead_letters
+from npipeline._dead_letters.replay import (
+    ReplayReport,
+    replay_dead_letters,
+    replay_dead_letters_async,
+)
 from npipeline._errors import (
     CircuitOpenError,
     ConfigurationError,
@@ -124,6 +129,8 @@ __all__ = [
     "RateLimit",
     "RecordedError",
     "ReplayDivergedError",
+    "ReplayRefusedError",
+    "ReplayReport",
     "ResilienceDecision",
     "ResilienceOptions",
     "ResiliencePolicy",
@@ -144,5 +151,7 @@ __all__ = [
     "WindowResult",
     "hookimpl",
     "read_dead_letters",
+    "replay_dead_letters",
+    "replay_dead_letters_async",
     "to_seconds",
 ]

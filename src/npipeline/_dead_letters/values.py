@@ -134,6 +134,7 @@ def _encode_moment(value: Any) -> dict[str, Any]:
             # A subclass, such as a frozen clock's, passes if the plain type holds all of its value.
             if type(value) is cls or _decode_moment(node) == value:
                 return node
+            break
     raise BadValue(
         f"is a {type(value).__module__}.{type(value).__qualname__}, which could not be read back. "
         "Make it a dataclass or plain data before this node, or use a dead-letter sink of your own."

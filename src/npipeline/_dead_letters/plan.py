@@ -1,0 +1,196 @@
+"""Decides which nodes a replay runs, and refuses one that could lose or spoil data."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from npipeline._dead_letters.errors import ReplayRefusedError
+from npipeline._graph.specs import STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
+from npipeline._naming import CompositeNaming
+
+
+@dataclass(frozen=True, slots=True)
+class Level:
+    """How one pipeline or sub-pipeline is cut down."""
+
+    keep: frozenset[str]
+    targets: tuple[str, ...]
+    """Its nodes that get letters."""
+    carriers: tuple[str, ...]
+    """Its composites that take letters to nodes inside them."""
+    fed: bool
+    """Whether its composite also gets ordinary items, which came of letters further up."""
+
+
+def is_inside(node_id: str, composite_id: str) -> bool:
+    return node_id.startswith(composite_id + CompositeNaming.SEPARATOR)
+
+
+def plan(
+    graph: PipelineGraph, targets: Collection[str], allow: Collection[str]
+) -> dict[str, Level]:
+    """The levels to change, by their composites' ids. Raises `ReplayRefusedError`."""
+    planner = _Planner(targets, allow)
+    planner.visit(graph, "", fed=False, part_of_stream=False)
+    if planner.problems:
+        listing = "".join(f"\n  - {problem}" for problem in planner.problems)
+        raise ReplayRefusedError(f"Nothing was replayed into {graph.name!r}:{listing}")
+    return planner.levels
+
+
+class _Planner:
+    def __init__(self, targets: Collection[str], allow: Collection[str]) -> None:
+        self._targets = targets
+        self._allow = allow
+        self.levels: dict[str, Level] = {}
+        self.problems: list[str] = []
+
+    def visit(
+        self, graph: PipelineGraph, level_id: str, *, fed: bool, part_of_stream: bool
+    ) -> None:
+        """`part_of_stream` says that its input is only a part of what an ordinary run gives it."""
+        targets = [node.id for node in graph.nodes if node.id in self._targets]
+        carriers = [
+            composite
+            for composite in graph.child_graphs
+            if any(is_inside(target, composite) for target in self._targets)
+        ]
+        inputs = [node.id for node in graph.nodes if fed and node.kind is NodeKind.COMPOSITE_INPUT]
+        entries = {*targets, *carriers, *(inputs if part_of_stream else ())}
+        partial = _reach(entries, graph.edges)
+        keep = partial | _reach(inputs, graph.edges) if entries else {n.id for n in graph.nodes}
+
+        for node in graph.nodes:
+            if node.kind is NodeKind.SOURCE and entries and fed and not part_of_stream:
+                self.problems.append(
+                    f"Letters go both into {level_id!r} and to nodes inside it, and only the first "
+                    f"kind may read its source {node.id!r}. {_ONE_AT_A_TIME}"
+                )
+            if node.kind is NodeKind.JOIN and node.id in partial:
+                keep |= self._other_side(graph, node, entries, keep)
+        if entries:
+            self.levels[level_id] = Level(frozenset(keep), tuple(targets), tuple(carriers), fed)
+
+        has_input = {*targets, *(edge.target for edge in graph.edges if edge.source in keep)}
+        for node in graph.nodes:
+            if node.id not in keep:
+                continue
+            if node.child is not None:
+                is_part = node.whole_stream and node.id in partial
+                self.visit(node.child, node.id, fed=node.id in has_input, part_of_stream=is_part)
+            elif node.kind is NodeKind.SINK:
+                self._check_sink(node)
+            elif node.id in partial and (node.is_stream_node or node.kind is NodeKind.AGGREGATE):
+                self._needs_consent(
+                    node,
+                    "works on the whole stream, and would see only the replayed items: its totals, "
+                    "order or limits would cover those alone.",
+                )
+
+    def _check_sink(self, node: NodeSpec) -> None:
+        """A sink that is opened for each run may start its output afresh."""
+        if node.code is None or not (node.is_stream_node or node.has_lifecycle):
+            return
+        sink = node.code.instance
+        is_ours = type(sink).__module__.startswith("npipeline.")
+        path = getattr(sink, "path", None)
+        if not isinstance(path, str | os.PathLike):
+            if node.is_stream_node or not is_ours:
+                self._needs_consent(
+                    node, "is opened for each run, and may replace what the first run saved."
+                )
+        elif _exists(os.fspath(path)):
+            if is_ours:
+                self.problems.append(
+                    f"Node {node.id!r} would replace {path} with only the replayed items. Give it "
+                    "a new path for the replay, for example through a parameter."
+                )
+            else:
+                self._needs_consent(node, f"may replace {path} with only the replayed items.")
+
+    def _other_side(
+        self, graph: PipelineGraph, join: NodeSpec, entries: set[str], keep: set[str]
+    ) -> set[str]:
+        """The nodes that must run again to give a join something to match letters with."""
+        backwards = [Edge(edge.target, edge.source) for edge in graph.edges]
+        sides = {
+            str(edge.side): _reach([edge.source], backwards)
+            for edge in graph.edges
+            if edge.target == join.id
+        }
+        if join.id in self._targets:
+            self.problems.append(
+                f"Node {join.id!r} is a join, and its letters do not say which side they came "
+                "from. Check keys in a node before it. Replay other nodes' letters with --node "
+                "(nodes= in Python)."
+            )
+            return set()
+        missing = [name for name, nodes in sides.items() if not nodes & entries]
+        if not missing:
+            if sides["left"] & entries != sides["right"] & entries:
+                self.problems.append(
+                    f"Letters go to both sides of the join {join.id!r}, and would miss their "
+                    f"matches from the first run. {_ONE_AT_A_TIME}"
+                )
+            else:
+                self._needs_consent(join, "would match the replayed items only with each other.")
+            return set()
+        side = missing[0]
+        other = sides[side]
+        repeats = (
+            join.target.how in (side, "outer")
+            or other & keep
+            or any(e.source in other and e.target not in {*other, join.id} for e in graph.edges)
+            or not all(_only_reads(node) for node in graph.nodes if node.id in other)
+        )
+        if repeats:
+            self.problems.append(
+                f"The join {join.id!r} needs its {side} side, which cannot run again without "
+                "repeating items. Feed read_dead_letters() to a pipeline written for the purpose."
+            )
+            return set()
+        self._needs_consent(join, f"needs its {side} side, whose sources would be read again.")
+        return other
+
+    def _needs_consent(self, node: NodeSpec, risk: str) -> None:
+        if not any(node.id == name or is_inside(node.id, name) for name in self._allow):
+            self.problems.append(
+                f"Node {node.id!r} {risk} If that does no harm, pass --allow {node.id} "
+                f"(allow=[{node.id!r}] in Python)."
+            )
+
+
+_ONE_AT_A_TIME = "Replay one node at a time, with --node (nodes= in Python)."
+
+
+def _only_reads(node: NodeSpec) -> bool:
+    if node.child is not None:
+        return all(inner.kind is not NodeKind.SINK for inner in node.child.walk())
+    return node.kind is NodeKind.SOURCE or node.kind not in STARTS
+
+
+def _reach(starts: Iterable[str], edges: Iterable[Edge]) -> set[str]:
+    """These nodes, and all that the edges lead to from them."""
+    following = defaultdict(list)
+    for edge in edges:
+        following[edge.source].append(edge.target)
+    reached: set[str] = set()
+    waiting = list(starts)
+    while waiting:
+        node_id = waiting.pop()
+        if node_id not in reached:
+            reached.add(node_id)
+            waiting += following[node_id]
+    return reached
+
+
+def _exists(path: str) -> bool:
+    if "://" not in path:
+        return os.path.exists(os.path.expanduser(path))
+    import fsspec  # type: ignore[import-untyped]
+
+    filesystem, inner_path = fsspec.core.url_to_fs(path)
+    return bool(filesystem.exists(inner_path))

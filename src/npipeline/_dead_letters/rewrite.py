@@ -1,0 +1,154 @@
+"""The plugins that turn a pipeline into its replay.
+
+One source takes the place of the pipeline's own. It sends out each letter's item in a parcel, and
+at each level a route hands the parcel to its node, or to the composite that holds that node.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from npipeline._context.context import PipelineContext
+from npipeline._dead_letters.plan import Level, is_inside
+from npipeline._graph.code import as_resource
+from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
+from npipeline._hooks import hookimpl
+from npipeline._naming import CompositeNaming
+from npipeline._report import Fate, RunReport
+from npipeline._resilience.dead_letters import DeadLetter, DeadLetterSink
+from npipeline._resilience.policy import ResiliencePolicyBuilder
+from npipeline._runtime.lifecycle import Holding
+
+SOURCE_ID = "(dead letters)"
+_HELPER = "(replay)"
+# The pipeline's default policy must not skip a letter because the file could not be read.
+_FAIL = ResiliencePolicyBuilder().on_any().fail().build()
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    letter_id: str
+    node_id: str
+    item: Any
+
+
+def without_helpers(report: RunReport) -> RunReport:
+    """Leaves out the nodes that only take parcels to their place."""
+    nodes = {
+        node_id: counts
+        for node_id, counts in report.nodes.items()
+        if not CompositeNaming.split(node_id)[-1].startswith(_HELPER)
+    }
+    return replace(report, nodes=nodes)
+
+
+class DefaultSink:
+    """Gives a dead-letter sink to a pipeline that has none."""
+
+    def __init__(self, sink: DeadLetterSink) -> None:
+        self._sink = sink
+
+    @hookimpl
+    def npipeline_rewrite(self, draft: PipelineDraft) -> None:
+        if not draft.composite_id and draft.dead_letter_sink is None:
+            draft.dead_letter_sink = self._sink
+
+
+class Rewrite:
+    def __init__(
+        self,
+        levels: Mapping[str, Level],
+        parcels: Callable[[], Iterable[Parcel]],
+        on_settled: Callable[[Parcel, Fate], None],
+    ) -> None:
+        self._levels = levels
+        self._source = NodeSpec(
+            id=SOURCE_ID, kind=NodeKind.SOURCE, target=parcels, on_settled=on_settled, policy=_FAIL
+        )
+        self._sinks: dict[int, _Unpacking] = {}
+
+    @hookimpl(trylast=True)
+    def npipeline_rewrite(self, draft: PipelineDraft) -> None:
+        sink = draft.dead_letter_sink
+        if self._levels[""].carriers and sink is not None and not isinstance(sink, _Unpacking):
+            draft.dead_letter_sink = self._sinks.setdefault(id(sink), _Unpacking(sink))
+        if (level := self._levels.get(draft.composite_id)) is not None:
+            self._cut_down(draft, level)
+
+    def _cut_down(self, draft: PipelineDraft, level: Level) -> None:
+        by_kind = {node.kind: node for node in draft.nodes.values()}
+        start = by_kind.get(NodeKind.COMPOSITE_INPUT, self._source)
+        kept = {name: node for name, node in draft.nodes.items() if name in level.keep}
+        draft.nodes = {start.id: start} | kept
+        draft.edges = [edge for edge in draft.edges if edge.source in level.keep]
+
+        def add(name: str, kind: NodeKind, target: object = None) -> str:
+            node_id = CompositeNaming.join(draft.composite_id, f"{_HELPER} {name}")
+            draft.nodes[node_id] = NodeSpec(id=node_id, kind=kind, target=target, policy=_FAIL)
+            return node_id
+
+        route = start.id
+        if level.targets or level.carriers:
+            route = add("route", NodeKind.ROUTE)
+            if level.fed:
+                others = add("others", NodeKind.TRANSFORM, _unchanged)
+                draft.edges = [
+                    replace(edge, source=others) if edge.source == start.id else edge
+                    for edge in draft.edges
+                ]
+                draft.edges.append(Edge(route, others, otherwise=True))
+            draft.edges.append(Edge(start.id, route))
+        for number, target in enumerate(level.targets):
+            unpack = add(str(number), NodeKind.TRANSFORM, _unpacked)
+            draft.edges += [Edge(route, unpack, functools.partial(_is_for, target))]
+            draft.edges += [Edge(unpack, target)]
+        for carrier in level.carriers:
+            draft.edges.append(Edge(route, carrier, functools.partial(_goes_into, carrier)))
+
+        end = by_kind.get(NodeKind.COMPOSITE_OUTPUT)
+        if end is not None and end.id not in kept:
+            # The letters end at a sink in here, but a sub-pipeline must have a connected output.
+            draft.nodes[end.id] = end
+            draft.edges.append(Edge(route, end.id, _never))
+
+
+def _is_for(node_id: str, item: Any) -> bool:
+    return type(item) is Parcel and item.node_id == node_id
+
+
+def _goes_into(composite_id: str, item: Any) -> bool:
+    return type(item) is Parcel and is_inside(item.node_id, composite_id)
+
+
+def _never(item: Any) -> bool:
+    return False
+
+
+def _unpacked(parcel: Parcel) -> Any:
+    return parcel.item
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+class _Unpacking:
+    """When a composite dead-letters a parcel, the new letter is for the same node as the old."""
+
+    def __init__(self, sink: DeadLetterSink) -> None:
+        self._sink = sink
+        self._holding = Holding(as_resource(sink))
+
+    async def __aenter__(self) -> None:
+        await self._holding.enter()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        await self._holding.exit(error)
+
+    def handle(self, letter: DeadLetter, context: PipelineContext) -> object:
+        if type(letter.item) is Parcel:
+            letter = replace(letter, item=letter.item.item, decision_node_id=letter.item.node_id)
+        return self._sink.handle(letter, context)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pytest_npipeline._verdict import FaultTally
 
 MARKER = "inject_fault"
+DEFAULT_SEED = 0
 
 
 class CurrentTest:
@@ -40,6 +41,10 @@ _running: list[CurrentTest] = []
 
 def current_test() -> CurrentTest | None:
     return _running[-1] if _running else None
+
+
+def session_seed() -> int:
+    return DEFAULT_SEED
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from npipeline import (
     RunReport,
     to_seconds,
 )
-from pytest_npipeline._current import current_test
+from pytest_npipeline._current import current_test, session_seed
 from pytest_npipeline._errors import PipelineHangError
 from pytest_npipeline._mocks import Mocks
 from pytest_npipeline._recording import Recording
@@ -32,8 +32,6 @@ from pytest_npipeline._time.frozen import frozen_time
 from pytest_npipeline._verdict import FaultTally
 
 __tracebackhide__ = True
-
-DEFAULT_SEED = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,11 @@ class FinishedRun:
         if isinstance(self.error, PipelineExecutionError):
             return (self.error.node_id,)
         return self.error.node_ids if isinstance(self.error, PipelineHangError) else ()
+
+
+def seed_of(setup: Setup) -> int:
+    """The harness's own seed, or else the session's."""
+    return session_seed() if setup.seed is None else setup.seed
 
 
 def run(setup: Setup, stall_timeout: float) -> FinishedRun:
@@ -88,7 +91,7 @@ class _LiveRun:
     def __init__(self, setup: Setup, clock: RunClock, activity: Activity) -> None:
         self._test = test = current_test()
         self._setup = setup
-        self._seed = DEFAULT_SEED if setup.seed is None else setup.seed
+        self._seed = seed_of(setup)
         marked = (
             test.tally.marked if test is not None and setup.uses_markers and test.has_faults else ()
         )

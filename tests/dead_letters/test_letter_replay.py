@@ -1,4 +1,6 @@
 import operator
+import sqlite3
+from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
@@ -21,7 +23,7 @@ from npipeline import (
     replay_dead_letters,
     replay_dead_letters_async,
 )
-from npipeline.connectors import CsvSink
+from npipeline.connectors import CsvSink, CsvSource, SqlSink
 
 REJECT = ResiliencePolicyBuilder().on(ValueError).dead_letter().build()
 
@@ -277,7 +279,7 @@ def test_what_a_source_could_not_read_is_never_fed_downstream(world):
         world.replay(pipeline, nodes=["read"])
 
 
-@pytest.mark.parametrize("scheme", ["", "file://"])
+@pytest.mark.parametrize("scheme", ["", "memory://"])
 def test_a_file_sink_never_replaces_the_first_runs_output(world, tmp_path, scheme):
     def saving_to(name):
         return world.line(
@@ -290,15 +292,25 @@ def test_a_file_sink_never_replaces_the_first_runs_output(world, tmp_path, schem
         world.replay(saving_to("out.csv"), allow=["save"])
     world.replay(saving_to("more.csv"))
 
-    assert (tmp_path / "out.csv").read_text().splitlines() == ["item", "1 a", "3 a"]
-    assert (tmp_path / "more.csv").read_text().splitlines() == ["item", "2 a"]
+    for name, expected in {"out.csv": ["1 a", "3 a"], "more.csv": ["2 a"]}.items():
+        rows = CsvSource(f"{scheme}{tmp_path / name}").open_stream(PipelineContext())
+        assert [row["item"] for row in rows] == expected
 
 
-@pytest.mark.parametrize("has_path", [False, True])
-def test_a_users_sink_that_is_opened_for_each_run_needs_consent(world, has_path):
+def test_a_sql_sink_adds_the_letters_to_its_table(world, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "db")) as database:
+        database.execute("create table items (item text)")
+        pipeline = world.line(
+            lambda builder: builder.add_transform(lambda item: {"item": item}),
+            sink=lambda: SqlSink(f"sqlite:///{tmp_path / 'db'}", "items"),
+        )
+        world.first_run(pipeline, "2 a")
+        world.replay(pipeline)
+        assert list(database.execute("select * from items")) == [("1 a",), ("3 a",), ("2 a",)]
+
+
+def test_a_users_sink_that_is_opened_for_each_run_needs_consent(world):
     class Collect(SinkNode):
-        path = __file__ if has_path else None
-
         async def consume(self, items, context):
             world.saved += [item async for item in items]
 

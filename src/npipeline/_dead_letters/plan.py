@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from npipeline._dead_letters.errors import ReplayRefusedError
 from npipeline._graph.specs import STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
@@ -95,21 +96,16 @@ class _Planner:
         if node.code is None or not (node.is_stream_node or node.has_lifecycle):
             return
         sink = node.code.instance
-        is_ours = type(sink).__module__.startswith("npipeline.")
-        path = getattr(sink, "path", None)
-        if not isinstance(path, str | os.PathLike):
-            if node.is_stream_node or not is_ours:
-                self._needs_consent(
-                    node, "is opened for each run, and may replace what the first run saved."
-                )
-        elif _exists(os.fspath(path)):
-            if is_ours:
+        if (storage := getattr(sink, "_storage", None)) and _is_ours(storage):
+            if _would_replace(storage):
                 self.problems.append(
-                    f"Node {node.id!r} would replace {path} with only the replayed items. Give it "
-                    "a new path for the replay, for example through a parameter."
+                    f"Node {node.id!r} would replace {storage.name} with only the replayed items. "
+                    "Give it a new path for the replay, for example through a parameter."
                 )
-            else:
-                self._needs_consent(node, f"may replace {path} with only the replayed items.")
+        elif node.is_stream_node or not _is_ours(sink):
+            self._needs_consent(
+                node, "is opened for each run, and may replace what the first run saved."
+            )
 
     def _other_side(
         self, graph: PipelineGraph, join: NodeSpec, entries: set[str], keep: set[str]
@@ -187,10 +183,12 @@ def _reach(starts: Iterable[str], edges: Iterable[Edge]) -> set[str]:
     return reached
 
 
-def _exists(path: str) -> bool:
-    if "://" not in path:
-        return os.path.exists(os.path.expanduser(path))
-    import fsspec  # type: ignore[import-untyped]
+def _is_ours(value: object) -> bool:
+    return type(value).__module__.startswith("npipeline.")
 
-    filesystem, inner_path = fsspec.core.url_to_fs(path)
-    return bool(filesystem.exists(inner_path))
+
+def _would_replace(storage: Any) -> bool:
+    """For the `Storage` of a file connector, which this layer cannot import."""
+    if storage._filesystem is not None:
+        return bool(storage._filesystem.exists(storage._path))
+    return os.path.isfile(storage.identity) and os.path.getsize(storage.identity) > 0

@@ -503,3 +503,14 @@ def test_a_journal_that_cannot_be_trusted_stops_the_replay(world):
     journal.mkdir()
     with pytest.raises(DeadLetterFileError, match="from being replayed twice"):
         world.replay(world.line())
+
+
+def test_one_runs_letters_can_be_chosen(world):
+    world.first_run(world.line(), "1 a")
+    world.first_run(world.line(), "1 a", "2 a")
+    last_run = [*read_dead_letters(world.path)][-1].run_id
+
+    assert world.replay(world.line(), runs=[last_run]).not_selected == 1
+    assert world.saved == ["1 a", "2 a"]
+    with pytest.raises(ReplayRefusedError, match="no letter of the run 'other'"):
+        world.replay(world.line(), runs=["other"])

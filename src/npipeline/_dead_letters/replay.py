@@ -23,6 +23,8 @@ from npipeline._runner import PipelineRunner
 class ReplayOptions(TypedDict, total=False):
     nodes: Iterable[str]
     """Replay only the letters of these nodes."""
+    runs: Iterable[str]
+    """Replay only the letters that the runs with these ids wrote."""
     allow: Iterable[str]
     """Nodes that may run although they will see only the replayed items."""
     again: bool
@@ -46,7 +48,7 @@ class ReplayReport:
     """Of the letters that were to be replayed. The next replay takes the unfinished ones."""
     already_replayed: int
     not_selected: int
-    """Letters of other pipelines, or of other nodes than `nodes`."""
+    """Letters of other pipelines, or outside `nodes` or `runs`."""
     from_sources: int
     """Input that a source could not read. It never was an item, so it is not replayed."""
 
@@ -123,6 +125,7 @@ def prepared(
             known,
             pipeline=options.get("written_by") or graph.name,
             nodes=_node_ids(graph, options.get("nodes", ())),
+            runs=_listed(options.get("runs", ())),
             replayed=() if options.get("again") else journal.replayed_ids(path),
         )
         fates = Counter({Fate.UNFINISHED: len(chosen.letter_ids)})
@@ -161,8 +164,12 @@ def _runner(options: Mapping[str, Any], plugins: list[object]) -> PipelineRunner
     )
 
 
+def _listed(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
 def _node_ids(graph: PipelineGraph, given: Iterable[str]) -> list[str]:
-    node_ids = [given] if isinstance(given, str) else list(given)
+    node_ids = _listed(given)
     known = [node.id for node in graph.walk()]
     for node_id in node_ids:
         if node_id not in known:

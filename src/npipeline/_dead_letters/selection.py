@@ -33,6 +33,7 @@ def select(
     *,
     pipeline: str,
     nodes: Collection[str],
+    runs: Collection[str],
     replayed: Collection[str],
 ) -> Selection:
     kinds = {node.id: node.kind for node in graph.walk()}
@@ -42,12 +43,15 @@ def select(
                 f"Node {node_id!r} is a source, whose letters {SOURCE_LETTERS}"
             )
     selection, pipelines = Selection(), Counter[str]()
+    unseen_runs = set(runs)
     for record in records.read(path):
         node_id = record.letter.decision_node_id
         pipelines[record.pipeline] += 1
+        unseen_runs.discard(record.letter.run_id)
+        is_wanted = (not nodes or node_id in nodes) and (not runs or record.letter.run_id in runs)
         if record.id in replayed:
             selection.already_replayed += 1
-        elif record.pipeline != pipeline or (nodes and node_id not in nodes):
+        elif record.pipeline != pipeline or not is_wanted:
             selection.not_selected += 1
         elif node_id not in kinds:
             raise ReplayRefusedError(
@@ -65,6 +69,11 @@ def select(
             record.item(known)
             selection.letter_ids.add(record.id)
             selection.node_ids.add(node_id)
+    if unseen_runs:
+        raise ReplayRefusedError(
+            f"{path} has no letter of the run {min(unseen_runs)!r}. `npipeline dead-letters show` "
+            "lists its runs."
+        )
     if pipelines and pipeline not in pipelines:
         raise ReplayRefusedError(
             f"{path} has letters of {' and '.join(map(repr, pipelines))}, and none of {pipeline!r}. "

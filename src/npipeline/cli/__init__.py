@@ -1,0 +1,5 @@
+"""The `npipeline` command."""
+
+from npipeline.cli._commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,245 @@
+"""The commands and their options."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+import click
+from rich.console import Group, RenderableType
+
+from npipeline import (
+    NodeKind,
+    NPipelineError,
+    PipelineGraph,
+    PipelineRunner,
+)
+from npipeline._dead_letters.files import local_path
+from npipeline._dead_letters.replay import ReplayOptions, prepared
+from npipeline._dead_letters.rewrite import without_helpers
+from npipeline.cli import _letters
+from npipeline.cli._display import counted, graph_tree, new_console, plain
+from npipeline.cli._loading import MisuseError, load_definition
+from npipeline.cli._problems import explain, is_closed_output
+from npipeline.cli._progress import showing_logs
+from npipeline.cli._running import Watch
+from npipeline.cli._target import Target, is_stages
+
+_MISUSE, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141
+
+
+class _Main(click.Group):
+    def invoke(self, ctx: click.Context) -> NoReturn:
+        with _exit_codes():
+            code = super().invoke(ctx)
+            sys.stdout.flush()
+        sys.exit(code or 0)
+
+
+@contextmanager
+def _exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except (NPipelineError, BrokenPipeError) as error:
+        if is_closed_output(error):
+            # Python would try to flush it once more on its way out, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            sys.exit(_CLOSED_PIPE)
+        click.echo(plain(explain(error)), err=True)
+        sys.exit(_MISUSE)
+
+
+def _parse_parameters(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, Any]:
+    parameters: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals or not key.removesuffix(":"):
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE, such as input=orders.csv.")
+        try:
+            parameters[key.removesuffix(":")] = json.loads(value) if key.endswith(":") else value
+        except (ValueError, RecursionError):
+            raise click.BadParameter(
+                f"the value of {key[:-1]!r} is not JSON. For text, write {key[:-1]}=VALUE."
+            ) from None
+    return parameters
+
+
+_target = click.argument("target")
+_parameters = click.option(
+    "-p",
+    "--parameter",
+    "parameters",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_parse_parameters,
+    help="A parameter, as text. KEY:=VALUE reads the value as JSON. Repeatable.",
+)
+_registry = click.option("--registry", metavar="FILE", help="For stages: the named pipelines.")
+_dead_letters = click.option(
+    "--dead-letters", metavar="FILE", help="Append dead letters here, whatever the pipeline says."
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+_verbose = click.option(
+    "-v", "--verbose", is_flag=True, help="Log every decision, and show whole tracebacks."
+)
+
+
+@click.group(cls=_Main, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="npipeline")
+def main() -> None:
+    """Run, check and draw pipelines, and replay their dead letters.
+
+    A TARGET is file.py:Name, package.module:Name or stages.json.
+
+    Exits with 0 for success, 1 for a failed run, and 2 for misuse or an invalid pipeline.
+    """
+
+
+@main.command()
+@_target
+@_parameters
+@click.option("--input", "input_path", metavar="FILE", help="For stages: not standard input.")
+@click.option("--output", "output_path", metavar="FILE", help="For stages: not standard output.")
+@_registry
+@_dead_letters
+@_json
+@_verbose
+def run(as_json: bool, verbose: bool, **options: Any) -> int:
+    """Run a pipeline.
+
+    TARGET is file.py:Name, package.module:Name or stages.json. Stages read and write JSON Lines. The first Ctrl-C or SIGTERM finishes the items already
+    read, and the second cancels.
+    """
+    target = Target(**options)
+    watch = Watch(
+        as_json=as_json,
+        verbose=verbose,
+        live=not target.uses_terminal,
+        owns_stdout=target.writes_stdout,
+    )
+    with watch.running():
+        runner = PipelineRunner(plugins=[*watch.plugins, *target.plugins()])
+        watch.report = runner.run(target.load(), target.context())
+    return watch.finish()
+
+
+@main.command()
+@_target
+@_parameters
+@_registry
+@_dead_letters
+def check(**options: Any) -> None:
+    """Validate TARGET, without opening or running any node."""
+    graph = _build(Target(**options))
+    is_child = any(node.kind is NodeKind.COMPOSITE_INPUT for node in graph.nodes)
+    kind, nodes = "sub-pipeline" if is_child else "pipeline", counted(len([*graph.walk()]), "node")
+    click.echo(plain(f"{graph.name} is a valid {kind} of {nodes}."))
+
+
+@main.command()
+@_target
+@_parameters
+@click.option("--mermaid", is_flag=True, help="Print a Mermaid flowchart instead of a tree.")
+@_registry
+@_dead_letters
+def graph(mermaid: bool, **options: Any) -> None:
+    """Print the nodes and edges of TARGET."""
+    built = _build(Target(**options))
+    if mermaid:
+        click.echo(plain(built.to_mermaid()))
+    else:
+        _print(graph_tree(built))
+
+
+@main.group("dead-letters")
+def dead_letters_group() -> None:
+    """Look into a dead-letter file, or replay it."""
+
+
+@dead_letters_group.command()
+@click.argument("file")
+@_json
+def show(file: str, as_json: bool) -> None:
+    """Summarise the letters in FILE by node and error."""
+    with showing_logs(new_console(stderr=True)):
+        summary = _letters.summarise(local_path(file))
+    if as_json:
+        click.echo(json.dumps(asdict(summary)))
+        return
+    if summary.letters:
+        _print(
+            Group(_letters.summary_table(summary.groups), "", _letters.runs_table(summary.runs), "")
+        )
+    click.echo(f"{counted(summary.letters, 'letter')}, {summary.replayed:,} replayed.")
+
+
+@dead_letters_group.command()
+@click.argument("file")
+@_target
+@_parameters
+@click.option("--node", "nodes", multiple=True, metavar="ID", help="Only this node's letters.")
+@click.option("--run", "runs", multiple=True, metavar="ID", help="Only this run's letters.")
+@click.option(
+    "--allow", multiple=True, metavar="ID", help="Let this node run on only the replayed items."
+)
+@click.option("--again", is_flag=True, help="Also repeat letters that were replayed before.")
+@click.option("--written-by", metavar="NAME", help="The pipeline's name when it wrote the letters.")
+@_dead_letters
+@_json
+@_verbose
+def replay(
+    file: str,
+    nodes: tuple[str, ...],
+    runs: tuple[str, ...],
+    allow: tuple[str, ...],
+    again: bool,
+    written_by: str | None,
+    as_json: bool,
+    verbose: bool,
+    **options: Any,
+) -> int:
+    """Send the letters in FILE back into their nodes of TARGET.
+
+    FILE loses nothing: FILE.replayed lists the letters that are done.
+    """
+    target, ready = Target(**options), None
+    watch = Watch(as_json=as_json, verbose=verbose, view=without_helpers)
+    with watch.running():
+        if ".py:" in file or target.target.endswith(".jsonl"):
+            raise MisuseError(f"The file comes first: replay {target.target} {file}")
+        if is_stages(target.target):
+            raise MisuseError(
+                "The letters of stages are input lines that could not be read. Mend those lines, "
+                "and run the stages on them."
+            )
+        definition, context = load_definition(target.target), target.context()
+        plugins = [*watch.plugins, *target.plugins()]
+        chosen = ReplayOptions(
+            nodes=nodes, runs=runs, allow=allow, again=again, written_by=written_by, plugins=plugins
+        )
+        with prepared(definition, file, context, chosen) as ready:
+            if ready.runner is not None:
+                watch.report = ready.runner.run(definition, context)
+    if ready is None:
+        return watch.finish(letters=None)
+    report = ready.report(watch.report)
+    return watch.finish([*_letters.replay_notes(report)], letters=_letters.replay_as_json(report))
+
+
+def _build(target: Target) -> PipelineGraph:
+    with redirect_stdout(sys.stderr):  # a print in the module must not spoil the output
+        return PipelineRunner(plugins=target.plugins()).build(target.load(), target.context())
+
+
+def _print(renderable: RenderableType) -> None:
+    console = new_console()
+    with console.capture() as captured:
+        console.print(renderable)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -1,0 +1,87 @@
+"""Tables and trees. Users' text goes through `plain`, so that it cannot drive the terminal."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import fields
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from rich.tree import Tree
+
+from npipeline import Edge, NodeExecutionStatus, NodeReport, PipelineGraph, RunReport
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_COUNTS = [field.name for field in fields(NodeReport) if field.name != "status"]
+_STYLES = {
+    NodeExecutionStatus.PENDING: "cyan",
+    NodeExecutionStatus.COMPLETED: "green",
+    NodeExecutionStatus.FAILED: "red",
+    NodeExecutionStatus.CANCELLED: "yellow",
+}
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def new_console(*, stderr: bool = False) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # a line that is not wrapped can be searched for
+    return console
+
+
+def table(columns: Iterable[str], numeric: Iterable[str]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in columns:
+        result.add_column(name, justify="right" if name in numeric else "left", overflow="fold")
+    return result
+
+
+def node_table(report: RunReport) -> Table:
+    """A column of nothing but zeros is left out, so that the table fits a terminal."""
+    counts = [
+        name
+        for name in _COUNTS
+        if name in ("received", "emitted") or any(getattr(n, name) for n in report.nodes.values())
+    ]
+    headings = [name.replace("_", " ") for name in counts]
+    result = table(["node", "status", *headings], headings)
+    for node_id, node in report.nodes.items():
+        status = "running" if node.status is NodeExecutionStatus.PENDING else str(node.status)
+        numbers = (f"{getattr(node, name):,}" for name in counts)
+        result.add_row(plain(node_id), Text(status, _STYLES[node.status]), *numbers)
+    return result
+
+
+def graph_tree(graph: PipelineGraph) -> Tree:
+    tree = Tree(plain(graph.name))
+    _add_nodes(tree, graph)
+    return tree
+
+
+def _add_nodes(tree: Tree, graph: PipelineGraph) -> None:
+    following = defaultdict(list)
+    for edge in graph.edges:
+        following[edge.source].append(_edge_label(edge))
+    for node in graph.nodes:
+        label = Text.assemble((plain(node.id), "bold"), (f" ({node.kind})", "dim"))
+        if node.id in following:
+            label.append(plain(f" -> {', '.join(following[node.id])}"))
+        branch = tree.add(label)
+        if node.child is not None:
+            _add_nodes(branch, node.child)
+
+
+def _edge_label(edge: Edge) -> str:
+    note = "when" if edge.predicate is not None else "otherwise" if edge.otherwise else edge.side
+    return f"{edge.target} [{note}]" if note else edge.target

@@ -1,0 +1,119 @@
+"""What the `dead-letters` commands say."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rich.table import Table
+
+from npipeline import Fate, RecordedError, ReplayReport
+from npipeline._dead_letters import journal, records
+from npipeline._dead_letters.selection import SOURCE_LETTERS
+from npipeline.cli._display import counted, plain, table
+
+_MAX_MESSAGE = 200
+
+
+@dataclass(slots=True)
+class Group:
+    """The letters of one node with one type of error. `message` and `latest` are of the last one."""
+
+    pipeline: str
+    node_id: str
+    origin_node_id: str
+    error: str
+    letters: int = 0
+    replayed: int = 0
+    latest: str = ""
+    message: str = ""
+
+
+@dataclass(slots=True)
+class Run:
+    run_id: str
+    first_letter: str
+    letters: int = 0
+    replayed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    letters: int
+    replayed: int
+    groups: list[Group]
+    runs: list[Run]
+
+
+def summarise(path: str) -> Summary:
+    replayed = journal.replayed_ids(path)
+    groups: dict[tuple[str, str, str, str], Group] = {}
+    runs: dict[str, Run] = {}
+    for record in records.read(path):
+        letter, when = record.letter, record.letter.timestamp.isoformat(timespec="seconds")
+        assert isinstance(letter.error, RecordedError)
+        key = (
+            record.pipeline,
+            letter.decision_node_id,
+            letter.origin_node_id,
+            letter.error.type_name,
+        )
+        group = groups.setdefault(key, Group(*key))
+        group.latest, group.message = when, str(letter.error)
+        for tally in (group, runs.setdefault(letter.run_id, Run(letter.run_id, when))):
+            tally.letters += 1
+            tally.replayed += record.id in replayed
+    return Summary(
+        letters=sum(run.letters for run in runs.values()),
+        replayed=sum(run.replayed for run in runs.values()),
+        groups=sorted(groups.values(), key=lambda group: -group.letters),
+        runs=list(runs.values()),
+    )
+
+
+def runs_table(runs: list[Run]) -> Table:
+    result = table(["run", "first letter", "letters", "replayed"], ["letters", "replayed"])
+    for run in runs:
+        result.add_row(plain(run.run_id), run.first_letter, f"{run.letters:,}", f"{run.replayed:,}")
+    return result
+
+
+def summary_table(groups: list[Group]) -> Table:
+    several = len({group.pipeline for group in groups}) > 1
+    result = table(
+        ["node", "error", "letters", "replayed", "latest message"], ["letters", "replayed"]
+    )
+    for group in groups:
+        node = f"{group.pipeline}: {group.node_id}" if several else group.node_id
+        if group.origin_node_id != group.node_id:
+            node += f" (from {group.origin_node_id})"
+        message = " ".join(group.message.split())
+        if len(message) > _MAX_MESSAGE:
+            message = message[:_MAX_MESSAGE] + "..."
+        counts = f"{group.letters:,}", f"{group.replayed:,}"
+        result.add_row(plain(node), plain(group.error), *counts, plain(message))
+    return result
+
+
+def replay_notes(report: ReplayReport) -> Iterator[str]:
+    wording = {Fate.DEAD_LETTERED: "dead-lettered again"}
+    fates = [f"{n:,} {wording.get(fate, fate)}" for fate, n in report.fates.items() if n]
+    total = sum(report.fates.values())
+    yield (
+        f"{counted(total, 'letter')} to replay: {', '.join(fates)}."
+        if total
+        else "No letters to replay."
+    )
+    if report.already_replayed:
+        yield f"Left out: {report.already_replayed:,} replayed before. --again repeats them."
+    if report.not_selected:
+        yield f"Left out: {report.not_selected:,} of other nodes, runs or pipelines."
+    if report.from_sources:
+        yield f"Left out: {report.from_sources:,} from sources. Those {SOURCE_LETTERS}"
+
+
+def replay_as_json(report: ReplayReport) -> dict[str, Any]:
+    left_out = ("already_replayed", "not_selected", "from_sources")
+    fates = {str(fate): count for fate, count in report.fates.items()}
+    return fates | {name: getattr(report, name) for name in left_out}

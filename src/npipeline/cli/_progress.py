@@ -1,0 +1,105 @@
+"""What standard error shows during a run: the live table, log lines and notices."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from npipeline import PipelineContext, RunReport, hookimpl
+from npipeline.cli._display import node_table, plain
+
+_REFRESH_SECONDS = 0.2
+_LINES_PER_NODE = 5
+
+
+class Progress:
+    """A plugin. It reads the counts on the event loop, the only thread on which they hold still."""
+
+    def __init__(
+        self, console: Console, *, live: bool, view: Callable[[RunReport], RunReport]
+    ) -> None:
+        self._view = view
+        self._notice = ""
+        self._timer: asyncio.TimerHandle | None = None
+        self._shows = live and console.is_interactive
+        # Prints to the same terminal must go above the table; those to a pipe must stay there.
+        self._live = Live(
+            console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty()
+        )
+
+    @hookimpl
+    def npipeline_run_started(self, context: PipelineContext) -> None:
+        if self._shows:
+            self._live.start()
+            # A third Ctrl-C kills the process, which must not leave the cursor hidden.
+            self._live.console.show_cursor()
+            self._refresh(context)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._live.stop()
+
+    def notify(self, notice: str) -> None:
+        """For a signal handler, which may have interrupted any buffered write."""
+        self._notice = notice
+        fitted = notice[: self._live.console.width - 1]
+        with contextlib.suppress(OSError):
+            os.write(2, (f"\r\x1b[2K{fitted}" if self._live.is_started else f"{notice}\n").encode())
+
+    def _refresh(self, context: PipelineContext) -> None:
+        report = context.observability.progress()
+        assert report is not None
+        status = (
+            self._notice or f"{plain(report.pipeline_name)}: running for {report.duration:.0f} s"
+        )
+        view = Group(node_table(self._view(report)), Text(status, no_wrap=True))
+        self._live.update(view, refresh=True)
+        self._timer = asyncio.get_running_loop().call_later(
+            _REFRESH_SECONDS, self._refresh, context
+        )
+
+
+class _LogLines(logging.Handler):
+    def __init__(self, console: Console, verbose: bool) -> None:
+        super().__init__()
+        self._console = console
+        self._verbose = verbose
+        self._decisions: Counter[str] = Counter()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.getLogger().handlers:
+            return  # the pipeline's module has set up logging, and shows these itself
+        line, decision = record.getMessage(), getattr(record, "decision", None)
+        if record.exc_info:
+            line += f": {record.exc_info[1]!r}"
+        if decision is not None and not self._verbose:
+            node_id = getattr(record, "node_id", "")
+            self._decisions[node_id] += 1
+            if decision == "fail" or self._decisions[node_id] > _LINES_PER_NODE + 1:
+                return  # the run's error is shown at the end
+            if self._decisions[node_id] > _LINES_PER_NODE:
+                line = f"Node {node_id!r}: further errors are only counted. --verbose shows each."
+        self._console.print(plain(line), style="yellow", soft_wrap=True)
+
+
+@contextlib.contextmanager
+def showing_logs(console: Console, *, verbose: bool = False) -> Iterator[None]:
+    logger, handler = logging.getLogger("npipeline"), _LogLines(console, verbose)
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if verbose else level)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

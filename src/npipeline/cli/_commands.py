@@ -114,8 +114,9 @@ def main() -> None:
 def run(as_json: bool, verbose: bool, **options: Any) -> int:
     """Run a pipeline.
 
-    TARGET is file.py:Name, package.module:Name or stages.json. Stages read and write JSON Lines. The first Ctrl-C or SIGTERM finishes the items already
-    read, and the second cancels.
+    TARGET is file.py:Name, package.module:Name or stages.json. Stages read and write JSON Lines.
+
+    The first Ctrl-C or SIGTERM finishes the items already read, and the second cancels.
     """
     target = Target(**options)
     watch = Watch(
@@ -123,6 +124,7 @@ def run(as_json: bool, verbose: bool, **options: Any) -> int:
         verbose=verbose,
         live=not target.uses_terminal,
         owns_stdout=target.writes_stdout,
+        describe=target.describe,
     )
     with watch.running():
         runner = PipelineRunner(plugins=[*watch.plugins, *target.plugins()])

@@ -74,8 +74,14 @@ def summarise(path: str) -> Summary:
 
 def runs_table(runs: list[Run]) -> Table:
     result = table(["run", "first letter", "letters", "replayed"], ["letters", "replayed"])
+    result.columns[0].no_wrap = True  # it is copied into --run
     for run in runs:
-        result.add_row(plain(run.run_id), run.first_letter, f"{run.letters:,}", f"{run.replayed:,}")
+        result.add_row(
+            plain(run.run_id),
+            run.first_letter.replace("T", " "),
+            f"{run.letters:,}",
+            f"{run.replayed:,}",
+        )
     return result
 
 

@@ -28,9 +28,9 @@ _PLUMBING = (
 )
 
 
-def explain(error: BaseException, *, verbose: bool = False) -> str:
+def explain(error: BaseException, *, verbose: bool = False, message: str = "") -> str:
     frames = "".join(traceback.format_exception(error)) if verbose else _users_traceback(error)
-    message, cause = f"{frames}Error: {error}", error.__cause__
+    message, cause = f"{frames}Error: {message or error}", error.__cause__
     if isinstance(error, PipelineValidationError) and isinstance(cause, KeyError) and cause.args:
         message += f"\nA parameter is given as -p {cause.args[0]}=VALUE."
     return message

@@ -31,17 +31,22 @@ class Progress:
         self._notice = ""
         self._timer: asyncio.TimerHandle | None = None
         self._shows = live and console.is_interactive
-        # Prints to the same terminal must go above the table; those to a pipe must stay there.
-        self._live = Live(
-            console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty()
-        )
+        self._console = console
+        self._live = Live(console=console)
 
     @hookimpl
     def npipeline_run_started(self, context: PipelineContext) -> None:
         if self._shows:
+            self._live = Live(
+                console=self._console,
+                auto_refresh=False,
+                transient=True,
+                # Prints to the terminal must go above the table; those to a pipe must stay there.
+                redirect_stdout=sys.stdout.isatty(),
+            )
             self._live.start()
             # A third Ctrl-C kills the process, which must not leave the cursor hidden.
-            self._live.console.show_cursor()
+            self._console.show_cursor()
             self._refresh(context)
 
     def close(self) -> None:
@@ -52,7 +57,7 @@ class Progress:
     def notify(self, notice: str) -> None:
         """For a signal handler, which may have interrupted any buffered write."""
         self._notice = notice
-        fitted = notice[: self._live.console.width - 1]
+        fitted = notice[: self._console.width - 1]
         with contextlib.suppress(OSError):
             os.write(2, (f"\r\x1b[2K{fitted}" if self._live.is_started else f"{notice}\n").encode())
 

@@ -35,11 +35,13 @@ class Watch:
         live: bool = True,
         owns_stdout: bool = False,
         view: Callable[[RunReport], RunReport] = lambda report: report,
+        describe: Callable[[BaseException], str] = str,
     ) -> None:
         self._as_json = as_json
         self._verbose = verbose
         self._owns_stdout = owns_stdout
         self._view = view
+        self._describe = describe
         self._console = new_console(stderr=True)
         self._progress = Progress(self._console, live=live, view=view)
         self._signals = Signals(self._progress.notify)
@@ -75,7 +77,8 @@ class Watch:
             self._console.print(node_table(report))
         lines = [*self._verdict(status, report), *(notes or ())]
         if self._error is not None and status != "cancelled":
-            lines.append(explain(self._error, verbose=self._verbose))
+            message = self._describe(self._error)
+            lines.append(explain(self._error, verbose=self._verbose, message=message))
         for line in lines:
             self._console.print(plain(line), soft_wrap=True)
         if self._as_json:
@@ -105,7 +108,7 @@ class Watch:
             by = f" by {signal.Signals(first).name}" if first else ""
             yield f"{name} was stopped{by} after {took}: the input was not finished."
         elif status == "cancelled":
-            yield f"{name} was cancelled after {took}: the input and items in flight were not finished."
+            yield f"{name} was cancelled after {took}: the input was not finished."
         elif status == "succeeded" and self._console.is_terminal:
             yield f"{name} succeeded in {took}."
         for count, what in (("dead_lettered", "dead-lettered"), ("skipped", "skipped")):
@@ -118,7 +121,11 @@ class Watch:
             return None
         original = error.__cause__ if isinstance(error, PipelineExecutionError | _Exited) else error
         node_id = getattr(error, "node_id", None)
-        return {"type": type(original).__name__, "message": str(error), "node_id": node_id}
+        return {
+            "type": type(original).__name__,
+            "message": self._describe(error),
+            "node_id": node_id,
+        }
 
 
 class _Exited(NPipelineError):

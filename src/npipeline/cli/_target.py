@@ -11,13 +11,16 @@ from typing import IO, Any
 from npipeline import (
     Definition,
     JsonLinesDeadLetterSink,
+    NPipelineError,
     PipelineBuilder,
     PipelineContext,
     PipelineDefinition,
     PipelineDraft,
+    PipelineExecutionError,
     ResiliencePolicyBuilder,
     hookimpl,
 )
+from npipeline._errors import describe_error
 from npipeline.cli._loading import MisuseError, load_definition
 
 _STANDARD = (None, "-")
@@ -51,6 +54,18 @@ class Target:
 
     def plugins(self) -> list[object]:
         return [] if self.dead_letters is None else [_DeadLettersTo(self.dead_letters)]
+
+    def describe(self, error: BaseException) -> str:
+        """The engine's advice is to set a policy, which a file of stages cannot do."""
+        if not (is_stages(self.target) and isinstance(error, PipelineExecutionError)):
+            return str(error)
+        from npipeline.connectors import RowError
+
+        cause = error.__cause__ or error
+        message = str(cause) if isinstance(cause, NPipelineError) else describe_error(cause)
+        if error.node_id == "input" and isinstance(cause, RowError):
+            message += "\nTo set such lines aside and carry on, pass --dead-letters FILE."
+        return f"Node {error.node_id!r} failed: {message}"
 
     def load(self) -> Definition:
         if is_stages(self.target):

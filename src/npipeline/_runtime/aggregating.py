@@ -68,6 +68,7 @@ class _Aggregate:
                 continue
             key, position, starts = attempt.result
             await self._accumulate(attempt, key, starts)
+            node.run.raise_if_cancelling()
             await settle(attempt.provenance, None, wiring.context)
             if watermark is not None:
                 watermark.advance(position)

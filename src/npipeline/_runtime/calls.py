@@ -14,7 +14,7 @@ from npipeline._errors import StateLimitError
 from npipeline._graph.code import NodeCode, resolved
 from npipeline._graph.specs import NodeKind
 from npipeline._runtime.attempt import Attempt, Call
-from npipeline._runtime.closing import close_iterator
+from npipeline._runtime.closing import close_iterator, outwait
 from npipeline._runtime.failure import blame
 from npipeline._runtime.node import Node
 
@@ -93,11 +93,9 @@ def _threaded(node: Node, code: NodeCode) -> Call:
         job = asyncio.get_running_loop().run_in_executor(
             pool, contextvars.copy_context().run, work, attempt
         )
-        try:
-            await asyncio.shield(job)
-        except asyncio.CancelledError:
-            await asyncio.wait([job])  # a thread cannot be interrupted, and its node must stay open
-            raise
+        # A thread cannot be interrupted, and its node must stay open.
+        if cancelled := await outwait(job):
+            raise cancelled
         result, error = job.result()
         if error is not None:
             raise error

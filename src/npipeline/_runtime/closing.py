@@ -1,9 +1,11 @@
-"""Ending an iterator that was not read to its end."""
+"""Ending things cleanly: iterators that were not read to their end, and work under way."""
 
 from __future__ import annotations
 
+import asyncio
 import io
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Any
 
 
 async def close_iterator(iterator: object) -> None:
@@ -12,3 +14,18 @@ async def close_iterator(iterator: object) -> None:
         await iterator.aclose()
     elif isinstance(iterator, Generator | io.IOBase):
         iterator.close()
+
+
+async def outwait(
+    work: asyncio.Future[Any], may_interrupt: Callable[[], bool] = lambda: False
+) -> asyncio.CancelledError | None:
+    """Wait for `work` even if cancelled. Returns the cancellation, for the caller to raise."""
+    cancelled = None
+    while not work.done():
+        try:
+            await asyncio.wait([work])
+        except asyncio.CancelledError as error:
+            cancelled = error
+            if may_interrupt():
+                work.cancel()
+    return cancelled

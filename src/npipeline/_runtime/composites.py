@@ -44,6 +44,7 @@ async def drive_whole_stream(node: Node, wiring: Wiring) -> None:
     # fates wait for its end, since a replay makes them again. Otherwise tickets pass straight through.
     restartable, ledger = node.may_restart, Ledger(node, checks=node.may_restart)
     child: ChildContext
+    fed: list[tuple[Ticket, Ticket]] = []  # each input's ticket, and its stand-in in this pass
 
     async def feed_child(inner: Wiring) -> None:
         while (taken := await intake.take()) is not None:
@@ -52,21 +53,28 @@ async def drive_whole_stream(node: Node, wiring: Wiring) -> None:
                 await commit_drops(child)
                 child._withholds = False
             if ticket is not None and restartable:
-                ticket = Ticket(item, ticket.key, [child._guard])
+                fed.append((ticket, ticket := Ticket(item, ticket.key, [child._guard])))
             await inner.feed((item if ticket is None else ticket,))
 
     def deliver(entry: Entry) -> Awaitable[None] | None:
         item, ticket = (entry.item, entry) if node.run.tracked else (entry, None)
-        if restartable:
-            if not ledger.is_new(item):
-                return None
+        if not restartable:
+            return wiring.emit(node.emit(item, ticket))
+        pause = None
+        if ledger.is_new(item):
             intake.stream.note_progress()
-            ticket = intake.output_ticket(ledger.position)
-        return wiring.emit(node.emit(item, ticket))
+            pause = wiring.emit(node.emit(item, intake.output_ticket(ledger.position)))
+        return pause if ticket is None else release(ticket, pause)
+
+    async def release(ticket: Ticket, pause: Awaitable[None] | None) -> None:
+        await ticket.release(None)
+        if pause is not None:
+            await pause
 
     async def read_to_end(attempt: Attempt) -> None:
         nonlocal child
         ledger.rewind()
+        fed.clear()
         async with intake:
             child = _new_child(node, wiring.context)
             child._withholds = restartable
@@ -75,6 +83,8 @@ async def drive_whole_stream(node: Node, wiring: Wiring) -> None:
         ledger.finish()
         await commit_drops(child)
         if intake.group is not None:
+            # A node in the child that stopped early may have left some inputs unfinished.
+            intake.group.disown_all_but({own for own, stand_in in fed if stand_in.is_complete})
             await settle_guarded(node.run, intake.group, child._guard, wiring.context)
 
     intake = Intake(node, wiring, read_to_end, groups=restartable)

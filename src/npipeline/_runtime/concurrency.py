@@ -66,7 +66,10 @@ class _Pool:
             turn = self._started
             self._started += 1
             outputs: list[Entry] = []
-            await self._loop((self._inbox.take(),), self._wiring.context, outputs.append)
+            entry = self._inbox.take()
+            if self._workers < self._size and self._starting < self._startable():
+                self._inbox.changed.set()  # the inbox signals only its first entry
+            await self._loop((entry,), self._wiring.context, outputs.append)
             self._node.run.raise_if_cancelling()
             self._results[turn if self._ordered else self._finished] = outputs
             self._finished += 1

@@ -36,8 +36,7 @@ class Crew:
             except asyncio.CancelledError as error:
                 cancelled = error
                 self._cancel_all()
-        outranks = not isinstance(self._error, NodeFailure) or self._error.fatal
-        if self._error is not None and (cancelled is None or outranks):
+        if self._error is not None and (cancelled is None or not self._may_be_absorbed()):
             raise self._error
         if cancelled is not None:
             raise cancelled
@@ -50,9 +49,16 @@ class Crew:
             if not self._run.is_cancelling():
                 self._fail(NodeFailure(node, error, STRAY_CANCELLATION, fatal=True))
         except Exception as error:
-            self._fail(blame(node, error))
+            failure = blame(node, error)
+            if failure.fatal and node.parent is not None and self._may_be_absorbed():
+                self._error = failure
+            self._fail(failure)
         except BaseException as error:  # asyncio would stop the loop at once, with nodes open
             self._fail(error)
+
+    def _may_be_absorbed(self) -> bool:
+        """Whether a composite's policy could handle the error, so that it must hide no worse one."""
+        return isinstance(self._error, NodeFailure) and not self._error.fatal
 
     def _fail(self, error: BaseException) -> None:
         if self._error is None:

@@ -79,7 +79,8 @@ class Execution:
                     await asyncio.wait([supervisor])
                 except asyncio.CancelledError as error:
                     if cancelled is not None:
-                        supervisor.cancel()  # the caller insists
+                        run.forced = True
+                        supervisor.cancel()
                     cancelled = error
                     self._halt()
         if not supervisor.cancelled():

@@ -25,10 +25,11 @@ def guarded(node: Node, call: Call) -> Call:
         call = _timed(node, call, spec.timeout)
     if circuit:
         call = circuit.rechecking(call)
-    if node.may_restart and node.life.matters:
+    is_gated = node.may_restart and node.life.matters
+    if is_gated:
         call = gated(node, call)
     if spec.rate_limit is not None:
-        call = _rate_limited(node, call, spec.rate_limit)
+        call = _rate_limited(node, call, spec.rate_limit, is_gated=is_gated)
     if spec.concurrency is not None and node.per_item:
         call = one_of(spec.concurrency, call)
     return circuit.admitting(call) if circuit else call
@@ -59,12 +60,16 @@ def _timed(node: Node, call: Call, seconds: float) -> Call:
     return timed_call
 
 
-def _rate_limited(node: Node, call: Call, limit: RateLimit) -> Call:
+def _rate_limited(node: Node, call: Call, limit: RateLimit, *, is_gated: bool) -> Call:
     queue, clock = asyncio.Lock(), node.run.clock
 
     async def rate_limited_call(attempt: Attempt) -> Any:
         async with queue:
-            while (next_start := limit.try_start(clock)) is not None:
+            while True:
+                if is_gated:  # or calls would gather behind a restart, and then start together
+                    await node.life.ensure_open(attempt)
+                if (next_start := limit.try_start(clock)) is None:
+                    break
                 await clock.sleep(max(0.0, next_start - clock.monotonic()))
         return await call(attempt)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Hashable
 from typing import Any, NoReturn, Self
 
@@ -134,6 +135,8 @@ class Items:
     def __init__(self, node: Node, intake: Intake) -> None:
         self._node = node
         self._intake = intake
+        # A watcher may wait in the middle of a read, and the node may read from several tasks.
+        self._turn = asyncio.Lock() if node.watchers else None
 
     def __aiter__(self) -> Self:
         return self
@@ -141,7 +144,11 @@ class Items:
     async def __anext__(self) -> Any:
         self._node.call_ended()
         try:
-            taken = await self._intake.take()
+            if self._turn is None:
+                taken = await self._intake.take()
+            else:
+                async with self._turn:
+                    taken = await self._intake.take()
         finally:
             self._node.call_began()
         if taken is None:

@@ -31,7 +31,9 @@ async def examine(node: Node, call: Call, entry: Entry, context: PipelineContext
     item, ticket = node.receive(entry)
     attempt = Attempt(node, call, context, item, ticket)
     attempt.arrived = node.keep(item)
-    return attempt if await resolve(attempt) is Outcome.DONE else None
+    outcome = await resolve(attempt)
+    node.run.raise_if_cancelling()  # the user's function may have swallowed it
+    return attempt if outcome is Outcome.DONE else None
 
 
 async def rescue(

@@ -10,6 +10,7 @@ from typing import Any
 from npipeline._graph.code import Resource
 from npipeline._hooks import NO_ITEM, Phase
 from npipeline._runtime.attempt import Attempt, Call, Subject, watched
+from npipeline._runtime.closing import outwait
 from npipeline._runtime.failure import blame
 from npipeline._runtime.node import Node
 from npipeline._runtime.recovery import resolve
@@ -112,8 +113,24 @@ class Lifecycle:
             for inner in closing:
                 inner.life.opened.clear()
             for inner in closing:
-                await inner.life.close(None)
+                await inner.life._close_fully()
             await node.run.clock.sleep(delay)
+
+    async def _close_fully(self) -> None:
+        """A timeout or an error elsewhere must not interrupt a node that is saving its work."""
+
+        async def close() -> BaseException | None:
+            try:
+                await self.close(None)
+            except BaseException as error:  # as a value, since SystemExit would stop the loop
+                return error
+            return None
+
+        if self._holding.entered:
+            closing = asyncio.create_task(close(), name=f"npipeline {self._node.id}")
+            cancelled = await outwait(closing, lambda: self._node.run.forced)
+            if error := closing.result() or cancelled:
+                raise error
 
     async def close(self, error: BaseException | None) -> None:
         """Exit this node alone. A failure is final: what the node had buffered may be lost."""

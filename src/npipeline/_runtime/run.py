@@ -40,6 +40,8 @@ class Run:
         """Run after the last acknowledgement, whatever happened."""
         self.on_stop: set[Callable[[], None]] = set()
         self.stopped_early = False
+        self.forced = False
+        """Whether the caller has cancelled twice, so that even cleaning up is interrupted."""
         self.yielded_at = self.clock.monotonic()
         self.items_since_yield = 0
         self._cancelled: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
@@ -52,8 +54,9 @@ class Run:
     def cancel(self, task: asyncio.Task[Any]) -> None:
         # Noted here because a node may swallow the CancelledError, and because Task.cancelling()
         # stays raised after a failed TaskGroup before Python 3.13.
-        self._cancelled.add(task)
-        task.cancel()
+        if self.forced or task not in self._cancelled:  # a second one would cut its cleanup short
+            self._cancelled.add(task)
+            task.cancel()
 
     def is_cancelling(self) -> bool:
         """Whether the current task has been told to end."""

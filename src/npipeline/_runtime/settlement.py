@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any
 
 from npipeline._context.context import PipelineContext
@@ -21,6 +22,8 @@ class Settlement:
         self._node = node
         self._acknowledge = None if node.spec.on_settled is None else adapt(node.spec.on_settled, 2)
         self._waiting = 0
+        self.steady = asyncio.Event()
+        """Clear from an error in the source until it is open again, or its reading has ended."""
 
     def ticket(self, item: Any, index: int, context: PipelineContext) -> Ticket:
         node, guard = self._node, guard_of(context)
@@ -44,8 +47,10 @@ class Settlement:
         node, fate = self._node, origin.fate or Fate.FILTERED
         self._waiting -= 1
         if self._acknowledge is not None:
-            while not node.life.opened.is_set():  # the source may be restarting
-                await node.life.opened.wait()
+            while not self.steady.is_set():
+                await self.steady.wait()
+            if not node.life.opened.is_set():  # its consumers stopped while it was restarting
+                await node.life.start()
             try:
                 with node.life.in_use():
                     reply = self._acknowledge.call(node.run.context, origin.source_item, fate)

@@ -32,7 +32,10 @@ def source_driver(node: Node) -> Driver:
             node.run.finalizers.append((node, reader.close))
         attempt = Attempt(node, reader.read_to_end, wiring.context, NO_ITEM)
         attempt.subject = Subject.STREAM
-        await resolve(attempt)
+        try:
+            await resolve(attempt)
+        finally:
+            settlement.steady.set()
 
     return drive
 
@@ -46,10 +49,12 @@ class _Reader:
         self._settlement = settlement
         self._replay_meter = replay_meter
         self._acknowledges = node.spec.on_settled is not None
-        cannot_raise = type(code_of(node).instance) in (list, tuple, range) and not node.watchers
-        self._restarts = node.may_restart and not cannot_raise
+        is_plain = type(code_of(node).instance) in (list, tuple, range)
+        self._cannot_raise = is_plain and not node.watchers
+        self._restarts = node.may_restart and not self._cannot_raise
         self._replays = self._restarts and node.spec.on_restart == "replay"
-        self._ledger = Ledger(node, checks=self._replays)
+        # A list gives the same objects again, which later nodes may have changed.
+        self._ledger = Ledger(node, checks=self._replays and not is_plain)
         self._read = watched(node, self._next_item)
         self._stream: Any = None
         self._iterator: Any = None
@@ -64,6 +69,7 @@ class _Reader:
         closes_now = not self._acknowledges
         try:
             await node.life.ensure_open(attempt)
+            self._settlement.steady.set()
             self._raise_if_stopped()
             await self._open()
             if self._is_async or self._restarts or not node.direct:
@@ -73,7 +79,12 @@ class _Reader:
         except StopReading:
             node.run.stopped_early = True
         except Exception as error:
-            closes_now = closes_now or not isinstance(error, NodeFailure)
+            if isinstance(error, NodeFailure):
+                raise
+            if self._cannot_raise:  # so it came from a plugin, and a restart would repeat items
+                raise blame(node, error) from None
+            self._settlement.steady.clear()
+            closes_now = True
             raise
         finally:
             if closes_now:
@@ -167,9 +178,11 @@ class _Reader:
             await asyncio.wait([read])
             return read.result()
         except asyncio.CancelledError:
-            if self._interrupted and not node.run.is_cancelling():
-                raise StopReading from None
-            raise
+            if not self._interrupted or node.run.is_cancelling():
+                raise
+            if self._pending_read is not None and self._pending_read.done():
+                return self._pending_read.result()
+            raise StopReading from None
         finally:
             node.run.on_stop.discard(interrupt)
             if self._interrupted:

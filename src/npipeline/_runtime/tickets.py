@@ -6,7 +6,7 @@ when it has been released and all tickets made from it are complete.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Container, Hashable, Iterable, Sequence
 from typing import Any
 
 from npipeline._context.context import ChildContext, PipelineContext
@@ -36,6 +36,14 @@ class Ticket:
         self._parents.append(parent)
         for node_id in self.path:
             parent.visit(node_id)
+
+    def disown_all_but(self, kept: Container[Ticket]) -> None:
+        """The other parents stay held, and so never complete."""
+        self._parents = [parent for parent in self._parents if parent in kept]
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._holds
 
     def visit(self, node_id: str) -> None:
         if node_id not in self.path:

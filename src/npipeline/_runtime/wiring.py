@@ -39,7 +39,7 @@ class Outlet:
         return self._room(full) if full else None
 
     def emit_to(self, branch: int, entry: Entry) -> Awaitable[None] | None:
-        return self._branches[branch][1].room() if self._put(branch, entry) else None
+        return self._room([branch]) if self._put(branch, entry) else None
 
     def end(self) -> None:
         for edge, channel in self._branches:
@@ -52,6 +52,7 @@ class Outlet:
         return channel.put(entry if edge.side is None else (edge.side, entry))
 
     async def _room(self, branches: list[int]) -> None:
+        self._node.run.raise_if_cancelling()  # a node may have swallowed it, and no room will come
         for branch in branches:
             await self._branches[branch][1].room()
 

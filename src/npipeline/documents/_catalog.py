@@ -1,0 +1,179 @@
+"""Every stage and operator by name: those built in, and those of plugins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import pluggy
+
+from npipeline import PipelineDefinition, hookimpl
+from npipeline.documents._accumulators import ACCUMULATORS
+from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief
+from npipeline.documents._operators import (
+    arithmetic,
+    arrays,
+    conversion,
+    dates,
+    logic,
+    objects,
+    strings,
+)
+from npipeline.documents._operators.table import arity, call
+from npipeline.documents._plan import Each, Foreign, Plan, Room
+from npipeline.documents._query import QUERY_OPERATORS
+from npipeline.documents._scope import CompileOperator, CompileStage, Scope
+from npipeline.documents._stages import blocking, combining, projection, streaming, sub_pipeline
+from npipeline.documents._values import (
+    Document,
+    Expression,
+    Variables,
+    admit,
+    admit_copy,
+    admit_document,
+    release,
+)
+
+_hookspec = pluggy.HookspecMarker(hookimpl.project_name)
+
+_OPERATORS = {
+    name: operator
+    for module in (arithmetic, arrays, conversion, dates, logic, objects, strings)
+    for name, operator in module.OPERATORS.items()
+}
+_STAGES: dict[str, CompileStage] = {
+    "$addFields": projection.compile_set,
+    "$bucket": blocking.compile_bucket,
+    "$count": blocking.compile_count,
+    "$facet": combining.compile_facet,
+    "$group": blocking.compile_group,
+    "$limit": streaming.compile_limit,
+    "$lookup": combining.compile_lookup,
+    "$match": streaming.compile_match,
+    "$project": projection.compile_project,
+    "$replaceRoot": streaming.compile_replace_root,
+    "$replaceWith": streaming.compile_replace_with,
+    "$set": projection.compile_set,
+    "$skip": streaming.compile_skip,
+    "$sort": blocking.compile_sort,
+    "$sortByCount": blocking.compile_sort_by_count,
+    "$subPipeline": sub_pipeline.compile_sub_pipeline,
+    "$unionWith": combining.compile_union_with,
+    "$unset": projection.compile_unset,
+    "$unwind": streaming.compile_unwind,
+}
+
+
+def supported() -> dict[str, list[str]]:
+    """The built-in names of `stages`, `query operators`, `operators` and `accumulators`."""
+    return {
+        "stages": sorted(_STAGES),
+        "query operators": sorted(QUERY_OPERATORS),
+        "operators": sorted(_OPERATORS),
+        "accumulators": sorted(ACCUMULATORS),
+    }
+
+
+class DocumentHooks:
+    """A plugin implements either with `@npipeline.hookimpl`, and is passed in `plugins=`."""
+
+    @_hookspec
+    def npipeline_document_operators(self) -> Mapping[str, Callable[..., Any]] | None:
+        """Functions by `$name`. Each gets copies of its evaluated arguments; missing is None."""
+
+    @_hookspec
+    def npipeline_document_stages(self) -> Mapping[str, Callable[..., Any]] | None:
+        """Factories by `$name`, each called once, at build time, with the stage's argument.
+
+        A factory returns a function from a copy of a document to an iterable of documents, or a
+        `PipelineDefinition` that is a sub-pipeline.
+        """
+
+
+def catalog(
+    plugins: Iterable[object],
+) -> tuple[dict[str, CompileStage], dict[str, CompileOperator]]:
+    hook = _register(plugins).hook
+    return (
+        _extended(_STAGES, hook.npipeline_document_stages(), _custom_stage),
+        _extended(_OPERATORS, hook.npipeline_document_operators(), _custom_operator),
+    )
+
+
+def _register(plugins: Iterable[object]) -> pluggy.PluginManager:
+    manager = pluggy.PluginManager(hookimpl.project_name)
+    manager.add_hookspecs(DocumentHooks)
+    for plugin in plugins:
+        try:
+            if isinstance(plugin, type):
+                raise ValueError(f"pass an instance, {plugin.__name__}()")
+            manager.register(plugin)
+            manager.check_pending()
+            if not manager.get_hookcallers(plugin):
+                raise ValueError("no method is marked with @npipeline.hookimpl")
+        except (pluggy.PluginValidationError, ValueError) as error:
+            raise DocumentDefinitionError(
+                "plugins",
+                f"{brief(plugin)} cannot be registered: {error}. The hooks are "
+                "npipeline_document_stages and npipeline_document_operators.",
+            ) from None
+    return manager
+
+
+def _extended(
+    built_in: dict[str, Any], additions: list[Any], adapt: Callable[[str, Any], Any]
+) -> dict[str, Any]:
+    table = dict(built_in)
+    for functions in additions:
+        if not isinstance(functions, Mapping):
+            raise DocumentDefinitionError("plugins", "a hook must return a dict of functions.")
+        for name, function in functions.items():
+            if not str(name).startswith("$") or name in table or not callable(function):
+                raise DocumentDefinitionError(
+                    "plugins",
+                    f"{name!r} cannot be added. Give a function, and a name that starts with $ "
+                    "and is not in use.",
+                )
+            table[name] = adapt(name, function)
+    return table
+
+
+def _custom_operator(name: str, function: Callable[..., Any]) -> CompileOperator:
+    try:
+        least, most = arity(function)
+    except ValueError:  # some built-in functions have no signature
+        least, most = 0, None
+
+    def apply(*values: Any) -> Any:
+        return admit(function(*map(release, values)))
+
+    return lambda spec, scope: call(apply, scope.arguments(spec, least, most), scope)
+
+
+def _custom_stage(name: str, factory: Callable[[Any], Any]) -> CompileStage:
+    def compile_stage(spec: Any, scope: Scope) -> Plan:
+        try:
+            stage = factory(release(spec))
+        except Exception as error:
+            raise scope.error(f"its plugin refused it: {type(error).__name__}: {error}") from error
+        if isinstance(stage, PipelineDefinition):
+            return [Foreign(name, scope.path, stage)]
+        if not callable(stage):
+            raise scope.error("its plugin must return a function, or a PipelineDefinition.")
+        return [Each(name, scope.path, "expand", _expansion(stage, scope))]
+
+    return compile_stage
+
+
+def _expansion(stage: Callable[[Document], Any], scope: Scope) -> Expression:
+    def expand(document: Document, variables: Variables) -> list[Document]:
+        outputs = stage(release(document))
+        if isinstance(outputs, Mapping) or not isinstance(outputs, Iterable):
+            raise Refusal("its plugin must give an iterable of documents. Return a list, or yield.")
+        room, admitted = Room(scope.compilation.max_state_items), []
+        for output in outputs:
+            room.take()
+            admitted.append(admit_copy(admit_document(output)))
+        return admitted
+
+    return expand

@@ -1,0 +1,122 @@
+"""JSON text, with dates written as `{"$date": ...}`."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from npipeline.documents._errors import (
+    DocumentDecodeError,
+    DocumentDefinitionError,
+    DocumentEvaluationError,
+    Refusal,
+    brief,
+)
+from npipeline.documents._values import (
+    INTEGERS,
+    TOO_DEEP,
+    admit,
+    admit_copy,
+    from_millis,
+    to_millis,
+)
+
+
+def dumps(document: Any) -> str:
+    """One line of JSON. Dates are written in UTC, to the millisecond."""
+    try:
+        return json.dumps(
+            admit(document), ensure_ascii=False, default=lambda date: {"$date": iso_text(date)}
+        )
+    except Refusal as refusal:
+        raise DocumentEvaluationError("dumps", refusal.reason, document) from None
+
+
+def loads(text: str | bytes) -> Any:
+    """One JSON value. `{"$date": ...}` becomes a datetime in UTC."""
+    return _decode(text, "JSON")
+
+
+def load_json(path: str | os.PathLike[str]) -> Any:
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        reason = f"it cannot be read ({error.strerror}). Check the path."
+        raise DocumentDecodeError(str(path), reason) from error
+    return _decode(data, str(path))
+
+
+def load_stages(path: str | os.PathLike[str]) -> list[Any]:
+    """The array of stages in a JSON file. `DocumentPipeline` checks the stages themselves."""
+    stages = load_json(path)
+    if not isinstance(stages, list):
+        raise DocumentDefinitionError(
+            str(path),
+            f'it must hold an array of stages, such as [{{"$limit": 5}}], not {brief(stages)}.',
+        )
+    return stages
+
+
+def admit_definition(value: Any, path: str) -> Any:
+    """A private copy of stages or options, with `{"$date": ...}` read as a date."""
+    try:
+        return _with_dates(admit_copy(value))
+    except Refusal as refusal:
+        raise DocumentDefinitionError(path, refusal.reason) from None
+
+
+def iso_text(date: datetime.datetime) -> str:
+    return from_millis(to_millis(date)).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _decode(text: str | bytes, source: str) -> Any:
+    try:
+        value = json.loads(text, object_pairs_hook=_object)
+        admit(value)
+    except json.JSONDecodeError as error:
+        reason = f"line {error.lineno}, column {error.colno}: {error.msg}. Mend the JSON there."
+    except UnicodeDecodeError as error:
+        reason = f"byte {error.start} is not valid text. Save it as UTF-8."
+    except ValueError:
+        reason = "a number has too many digits. Write it as a string."
+    except RecursionError:
+        reason = TOO_DEEP
+    except Refusal as refusal:
+        reason = refusal.reason
+    else:
+        return value
+    raise DocumentDecodeError(source, reason)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Any:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise Refusal(f"an object has the field {brief(name)} twice. Remove or rename one.")
+    return _date_or_object(fields)
+
+
+def _with_dates(value: Any) -> Any:
+    if type(value) is dict:
+        return _date_or_object({name: _with_dates(item) for name, item in value.items()})
+    return [_with_dates(item) for item in value] if type(value) is list else value
+
+
+def _date_or_object(fields: dict[str, Any]) -> Any:
+    if len(fields) != 1 or "$date" not in fields:
+        return fields
+    written = fields["$date"]
+    try:
+        if type(written) is dict and written.keys() == {"$numberLong"}:
+            return from_millis(int(str(written["$numberLong"])))
+        if type(written) in INTEGERS:
+            return from_millis(written)
+        return from_millis(to_millis(datetime.datetime.fromisoformat(written)))
+    except (TypeError, ValueError):
+        raise Refusal(
+            f'$date cannot be {brief(written)}. Write it like "2024-02-29T13:45:30Z".'
+        ) from None

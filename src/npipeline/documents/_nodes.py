@@ -1,0 +1,178 @@
+"""The callables that the engine runs for the stages of a plan."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, TypeAlias
+
+from npipeline import (
+    Failure,
+    PipelineContext,
+    ResilienceDecision,
+    ResiliencePolicyBuilder,
+)
+from npipeline.documents._errors import DocumentEvaluationError, Refusal
+from npipeline.documents._operators.logic import bind
+from npipeline.documents._plan import Each, Parallel, Room, Step, Whole
+from npipeline.documents._values import TOO_DEEP, Document, Variables, key
+
+VariablesOf: TypeAlias = Callable[[PipelineContext], Variables]
+ItemNode: TypeAlias = Callable[[Any, PipelineContext], Any]
+StreamNode: TypeAlias = Callable[[AsyncIterator[Any], PipelineContext], AsyncIterator[Any]]
+
+SKIP = ResiliencePolicyBuilder().on_any().skip().build()
+_SKIPPED = "npipeline.documents.skipped"
+_END: Any = object()
+
+
+def located(error: Exception, path: str, document: object = None) -> DocumentEvaluationError:
+    """The error to raise. A plugin's own exception is its cause."""
+    if isinstance(error, Refusal):
+        result = DocumentEvaluationError(error.path or path, error.reason, document)
+    elif isinstance(error, RecursionError):
+        result = DocumentEvaluationError(path, TOO_DEEP, document)
+    else:
+        result = DocumentEvaluationError(path, f"{type(error).__name__}: {error}.", document)
+        result.__cause__ = error
+    result.__suppress_context__ = True
+    return result
+
+
+def item_node(stage: Each, variables_of: VariablesOf) -> ItemNode:
+    function = stage.function
+
+    def apply(document: Any, context: PipelineContext) -> Any:
+        variables = variables_of(context)
+        try:
+            return function(document, variables)
+        except Exception as error:
+            raise located(error, stage.path, document)  # noqa: B904 - it sets the cause
+
+    return apply
+
+
+def stream_node(
+    before: Sequence[Each], stage: Whole, variables_of: VariablesOf, limit: int
+) -> StreamNode:
+    """The stages `before` it run inside it, as handing a document to a stream node is dear."""
+    steps = [(each.shape, each.function, each.path) for each in before]
+
+    async def read(documents: AsyncIterator[Any], context: PipelineContext) -> AsyncIterator[Any]:
+        # A step's variables are set only once a document, or the end of them, has come.
+        arrived = await anext(documents, _END)
+        variables = variables_of(context)
+        reader = stage.start(variables)
+        while arrived is not _END:
+            batch, passing, path, document = [arrived], [], stage.path, arrived
+            try:
+                for shape, function, path in steps:  # noqa: B007 - for the handler
+                    inputs, batch = batch, []
+                    for document in inputs:
+                        result = function(document, variables)
+                        if shape == "map":
+                            batch.append(result)
+                        elif shape == "expand":
+                            batch += result
+                            if len(batch) > limit:
+                                Room(limit).take(len(batch))
+                        elif result:
+                            batch.append(document)
+                path = stage.path
+                for document in batch:
+                    if reader.add(document):
+                        passing.append(document)
+                        if reader.done:
+                            break
+            except Exception as error:
+                raise located(error, path, document)  # noqa: B904
+            for document in passing:
+                yield document
+            arrived = _END if reader.done else await anext(documents, _END)
+        try:
+            outputs = reader.finish()
+        except Exception as error:
+            raise located(error, stage.path)  # noqa: B904
+        for document in outputs:
+            yield document
+
+    return read
+
+
+def merge_node(stage: Parallel) -> StreamNode:
+    async def merge(entries: AsyncIterator[Any], context: PipelineContext) -> AsyncIterator[Any]:
+        merger = stage.merger()
+        try:
+            async for branch, arrived in entries:
+                for document in merger.add(branch, arrived):
+                    yield document
+            for document in merger.finish():
+                yield document
+        except Refusal as refusal:
+            raise located(refusal, stage.path) from None
+
+    return merge
+
+
+class Frame:
+    """The variables that one step adds. They live in the context in which the step runs."""
+
+    def __init__(self, step: Step, outer: VariablesOf) -> None:
+        self._step = step
+        self._outer = outer
+        self._key = f"npipeline.documents.variables:{id(self)}"
+
+    def __call__(self, context: PipelineContext) -> Variables:
+        variables: Variables | None = context.items.get(self._key)
+        if variables is None:
+            variables = context.items[self._key] = self._inherited(context)
+        return variables
+
+    def bind(self, document: Document, context: PipelineContext) -> Document:
+        """A node. Where one run of the child serves many documents, they must all agree."""
+        variables = self._evaluate(document, context)
+        earlier = context.items.setdefault(self._key, variables)
+        for name in () if earlier is variables else self._step.variables:
+            if key(earlier[name]) != key(variables[name]):
+                raise DocumentEvaluationError(
+                    self._step.path,
+                    f"$${name} differs between documents, but the child runs once for them all. "
+                    'Remove "perDocument": false.',
+                    document,
+                )
+        return document
+
+    def _inherited(self, context: PipelineContext) -> Variables:
+        # A whole-stream child's context is made before the first document, so too early for the
+        # engine's inheritance to copy these.
+        holder: Any = context
+        while (holder := getattr(holder, "_parent", None)) is not None:
+            if self._key in holder.items:
+                variables: Variables = holder.items[self._key]
+                return variables
+        return self._evaluate({}, context)
+
+    def _evaluate(self, document: Document, context: PipelineContext) -> Variables:
+        outer = self._outer(context)
+        try:
+            return bind(self._step.variables, document, outer)
+        except Exception as error:
+            raise located(error, self._step.path, document or None)  # noqa: B904
+
+
+class SkipAndNote:
+    """The engine's skip, which also leaves the item where `substitute_node` finds it."""
+
+    def decide(self, failure: Failure) -> ResilienceDecision:
+        failure.context.items[_SKIPPED] = failure.item
+        return SKIP.decide(failure)
+
+
+def substitute_node(substitute: Callable[[Any], list[Any]]) -> StreamNode:
+    async def outputs(entries: AsyncIterator[Any], context: PipelineContext) -> AsyncIterator[Any]:
+        async for entry in entries:
+            yield entry
+        if _SKIPPED in context.items:
+            for entry in substitute(context.items[_SKIPPED]):
+                yield entry
+
+    return outputs

@@ -1,0 +1,112 @@
+"""Turns functions of values into operators."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Final, TypeVar
+
+from npipeline.documents._errors import Refusal
+from npipeline.documents._scope import CompileOperator, Scope, constant, is_constant
+from npipeline.documents._values import MISSING, Document, Expression, Variables
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+OMITTED: Final[Any] = object()
+"""An option that is not written, as opposed to one that evaluates to missing."""
+
+
+class Operators(dict[str, CompileOperator]):
+    def form(self, name: str) -> Callable[[F], F]:
+        """For a function `(spec, scope)` that compiles its own operands."""
+
+        def register(compile_operator: F) -> F:
+            self[name] = compile_operator
+            return compile_operator
+
+        return register
+
+    def function(self, name: str, *, nulls: bool = False) -> Callable[[F], F]:
+        """For `{name: [a, b]}`. With `nulls`, any null or missing operand makes the result null."""
+
+        def register(function: F) -> F:
+            least, most = arity(function)
+            self[name] = lambda spec, scope: call(
+                function, scope.arguments(spec, least, most), scope, nulls=nulls
+            )
+            return function
+
+        return register
+
+    def named(
+        self, name: str, *options: str, checks: Mapping[str, Callable[[Any], object]] | None = None
+    ) -> Callable[[F], F]:
+        """For `{name: {option: a}}`. `checks` vet the options that are constants, at build time."""
+
+        def register(function: F) -> F:
+            required, _ = arity(function)
+
+            def compile_operator(spec: Any, scope: Scope) -> Expression:
+                scope.options(spec, options[:required], options[required:])
+                return call(function, named_operands(spec, scope, options, checks), scope)
+
+            self[name] = compile_operator
+            return function
+
+        return register
+
+
+def named_operands(
+    spec: Document,
+    scope: Scope,
+    options: tuple[str, ...],
+    checks: Mapping[str, Callable[[Any], object]] | None = None,
+) -> list[Expression]:
+    for option, check in (checks or {}).items():
+        if spec.get(option) is not None and is_constant(spec[option]):
+            with scope.at(option).checking():
+                check(spec[option])
+    return [
+        scope.at(option).expression(spec[option]) if option in spec else constant(OMITTED)
+        for option in options
+    ]
+
+
+def arity(function: Callable[..., Any]) -> tuple[int, int | None]:
+    """The least and the most positional arguments that it takes."""
+    parameters = inspect.signature(function).parameters.values()
+    positional = [p for p in parameters if p.kind < p.VAR_POSITIONAL]
+    least = sum(p.default is p.empty for p in positional)
+    return least, None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(positional)
+
+
+def call(
+    function: Callable[..., Any], operands: list[Expression], scope: Scope, *, nulls: bool = False
+) -> Expression:
+    path = scope.path
+
+    def evaluate(document: Document, variables: Variables) -> Any:
+        values = [operand(document, variables) for operand in operands]
+        if nulls and (None in values or MISSING in values):
+            return None
+        try:
+            return function(*values)
+        except Refusal as refusal:
+            refusal.path = path
+            raise
+
+    if len(operands) != 2:
+        return evaluate
+    first, second = operands
+
+    def evaluate_pair(document: Document, variables: Variables) -> Any:
+        a, b = first(document, variables), second(document, variables)
+        if nulls and (a is None or b is None or a is MISSING or b is MISSING):
+            return None
+        try:
+            return function(a, b)
+        except Refusal as refusal:
+            refusal.path = path
+            raise
+
+    return evaluate_pair

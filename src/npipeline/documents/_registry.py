@@ -1,0 +1,99 @@
+"""Named, versioned pipelines for `$subPipeline` to call."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief, nearest
+from npipeline.documents._json import admit_definition, load_json
+
+_NAME = re.compile(r"(?!.*::)[^@$:\s]([^@\n]*[^@:\s])?")
+_VERSION = re.compile(r"[vV]?([0-9]{1,18}(?:\.[0-9]{1,18})*)")
+_FIELDS = ("name", "stages", "version", "description")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    label: str
+    stages: list[Any]
+
+
+class PipelineRegistry:
+    """It keeps a copy of the stages. They are checked in each pipeline that uses them."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, dict[tuple[int, ...], Entry]] = {}
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
+        """From `{"pipelines": [{"name", "version", "stages"}]}`, or a JSON file of that."""
+        is_file = isinstance(source, str | os.PathLike)
+        data = load_json(source) if isinstance(source, str | os.PathLike) else source
+        origin = str(source) if is_file else "registry"
+        if not isinstance(data, Mapping) or not isinstance(data.get("pipelines"), list | tuple):
+            raise DocumentDefinitionError(
+                origin, 'it must be like {"pipelines": [{"name": "a", "stages": []}]}.'
+            )
+        registry = cls()
+        for index, entry in enumerate(data["pipelines"]):
+            place = f"{origin}: pipelines[{index}]"
+            if not isinstance(entry, Mapping) or "name" not in entry or "stages" not in entry:
+                raise DocumentDefinitionError(place, "it must be an object with name and stages.")
+            for field in entry:
+                if field not in _FIELDS:
+                    reason = f"the field {brief(field)} is unknown. {nearest(str(field), _FIELDS)}"
+                    raise DocumentDefinitionError(place, reason)
+            registry._add(entry["name"], entry["stages"], entry.get("version"), place)
+        return registry
+
+    def register(
+        self, name: str, stages: Sequence[Mapping[str, Any]], version: int | str | None = None
+    ) -> None:
+        """A pipeline with no version counts as older than any with one."""
+        self._add(name, stages, version, f"register({brief(name)})")
+
+    def resolve(self, reference: str) -> Entry:
+        name, at, version = reference.partition("@")
+        if name not in self._entries:
+            hint = nearest(name, self._entries) if self._entries else "Pass a registry that has it."
+            raise Refusal(f"no pipeline named {brief(name)} is registered. {hint}")
+        versions = self._entries[name]
+        wanted = _version(version) if at else max(versions)
+        if wanted not in versions:
+            labels = ", ".join(versions[own].label for own in sorted(versions))
+            raise Refusal(f"{reference} is not registered. Use one of: {labels}.")
+        return versions[wanted]
+
+    def _add(self, name: Any, stages: Any, version: Any, place: str) -> None:
+        try:
+            if not isinstance(name, str) or not _NAME.fullmatch(name):
+                raise Refusal(
+                    f"{brief(name)} cannot name a pipeline. Use text with no '@' or '::', which "
+                    "does not start with '$'; give the version apart."
+                )
+            if not isinstance(stages, list | tuple):
+                raise Refusal(f"stages must be an array, not {brief(stages)}.")
+            number = () if version is None else _version(version)
+            label = f"{name}@{'.'.join(map(str, number))}" if number else name
+            if number in self._entries.get(name, ()):
+                raise Refusal(f"{label} is registered already. Give this one a new version.")
+        except Refusal as refusal:
+            raise DocumentDefinitionError(place, refusal.reason) from None
+        entry = Entry(name, label, admit_definition(stages, place))
+        self._entries.setdefault(name, {})[number] = entry
+
+
+def _version(version: Any) -> tuple[int, ...]:
+    # A float is refused, since 1.10 would be 1.1.
+    match = _VERSION.fullmatch(str(version)) if isinstance(version, int | str) else None
+    if match is None:
+        raise Refusal(f'{brief(version)} is not a version. Write it like 2, "v2" or "1.10".')
+    numbers = [int(part) for part in match[1].split(".")]
+    while len(numbers) > 1 and not numbers[-1]:
+        numbers.pop()
+    return tuple(numbers)

@@ -1,0 +1,235 @@
+"""A place in the stages while they are compiled, and the expressions that are written there."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief, nearest
+from npipeline.documents._paths import Path, follow
+from npipeline.documents._values import (
+    MAX_DEPTH,
+    MISSING,
+    Document,
+    Expression,
+    Variables,
+    or_null,
+)
+
+if TYPE_CHECKING:
+    from npipeline.documents._plan import Plan
+    from npipeline.documents._registry import PipelineRegistry
+
+CompileOperator: TypeAlias = Callable[[Any, "Scope"], Expression]
+CompileStage: TypeAlias = Callable[[Any, "Scope"], "Plan"]
+
+MAX_STAGES = 10_000
+MAX_PIPELINE_DEPTH = 20  # a level takes up to three of the engine's 64 nested composites
+SYSTEM_VARIABLES = ("ROOT", "CURRENT", "REMOVE", "NOW")
+_VARIABLE_NAME = re.compile(r"[a-z\x80-\U0010ffff][0-9A-Za-z_\x80-\U0010ffff]*")
+_REFERENCE_FIELDS = ("$ref", "$id", "$db")
+
+
+@dataclass
+class Compilation:
+    """What all the places of one pipeline share."""
+
+    stages: Mapping[str, CompileStage]
+    operators: Mapping[str, CompileOperator]
+    registry: PipelineRegistry
+    collections: Mapping[str, list[Document]]
+    max_state_items: int
+    stage_count: int = 0
+    field_reads: int = 0
+    """Goes up whenever an expression that reads the document is compiled."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    compilation: Compilation = field(repr=False)
+    path: str
+    variables: frozenset[str]
+    callers: tuple[str, ...] = ()
+    """The registered pipelines that are being compiled, outermost first."""
+    depth: int = 0
+    """How many pipelines and parallel steps are around this place."""
+
+    def at(self, step: str | int) -> Scope:
+        suffix = f"[{step}]" if isinstance(step, int) else f".{step}"
+        return replace(self, path=self.path + suffix)
+
+    def binding(self, names: Iterable[str]) -> Scope:
+        return replace(self, variables=self.variables.union(names))
+
+    def deeper(self) -> Scope:
+        if self.depth > MAX_PIPELINE_DEPTH:
+            raise self.error(
+                f"pipelines are nested more than {MAX_PIPELINE_DEPTH} levels deep. Flatten them."
+            )
+        return replace(self, depth=self.depth + 1)
+
+    def error(self, reason: str) -> DocumentDefinitionError:
+        return DocumentDefinitionError(self.path, reason)
+
+    def unknown(self, what: str, name: str, known: Iterable[str]) -> DocumentDefinitionError:
+        return self.error(f"the {what} {brief(name)} is not supported. {nearest(name, known)}")
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """For a check of a constant by the code that checks values at run time."""
+        try:
+            yield
+        except Refusal as refusal:
+            raise self.error(refusal.reason) from None
+
+    def expect(self, spec: Any, cls: type, *, filled: bool = False) -> Any:
+        if type(spec) is not cls or (filled and not spec):
+            wanted = {dict: "an object", list: "an array", str: "a string", bool: "true or false"}
+            more = " that is not empty" if filled else ""
+            raise self.error(f"this must be {wanted[cls]}{more}, not {brief(spec)}.")
+        return spec
+
+    def options(self, spec: Any, required: Iterable[str], optional: Iterable[str] = ()) -> Document:
+        known = [*required, *optional]
+        if type(spec) is not dict:
+            raise self.error(f"this must be an object with {', '.join(known)}, not {brief(spec)}.")
+        for name in spec:
+            if name not in known:
+                raise self.unknown("option", name, known)
+        for name in required:
+            if name not in spec:
+                raise self.error(f"{name!r} is required. Add it.")
+        return spec
+
+    def only_entry(self, spec: Any, what: str) -> tuple[str, Any]:
+        if type(spec) is not dict or len(spec) != 1:
+            raise self.error(f"{what} must be an object with exactly one field, not {brief(spec)}.")
+        [(name, argument)] = spec.items()
+        return name, argument
+
+    def field_path(self, text: Any) -> Path:
+        path = tuple(self.expect(text, str).split("."))
+        if len(path) > MAX_DEPTH:
+            raise self.error(f"a path has more than {MAX_DEPTH} parts. Flatten the documents.")
+        for name in path:
+            if not name or "\0" in name or (name[0] == "$" and name not in _REFERENCE_FIELDS):
+                raise self.error(
+                    f"{brief(text)} cannot name a field. Write names that are not empty and do "
+                    "not start with $; $getField and $setField reach any other."
+                )
+        return path
+
+    def field_name(self, text: Any) -> str:
+        name, *rest = self.field_path(text)
+        if rest:
+            raise self.error(f"{brief(text)} cannot have a dot here. Use a plain name.")
+        return name
+
+    def variable_name(self, name: Any) -> str:
+        if name != "CURRENT" and not _VARIABLE_NAME.fullmatch(self.expect(name, str)):
+            raise self.error(
+                f"{brief(name)} cannot name a variable. Start with a small letter, and go on with "
+                "letters, digits and _."
+            )
+        return str(name)
+
+    def plan(self, stages: Any) -> Plan:
+        compilation, plan = self.compilation, []
+        inner = self.deeper()
+        for index, stage in enumerate(self.expect(stages, list)):
+            place = inner.at(index)
+            place.count_stage()
+            name, spec = place.only_entry(stage, "a stage")
+            if name not in compilation.stages:
+                raise place.unknown("stage", name, compilation.stages)
+            plan += compilation.stages[name](spec, place.at(name))
+        return plan
+
+    def count_stage(self) -> None:
+        self.compilation.stage_count += 1
+        if self.compilation.stage_count > MAX_STAGES:
+            raise self.error(
+                f"with its children, the pipeline has over {MAX_STAGES:,} stages. Split it up."
+            )
+
+    def expression(self, spec: Any) -> Expression:
+        if type(spec) is str and spec.startswith("$"):
+            return self._reference(spec)
+        if type(spec) is list:
+            items = self.expressions(spec)
+            return lambda document, variables: [or_null(f(document, variables)) for f in items]
+        if type(spec) is not dict:
+            return constant(spec)
+        if not is_operator(spec):
+            return self._object(spec)
+        name, argument = self.only_entry(spec, "an operator")
+        if name not in self.compilation.operators:
+            raise self.unknown("operator", name, self.compilation.operators)
+        return self.compilation.operators[name](argument, self.at(name))
+
+    def expressions(self, specs: list[Any]) -> list[Expression]:
+        return [self.at(index).expression(spec) for index, spec in enumerate(specs)]
+
+    def arguments(self, spec: Any, least: int = 0, most: int | None = None) -> list[Expression]:
+        """An operator's operands. A single one needs no array around it."""
+        given = len(spec) if type(spec) is list else 1
+        if given < least or (most is not None and given > most):
+            upper = " or more" if most is None else "" if most == least else f" to {most}"
+            raise self.error(f"the number of arguments must be {least}{upper}, not {given}.")
+        return self.expressions(spec) if type(spec) is list else [self.expression(spec)]
+
+    def _object(self, spec: Document) -> Expression:
+        fields = [(self.field_name(name), self.at(name).expression(v)) for name, v in spec.items()]
+        return lambda document, variables: {
+            name: value for name, f in fields if (value := f(document, variables)) is not MISSING
+        }
+
+    def _reference(self, text: str) -> Expression:
+        if text.startswith("$$"):
+            name, dot, rest = text[2:].partition(".")
+            path = self.field_path(rest) if dot else ()
+        else:
+            name, path = "CURRENT", self.field_path(text[1:])
+        if name in self.variables:
+            return lambda document, variables: follow(variables[name], path)
+        if name == "REMOVE":
+            return constant(MISSING)
+        if name not in ("ROOT", "CURRENT"):
+            known = [f"$${other}" for other in sorted(self.variables.union(SYSTEM_VARIABLES))]
+            raise self.error(
+                f"the variable $${name} is not defined here. {nearest(f'$${name}', known)} "
+                "Define it in globals or with $let."
+            )
+        self.compilation.field_reads += 1
+        return _field(path)
+
+
+def _field(path: Path) -> Expression:
+    if len(path) == 1:
+        [name] = path
+        return lambda document, variables: document.get(name, MISSING)
+    if len(path) != 2:
+        return lambda document, variables: follow(document, path)
+    outer, inner = path
+
+    def two_levels(document: Document, variables: Variables) -> Any:
+        value = document.get(outer)
+        return value.get(inner, MISSING) if type(value) is dict else follow(document, path)
+
+    return two_levels
+
+
+def constant(value: Any) -> Expression:
+    return lambda document, variables: value
+
+
+def is_operator(spec: Any) -> bool:
+    return type(spec) is dict and next(iter(spec), "").startswith("$")
+
+
+def is_constant(spec: Any) -> bool:
+    """Whether `spec` is a scalar that stands for itself."""
+    return not spec.startswith("$") if type(spec) is str else type(spec) not in (dict, list)

@@ -1,0 +1,80 @@
+"""The ways to make one stream of the outputs of parallel branches."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import Any
+
+from npipeline.documents._errors import Refusal
+from npipeline.documents._plan import Room
+from npipeline.documents._values import Document
+
+
+class Gap(Enum):
+    """What a skipped branch sends to `Zip`, so that the others stay in step."""
+
+    ONE_DOCUMENT = auto()
+    WHOLE_BRANCH = auto()
+
+
+class Facet:
+    def __init__(self, names: list[str], limit: int) -> None:
+        self._names = names
+        self._room = Room(limit)
+        self._held: list[list[Document]] = [[] for _ in names]
+
+    def add(self, branch: int, document: Any) -> Iterable[Document]:
+        self._room.take()
+        self._held[branch].append(document)
+        return ()
+
+    def finish(self) -> Iterable[Document]:
+        return [dict(zip(self._names, self._held, strict=True))]
+
+
+class Concat(Facet):
+    """The first branch streams. The others wait for their turn."""
+
+    def add(self, branch: int, document: Any) -> Iterable[Document]:
+        return super().add(branch, document) if branch else (document,)
+
+    def finish(self) -> Iterable[Document]:
+        return itertools.chain(*self._held)
+
+
+class Zip:
+    def __init__(self, names: list[str], limit: int) -> None:
+        self._names = names
+        self._room = Room(limit)
+        self._waiting: dict[int, deque[Any]] = {branch: deque() for branch in range(len(names))}
+        self._rows = 0
+
+    def add(self, branch: int, document: Any) -> Iterable[Document]:
+        if document is Gap.WHOLE_BRANCH:
+            del self._waiting[branch]
+        else:
+            self._room.take()
+            self._waiting[branch].append(document)
+        merged = []
+        while self._waiting and all(self._waiting.values()):
+            row = [queue.popleft() for queue in self._waiting.values()]
+            self._room.take(-len(row))
+            self._rows += 1
+            if parts := [part for part in row if part is not Gap.ONE_DOCUMENT]:
+                merged.append({name: value for part in parts for name, value in part.items()})
+        return merged
+
+    def finish(self) -> Iterable[Document]:
+        if any(self._waiting.values()):
+            counts = ", ".join(
+                f"{self._names[branch]} gave {self._rows + len(queue):,}"
+                for branch, queue in self._waiting.items()
+            )
+            raise Refusal(
+                f"zip needs as many documents from each branch, but {counts}. Make each branch "
+                "give one for each input, or merge with concat or facet."
+            )
+        return ()

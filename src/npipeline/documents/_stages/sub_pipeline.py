@@ -1,0 +1,135 @@
+"""`$subPipeline`: registered, inline and parallel children."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from npipeline.documents._errors import brief
+from npipeline.documents._plan import Parallel, Plan, Step
+from npipeline.documents._scope import SYSTEM_VARIABLES, Scope
+from npipeline.documents._stages.merging import Concat, Facet, Gap, Zip
+from npipeline.documents._values import Document, Expression, Variables, wrong_type
+
+_KINDS = ("ref", "pipeline", "parallel")
+_OPTIONS = ("globals", "input", "onError", "perDocument")
+_MERGERS: dict[str, type[Facet | Zip]] = {"concat": Concat, "zip": Zip, "facet": Facet}
+_GLOBAL_NAME = re.compile(r"[^\W\d]\w*")
+
+
+def compile_sub_pipeline(spec: Any, scope: Scope) -> Plan:
+    steps = scope.expect(spec, list)
+    return [_step(step, scope.at(index), None) for index, step in enumerate(steps)]
+
+
+def global_names(given: Any, scope: Scope) -> dict[str, Any]:
+    """`given` by bare names: its keys may start with `$$`."""
+    named = {}
+    for written, value in scope.expect(given, dict).items():
+        name = written.removeprefix("$$")
+        if name in SYSTEM_VARIABLES or name in named or not _GLOBAL_NAME.fullmatch(name):
+            raise scope.error(
+                f"{brief(written)} cannot name a variable. Use letters, digits and _, each name "
+                f"once, and none of {', '.join(SYSTEM_VARIABLES)}."
+            )
+        named[name] = value
+    return named
+
+
+def _step(spec: Any, scope: Scope, merge: str | None) -> Step:
+    """`merge` is set for a branch of a parallel step."""
+    scope.count_stage()
+    spec = {"ref": spec} if type(spec) is str else spec
+    is_parallel = type(spec) is dict and "parallel" in spec
+    scope.options(spec, [], [*_KINDS, *_OPTIONS, *["merge"] * is_parallel])
+    if sum(kind in spec for kind in _KINDS) != 1:
+        raise scope.error("a step has exactly one of ref, pipeline and parallel. Mend it.")
+
+    compilation, place = scope.compilation, scope.at("globals")
+    reads = compilation.field_reads
+    variables = {
+        name: place.at(name).expression(value)
+        for name, value in global_names(spec.get("globals", {}), place).items()
+    }
+    variables_read_fields, reads = compilation.field_reads != reads, compilation.field_reads
+    source = _input(spec["input"], scope.at("input")) if "input" in spec else None
+    input_reads_fields = compilation.field_reads != reads
+    per_document = spec.get("perDocument", variables_read_fields or input_reads_fields)
+    scope.at("perDocument").expect(per_document, bool)
+    skips = _choice(spec, "onError", ("bubble", "skip"), scope) == "skip"
+
+    name, body = _body(spec, scope.binding(variables))
+    return Step(
+        name,
+        scope.path,
+        body,
+        registered="ref" in spec,
+        variables=variables,
+        input=source,
+        variables_read_fields=variables_read_fields,
+        input_reads_fields=input_reads_fields,
+        per_document=per_document,
+        on_error=_substitute(merge, per_document) if skips else None,
+    )
+
+
+def _choice(spec: Document, option: str, choices: tuple[str, ...], scope: Scope) -> str:
+    """The first choice is the default."""
+    choice: str = scope.at(option).expect(spec.get(option, choices[0]), str)
+    if choice not in choices:
+        raise scope.at(option).error(f"this must be {' or '.join(choices)}, not {brief(choice)}.")
+    return choice
+
+
+def _substitute(merge: str | None, per_document: bool) -> Callable[[Any], list[Any]]:
+    if merge is None:
+        return lambda failed: [failed] if per_document else failed
+    gap = Gap.ONE_DOCUMENT if per_document else Gap.WHOLE_BRANCH
+    return lambda failed: [gap] if merge == "zip" else []
+
+
+def _input(spec: Any, scope: Scope) -> Expression:
+    expression = scope.expression(spec)
+
+    def documents(document: Document, variables: Variables) -> list[Document]:
+        value = expression(document, variables)
+        found = value if type(value) is list else [value]
+        for item in found:
+            if type(item) is not dict:
+                refusal = wrong_type("each input of a child", "a document", item)
+                refusal.path = scope.path
+                raise refusal
+        return found
+
+    return documents
+
+
+def _body(spec: Document, scope: Scope) -> tuple[str, Plan]:
+    if "pipeline" in spec:
+        return "$pipeline", scope.at("pipeline").plan(spec["pipeline"])
+    if "parallel" in spec:
+        return "$parallel", [_parallel(spec, scope)]
+    with scope.checking():
+        entry = scope.compilation.registry.resolve(scope.expect(spec["ref"], str))
+    if entry.label in scope.callers:
+        cycle = (*scope.callers[scope.callers.index(entry.label) :], entry.label)
+        raise scope.error(f"there is a cycle: {' -> '.join(cycle)}. Remove one of these calls.")
+    inner = replace(
+        scope, path=f"{scope.path} > {entry.label}", callers=(*scope.callers, entry.label)
+    )
+    return entry.name, inner.plan(entry.stages)
+
+
+def _parallel(spec: Document, scope: Scope) -> Parallel:
+    merge = _choice(spec, "merge", tuple(_MERGERS), scope)
+    place = scope.at("parallel").deeper()
+    branches: list[Plan] = [
+        [_step(branch, place.at(index), merge)]
+        for index, branch in enumerate(place.expect(spec["parallel"], list, filled=True))
+    ]
+    names = [f"branch{index}" for index in range(len(branches))]
+    merger = functools.partial(_MERGERS[merge], names, scope.compilation.max_state_items)
+    return Parallel("$merge", scope.path, branches, merger)

@@ -1,0 +1,285 @@
+"""MongoDB's rules for values: types, truth, equality and order.
+
+`admit` is the only way in. Past it a value's type is exactly one of those in `_KINDS`, or it is a
+datetime, and nothing changes it in place. `release` is the only way out.
+"""
+
+from __future__ import annotations
+
+import datetime
+import math
+from collections.abc import Callable, Mapping
+from types import NoneType
+from typing import Any, Final, TypeAlias
+
+from npipeline.documents._errors import Refusal, Unsupported, brief
+
+Document: TypeAlias = dict[str, Any]
+Variables: TypeAlias = Mapping[str, Any]
+Expression: TypeAlias = Callable[[Document, Variables], Any]
+Key: TypeAlias = tuple[Any, ...]
+
+MAX_DEPTH = 100
+MAX_ARRAY_LENGTH = 1_000_000
+MAX_STRING_LENGTH = 16 * 1024 * 1024
+MAX_CONTAINERS = 5_000_000
+INT_LIMIT = 2**31
+LONG_LIMIT = 2**63
+TOO_DEEP = f"a value is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
+
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+_MILLISECOND = datetime.timedelta(milliseconds=1)
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "missing"
+
+
+MISSING: Final[Any] = _Missing()
+"""What an absent field evaluates to. It is never stored in a document or an array."""
+
+
+class Long(int):
+    """A 64-bit integer. A plain `int` always fits 32 bits."""
+
+    __slots__ = ()
+
+
+INTEGERS = frozenset({int, Long})
+NUMBERS = frozenset({int, Long, float})
+_KINDS: dict[type, str] = {
+    _Missing: "missing",
+    NoneType: "null",
+    int: "int",
+    Long: "long",
+    float: "double",
+    str: "string",
+    dict: "object",
+    list: "array",
+    bool: "bool",
+}
+TYPE_CODES = {
+    "double": 1,
+    "string": 2,
+    "object": 3,
+    "array": 4,
+    "binData": 5,
+    "undefined": 6,
+    "objectId": 7,
+    "bool": 8,
+    "date": 9,
+    "null": 10,
+    "regex": 11,
+    "dbPointer": 12,
+    "javascript": 13,
+    "symbol": 14,
+    "javascriptWithScope": 15,
+    "int": 16,
+    "timestamp": 17,
+    "long": 18,
+    "decimal": 19,
+    "minKey": -1,
+    "maxKey": 127,
+}
+TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
+_READY = frozenset({NoneType, bool, float, str, datetime.datetime})
+
+MISSING_KEY: Key = (0,)
+NULL_KEY: Key = (1,)
+NAN_KEY: Key = (2, 0)
+
+
+def kind(value: Any) -> str:
+    """The name that `$type` gives."""
+    return _KINDS.get(type(value), "date")
+
+
+def is_date(value: Any) -> bool:
+    return type(value) not in _KINDS
+
+
+def is_nullish(value: Any) -> bool:
+    return value is None or value is MISSING
+
+
+def or_null(value: Any) -> Any:
+    return None if value is MISSING else value
+
+
+def is_true(value: Any) -> bool:
+    """False, null, missing and zero are false. `""`, `[]` and `{}` are true."""
+    return value is True or not (value is None or value is MISSING or value == 0)
+
+
+def key(value: Any) -> Key:
+    """Hashable. Keys are equal, and ordered, as MongoDB has their values. `[0]` ranks the type."""
+    cls = type(value)
+    if cls is str:
+        return (3, value)
+    if cls in NUMBERS:
+        return (2, 1, value) if value == value else NAN_KEY
+    if cls is dict:
+        # A field's type counts before its name.
+        return (4, *[((own := key(item))[0], name, own) for name, item in value.items()])
+    if cls is list:
+        return (5, *map(key, value))
+    if cls is bool:
+        return (6, value)
+    if value is None:
+        return NULL_KEY
+    return MISSING_KEY if value is MISSING else (7, to_millis(value))
+
+
+def distinct(values: list[Any]) -> dict[Key, Any]:
+    """The first of each set of equal values, by key."""
+    found: dict[Key, Any] = {}
+    for value in values:
+        found.setdefault(key(value), value)
+    return found
+
+
+def to_millis(date: datetime.datetime) -> int:
+    """A datetime with no zone is in UTC."""
+    if date.utcoffset() is None:
+        date = date.replace(tzinfo=datetime.UTC)
+    return (date - _EPOCH) // _MILLISECOND
+
+
+def from_millis(millis: int) -> datetime.datetime:
+    try:
+        return _EPOCH + millis * _MILLISECOND
+    except OverflowError:
+        raise Unsupported("the date is outside the years 1 to 9999. Check its units.") from None
+
+
+def to_double(number: float) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+def widen(result: Any, *operands: Any) -> Any:
+    """An exact result in the narrowest type that holds it and is as wide as every operand."""
+    if type(result) is float:
+        return result
+    if -INT_LIMIT <= result < INT_LIMIT and Long not in map(type, operands):
+        return int(result)
+    return Long(result) if -LONG_LIMIT <= result < LONG_LIMIT else to_double(result)
+
+
+def wrong_type(what: str, wanted: str, value: Any) -> Refusal:
+    fix = "Give it a default with $ifNull" if is_nullish(value) else "Convert it"
+    return Refusal(
+        f"{what} must be {wanted}, but is {kind(value)}. {fix}, or leave such documents out."
+    )
+
+
+def require(value: Any, cls: type, what: str = "the argument") -> Any:
+    if type(value) is not cls:
+        raise wrong_type(what, f"of type {_KINDS[cls]}", value)
+    return value
+
+
+def require_number(value: Any, what: str = "the argument") -> Any:
+    if type(value) not in NUMBERS:
+        raise wrong_type(what, "a number", value)
+    return value
+
+
+def require_whole(value: Any, what: str, least: int | None = None, limit: int = INT_LIMIT) -> int:
+    """`value` as an int: 2.0 will do, 2.5 and True will not."""
+    least = -limit if least is None else least
+    if type(value) not in NUMBERS or not least <= value < limit or value % 1:
+        raise Refusal(
+            f"{what} must be a whole number from {least:,} to {limit - 1:,}, not {brief(value)}."
+        )
+    return int(value)
+
+
+def require_length(length: int, limit: int = MAX_ARRAY_LENGTH) -> None:
+    if length > limit:
+        raise Unsupported(
+            f"the result would be {length:,} long, and the limit is {limit:,}. Make it smaller."
+        )
+
+
+def admit(value: Any) -> Any:
+    """`value` in the types that stages work on: itself if it is so already, or else a copy."""
+    return value if _is_ready((value,), MAX_DEPTH) else admit_copy(value)
+
+
+def admit_document(document: Any) -> Document:
+    if type(document) is not dict and not isinstance(document, Mapping):
+        raise Refusal(
+            f"a document must be a dict, not {type(document).__name__}. Convert it to one first."
+        )
+    admitted: Document = admit(document)
+    return admitted
+
+
+def _is_ready(values: Any, levels: int) -> bool:
+    for value in values:
+        cls = type(value)
+        if cls in _READY:
+            continue
+        if cls is int:
+            if not -2147483648 <= value <= 2147483647:
+                return False
+        elif cls is dict:
+            for name in value:
+                if type(name) is not str:
+                    return False
+            if not levels or not _is_ready(value.values(), levels - 1):
+                return False
+        elif cls is not list or not levels or not _is_ready(value, levels - 1):
+            return False
+    return True
+
+
+def admit_copy(value: Any, levels: int = MAX_DEPTH, place: str = "") -> Any:
+    if type(value) in _READY or type(value) is Long or isinstance(value, datetime.datetime):
+        return value
+    if isinstance(value, int) and -LONG_LIMIT <= value < LONG_LIMIT:
+        return widen(int(value))
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    where = f" at {place.lstrip('.')}" if place else ""
+    if not isinstance(value, Mapping | list | tuple):
+        raise Refusal(
+            f"the {type(value).__name__}{where} is not a value that documents hold. Convert it to "
+            "a str, float, 64-bit int, bool, None, datetime, list or dict."
+        )
+    if not levels:
+        raise Refusal(TOO_DEEP)
+    if not isinstance(value, Mapping):
+        return [admit_copy(item, levels - 1, f"{place}[{n}]") for n, item in enumerate(value)]
+    for name in value:
+        if not isinstance(name, str):
+            raise Refusal(f"the field name {brief(name)}{where} is not a str. Convert it to one.")
+    return {
+        str.__str__(name): admit_copy(item, levels - 1, f"{place}.{name}")
+        for name, item in value.items()
+    }
+
+
+def release(value: Any) -> Any:
+    """A copy in plain Python types, which shares nothing with inputs, stages or other outputs."""
+    return _release(value, MAX_DEPTH, [MAX_CONTAINERS])
+
+
+def _release(value: Any, levels: int, room: list[int]) -> Any:
+    cls = type(value)
+    if cls is not dict and cls is not list:
+        return int(value) if cls is Long else or_null(value)
+    room[0] -= 1
+    if not levels:
+        raise Refusal(TOO_DEEP)
+    if room[0] < 0:
+        raise Refusal(f"a document holds over {MAX_CONTAINERS:,} arrays and objects. Split it up.")
+    if cls is list:
+        return [v if type(v) in _READY else _release(v, levels - 1, room) for v in value]
+    return {k: v if type(v) in _READY else _release(v, levels - 1, room) for k, v in value.items()}

@@ -1,0 +1,222 @@
+"""Adds the nodes of a plan to a builder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from npipeline import (
+    CompositeNaming,
+    NodeHandle,
+    PipelineBuilder,
+    PipelineContext,
+    PipelineDefinition,
+    ResiliencePolicy,
+)
+from npipeline.documents._nodes import (
+    SKIP,
+    Frame,
+    SkipAndNote,
+    VariablesOf,
+    item_node,
+    merge_node,
+    stream_node,
+    substitute_node,
+)
+from npipeline.documents._plan import Appender, Collector, Each, Parallel, Plan, Step, Whole
+from npipeline.documents._values import Variables, admit_document, release
+
+Handle = NodeHandle[Any, Any]
+
+
+def admission(path: str) -> Each:
+    return Each("$admit", path, "map", lambda document, variables: admit_document(document))
+
+
+def delivery(path: str) -> Each:
+    return Each("$deliver", path, "map", lambda document, variables: release(document))
+
+
+class Line:
+    """A chain of nodes that grows at its end. Built-in nodes' names start with `$`."""
+
+    def __init__(
+        self,
+        builder: PipelineBuilder,
+        start: Handle,
+        variables: VariablesOf,
+        limit: int,
+        names: dict[str, int] | None = None,
+    ) -> None:
+        self._builder = builder
+        self._tail = start
+        self._variables = variables
+        self._limit = limit
+        self._names = {"$input": 1, "$output": 1} if names is None else names
+        self._pending: list[Each] = []
+
+    def extend(self, plan: Plan) -> None:
+        for stage in plan:
+            if isinstance(stage, Each):
+                self._pending.append(stage)
+            elif isinstance(stage, Whole):
+                before, self._pending = self._pending, []
+                node = stream_node(before, stage, self._variables, self._limit)
+                self._add(self._builder.add_stream_transform, node, stage.name)
+            elif isinstance(stage, Parallel):
+                self._parallel(stage)
+            elif isinstance(stage, Step):
+                self._step(stage)
+            else:
+                self.extend([delivery(stage.path)])
+                self._add(self._builder.add_composite, stage.definition, stage.name)
+                self.extend([admission(stage.path)])
+
+    def end(self) -> Handle:
+        """The last node."""
+        pending, self._pending = self._pending, []
+        builder = self._builder
+        for stage in pending:
+            node = item_node(stage, self._variables)
+            if stage.shape == "expand":
+                self._add(builder.add_flat_map, node, stage.name, max_state_items=self._limit)
+            else:
+                add = builder.add_filter if stage.shape == "filter" else builder.add_transform
+                self._add(add, node, stage.name)
+        return self._tail
+
+    def _name(self, stem: str) -> str:
+        """The second use of a name is `name#2`."""
+        name = stem
+        while name in self._names:
+            self._names[stem] += 1
+            name = f"{stem}#{self._names[stem]}"
+        self._names[name] = 1
+        return name
+
+    def _add(self, add: Callable[..., Handle], node: object, stem: str, **options: Any) -> None:
+        before = self.end()
+        self._tail = add(node, self._name(stem), **options)
+        self._builder.connect(before, self._tail)
+
+    def _branch(self, builder: PipelineBuilder, start: Handle) -> Line:
+        return Line(builder, start, self._variables, self._limit, self._names)
+
+    def _parallel(self, stage: Parallel) -> None:
+        start, ends = self.end(), []
+        for number, plan in enumerate(stage.branches):
+            branch = self._branch(self._builder, start)
+            branch.extend(plan)
+            branch._add(self._builder.add_transform, _tagger(number), "$branch")
+            ends.append(branch.end())
+        self._tail = self._builder.add_stream_transform(merge_node(stage), self._name(stage.name))
+        for end in ends:
+            self._builder.connect(end, self._tail)
+
+    def _step(self, step: Step) -> None:
+        substitute = step.on_error
+        if substitute is None:
+            if step.per_document:
+                self._attempt(step, None)
+            else:
+                self._run(step)
+            return
+        if not step.per_document:
+            # The engine skips items, so what succeeds or fails as a whole must be one item.
+            collect = Whole("$collect", step.path, lambda _: Collector(self._limit, lambda d: [d]))
+            self.extend([collect])
+        if not substitute([None]):
+            self._attempt(step, SKIP)
+            return
+
+        def attempt_or_substitute(line: Line) -> None:
+            line._attempt(step, SkipAndNote())
+            line._add(line._builder.add_stream_transform, substitute_node(substitute), "$onError")
+
+        self._enclose("$step", attempt_or_substitute)
+
+    def _attempt(self, step: Step, policy: ResiliencePolicy | None) -> None:
+        """One per-item composite, whose item is a document or else the list of them all."""
+        if step.registered and step.per_document and step.input is None:
+            child = _Child(step, self._variables, self._limit, per_document=True)
+            self._add(self._builder.add_composite, child, step.name, policy=policy)
+            self.extend([admission(step.path)])
+            return
+
+        def run(line: Line) -> None:
+            if not step.per_document:
+                line._add(line._builder.add_flat_map, list, "$each", max_state_items=self._limit)
+            line._run(step)
+
+        self._enclose(f"{step.name}.attempt" if step.registered else step.name, run, policy)
+
+    def _enclose(
+        self, stem: str, fill: Callable[[Line], None], policy: ResiliencePolicy | None = None
+    ) -> None:
+        """A per-item composite that is left out of its nodes' ids, so a child keeps its own."""
+        prefix = CompositeNaming.join(*CompositeNaming.split(self.end().id)[:-1])
+        builder = PipelineBuilder(stem, composite_id=prefix)
+        line = self._branch(builder, builder.add_composite_input(self._name("$input")))
+        fill(line)
+        builder.connect(line.end(), builder.add_composite_output(self._name("$output")))
+        self._add(self._builder.add_composite, builder._draft(), stem, policy=policy)
+
+    def _run(self, step: Step, *, in_line: bool = False) -> None:
+        """Binds the variables, makes the input, and runs the body over it."""
+        outer = inner = self._variables
+        if step.variables:
+            inner = frame = Frame(step, outer)
+            if step.per_document or step.variables_read_fields:
+                self._add(self._builder.add_transform, frame.bind, "$globals")
+        self.extend(_input_of(step))
+        if step.registered and not in_line:
+            child = _Child(step, inner, self._limit, per_document=False)
+            self._add(self._builder.add_composite, child, step.name)
+            self.extend([admission(step.path)])  # a mock may stand in for the child
+        elif inner is outer:
+            self.extend(step.body)
+        else:
+            self.end()
+            self._variables = inner
+            self.extend(step.body)
+            self.end()
+            self._variables = outer
+
+
+class _Child(PipelineDefinition):
+    """A registered pipeline, where one step uses it."""
+
+    def __init__(
+        self, step: Step, variables: VariablesOf, limit: int, *, per_document: bool
+    ) -> None:
+        self.pipeline_name = step.name
+        self._step = step
+        self._variables = variables
+        self._limit = limit
+        self._per_document = per_document
+
+    def define(self, builder: PipelineBuilder, context: PipelineContext) -> None:
+        start = builder.add_composite_input("$input", whole_stream=not self._per_document)
+        line = Line(builder, start, self._variables, self._limit)
+        if self._per_document:
+            line._run(self._step, in_line=True)
+        else:
+            line.extend(self._step.body)
+        builder.connect(line.end(), builder.add_composite_output("$output"))
+
+
+def _input_of(step: Step) -> Plan:
+    source = step.input
+    if source is None:
+        return []
+    if step.per_document or step.input_reads_fields:
+        return [Each("$childInput", step.path, "expand", source)]
+
+    def once(variables: Variables) -> Appender:
+        return Appender(lambda: source({}, variables), keep_input=False)
+
+    return [Whole("$childInput", step.path, once)]
+
+
+def _tagger(number: int) -> Callable[[Any], tuple[int, Any]]:
+    return lambda document: (number, document)

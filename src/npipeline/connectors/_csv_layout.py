@@ -17,7 +17,8 @@ from npipeline.connectors._rows import Field
 
 DELIMITERS = ",;\t|"
 _DECLARATION = re.compile(r"sep=([^\r\n\"])[\r\n]+", re.IGNORECASE)
-_NO_CELLS = re.compile(r"[\s,;|]*")
+_NO_CELLS = re.compile(r'[\s,;|]*(?:""[\s,;|]+)*(?:"")?')
+_QUOTED = re.compile(r'"[^"]*"')
 
 
 class Layout(NamedTuple):
@@ -49,7 +50,7 @@ def sample(lines: Sequence[str], start: int, delimiter: str) -> Iterator[list[st
     """The non-empty rows from `start`, as far as they can be split."""
     with suppress(csv.Error):
         for cells in split(islice(lines, start, None), delimiter):
-            if "".join(cells).strip():
+            if any(cells):
                 yield cells
 
 
@@ -77,10 +78,9 @@ def find_by_fields(
 
 def find_by_shape(head: Sequence[str], start: int, delimiters: str, place: str) -> Layout:
     """The delimiter that splits the line at `start`, and the next row into as many cells."""
-    widths = {
-        delimiter: [len(cells) for cells in islice(sample(head, start, delimiter), 2)] or [1]
-        for delimiter in delimiters
-    }
+    unquoted = _QUOTED.sub("_", "".join(head[start:])).replace("\r", "\n").split("\n")
+    rows = [line for line in unquoted if line.strip()][:2]
+    widths = {delimiter: [row.count(delimiter) + 1 for row in rows] for delimiter in delimiters}
     splitting = [delimiter for delimiter in delimiters if widths[delimiter][0] > 1]
     even = [delimiter for delimiter in splitting if len(set(widths[delimiter])) == 1]
     candidates = even or splitting

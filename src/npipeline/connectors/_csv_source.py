@@ -196,7 +196,7 @@ def _fit(cells: list[str], named: int, width: int, delimiter: str) -> list[str]:
     if named < len(cells) <= width and not "".join(cells[named:]).strip():
         return cells[:named]
     raise Unfit(
-        f"the row has {len(cells)} cells, but there are {named} named columns. Add the missing "
+        f"expected {named} cells, one for each column, but found {len(cells)}. Add the missing "
         f"cells, or put quotes around text that contains {delimiter!r}. If the header is further "
         "down, pass header_line=."
     )

@@ -5,12 +5,13 @@ from __future__ import annotations
 import codecs
 import io
 import re
+import threading
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import TracebackType
 from typing import IO, Any, Self, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from typing_extensions import TypeVar
 
@@ -18,6 +19,7 @@ from npipeline import (
     CompositeContextKeys,
     ConfigurationError,
     FailedItem,
+    NodeEnvironment,
     PipelineContext,
     SinkNode,
     SourceNode,
@@ -33,8 +35,9 @@ MAX_RECORD_SIZE = 16 * 1024 * 1024
 UNDECODED = re.compile("[\udc80-\udcff]")
 """What the error handler `surrogateescape` leaves for a byte that it cannot decode."""
 
-_partly_read: WeakKeyDictionary[object, tuple[str, object]] = WeakKeyDictionary()
-"""The file and the run of each source that has not reached its end."""
+_sources: WeakSet[FileSource[Any]] = WeakSet()
+"""So that a sink can tell whether it is about to replace input that has not been read."""
+_sources_lock = threading.Lock()
 
 
 class FileSource(SourceNode[Row]):
@@ -42,7 +45,10 @@ class FileSource(SourceNode[Row]):
 
     def __init__(self, path: Target, storage_options: Mapping[str, Any] | None) -> None:
         self._storage = Storage(path, storage_options)
-        self._opened = False
+        self._opened_in: NodeEnvironment | None = None
+        self._finished = False
+        with _sources_lock:
+            _sources.add(self)
         if self._storage.stream is not None:
             self.on_restart = None  # type: ignore[assignment]
 
@@ -56,16 +62,20 @@ class FileSource(SourceNode[Row]):
     @contextmanager
     def _reading(self, context: PipelineContext) -> Iterator[IO[bytes]]:
         storage = self._storage
-        if self._opened and storage.stream is not None:
+        if self._opened_in is not None and storage.stream is not None:
             raise ConnectorError(f"{storage.name} can be read only once. Pass a path instead.")
-        self._opened = True
+        self._opened_in, self._finished = context.node_environment, False
         with storage.reading() as file:
-            _partly_read[self] = storage.identity, context.run_identity.run_id
             try:
                 yield file
             except UnicodeError as error:
                 raise FileFormatError(f"{storage.name}: {error}. Check encoding=.") from error
-        _partly_read.pop(self, None)
+        self._finished = True
+
+    def _has_unread_rows(self, run: NodeEnvironment | None) -> bool:
+        if run is None or run is self._opened_in:
+            return not self._finished
+        return run.try_get_node_id(self) is not None  # stopped before it was opened
 
     def _bad_row(self, unfit: Unfit, line: int, raw: str) -> FailedItem:
         name = self._storage.name
@@ -88,7 +98,7 @@ class FileSink(SinkNode[Any]):
         self._file, self._write = session.__enter__()
         self._open_session = session
         self._rows = 0
-        self._run_id: object = None
+        self._run: NodeEnvironment | None = None
         return self
 
     def __exit__(
@@ -100,7 +110,7 @@ class FileSink(SinkNode[Any]):
         self._open_session.__exit__(error_type, error, traceback)
 
     async def consume(self, items: AsyncIterator[Any], context: PipelineContext) -> None:
-        self._run_id = context.run_identity.run_id
+        self._run = context.node_environment
         write, someone_waits = self._write, self._storage.stream is not None
         async for item in items:
             for row in rows_of(item):
@@ -124,8 +134,11 @@ class FileSink(SinkNode[Any]):
     def _session(self) -> Iterator[tuple[IO[bytes], WriteRow]]:
         with self._storage.writing() as file, self._writer(file) as write:
             yield file, write
-            for identity, run_id in list(_partly_read.values()):
-                if identity == self._storage.identity and self._run_id in (run_id, None):
+            with _sources_lock:
+                sources = list(_sources)
+            for source in sources:
+                same_file = source._storage.identity == self._storage.identity
+                if same_file and source._has_unread_rows(self._run):
                     raise ConnectorError(
                         f"{self._storage.name} is also this run's input, and was not read to its "
                         "end, so it was left as it was. To keep a partial result, write to "

@@ -55,7 +55,7 @@ class ArrayScanner:
                 break
         if problem is not None:
             self._advance(problem.pos)
-            raise self._broken(problem.msg.removesuffix(" at").removesuffix(" starting"))
+            raise self._broken(problem.msg.lower().removesuffix(" at").removesuffix(" starting"))
         element = self._line, self._buffer[self._position : end]
         self._advance(end)
         return element

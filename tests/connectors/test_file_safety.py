@@ -1,0 +1,284 @@
+"""What holds for every file format: storage, atomic writes, restarts."""
+
+import gzip
+import io
+import os
+import signal
+import stat
+import subprocess
+import sys
+
+import fsspec
+import pytest
+
+from npipeline import (
+    Backoff,
+    ConfigurationError,
+    PipelineCancelledError,
+    PipelineExecutionError,
+    PipelineRunner,
+    PipelineValidationError,
+    ResiliencePolicyBuilder,
+)
+from npipeline import connectors as c
+
+ROWS = [{"id": str(number)} for number in range(5)]
+FORMATS = ["Csv", "JsonLines", "Json", "Parquet"]
+
+
+@pytest.fixture(params=FORMATS)
+def format_name(request):
+    return request.param
+
+
+@pytest.fixture
+def source(format_name):
+    return getattr(c, f"{format_name}Source")
+
+
+@pytest.fixture
+def sink(format_name):
+    return getattr(c, f"{format_name}Sink")
+
+
+@pytest.fixture
+def memory():
+    filesystem = fsspec.filesystem("memory")
+    yield filesystem
+    filesystem.store.clear()
+
+
+def fail_at_the_last(row):
+    if row == ROWS[-1]:
+        raise KeyError("boom")
+    return row
+
+
+@pytest.mark.parametrize("template", ["{}/a [1]", "{}/a.GZ", "file://{}/a", "memory://d/a.gz"])
+def test_rows_read_back_from_paths_and_urls(template, source, sink, run, read, tmp_path, memory):
+    target = template.format(tmp_path)
+    run([{"old": "1"}], sink(target))
+    run(ROWS, sink(target), batch=2)
+    assert read(source(target)) == ROWS
+    assert len([*tmp_path.iterdir(), *memory.store]) == 1
+
+
+def test_no_rows_replace_the_old_file_with_a_valid_one(source, sink, run, read, save):
+    path = save("old")
+    run([], sink(path))
+    assert read(source(path)) == []
+
+
+def test_gz_is_real_gzip_and_damage_is_noticed(run, read, save, tmp_path):
+    run(ROWS[:1], c.CsvSink(tmp_path / "a.gz"))
+    packed = (tmp_path / "a.gz").read_bytes()
+    assert gzip.decompress(packed) == b"id\r\n0\r\n"
+    for content in (packed[:-4], b"id\n0\n"):
+        with pytest.raises(c.FileFormatError, match=r"b\.gz is cut short, damaged or not gzip"):
+            read(c.CsvSource(save(content, "b.gz")))
+
+
+def test_a_failed_run_leaves_the_old_file_and_no_draft(sink, run, save, memory):
+    path = save("old")
+    memory.pipe("/d/out", b"old")
+    for target in (path, "memory://d/out"):
+        with pytest.raises(KeyError):
+            run(ROWS, sink(target), via=fail_at_the_last)
+    assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
+    assert memory.cat("/d", recursive=True, on_error="omit") == {"/d/out": b"old"}
+
+
+def test_a_cancelled_run_leaves_the_old_file(run, save):
+    def cancel(row, context):
+        context.cancellation_token.cancel()
+        return row
+
+    path = save("old")
+    with pytest.raises(PipelineCancelledError):
+        run(ROWS, c.CsvSink(path), via=cancel)
+    assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
+
+
+KILLED_RUN = """
+import os, signal, sys
+from npipeline import PipelineRunner, connectors as c
+
+def rows():
+    for number in range(30_000):
+        yield {"id": str(number)}
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def define(builder, context):
+    source = builder.add_source(rows)
+    for name in sys.argv[1:]:
+        builder.connect(source, builder.add_sink(getattr(c, name + "Sink")(name)))
+
+PipelineRunner().run(define)
+"""
+
+
+def test_kill_9_in_mid_write_leaves_the_old_files_whole(run, read, save, tmp_path):
+    paths = [save("old", name) for name in FORMATS]
+    killed = subprocess.run([sys.executable, "-c", KILLED_RUN, *FORMATS], cwd=tmp_path, timeout=60)
+    assert killed.returncode == -signal.SIGKILL
+    assert [path.read_text() for path in paths] == ["old"] * 4
+    assert [draft.stat().st_size > 0 for draft in tmp_path.glob(".npipeline-*.tmp")] == [True] * 4
+    run(ROWS, c.CsvSink(paths[0]))
+    assert read(c.CsvSource(paths[0])) == ROWS
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_row_that_one_sink_refuses_leaves_the_other_sinks_file_too(order, save):
+    paths = save("old", "a"), save("old", "b")
+
+    def define(builder, context):
+        rows = builder.add_source([{"a": 1}, {"a": "x"}])
+        for sink in [c.CsvSink(paths[0]), c.ParquetSink(paths[1])][::order]:
+            builder.connect(rows, builder.add_sink(sink))
+
+    with pytest.raises(PipelineExecutionError):
+        PipelineRunner().run(define)
+    assert [path.read_text() for path in paths] == ["old", "old"]
+
+
+def test_a_file_can_be_rewritten_in_place(source, sink, run, read, tmp_path):
+    path = tmp_path / "data"
+    run(ROWS, sink(path))
+    run(source(path), sink(path), via=lambda row: {"id": row["id"] + "!"})
+    assert read(source(path)) == [{"id": f"{number}!"} for number in range(5)]
+
+
+def test_a_stopped_run_saves_its_part_but_never_over_its_input(run, read, save, tmp_path):
+    def stop(row, context):
+        context.request_stop()
+        return row
+
+    content = "id\n" + "1\n" * 50_000
+    path, other = save(content), tmp_path / "other.csv"
+    source = c.CsvSource(path)
+    report = run(source, c.CsvSink(other), via=stop)
+    assert 0 < len(read(c.CsvSource(other))) == report.nodes["read"].emitted < 50_000
+    with pytest.raises(c.ConnectorError, match="also this run's input"):
+        run(source, c.CsvSink(f"file://{path}"), via=stop)
+    assert path.read_text() == content
+    run(ROWS, c.CsvSink(path))
+    assert read(source) == ROWS
+
+
+def test_a_run_that_stops_before_its_first_row_keeps_its_input(save):
+    path = save("id\n1\n")
+
+    def define(builder, context):
+        builder.connect(builder.add_source(c.CsvSource(path)), builder.add_sink(c.CsvSink(path)))
+        context.request_stop()
+
+    with pytest.raises(PipelineExecutionError, match="also this run's input"):
+        PipelineRunner().run(define)
+    assert path.read_text() == "id\n1\n"
+
+
+def test_two_sinks_cannot_share_a_file(tmp_path):
+    def define(builder, context):
+        rows = builder.add_source(ROWS)
+        builder.connect(rows, builder.add_sink(c.CsvSink(tmp_path / "a")))
+        builder.connect(rows, builder.add_sink(c.CsvSink(f"{tmp_path}/./a")))
+
+    with pytest.raises(PipelineExecutionError, match="Two sinks"):
+        PipelineRunner().run(define)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_sink_in_a_sub_pipeline_collects_every_childs_rows(source, sink, read, tmp_path):
+    def child(builder, context):
+        rows = builder.add_composite_input()
+        builder.connect(rows, builder.add_sink(sink(tmp_path / "out")))
+        builder.connect(rows, builder.add_composite_output())
+
+    PipelineRunner().run(
+        lambda b, _: b.connect(b.add_source(ROWS), b.add_composite(child), b.add_sink(len))
+    )
+    assert read(source(tmp_path / "out")) == ROWS
+
+
+def test_a_restarted_source_delivers_each_row_once(source, sink, run, tmp_path, pipeline_harness):
+    run(ROWS, sink(tmp_path / "in"))
+    policy = ResiliencePolicyBuilder().on(OSError).restart(1).build()
+
+    def define(builder, context):
+        rows = builder.add_source(source(tmp_path / "in"), "read", policy=policy)
+        builder.connect(rows, builder.add_sink(len))
+
+    result = pipeline_harness(define).with_fault("read", error=OSError, after=3).run()
+    result.should_have_restarted("read", 1).should_output(ROWS)
+
+
+def test_an_open_file_stays_open_and_is_read_once(source, sink, run, read):
+    file = io.BytesIO()
+    run(ROWS, sink(file))
+    file.seek(0)
+    rows = source(file)
+    assert read(rows) == ROWS
+    assert not file.closed
+    with pytest.raises(c.ConnectorError, match="only once"):
+        read(rows)
+    restart = ResiliencePolicyBuilder().on(OSError).restart(1, backoff=Backoff.fixed(0)).build()
+    with pytest.raises(PipelineValidationError, match="NP9002"):
+        run(source(file), len, source_policy=restart)
+
+
+def test_a_link_and_the_permissions_survive(run, save, tmp_path):
+    path, link = save("old"), tmp_path / "link"
+    path.chmod(0o640)
+    link.symlink_to(path)
+    run(ROWS[:1], c.CsvSink(link))
+    assert link.is_symlink()
+    assert (path.read_text(), stat.S_IMODE(path.stat().st_mode)) == ("id\n0\n", 0o640)
+
+
+def test_a_named_pipe_is_written_to_and_not_replaced(run, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as other_end:
+        run(ROWS[:1], c.CsvSink(tmp_path / "pipe"))
+        assert other_end.read() == b"id\r\n0\r\n"
+
+
+def test_a_wrong_place_is_named(run, read, tmp_path, monkeypatch):
+    with pytest.raises(c.MissingFileError, match=r"no file .*nope\.csv"):
+        read(c.CsvSource(tmp_path / "nope.csv"))
+    with pytest.raises(c.MissingFileError, match="create the folder"):
+        run(ROWS, c.CsvSink(tmp_path / "nope" / "a"))
+    with pytest.raises(c.ConnectorError, match="is a folder"):
+        run(ROWS, c.CsvSink(tmp_path))
+    with pytest.raises(ConfigurationError, match="binary file"):
+        c.CsvSink(io.StringIO())
+    with pytest.raises(ConfigurationError, match="nope://a"):
+        c.CsvSink("nope://a")
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
+    with pytest.raises(c.ConnectorError, match="read-only"):
+        run(ROWS, c.CsvSink(tmp_path / "a"))
+
+
+def test_messages_leave_out_a_urls_secrets(read):
+    with pytest.raises(c.MissingFileError) as caught:
+        read(c.CsvSource("memory://user:secret@d/a.csv?token=secret"))
+    assert str(caught.value) == "There is no file memory://d/a.csv. Check the path."
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "use"),
+    [
+        ("pyarrow.parquet", "parquet", lambda: c.ParquetSink("a")),
+        ("sqlalchemy", "sql", lambda: c.SqlSink("a.db", "t")),
+        ("fsspec.core", "remote", lambda: c.CsvSource("memory://a")),
+    ],
+)
+def test_a_missing_extra_is_named_with_its_command(module, extra, use, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(c.MissingDependencyError, match=rf'pip install "\.\[{extra}\]"'):
+        use()
+
+
+def test_importing_the_package_loads_no_heavy_library():
+    code = "import sys, npipeline.connectors; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"pyarrow", "sqlalchemy", "fsspec", "pydantic", "attrs"}.isdisjoint(loaded)

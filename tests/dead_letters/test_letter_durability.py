@@ -61,12 +61,13 @@ def test_an_item_that_cannot_be_stored_fails_the_run_and_stays_unsettled(path):
 
 def test_a_tear_at_any_byte_costs_no_other_letter(path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    reject_all(path, ["first", "törn"])
+    torn = ["törn\0\udcff", False, None, -1.5e-30]
+    reject_all(path, ["first", torn])
     whole = path.read_bytes()
 
     for end in range(whole.index(b"\n") + 1, len(whole)):
         path.write_bytes(whole[:end])
-        before = ["first", "törn"] if end == len(whole) - 1 else ["first"]
+        before = ["first", torn] if end == len(whole) - 1 else ["first"]
         assert stored(path) == before
         reject_all(path, ["later"])
         assert stored(path) == [*before, "later"]
@@ -112,6 +113,16 @@ def test_a_line_damaged_later_is_an_error_not_a_tear(path):
     reject_all(path, ["a", "b", "c"])
     path.write_text(path.read_text().replace('"b"', '"b'))
     with pytest.raises(DeadLetterFileError, match=r"line 2: it is not a line of JSON.*column"):
+        stored(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"\n", b"\r"), (b'"item":"b"', b'"item" "bbbbbbb"'), (b'"b"', b'"\xe9"')]
+)
+def test_damage_is_an_error_in_a_last_line_without_a_newline_too(path, old, new):
+    reject_all(path, ["a", "b"])
+    path.write_bytes(path.read_bytes().replace(old, new).rstrip())
+    with pytest.raises(DeadLetterFileError, match="not a line of JSON"):
         stored(path)
 
 

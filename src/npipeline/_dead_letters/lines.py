@@ -18,6 +18,7 @@ MAX_LINE_BYTES = 64 * 1024 * 1024
 # and is white space to JSON, so a line that lacked only its newline still counts.
 _SEAL = b"\t\n"
 _LINE_START = b'{"version":'
+_LONGEST_TOKEN = len("\\u0000")
 
 
 def to_line(record: dict[str, Any]) -> bytes:
@@ -112,7 +113,18 @@ def _reason(error: Exception) -> str:
 
 
 def _is_torn(line: bytes) -> bool:
-    unfinished = not line.endswith(b"\n") or line.rstrip(b"\r\n").endswith(b"\t")
-    # After a power cut, a file system may show the unwritten part as zeros.
-    start = line.rstrip(b"\t\r\n\0")[: len(_LINE_START)]
-    return unfinished and _LINE_START.startswith(start)
+    """Whether it was never finished, and is sound as far as it goes, unlike a line with a typo."""
+    if line.endswith(b"\n") and not line.rstrip(b"\r\n").endswith(b"\t"):
+        return False
+    # After a power cut, a file system may show what was not written yet as zeros.
+    written = line.partition(b"\0")[0].rstrip(b"\t\r\n")
+    if not _LINE_START.startswith(written[: len(_LINE_START)]):
+        return False
+    try:
+        json.loads(written.decode("utf-8", "replace"))
+    except json.JSONDecodeError as error:
+        at_end = len(error.doc) - error.pos <= _LONGEST_TOKEN
+        return error.msg.startswith("Unterminated string") or at_end
+    except (ValueError, RecursionError):
+        return False
+    return b"\0" in line

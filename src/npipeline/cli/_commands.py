@@ -30,14 +30,14 @@ from npipeline.cli._progress import showing_logs
 from npipeline.cli._running import Watch
 from npipeline.cli._target import Target, is_stages
 
-_MISUSE, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141
+_FAILED, _MISUSE, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141
 
 
 class _Main(click.Group):
     def invoke(self, ctx: click.Context) -> NoReturn:
         with _exit_codes():
             code = super().invoke(ctx)
-            sys.stdout.flush()
+            print(end="", flush=True)  # so that an error is raised here, not at exit
         sys.exit(code or 0)
 
 
@@ -47,13 +47,16 @@ def _exit_codes() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-    except (NPipelineError, BrokenPipeError) as error:
+    except (NPipelineError, OSError) as error:
+        code = _FAILED if isinstance(error, OSError) else _MISUSE
         if is_closed_output(error):
-            # Python would try to flush it once more on its way out, and complain.
+            code = _CLOSED_PIPE
+        else:
+            click.echo(plain(explain(error)), err=True)
+        if code != _MISUSE:
+            # Python would try to flush standard output once more on its way out, and complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            sys.exit(_CLOSED_PIPE)
-        click.echo(plain(explain(error)), err=True)
-        sys.exit(_MISUSE)
+        sys.exit(code)
 
 
 def _parse_parameters(_: object, __: object, pairs: tuple[str, ...]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import select
 import sys
 import sysconfig
 import traceback
+from itertools import takewhile
 from pathlib import Path
 
 import click
@@ -15,7 +16,8 @@ import npipeline
 from npipeline import NPipelineError, PipelineValidationError
 
 _PACKAGE = os.path.dirname(npipeline.__file__) + os.sep
-_CONNECTORS = _PACKAGE + "connectors" + os.sep
+# What these call is a library's code, whose frames say no more than the message.
+_BUILT_IN_NODES = (_PACKAGE + "connectors" + os.sep, _PACKAGE + "documents" + os.sep)
 _PLUMBING = (
     _PACKAGE,
     os.path.dirname(click.__file__) + os.sep,
@@ -39,19 +41,16 @@ def explain(error: BaseException, *, verbose: bool = False, message: str = "") -
 def _users_traceback(error: BaseException | None) -> str:
     while error is not None:
         summary = traceback.TracebackException.from_exception(error)
-        # Below a connector's frames lie those of its libraries, which say no more than the message.
-        in_connector = any(frame.filename.startswith(_CONNECTORS) for frame in summary.stack)
         _drop_plumbing(summary)
-        if isinstance(error, SyntaxError) or (summary.stack and not in_connector):
+        if isinstance(error, SyntaxError) or summary.stack:
             return "".join(summary.format()) + "\n"
-        error = error.__cause__ if isinstance(error, NPipelineError) and not in_connector else None
+        error = error.__cause__ if isinstance(error, NPipelineError) else None
     return ""
 
 
 def _drop_plumbing(summary: traceback.TracebackException) -> None:
-    summary.stack[:] = [
-        frame for frame in summary.stack if not frame.filename.startswith(_PLUMBING)
-    ]
+    frames = takewhile(lambda frame: not frame.filename.startswith(_BUILT_IN_NODES), summary.stack)
+    summary.stack[:] = [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
     for linked in (summary.__cause__, summary.__context__, *(summary.exceptions or ())):
         if linked is not None:
             _drop_plumbing(linked)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from npipeline import PipelineContext, hookimpl
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _GRACE_SECONDS = 0.5
+_ECHO_SECONDS = 0.05
 
 
 class Signals:
@@ -37,7 +39,11 @@ class Signals:
             self._replaced.setdefault(number, signal.signal(number, handler))
 
     def _stop(self, number: int, frame: object) -> None:
+        if self.first is not None:
+            return
         self.first = number
+        # `timeout` and some launchers send one signal twice: to the process, and to its group.
+        time.sleep(_ECHO_SECONDS)
         self._handle(self._cancel, *_SIGNALS)
         self._context.request_stop()
         self._notify("Stopping: finishing the items already read. Ctrl-C again cancels.")

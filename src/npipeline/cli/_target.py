@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TextIO
+
+import click
 
 from npipeline import (
     Definition,
@@ -100,12 +103,16 @@ class _Stages(PipelineDefinition):
         self._stages = documents.DocumentPipeline(
             documents.load_stages(target.target), registry=registry, globals=target.parameters
         )
-        self._source = connectors.JsonLinesSource(
-            _or_standard(target.input_path, sys.stdin), loads=documents.loads
-        )
-        self._sink = connectors.JsonLinesSink(
-            _or_standard(target.output_path, sys.stdout), dumps=documents.dumps
-        )
+
+        def loads(line: str) -> Any:
+            try:
+                return documents.loads(line)
+            except documents.DocumentDecodeError:
+                json.loads(line)  # the source words a syntax error itself, with the right line
+                raise
+
+        self._source = connectors.JsonLinesSource(_input(target.input_path), loads=loads)
+        self._sink = connectors.JsonLinesSink(_output(target.output_path), dumps=documents.dumps)
         self._policy = None
         if target.dead_letters is not None:
             self._policy = ResiliencePolicyBuilder().on(connectors.RowError).dead_letter().build()
@@ -118,5 +125,20 @@ class _Stages(PipelineDefinition):
         )
 
 
-def _or_standard(path: str | None, standard: Any) -> str | IO[bytes]:
-    return standard.buffer if path is None or path == "-" else path
+def _input(path: str | None) -> str | IO[bytes]:
+    if path is None or path == "-":
+        return _bytes_of(sys.stdin, "input")
+    if Path(path).is_fifo() and not path.lower().endswith(".gz"):
+        # Given an open pipe, the source waits without blocking, so that Ctrl-C can stop it.
+        return click.get_current_context().with_resource(Path(path).open("rb"))
+    return path
+
+
+def _output(path: str | None) -> str | IO[bytes]:
+    return _bytes_of(sys.stdout, "output") if path is None or path == "-" else path
+
+
+def _bytes_of(stream: TextIO | None, name: str) -> IO[bytes]:
+    if stream is None:
+        raise MisuseError(f"Standard {name} is closed. Name a file with --{name}.")
+    return stream.buffer

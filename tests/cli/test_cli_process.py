@@ -1,0 +1,135 @@
+"""Signals, pipes and terminals need a real process."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from subprocess import PIPE
+
+import pytest
+
+
+@pytest.fixture
+def start(shop):
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, stderr=PIPE):
+            environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"}
+            for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE", "PYTHONUNBUFFERED"):
+                environment.pop(name, None)
+            command = [sys.executable, "-m", "npipeline", *arguments]
+            process = stack.enter_context(
+                subprocess.Popen(
+                    command, stdin=PIPE, stdout=PIPE, stderr=stderr, env=environment, text=True
+                )
+            )
+            watchdog = threading.Timer(45, process.kill)  # a hang fails the test
+            watchdog.start()
+            stack.callback(process.kill)
+            stack.callback(watchdog.cancel)
+            return process
+
+        yield start
+
+
+@pytest.mark.parametrize(
+    ("number", "source"), [(signal.SIGINT, "-"), (signal.SIGTERM, "/dev/stdin")]
+)
+def test_a_signal_stops_stages_that_wait_for_input_and_keeps_their_work(
+    start, shop, number, source
+):
+    (shop / "copy.json").write_text('[{"$set": {"seen": true}}]')
+    process = start("run", "copy.json", "--input", source)
+    print('{"n": 1}', file=process.stdin, flush=True)
+    assert json.loads(process.stdout.readline()) == {"n": 1, "seen": True}
+
+    process.send_signal(number)
+
+    assert process.wait() == 128 + number
+    assert re.search(
+        f"stopped by {number.name} .*the input was not finished", process.stderr.read()
+    )
+
+
+def test_a_stopped_run_delivers_all_that_it_read(start):
+    process = start("run", "shop:Endless", "--json")
+    process.stderr.readline()
+    process.terminate()
+
+    rest = process.stderr.read()
+    report = json.loads(process.stdout.read())
+
+    assert report["status"] == "stopped"
+    assert report["nodes"]["read"]["received"] == report["nodes"]["save"]["emitted"] > 0
+    assert "the input was not finished" in rest
+
+
+@pytest.mark.parametrize("target", ["Stuck", "Blocked"])
+def test_the_second_signal_cancels_an_async_or_a_blocking_node(start, target):
+    process = start("run", f"shop:{target}")
+    process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert process.stderr.readline().startswith("Stopping")
+    assert process.poll() is None
+
+    process.send_signal(signal.SIGINT)
+
+    assert process.wait() == 130
+    rest = process.stderr.read()
+    assert "was cancelled" in rest
+    assert "Traceback" not in rest
+
+
+@pytest.mark.parametrize("arguments", ["run shop:Endless", "run shop:Parameters", "run copy.json"])
+def test_a_closed_pipe_is_quiet(start, shop, arguments):
+    (shop / "copy.json").write_text("[]")
+    process = start(*arguments.split())
+    process.stdout.close()
+    print("{}", file=process.stdin, flush=True)
+    assert (process.wait(), process.stderr.read()) == (141, "")
+
+
+def test_one_signal_that_arrives_twice_does_not_cancel(npipeline, shop, monkeypatch):
+    (shop / "twice.py").write_text(
+        "from shop import line\nimport signal\nTwice = line([signal.SIGINT] * 9, signal.raise_signal)"
+    )
+    monkeypatch.setattr(time, "sleep", lambda seconds: signal.raise_signal(signal.SIGINT))
+    assert json.loads(npipeline("run twice.py:Twice --json").stdout)["status"] == "stopped"
+
+
+def test_closed_input_and_full_output_get_a_message(shop):
+    (shop / "copy.json").write_text("[]")
+    for arguments, code, message in [
+        ("run copy.json <&-", 2, "Standard input is closed"),
+        ("graph shop:Divide >/dev/full", 1, "No space left"),
+    ][: 2 if os.path.exists("/dev/full") else 1]:
+        command = f"{shlex.quote(sys.executable)} -m npipeline {arguments}"
+        result = subprocess.run(command, shell=True, capture_output=True, text=True)
+        assert (result.returncode, len(result.stderr.splitlines())) == (code, 1)
+        assert message in result.stderr
+
+
+def test_a_terminal_gets_live_counts_and_then_a_summary(start):
+    screen, terminal = pty.openpty()
+    process = start("run", "shop:Waiting", stderr=terminal)
+    os.close(terminal)
+
+    with open(screen, "rb", buffering=0) as display:
+
+        def wait_for(pattern):
+            shown = b""
+            while not re.search(pattern, re.sub(rb"\x1b\[[0-9;?]*[a-zA-Z]", b"", shown), re.S):
+                shown += display.read(4096) or pytest.fail(f"not shown: {pattern} in {shown}")
+
+        wait_for(rb"save +running +1 +1")
+        process.send_signal(signal.SIGINT)
+        wait_for(rb"Stopping.*save +completed +1 +1.*the input was not finished")
+
+    assert (process.wait(), process.stdout.read()) == (130, "first\n")

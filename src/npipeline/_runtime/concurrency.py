@@ -14,6 +14,8 @@ _WINDOW_PER_WORKER = 4
 
 def concurrent_driver(node: Node) -> Driver:
     loop = Segment(node.run, [node]).loop
+    if node.spec.kind is not NodeKind.SINK:
+        node.exit_watchers = []
 
     async def drive(wiring: Wiring) -> None:
         await _Pool(node, loop, wiring).run()
@@ -58,7 +60,15 @@ class _Pool:
                 continue
             self._delivered += 1
             if outputs:
+                if self._node.watchers:
+                    self._announce(outputs)
                 await self._wiring.feed(outputs)
+
+    def _announce(self, outputs: list[Entry]) -> None:
+        for entry in outputs:
+            item, ticket = (entry.item, entry) if self._node.run.tracked else (entry, None)
+            for watcher in self._node.watchers:
+                watcher.emitted(item, ticket)
 
     async def _work(self) -> None:
         self._starting -= 1

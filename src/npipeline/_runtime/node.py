@@ -51,6 +51,8 @@ class Node:
             parent.in_lineage and services.configuration.inherit_lineage_sink
         )
         self.watchers: list[NodeWatcher] = run.plugins.call("npipeline_watch_node", node=spec)
+        self.exit_watchers = self.watchers
+        """Those that `emit` tells. Empty where outputs are put in order first, and told then."""
         self.actions = possible_actions(spec.effective_policy)
         self.may_restart = Action.RESTART in self.actions and restart_obstacle(spec) is None
         self.keeps_items = run.copies_items and bool(self.actions - {Action.SKIP})
@@ -84,7 +86,7 @@ class Node:
     def emit(self, item: Any, ticket: Ticket | None) -> Entry:
         """Count a departure, and make its entry."""
         self.emitted += 1
-        for watcher in self.watchers:
+        for watcher in self.exit_watchers:
             watcher.emitted(item, ticket)
         if ticket is None:
             return item

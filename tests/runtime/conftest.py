@@ -1,0 +1,1 @@
+from runtime_kit import place  # noqa: F401

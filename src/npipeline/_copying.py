@@ -11,6 +11,7 @@ import asyncio
 import copyreg
 import datetime
 import decimal
+import io
 import queue
 import re
 import threading
@@ -39,6 +40,10 @@ _SYNCHRONISERS = (
     *(asyncio.Lock, asyncio.Event, asyncio.Condition, asyncio.Semaphore, asyncio.Queue),
     *(asyncio.Future, asyncio.AbstractEventLoop),
 )
+# These have a finaliser but own nothing, and a retry must not find them already read.
+_BUFFERS = (io.BytesIO, io.StringIO)
+# Pydantic's copiers hand the fields to `copy.deepcopy`, which would duplicate live resources.
+_BYPASSED_COPIERS = ("pydantic.main", "pydantic.root_model")
 _all_immutable = IMMUTABLE_TYPES.issuperset
 
 
@@ -120,7 +125,7 @@ def _copy_temporary(value: Any, memo: dict[int, Any], shared: Mapping[int, objec
 
 def _copy_object(value: Any, memo: dict[int, Any], shared: Mapping[int, object]) -> Any:
     own_copier = getattr(type(value), "__deepcopy__", None)
-    if own_copier is not None:
+    if own_copier is not None and getattr(own_copier, "__module__", "") not in _BYPASSED_COPIERS:
         remembered = len(memo)
         try:
             memo.update(shared)
@@ -132,7 +137,8 @@ def _copy_object(value: Any, memo: dict[int, Any], shared: Mapping[int, object])
             while len(memo) > remembered:
                 memo.popitem()
     # Collecting the copy of an object with a finaliser would release what the original uses.
-    parts = None if hasattr(type(value), "__del__") else reduce_value(value)
+    has_finaliser = hasattr(type(value), "__del__") and not issubclass(type(value), _BUFFERS)
+    parts = None if has_finaliser else reduce_value(value)
     if not parts or (len(parts) > 2 and _holds_resource(parts[2], shared)):
         return value
     memo.setdefault(id(memo), []).append(parts)

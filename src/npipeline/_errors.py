@@ -38,8 +38,10 @@ class UnknownNodeError(NPipelineError, LookupError):
         nearest += difflib.get_close_matches(str(node_id), ids, n=3, cutoff=0.6)
         if nearest:
             hint = f"Did you mean {' or '.join(map(repr, dict.fromkeys(nearest)))}?"
-        else:
+        elif ids:
             hint = f"Use one of: {', '.join(map(repr, ids))}."
+        else:
+            hint = "Nodes are known once the run has started."
         return cls(f"There is no node {node_id!r}. {hint}")
 
 
@@ -114,6 +116,12 @@ def require_count(name: str, value: object, minimum: int = 1) -> None:
         raise ConfigurationError(
             f"{name} must be a whole number, {minimum} or more, not {value!r}."
         )
+
+
+def require_instance(name: str, value: object, cls: type) -> None:
+    """Raise `ConfigurationError` unless `value` is an instance of `cls`."""
+    if not isinstance(value, cls):
+        raise ConfigurationError(f"{name} must be an instance of {cls.__name__}, not {value!r}.")
 
 
 def require_choice(name: str, value: object, choices: Iterable[object]) -> None:

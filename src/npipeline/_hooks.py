@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
 
@@ -99,7 +100,8 @@ class Hooks:
     """A plugin implements any of these with `@hookimpl`, taking the arguments that it needs.
 
     A composite with `inherit_execution_observer=False` hides its nodes' events, except from
-    plugins that set the class attribute `observes_isolated_children = True`.
+    plugins that set the class attribute `observes_isolated_children = True`. Rewriting and watching
+    reach every level.
     """
 
     @hookspec
@@ -167,7 +169,11 @@ class ExecutionObserver:
     def call(self, hook: str, **arguments: object) -> list[Any]:
         """Call a hook, and return the results that are not None."""
         caller = self._callers.get(hook)
-        return caller(**arguments) if caller else []
+        results: list[Any] = caller(**arguments) if caller else []
+        if hook == "npipeline_watch_node":
+            for watcher in results:
+                _check_watcher(watcher)
+        return results
 
     def isolated(self) -> ExecutionObserver:
         """The observer of a child that does not inherit this one."""
@@ -192,8 +198,37 @@ def _register(plugins: tuple[object, ...]) -> pluggy.PluginManager:
                 f"Plugin {plugin!r} cannot be registered: {error}\n"
                 f"The hooks are {', '.join(_HOOK_NAMES)}."
             ) from None
-        if not manager.get_hookcallers(plugin):
-            raise ConfigurationError(
-                f"Plugin {plugin!r} implements no hook. Mark its methods with @npipeline.hookimpl."
-            )
+        _check_hooks(plugin, {hook.name for hook in manager.get_hookcallers(plugin) or ()})
+    for name in _HOOK_NAMES:
+        for implementation in getattr(manager.hook, name).get_hookimpls():
+            if inspect.iscoroutinefunction(implementation.function):
+                raise ConfigurationError(
+                    f"Plugin {implementation.plugin!r}: {name} is async, and would never be "
+                    "awaited. Make it sync; a NodeWatcher's before() and after() can await."
+                )
     return manager
+
+
+def _check_hooks(plugin: object, registered: set[str]) -> None:
+    unmarked = [name for name in _HOOK_NAMES if name in dir(plugin) and name not in registered]
+    if unmarked or not registered:
+        fault = f"does not mark {', '.join(unmarked)}" if unmarked else "implements no hook"
+        raise ConfigurationError(
+            f"Plugin {plugin!r} {fault}. Mark its methods with @npipeline.hookimpl."
+        )
+
+
+def _check_watcher(watcher: object) -> None:
+    # Unchecked, a sync `before` would raise as the node's own error, which a policy may skip.
+    if not isinstance(watcher, NodeWatcher):
+        raise ConfigurationError(
+            f"npipeline_watch_node returned {watcher!r}. Return an instance of a NodeWatcher "
+            "subclass, or None."
+        )
+    for name, method in inspect.getmembers(NodeWatcher, inspect.isfunction):
+        is_async = inspect.iscoroutinefunction(method)
+        if inspect.iscoroutinefunction(getattr(watcher, name)) != is_async:
+            raise ConfigurationError(
+                f"{type(watcher).__name__}.{name} must be {'async' if is_async else 'sync'}, as "
+                "in NodeWatcher."
+            )

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import sys
+from types import FrameType
 from typing import NamedTuple
-
-_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class Location(NamedTuple):
@@ -20,6 +18,11 @@ class Location(NamedTuple):
 def caller_location() -> Location:
     """The innermost line on the stack that is outside this package."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and _is_ours(frame):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    # By module, since a dataclass's generated __init__ has no file.
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "npipeline"

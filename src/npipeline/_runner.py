@@ -35,6 +35,12 @@ class PipelineRunner:
         clock: Clock | None = None,
         random: Random | None = None,
     ) -> None:
+        if resolver is not None and not callable(resolver):
+            raise ConfigurationError(
+                "resolver= takes a function of the class. For a dict, pass its __getitem__."
+            )
+        if not isinstance(plugins, Iterable):
+            raise ConfigurationError("plugins= takes a list: write plugins=[the_plugin].")
         self._resolver = resolver
         self._fallback = fallback_to_parameterless
         self._observer = ExecutionObserver(plugins)
@@ -84,7 +90,13 @@ class PipelineRunner:
     def _serving(
         self, definition: Definition, context: PipelineContext
     ) -> AbstractContextManager[None]:
-        return context._serving(definition_name(definition), self._clock, self._observer)
+        observer, tracer = self._observer, context.observability.tracer
+        if tracer is not None:
+            from npipeline.telemetry import TracingPlugin  # OpenTelemetry is optional
+
+            if not any(isinstance(plugin, TracingPlugin) for plugin in observer.plugins):
+                observer = ExecutionObserver([*observer.plugins, TracingPlugin(tracer)])
+        return context._serving(definition_name(definition), self._clock, observer)
 
     def _expand(self, definition: Definition, context: PipelineContext) -> PipelineGraph:
         expansion = Expansion(

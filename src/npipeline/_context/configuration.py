@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar, Final
+from typing import TYPE_CHECKING, ClassVar, Final
+
+from npipeline._errors import require_instance
 
 
 @dataclass(frozen=True, kw_only=True)
 class CompositeContextConfiguration:
     """By default a child shares its parent's services and sees none of its data."""
 
-    DEFAULT: ClassVar[CompositeContextConfiguration]
-    INHERIT_ALL: ClassVar[CompositeContextConfiguration]
+    if TYPE_CHECKING:  # at run time, Hypothesis would print these as fields of every example
+        DEFAULT: ClassVar[CompositeContextConfiguration]
+        INHERIT_ALL: ClassVar[CompositeContextConfiguration]
 
     inherit_parent_parameters: bool = False
     inherit_parent_items: bool = False
@@ -20,6 +23,10 @@ class CompositeContextConfiguration:
     inherit_lineage_sink: bool = True
     inherit_execution_observer: bool = True
     inherit_dead_letter_sink: bool = True
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            require_instance(name, value, bool)
 
 
 CompositeContextConfiguration.DEFAULT = CompositeContextConfiguration()

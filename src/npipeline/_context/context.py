@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -24,7 +25,7 @@ from npipeline._context.members import (
     StatefulRegistry,
 )
 from npipeline._copying import copy_value
-from npipeline._errors import ConfigurationError, require_choice
+from npipeline._errors import ConfigurationError, require_choice, require_instance
 from npipeline._hooks import ExecutionObserver
 from npipeline._report import RunReport
 from npipeline._resilience.dead_letters import DeadLetterSink
@@ -96,7 +97,7 @@ class _Lazy(Generic[T]):
 
 
 class _Service(Generic[T]):
-    """A service as an attribute of the context. Assigning one sets it for later runs too."""
+    """A service as an attribute of the context. On the root, assigning one lasts for later runs."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -108,9 +109,11 @@ class _Service(Generic[T]):
         return value
 
     def __set__(self, context: PipelineContext, value: T) -> None:
-        setattr(context._services, self._name, value)
-        if not isinstance(context, ChildContext):
+        if isinstance(context, ChildContext):
+            context._services = copy.copy(context._services)  # its siblings have the same ones
+        else:
             setattr(context._given, self._name, value)
+        setattr(context._services, self._name, value)
 
 
 class PipelineContext:
@@ -140,9 +143,15 @@ class PipelineContext:
         require_choice("optimization_profile", optimization_profile, OptimizationProfile)
         if isinstance(shared, Mapping) or not isinstance(shared, Iterable):
             raise ConfigurationError("shared= takes a list of objects: write shared=[the_object].")
-        self.parameters = _writable(parameters)
-        self.items = _writable(items)
-        self.properties = _writable(properties)
+        if cancellation_token is not None:
+            require_instance("cancellation_token", cancellation_token, CancellationToken)
+        _require_method("logger", logger, "isEnabledFor", "logging.getLogger(name)")
+        _require_method("tracer", tracer, "start_span", "opentelemetry.trace.get_tracer(name)")
+        if not callable(lineage_sink):
+            _require_method("lineage_sink", lineage_sink, "handle", "a function of the record")
+        self.parameters = _writable("parameters", parameters)
+        self.items = _writable("items", items)
+        self.properties = _writable("properties", properties)
         self._running = False
         self._given = self._services = Services(
             cancellation_token=cancellation_token or CancellationToken(),
@@ -212,6 +221,12 @@ class PipelineContext:
     def _new_identity(self) -> RunIdentity:
         services = self._services
         return RunIdentity(_new_id(), _new_id(), services.pipeline_name, services.clock.now())
+
+    def _stand_in(self, name: str) -> PipelineContext:
+        """The same data with services of its own, which building a graph may change."""
+        other = copy.copy(self)
+        other._given = other._services = replace(self._services, pipeline_name=name)
+        return other
 
     @contextmanager
     def _serving(self, name: str, clock: Clock, observer: ExecutionObserver) -> Iterator[None]:
@@ -289,8 +304,17 @@ class ChildContext(PipelineContext):
         return self._correlation()
 
 
-def _writable(mapping: Mapping[str, Any] | None) -> MutableMapping[str, Any]:
+def _writable(name: str, mapping: Mapping[str, Any] | None) -> MutableMapping[str, Any]:
+    if mapping is not None and not isinstance(mapping, Mapping):
+        raise ConfigurationError(f"{name}= takes a dict, not a {type(mapping).__name__}.")
     return mapping if isinstance(mapping, MutableMapping) else dict(mapping or {})
+
+
+def _require_method(name: str, service: object, method: str, example: str) -> None:
+    if service is not None and not hasattr(service, method):
+        raise ConfigurationError(
+            f"{name}= got a {type(service).__name__}, which has no {method}(). Pass {example}."
+        )
 
 
 def _new_id() -> str:

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, get_args
 
 from npipeline._clock import to_seconds
 from npipeline._context.configuration import CompositeContextConfiguration
-from npipeline._errors import ConfigurationError, require_choice, require_count
+from npipeline._errors import ConfigurationError, require_choice, require_count, require_instance
 from npipeline._graph.nodes import In_contra, OnRestart, Out_co
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
 from npipeline._location import caller_location
@@ -156,9 +156,8 @@ def _checked(option: str, value: Any) -> Any:
         require_count(option, value, _LEAST[option])
     elif option == "on_restart":
         require_choice(option, value, get_args(OnRestart))
-    elif option in _OPTION_TYPES and not isinstance(value, _OPTION_TYPES[option]):
-        expected = _OPTION_TYPES[option].__name__
-        raise ConfigurationError(f"{option} must be an instance of {expected}, not {value!r}.")
+    elif option in _OPTION_TYPES:
+        require_instance(option, value, _OPTION_TYPES[option])
     return value
 
 

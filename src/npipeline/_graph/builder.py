@@ -383,9 +383,7 @@ class PipelineBuilder:
         for source, target in itertools.pairwise(handles):
             self._assembly.link(source, target)
 
-    def connect_when(
-        self, route: Handle, to: NodeHandle[A, Any], predicate: _Function[A, object]
-    ) -> None:
+    def connect_when(self, route: Handle, to: Handle, predicate: _Function[Any, object]) -> None:
         """Add a branch to a route. Branches are tried in the order in which they were added."""
         self._assembly.link(route, to, predicate=predicate)
 
@@ -403,7 +401,8 @@ class PipelineBuilder:
 
     def build(self, context: PipelineContext | None = None) -> PipelineGraph:
         """The graph, or a `PipelineValidationError` that lists every problem."""
-        return Expansion(PipelineBuilder).build(self._draft(), context or PipelineContext())
+        stand_in = (context or PipelineContext())._stand_in(self._name)
+        return Expansion(PipelineBuilder).build(self._draft(), stand_in)
 
     def _draft(self) -> PipelineDraft:
         draft = self._assembly.draft(self._name)

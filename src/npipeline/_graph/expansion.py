@@ -164,7 +164,10 @@ class Expansion:
     def _instantiate(self, cls: type[Any]) -> Any:
         if self._resolver is not None:
             try:
-                return self._resolver(cls)
+                instance = self._resolver(cls)
+                if instance is None:  # as from `services.get`
+                    raise LookupError(cls)
+                return instance
             except LookupError as error:
                 if not self._fallback:
                     raise ConfigurationError(

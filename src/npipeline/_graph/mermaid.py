@@ -10,6 +10,14 @@ if TYPE_CHECKING:
     from npipeline._graph.specs import PipelineGraph
 
 _SHAPES = {"source": "([{}])", "sink": "[({})]", "route": "{{{}}}", "join": "[[{}]]"}
+_SYNTAX = re.compile(
+    r"""[^\w .,()/-]
+    | (?<![^\W_])_ | _(?![^\W_])  # labels are Markdown: emphasis,
+    | ^[-\ ] | (?<=\d)[.)](?=\ )  # and lists
+    | (?<=direction)\             # a statement, even inside quotes
+    """,
+    re.VERBOSE,
+)
 
 
 def to_mermaid(graph: PipelineGraph) -> str:
@@ -36,5 +44,5 @@ def _lines(graph: PipelineGraph, keys: dict[str, str], indent: str) -> Iterator[
 
 
 def _quote(text: str) -> str:
-    escaped = re.sub(r"[^\w .,()/-]", lambda match: f"#{ord(match[0])};", text)
+    escaped = _SYNTAX.sub(lambda match: f"#{ord(match[0])};", text)
     return '"' + escaped.replace("#58;#58;", "::") + '"'

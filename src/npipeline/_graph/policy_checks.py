@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from npipeline._graph.code import has_method
 from npipeline._graph.specs import NodeKind, NodeSpec
-from npipeline._resilience.decisions import Action
+from npipeline._resilience.decisions import Action, ResiliencePolicy
 from npipeline._resilience.policy import RulePolicy, possible_actions
 
 NO_DEAD_LETTER_SINK = (
@@ -57,13 +57,15 @@ def _restart_obstacle(node: NodeSpec) -> str | None:
     return None
 
 
-def policy_problems(node: NodeSpec, *, has_dead_letter_sink: bool) -> Iterator[str]:
-    policy = node.effective_policy
+def policy_problems(
+    policy: ResiliencePolicy | None, *, has_dead_letter_sink: bool
+) -> Iterator[str]:
+    """What is wrong with a policy at any node."""
     if policy is None:
         return
     if not has_method(policy, "decide"):
         yield (
-            f"its policy {policy!r} has no decide(failure). Pass an instance; end a "
+            f"the policy {policy!r} has no decide(failure). Pass an instance; end a "
             "ResiliencePolicyBuilder with .build()."
         )
     if not isinstance(policy, RulePolicy):
@@ -73,11 +75,16 @@ def policy_problems(node: NodeSpec, *, has_dead_letter_sink: bool) -> Iterator[s
             yield f"the rule {following} comes after on_any(), so it never applies. Move it up."
     if any(rule.action is Action.RESTART and not rule.limit for rule in policy.rules):
         yield "NP9002: restart(0) has no attempts. Allow one or more, or remove the rule."
-    actions = possible_actions(policy)
-    if Action.DEAD_LETTER in actions and not has_dead_letter_sink:
+    if Action.DEAD_LETTER in possible_actions(policy) and not has_dead_letter_sink:
         yield NO_DEAD_LETTER_SINK
-    if node.policy is None:
-        return  # a default policy's rules mean fail where they cannot work
+
+
+def node_policy_problems(node: NodeSpec) -> Iterator[str]:
+    """What a node's own rules cannot do there. A default policy's such rules mean fail."""
+    policy = node.policy
+    if not isinstance(policy, RulePolicy):
+        return
+    actions = possible_actions(policy)
     obstacle = restart_obstacle(node) if Action.RESTART in actions else None
     if obstacle:
         yield obstacle
@@ -87,3 +94,8 @@ def policy_problems(node: NodeSpec, *, has_dead_letter_sink: bool) -> Iterator[s
     cannot_report = node.is_stream_node and node.kind is not NodeKind.STREAM_TRANSFORM
     if cannot_report and actions - {Action.RESTART, Action.SPLIT}:
         yield f"its policy retries, skips or dead-letters, but {ONLY_RESTART_OR_FAIL}"
+    elif node.kind in (NodeKind.SOURCE, NodeKind.STREAM_TRANSFORM):
+        for rule in policy.rules:
+            # Trying a reported item again changes nothing, so only a then= that drops it has a use.
+            if rule.action is Action.RETRY and rule.then in (Action.FAIL, Action.RESTART):
+                yield f"the rule {rule} can never help: {ONLY_RESTART_OR_FAIL}"

@@ -5,14 +5,16 @@ from __future__ import annotations
 import graphlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from npipeline._errors import ConfigurationError
 from npipeline._graph.code import adapt, has_method
-from npipeline._graph.policy_checks import policy_problems
+from npipeline._graph.policy_checks import node_policy_problems, policy_problems
 from npipeline._graph.settings import AggregateSettings, JoinSettings
 from npipeline._graph.specs import ENDS, STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 
 _ITEM_OPTIONS = ("circuit_breaker", "timeout", "concurrency", "rate_limit")
+_REQUIRED_CALLBACKS = ("left_key", "right_key", "accumulate")
 
 
 def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> Iterator[str]:
@@ -25,6 +27,10 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
             f"The dead-letter sink {sink!r} is not an object with handle(letter, context). Pass "
             "an instance, such as JsonLinesDeadLetterSink(path)."
         )
+    if any(node.policy is None for node in graph.nodes):
+        default = graph._services.resilience_policy
+        for problem in policy_problems(default, has_dead_letter_sink=sink is not None):
+            yield f"The default policy of {composite_id or graph.name!r}: {problem}"
     incoming, outgoing = defaultdict(list), defaultdict(list)
     for edge in graph.edges:
         incoming[edge.target].append(edge)
@@ -34,7 +40,8 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
             *_edge_problems(node, incoming[node.id], outgoing[node.id]),
             *_option_problems(node, per_item),
             *_callback_problems(node, outgoing[node.id]),
-            *policy_problems(node, has_dead_letter_sink=sink is not None),
+            *policy_problems(node.policy, has_dead_letter_sink=sink is not None),
+            *node_policy_problems(node),
         ):
             yield f"Node {node.id!r}: {problem}"
 
@@ -124,7 +131,7 @@ def _option_problems(node: NodeSpec, per_item: bool) -> Iterator[str]:
 
 def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
     settings = node.target
-    callbacks = [("predicate", edge.predicate, 1) for edge in outgoing]
+    callbacks: list[tuple[str, Any, int]] = [("predicate", edge.predicate, 1) for edge in outgoing]
     callbacks.append(("on_settled", node.on_settled, 2))
     if isinstance(settings, JoinSettings):
         callbacks += [("left_key", settings.left_key, 1), ("right_key", settings.right_key, 1)]
@@ -135,7 +142,7 @@ def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
             yield "window= and timestamp= go together. Give both, or neither for the whole stream."
     for name, callback, arity in callbacks:
         try:
-            if callback is not None:
+            if callback is not None or name in _REQUIRED_CALLBACKS:
                 adapt(callback, arity)
         except ConfigurationError as error:
             yield f"{name}: {error}"

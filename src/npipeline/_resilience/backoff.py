@@ -25,7 +25,7 @@ class Backoff:
 
     def __post_init__(self) -> None:
         require_choice("jitter", self.jitter, get_args(Jitter))
-        if not self.factor >= 1:
+        if not (isinstance(self.factor, int | float) and self.factor >= 1):
             raise ConfigurationError(f"factor must be 1 or more, not {self.factor!r}.")
 
     @classmethod
@@ -59,7 +59,7 @@ class Backoff:
     ) -> Backoff:
         """`delay`, then `factor` times as long each time."""
         seconds = to_seconds(delay, "delay")
-        return cls(seconds, factor=float(factor), max_delay=_ceiling(max_delay), jitter=jitter)
+        return cls(seconds, factor=factor, max_delay=_ceiling(max_delay), jitter=jitter)
 
     def delay(self, earlier_waits: int, last_delay: float, random: Random) -> float:
         """The seconds to wait, after `earlier_waits` waits of which the last was `last_delay`."""
@@ -67,7 +67,9 @@ class Backoff:
             longest = 3 * max(last_delay, self.initial)
             return min(self.max_delay, random.uniform(self.initial, longest))
         try:
-            grown = self.initial * self.factor**earlier_waits + self.increment * earlier_waits
+            grown = (
+                self.initial * math.pow(self.factor, earlier_waits) + self.increment * earlier_waits
+            )
         except OverflowError:
             grown = math.inf if self.initial else 0.0
         seconds = min(self.max_delay, grown)

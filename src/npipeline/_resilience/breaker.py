@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -51,7 +52,7 @@ class CircuitBreakerOptions:
                 raise ConfigurationError(
                     "failure_rate is a share of a window: set sampling_window."
                 )
-            if not 0 < self.failure_rate <= 1:
+            if not (isinstance(self.failure_rate, int | float) and 0 < self.failure_rate <= 1):
                 raise ConfigurationError(
                     f"failure_rate must be above 0 and at most 1, not {self.failure_rate!r}."
                 )
@@ -62,14 +63,15 @@ class CircuitBreakerOptions:
         counts = self.counts
         if counts is None:
             return _retried_by(policy)
-        if callable(counts) and not isinstance(counts, type):
+        is_sync = not inspect.iscoroutinefunction(counts)
+        if callable(counts) and is_sync and not isinstance(counts, type):
             return counts
         classes = tuple(counts) if isinstance(counts, list | tuple | set) else (counts,)
         if not classes or not all(
             isinstance(c, type) and issubclass(c, Exception) for c in classes
         ):
             raise ConfigurationError(
-                f"counts takes exception classes or a predicate, not {counts!r}."
+                f"counts takes exception classes or a sync predicate, not {counts!r}."
             )
         return lambda error: isinstance(error, classes)
 

@@ -47,3 +47,7 @@ class InMemoryDeadLetterSink:
                 "JsonLinesDeadLetterSink."
             )
         self.letters.append(letter)
+
+    def __deepcopy__(self, memo: object) -> InMemoryDeadLetterSink:
+        # A child that inherits it in a mapping must not fill a copy that nobody reads.
+        return self

@@ -199,9 +199,13 @@ class RuleBuilder:
         self, action: Action, n: int, backoff: BackoffLike | None, then: str
     ) -> ResiliencePolicyBuilder:
         require_count(f"The number given to {action}()", n, minimum=0)
+        if inspect.iscoroutinefunction(backoff):
+            raise ConfigurationError(
+                "backoff= returns the seconds to wait. Make it a sync function."
+            )
         if backoff is None:
             backoff = DEFAULT_BACKOFF
         elif not isinstance(backoff, Backoff) and not callable(backoff):
-            backoff = Backoff.fixed(backoff)
+            backoff = Backoff.fixed(to_seconds(backoff, "backoff"))
         rule = replace(self._rule, action=action, limit=n, backoff=backoff, then=Action(then))
         return self._finish(rule)

@@ -1,4 +1,4 @@
-"""The test that is running. Imports nothing heavy, since the idle plugin uses it."""
+"""The session and the test that are running. Imports nothing heavy, since the idle plugin uses it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pytest
 
+    from pytest_npipeline._report.journal import Journal
+    from pytest_npipeline._report.options import Options
     from pytest_npipeline._verdict import FaultTally
 
 MARKER = "inject_fault"
@@ -29,14 +31,25 @@ class CurrentTest:
         # pytest lists the closest marker first; people read from the top.
         return FaultTally(reversed(list(self.item.iter_markers(MARKER))))
 
+    @cached_property
+    def journal(self) -> Journal:
+        from pytest_npipeline._report.journal import Journal
+
+        return Journal(_sessions[-1])
+
+    @property
+    def has_runs(self) -> bool:
+        return "journal" in vars(self)
+
     @property
     def has_faults(self) -> bool:
         return "tally" in vars(self) or self.item.get_closest_marker(MARKER) is not None
 
 
-# A stack, since pytester runs tests inside a test. Not a context variable: plugins for async tests
+# Stacks, since pytester runs tests inside a test. Not context variables: plugins for async tests
 # run them in contexts and threads of their own.
 _running: list[CurrentTest] = []
+_sessions: list[Options] = []
 
 
 def current_test() -> CurrentTest | None:
@@ -44,7 +57,12 @@ def current_test() -> CurrentTest | None:
 
 
 def session_seed() -> int:
-    return DEFAULT_SEED
+    return _sessions[-1].seed if _sessions else DEFAULT_SEED
+
+
+def begin_session(config: pytest.Config, options: Options) -> None:
+    _sessions.append(options)
+    config.add_cleanup(_sessions.pop)  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -91,6 +91,7 @@ class _LiveRun:
     def __init__(self, setup: Setup, clock: RunClock, activity: Activity) -> None:
         self._test = test = current_test()
         self._setup = setup
+        self._clock = clock
         self._seed = seed_of(setup)
         marked = (
             test.tally.marked if test is not None and setup.uses_markers and test.has_faults else ()
@@ -137,7 +138,7 @@ class _LiveRun:
             assert error is not None
             raise error  # it hung in `define`
         self._judge_faults()
-        return FinishedRun(
+        finished = FinishedRun(
             recording,
             ending,
             recording.graph,
@@ -146,6 +147,9 @@ class _LiveRun:
             frozenset(self._mocks.mocked),
             self._seed,
         )
+        if self._test is not None:
+            self._test.journal.add(self._setup, finished, self._clock.skipped)
+        return finished
 
     def _judge_faults(self) -> None:
         armed = self._recording.injector.armed

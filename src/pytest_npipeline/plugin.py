@@ -1,4 +1,4 @@
-"""pytest's entry point: the fixture, the marker, and the judging of faults. Imports the rest late."""
+"""pytest's entry point: options, fixture, marker, and the judging of faults. Imports the rest late."""
 
 from __future__ import annotations
 
@@ -7,11 +7,17 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_npipeline._current import MARKER, CurrentTest, current_test, running
+from pytest_npipeline._current import MARKER, CurrentTest, begin_session, current_test, running
+from pytest_npipeline._report.options import add_options, read_options
+from pytest_npipeline._report.session import SessionReport
 
 if TYPE_CHECKING:
     from npipeline import Definition
     from pytest_npipeline._harness import PipelineTestHarness
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -21,6 +27,10 @@ def pytest_configure(config: pytest.Config) -> None:
         "during=None, probability=1, delay=0, phase='before', expect=None): inject a fault into "
         "the runs of the pipeline_harness fixture.",
     )
+    options = read_options(config)
+    begin_session(config, options)
+    if not hasattr(config, "workerinput"):  # an xdist worker only sends its reports
+        config.pluginmanager.register(SessionReport(config, options), "npipeline-session")
 
 
 # Session-scoped and stateless, since Hypothesis refuses function-scoped fixtures.
@@ -58,6 +68,15 @@ def pytest_runtest_call() -> Generator[None, None, None]:
     if complaints := _complaints(test):
         pytest.fail("\n".join(complaints), pytrace=False)
     return None
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # outermost, so that xfail has had its say
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    test = current_test()
+    if test is not None and test.has_runs:
+        test.journal.attach(report)
+    return report
 
 
 def _check_markers(test: CurrentTest) -> None:

@@ -1,0 +1,157 @@
+"""Reads off a finished run which paths its pipelines have, and which of them it took."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import npipeline
+import pytest_npipeline
+from npipeline import (
+    Action,
+    CompositeNaming,
+    Edge,
+    Location,
+    NodeKind,
+    NodeSpec,
+    PipelineGraph,
+    RulePolicy,
+    to_seconds,
+)
+from pytest_npipeline._coverage.model import WHOLE_PIPELINE, Coverage, PathKey, learn
+from pytest_npipeline._mocks import WRAPPER_ID
+
+if TYPE_CHECKING:
+    from pytest_npipeline._faults import Fault
+    from pytest_npipeline._recording import TimelineEvent
+    from pytest_npipeline._run import FinishedRun
+
+_OWN_FOLDERS = tuple(
+    os.path.dirname(file) + os.sep for file in (npipeline.__file__, pytest_npipeline.__file__)
+)
+_NOWHERE = Location("", 0)
+_PORTS = (NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
+
+
+def observe(run: FinishedRun, coverage: Coverage) -> None:
+    _Observation(run, coverage).add(run.graph.child_graphs.get(WRAPPER_ID, run.graph))
+
+
+class _Observation:
+    def __init__(self, run: FinishedRun, coverage: Coverage) -> None:
+        self._run = run
+        self._coverage = coverage
+        self._events: dict[str, list[TimelineEvent]] = defaultdict(list)
+        for event in run.recording.timeline:
+            self._events[event.node_id].append(event)
+
+    def add(self, graph: PipelineGraph) -> str:
+        coverage = self._coverage
+        key, location = _identify(graph)
+        learn(coverage.names, (key,), (graph.name, *location))
+        for edge in graph.edges:
+            learn(coverage.edges, (key, _short(edge.source), _short(edge.target)), (_label(edge),))
+        for node in graph.nodes:
+            name, is_mocked = _short(node.id), node.id in self._run.mocked
+            learn(coverage.kinds, (key, name), ("" if is_mocked else node.kind.value,))
+            # A definition that stands in for a composite is a mock, and not the user's pipeline.
+            if node.child is not None and not is_mocked:
+                learn(coverage.children, (key, name, self.add(node.child)), ())
+            for path, taken, description in self._paths(key, node):
+                learn(coverage.paths, path, (taken, description))
+        return key
+
+    def _paths(self, key: str, node: NodeSpec) -> Iterator[tuple[PathKey, bool, str]]:
+        name, events, place = _short(node.id), self._events[node.id], _in_users_code(node.location)
+        if node.kind not in _PORTS:
+            yield PathKey(key, name, *place, 0, "node"), self._ran(node), "runs unmocked"
+        if node.circuit_breaker is not None:
+            opened = any(event.kind == "circuit_open" for event in events)
+            yield PathKey(key, name, *place, 0, "open"), opened, "circuit breaker opens"
+
+        policy = node.effective_policy
+        owner = WHOLE_PIPELINE if node.policy is None else name
+        decisions = [event for event in events if event.error is not None]
+        if isinstance(policy, RulePolicy):
+            on_line: Counter[Location] = Counter()
+            for rule in policy.rules:
+                on_line[rule.location] += 1
+                path = PathKey(
+                    key, owner, *_in_users_code(rule.location), on_line[rule.location], rule.action
+                )
+                fired = [event for event in decisions if event.rule is rule]
+                yield path, bool(fired), f"{rule} fires"
+                if rule.then is not Action.FAIL:
+                    reached = any(event.exhausted and event.kind == rule.then for event in fired)
+                    yield path._replace(kind=f"then {rule.then}"), reached, f"{rule} reaches then="
+        elif policy is not None:  # what it may decide is unknown, so it is one path
+            cls = type(policy).__name__
+            path = PathKey(key, owner, *_defined_at(policy.decide), 0, f"custom {cls}")
+            yield path, bool(decisions), f"{cls} decides"
+
+    def _ran(self, node: NodeSpec) -> bool:
+        """Whether an item reached its own code: not a mock, and not only a fault in front of it."""
+        report = self._run.report.nodes[node.id]
+        if node.id in self._run.mocked or not report.received:
+            return False
+        if report.emitted or report.filtered:
+            return True
+        kinds = Counter(event.kind for event in self._events[node.id])
+        failures = sum(event.error is not None for event in self._events[node.id])
+        intercepted = sum(
+            armed.fired
+            for armed in self._run.recording.injector.on_node(node.id)
+            if _stops_the_call(armed.fault, node)
+        )
+        if not intercepted or kinds["success"]:
+            return True
+        # An open breaker fails attempts too, without calling the node.
+        return failures > intercepted and not kinds["circuit_open"]
+
+
+def _stops_the_call(fault: Fault, node: NodeSpec) -> bool:
+    times_out = node.timeout is not None and to_seconds(fault.delay, "delay") >= node.timeout
+    return fault.phase in ("before", "open") and (fault.error is not None or times_out)
+
+
+def _identify(graph: PipelineGraph) -> tuple[str, Location]:
+    """A key that is the same in every process, and for every instance or closure of a definition."""
+    definition = graph.definition
+    owner: Any
+    function: Any
+    while isinstance(definition, functools.partial):
+        definition = definition.func
+    if inspect.isroutine(definition):
+        owner = function = definition
+    else:
+        owner = definition if isinstance(definition, type) else type(definition)
+        function = getattr(owner, "define", owner.__call__)
+    location = _defined_at(function)
+    key = f"{graph.name}\0{owner.__module__}.{owner.__qualname__}\0{location}"
+    if location == _NOWHERE:  # built from data, so only its nodes tell it from others of its class
+        key += "".join(f"\0{_short(node.id)}" for node in graph.nodes)
+    return key, location
+
+
+def _defined_at(function: Any) -> Location:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return _in_users_code(Location(code.co_filename, code.co_firstlineno)) if code else _NOWHERE
+
+
+def _in_users_code(location: Location) -> Location:
+    return _NOWHERE if location.file.startswith(_OWN_FOLDERS) else location
+
+
+def _short(node_id: str) -> str:
+    return CompositeNaming.split(node_id)[-1]
+
+
+def _label(edge: Edge) -> str:
+    if edge.predicate is not None:
+        name = getattr(edge.predicate, "__name__", "")
+        return name if name.isidentifier() else "when"
+    return "otherwise" if edge.otherwise else edge.side or ""

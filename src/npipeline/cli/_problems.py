@@ -11,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 
 import click
+import rich
 
 import npipeline
 from npipeline import NPipelineError, PipelineValidationError
@@ -21,6 +22,7 @@ _BUILT_IN_NODES = (_PACKAGE + "connectors" + os.sep, _PACKAGE + "documents" + os
 _PLUMBING = (
     _PACKAGE,
     os.path.dirname(click.__file__) + os.sep,
+    os.path.dirname(rich.__file__) + os.sep,
     "<npipeline",
     "<frozen ",
     *(

@@ -36,6 +36,7 @@ from npipeline._errors import (
     UnknownNodeError,
     UnmatchedRouteError,
 )
+from npipeline._fingerprint import fingerprint
 from npipeline._graph.assembly import NodeHandle
 from npipeline._graph.builder import PipelineBuilder
 from npipeline._graph.nodes import (
@@ -149,6 +150,7 @@ __all__ = [
     "UnmatchedRouteError",
     "Window",
     "WindowResult",
+    "fingerprint",
     "hookimpl",
     "read_dead_letters",
     "replay_dead_letters",

@@ -9,28 +9,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_npipeline._errors import InjectedFault, PipelineHangError
+    from pytest_npipeline._errors import ExplorationError, InjectedFault, PipelineHangError
+    from pytest_npipeline._exploration.report import ExplorationReport, Finding
     from pytest_npipeline._faults import Fault
     from pytest_npipeline._harness import PipelineTestHarness
+    from pytest_npipeline._isolation import check_isolation
     from pytest_npipeline._recording import TimelineEvent
     from pytest_npipeline._result import PipelineTestResult
 
 __all__ = [
+    "ExplorationError",
+    "ExplorationReport",
     "Fault",
+    "Finding",
     "InjectedFault",
     "PipelineHangError",
     "PipelineTestHarness",
     "PipelineTestResult",
     "TimelineEvent",
+    "check_isolation",
 ]
 
 _MODULES = {
+    "ExplorationError": "_errors",
+    "ExplorationReport": "_exploration.report",
     "Fault": "_faults",
+    "Finding": "_exploration.report",
     "InjectedFault": "_errors",
     "PipelineHangError": "_errors",
     "PipelineTestHarness": "_harness",
     "PipelineTestResult": "_result",
     "TimelineEvent": "_recording",
+    "check_isolation": "_isolation",
 }
 
 

@@ -9,6 +9,10 @@ class InjectedFault(NPipelineError):
     """What a fault raises when it is given no `error=`."""
 
 
+class ExplorationError(NPipelineError):
+    """A sweep cannot be made, or would show nothing."""
+
+
 class PipelineHangError(NPipelineError):
     """The harness ended a run that was stuck in `node_ids`."""
 

@@ -6,16 +6,15 @@ import dataclasses
 import difflib
 import inspect
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, TypedDict, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from npipeline import ConfigurationError, Duration, to_seconds
+from pytest_npipeline._error_making import ErrorLike, make_error, spell, spell_error
 from pytest_npipeline._errors import InjectedFault
 
 FaultPhase = Literal["before", "after", "open", "close"]
 Outcome = Literal["retry", "restart", "circuit_open", "dead_letter", "skip", "fail"]
-ErrorLike: TypeAlias = type[BaseException] | BaseException | Callable[[], BaseException]
 
 
 class FaultOptions(TypedDict, total=False):
@@ -79,38 +78,29 @@ class Fault:
         return to_seconds(self.during[0], "during"), to_seconds(self.during[1], "during")
 
     def make_error(self) -> BaseException | None:
-        error = self.error
-        if error is None or isinstance(error, BaseException):
-            return error if error is None else error.with_traceback(None)
-        try:
-            made = (
-                _instance_of(error, f"injected at {self.node_id!r}")
-                if isinstance(error, type)
-                else error()
-            )
-        except Exception as problem:
-            raise ConfigurationError(
-                f"error={_name(error)} cannot be called as it is ({problem}). Pass an instance, "
-                "or a function of no arguments that makes one."
-            ) from problem
-        if not isinstance(made, BaseException):
-            raise ConfigurationError(
-                f"error={_name(error)} gave {made!r}, which is not an exception."
-            )
-        return made
+        return (
+            None if self.error is None else make_error(self.error, f"injected at {self.node_id!r}")
+        )
 
     def identity(self) -> Hashable:
         """The same for a fault that a loop or a `@given` test writes again with a new lambda."""
-        return repr(self), *(getattr(part, "__code__", None) for part in (self.error, self.when))
+        values = (getattr(self, option.name) for option in dataclasses.fields(self))
+        return tuple(getattr(value, "__code__", None) or repr(value) for value in values)
 
     def arguments(self) -> str:
         """What to write in the marker's parentheses."""
-        parts = [repr(self.node_id)]
+        parts = [spell(self.node_id)]
         for option in dataclasses.fields(self)[1:]:
             value = getattr(self, option.name)
             if option.name != "must_fire" and value != option.default:
-                parts.append(f"{option.name}={_name(value)}")
+                text = spell_error(value) if option.name == "error" else spell(value)
+                parts.append(f"{option.name}={text}")
         return ", ".join(parts)
+
+    @property
+    def marker(self) -> str:
+        """The decorator that injects this fault."""
+        return f"@pytest.mark.inject_fault({self.arguments()})"
 
     def __repr__(self) -> str:
         return f"Fault({self.arguments()})"
@@ -162,18 +152,3 @@ class Fault:
             )
         if isinstance(self.error, type) or not callable(self.error):
             self.make_error()
-
-
-def _instance_of(cls: type[Any], message: str) -> object:
-    with suppress(TypeError):
-        # Only a constructor of the built-in kind is sure to take a message.
-        if not inspect.isfunction(cls.__init__):
-            return cls(message)
-    try:
-        return cls()
-    except TypeError:
-        return cls(message)
-
-
-def _name(value: object) -> str:
-    return getattr(value, "__name__", None) or repr(value)

@@ -6,11 +6,15 @@ import copy
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, Unpack
 
 from npipeline import ConfigurationError, Definition, PipelineContext
 from pytest_npipeline._current import current_test
+from pytest_npipeline._error_making import ErrorLike
+from pytest_npipeline._exploration.report import ExplorationReport
+from pytest_npipeline._exploration.sweep import sweep
+from pytest_npipeline._exploration.trial import Trial
 from pytest_npipeline._faults import Fault, FaultOptions
 from pytest_npipeline._result import PipelineTestResult
 from pytest_npipeline._run import run, run_async
@@ -130,6 +134,24 @@ class PipelineTestHarness:
     async def run_async(self, stall_timeout: float = 30) -> PipelineTestResult:
         """Run on the caller's loop, where only the engine's own waits are skipped."""
         return PipelineTestResult(await run_async(self._setup, stall_timeout))
+
+    def explore(
+        self,
+        errors: Iterable[ErrorLike] | None = None,
+        nodes: Iterable[str] | None = None,
+        sample: int | None = 25,
+        before_each: Callable[[], object] | None = None,
+        check: Callable[[PipelineTestResult], object] | None = None,
+        normalize: Callable[[Any], Any] | None = None,
+        stall_timeout: float = 5,
+    ) -> ExplorationReport:
+        """Rerun with one fault at a time, on each item of each node, and compare with no fault.
+
+        `before_each()` resets fakes before every run, `check(result)` asserts on them after each
+        successful one, and `normalize(item)` removes ids and timestamps from an output.
+        """
+        trial = Trial(self._setup, before_each, stall_timeout)
+        return sweep(trial, errors, nodes, sample, check, normalize)
 
     def _with(self, **changes: Any) -> Self:
         harness = copy.copy(self)

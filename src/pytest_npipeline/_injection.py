@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -34,8 +35,12 @@ class Injector:
         clock: Clock,
         on_fire: Callable[[Fault, Attempt, Any], None],
     ) -> None:
-        # Seeded apart, so that adding a fault does not change when another one fires.
-        self.armed = [ArmedFault(fault, Random(f"{seed} {fault.arguments()}")) for fault in faults]
+        # Seeded apart, so that a fault on one node does not change when one on another fires.
+        ranks: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self.armed = [
+            ArmedFault(fault, Random(f"{seed} {fault.node_id} {next(ranks[fault.node_id])}"))
+            for fault in faults
+        ]
         self.misuse: ConfigurationError | None = None
         """An error in a fault's own `when` or `error`, which a policy must not be able to hide."""
         self._clock = clock

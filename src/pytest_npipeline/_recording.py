@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from npipeline import (
     NO_ITEM,
@@ -49,6 +50,16 @@ class TimelineEvent:
     delay: float = 0.0
     rule: Rule | None = None
     exhausted: bool = False
+    provenance: Provenance | None = field(default=None, repr=False, compare=False)
+
+
+class Completion(NamedTuple):
+    """A node's code returned for this item, or for this part of a batch."""
+
+    key: Hashable
+    part: tuple[int, int] | None
+    item: Any
+    provenance: Provenance | None
 
 
 class Recording:
@@ -73,6 +84,8 @@ class Recording:
         self.errors: list[BaseException] = []
         self.dead_letters: list[DeadLetter] = []
         self.settled: list[LineageRecord] = []
+        self.emissions: list[tuple[str, Hashable, Any]] = []
+        """Every node's outputs in the order of time, as `(node id, key, item)`."""
 
     def note(self, node_id: str, kind: str, **details: Any) -> None:
         self.timeline.append(TimelineEvent(self.clock.monotonic(), node_id, kind, **details))
@@ -111,6 +124,7 @@ class Recording:
             delay=decision.delay,
             rule=decision.rule,
             exhausted=decision.exhausted,
+            provenance=failure.provenance,
         )
         self.injector.note_decision(failure, decision.action.value)
 
@@ -146,6 +160,8 @@ class NodeRecord(NodeWatcher):
         self.inputs: list[Any] = []
         self.outputs: list[Any] = []
         """For a sink: each item that its code took without raising, repeats included."""
+        self.completions: list[Completion] = []
+        """Kept for sinks, and for other nodes that are not idempotent."""
         self.child_contexts: list[PipelineContext] = []
         self.recent_failures: list[BaseException] = []
         self.interruption: BaseException | None = None
@@ -157,6 +173,30 @@ class NodeRecord(NodeWatcher):
         self._is_sink = spec.kind is NodeKind.SINK
         self._indexes: dict[Hashable, int] = {}
         self._arrived: dict[Hashable, Any] = {}
+
+    @property
+    def item_count(self) -> int:
+        """How many values of a fault's `item=` the node has seen."""
+        return len(self.inputs if self._is_source else self._indexes)
+
+    def first_completions(self) -> list[Completion]:
+        return self._sorted_completions()[0]
+
+    def repeats(self) -> list[Completion]:
+        """The completions for items on which the node had already done its work."""
+        return self._sorted_completions()[1]
+
+    def _sorted_completions(self) -> tuple[list[Completion], list[Completion]]:
+        first: list[Completion] = []
+        again: list[Completion] = []
+        done: dict[Hashable, list[tuple[float, float]]] = {}
+        for completion in self.completions:
+            low, high = completion.part or (0, math.inf)
+            spans = done.setdefault(completion.key, [])
+            overlaps = any(low < end and start < high for start, end in spans)
+            (again if overlaps else first).append(completion)
+            spans.append((low, high))
+        return first, again
 
     def item_of(self, failure: Failure) -> Any:
         if failure.provenance is None:
@@ -175,7 +215,10 @@ class NodeRecord(NodeWatcher):
     def emitted(self, item: Any, provenance: Provenance | None) -> None:
         self._recording.activity.progress += 1
         if not self._is_sink:
-            self.outputs.append(self._copy(item))
+            self.outputs.append(item := self._copy(item))
+            self._recording.emissions.append(
+                (self.spec.id, provenance.key if provenance else None, item)
+            )
 
     async def before(self, attempt: Attempt) -> None:
         if self._faults:
@@ -190,8 +233,10 @@ class NodeRecord(NodeWatcher):
             self._recording.activity.progress += 1
         elif item is NO_ITEM:
             return  # the end of a source
-        elif self._is_sink:
-            self.outputs.append(item)
+        elif self._is_sink or not self.spec.idempotent:
+            self.completions.append(Completion(attempt.key, attempt.part, item, attempt.provenance))
+            if self._is_sink:
+                self.outputs.append(item)
         if self._faults:
             await self._inject(attempt, fires_after)
         if attempt.phase == "item":

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from npipeline import (
@@ -18,6 +16,7 @@ from npipeline import (
     UnknownNodeError,
 )
 from pytest_npipeline import _rendering as render
+from pytest_npipeline._comparing import in_order_of
 from pytest_npipeline._errors import PipelineHangError
 from pytest_npipeline._injection import is_within
 from pytest_npipeline._mocks import COLLECTOR_ID, WRAPPER_ID, WRAPPER_IDS
@@ -79,6 +78,12 @@ class PipelineTestResult:
     def timeline(self) -> list[TimelineEvent]:
         return [event for event in self._recording.timeline if event.node_id not in WRAPPER_IDS]
 
+    @property
+    def leaked_tasks(self) -> list[str]:
+        """The coroutines of the tasks that outlived the run, which `run()` then cancelled."""
+        tasks = self._run.ending.leaked_tasks
+        return sorted(getattr(task.get_coro(), "__qualname__", "") for task in tasks)
+
     def inputs_of(self, node_id: str) -> list[Any]:
         """The items that reached a node, as they arrived. A retry is no new arrival."""
         return list(self._node(node_id).inputs)
@@ -138,7 +143,7 @@ class PipelineTestResult:
         record, expected = self._sink(sink), list(items)
         if self._run.error is not None and not self._outcome_was_seen:
             self._fail(f"The run failed; if it should, call should_fail() first. {self._ending()}")
-        actual = record.outputs if ordered else _in_order_of(expected, record.outputs)
+        actual = record.outputs if ordered else in_order_of(expected, record.outputs)
         if actual != expected:
             place = (
                 "The sub-pipeline's output"
@@ -176,6 +181,18 @@ class PipelineTestResult:
             self._fail(
                 f"Nothing should have been lost, but of {len(settled)} items {'; '.join(losses)}."
             )
+        return self
+
+    def should_repeat_nothing(self) -> Self:
+        """No node that is not `idempotent` completed twice for one item. Sinks are not, by default."""
+        records = [each for each in self._recording.nodes.values() if not each.spec.idempotent]
+        if not any(record.completions for record in records):
+            self._fail("No item reached a node that is not idempotent, so the run shows nothing.")
+        for record in records:
+            for repeat in record.repeats():
+                self._fail(
+                    f"{record.spec.id!r} did its work twice for {render.brief(repeat.item)}."
+                )
         return self
 
     def should_have_retried(self, node_id: str, times: int | None = None) -> Self:
@@ -252,18 +269,6 @@ class PipelineTestResult:
 
     def _fail(self, *headline: str) -> NoReturn:
         raise AssertionError("\n".join([*headline, "", self.describe()]))
-
-
-def _in_order_of(expected: list[Any], actual: list[Any]) -> list[Any]:
-    """`actual`, with what matches `expected` in its order, and the rest after."""
-    with suppress(TypeError):  # unhashable
-        if Counter(actual) == Counter(expected):
-            return expected
-    rest, matched = list(actual), []
-    for item in expected:
-        with suppress(ValueError):
-            matched.append(rest.pop(rest.index(item)))
-    return matched + rest
 
 
 def _times(count: int) -> str:

@@ -31,3 +31,5 @@ class Setup:
     uses_markers: bool = False
     frozen_at: Moment | None = None
     real_time: bool = False
+    generated: bool = False
+    """One of the many runs that a sweep or a property makes, rather than the test's own."""

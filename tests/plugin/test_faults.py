@@ -70,6 +70,7 @@ def test_the_error_is_a_class_an_instance_or_a_factory(pipeline_harness):
     assert type(raised()) is InjectedFault
     assert str(raised(error=OSError)) == "injected at 'work'"
     assert raised(error=RateLimited).retry_after == 1
+    assert type(raised(error="json.JSONDecodeError")).__name__ == "JSONDecodeError"
     assert raised(error=instance) is instance
     assert raised(error=lambda: RateLimited(9)).retry_after == 9
 
@@ -201,7 +202,7 @@ def test_expect_follows_a_fault_to_its_composite(pipeline_harness, expect, optio
         ({"during": 5}, "during must be (start, end)"),
         ({"delay": "1s"}, "delay must be seconds"),
         ({"error": None}, "it would do nothing"),
-        ({"error": "timeout"}, "cannot be called"),
+        ({"error": "no.such.Error"}, "cannot be called"),
         ({"error": str}, "not an exception"),
         ({"error": UnicodeDecodeError}, "Pass an instance"),
         ({"phase": "open", "item": 0}, "there is no item"),

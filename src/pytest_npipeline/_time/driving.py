@@ -81,7 +81,9 @@ def drive(
     with suppress(Blocked, RuntimeError), watchdog(min(stall_timeout / 2, 1.0), is_blocked):
         try:
             loop.run_until_complete(main)
-            supervision.ending.leaked_tasks = list(asyncio.all_tasks(loop))
+            if asyncio.all_tasks(loop):
+                loop.run_until_complete(_let_tasks_finish())
+                supervision.ending.leaked_tasks = list(asyncio.all_tasks(loop))
         finally:
             runner.close()
     return supervision.ending
@@ -104,3 +106,9 @@ async def drive_async(
         await asyncio.wait([main])
         raise
     return supervision.ending
+
+
+async def _let_tasks_finish() -> None:
+    """A task that was cancelled, or has only its last step to go, is no leak."""
+    for _ in range(10):
+        await asyncio.sleep(0)

@@ -25,7 +25,7 @@ def has_code(page):
     return any(block["language"] == "python" and not block["note"] for block in blocks(page))
 
 
-@pytest.mark.parametrize("page", filter(has_code, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, pytester):
     code, expected = [], []
     for block in blocks(page):

@@ -105,6 +105,12 @@ def test_a_fault_restarts_a_source(pipeline_harness, on_restart, phase):
     result.should_output(ITEMS).should_have_restarted("source", 1)
 
 
+def test_a_batch_goes_on_without_an_item_that_a_fault_skipped(pipeline_harness):
+    harness = pipeline_harness(pipeline_with("batch", False, on(InjectedFault).skip().build()))
+
+    harness.with_fault("node", item=1).run().should_output([[(1,), (3,)]])
+
+
 def test_a_list_replays_although_later_nodes_changed_its_items(pipeline_harness):
     mark = step("transform", lambda item: item.append("seen") or item)
     harness = pipeline_harness(line([], mark, sink=discard, policy=RECOVER["restart"]))

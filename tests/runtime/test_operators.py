@@ -131,6 +131,19 @@ def test_a_route_takes_the_first_match(place):
     assert sorted(output) == [(0, "even"), (1, "small"), (2, "even"), (3, "rest")]
 
 
+def test_a_route_waits_for_a_slow_branch(place):
+    arrivals = []
+
+    def define(b, source):
+        b.connect(source, route := b.add_route())
+        b.connect_when(route, branch := b.add_transform(slow(1)), lambda _: arrivals.append(now()))
+        b.connect_otherwise(route, branch)
+        return branch
+
+    assert place.run(range(200), define) == list(range(200))
+    assert arrivals.count(0) < 100
+
+
 def test_an_unmatched_item_fails_the_run(place):
     error = place.fail([3], routed(otherwise=False), UnmatchedRouteError, "route")
 

@@ -28,6 +28,7 @@ from npipeline import (
     MaterializationLimitError,
     NestingLimitError,
     NodeWatcher,
+    PipelineExecutionError,
     ReplayDivergedError,
     ResilienceDecision,
     hookimpl,
@@ -271,7 +272,7 @@ def test_a_plugins_error_downstream_never_restarts_a_node_upstream(source, middl
     saved = []
     pipeline = line(source, *middle, sink=saved.append, policy=RESTART, on_restart="replay")
 
-    with pytest.raises(Exception, match="OSError"):
+    with pytest.raises(PipelineExecutionError, match="OSError"):
         run(pipeline, plugins=[Broken()])
     assert saved == [0]
 

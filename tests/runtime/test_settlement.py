@@ -87,6 +87,29 @@ def test_after_a_split_only_the_bad_element_is_dead_lettered():
     assert acks.fates == {0: "saved", 1: "saved", 2: "dead_lettered", 3: "saved"}
 
 
+def test_the_items_of_a_batch_that_a_node_has_replaced_share_their_fate():
+    acks = Acks()
+    pipeline = line(
+        range(2),
+        step("batch", 2),
+        step("transform", sorted),
+        sink=lambda batch: [1 / n for n in batch],
+        on_settled=acks,
+    )
+
+    run(pipeline, resilience_policy=on(ZeroDivisionError).split(then="skip").build())
+
+    assert acks.fates == {0: "skipped", 1: "skipped"}
+
+
+def test_a_restartable_child_settles_every_item_through_a_full_edge():
+    acks, child = Acks(), sub_pipeline(step("transform", Failing(90).check), whole_stream=True)
+
+    run(line(range(200), step("composite", child, policy=RESTART), sink=slow(1), on_settled=acks))
+
+    assert [ack[:2] for ack in acks] == [(n, "saved") for n in range(200)]
+
+
 def test_an_item_is_acknowledged_when_its_window_is_saved():
     acks = Acks()
     fold = step("aggregate", initial=0, accumulate=max, window=10, timestamp=lambda n: n)

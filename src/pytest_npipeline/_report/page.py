@@ -127,10 +127,12 @@ def _timeline(run: dict[str, Any], runs: int) -> Iterator[Element]:
         "h4", f"Run {run['number']} of {runs}: {run['pipeline']}, seed {run['seed']}, {ending}"
     )
     length = run["duration"]
-    rows = [
-        _cells(f"{row['start']:.2f} s", _track(row, length), row["node"], row["text"], row["item"])
-        for row in run["rows"]
-    ]
+    rows, last_item = [], None
+    for row in run["rows"]:
+        item = _tag("span", "as above", class_="quiet") if row["item"] == last_item else row["item"]
+        last_item = row["item"] or last_item
+        time = f"{row['start']:.2f} s"
+        rows.append(_cells(time, _track(row, length), row["node"], row["text"], item))
     yield from _table(("Time", f"0 to {length:.2f} s", "Node", "Event", "Item"), rows, "timeline")
     title = counted(run["letter_count"], "dead letter")
     if run["letter_count"] > len(run["letters"]):

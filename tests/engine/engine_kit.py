@@ -12,6 +12,7 @@ from npipeline import (
     PipelineRunner,
     PipelineValidationError,
     ResiliencePolicyBuilder,
+    SinkNode,
 )
 
 
@@ -41,6 +42,17 @@ def discard(item):
 
 def identity(item):
     return item
+
+
+class Drain(SinkNode):
+    async def consume(self, items, context):
+        async for _ in items:
+            pass
+
+
+async def passing(items):
+    async for item in items:
+        yield item
 
 
 def step(node, name="step", **options):

@@ -1,7 +1,20 @@
 """Every problem that building a graph can report."""
 
 import pytest
-from engine_kit import discard, identity, line, nest, on, output, problems, run, step, sub
+from engine_kit import (
+    Drain,
+    discard,
+    identity,
+    line,
+    nest,
+    on,
+    output,
+    passing,
+    problems,
+    run,
+    step,
+    sub,
+)
 
 from npipeline import (
     CircuitBreakerOptions,
@@ -13,22 +26,10 @@ from npipeline import (
     PipelineValidationError,
     RateLimit,
     ResiliencePolicyBuilder,
-    SinkNode,
 )
 
 RESTART = on(OSError).restart(1).build()
 RETRY = on(OSError).retry(1).build()
-
-
-class Drain(SinkNode):
-    async def consume(self, items, context):
-        async for _ in items:
-            pass
-
-
-async def passing(items):
-    async for item in items:
-        yield item
 
 
 def generator(item):

@@ -2,7 +2,7 @@ import asyncio
 import itertools
 
 import pytest
-from engine_kit import Flaky, failure, line, nest, on, refusing, run, step, sub
+from engine_kit import Drain, Flaky, failure, line, nest, on, passing, refusing, run, step, sub
 from opentelemetry import trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -18,7 +18,6 @@ from npipeline import (
     PipelineCancelledError,
     PipelineContext,
     PipelineRunner,
-    SinkNode,
     hookimpl,
 )
 from npipeline.telemetry import MetricsPlugin, TracingPlugin
@@ -284,15 +283,6 @@ def test_counts_are_there_while_the_run_goes_on(metrics):
 
 
 def test_counts_agree_with_the_report_for_every_kind_of_node_and_add_up_over_runs(metrics):
-    class Drain(SinkNode):
-        async def consume(self, items, context):
-            async for _ in items:
-                pass
-
-    async def passing(items):
-        async for item in items:
-            yield item
-
     definition = line(
         range(7),
         lambda b: b.add_filter(bool),

@@ -141,6 +141,16 @@ def test_values_keep_their_meaning(db, run, read):
     assert read(SqlSource(db.url, table="t")) == [{**stored, "extra": {"on": "2026-03-04"}}] * 2
 
 
+@pytest.mark.parametrize(
+    "row", [{"n": 1.5}, {"day": "03/04/2026"}, {"day": datetime(2026, 3, 4, 12)}]
+)
+def test_the_database_gets_no_chance_to_round_or_guess(row, db, run, read):
+    db.do("CREATE TABLE t (n INTEGER, day DATE)")
+    with pytest.raises(RowError, match=f"table 't', column '{next(iter(row))}'"):
+        run([{"n": Decimal("2.0"), "day": "2026-03-04"}, row], SqlSink(db.url, "t"))
+    assert read(SqlSource(db.url, table="t")) == [{"n": 2, "day": date(2026, 3, 4)}]
+
+
 def test_sqlalchemy_tables_and_statements_are_taken(db, run, read):
     colour = Enum("Colour", {"RED": "r"})
     table = sa.Table("t", sa.MetaData(), sa.Column("c", sa.Enum(colour)))

@@ -9,10 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
-from datetime import UTC, date, datetime, time
-from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
-from uuid import UUID
 
 from npipeline import ConfigurationError, FailedItem, PipelineContext, SourceNode
 from npipeline.connectors._errors import (
@@ -28,8 +25,6 @@ from npipeline.connectors._files import Row
 from npipeline.connectors._rows import (
     as_mapping,
     columns_option,
-    jsonable,
-    plain,
     row_builder,
     rows_of,
     unexpected_column,
@@ -224,10 +219,15 @@ class SqlSink:
         self._entries: list[ExitStack] = []
 
     def __enter__(self) -> Self:
+        from npipeline.connectors._sql_values import binder
+
         with ExitStack() as stack:
             self._engine = stack.enter_context(self._database.engine())
             self._table = self._database.table(self._engine, self._table_given, self._schema)
-            self._types = {column.key: column.type for column in self._table.columns}
+            self._binders = {
+                column.key: binder(column.type, self._database.is_sqlite)
+                for column in self._table.columns
+            }
             self._place = f"{self._database.name}, table {self._table.name!r}"
             self._check_upsert()
             if self._database.file is not None:
@@ -258,38 +258,25 @@ class SqlSink:
             raise ConfigurationError(
                 f"{self._place}: upsert_on works with SQLite and PostgreSQL only. Leave it out."
             )
-        if unknown := [key for key in self._keys if key not in self._types]:
+        if unknown := [key for key in self._keys if key not in self._binders]:
             raise ConfigurationError(
-                f"{self._place}: upsert_on names {unknown}. Choose from {brief(list(self._types))}."
+                f"{self._place}: upsert_on names {unknown}. Choose from {brief(list(self._binders))}."
             )
 
     def _record(self, item: Any) -> dict[str, Any]:
         row = as_mapping(item)
-        if not row.keys() <= self._types.keys():
-            raise unexpected_column(row, self._types, "add it to the table")
+        if not row.keys() <= self._binders.keys():
+            raise unexpected_column(row, self._binders, "add it to the table")
         for key in self._keys:
             if row.get(key) is None:  # NULL conflicts with nothing, so a retry would repeat the row
                 raise Unfit("upsert_on needs a value here. Give every row its key.", key)
-        return {name: self._bindable(value, self._types[name]) for name, value in row.items()}
-
-    def _bindable(self, value: Any, column_type: Any) -> Any:
-        if value is None or type(value) in (str, int, float, bool):
-            return value
-        import sqlalchemy as sa
-
-        is_sqlite = self._database.is_sqlite
-        if isinstance(column_type, sa.JSON):
-            return jsonable(value)
-        if isinstance(column_type, sa.Enum) and column_type.enum_class:
-            return value
-        if isinstance(column_type, sa.DateTime) and isinstance(value, datetime):
-            if value.tzinfo and (is_sqlite or not column_type.timezone):  # the offset would be lost
-                return value.astimezone(UTC).replace(tzinfo=None)
-            return value
-        is_text = isinstance(column_type, sa.String | sa.types.NullType)
-        if is_sqlite and is_text and isinstance(value, Decimal | UUID | date | time):
-            return jsonable(value)
-        return value if isinstance(column_type, sa.TypeDecorator) else plain(value)
+        record = {}
+        for name, value in row.items():
+            try:
+                record[name] = None if value is None else self._binders[name](value)
+            except Unfit as unfit:
+                raise Unfit(unfit.problem, name) from None
+        return record
 
     def _statement(self, columns: list[str]) -> Any:
         if not self._keys:

@@ -79,13 +79,14 @@ def test_both_together(orders):
 
 
 def test_a_bad_row_is_set_aside_and_the_rest_go_on(pipeline_harness, geo, tmp_path):
-    source = tmp_path / "in.csv"
+    source, output = tmp_path / "in.csv", tmp_path / "out.csv"
     source.write_text("order_id,postcode,total\n007,N1,a lot\n002,S2,40.00\n")
-    parameters = {"input": source, "output": "out.csv", "rejects": "rejects.jsonl", "geo": geo}
+    parameters = {"input": source, "output": output, "rejects": tmp_path / "rejects", "geo": geo}
 
-    result = pipeline_harness(Orders).with_parameters(parameters).with_mock_sinks().run()
+    result = pipeline_harness(Orders).with_parameters(parameters).run()
 
     result.should_output(ENRICHED[1:]).should_have_dead_lettered("read", times=1)
+    assert output.read_text().splitlines()[1:] == ["002,south,40.00,4.00"]
 
 
 # 2. Break one node with a marker. The test fails if the fault never fires, or misses `expect`.

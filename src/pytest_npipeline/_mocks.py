@@ -151,12 +151,8 @@ def _mock_node(draft: PipelineDraft, node: NodeSpec, replacement: Any) -> dict[s
     kind = {NodeKind.COMPOSITE: NodeKind.TRANSFORM, NodeKind.UNBATCH: NodeKind.FLAT_MAP}.get(
         node.kind, node.kind
     )
-    is_mock = isinstance(replacement, NonCallableMock)
-    if (
-        callable(replacement)
-        and not isinstance(replacement, type)
-        and (is_mock or node.timeout or node.concurrency)
-    ):
+    needs_adapting = isinstance(replacement, NonCallableMock) or node.timeout or node.concurrency
+    if needs_adapting and callable(replacement) and not _is_node_class(replacement):
         replacement = _as_async(replacement)
     return {"target": replacement, "kind": kind}
 
@@ -192,6 +188,13 @@ def _class_of(target: object) -> type:
 
 def _is_a(target: object, base: type) -> bool:
     return issubclass(_class_of(target), base)
+
+
+def _is_node_class(target: object) -> bool:
+    """Unlike `str`, which is used as a function."""
+    return isinstance(target, type) and bool(
+        {"__call__", "transform", "consume"} & set(dir(target))
+    )
 
 
 def _is_stream_sink(target: object) -> bool:

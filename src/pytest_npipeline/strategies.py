@@ -20,7 +20,11 @@ __all__ = ["composite_configurations", "context_data", "fault_plans"]
 
 _KEYS = st.text("abcdefgh", min_size=1, max_size=3)
 _LEAVES = (
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5)
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.text("az é0", max_size=5)
 )
 
 

@@ -73,7 +73,7 @@ class Planner:
         if not self.linear and (per_item or not depth) and self.chance(0.3):
             steps.append(self.source(depth))
         order = {step.name: step.in_order for step in steps}
-        for _ in range(random.randint(0, self.nodes if not depth else min(self.nodes, 3))):
+        for _ in range(random.randint(0, 3) if depth else self.nodes):
             kind = random.choice(LINEAR_KINDS if self.linear else ALL_KINDS)
             if kind in ("composite", "whole") and depth >= 2:
                 kind = "transform"
@@ -125,7 +125,9 @@ class Planner:
         step.has_lifecycle = kind not in ("route", "join", "aggregate") and self.chance(0.35)
         step.bad = self.ending(depth)
         if kind in (*ITEM_KINDS, "sink", "batch", "batch_sink"):
-            step.transient = random.choice([None, "retry", "restart", "escalate", "timeout"])
+            step.transient = random.choice(
+                [None, "retry", "restart", "timeout", *["escalate"] * depth * 3]
+            )
             step.size = random.randint(1, 4)
             if step.transient == "timeout":
                 step.is_async = True

@@ -155,6 +155,17 @@ def test_a_stream_sink_that_commits_on_exit_is_exited_before_the_acknowledgement
     assert log == ["enter sink", "enter source", "exit sink", "saved", "exit source"]
 
 
+def test_a_childs_stream_sink_that_got_nothing_has_not_saved_the_item():
+    def child(b, context):
+        b.connect(b.add_composite_input(), kept := b.add_filter(bool), b.add_composite_output())
+        b.connect(kept, b.add_sink(Collect()))
+
+    acks = Acks()
+    run(line([0, 1], step("composite", child), sink=discard, on_settled=acks))
+
+    assert acks.fates == {0: "filtered", 1: "saved"}
+
+
 def test_a_failed_run_acknowledges_only_what_was_finished():
     acks, records = Acks(), []
     pipeline = line(range(3), step("batch", 1), sink=Failing([1]).check, on_settled=acks)

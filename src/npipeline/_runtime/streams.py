@@ -68,6 +68,8 @@ async def drive_stream_sink(node: Node, wiring: Wiring) -> None:
     intake = Intake(node, wiring, read_to_end)
     await intake.run()
     node.emitted += intake.taken
+    if not intake.taken:
+        return  # in a child, settling would report the composite's item as saved
     if intake.group is not None and node.spec.has_lifecycle:
         settle_on_exit(node.run, intake.group, context)
     else:

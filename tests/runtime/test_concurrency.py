@@ -58,6 +58,7 @@ def test_a_source_that_trickles_still_fills_every_worker(turns):
             yield 10
             for _ in range(turns):
                 await asyncio.sleep(0)
+        await asyncio.sleep(5)
 
     assert (
         run(line(trickle, step("transform", Gauge(), concurrency=8), sink=discard)).duration == 10

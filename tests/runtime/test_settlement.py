@@ -328,6 +328,25 @@ def test_a_stop_from_another_thread_loses_nothing():
     assert saved == list(range(next(endless)))
 
 
+def test_a_stop_ends_the_restarts_of_a_source_that_cannot_be_opened():
+    class Broker(SourceResource):
+        async def __aenter__(self):
+            if self.log:
+                raise OSError
+
+    def read():
+        yield 1
+        asyncio.get_running_loop().call_later(25, context.request_stop)
+        raise OSError
+
+    context, policy = PipelineContext(), on(OSError).restart(99, backoff=10).build()
+    pipeline = line(Broker([], "", read), sink=discard, on_restart="resume", policy=policy)
+
+    report = run(pipeline, context)
+
+    assert (report.stopped, report.duration) == (True, 30)
+
+
 def test_a_stop_before_the_run_reads_nothing_and_does_not_reach_the_next_run():
     context, pipeline = PipelineContext(), line([1], sink=discard)
     context.request_stop()

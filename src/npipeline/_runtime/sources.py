@@ -68,6 +68,7 @@ class _Reader:
         node = self._node
         closes_now = not self._acknowledges
         try:
+            self._raise_if_stopped()  # a source that cannot be opened would go on restarting
             await node.life.ensure_open(attempt)
             self._settlement.steady.set()
             self._raise_if_stopped()

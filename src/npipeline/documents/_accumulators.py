@@ -13,7 +13,6 @@ from npipeline.documents._errors import Refusal
 from npipeline.documents._scope import Scope, constant
 from npipeline.documents._sorting import Ordering
 from npipeline.documents._values import (
-    INTEGERS,
     LONG_LIMIT,
     MISSING,
     NUMBERS,
@@ -47,38 +46,39 @@ Start: TypeAlias = Callable[[Any, Variables], Accumulator]
 
 
 class Sum(Accumulator):
-    """Exact for integers. Doubles carry their rounding error along, as MongoDB's do."""
+    """Exact while it has only integers. Then it carries its rounding error along, as MongoDB does."""
 
-    __slots__ = ("count", "error", "real", "whole", "widest")
+    __slots__ = ("count", "error", "plain", "total", "widest")
 
     def __init__(self) -> None:
-        self.count = self.whole = 0
-        self.real = self.error = 0.0
+        self.count = 0
+        self.total: Any = 0
+        self.plain = self.error = 0.0
         self.widest: type = int
 
     def add(self, value: Any) -> None:
         cls = type(value)
-        if cls is float:
-            before = self.real
-            self.real = after = before + value
-            added = after - before
-            self.error += (before - (after - added)) + (value - added)
-            self.widest = float
-        elif cls in INTEGERS:
-            self.whole += value
-            if cls is Long and self.widest is int:
-                self.widest = Long
-        else:
+        if cls not in NUMBERS:
             return
         self.count += 1
+        if self.widest is not float:
+            if cls is not float:
+                self.total += value
+                if cls is Long:
+                    self.widest = Long
+                return
+            whole, self.total, self.widest = self.total, float(self.total), float
+            self.error = float(whole - int(self.total))
+        self.plain += value  # infinities would turn the error terms into NaN
+        term, before = value + self.error, self.total
+        self.total = after = before + term
+        added = after - before
+        self.error = (self.error - (term - value)) + ((before - (after - added)) + (term - added))
 
     def result(self) -> Any:
         if self.widest is not float:
-            return widen(self.whole, self.widest())
-        if not math.isfinite(self.real):
-            return self.real
-        whole = float(self.whole)
-        return math.fsum((self.real, self.error, whole, self.whole - int(whole)))
+            return widen(self.total, self.widest())
+        return self.plain if math.isnan(self.total) else self.total
 
 
 class Average(Sum):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npipeline.documents._errors import Refusal, Unsupported, brief
-from npipeline.documents._values import from_millis, require, to_millis
+from npipeline.documents._values import Long, from_millis, require, to_millis
 
 _MONTHS = (
     *("January", "February", "March", "April", "May", "June", "July", "August", "September"),
@@ -18,7 +18,7 @@ _MONTHS = (
 )
 _MONTH_NUMBERS = {
     name.lower()[:length]: number for number, name in enumerate(_MONTHS, 1) for length in (3, 9)
-}
+} | {"sept": 9}
 _MONTH_NAME = f"(?i:{'|'.join(sorted(_MONTH_NUMBERS, key=len, reverse=True))})"
 _OFFSET = r"[+-][0-9]{2}(?::?[0-9]{2})?"
 _ZONE = f"(?P<zone>(?i:Z|UTC|GMT)|{_OFFSET})"
@@ -37,7 +37,7 @@ PARTS: dict[str, Callable[[datetime.datetime], int]] = {
     "week": lambda date: (date.timetuple().tm_yday + 6 - date.isoweekday() % 7) // 7,
     "isoDayOfWeek": lambda date: date.isoweekday(),
     "isoWeek": lambda date: date.isocalendar().week,
-    "isoWeekYear": lambda date: date.isocalendar().year,
+    "isoWeekYear": lambda date: Long(date.isocalendar().year),
 }
 
 
@@ -168,7 +168,7 @@ def parse_date(
             error = Refusal if _SURELY_NO_DATE.fullmatch(text) else Unsupported
             raise error(f"{brief(text)} cannot be read as a date. {_HOW_TO_WRITE}")
     parts = {name: value for name, value in match.groupdict().items() if value}
-    if (written := _written_zone(parts)) and zone:
+    if (written := _written_zone(parts)) and zone not in (None, datetime.UTC):
         raise Refusal(f"{brief(text)} has a time zone of its own. Remove the timezone option.")
     if not int(parts["year"]):
         raise Unsupported("the date is outside the years 1 to 9999. Check its year.")

@@ -8,6 +8,9 @@ from collections.abc import Iterable
 
 from npipeline import NPipelineError
 
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 3, 60, 90
+
 
 class DocumentError(NPipelineError):
     """The base of this package's errors. `path` is the JSON path, or the file, at fault."""
@@ -49,7 +52,7 @@ class Unsupported(Refusal):
 
 def brief(value: object) -> str:
     try:
-        return reprlib.repr(value)
+        return _BRIEF.repr(value)
     except ValueError:  # an int with too many digits to print
         return f"<{type(value).__name__}>"
 

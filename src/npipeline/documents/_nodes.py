@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from npipeline import (
@@ -13,7 +13,7 @@ from npipeline import (
 )
 from npipeline.documents._errors import DocumentEvaluationError, Refusal
 from npipeline.documents._operators.logic import bind
-from npipeline.documents._plan import Each, Parallel, Room, Step, Whole
+from npipeline.documents._plan import Each, Parallel, Reader, Step, Whole
 from npipeline.documents._values import TOO_DEEP, Document, Variables, key
 
 VariablesOf: TypeAlias = Callable[[PipelineContext], Variables]
@@ -51,43 +51,21 @@ def item_node(stage: Each, variables_of: VariablesOf) -> ItemNode:
     return apply
 
 
-def stream_node(
-    before: Sequence[Each], stage: Whole, variables_of: VariablesOf, limit: int
-) -> StreamNode:
-    """The stages `before` it run inside it, as handing a document to a stream node is dear."""
-    steps = [(each.shape, each.function, each.path) for each in before]
+def stream_node(before: Sequence[Each], stage: Whole, variables_of: VariablesOf) -> StreamNode:
+    """The stages `before` it run inside it, as handing a document to a stream node is dear.
 
-    async def read(documents: AsyncIterator[Any], context: PipelineContext) -> AsyncIterator[Any]:
+    A blocking stage gets its documents in lists, for the same reason.
+    """
+
+    async def read(entries: AsyncIterator[Any], context: PipelineContext) -> AsyncIterator[Any]:
         # A step's variables are set only once a document, or the end of them, has come.
-        arrived = await anext(documents, _END)
+        entry = await anext(entries, _END)
         variables = variables_of(context)
         reader = stage.start(variables)
-        while arrived is not _END:
-            batch, passing, path, document = [arrived], [], stage.path, arrived
-            try:
-                for shape, function, path in steps:  # noqa: B007 - for the handler
-                    inputs, batch = batch, []
-                    for document in inputs:
-                        result = function(document, variables)
-                        if shape == "map":
-                            batch.append(result)
-                        elif shape == "expand":
-                            batch += result
-                            if len(batch) > limit:
-                                Room(limit).take(len(batch))
-                        elif result:
-                            batch.append(document)
-                path = stage.path
-                for document in batch:
-                    if reader.add(document):
-                        passing.append(document)
-                        if reader.done:
-                            break
-            except Exception as error:
-                raise located(error, path, document)  # noqa: B904
-            for document in passing:
+        while entry is not _END:
+            for document in feed(reader, entry if stage.blocks else [entry], variables):
                 yield document
-            arrived = _END if reader.done else await anext(documents, _END)
+            entry = _END if reader.done else await anext(entries, _END)
         try:
             outputs = reader.finish()
         except Exception as error:
@@ -95,7 +73,36 @@ def stream_node(
         for document in outputs:
             yield document
 
+    def feed(reader: Reader, documents: Iterable[Any], variables: Variables) -> Iterator[Document]:
+        for each in before:
+            documents = _apply(each, documents, variables)
+        add = reader.add
+        for document in documents:
+            try:
+                passes = add(document)
+            except Exception as error:
+                raise located(error, stage.path, document)  # noqa: B904
+            if passes:
+                yield document
+                if reader.done:
+                    return
+
     return read
+
+
+def _apply(stage: Each, documents: Iterable[Any], variables: Variables) -> Iterator[Any]:
+    function, maps, expands = stage.function, stage.shape == "map", stage.shape == "expand"
+    for document in documents:
+        try:
+            result = function(document, variables)
+        except Exception as error:
+            raise located(error, stage.path, document)  # noqa: B904
+        if maps:
+            yield result
+        elif expands:
+            yield from result
+        elif result:
+            yield document
 
 
 def merge_node(stage: Parallel) -> StreamNode:

@@ -42,6 +42,7 @@ class Whole:
     name: str
     path: str
     start: Callable[[Variables], Reader]
+    blocks: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,9 @@ class Step:
     variables_read_fields: bool = False
     input_reads_fields: bool = False
     per_document: bool = False
-    on_error: Callable[[Any], list[Any]] | None = None
-    """If errors are skipped: what to put out instead, given the document or list that failed."""
+    skips: bool = False
+    substitute: Callable[[Any], list[Any]] | None = None
+    """What to put out after a skip, given the document or list that failed."""
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,10 @@ def _ordering(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Scope, Reach
             own = key(or_null(value))
             return own[0] == rank and (own is NAN_KEY) == is_nan and compare(own, bound)
 
-        return reach(test, True)
+        def test_number(value: Any) -> bool:
+            return type(value) in NUMBERS and compare(value, spec)
+
+        return reach(test_number if type(spec) in NUMBERS and not is_nan else test, True)
 
     return compile_condition
 

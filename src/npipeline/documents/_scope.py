@@ -27,7 +27,7 @@ CompileOperator: TypeAlias = Callable[[Any, "Scope"], Expression]
 CompileStage: TypeAlias = Callable[[Any, "Scope"], "Plan"]
 
 MAX_STAGES = 10_000
-MAX_PIPELINE_DEPTH = 20  # a level takes up to three of the engine's 64 nested composites
+MAX_COMPOSITES = 60  # the engine nests 64, and the pipeline itself may be inside a few
 SYSTEM_VARIABLES = ("ROOT", "CURRENT", "REMOVE", "NOW")
 _VARIABLE_NAME = re.compile(r"[a-z\x80-\U0010ffff][0-9A-Za-z_\x80-\U0010ffff]*")
 _REFERENCE_FIELDS = ("$ref", "$id", "$db")
@@ -55,7 +55,7 @@ class Scope:
     callers: tuple[str, ...] = ()
     """The registered pipelines that are being compiled, outermost first."""
     depth: int = 0
-    """How many pipelines and parallel steps are around this place."""
+    """How many composite nodes will be around this place."""
 
     def at(self, step: str | int) -> Scope:
         suffix = f"[{step}]" if isinstance(step, int) else f".{step}"
@@ -64,12 +64,12 @@ class Scope:
     def binding(self, names: Iterable[str]) -> Scope:
         return replace(self, variables=self.variables.union(names))
 
-    def deeper(self) -> Scope:
-        if self.depth > MAX_PIPELINE_DEPTH:
+    def inside(self, composites: int) -> Scope:
+        if self.depth + composites > MAX_COMPOSITES:
             raise self.error(
-                f"pipelines are nested more than {MAX_PIPELINE_DEPTH} levels deep. Flatten them."
+                f"children are nested more than {MAX_COMPOSITES} levels deep. Flatten them."
             )
-        return replace(self, depth=self.depth + 1)
+        return replace(self, depth=self.depth + composites)
 
     def error(self, reason: str) -> DocumentDefinitionError:
         return DocumentDefinitionError(self.path, reason)
@@ -138,9 +138,8 @@ class Scope:
 
     def plan(self, stages: Any) -> Plan:
         compilation, plan = self.compilation, []
-        inner = self.deeper()
         for index, stage in enumerate(self.expect(stages, list)):
-            place = inner.at(index)
+            place = self.at(index)
             place.count_stage()
             name, spec = place.only_entry(stage, "a stage")
             if name not in compilation.stages:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from npipeline.documents._errors import Refusal, brief
 from npipeline.documents._paths import Path, element_at
 from npipeline.documents._scope import Scope
-from npipeline.documents._values import MISSING, MISSING_KEY, NULL_KEY, NUMBERS, Key, key, or_null
+from npipeline.documents._values import MISSING, NULL_KEY, NUMBERS, Key, key, or_null
 
 
 def is_descending(direction: Any, scope: Scope) -> bool:
@@ -28,14 +28,10 @@ class Ordering:
 
     def keys(self, document: Any) -> list[Key]:
         """An array stands for its element that sorts first."""
-        keys = []
-        for path in self.paths:
-            value, rest = _descend(document, path)
-            if type(value) is list or rest:
-                choices = _choices([(document, path) for path in self.paths])
-                return min(choices, key=functools.cmp_to_key(self._compare))
-            keys.append(key(or_null(value)))
-        return keys
+        row: list[Any] = [_descend(document, path) for path in self.paths]
+        if _Open not in map(type, row):
+            return row
+        return min(_choices(row), key=functools.cmp_to_key(self._compare))
 
     def sort(self, rows: list[tuple[list[Key], Any]]) -> None:
         for index in reversed(range(len(self.paths))):
@@ -52,44 +48,42 @@ def _column(index: int, row: tuple[list[Key], Any]) -> Key:
     return row[0][index]
 
 
-def _descend(value: Any, path: Path) -> tuple[Any, Path]:
-    """Down to the end of the path, or to an array that it passes through, and what is left."""
+class _Open(NamedTuple):
+    """A path that has come to an array, and so has a key for each element."""
+
+    array: list[Any]
+    rest: Path
+
+    def at(self, element: Any) -> Key | _Open:
+        if not self.rest:
+            return key(element)  # missing, for an empty array, which sorts before null
+        return _descend(element, self.rest) if type(element) is dict else NULL_KEY
+
+
+def _descend(value: Any, path: Path) -> Key | _Open:
     for depth, name in enumerate(path):
         if type(value) is dict:
             value = value.get(name, MISSING)
         elif type(value) is not list:
-            return MISSING, ()
-        elif (element := element_at(value, name)) is not MISSING:
-            value = element
+            return NULL_KEY
+        elif (element := element_at(value, name)) is MISSING:
+            return _Open(value, path[depth:])
+        elif any(type(item) is dict and name in item for item in value):
+            raise Refusal(f"{name} is both a position and a field here. Rename the field.")
+        elif depth == len(path) - 1:
+            return key(MISSING if element == [] else element)
         else:
-            return value, path[depth:]
-    return value, ()
+            value = element
+    return _Open(value, ()) if type(value) is list else key(or_null(value))
 
 
-def _choices(columns: list[Key | tuple[Any, Path]]) -> Iterator[list[Key]]:
+def _choices(row: list[Any]) -> Iterator[list[Key]]:
     """Every row of keys. Paths into the same array take their values from the same element."""
-    row: list[Any] = []
-    open_paths: dict[int, Path] = {}
-    array = None
-    for index, column in enumerate(columns):
-        if type(column[0]) is int:  # a key already
-            row.append(column)
-            continue
-        value, rest = _descend(*column)
-        if type(value) is list:
-            if array is not None and value is not array:
-                raise Refusal("it cannot sort by two arrays at once. $unwind one of them first.")
-            array, open_paths[index] = value, rest
-        row.append(None if type(value) is list else key(or_null(value)))
-    if not array:
-        for index, rest in open_paths.items():
-            row[index] = NULL_KEY if rest else MISSING_KEY
+    arrays = [column.array for column in row if type(column) is _Open]
+    if not arrays:
         yield row
-        return
-    for element in array:
-        for index, rest in open_paths.items():
-            if not rest:
-                row[index] = key(element)
-            else:
-                row[index] = (element, rest) if type(element) is dict else NULL_KEY
-        yield from _choices(row)
+    elif any(array is not arrays[0] for array in arrays):
+        raise Refusal("it cannot sort by two arrays at once. $unwind one of them first.")
+    else:
+        for element in arrays[0] or [MISSING]:
+            yield from _choices([c.at(element) if type(c) is _Open else c for c in row])

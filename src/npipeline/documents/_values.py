@@ -22,7 +22,7 @@ Key: TypeAlias = tuple[Any, ...]
 MAX_DEPTH = 100
 MAX_ARRAY_LENGTH = 1_000_000
 MAX_STRING_LENGTH = 16 * 1024 * 1024
-MAX_CONTAINERS = 5_000_000
+MAX_VALUES = 10_000_000
 INT_LIMIT = 2**31
 LONG_LIMIT = 2**63
 TOO_DEEP = f"a value is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
@@ -210,12 +210,15 @@ def admit(value: Any) -> Any:
     return value if _is_ready((value,), MAX_DEPTH) else admit_copy(value)
 
 
-def admit_document(document: Any) -> Document:
-    if type(document) is not dict and not isinstance(document, Mapping):
+def admit_document(document: Any, variables: object = None) -> Document:
+    """It takes `variables` so that it can serve as a stage."""
+    if type(document) is dict and _is_ready((document,), MAX_DEPTH):
+        return document
+    if not isinstance(document, Mapping):
         raise Refusal(
             f"a document must be a dict, not {type(document).__name__}. Convert it to one first."
         )
-    admitted: Document = admit(document)
+    admitted: Document = admit_copy(document)
     return admitted
 
 
@@ -268,18 +271,18 @@ def admit_copy(value: Any, levels: int = MAX_DEPTH, place: str = "") -> Any:
 
 def release(value: Any) -> Any:
     """A copy in plain Python types, which shares nothing with inputs, stages or other outputs."""
-    return _release(value, MAX_DEPTH, [MAX_CONTAINERS])
+    return _release(value, MAX_DEPTH, [MAX_VALUES])
 
 
 def _release(value: Any, levels: int, room: list[int]) -> Any:
     cls = type(value)
     if cls is not dict and cls is not list:
         return int(value) if cls is Long else or_null(value)
-    room[0] -= 1
+    room[0] -= len(value)
     if not levels:
         raise Refusal(TOO_DEEP)
     if room[0] < 0:
-        raise Refusal(f"a document holds over {MAX_CONTAINERS:,} arrays and objects. Split it up.")
+        raise Refusal(f"a document holds over {MAX_VALUES:,} values. Split it up.")
     if cls is list:
         return [v if type(v) in _READY else _release(v, levels - 1, room) for v in value]
     return {k: v if type(v) in _READY else _release(v, levels - 1, room) for k, v in value.items()}

@@ -24,13 +24,17 @@ from npipeline.documents._nodes import (
     substitute_node,
 )
 from npipeline.documents._plan import Appender, Collector, Each, Parallel, Plan, Step, Whole
-from npipeline.documents._values import Variables, admit_document, release
+from npipeline.documents._values import Document, Variables, admit_document, release
 
 Handle = NodeHandle[Any, Any]
 
+_BATCH_SIZE = 128
+_MOST_FUSED = 32  # each is a generator that reads the one before, and so takes a stack frame
+_ANY_LENGTH = 2**62  # for flat maps whose outputs are a list already
+
 
 def admission(path: str) -> Each:
-    return Each("$admit", path, "map", lambda document, variables: admit_document(document))
+    return Each("$admit", path, "map", admit_document)
 
 
 def delivery(path: str) -> Each:
@@ -60,8 +64,10 @@ class Line:
             if isinstance(stage, Each):
                 self._pending.append(stage)
             elif isinstance(stage, Whole):
-                before, self._pending = self._pending, []
-                node = stream_node(before, stage, self._variables, self._limit)
+                before, self._pending = self._pending[-_MOST_FUSED:], self._pending[:-_MOST_FUSED]
+                if stage.blocks:
+                    self._add(self._builder.add_batch, _BATCH_SIZE, "$batch")
+                node = stream_node(before, stage, self._variables)
                 self._add(self._builder.add_stream_transform, node, stage.name)
             elif isinstance(stage, Parallel):
                 self._parallel(stage)
@@ -79,7 +85,7 @@ class Line:
         for stage in pending:
             node = item_node(stage, self._variables)
             if stage.shape == "expand":
-                self._add(builder.add_flat_map, node, stage.name, max_state_items=self._limit)
+                self._add(builder.add_flat_map, node, stage.name, max_state_items=_ANY_LENGTH)
             else:
                 add = builder.add_filter if stage.shape == "filter" else builder.add_transform
                 self._add(add, node, stage.name)
@@ -114,8 +120,7 @@ class Line:
             self._builder.connect(end, self._tail)
 
     def _step(self, step: Step) -> None:
-        substitute = step.on_error
-        if substitute is None:
+        if not step.skips:
             if step.per_document:
                 self._attempt(step, None)
             else:
@@ -123,9 +128,9 @@ class Line:
             return
         if not step.per_document:
             # The engine skips items, so what succeeds or fails as a whole must be one item.
-            collect = Whole("$collect", step.path, lambda _: Collector(self._limit, lambda d: [d]))
+            collect = Whole("$collect", step.path, lambda _: Collector(self._limit, _as_one_item))
             self.extend([collect])
-        if not substitute([None]):
+        if (substitute := step.substitute) is None:
             self._attempt(step, SKIP)
             return
 
@@ -145,7 +150,7 @@ class Line:
 
         def run(line: Line) -> None:
             if not step.per_document:
-                line._add(line._builder.add_flat_map, list, "$each", max_state_items=self._limit)
+                line._add(line._builder.add_flat_map, list, "$each", max_state_items=_ANY_LENGTH)
             line._run(step)
 
         self._enclose(f"{step.name}.attempt" if step.registered else step.name, run, policy)
@@ -216,6 +221,10 @@ def _input_of(step: Step) -> Plan:
         return Appender(lambda: source({}, variables), keep_input=False)
 
     return [Whole("$childInput", step.path, once)]
+
+
+def _as_one_item(documents: list[Document]) -> list[list[Document]]:
+    return [documents]
 
 
 def _tagger(number: int) -> Callable[[Any], tuple[int, Any]]:

@@ -55,8 +55,10 @@ def _whole_millis(number: float) -> int:
 
 @OPERATORS.function("$subtract", nulls=True)
 def _subtract(a: Any, b: Any) -> Any:
+    if type(a) in NUMBERS and type(b) in NUMBERS:
+        return widen(a - b, a, b)
     if not is_date(a):
-        return widen(require_number(a, "each argument") - require_number(b, "each argument"), a, b)
+        raise wrong_type("each argument", "a number", b if type(a) in NUMBERS else a)
     if is_date(b):
         return Long(to_millis(a) - to_millis(b))
     return from_millis(to_millis(a) - _whole_millis(require_number(b, "the second argument")))
@@ -66,15 +68,16 @@ def _subtract(a: Any, b: Any) -> Any:
 def _multiply(*values: Any) -> Any:
     product: Any = 1
     for value in values:
-        if type(value) is float:
-            product *= value
-        elif type(value) in INTEGERS:
-            product = widen(product * value, product, value)
-        elif is_nullish(value):
-            return None
-        else:
+        if type(value) not in NUMBERS:
+            if is_nullish(value):
+                return None
             raise wrong_type("each argument", "a number", value)
-    return product
+        product *= value
+        if type(product) is int and not -LONG_LIMIT <= product < LONG_LIMIT:
+            product = float(product)
+    if type(product) is float:
+        return product
+    return widen(product, *values)
 
 
 def _require_division(a: Any, b: Any) -> None:

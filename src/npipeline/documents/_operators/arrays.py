@@ -15,6 +15,7 @@ from npipeline.documents._scope import Scope, constant
 from npipeline.documents._sorting import Ordering, is_descending
 from npipeline.documents._values import (
     LONG_LIMIT,
+    MAX_VALUES,
     MISSING,
     Document,
     Expression,
@@ -154,7 +155,13 @@ def _map(spec: Any, scope: Scope) -> Expression:
     def evaluate(document: Document, variables: Variables) -> list[Any] | None:
         if (array := source(document, variables)) is None:
             return None
-        return [or_null(body(document, {**variables, name: item})) for item in array]
+        results, size = [], 0
+        for item in array:
+            results.append(result := or_null(body(document, {**variables, name: item})))
+            if type(result) is list:
+                size += len(result)
+                require_length(size, MAX_VALUES)
+        return results
 
     return evaluate
 

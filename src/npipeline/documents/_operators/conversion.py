@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 import re
 from collections.abc import Callable
 from typing import Any
 
 from npipeline.documents._calendar import parse_date
-from npipeline.documents._errors import Refusal, Unsupported, brief, nearest
+from npipeline.documents._errors import Refusal, brief, nearest
 from npipeline.documents._json import iso_text
 from npipeline.documents._operators.dates import Fallback, attempt, with_fallbacks
 from npipeline.documents._operators.table import Operators, call, named_operands
@@ -18,6 +19,7 @@ from npipeline.documents._values import (
     INT_LIMIT,
     INTEGERS,
     LONG_LIMIT,
+    MAX_STRING_LENGTH,
     NUMBERS,
     TYPE_NAMES,
     Expression,
@@ -27,6 +29,7 @@ from npipeline.documents._values import (
     is_nullish,
     is_true,
     kind,
+    require_length,
     to_millis,
 )
 
@@ -86,7 +89,22 @@ def _to_string(value: Any) -> str:
         return str(value)
     if is_date(value):
         return iso_text(value)
-    raise Unsupported(f"an {kind(value)} as a string is not supported. Convert its parts.")
+    return _to_json(value)
+
+
+def _to_json(value: Any) -> str:
+    if type(value) is list:
+        text = f"[{','.join(map(_to_json, value))}]"
+    elif type(value) is dict:
+        text = f"{{{','.join(f'{_to_json(k)}:{_to_json(v)}' for k, v in value.items())}}}"
+    elif value is None:
+        text = "null"
+    elif isinstance(value, int | float) and math.isfinite(value):
+        text = _to_string(value)
+    else:
+        text = json.dumps(_to_string(value), ensure_ascii=False).replace("\x7f", r"\u007f")
+    require_length(len(text), MAX_STRING_LENGTH)
+    return text
 
 
 def _to_date(value: Any) -> Any:

@@ -86,7 +86,9 @@ def call(
     path = scope.path
 
     def evaluate(document: Document, variables: Variables) -> Any:
-        values = [operand(document, variables) for operand in operands]
+        values = []
+        for operand in operands:  # before Python 3.12, a comprehension costs a call
+            values.append(operand(document, variables))
         if nulls and (None in values or MISSING in values):
             return None
         try:

@@ -45,7 +45,7 @@ class _Sort(Reader):
 
 def compile_sort(spec: Any, scope: Scope) -> Plan:
     ordering, limit = Ordering(spec, scope), scope.compilation.max_state_items
-    return [Whole("$sort", scope.path, lambda variables: _Sort(ordering, limit))]
+    return [Whole("$sort", scope.path, lambda variables: _Sort(ordering, limit), blocks=True)]
 
 
 class _Count(Reader):
@@ -65,7 +65,7 @@ def compile_count(spec: Any, scope: Scope) -> Plan:
     name = scope.field_name(spec)
     if name == "_id":
         raise scope.error("the count cannot be named _id. Use another name.")
-    return [Whole("$count", scope.path, lambda variables: _Count(name))]
+    return [Whole("$count", scope.path, lambda variables: _Count(name), blocks=True)]
 
 
 def _grouping(name: str, group_id: Expression, outputs: Document, scope: Scope) -> Whole:
@@ -104,7 +104,7 @@ def _grouping(name: str, group_id: Expression, outputs: Document, scope: Scope) 
                 results = (accumulator.result() for accumulator in accumulators)
                 yield {"_id": value, **dict(zip(fields, results, strict=True))}
 
-    return Whole(name, scope.path, Groups)
+    return Whole(name, scope.path, Groups, blocks=True)
 
 
 def compile_group(spec: Any, scope: Scope) -> Plan:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from npipeline.documents._errors import DocumentDefinitionError
 from npipeline.documents._operators.logic import definitions
 from npipeline.documents._paths import Path, candidates, element_at, is_position, with_field
 from npipeline.documents._plan import Appender, Collector, Each, Parallel, Plan, Step, Whole
@@ -20,6 +22,9 @@ _OUTER = "<outer document>"  # no variable of a user can have this name
 def compile_facet(spec: Any, scope: Scope) -> Plan:
     names = [scope.field_name(name) for name in scope.expect(spec, dict, filled=True)]
     branches = [scope.at(name).plan(spec[name]) for name in names]
+    for stage in itertools.chain(*branches):
+        if stage.name == "$facet":
+            raise DocumentDefinitionError(stage.path, "$facet cannot be in a $facet. Move it out.")
     merger = functools.partial(Facet, names, scope.compilation.max_state_items)
     return [Parallel("$facet", scope.path, branches, merger)]
 
@@ -53,7 +58,7 @@ def compile_lookup(spec: Any, scope: Scope) -> Plan:
             Each("$lookup", scope.path, "map", lambda doc, _: with_field(doc, target, related(doc)))
         ]
     bound = definitions(spec.get("let", {}), scope.at("let"))
-    body = scope.at("pipeline").binding(bound).plan(spec["pipeline"])
+    body = scope.at("pipeline").binding(bound).inside(1).plan(spec["pipeline"])
 
     def attach(variables: Variables) -> Collector:
         return Collector(

@@ -56,6 +56,8 @@ def _leaves(
     for name, value in spec.items():
         path, place = (*prefix, *scope.field_path(name)), scope.at(name)
         place.field_path(".".join(path))
+        if prefix and not flags:
+            place.field_name(name)
         if flags and (type(value) is bool or type(value) in NUMBERS):
             yield path, bool(value), place
         elif type(value) is dict and not is_operator(value) and (value or flags):

@@ -61,7 +61,8 @@ def _step(spec: Any, scope: Scope, merge: str | None) -> Step:
     scope.at("perDocument").expect(per_document, bool)
     skips = _choice(spec, "onError", ("bubble", "skip"), scope) == "skip"
 
-    name, body = _body(spec, scope.binding(variables))
+    composites = ("ref" in spec) + (per_document or skips) + skips
+    name, body = _body(spec, scope.binding(variables).inside(composites))
     return Step(
         name,
         scope.path,
@@ -72,7 +73,8 @@ def _step(spec: Any, scope: Scope, merge: str | None) -> Step:
         variables_read_fields=variables_read_fields,
         input_reads_fields=input_reads_fields,
         per_document=per_document,
-        on_error=_substitute(merge, per_document) if skips else None,
+        skips=skips,
+        substitute=_substitute(merge, per_document),
     )
 
 
@@ -84,11 +86,11 @@ def _choice(spec: Document, option: str, choices: tuple[str, ...], scope: Scope)
     return choice
 
 
-def _substitute(merge: str | None, per_document: bool) -> Callable[[Any], list[Any]]:
+def _substitute(merge: str | None, per_document: bool) -> Callable[[Any], list[Any]] | None:
     if merge is None:
         return lambda failed: [failed] if per_document else failed
     gap = Gap.ONE_DOCUMENT if per_document else Gap.WHOLE_BRANCH
-    return lambda failed: [gap] if merge == "zip" else []
+    return (lambda failed: [gap]) if merge == "zip" else None
 
 
 def _input(spec: Any, scope: Scope) -> Expression:
@@ -125,7 +127,7 @@ def _body(spec: Document, scope: Scope) -> tuple[str, Plan]:
 
 def _parallel(spec: Document, scope: Scope) -> Parallel:
     merge = _choice(spec, "merge", tuple(_MERGERS), scope)
-    place = scope.at("parallel").deeper()
+    place = scope.at("parallel")
     branches: list[Plan] = [
         [_step(branch, place.at(index), merge)]
         for index, branch in enumerate(place.expect(spec["parallel"], list, filled=True))

@@ -24,6 +24,7 @@ from npipeline._errors import (
     CircuitOpenError,
     ConfigurationError,
     DeadLetterSinkFullError,
+    ExecutorError,
     LateItemError,
     MaterializationLimitError,
     NestingLimitError,
@@ -35,6 +36,7 @@ from npipeline._errors import (
     StateLimitError,
     UnknownNodeError,
     UnmatchedRouteError,
+    describe_error,
 )
 from npipeline._fingerprint import fingerprint
 from npipeline._graph.assembly import NodeHandle
@@ -94,6 +96,7 @@ __all__ = [
     "Edge",
     "ExecutionConfiguration",
     "ExecutionObserver",
+    "ExecutorError",
     "FailedItem",
     "Failure",
     "Fate",
@@ -150,6 +153,7 @@ __all__ = [
     "UnmatchedRouteError",
     "Window",
     "WindowResult",
+    "describe_error",
     "fingerprint",
     "hookimpl",
     "read_dead_letters",

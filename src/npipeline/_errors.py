@@ -100,13 +100,20 @@ class DeadLetterSinkFullError(NPipelineError):
     """A dead-letter sink has no room for another letter."""
 
 
+class ExecutorError(NPipelineError):
+    """A node's executor failed, or something could not travel to or from its workers."""
+
+
 class NestingLimitError(NPipelineError):
     """A value is nested too deeply to be copied or compared."""
 
 
 def describe_error(error: BaseException) -> str:
     """`ValueError: the message`, or the type alone when there is no message."""
-    message = str(error)
+    try:
+        message = str(error)
+    except Exception:  # a broken __str__ must not keep the error from its policy
+        message = ""
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 

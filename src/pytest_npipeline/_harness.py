@@ -127,6 +127,10 @@ class PipelineTestHarness:
         """Really wait, for backoff and everything else."""
         return self._with(real_time=True)
 
+    def with_real_executors(self) -> Self:
+        """Send nodes to their `executor=`. Faults and recording do not reach inside their composites."""
+        return self._with(real_executors=True)
+
     def run(self, stall_timeout: float = 30) -> PipelineTestResult:
         """Run in virtual time. A failed run is a result too; an invalid graph or misuse raises."""
         return PipelineTestResult(run(self._setup, stall_timeout))

@@ -55,6 +55,10 @@ class Mocks:
         if setup.mock_sinks and (is_root or draft.dead_letter_sink is not None):
             draft.dead_letter_sink = InMemoryDeadLetterSink(sys.maxsize)
         for node in list(draft.nodes.values()):
+            is_mocked = node.id in setup.mock_nodes or node.id in setup.mock_composites
+            is_mocked = is_mocked or (setup.mock_sinks and node.kind is NodeKind.SINK)
+            if node.executor is not None and (is_mocked or not setup.real_executors):
+                draft.replace_node(node.id, executor=None, concurrency=None)
             if node.id in self._inputs:
                 _require_kind(node, NodeKind.SOURCE, "with_input")
                 changes = _mock_node(draft, node, self._context.copy(self._inputs[node.id]))

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import npipeline
-from npipeline import NO_ITEM, NodeExecutionStatus, NodeReport, NodeSpec
+from npipeline import NO_ITEM, NodeExecutionStatus, NodeReport, NodeSpec, describe_error
 from pytest_npipeline._current import current_test
 from pytest_npipeline._injection import chain
 from pytest_npipeline._recording import TimelineEvent
@@ -40,9 +40,8 @@ def brief(value: object) -> str:
 
 
 def brief_error(error: BaseException) -> str:
-    message = str(error).partition("\n")[0]
-    message = message if len(message) <= 100 else f"{message[:97]}..."
-    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+    text = describe_error(error).partition("\n")[0]
+    return text if len(text) <= 120 else f"{text[:117]}..."
 
 
 def difference(actual: list[Any], expected: list[Any]) -> list[str]:

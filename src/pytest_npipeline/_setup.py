@@ -31,5 +31,6 @@ class Setup:
     uses_markers: bool = False
     frozen_at: Moment | None = None
     real_time: bool = False
+    real_executors: bool = False
     generated: bool = False
     """One of the many runs that a sweep or a property makes, rather than the test's own."""

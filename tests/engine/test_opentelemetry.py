@@ -192,7 +192,7 @@ def test_a_stop_or_cancellation_is_no_error(spans):
     ] == [("stopped", True), ("cancelled", True)]
 
 
-@pytest.mark.parametrize("hook", ["run_started", "node_started", "run_finished"])
+@pytest.mark.parametrize("hook", ["run_started", "node_started", "node_finished", "run_finished"])
 async def test_another_plugins_error_leaves_no_span_open(spans, hook):
     broken = type("Broken", (), {f"npipeline_{hook}": hookimpl(lambda self: 1 / 0)})
 

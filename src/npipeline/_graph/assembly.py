@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, Literal, get_args
@@ -40,6 +41,7 @@ Handle = NodeHandle[Any, Any]
 _OPTION_TYPES: dict[str, type] = {
     "circuit_breaker": CircuitBreakerOptions,
     "rate_limit": RateLimit,
+    "executor": Executor,
     "context_configuration": CompositeContextConfiguration,
     "ordered": bool,
     "idempotent": bool,

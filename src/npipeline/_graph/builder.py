@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Hashable, Iterable
+from concurrent.futures import Executor
 from dataclasses import replace
 from datetime import datetime
 from typing import Any, Never, TypeAlias, TypedDict, TypeVar, Unpack, get_args, overload
@@ -78,6 +79,7 @@ class ItemOptions(NodeOptions, total=False):
     concurrency: int
     ordered: bool
     rate_limit: RateLimit | None
+    executor: Executor | None
     idempotent: bool
 
 

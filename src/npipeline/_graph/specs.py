@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Literal
@@ -61,6 +62,7 @@ class NodeSpec:
     concurrency: int | None = field(default=None, repr=False)
     ordered: bool = field(default=True, repr=False)
     rate_limit: RateLimit | None = field(default=None, repr=False)
+    executor: Executor | None = field(default=None, repr=False)
     idempotent: bool = field(default=True, repr=False)
     on_restart: OnRestart | None = field(default=None, repr=False)
     on_settled: Callable[..., object] | None = field(default=None, repr=False)

@@ -13,7 +13,7 @@ from npipeline._graph.policy_checks import node_policy_problems, policy_problems
 from npipeline._graph.settings import AggregateSettings, JoinSettings
 from npipeline._graph.specs import ENDS, STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 
-_ITEM_OPTIONS = ("circuit_breaker", "timeout", "concurrency", "rate_limit")
+_ITEM_OPTIONS = ("circuit_breaker", "timeout", "concurrency", "rate_limit", "executor")
 _REQUIRED_CALLBACKS = ("left_key", "right_key", "accumulate")
 
 
@@ -120,6 +120,10 @@ def _option_problems(node: NodeSpec, per_item: bool) -> Iterator[str]:
             "timeout= cannot interrupt a sync call. Make the node an async def, or use the "
             "timeout of the client that it calls."
         )
+    if node.executor is not None and node.child is not None:
+        for inner in node.child.walk():
+            if inner.executor is not None:
+                yield f"it runs on a worker, so {inner.id!r} cannot have an executor too. Remove one."
     if per_item and node.on_settled is not None:
         yield "on_settled= cannot work in a sub-pipeline that runs per item. Move the source up."
     if per_item and code is not None and code.one_shot:

@@ -104,7 +104,7 @@ class CircuitBreaker:
         self.state = CircuitState.CLOSED
         self.probe_at = 0.0
         self.give_up_at = math.inf
-        self._on_change = on_change
+        self.on_change = on_change
         self._window = _optional_seconds(options, "sampling_window")
         self._epoch = 0
         self._probes = self._successes = self._failures = 0
@@ -164,4 +164,4 @@ class CircuitBreaker:
         self._epoch += 1
         self._probes = self._successes = self._failures = 0
         self._outcomes.clear()
-        self._on_change(state)
+        self.on_change(state)

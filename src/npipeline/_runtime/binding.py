@@ -17,18 +17,27 @@ from npipeline._runtime.node import Node
 from npipeline._runtime.run import Run
 
 
-def bind(run: Run, graph: PipelineGraph, parent: Node | None = None) -> tuple[list[Node], Flow]:
-    """One level's nodes, upstream first, and the flow that runs them."""
+def bind(run: Run, graph: PipelineGraph) -> tuple[list[Node], Flow]:
+    """The root's nodes, upstream first, and the flow that runs them."""
+    nodes = _bind_level(run, graph, None)
+    return nodes, Flow(run, graph, nodes)
+
+
+def _bind_level(run: Run, graph: PipelineGraph, parent: Node | None) -> list[Node]:
     nodes = []
     for spec in sorted_nodes(graph):
         node = run.nodes[spec.id] = Node(spec, run, graph._services, parent)
+        nodes.append(node)
         _register(node)
         if spec.child is not None:
-            node.children, node.flow = bind(run, spec.child, node)
-        node.life = Lifecycle(node)
-        _bind_call(node)
-        nodes.append(node)
-    return nodes, Flow(run, graph, nodes)
+            node.children = _bind_level(run, spec.child, node)
+        if node.on_worker:
+            node.life = Lifecycle(node, None)
+        elif spec.executor is not None:
+            _bind_to_executor(node)
+        else:
+            _bind_locally(node)
+    return nodes
 
 
 def _register(node: Node) -> None:
@@ -45,8 +54,19 @@ def _register(node: Node) -> None:
         environment.register_node(node.id, spec.code.instance)
 
 
-def _bind_call(node: Node) -> None:
+def _bind_to_executor(node: Node) -> None:
+    from npipeline._runtime.remote.dispatch import Dispatcher  # late: its workers bind nodes too
+
+    dispatcher = Dispatcher(node)
+    node.life = Lifecycle(node, dispatcher)
+    node.call = guarded(node, watched(node, dispatcher.call))
+
+
+def _bind_locally(node: Node) -> None:
     spec = node.spec
+    node.life = Lifecycle(node, spec.code.resource if spec.code else None)
+    if spec.child is not None:
+        node.flow = Flow(node.run, spec.child, node.children)
     if spec.is_stream_node:
         return
     is_composite = spec.kind is NodeKind.COMPOSITE

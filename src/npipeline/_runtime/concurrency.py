@@ -1,4 +1,4 @@
-"""Drives an item node with `concurrency` above 1."""
+"""Drives an item node with `concurrency` above 1, or an executor."""
 
 from __future__ import annotations
 
@@ -32,8 +32,6 @@ class _Pool:
         self._wiring = wiring
         self._inbox = wiring.inbox
         self._crew = Crew(node.run)
-        self._size = node.spec.concurrency or 1
-        self._window = self._size * _WINDOW_PER_WORKER
         self._ordered = node.spec.ordered and node.spec.kind is not NodeKind.SINK
         self._workers = self._starting = 0
         self._started = self._finished = self._delivered = 0
@@ -44,12 +42,13 @@ class _Pool:
         await self._crew.join()
 
     def _startable(self) -> int:
-        return min(len(self._inbox.entries), self._window - self._started + self._delivered)
+        room = self._node.slots * _WINDOW_PER_WORKER - self._started + self._delivered
+        return min(len(self._inbox.entries), room)
 
     async def _deliver(self) -> None:
         inbox = self._inbox
         while not inbox.ended or self._delivered < self._started:
-            while self._workers < self._size and self._starting < self._startable():
+            while self._workers < self._node.slots and self._starting < self._startable():
                 self._workers += 1
                 self._starting += 1
                 self._crew.spawn(self._node, self._work)
@@ -72,12 +71,12 @@ class _Pool:
 
     async def _work(self) -> None:
         self._starting -= 1
-        while self._startable():
+        while self._startable() > 0 and self._workers <= self._node.slots:
             turn = self._started
             self._started += 1
             outputs: list[Entry] = []
             entry = self._inbox.take()
-            if self._workers < self._size and self._starting < self._startable():
+            if self._workers < self._node.slots and self._starting < self._startable():
                 self._inbox.changed.set()  # the inbox signals only its first entry
             await self._loop((entry,), self._wiring.context, outputs.append)
             self._node.run.raise_if_cancelling()

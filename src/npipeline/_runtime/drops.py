@@ -35,11 +35,11 @@ async def record_drop(drop: Drop, context: PipelineContext) -> None:
     assert sink is not None
     try:
         await node.calling(resolved(sink.handle(letter, drop.context)))
-        node.dead_lettered += 1
-        node.services.observer.call("npipeline_dead_lettered", letter=letter)
     except Exception as error:
         note = "Its dead letter could not be stored, so the run ends rather than lose the item."
         raise blame(node, error, note) from None
+    node.dead_lettered += 1
+    node.announce("npipeline_dead_lettered", letter=letter)
 
 
 async def commit_drops(child: ChildContext) -> None:

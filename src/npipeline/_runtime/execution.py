@@ -124,11 +124,8 @@ class Execution:
         await self._flow.run(self._run.context, _no_parent, _no_parent)
 
     async def _prepare(self, node: Node) -> None:
-        code, registry, sink = (
-            node.spec.code,
-            node.services.stateful_registry,
-            node.services.dead_letter_sink,
-        )
+        code, registry = node.spec.code, node.services.stateful_registry
+        sink = node.services.dead_letter_sink
         try:
             if (
                 registry is not None
@@ -167,7 +164,11 @@ class Execution:
             source = run.nodes[origin.source_id]
             await self._step(source, functools.partial(publish, source, origin, Fate.UNFINISHED))
         self._set_final_statuses()
-        self._announce_finished(nodes)
+        if run.plugins.implements("npipeline_node_finished"):
+            report = self.report()
+            for node in nodes:
+                if node.life.started:
+                    await self._step(node, functools.partial(self._announce_finished, node, report))
 
     async def _settle_saved(self) -> None:
         for ticket in self._run.saved_on_exit:
@@ -209,17 +210,9 @@ class Execution:
         for node in self._run.nodes.values():
             node.finish(rest)
 
-    def _announce_finished(self, nodes: list[Node]) -> None:
-        if self._run.plugins.implements("npipeline_node_finished"):
-            reports = self.report().nodes
-            for node in nodes:
-                if node.life.started:
-                    node.services.observer.call(
-                        "npipeline_node_finished",
-                        node_id=node.id,
-                        report=reports[node.id],
-                        context=self._run.context,
-                    )
+    async def _announce_finished(self, node: Node, report: RunReport) -> None:
+        counts, context = report.nodes[node.id], self._run.context
+        node.announce("npipeline_node_finished", node_id=node.id, report=counts, context=context)
 
     def _public_error(self, report: RunReport) -> BaseException | None:
         error = self._error

@@ -154,7 +154,7 @@ def _is_step(node: Node) -> bool:
 
 
 def _is_concurrent(node: Node) -> bool:
-    return (node.spec.concurrency or 1) > 1
+    return node.slots > 1
 
 
 def _sends_by_itself(node: Node) -> bool:

@@ -21,7 +21,8 @@ def guarded(node: Node, call: Call) -> Call:
     """From the outside in: breaker, concurrency, rate limit, restart gate, timeout."""
     spec = node.spec
     circuit = spec.circuit_breaker and _Circuit(node, spec.circuit_breaker)
-    if spec.timeout is not None:
+    is_local = spec.executor is None  # otherwise the worker times the call, and chunks are limited
+    if spec.timeout is not None and is_local:
         call = _timed(node, call, spec.timeout)
     if circuit:
         call = circuit.rechecking(call)
@@ -30,7 +31,7 @@ def guarded(node: Node, call: Call) -> Call:
         call = gated(node, call)
     if spec.rate_limit is not None:
         call = _rate_limited(node, call, spec.rate_limit, is_gated=is_gated)
-    if spec.concurrency is not None and node.per_item:
+    if spec.concurrency is not None and node.per_item and is_local:
         call = one_of(spec.concurrency, call)
     return circuit.admitting(call) if circuit else call
 
@@ -86,7 +87,10 @@ class _Circuit:
     def __init__(self, node: Node, options: CircuitBreakerOptions) -> None:
         self._node = node
         self._clock = node.run.clock
-        self._breaker = CircuitBreaker(options, self._announce)
+        self._breaker = node.run.breakers.setdefault(
+            node.id, CircuitBreaker(options, self._announce)
+        )
+        self._breaker.on_change = self._announce
         self._counts = options.error_filter(node.spec.effective_policy)
         self._probe_ended = asyncio.Event()
         self._last_error: BaseException | None = None
@@ -185,7 +189,4 @@ class _Circuit:
         node.services.logger.log(
             level, "The circuit breaker of %r is %s", node.id, state, extra={"node_id": node.id}
         )
-        try:
-            node.services.observer.call("npipeline_circuit_changed", node_id=node.id, state=state)
-        except Exception as error:
-            raise blame(node, error, "A plugin raised this. Mend the plugin.") from None
+        node.announce("npipeline_circuit_changed", node_id=node.id, state=state)

@@ -44,9 +44,9 @@ class Holding:
 class Lifecycle:
     """A node's open state; for a composite, that of all its nodes too."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, resource: Resource | None) -> None:
         self._node = node
-        self._holding = Holding(node.spec.code.resource if node.spec.code else None)
+        self._holding = Holding(resource)
         self.holds_resources = any(inner.spec.has_lifecycle for inner in node.subtree())
         self.matters = self.holds_resources or any(inner.watchers for inner in node.subtree())
         """Whether anyone would notice it being opened or closed."""
@@ -62,9 +62,7 @@ class Lifecycle:
         node = self._node
         if not self.started:
             self.started = True
-            node.services.observer.call(
-                "npipeline_node_started", node_id=node.id, context=node.run.context
-            )
+            node.announce("npipeline_node_started", node_id=node.id, context=node.run.context)
         attempt = self._attempt(self.ensure_open, "open")
         attempt.subject = Subject.OPENING
         await resolve(attempt)

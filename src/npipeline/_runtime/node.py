@@ -28,6 +28,8 @@ Entry: TypeAlias = Any
 Emit: TypeAlias = Callable[[Entry], Awaitable[None] | None]
 """Takes an entry at once. If it returns an awaitable, the caller awaits that before the next."""
 
+_PLUGIN_RAISED = "A plugin raised this. Mend the plugin."
+
 
 class Node:
     # Set by `binding`.
@@ -50,6 +52,12 @@ class Node:
         self.in_lineage: bool = parent is None or (
             parent.in_lineage and services.configuration.inherit_lineage_sink
         )
+        self.on_worker: bool = parent is not None and (
+            parent.on_worker or parent.spec.executor is not None
+        )
+        """Inside a composite that has an executor: here it only collects the workers' counts."""
+        self.slots = spec.concurrency or 1
+        """How many of its items may be under way at once."""
         self.watchers: list[NodeWatcher] = run.plugins.call("npipeline_watch_node", node=spec)
         self.exit_watchers = self.watchers
         """Those that `emit` tells. Empty where outputs are put in order first, and told then."""
@@ -79,19 +87,32 @@ class Node:
         item, ticket = (entry.item, entry) if self.run.tracked else (entry, None)
         if ticket is not None and self.in_lineage:
             ticket.visit(self.id)
-        for watcher in self.watchers:
-            watcher.received(item, ticket)
+        try:
+            for watcher in self.watchers:
+                watcher.received(item, ticket)
+        except Exception as error:
+            raise blame(self, error, _PLUGIN_RAISED) from None
         return item, ticket
 
     def emit(self, item: Any, ticket: Ticket | None) -> Entry:
         """Count a departure, and make its entry."""
         self.emitted += 1
-        for watcher in self.exit_watchers:
-            watcher.emitted(item, ticket)
+        try:
+            for watcher in self.exit_watchers:
+                watcher.emitted(item, ticket)
+        except Exception as error:
+            raise blame(self, error, _PLUGIN_RAISED) from None
         if ticket is None:
             return item
         ticket.item = item
         return ticket
+
+    def announce(self, hook: str, **arguments: object) -> None:
+        """Tell the observer of an event. No policy may absorb a plugin's error."""
+        try:
+            self.services.observer.call(hook, **arguments)
+        except Exception as error:
+            raise blame(self, error, _PLUGIN_RAISED) from None
 
     def copy(self, item: Any) -> Any:
         """A copy of an item, unless the run's profile does without."""

@@ -219,23 +219,21 @@ def _announce(node: Node, failure: Failure, decision: ResilienceDecision) -> Non
     if decision.action is Action.FAIL and node.parent is not None:
         level = logging.INFO  # its composite decides next
     logger = node.services.logger
-    try:
-        if logger.isEnabledFor(level):
-            # The item stays out of the log: it may be a payment or a person.
-            wait = f" in {decision.delay:.3g} s" if decision.delay else ""
-            logger.log(
-                level,
-                "Node %r, attempt %d, raised %s. Decision: %s%s",
-                *(node.id, failure.attempt, describe_error(failure.error), decision.action, wait),
-                extra={
-                    "node_id": node.id,
-                    "decision": str(decision.action),
-                    "attempt": failure.attempt,
-                },
-            )
-        node.services.observer.call("npipeline_decision", failure=failure, decision=decision)
-    except Exception as error:
-        raise blame(node, error, "A plugin raised this. Mend the plugin.") from None
+    if logger.isEnabledFor(level):
+        # The item stays out of the log: it may be a payment or a person.
+        wait = f" in {decision.delay:.3g} s" if decision.delay else ""
+        raised = describe_error(failure.error).removesuffix(".")
+        logger.log(
+            level,
+            "Node %r, attempt %d, raised %s. Decision: %s%s",
+            *(node.id, failure.attempt, raised, decision.action, wait),
+            extra={
+                "node_id": node.id,
+                "decision": str(decision.action),
+                "attempt": failure.attempt,
+            },
+        )
+    node.announce("npipeline_decision", failure=failure, decision=decision)
 
 
 async def _drop(attempt: Attempt, failure: Failure, action: Action) -> None:

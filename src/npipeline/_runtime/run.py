@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._context.members import OptimizationProfile
+from npipeline._resilience.breaker import CircuitBreaker
 
 if TYPE_CHECKING:
     from npipeline._runtime.node import Node
@@ -32,6 +33,8 @@ class Run:
         self.tracked = tracked
         """Whether what flows between nodes is tickets, rather than bare items."""
         self.nodes: dict[str, Node] = {}
+        self.breakers: dict[str, CircuitBreaker] = {}
+        """A worker hands these on from one chunk's run to the next."""
         self.segments: list[Segment] = []
         self.meters: list[Meter] = []
         self.unsettled: dict[Origin, None] = {}

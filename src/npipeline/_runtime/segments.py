@@ -64,7 +64,7 @@ class Segment:
             Meter(run, stoppable=stoppable),
             *(Meter(run) for _ in expanding[:_MAX_INNER_LOOPS]),
         ]
-        calls = [node.flow.loop if node.spec.child else code_of(node).function for node in nodes]
+        calls = [_direct_function(node) if node.direct else None for node in nodes]
         bind = _compile(tuple(map(_step, nodes)), continues=rest is not None)
         self.loop: Loop = bind(nodes, calls, self._meters, rest)
         run.segments.append(self)
@@ -79,6 +79,10 @@ class Segment:
                 node.received = flow
                 node.emitted = flow - node.filtered - node.withheld if onward is None else onward
             flow = node.emitted if onward is None else onward
+
+
+def _direct_function(node: Node) -> Callable[..., Any]:
+    return node.flow.loop if node.spec.child else code_of(node).function
 
 
 def _step(node: Node) -> _Step:

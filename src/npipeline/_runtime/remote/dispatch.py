@@ -1,0 +1,270 @@
+"""Sends a node's attempts to its executor in chunks. Policies, order and counts stay on the driver."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import itertools
+import math
+import os
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from npipeline._context.context import ChildContext, PipelineContext
+from npipeline._errors import ExecutorError, PipelineValidationError, describe_error
+from npipeline._graph.specs import PipelineGraph
+from npipeline._runtime.attempt import Attempt
+from npipeline._runtime.closing import outwait
+from npipeline._runtime.drops import Drop
+from npipeline._runtime.failure import NodeFailure, blame
+from npipeline._runtime.node import Node
+from npipeline._runtime.remote.messages import ChildOutcome, Chunk, Raised, Reply
+from npipeline._runtime.remote.packing import MAPPINGS, Table, can_pack, snapshot
+from npipeline._runtime.remote.worker import run_chunk
+from npipeline._runtime.tickets import Guard, Ticket
+
+# Long enough to hide what a task costs, short enough to share the work out evenly.
+_CHUNK_SECONDS = 0.1
+_LARGEST_CHUNK = 256
+_COUNTS_FROM_WORKERS = (
+    "received",
+    "emitted",
+    "filtered",
+    "retries",
+    "restarts",
+    "circuit_opens",
+    "splits",
+)
+
+
+class _Job(NamedTuple):
+    context: PipelineContext
+    item: Any
+    result: asyncio.Future[Any]
+
+
+class Dispatcher:
+    """Stands in for the node: entering it checks that a worker can load the node."""
+
+    def __init__(self, node: Node) -> None:
+        assert node.spec.executor is not None
+        self._node = node
+        self._executor = node.spec.executor
+        workers = getattr(self._executor, "_max_workers", None) or os.cpu_count() or 1
+        self._most_in_flight = node.spec.concurrency or 2 * workers
+        self._table = Table(node.run.shared)
+        self._shipment = uuid.uuid4().hex
+        self._serials = itertools.count()
+        self._waiting: deque[_Job] = deque()
+        self._in_flight: set[asyncio.Task[None]] = set()
+        self._dispatch_is_due = False
+        self._broken: NodeFailure | None = None
+        inner = node.services if node.spec.child is None else node.spec.child._services
+        self._child_services = dataclasses.replace(inner, inherited_mappings=())
+        self._set_chunk_size(1)
+        self._node_number = self._pack_node()
+
+    async def __aenter__(self) -> None:
+        await self._exchange([], "A worker could not load it", sends_table=True)
+
+    async def __aexit__(self, *error: object) -> None:
+        self._waiting.clear()
+        for task in self._in_flight:
+            task.cancel()
+        await asyncio.gather(*self._in_flight, return_exceptions=True)
+
+    async def call(self, attempt: Attempt) -> Any:
+        if self._broken is not None:
+            raise self._broken
+        try:
+            item = self._table.pack(attempt.item)
+        except Exception as error:
+            message = (
+                f"The item cannot be sent to a worker ({describe_error(error)}). Send plain data."
+            )
+            raise ExecutorError(message) from error
+        job = _Job(attempt.context, item, asyncio.get_running_loop().create_future())
+        self._waiting.append(job)
+        self._dispatch_soon()
+        packed, path = await job.result
+        if attempt.provenance is not None and self._node.in_lineage:
+            for node_id in path:
+                attempt.provenance.visit(node_id)
+        result = self._table.unpack(packed)
+        if type(result) is Raised:
+            raise self._error_from(result)
+        return self._child_from(result, attempt) if type(result) is ChildOutcome else result
+
+    def _dispatch_soon(self) -> None:
+        # Not at once, so that the attempts of this turn of the loop travel together.
+        if not self._dispatch_is_due and len(self._in_flight) < self._most_in_flight:
+            self._dispatch_is_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._dispatch_is_due = False
+        while self._waiting and (free := self._most_in_flight - len(self._in_flight)):
+            size = min(self._chunk_size, math.ceil(len(self._waiting) / free))
+            taken = (self._waiting.popleft() for _ in range(size))
+            if jobs := [job for job in taken if not job.result.done()]:
+                task = asyncio.create_task(self._run(jobs), name=f"npipeline {self._node.id}")
+                self._in_flight.add(task)
+                task.add_done_callback(self._landed)
+
+    def _landed(self, task: asyncio.Task[None]) -> None:
+        self._in_flight.discard(task)
+        self._dispatch_soon()
+
+    async def _run(self, jobs: list[_Job]) -> None:
+        try:
+            reply = await self._exchange(jobs, "Its executor failed", sends_table=False)
+            self._take_in(reply, len(jobs))
+        except Exception as error:
+            self._broken = self._broken or blame(self._node, error)
+            for job in (*jobs, *self._waiting):
+                if not job.result.done():
+                    job.result.set_exception(self._broken)
+            return
+        for job, result in zip(jobs, reply.results, strict=False):  # fewer after a cancellation
+            if not job.result.done():
+                job.result.set_result(result)
+
+    async def _exchange(self, jobs: list[_Job], trouble: str, *, sends_table: bool) -> Reply:
+        contexts = {id(job.context): job.context for job in jobs}
+        indexes = {key: index for index, key in enumerate(contexts)}
+        states = [self._table.pack(snapshot(each, self._mappings())) for each in contexts.values()]
+        items = [(indexes[id(job.context)], job.item) for job in jobs]
+        while True:
+            blobs = list(self._table.blobs)
+            chunk = Chunk(
+                shipment=self._shipment,
+                serial=next(self._serials),
+                node_number=self._node_number,
+                table_size=len(blobs),
+                blobs=blobs if sends_table else None,
+                tracked=self._node.run.tracked,
+                contexts=states,
+                items=items,
+            )
+            try:
+                reply = await self._submit(chunk)
+            except Exception as error:
+                problem = ExecutorError(
+                    f"{trouble}: {describe_error(error)} Check that the workers of {self._node.id!r} are "
+                    "running, can import its code and have enough memory."
+                )
+                problem.__cause__ = error
+                raise blame(self._node, problem) from None
+            if reply is not None:
+                return reply
+            sends_table = True
+
+    async def _submit(self, chunk: Chunk) -> Reply | None:
+        future = self._executor.submit(run_chunk, chunk)
+        answer = asyncio.wrap_future(future)
+        try:
+            await asyncio.wait([answer])
+        except asyncio.CancelledError:
+            future.cancel()
+            await outwait(
+                answer, lambda: self._node.run.forced
+            )  # a chunk that has started cannot be stopped
+            if answer.done() and not answer.cancelled():
+                answer.exception()
+            raise
+        if answer.cancelled():
+            raise ExecutorError("the task was cancelled by the executor.")
+        error = answer.exception()
+        if error is not None and not isinstance(error, Exception):
+            raise ExecutorError(f"the task ended with {describe_error(error)}.")
+        return answer.result()
+
+    def _take_in(self, reply: Reply, items: int) -> None:
+        run = self._node.run
+        for node_id, counts in reply.counts.items():
+            inner = run.nodes[node_id]
+            for name in _COUNTS_FROM_WORKERS:
+                setattr(inner, name, getattr(inner, name) + getattr(counts, name))
+        if reply.stop_requested:
+            run.stop.cancel()
+        if reply.cancelled:
+            run.token.cancel()
+        if reply.fatal is not None:
+            raise self._error_from(self._table.unpack(reply.fatal)._replace(fatal=True))
+        fitting = int(_CHUNK_SECONDS * items / max(reply.seconds, 1e-6))
+        self._set_chunk_size(max(1, min(fitting, 2 * self._chunk_size, _LARGEST_CHUNK)))
+
+    def _set_chunk_size(self, size: int) -> None:
+        self._chunk_size = size
+        # Twice what is in flight, so that a full chunk is ready whenever one comes back.
+        self._node.slots = 2 * size * self._most_in_flight
+
+    def _error_from(self, raised: Raised) -> BaseException:
+        if raised.node_id is None and not raised.fatal:
+            return raised.error
+        origin = self._node.run.nodes[raised.node_id or self._node.id]
+        return NodeFailure(origin, raised.error, raised.note, fatal=raised.fatal)
+
+    def _child_from(
+        self, outcome: ChildOutcome, attempt: Attempt
+    ) -> tuple[ChildContext, list[Any]]:
+        """What `child_call` would have given."""
+        node, ticket = self._node, attempt.provenance
+        child = ChildContext(attempt.context, self._child_services)
+        child._withheld = [
+            Drop(node.run.nodes[node_id], child, letter) for node_id, letter in outcome.drops
+        ]
+        if ticket is None:
+            return child, outcome.outputs
+        child._guard = guard = Guard(ticket)
+        guard.mark(outcome.fate)
+        return child, [
+            Ticket(item, (ticket.key, index)) for index, item in enumerate(outcome.outputs)
+        ]
+
+    def _mappings(self) -> tuple[str, ...]:
+        spec = self._node.spec
+        if spec.child is not None:
+            return spec.child._services.inherited_mappings
+        return MAPPINGS if spec.code is not None and spec.code.takes_context else ()
+
+    def _pack_node(self) -> int:
+        node = self._node
+        # What surrounds the call stays here, but for the timeout, which must not count the queueing.
+        kept_here = (
+            "executor",
+            "policy",
+            "effective_policy",
+            "circuit_breaker",
+            "rate_limit",
+            "concurrency",
+        )
+        changes: dict[str, Any] = dict.fromkeys(kept_here)
+        spec = dataclasses.replace(node.spec, **changes)
+        services = dataclasses.replace(node.services, resilience_policy=None)
+        graph = PipelineGraph(
+            name=node.id, nodes=(spec,), edges=(), definition=None, _services=services
+        )
+        try:
+            self._table.pack(snapshot(node.run.context, () if node.parent else self._mappings()))
+            return self._table.add(graph)
+        except Exception as error:
+            culprits = (name for name, part in self._parts(graph) if not can_pack(part))
+            culprit = next(culprits, f"Node {node.id!r}")
+            problem = (
+                f"{culprit} cannot be sent to a worker ({describe_error(error)}). Make "
+                "locks, files and connections in the node's __enter__, which runs on the worker."
+            )
+            name = node.run.context.run_identity.pipeline_name
+            raise PipelineValidationError(name, [problem]) from None
+
+    def _parts(self, graph: PipelineGraph) -> Iterator[tuple[str, object]]:
+        """The innermost first, so that an error names the part at fault."""
+        node = self._node
+        for name in self._mappings():
+            for key, value in getattr(node.run.context, name).items():
+                yield f"Node {node.id!r} would see {name}[{key!r}], which", value
+        for spec in reversed(list(graph.walk())):
+            yield f"Node {spec.id!r}", spec

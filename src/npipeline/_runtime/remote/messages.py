@@ -1,0 +1,51 @@
+"""What travels between the driver and a worker. Users' values are in them already packed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from npipeline._report import Fate, NodeReport
+from npipeline._resilience.dead_letters import DeadLetter
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """`items` are pairs of an index into `contexts` and an item. `blobs` is the table, if it is sent."""
+
+    shipment: str
+    serial: int
+    """Dask takes equal arguments for the same task, and would run it once."""
+    node_number: int
+    table_size: int
+    blobs: list[bytes] | None
+    tracked: bool
+    contexts: list[Any]
+    items: list[tuple[int, Any]]
+
+
+class Raised(NamedTuple):
+    """An error from `node_id`, which is None for one of the composite's own, such as its timeout."""
+
+    error: BaseException
+    node_id: str | None = None
+    note: str = ""
+    fatal: bool = False
+
+
+class ChildOutcome(NamedTuple):
+    outputs: list[Any]
+    drops: list[tuple[str, DeadLetter | None]]
+    fate: Fate | None
+
+
+@dataclass
+class Reply:
+    """For each item: the node's result, a `ChildOutcome` or a `Raised`, and the nodes that it reached."""
+
+    results: list[tuple[Any, tuple[str, ...]]] = field(default_factory=list)
+    fatal: Any = None
+    counts: dict[str, NodeReport] = field(default_factory=dict)
+    seconds: float = 0.0
+    stop_requested: bool = False
+    cancelled: bool = False

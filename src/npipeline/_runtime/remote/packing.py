@@ -1,0 +1,199 @@
+"""Turns nodes, items and errors into bytes for a worker, and back.
+
+Shared objects, and classes that a worker cannot import, go into a numbered table. A worker gets each
+entry once; after that both sides refer to it by number, so it keeps its identity and costs nothing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import io
+import logging
+import pickle
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from typing import Any, NoReturn
+
+import cloudpickle  # type: ignore[import-untyped]
+
+from npipeline._context.context import PipelineContext, Services
+from npipeline._errors import ExecutorError
+from npipeline._graph.specs import NodeSpec, PipelineGraph
+
+MAPPINGS = ("parameters", "items", "properties")
+_SENT_AS_THEY_ARE = frozenset({type(None), bool, int, float, str})
+_SERVICES_SENT = (
+    *("resilience_policy", "optimization_profile", "pipeline_name"),
+    *("composite_id", "configuration", "inherited_mappings"),
+)
+
+
+class Table:
+    """One side's view of the numbered objects. Only the driver, which gives `shared`, adds to it."""
+
+    def __init__(self, shared: Mapping[int, object] | None = None) -> None:
+        self.blobs: list[bytes] = []
+        self.objects: list[Any] = []
+        self._shared = shared
+        self._numbers: dict[int, int] = {}
+
+    def pack(self, value: Any) -> Any:
+        return value if type(value) in _SENT_AS_THEY_ARE else self._dumps(value)
+
+    def unpack(self, packed: Any) -> Any:
+        return _Unpickler(packed, self).load() if type(packed) is bytes else packed
+
+    def add(self, value: object) -> int:
+        """What `value` refers to is added first, so a worker can load the entries in order."""
+        self.blobs.append(self._dumps(value))
+        return self._remember(value)
+
+    def load(self, blobs: list[bytes]) -> None:
+        for blob in blobs[len(self.objects) :]:
+            self._remember(self.unpack(blob))
+
+    def number_of(self, value: object) -> int | None:
+        number = self._numbers.get(id(value))
+        if (
+            number is None
+            and self._shared is not None
+            and (id(value) in self._shared or _is_unimportable(value))
+        ):
+            self.blobs.append(_Pickler(None).pickled(value))
+            return self._remember(value)
+        return number
+
+    def _dumps(self, value: object) -> bytes:
+        return _Pickler(self).pickled(value)
+
+    def _remember(self, value: object) -> int:
+        self._numbers[id(value)] = number = len(self.objects)
+        self.objects.append(value)
+        return number
+
+
+class DriverOnly:
+    """Stands on a worker for what stays with the driver."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> NoReturn:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        raise ExecutorError(
+            f"The {self._name} stays with the driver. Use it in a node without executor=."
+        )
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, table: Table | None) -> None:
+        self._file = io.BytesIO()
+        self._table = table
+        self._run_wide: _RunWide | None = None
+        super().__init__(self._file)
+
+    def pickled(self, value: object) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def persistent_id(self, value: object) -> int | None:
+        if self._table is None or type(value) in _SENT_AS_THEY_ARE:
+            return None
+        return self._table.number_of(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if issubclass(cls, BaseException):
+            return _reduce_error(value)
+        if issubclass(cls, Executor):
+            return DriverOnly, ("executor",)
+        if cls is Services:
+            self._run_wide = self._run_wide or _RunWide(value)
+            fields = {name: getattr(value, name) for name in _SERVICES_SENT}
+            for name in ("dead_letter_sink", "state_manager", "stateful_registry"):
+                fields[name] = None if getattr(value, name) is None else DriverOnly(name)
+            return _services, (self._run_wide, fields)
+        if issubclass(cls, PipelineContext):  # a node's closure may hold the one that `define` got
+            return context_with, (value._services, snapshot(value, MAPPINGS))
+        # A built node no longer needs what it was built from, which may not be sendable.
+        if cls is NodeSpec and value.target is not None and (value.code or value.child):
+            return dataclasses.replace(value, target=None).__reduce_ex__(4)
+        if cls is PipelineGraph and value.definition is not None:
+            return dataclasses.replace(value, definition=None).__reduce_ex__(4)
+        return super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, table: Table) -> None:
+        super().__init__(io.BytesIO(data))
+        self._table = table
+
+    def persistent_load(self, number: int) -> Any:
+        return self._table.objects[number]
+
+
+class _RunWide:
+    """Becomes, once per worker, the services that every level shares, such as the token."""
+
+    def __init__(self, services: Services) -> None:
+        self._logger_name = getattr(services.logger, "name", "npipeline")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_services, (self._logger_name,)
+
+
+def _new_services(logger_name: str) -> Services:
+    return PipelineContext(logger=logging.getLogger(logger_name))._services
+
+
+def _services(run_wide: Services, fields: dict[str, Any]) -> Services:
+    return dataclasses.replace(run_wide, **fields)
+
+
+def snapshot(context: PipelineContext, mappings: tuple[str, ...]) -> dict[str, Any]:
+    return {"run_identity": context.run_identity} | {
+        name: dict(getattr(context, name)) for name in mappings
+    }
+
+
+def context_with(services: Services, state: dict[str, Any]) -> PipelineContext:
+    context = PipelineContext()
+    context._given = context._services = services
+    vars(context).update(state)
+    return context
+
+
+def _is_unimportable(value: Any) -> bool:
+    return issubclass(type(value), type) and (
+        value.__module__ == "__main__" or "<locals>" in value.__qualname__
+    )
+
+
+def _reduce_error(error: BaseException) -> Any:
+    """Keeps the type, which a policy matches on, even if the constructor or an attribute would not travel."""
+    cls = type(error)
+    if inspect.isfunction(cls.__reduce__):
+        return NotImplemented  # the class knows best
+    arguments = tuple(part if can_pack(part) else repr(part) for part in error.args)
+    attributes = {name: part for name, part in vars(error).items() if can_pack(part)}
+    if not inspect.isfunction(cls.__init__) and all(map(can_pack, error.args)):
+        return *error.__reduce__()[:2], attributes
+    if isinstance(error, OSError):
+        attributes |= {name: getattr(error, name) for name in ("errno", "strerror") if error.errno}
+    return _error, (cls, arguments), attributes
+
+
+def _error(cls: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
+    error = cls.__new__(cls, *arguments)
+    error.args = arguments
+    return error
+
+
+def can_pack(value: object) -> bool:
+    try:
+        Table().pack(value)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,156 @@
+"""Runs one chunk on a worker, with the same bound nodes as a local run."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+import time
+import traceback
+from collections import OrderedDict
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from npipeline._context.context import PipelineContext
+from npipeline._errors import ExecutorError, describe_error
+from npipeline._fingerprint import fingerprint
+from npipeline._graph.specs import NodeKind, PipelineGraph
+from npipeline._hooks import NO_ITEM
+from npipeline._resilience.breaker import CircuitBreaker
+from npipeline._runtime.attempt import Attempt
+from npipeline._runtime.binding import bind
+from npipeline._runtime.failure import NodeFailure
+from npipeline._runtime.lifecycle import closing_order
+from npipeline._runtime.node import Node
+from npipeline._runtime.remote.messages import ChildOutcome, Chunk, Raised, Reply
+from npipeline._runtime.remote.packing import MAPPINGS, Table, context_with
+from npipeline._runtime.run import Run
+from npipeline._runtime.tickets import Ticket
+
+# No worker hears that a run has ended, so it keeps only the nodes that it used last.
+_MOST_KEPT = 16
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+
+
+@dataclass
+class _Kept:
+    table: Table = field(default_factory=Table)
+    breakers: dict[str, CircuitBreaker] = field(default_factory=dict)
+
+
+class _PerThread(threading.local):
+    """A worker with several threads gives each its own instances, so none is called twice at once."""
+
+    def __init__(self) -> None:
+        self.kept: OrderedDict[str, _Kept] = OrderedDict()
+
+
+_this_thread = _PerThread()
+
+
+def run_chunk(chunk: Chunk) -> Reply | None:
+    """None asks for the chunk again, with its table."""
+    cache = _this_thread.kept
+    kept = cache[chunk.shipment] = cache.pop(chunk.shipment, _Kept())
+    while len(cache) > _MOST_KEPT:
+        cache.popitem(last=False)
+    if len(kept.table.objects) < chunk.table_size:
+        if chunk.blobs is None:
+            return None
+        kept.table.load(chunk.blobs)
+    if not chunk.items:
+        return Reply()
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        return runner.run(_serve(chunk, kept))
+
+
+async def _serve(chunk: Chunk, kept: _Kept) -> Reply:
+    table, reply = kept.table, Reply()
+    graph: PipelineGraph = table.objects[chunk.node_number]
+    services = graph._services
+    services.shared.update((id(value), value) for value in table.objects)
+    contexts = [context_with(services, table.unpack(state)) for state in chunk.contexts]
+    run = Run(contexts[0], Random(), tracked=chunk.tracked)
+    run.breakers = kept.breakers
+    [node], _ = bind(run, graph)
+    before = _state_of(node, contexts)
+    started = time.perf_counter()
+    try:
+        try:
+            for index, item in chunk.items:
+                ticket = Ticket(None, None) if chunk.tracked else None
+                outcome = await _outcome(node, contexts[index], item, ticket, table)
+                reply.results.append((outcome, () if ticket is None else ticket.path))
+        finally:
+            await _close(node)
+        if _state_of(node, contexts) != before:
+            raise ExecutorError(
+                "It wrote to its context, which on a worker is a copy. Return the value with the item."
+            )
+    except Exception as error:
+        reply.fatal = table.pack(_raised(error))
+    except asyncio.CancelledError:
+        if not run.token.cancelled:
+            raise
+    reply.seconds = time.perf_counter() - started
+    for segment in run.segments:
+        segment.tally()
+    reply.counts = {inner.id: inner.report() for inner in node.subtree() if inner is not node}
+    reply.stop_requested, reply.cancelled = run.stop.cancelled, run.token.cancelled
+    return reply
+
+
+async def _outcome(
+    node: Node, context: PipelineContext, packed: Any, ticket: Ticket | None, table: Table
+) -> Any:
+    try:
+        attempt = Attempt(node, node.call, context, table.unpack(packed), ticket)
+        await node.life.ensure_open(Attempt(node, node.call, context, NO_ITEM))
+        result = await node.call(attempt)
+    except Exception as error:
+        if isinstance(error, NodeFailure) and error.fatal:
+            raise
+        return table.pack(_raised(error))
+    if node.spec.child is not None:
+        child, entries = result
+        result = ChildOutcome(
+            entries if ticket is None else [entry.item for entry in entries],
+            [(drop.node.id, drop.letter) for drop in child._withheld or ()],
+            None if ticket is None else child._guard.fate,
+        )
+    try:
+        return table.pack(None if node.spec.kind is NodeKind.SINK else result)
+    except Exception as error:
+        message = f"Its result cannot be sent back from the worker ({describe_error(error)}). Return plain data."
+        return table.pack(Raised(ExecutorError(message)))
+
+
+async def _close(node: Node) -> None:
+    """Nodes close after each chunk, so that what they saved is safe before its items settle."""
+    async with AsyncExitStack() as stack:
+        for _, finalize in node.run.finalizers:
+            stack.push_async_callback(finalize)
+        for inner in reversed(list(closing_order([node]))):
+            stack.push_async_callback(inner.life.close, None)
+
+
+def _state_of(node: Node, contexts: list[PipelineContext]) -> int | None:
+    if node.spec.code is None or not node.spec.code.takes_context:
+        return None
+    return fingerprint(
+        [getattr(each, name) for each in contexts for name in MAPPINGS], node.run.shared
+    )
+
+
+def _raised(error: BaseException) -> Raised:
+    raised = Raised(error)
+    if isinstance(error, NodeFailure):
+        raised = Raised(error.error, error.node.id, error.note, error.fatal)
+    frames = traceback.extract_tb(raised.error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<npipeline"))]
+    if own:
+        raised.error.add_note("On the worker:\n" + "".join(traceback.format_list(own)).rstrip())
+    return raised

@@ -12,6 +12,7 @@ import copyreg
 import datetime
 import decimal
 import io
+import os
 import queue
 import re
 import threading
@@ -49,13 +50,28 @@ _all_immutable = IMMUTABLE_TYPES.issuperset
 
 def copy_value(value: T, shared: Mapping[int, object]) -> T:
     """A deep copy of `value`. `shared` holds, by `id`, the objects to keep as references."""
-    if type(value) in IMMUTABLE_TYPES:
+    if type(value) is dict and not (
+        shared and id(value) in shared
+    ):  # the usual item: a flat record
+        flat: Any = value.copy()
+        try:
+            "".join(flat)  # whether the keys are text, several times quicker than by their types
+            if _all_immutable(map(type, flat.values())):
+                return flat  # type: ignore[no-any-return]
+        except TypeError:
+            pass
+    elif type(value) in IMMUTABLE_TYPES:
         return value
     try:
         copied: T = _copy(value, {}, shared)
     except RecursionError:
         raise too_deep(value) from None
     return copied
+
+
+def is_reference(value: object, shared: Mapping[int, object]) -> bool:
+    """A quick test for a value that needs no copy. It says no for some that need none."""
+    return type(value) in IMMUTABLE_TYPES or id(value) in shared or isinstance(value, os.PathLike)
 
 
 def too_deep(value: object) -> NestingLimitError:

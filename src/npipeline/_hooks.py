@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
@@ -225,10 +226,15 @@ def _check_watcher(watcher: object) -> None:
             f"npipeline_watch_node returned {watcher!r}. Return an instance of a NodeWatcher "
             "subclass, or None."
         )
+    _check_watcher_class(type(watcher))
+
+
+@functools.lru_cache(maxsize=64)
+def _check_watcher_class(cls: type) -> None:
     for name, method in inspect.getmembers(NodeWatcher, inspect.isfunction):
         is_async = inspect.iscoroutinefunction(method)
-        if inspect.iscoroutinefunction(getattr(watcher, name)) != is_async:
+        if inspect.iscoroutinefunction(getattr(cls, name)) != is_async:
             raise ConfigurationError(
-                f"{type(watcher).__name__}.{name} must be {'async' if is_async else 'sync'}, as "
+                f"{cls.__name__}.{name} must be {'async' if is_async else 'sync'}, as "
                 "in NodeWatcher."
             )

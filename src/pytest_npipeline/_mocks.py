@@ -27,6 +27,7 @@ from npipeline import (
     UnknownNodeError,
     hookimpl,
 )
+from pytest_npipeline._per_run import PerRunPlugin
 from pytest_npipeline._setup import Setup
 
 # The parent that the harness puts around a sub-pipeline. The child keeps its own, short ids.
@@ -36,7 +37,7 @@ _STREAM_OPERATORS = (NodeKind.BATCH, NodeKind.JOIN, NodeKind.AGGREGATE)
 _WITHOUT_CODE = (NodeKind.ROUTE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
 
 
-class Mocks:
+class Mocks(PerRunPlugin):
     def __init__(self, setup: Setup, context: PipelineContext, fault_ids: Sequence[str]) -> None:
         self.mocked: set[str] = set()
         self._setup = setup

@@ -30,6 +30,7 @@ from npipeline import (
 )
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._injection import Injector, fires_after, fires_before
+from pytest_npipeline._per_run import PerRunPlugin
 from pytest_npipeline._time.activity import Activity
 
 
@@ -62,7 +63,7 @@ class Completion(NamedTuple):
     provenance: Provenance | None
 
 
-class Recording:
+class Recording(PerRunPlugin):
     observes_isolated_children = True
 
     def __init__(

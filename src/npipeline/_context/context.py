@@ -24,7 +24,7 @@ from npipeline._context.members import (
     RunIdentity,
     StatefulRegistry,
 )
-from npipeline._copying import copy_value
+from npipeline._copying import copy_value, is_reference
 from npipeline._errors import ConfigurationError, require_choice, require_instance
 from npipeline._hooks import ExecutionObserver
 from npipeline._report import RunReport
@@ -32,6 +32,9 @@ from npipeline._resilience.dead_letters import DeadLetterSink
 from npipeline._resilience.decisions import ResiliencePolicy
 
 T = TypeVar("T")
+
+MAPPINGS = ("parameters", "items", "properties")
+_MOST_VALUES_SCANNED = 16
 
 
 @dataclass(slots=True)
@@ -61,14 +64,13 @@ class Services:
     def for_child(
         self, composite_id: str, pipeline_name: str, configuration: CompositeContextConfiguration
     ) -> Services:
-        mappings = ("parameters", "items", "properties")
         return replace(
             self,
             composite_id=composite_id,
             pipeline_name=pipeline_name,
             configuration=configuration,
             inherited_mappings=tuple(
-                name for name in mappings if getattr(configuration, f"inherit_parent_{name}")
+                name for name in MAPPINGS if getattr(configuration, f"inherit_parent_{name}")
             ),
             resilience_policy=None,
             dead_letter_sink=self.dead_letter_sink
@@ -222,6 +224,18 @@ class PipelineContext:
         services = self._services
         return RunIdentity(_new_id(), _new_id(), services.pipeline_name, services.clock.now())
 
+    def _holds_mutable_data(self) -> bool:
+        """May say yes wrongly for a big mapping, since it is asked for every item."""
+        shared = self._services.shared
+        for name in MAPPINGS:
+            mapping = self.__dict__.get(name)  # a child's may not have been made
+            if mapping and (
+                len(mapping) > _MOST_VALUES_SCANNED
+                or not all(is_reference(value, shared) for value in list(mapping.values()))
+            ):
+                return True
+        return False
+
     def _stand_in(self, name: str) -> PipelineContext:
         """The same data with services of its own, which building a graph may change."""
         other = copy.copy(self)
@@ -261,7 +275,6 @@ class ChildContext(PipelineContext):
     _withholds = True
     _withheld: list[Any] | None = None
     _guard: Any = None
-    _saves_on_exit = False
 
     def __init__(self, parent: PipelineContext, services: Services) -> None:
         self._parent = parent

@@ -8,12 +8,13 @@ from npipeline._graph.validation import sorted_nodes
 from npipeline._report import NodeExecutionStatus
 from npipeline._resilience.decisions import Action
 from npipeline._runtime.attempt import watched
-from npipeline._runtime.calls import own_call, runs_in_threads
+from npipeline._runtime.calls import is_plain_sequence, own_call, runs_in_threads
 from npipeline._runtime.composites import child_call, children_take_turns
 from npipeline._runtime.flow import Flow
 from npipeline._runtime.guards import guarded
 from npipeline._runtime.lifecycle import Lifecycle
 from npipeline._runtime.node import Node
+from npipeline._runtime.pacing import SliceMeter
 from npipeline._runtime.run import Run
 
 
@@ -78,3 +79,9 @@ def _bind_locally(node: Node) -> None:
         node.call = children_take_turns(node, node.call)
     splits = spec.is_item_node and Action.SPLIT in node.actions
     node.direct = node.call is bare and not (node.run.tracked or splits or runs_in_threads(node))
+    if node.direct and is_plain_sequence(node) and not node.per_item and not _may_run_again(node):
+        node.slices = SliceMeter(node.run)
+
+
+def _may_run_again(node: Node) -> bool:
+    return any(composite.may_restart for composite in node.ancestry())

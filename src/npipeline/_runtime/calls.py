@@ -26,6 +26,10 @@ def code_of(node: Node) -> NodeCode:
     return node.spec.code or _IDENTITY
 
 
+def is_plain_sequence(node: Node) -> bool:
+    return type(code_of(node).instance) in (list, tuple, range)
+
+
 def runs_in_threads(node: Node) -> bool:
     code = node.spec.code
     return code is not None and not code.is_async and (node.spec.concurrency or 1) > 1

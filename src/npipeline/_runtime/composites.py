@@ -9,6 +9,7 @@ from npipeline._runtime.attempt import Attempt, Call
 from npipeline._runtime.drops import commit_drops
 from npipeline._runtime.guards import one_of
 from npipeline._runtime.intake import Intake
+from npipeline._runtime.items import handed_to_child
 from npipeline._runtime.node import Entry, Node
 from npipeline._runtime.replay import Ledger
 from npipeline._runtime.tickets import Guard, Ticket, settle_guarded
@@ -19,7 +20,8 @@ def child_call(node: Node) -> Call:
     """Gives the child's context, which withholds its drops, and the entries that it put out."""
 
     async def call(attempt: Attempt) -> tuple[ChildContext, list[Entry]]:
-        child, entry = _new_child(node, attempt.context), attempt.item
+        child = _new_child(node, attempt.context)
+        entry = handed_to_child(node, attempt.item, attempt.context)
         if attempt.provenance is not None:
             child._guard = Guard(attempt.provenance)
             entry = Ticket(entry, attempt.provenance.key, [child._guard])
@@ -49,11 +51,14 @@ async def drive_whole_stream(node: Node, wiring: Wiring) -> None:
     async def feed_child(inner: Wiring) -> None:
         while (taken := await intake.take()) is not None:
             item, ticket = taken
+            item = handed_to_child(node, item, wiring.context)
             if child._withholds and not intake.can_replay:
                 await commit_drops(child)
                 child._withholds = False
             if ticket is not None and restartable:
                 fed.append((ticket, ticket := Ticket(item, ticket.key, [child._guard])))
+            elif ticket is not None:
+                ticket.item = item
             await inner.feed((item if ticket is None else ticket,))
 
     def deliver(entry: Entry) -> Awaitable[None] | None:

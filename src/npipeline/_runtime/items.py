@@ -48,6 +48,11 @@ async def rescue(
     return attempt
 
 
+def handed_to_child(composite: Node, item: Any, parent: PipelineContext) -> Any:
+    """A copy if the item could be, or hold, part of the parent's mappings, which no child may change."""
+    return composite.copy(item) if parent._holds_mutable_data() else item
+
+
 async def reject_failed_item(node: Node, failed: FailedItem, context: PipelineContext) -> None:
     node.withheld += 1
     await reject(node, context, failed.item, None, failed.error)

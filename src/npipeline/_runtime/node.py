@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from npipeline._runtime.attempt import Call
     from npipeline._runtime.flow import Flow
     from npipeline._runtime.lifecycle import Lifecycle
+    from npipeline._runtime.pacing import SliceMeter
 
 Entry: TypeAlias = Any
 """What flows between nodes: a `Ticket` in a tracked run, otherwise the item itself."""
@@ -36,6 +37,8 @@ class Node:
     life: Lifecycle
     call: Call
     flow: Flow
+    slices: SliceMeter | None = None
+    """For a direct source that is a plain list, tuple or range, which is fed in slices."""
     direct = False
     """Whether a segment calls the user's function itself, and works out the counts afterwards."""
 

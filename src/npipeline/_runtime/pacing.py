@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import operator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
 
 from npipeline._runtime.failure import StopReading
 from npipeline._runtime.run import Run
@@ -33,6 +36,10 @@ class Meter:
     def total(self) -> int:
         return self._earlier + self.count
 
+    def interrupt(self) -> None:
+        """Safe from any thread."""
+        self.limit = 0
+
     async def checkpoint(self) -> None:
         run, done = self._run, self.count
         self._earlier += done
@@ -41,7 +48,7 @@ class Meter:
         quick = now - self._checked_at < _QUICK_STRIDE_SECONDS
         self._checked_at = now
         # Set before the flags are read, so that an interrupt from another thread is not lost.
-        self.limit = min(2 * done, _LONGEST_STRIDE) if quick else 1
+        self.limit = min(2 * done, _LONGEST_STRIDE) if quick and done else 1
         run.items_since_yield += done
         if now - run.yielded_at >= _YIELD_SECONDS or run.items_since_yield >= _YIELD_ITEMS:
             run.yielded_at, run.items_since_yield = now, 0
@@ -49,3 +56,36 @@ class Meter:
         run.raise_if_cancelling()
         if self._stoppable and run.stop.cancelled:
             raise StopReading
+
+
+class SliceMeter(Meter):
+    """Counts a list, tuple or range by the slice, so that its loop has nothing to do per item."""
+
+    __slots__ = ("_handed_out", "_slice", "_unread")
+
+    def __init__(self, run: Run) -> None:
+        self._handed_out = 0
+        self._slice: Iterator[Any] = iter(())
+        self._unread: list[Any] = []
+        super().__init__(run, stoppable=True)
+
+    @property
+    def total(self) -> int:
+        return self._handed_out - len(self._unread) - operator.length_hint(self._slice)
+
+    def interrupt(self) -> None:
+        self.limit = 0
+        self._unread.extend(self._slice)  # in one step, so the loop ends after its current item
+
+    async def feed(
+        self, items: Sequence[Any], loop: Callable[[Iterator[Any]], Awaitable[None]]
+    ) -> None:
+        while part := items[(start := self.total) : start + max(1, self.limit)]:
+            self._unread.clear()
+            self._handed_out = start + len(part)
+            self._slice = iter(part)
+            if not self.limit:
+                self.interrupt()
+            await loop(self._slice)
+            self.count = self.total - start
+            await self.checkpoint()

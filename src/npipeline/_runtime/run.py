@@ -52,7 +52,7 @@ class Run:
     def interrupt(self) -> None:
         """Make every loop reach its checkpoint after the current item. Safe from any thread."""
         for meter in self.meters:
-            meter.limit = 0
+            meter.interrupt()
 
     def cancel(self, task: asyncio.Task[Any]) -> None:
         # Noted here because a node may swallow the CancelledError, and because Task.cancelling()

@@ -19,9 +19,10 @@ from npipeline._copying import IMMUTABLE_TYPES
 from npipeline._graph.nodes import FailedItem
 from npipeline._graph.specs import NodeKind
 from npipeline._resilience.decisions import Action
+from npipeline._runtime.bytecode import may_return_awaitable
 from npipeline._runtime.calls import code_of, collect
 from npipeline._runtime.drops import commit_drops
-from npipeline._runtime.items import process, reject_failed_item, rescue
+from npipeline._runtime.items import handed_to_child, process, reject_failed_item, rescue
 from npipeline._runtime.node import Emit, Entry, Node
 from npipeline._runtime.pacing import Meter
 from npipeline._runtime.run import Run
@@ -42,6 +43,8 @@ class _Step(NamedTuple):
     is_async: bool = False
     takes_context: bool = False
     keeps_items: bool = False
+    may_return_awaitable: bool = True
+    in_slices: bool = False
 
 
 def may_expand(node: Node) -> bool:
@@ -61,7 +64,7 @@ class Segment:
         self._nodes = nodes = nodes[:cut]
         stoppable = bool(nodes) and nodes[0].spec.kind is NodeKind.SOURCE and not nodes[0].per_item
         self._meters = [
-            Meter(run, stoppable=stoppable),
+            (nodes[0].slices if nodes else None) or Meter(run, stoppable=stoppable),
             *(Meter(run) for _ in expanding[:_MAX_INNER_LOOPS]),
         ]
         calls = [_direct_function(node) if node.direct else None for node in nodes]
@@ -91,7 +94,20 @@ def _step(node: Node) -> _Step:
         return step
     code = code_of(node)
     return step._replace(
-        is_async=code.is_async, takes_context=code.takes_context, keeps_items=node.keeps_items
+        is_async=code.is_async,
+        takes_context=_child_is_seen(node) if node.spec.child else code.takes_context,
+        keeps_items=node.keeps_items,
+        in_slices=node.slices is not None,
+        may_return_awaitable=may_return_awaitable(code.function),
+    )
+
+
+def _child_is_seen(composite: Node) -> bool:
+    """Whether any node, policy or plugin could look at a child's context. If not, none is made."""
+    return bool(composite.run.plugins.plugins) or any(
+        not inner.direct or inner.spec.effective_policy is not None or code_of(inner).takes_context
+        for inner in composite.subtree()
+        if inner is not composite
     )
 
 
@@ -117,6 +133,7 @@ def _compile(steps: tuple[_Step, ...], *, continues: bool) -> Callable[..., Loop
         "IMMUTABLE_TYPES": IMMUTABLE_TYPES,
         "collect": collect,
         "commit_drops": commit_drops,
+        "handed_to_child": handed_to_child,
         "isawaitable": inspect.isawaitable,
         "process": process,
         "reject_failed_item": reject_failed_item,
@@ -132,8 +149,10 @@ def _loop(
 ) -> list[str]:
     meter = f"meter{depth}"
     checkpoint = [f"if {meter}.count >= {meter}.limit:", f"    await {meter}.checkpoint()"]
-    next_item = [*checkpoint, "continue"]
     body = [f"{meter}.count += 1"]
+    if steps and depth == 0 and steps[0].in_slices:
+        body, checkpoint = [], []
+    next_item = [*checkpoint, "continue"]
     for n in range(first, len(steps)):
         step = steps[n]
         body += (
@@ -164,33 +183,28 @@ def _direct_step(step: _Step, n: int, next_item: list[str]) -> list[str]:
     if kind is NodeKind.SOURCE:
         rejection = [f"await reject_failed_item(node{n}, item, context)", *next_item]
         return ["if item.__class__ is FailedItem:", *_indent(rejection)]
-    result = f"result{n}"
-    attempt = _direct_call(step, n)
+    # A transform's result replaces the item, unless a failed await could still need the item.
+    awaits_later = step.may_return_awaitable and not step.is_async
+    result = "item" if kind is NodeKind.TRANSFORM and not awaits_later else f"result{n}"
+    attempt = _child_call(step, n) if kind is NodeKind.COMPOSITE else _own_call(step, n, result)
     if step.keeps_items:
-        keep = [
-            "arrived = item",
-            "if item.__class__ not in IMMUTABLE_TYPES:",
-            f"    arrived = node{n}.copy(item)",
-        ]
-        attempt = [*keep, *attempt]
-    recovered = [
-        f"child, {result} = attempt.result"
-        if kind is NodeKind.COMPOSITE
-        else f"{result} = attempt.result"
-    ]
-    after = []
-    if kind is NodeKind.TRANSFORM:
+        attempt = ["arrived = item", *_if_mutable(f"arrived = node{n}.copy(item)"), *attempt]
+    recovered, after = [f"{result} = attempt.result"], []
+    if kind is NodeKind.TRANSFORM and awaits_later:
         after = [f"item = {result}"]
     elif kind is NodeKind.FILTER:
         recovered.append("item = attempt.item")
         after = [f"if not {result}:", f"    node{n}.filtered += 1", *_indent(next_item)]
     elif kind is NodeKind.COMPOSITE:
-        after = ["if child._withheld is not None:", "    await commit_drops(child)"]
+        recovered = [f"child, {result} = attempt.result"]
+        if step.takes_context:
+            after = ["if child._withheld is not None:", "    await commit_drops(child)"]
+    arrived = "arrived" if step.keeps_items else "item"
     return [
         "try:",
         *_indent(attempt),
         "except BaseException as error:",
-        f"    attempt = await rescue(node{n}, error, {'arrived' if step.keeps_items else 'item'}, context)",
+        f"    attempt = await rescue(node{n}, error, {arrived}, context)",
         "    if attempt is None:",
         *_indent(_indent(next_item)),
         *_indent(recovered),
@@ -198,24 +212,23 @@ def _direct_step(step: _Step, n: int, next_item: list[str]) -> list[str]:
     ]
 
 
-def _direct_call(step: _Step, n: int) -> list[str]:
-    result = f"result{n}"
-    if step.kind is NodeKind.COMPOSITE:
-        return [
-            f"child = ChildContext(context, node{n}.flow.services)",
-            f"{result} = []",
-            f"await call{n}((item,), child, {result}.append)",
-        ]
+def _child_call(step: _Step, n: int) -> list[str]:
+    child = f"ChildContext(context, node{n}.flow.services)" if step.takes_context else "context"
+    return [
+        f"child, result{n}, handed = {child}, [], item",
+        *_if_mutable(f"handed = handed_to_child(node{n}, item, context)"),
+        f"await call{n}((handed,), child, result{n}.append)",
+    ]
+
+
+def _own_call(step: _Step, n: int, result: str) -> list[str]:
     call = f"call{n}(item{', context' if step.takes_context else ''})"
     lines = [f"{result} = {'await ' if step.is_async else ''}{call}"]
     if step.expands:
         too_long = f"len({result}) > node{n}.spec.max_state_items"
-        return [
-            *lines,
-            f"if {result}.__class__ is not list or {too_long}:",
-            f"    {result} = await collect(node{n}, {result})",
-        ]
-    if not step.is_async:
+        lines.append(f"if {result}.__class__ is not list or {too_long}:")
+        lines.append(f"    {result} = await collect(node{n}, {result})")
+    elif step.may_return_awaitable and not step.is_async:
         # A lambda may return a coroutine. `plain` remembers a class that is known not to be one.
         shortcut = f"{result} is not None and " if step.kind is NodeKind.SINK else ""
         lines += [
@@ -228,6 +241,10 @@ def _direct_call(step: _Step, n: int) -> list[str]:
     if step.kind is NodeKind.FILTER:
         lines.append(f"{result} = not not {result}")
     return lines
+
+
+def _if_mutable(line: str) -> list[str]:
+    return ["if item.__class__ not in IMMUTABLE_TYPES:", f"    {line}"]
 
 
 def _indent(lines: Iterable[str]) -> list[str]:

@@ -11,7 +11,7 @@ from npipeline._errors import ReplayDivergedError
 from npipeline._graph.code import resolved
 from npipeline._hooks import NO_ITEM
 from npipeline._runtime.attempt import Attempt, Subject, watched
-from npipeline._runtime.calls import code_of
+from npipeline._runtime.calls import code_of, is_plain_sequence
 from npipeline._runtime.closing import close_iterator
 from npipeline._runtime.failure import NodeFailure, StopReading, blame
 from npipeline._runtime.node import Node
@@ -49,7 +49,7 @@ class _Reader:
         self._settlement = settlement
         self._replay_meter = replay_meter
         self._acknowledges = node.spec.on_settled is not None
-        is_plain = type(code_of(node).instance) in (list, tuple, range)
+        is_plain = is_plain_sequence(node)
         self._cannot_raise = is_plain and not node.watchers
         self._restarts = node.may_restart and not self._cannot_raise
         self._replays = self._restarts and node.spec.on_restart == "replay"
@@ -75,6 +75,8 @@ class _Reader:
             await self._open()
             if self._is_async or self._restarts or not node.direct:
                 await self._feed_one_by_one(attempt)
+            elif node.slices is not None:
+                await node.slices.feed(self._stream, self._wiring.feed)
             else:
                 await self._wiring.feed(self._iterator)
         except StopReading:

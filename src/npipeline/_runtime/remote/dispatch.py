@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from npipeline._context.context import ChildContext, PipelineContext
+from npipeline._context.context import MAPPINGS, ChildContext, PipelineContext
 from npipeline._errors import ExecutorError, PipelineValidationError, describe_error
 from npipeline._graph.specs import PipelineGraph
 from npipeline._runtime.attempt import Attempt
@@ -21,7 +21,7 @@ from npipeline._runtime.drops import Drop
 from npipeline._runtime.failure import NodeFailure, blame
 from npipeline._runtime.node import Node
 from npipeline._runtime.remote.messages import ChildOutcome, Chunk, Raised, Reply
-from npipeline._runtime.remote.packing import MAPPINGS, Table, can_pack, snapshot
+from npipeline._runtime.remote.packing import Table, can_pack, snapshot
 from npipeline._runtime.remote.worker import run_chunk
 from npipeline._runtime.tickets import Guard, Ticket
 

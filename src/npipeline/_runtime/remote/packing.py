@@ -17,11 +17,10 @@ from typing import Any, NoReturn
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from npipeline._context.context import PipelineContext, Services
+from npipeline._context.context import MAPPINGS, PipelineContext, Services
 from npipeline._errors import ExecutorError
 from npipeline._graph.specs import NodeSpec, PipelineGraph
 
-MAPPINGS = ("parameters", "items", "properties")
 _SENT_AS_THEY_ARE = frozenset({type(None), bool, int, float, str})
 _SERVICES_SENT = (
     *("resilience_policy", "optimization_profile", "pipeline_name"),

@@ -14,7 +14,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from npipeline._context.context import PipelineContext
+from npipeline._context.context import MAPPINGS, PipelineContext
 from npipeline._errors import ExecutorError, describe_error
 from npipeline._fingerprint import fingerprint
 from npipeline._graph.specs import NodeKind, PipelineGraph
@@ -26,7 +26,7 @@ from npipeline._runtime.failure import NodeFailure
 from npipeline._runtime.lifecycle import closing_order
 from npipeline._runtime.node import Node
 from npipeline._runtime.remote.messages import ChildOutcome, Chunk, Raised, Reply
-from npipeline._runtime.remote.packing import MAPPINGS, Table, context_with
+from npipeline._runtime.remote.packing import Table, context_with
 from npipeline._runtime.run import Run
 from npipeline._runtime.tickets import Ticket
 
@@ -124,7 +124,8 @@ async def _outcome(
     try:
         return table.pack(None if node.spec.kind is NodeKind.SINK else result)
     except Exception as error:
-        message = f"Its result cannot be sent back from the worker ({describe_error(error)}). Return plain data."
+        problem = describe_error(error)
+        message = f"Its result cannot be sent from the worker ({problem}). Return plain data."
         return table.pack(Raised(ExecutorError(message)))
 
 

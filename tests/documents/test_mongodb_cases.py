@@ -68,6 +68,11 @@ def test_core_case(case):
     check(case)
 
 
+@pytest.mark.parametrize("case", read("generated-cases.jsonl"), ids=lambda case: case["id"])
+def test_generated_case(case):
+    check(case)
+
+
 def test_the_extended_tier_is_refused_by_name_when_built():
     names = r"\$(setWindowFields|densify|fill|bucketAuto|dateAdd|dateDiff|dateTrunc)"
     assert EXTENDED

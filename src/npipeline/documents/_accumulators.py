@@ -58,7 +58,7 @@ class Sum(Accumulator):
 
     def add(self, value: Any) -> None:
         cls = type(value)
-        if cls not in NUMBERS:
+        if cls is not float and cls is not int and cls is not Long:
             return
         self.count += 1
         if self.widest is not float:

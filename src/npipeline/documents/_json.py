@@ -78,7 +78,12 @@ def _decode(text: str | bytes, source: str) -> Any:
         value = json.loads(text, object_pairs_hook=_object)
         admit(value)
     except json.JSONDecodeError as error:
-        reason = f"line {error.lineno}, column {error.colno}: {error.msg}. Mend the JSON there."
+        found = error.doc[error.pos : error.pos + 20]
+        reason = (
+            f"line {error.lineno}, column {error.colno}: {error.msg}; found "
+            f"{repr(found) if found else 'the end of the text'}. Write plain JSON, with no "
+            "comments or trailing commas."
+        )
     except UnicodeDecodeError as error:
         reason = f"byte {error.start} is not valid text. Save it as UTF-8."
     except ValueError:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypedDict, Unpack
 
 from npipeline import (
@@ -126,10 +127,8 @@ def aggregate(
 ) -> list[Document]:
     """The documents that the stages put out. It takes the options of `DocumentPipeline`."""
     job = _Job(documents, DocumentPipeline(stages, registry, globals, collections, **options))
-    try:
+    with _own_errors():
         PipelineRunner().run(job)
-    except PipelineExecutionError as error:
-        raise _own_error(error) from _own_error(error).__cause__
     return job.outputs
 
 
@@ -143,15 +142,20 @@ async def aggregate_async(
 ) -> list[Document]:
     """`aggregate`, on the running event loop."""
     job = _Job(documents, DocumentPipeline(stages, registry, globals, collections, **options))
-    try:
+    with _own_errors():
         await PipelineRunner().run_async(job)
-    except PipelineExecutionError as error:
-        raise _own_error(error) from _own_error(error).__cause__
     return job.outputs
 
 
-def _own_error(error: PipelineExecutionError) -> Exception:
-    return error.__cause__ if isinstance(error.__cause__, DocumentError) else error
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """A caller of `aggregate` has named no nodes, so a stage's error needs no wrapper."""
+    try:
+        yield
+    except PipelineExecutionError as error:
+        if isinstance(own := error.__cause__, DocumentError):
+            raise own from own.__cause__
+        raise
 
 
 class _Job(PipelineDefinition):

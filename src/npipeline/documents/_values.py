@@ -225,10 +225,10 @@ def admit_document(document: Any, variables: object = None) -> Document:
 def _is_ready(values: Any, levels: int) -> bool:
     for value in values:
         cls = type(value)
-        if cls in _READY:
+        if cls is str or cls is float:
             continue
         if cls is int:
-            if not -2147483648 <= value <= 2147483647:
+            if value.bit_length() > 31 and value != -INT_LIMIT:
                 return False
         elif cls is dict:
             for name in value:
@@ -236,7 +236,10 @@ def _is_ready(values: Any, levels: int) -> bool:
                     return False
             if not levels or not _is_ready(value.values(), levels - 1):
                 return False
-        elif cls is not list or not levels or not _is_ready(value, levels - 1):
+        elif cls is list:
+            if not levels or not _is_ready(value, levels - 1):
+                return False
+        elif cls not in _READY:
             return False
     return True
 

@@ -28,7 +28,7 @@ from npipeline.documents._values import Document, Variables, admit_document, rel
 
 Handle = NodeHandle[Any, Any]
 
-_BATCH_SIZE = 128
+_BATCH_SIZE = 256
 _MOST_FUSED = 32  # each is a generator that reads the one before, and so takes a stack frame
 _ANY_LENGTH = 2**62  # for flat maps whose outputs are a list already
 

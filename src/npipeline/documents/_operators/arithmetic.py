@@ -68,13 +68,16 @@ def _subtract(a: Any, b: Any) -> Any:
 def _multiply(*values: Any) -> Any:
     product: Any = 1
     for value in values:
-        if type(value) not in NUMBERS:
-            if is_nullish(value):
-                return None
+        if type(value) is float:
+            product *= value
+        elif type(value) in INTEGERS:
+            product *= value
+            if type(product) is int and product.bit_length() > 63 and product != -LONG_LIMIT:
+                product = float(product)
+        elif is_nullish(value):
+            return None
+        else:
             raise wrong_type("each argument", "a number", value)
-        product *= value
-        if type(product) is int and not -LONG_LIMIT <= product < LONG_LIMIT:
-            product = float(product)
     if type(product) is float:
         return product
     return widen(product, *values)

@@ -97,6 +97,8 @@ def call(
             refusal.path = path
             raise
 
+    if len(operands) == 3 and not nulls:
+        return _call_with_three(function, operands, path)
     if len(operands) != 2:
         return evaluate
     first, second = operands
@@ -112,3 +114,20 @@ def call(
             raise
 
     return evaluate_pair
+
+
+def _call_with_three(
+    function: Callable[..., Any], operands: list[Expression], path: str
+) -> Expression:
+    """Like a pair, three operands are common enough to deserve a call that builds no list."""
+    f, g, h = operands
+
+    def evaluate(document: Document, variables: Variables) -> Any:
+        a, b, c = f(document, variables), g(document, variables), h(document, variables)
+        try:
+            return function(a, b, c)
+        except Refusal as refusal:
+            refusal.path = path
+            raise
+
+    return evaluate

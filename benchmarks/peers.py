@@ -214,6 +214,11 @@ def main(peers):
             "aiostream": lambda: with_aiostream(STEPS),
         },
     )
+    listed = list(NUMBERS)
+    compare(
+        "The same, from a list instead of a range",
+        {"plain loop": lambda: plain_loop(listed), "npipeline": lambda: ours(listed, STEPS)},
+    )
     compare(
         "The same, from a generator",
         {

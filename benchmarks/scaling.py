@@ -10,36 +10,24 @@ from timing import best_times
 IMPORT = (
     "import time; start = time.perf_counter(); import npipeline; print(time.perf_counter() - start)"
 )
-# pytest's own start varies by more than the plugin costs, so the plugin's parts are timed inside it.
-IDLE_PLUGIN = """
-import time, pytest
-
-class Timer:
-    seconds = 0.0
-
-    def pytest_addoption(self, pluginmanager):
-        start = time.perf_counter()
-        pluginmanager.import_plugin("pytest_npipeline.plugin")
-        self.seconds += time.perf_counter() - start
-        self.ours = pluginmanager.get_plugin("pytest_npipeline.plugin")
-
-    def pytest_sessionstart(self, session):
-        start = time.perf_counter()
-        self.ours.pytest_configure(session.config)
-        print(self.seconds + time.perf_counter() - start)
-        pytest.exit("timed")
-
-pytest.main(["-s", "-c", __import__("os").devnull, "-p", "no:cacheprovider"], plugins=[Timer()])
+PYTEST = """
+import os, sys, tempfile, time, pytest
+with tempfile.TemporaryDirectory() as empty:
+    start = time.perf_counter()
+    pytest.main(["-p", "no:terminal", "-p", "no:cacheprovider", "-c", os.devnull, empty, *sys.argv[1:]])
+    print(time.perf_counter() - start)
 """
 
 
-def seconds_printed_by(code):
-    environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = [sys.executable, "-c", code]
-    runs = (
-        subprocess.run(command, env=environment, capture_output=True, text=True) for _ in range(7)
-    )
-    return min(float(run.stdout.split()[0]) for run in runs)
+def milliseconds(code, *arguments):
+    """The best of 15 new processes, with bytecode cached and no other plugin."""
+    environment = {
+        **os.environ,
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
+    command = [sys.executable, "-c", code, *arguments]
+    return 1000 * min(float(subprocess.check_output(command, env=environment)) for _ in range(15))
 
 
 if __name__ == "__main__":
@@ -50,5 +38,8 @@ if __name__ == "__main__":
                 {"ours": lambda n=nodes, i=items: ours(range(i), [increment] * n)}
             ).values()
             print(f"  {nodes:>4} nodes, {items:>8,} items: {seconds / items / nodes * 1e9:.0f} ns")
-    print(f"\nimport npipeline: {seconds_printed_by(IMPORT) * 1000:.0f} ms")
-    print(f"the idle plugin at pytest's start: {seconds_printed_by(IDLE_PLUGIN) * 1000:.1f} ms")
+    print(f"\nimport npipeline: {milliseconds(IMPORT):.0f} ms")
+    without, idle = milliseconds(PYTEST), milliseconds(PYTEST, "-p", "npipeline")
+    print(
+        f"pytest's start: {without:.1f} ms, and {idle - without:.1f} ms more with the idle plugin"
+    )

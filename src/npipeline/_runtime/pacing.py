@@ -10,8 +10,6 @@ from typing import Any
 from npipeline._runtime.failure import StopReading
 from npipeline._runtime.run import Run
 
-# Python caches the ints up to 256, so counting that far allocates nothing.
-_LONGEST_STRIDE = 256
 _QUICK_STRIDE_SECONDS = 0.001
 _YIELD_SECONDS = 0.005
 # A virtual clock stands still while the CPU works, so time alone would never yield.
@@ -22,6 +20,8 @@ class Meter:
     """A loop adds 1 to `count` per item, and awaits `checkpoint()` once that reaches `limit`."""
 
     __slots__ = ("_checked_at", "_earlier", "_run", "_stoppable", "count", "limit")
+    # Python caches the ints up to 256, so counting that far allocates nothing.
+    _longest_stride = 256
 
     def __init__(self, run: Run, *, stoppable: bool = False) -> None:
         self.count = 0
@@ -48,7 +48,7 @@ class Meter:
         quick = now - self._checked_at < _QUICK_STRIDE_SECONDS
         self._checked_at = now
         # Set before the flags are read, so that an interrupt from another thread is not lost.
-        self.limit = min(2 * done, _LONGEST_STRIDE) if quick and done else 1
+        self.limit = min(2 * done, self._longest_stride) if quick and done else 1
         run.items_since_yield += done
         if now - run.yielded_at >= _YIELD_SECONDS or run.items_since_yield >= _YIELD_ITEMS:
             run.yielded_at, run.items_since_yield = now, 0
@@ -62,6 +62,7 @@ class SliceMeter(Meter):
     """Counts a list, tuple or range by the slice, so that its loop has nothing to do per item."""
 
     __slots__ = ("_handed_out", "_slice", "_unread")
+    _longest_stride = 1024
 
     def __init__(self, run: Run) -> None:
         self._handed_out = 0

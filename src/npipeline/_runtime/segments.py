@@ -45,6 +45,7 @@ class _Step(NamedTuple):
     keeps_items: bool = False
     may_return_awaitable: bool = True
     in_slices: bool = False
+    is_range: bool = False
 
 
 def may_expand(node: Node) -> bool:
@@ -98,6 +99,7 @@ def _step(node: Node) -> _Step:
         takes_context=_child_is_seen(node) if node.spec.child else code.takes_context,
         keeps_items=node.keeps_items,
         in_slices=node.slices is not None,
+        is_range=type(code.instance) is range,
         may_return_awaitable=may_return_awaitable(code.function),
     )
 
@@ -178,7 +180,7 @@ def _general_step(step: _Step, n: int, next_item: list[str]) -> list[str]:
 
 def _direct_step(step: _Step, n: int, next_item: list[str]) -> list[str]:
     kind = step.kind
-    if kind in _PASSING:
+    if kind in _PASSING or step.is_range:
         return []
     if kind is NodeKind.SOURCE:
         rejection = [f"await reject_failed_item(node{n}, item, context)", *next_item]

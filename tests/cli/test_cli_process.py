@@ -58,6 +58,23 @@ def test_a_signal_stops_stages_that_wait_for_input_and_keeps_their_work(
     )
 
 
+def test_a_signal_leaves_the_old_output_and_says_where_the_new_rows_are(npipeline, shop):
+    (shop / "cut.py").write_text(
+        "import signal\nfrom shop import CsvSink, line\n"
+        "def rows():\n    yield {'n': 1}\n    signal.raise_signal(signal.SIGINT)\n"
+        "    while True:\n        yield {'n': 2}\n"
+        "Cut = line(rows, CsvSink('out.csv'))"
+    )
+    (shop / "out.csv").write_text("complete")
+
+    result = npipeline("run cut.py:Cut")
+
+    [partial] = shop.glob("out.partial-*.csv")
+    assert (result.exit_code, (shop / "out.csv").read_text()) == (130, "complete")
+    assert partial.read_text().startswith("n\n1\n")
+    assert partial.name in result.stderr
+
+
 def test_a_stopped_run_delivers_all_that_it_read(start):
     process = start("run", "shop:Endless", "--json")
     process.stderr.readline()

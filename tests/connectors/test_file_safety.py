@@ -1,8 +1,10 @@
 """What holds for every file format: storage, atomic writes, restarts."""
 
+import asyncio
 import gzip
 import io
 import os
+import re
 import signal
 import stat
 import subprocess
@@ -148,33 +150,91 @@ def test_a_file_can_be_rewritten_in_place(source, sink, run, read, tmp_path):
     assert read(source(path)) == [{"id": f"{number}!"} for number in range(5)]
 
 
-def test_a_stopped_run_saves_its_part_but_never_over_its_input(run, read, save, tmp_path):
-    def stop(row, context):
+def consume_and_stop(sink, rows, acknowledged, nested=False):
+    async def endless(context):
+        for row in rows:
+            yield row
         context.request_stop()
-        return row
+        await asyncio.Event().wait()
 
-    content = "id\n" + "1\n" * 50_000
-    path, other = save(content), tmp_path / "other.csv"
-    source = c.CsvSource(path)
-    report = run(source, c.CsvSink(other), via=stop)
-    assert 0 < len(read(c.CsvSource(other))) == report.nodes["read"].emitted < 50_000
-    with pytest.raises(c.ConnectorError, match="also this run's input"):
-        run(source, c.CsvSink(f"file://{path}"), via=stop)
-    assert path.read_text() == content
-    run(ROWS, c.CsvSink(path))
-    assert read(source) == ROWS
+    def child(builder, context):
+        items = builder.add_composite_input()
+        builder.connect(items, builder.add_sink(sink))
+        builder.connect(items, builder.add_composite_output())
+
+    def define(builder, context):
+        builder.connect(
+            builder.add_source(endless, on_settled=lambda row, fate: acknowledged.append(row)),
+            *([builder.add_composite(child)] if nested else []),
+            builder.add_sink(len if nested else sink),
+        )
+
+    assert PipelineRunner().run(define).stopped
+
+
+@pytest.mark.parametrize(("scheme", "nested"), [("", False), ("", True), ("memory://", False)])
+def test_stopped_runs_keep_all_that_they_saved_and_replace_nothing(
+    scheme, nested, source, sink, read, tmp_path, memory, caplog
+):
+    folder, acknowledged = f"{scheme}{tmp_path}", []
+    for rows in (ROWS[:2], ROWS[2:4], ROWS[4:]):
+        consume_and_stop(sink(f"{folder}/out.x.gz"), rows, acknowledged, nested)
+
+    names = ["out.x.gz", *re.findall(r"beside it, in (out\.partial-\w+\.x\.gz)", caplog.text)]
+    assert [row for name in names for row in read(source(f"{folder}/{name}"))] == ROWS
+    assert acknowledged == ROWS
+    assert len([*tmp_path.iterdir(), *memory.store]) == 3
+
+
+def test_a_stop_after_the_end_of_the_input_replaces_the_file(read, save):
+    path = save("old")
+
+    def stop(rows, context):
+        context.request_stop()
+        return rows
+
+    def define(b, context):
+        b.connect(
+            b.add_source(ROWS), b.add_batch(99), b.add_transform(stop), b.add_sink(c.CsvSink(path))
+        )
+
+    PipelineRunner().run(define)
+    assert read(c.CsvSource(path)) == ROWS
 
 
 def test_a_run_that_stops_before_its_first_row_keeps_its_input(save):
     path = save("id\n1\n")
+    path.chmod(0o600)
 
     def define(builder, context):
         builder.connect(builder.add_source(c.CsvSource(path)), builder.add_sink(c.CsvSink(path)))
         context.request_stop()
 
+    assert PipelineRunner().run(define).stopped
+    assert path.read_text() == "id\n1\n"
+    assert [stat.S_IMODE(file.stat().st_mode) for file in path.parent.iterdir()] == [0o600] * 2
+
+
+def test_input_that_was_left_unread_is_never_replaced(run, read, save):
+    content = "id\n" + "1\n" * 50_000
+    path = save(content)
+    source = c.CsvSource(path)
+
+    async def first(rows):
+        yield await anext(rows)
+
+    def define(builder, context):
+        builder.connect(
+            builder.add_source(source),
+            builder.add_stream_transform(first),
+            builder.add_sink(c.CsvSink(f"file://{path}")),
+        )
+
     with pytest.raises(PipelineExecutionError, match="also this run's input"):
         PipelineRunner().run(define)
-    assert path.read_text() == "id\n1\n"
+    assert path.read_text() == content
+    run(ROWS, c.CsvSink(path))
+    assert read(source) == ROWS
 
 
 def test_two_sinks_cannot_share_a_file(tmp_path):

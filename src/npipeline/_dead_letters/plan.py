@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 from npipeline._dead_letters.errors import ReplayRefusedError
 from npipeline._graph.specs import STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
@@ -24,6 +23,13 @@ class Level:
     """Its composites that take letters to nodes inside them."""
     fed: bool
     """Whether its composite also gets ordinary items, which came of letters further up."""
+
+
+@runtime_checkable
+class _FileSink(Protocol):
+    """The connectors' file sinks, which this layer cannot import."""
+
+    def file_to_replace(self) -> str | None: ...
 
 
 def is_inside(node_id: str, composite_id: str) -> bool:
@@ -96,10 +102,10 @@ class _Planner:
         if node.code is None or not (node.is_stream_node or node.has_lifecycle):
             return
         sink = node.code.instance
-        if (storage := getattr(sink, "_storage", None)) and _is_ours(storage):
-            if _would_replace(storage):
+        if isinstance(sink, _FileSink):
+            if name := sink.file_to_replace():
                 self.problems.append(
-                    f"Node {node.id!r} would replace {storage.name} with only the replayed items. "
+                    f"Node {node.id!r} would replace {name} with only the replayed items. "
                     "Give it a new path for the replay, for example through a parameter."
                 )
         elif node.is_stream_node or not _is_ours(sink):
@@ -185,10 +191,3 @@ def _reach(starts: Iterable[str], edges: Iterable[Edge]) -> set[str]:
 
 def _is_ours(value: object) -> bool:
     return type(value).__module__.startswith("npipeline.")
-
-
-def _would_replace(storage: Any) -> bool:
-    """For the `Storage` of a file connector, which this layer cannot import."""
-    if storage._filesystem is not None:
-        return bool(storage._filesystem.exists(storage._path))
-    return os.path.isfile(storage.identity) and os.path.getsize(storage.identity) > 0

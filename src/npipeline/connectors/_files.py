@@ -75,7 +75,7 @@ class FileSource(SourceNode[Row]):
     def _has_unread_rows(self, run: NodeEnvironment | None) -> bool:
         if run is None or run is self._opened_in:
             return not self._finished
-        return run.try_get_node_id(self) is not None  # stopped before it was opened
+        return run.try_get_node_id(self) is not None  # it was never opened
 
     def _bad_row(self, unfit: Unfit, line: int, raw: str) -> FailedItem:
         name = self._storage.name
@@ -85,10 +85,17 @@ class FileSource(SourceNode[Row]):
 
 
 class FileSink(SinkNode[Any]):
-    """Writes a draft, which replaces the file when the node is exited without an error."""
+    """Writes a draft, which replaces the file when the node is exited without an error.
+
+    The rows of a stopped run are only a part of the result, so they are kept beside an old file.
+    """
 
     def __init__(self, path: Target, storage_options: Mapping[str, Any] | None) -> None:
         self._storage = Storage(path, storage_options)
+
+    def file_to_replace(self) -> str | None:
+        """The name of the file whose contents a run would replace, if there is one."""
+        return self._storage.name if self._storage.holds_data() else None
 
     @abstractmethod
     def _writer(self, file: IO[bytes]) -> AbstractContextManager[WriteRow]: ...
@@ -98,7 +105,7 @@ class FileSink(SinkNode[Any]):
         self._file, self._write = session.__enter__()
         self._open_session = session
         self._rows = 0
-        self._run: NodeEnvironment | None = None
+        self._context: PipelineContext | None = None
         return self
 
     def __exit__(
@@ -110,7 +117,7 @@ class FileSink(SinkNode[Any]):
         self._open_session.__exit__(error_type, error, traceback)
 
     async def consume(self, items: AsyncIterator[Any], context: PipelineContext) -> None:
-        self._run = context.node_environment
+        self._context = context
         write, someone_waits = self._write, self._storage.stream is not None
         async for item in items:
             for row in rows_of(item):
@@ -132,18 +139,31 @@ class FileSink(SinkNode[Any]):
 
     @contextmanager
     def _session(self) -> Iterator[tuple[IO[bytes], WriteRow]]:
-        with self._storage.writing() as file, self._writer(file) as write:
+        spare_name = None
+        with self._storage.writing(lambda: spare_name) as file, self._writer(file) as write:
             yield file, write
-            with _sources_lock:
-                sources = list(_sources)
-            for source in sources:
-                same_file = source._storage.identity == self._storage.identity
-                if same_file and source._has_unread_rows(self._run):
-                    raise ConnectorError(
-                        f"{self._storage.name} is also this run's input, and was not read to its "
-                        "end, so it was left as it was. To keep a partial result, write to "
-                        "another path."
-                    )
+            context = self._context
+            report = context and context.observability.progress()
+            if report and report.stopped and self.file_to_replace():
+                spare_name = self._storage.spare_name()
+            else:
+                self._refuse_to_replace_unread_input(context.node_environment if context else None)
+        if context and spare_name:
+            context.observability.logger.warning(
+                "%s was left as it was, as the run was stopped before the end of its input. "
+                "This run's rows are beside it, in %s.",
+                *(self._storage.name, spare_name),
+            )
+
+    def _refuse_to_replace_unread_input(self, run: NodeEnvironment | None) -> None:
+        with _sources_lock:
+            sources = list(_sources)
+        for source in sources:
+            if source._storage.identity == self._storage.identity and source._has_unread_rows(run):
+                raise ConnectorError(
+                    f"{self._storage.name} is also this run's input, and was not read to its end, "
+                    "so it was left as it was. To keep a partial result, write to another path."
+                )
 
 
 def text_decoder(encoding: str) -> io.IncrementalNewlineDecoder:

@@ -9,7 +9,7 @@ import secrets
 import stat
 import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import IO, Any, TypeAlias, cast
 
@@ -91,29 +91,45 @@ class Storage:
                 f"There is no file {self.name}{where}. Check the path."
             ) from None
 
+    def holds_data(self) -> bool:
+        if self._filesystem is not None:
+            return bool(self._filesystem.exists(self._path))
+        return os.path.isfile(self.identity) and os.path.getsize(self.identity) > 0
+
+    def spare_name(self) -> str:
+        """A new file name with the same ending, for the same folder."""
+        path = self.identity if self._filesystem is None else self._path
+        stem, dot, ending = os.path.basename(path).partition(".")
+        return f"{stem}.partial-{secrets.token_hex(4)}{dot}{ending}"
+
     @contextmanager
-    def writing(self) -> Iterator[IO[bytes]]:
-        """A file that takes the place of the old one if, and only if, the block raises nothing."""
+    def writing(self, other_name: Callable[[], str | None]) -> Iterator[IO[bytes]]:
+        """A file that is kept if, and only if, the block raises nothing.
+
+        It then takes the place of the old one, unless `other_name` gives it a name of its own.
+        """
         if self.stream is not None:
             yield self.stream
             self.stream.flush()
             return
         with ExitStack() as stack:
-            file = stack.enter_context(self._draft(stack))
+            file = stack.enter_context(self._draft(stack, other_name))
             if self.compressed:
                 # No name or time in the header, so that the same rows give the same bytes.
                 packer = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
                 file = cast("IO[bytes]", stack.enter_context(packer))
             yield file
 
-    def _draft(self, stack: ExitStack) -> AbstractContextManager[IO[bytes]]:
+    def _draft(
+        self, stack: ExitStack, other_name: Callable[[], str | None]
+    ) -> AbstractContextManager[IO[bytes]]:
         if self._filesystem is None:
             if os.path.isdir(self._path):
                 raise ConnectorError(f"{self.name} is a folder. Give the path of a file in it.")
             if os.path.exists(self._path) and not os.path.isfile(self._path):
                 return open(self._path, "wb")  # a device or a pipe must not be replaced
         stack.enter_context(self._claim())
-        return self._local_draft() if self._filesystem is None else self._remote_draft()
+        return (self._local_draft if self._filesystem is None else self._remote_draft)(other_name)
 
     @contextmanager
     def _claim(self) -> Iterator[None]:
@@ -130,8 +146,8 @@ class Storage:
             _being_written.remove(self.identity)
 
     @contextmanager
-    def _local_draft(self) -> Iterator[IO[bytes]]:
-        path, folder = self.identity, os.path.dirname(self.identity)
+    def _local_draft(self, other_name: Callable[[], str | None]) -> Iterator[IO[bytes]]:
+        path, (folder, name) = self.identity, os.path.split(self.identity)
         if not os.path.isdir(folder):
             raise MissingFileError(f"Cannot write {self.name}: create the folder {folder} first.")
         old = os.stat(path) if os.path.exists(path) else None
@@ -142,26 +158,26 @@ class Storage:
             )
         draft, mode = os.path.join(folder, _draft_name()), 0o600 if old else 0o666
         try:
-            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            with open(draft, "xb", opener=lambda new, flags: os.open(new, flags, mode)) as file:
                 yield file
                 file.flush()
                 if old:
                     _copy_access(old, draft)
                 os.fsync(file.fileno())
-            os.replace(draft, path)
+            os.replace(draft, os.path.join(folder, other_name() or name))
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(draft)
         _sync_folder(folder)
 
     @contextmanager
-    def _remote_draft(self) -> Iterator[IO[bytes]]:
-        folder, slash, _ = self._path.rpartition("/")
+    def _remote_draft(self, other_name: Callable[[], str | None]) -> Iterator[IO[bytes]]:
+        folder, slash, name = self._path.rpartition("/")
         draft = folder + slash + _draft_name()
         try:
             with self._filesystem.open(draft, "wb") as file:
                 yield file
-            self._filesystem.mv(draft, self._path)
+            self._filesystem.mv(draft, folder + slash + (other_name() or name))
         except BaseException:
             with suppress(Exception):  # the first error is the one to report
                 self._filesystem.rm_file(draft)

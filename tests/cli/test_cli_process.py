@@ -150,3 +150,17 @@ def test_a_terminal_gets_live_counts_and_then_a_summary(start):
         wait_for(rb"Stopping.*save +completed +1 +1.*the input was not finished")
 
     assert (process.wait(), process.stdout.read()) == (130, "first\n")
+
+
+def test_the_command_replays_what_a_script_set_aside(npipeline, shop):
+    (shop / "job.py").write_text(
+        (shop / "shop.py").read_text()
+        + '\nif __name__ == "__main__":\n'
+        + '    PipelineRunner().run(Orders, PipelineContext({"output": "first.csv"}))'
+    )
+    subprocess.run([sys.executable, "job.py"], check=True, capture_output=True)
+    assert "__main__:Order" in (shop / "rejects.jsonl").read_text()
+
+    npipeline("dead-letters replay rejects.jsonl job.py:Orders -p geo=up -p output=more.csv")
+
+    assert (shop / "more.csv").read_text() == "id\n2\n4\n"

@@ -47,7 +47,7 @@ def cells(read):
     [
         (str, "007", "007"),
         (str, "", ""),
-        (str | None, "", None),
+        (str | None, "", ""),
         (int | str, "007", "007"),
         (int | None, " ", None),
         (int, "-12", -12),
@@ -245,6 +245,7 @@ class Point:
 @dataclass
 class Everything:
     text: str
+    note: str | None
     whole: int | None
     real: float
     money: Decimal
@@ -266,6 +267,7 @@ class Everything:
         st.builds(
             Everything,
             text=awkward,
+            note=st.none() | st.just("") | awkward,
             real=st.floats(allow_nan=False),
             money=st.decimals(-(10**6), 10**6, places=3),
             moment=st.datetimes(timezones=st.sampled_from([None, UTC])),
@@ -273,10 +275,42 @@ class Everything:
             tags=st.lists(awkward, max_size=2),
         ),
         max_size=2,
-    )
+    ),
+    st.sampled_from(",;\t|"),
 )
-def test_typed_rows_read_back(written, read, rows):
-    assert read(CsvSource(io.BytesIO(written(rows)), Everything)) == rows
+def test_typed_rows_read_back(written, read, rows, delimiter):
+    assert read(CsvSource(io.BytesIO(written(rows, delimiter=delimiter)), Everything)) == rows
+
+
+@dataclass
+class Notes:
+    a: str | None
+    b: str | None
+
+
+def test_empty_text_and_none_stay_apart(written, read):
+    rows = [Notes("", None), Notes(None, ""), Notes(None, None), Notes('", ""', None)]
+    assert read(CsvSource(io.BytesIO(written(rows)), Notes)) == rows
+    assert written([{"a": "1", "b": ""}]) == b"a,b\r\n1,\r\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "row"),
+    [
+        (b'"a","b"\n"x",""\n', Notes("x", None)),
+        (b'a, b\n5" disk, ""\n', Notes('5" disk', "")),
+        (b'a,b\n"x ",x \n', Notes("x ", "x")),
+    ],
+)
+def test_quotes_count_for_their_own_cell_only(content, row, read):
+    assert read(CsvSource(io.BytesIO(content), Notes)) == [row]
+
+
+@pytest.mark.parametrize("number", [1.234, Decimal("-123.456")])
+def test_three_decimals_read_back_with_any_delimiter(number, written, read):
+    row_type = make_dataclass("Row", [("name", str), ("number", type(number))])
+    rows = [row_type("a", number)]
+    assert read(CsvSource(io.BytesIO(written(rows, delimiter=";")), row_type)) == rows
 
 
 def test_every_kind_of_row_is_written(written):

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npipeline import PipelineContext, PipelineRunner
+from npipeline import PipelineContext, PipelineRunner, documents
 from npipeline.connectors import (
     FileFormatError,
     JsonLinesSink,
@@ -198,3 +198,10 @@ def test_an_open_file_gets_each_row_at_once():
     sink = JsonLinesSink(io.BufferedWriter(raw))
     PipelineRunner().run(lambda b, _: b.connect(b.add_source(rows), b.add_sink(sink)))
     assert seen == [b'{"a": 1}\n']
+
+
+def test_the_errors_of_another_parser_read_like_the_sources_own(sift, save):
+    path = save('{}\noops\n{"$date": "x"}\n')
+    _, [syntax, date] = sift(JsonLinesSource(path, loads=documents.loads))
+    assert "line 2: not JSON: Expecting value at character 1. Put one" in str(syntax.error)
+    assert str(date.error).endswith('Write it like "2024-02-29T13:45:30Z".')

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from dataclasses import dataclass
@@ -103,15 +102,7 @@ class _Stages(PipelineDefinition):
         self._stages = documents.DocumentPipeline(
             documents.load_stages(target.target), registry=registry, globals=target.parameters
         )
-
-        def loads(line: str) -> Any:
-            try:
-                return documents.loads(line)
-            except documents.DocumentDecodeError:
-                json.loads(line)  # the source words a syntax error itself, with the right line
-                raise
-
-        self._source = connectors.JsonLinesSource(_input(target.input_path), loads=loads)
+        self._source = connectors.JsonLinesSource(_input(target.input_path), loads=documents.loads)
         self._sink = connectors.JsonLinesSink(_output(target.output_path), dumps=documents.dumps)
         self._policy = None
         if target.dead_letters is not None:

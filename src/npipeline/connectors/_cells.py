@@ -53,13 +53,15 @@ class CellReader:
             for index in indexes:
                 self._numbers.survey(cells[index].strip())
 
-    def read(self, cells: list[str]) -> dict[str, Any]:
+    def read(self, cells: list[str], quoted: Sequence[bool]) -> dict[str, Any]:
+        """An empty cell that is `quoted`, if that is given, is empty text and not None."""
         values: dict[str, Any] = {}
         nulls = self._spelling.null_values
         for index, name, parse, optional, required in self._plan:
             text = cells[index]
             if parse is None:
-                values[name] = None if optional and text in nulls else text
+                is_none = optional and text in nulls and (text or not quoted or not quoted[index])
+                values[name] = None if is_none else text
             elif (text := text.strip()) not in nulls:
                 try:
                     values[name] = parse(text)

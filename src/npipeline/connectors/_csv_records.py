@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 from npipeline.connectors._errors import FileFormatError, Unfit, too_large
@@ -23,10 +23,20 @@ def is_blank(cells: list[str], raw: str) -> bool:
     return not (cells and cells[0].strip()) and '"' not in raw and not "".join(cells).strip()
 
 
-def trim(cell: str, raw: str) -> str:
-    """`cell` without the spaces around it, unless they stand inside quotes."""
-    bare = cell.strip()
-    return cell if bare == cell or '"' + cell.replace('"', '""') + '"' in raw else bare
+def in_quotes(cells: list[str], raw: str, padded: bool = True) -> list[bool]:
+    """Whether each cell was quoted, which the csv module does not tell."""
+    quoted, position = [], 0
+    for cell in cells:
+        while padded and raw.startswith(" ", position):
+            position += 1
+        quoted.append(raw.startswith('"', position))
+        position += len(cell) + 1 + (cell.count('"') + 2 if quoted[-1] else 0)
+    return quoted
+
+
+def trim(cells: list[str], quoted: Sequence[bool]) -> list[str]:
+    """The cells without the spaces around them, unless those stand inside quotes."""
+    return [cell if keep else cell.strip() for cell, keep in zip(cells, quoted, strict=True)]
 
 
 class RecordReader:

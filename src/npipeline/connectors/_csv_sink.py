@@ -25,6 +25,9 @@ from npipeline.connectors._rows import (
 )
 from npipeline.connectors._storage import Target
 
+_LOOKS_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}").fullmatch
+"""Where commas do not separate cells they may be decimal marks, and 1.234 may mean 1234."""
+
 
 class CsvSink(FileSink):
     """Writes rows, or lists of rows, and replaces the file only when the run succeeds.
@@ -80,7 +83,9 @@ class CsvSink(FileSink):
                 start(self._columns or column_names(row))
             if not row.keys() <= columns.keys():
                 raise unexpected_column(row, columns, "list every column in columns=")
-            write_line([self._cell(row.get(name), name) for name in columns])
+            # A dict's "" may be an empty cell that was read as text, so it stays an empty cell.
+            empty_text = "" if isinstance(item, Mapping) else '""'
+            write_line([self._cell(row.get(name), name, empty_text) for name in columns])
 
         yield write
         if not columns:
@@ -90,20 +95,24 @@ class CsvSink(FileSink):
             except Unfit as unfit:
                 raise unfit.at(self._storage.name, 1) from None
 
-    def _cell(self, value: Any, column: str) -> str:
+    def _cell(self, value: Any, column: str, empty_text: str = "") -> str:
         kind = type(value)
         if kind is str:
+            if not value:
+                return empty_text
             text: str = escape(value) if self._escapes else value
         elif value is None:
             return ""
         elif kind is int or kind is float or kind is Decimal:
             text = str(value)
+            if self._delimiter != "," and _LOOKS_GROUPED(text):
+                text += "0"
         elif kind is bool:
             text = "true" if value else "false"
         elif kind is date or kind is datetime:
             text = value.isoformat()
         else:
-            return self._cell(_simplified(value, column), column)
+            return self._cell(_simplified(value, column), column, empty_text)
         if self._needs_quotes(text) or text != text.strip():
             return '"' + text.replace('"', '""') + '"'
         return text

@@ -9,7 +9,7 @@ from typing import IO, Any, Literal
 from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors import _csv_layout as layouts
 from npipeline.connectors._cells import CellReader, Spelling
-from npipeline.connectors._csv_records import RecordReader, is_blank, trim
+from npipeline.connectors._csv_records import RecordReader, in_quotes, is_blank, trim
 from npipeline.connectors._errors import FileFormatError, Unfit, require_positive
 from npipeline.connectors._files import (
     MAX_RECORD_SIZE,
@@ -100,10 +100,12 @@ class CsvSource(FileSource[Row]):
         place = self._place(skipped + start + 1)
         names, width = self._columns or [], len(self._columns or [])
         if self._columns is None or self._header_line:
-            names, width = self._read_header(*next(records)[1:], place)
+            names, width = self._read_header(*next(records)[1:], place, padded)
         rows = layouts.sample(head, start, delimiter)
         sample = (cells for cells in rows if len(names) <= len(cells) <= width)
-        convert = self._converter(names, delimiter, place, sample)
+        # A writer that quotes all text, as its header shows, also writes "" for no value.
+        marks_empty_text = not head[start].startswith('"')
+        convert = self._converter(names, delimiter, place, sample, marks_empty_text)
         for line, raw, cells in records:
             try:
                 if isinstance(cells, Unfit):
@@ -136,7 +138,9 @@ class CsvSource(FileSource[Row]):
         starts = starts[:1] if self._header_line else starts
         return layouts.find_by_fields(head, starts, delimiters, self._fields)
 
-    def _read_header(self, raw: str, cells: list[str] | Unfit, place: str) -> tuple[list[str], int]:
+    def _read_header(
+        self, raw: str, cells: list[str] | Unfit, place: str, padded: bool
+    ) -> tuple[list[str], int]:
         """The columns' names, and the header's width with any unnamed cells at its end."""
         if isinstance(cells, Unfit):
             raise FileFormatError(str(cells.at(place)))
@@ -146,7 +150,7 @@ class CsvSource(FileSource[Row]):
             if is_undecoded(cell):
                 unfit = wrong_encoding(self._encoding)
                 raise FileFormatError(str(unfit.at(f"{place}, column {number}")))
-        names = [trim(cell, raw) for cell in cells]
+        names = trim(cells, in_quotes(cells, raw, padded))
         while names and not names[-1]:
             names.pop()
         names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
@@ -155,7 +159,12 @@ class CsvSource(FileSource[Row]):
         return names, len(cells)
 
     def _converter(
-        self, names: list[str], delimiter: str, place: str, sample: Iterable[list[str]]
+        self,
+        names: list[str],
+        delimiter: str,
+        place: str,
+        sample: Iterable[list[str]],
+        marks_empty_text: bool,
     ) -> Callable[[list[str], str], Any]:
         unescapes, build = self._unescapes, self._build
 
@@ -175,12 +184,17 @@ class CsvSource(FileSource[Row]):
 
         def typed(cells: list[str], raw: str) -> Any:
             texts = list(map(str.strip, cells))
-            if texts != cells:
-                texts = [trim(cell, raw) for cell in cells]
+            quoted: Sequence[bool] = ()
+            if '"' in raw and (texts != cells or '""' in raw):
+                quoted = in_quotes(cells, raw)
+                texts = trim(cells, quoted)
+                # A row of nothing but "" is how a sink writes one that has no values.
+                if not marks_empty_text or (all(quoted) and not any(cells)):
+                    quoted = ()
             if unescapes and "'" in raw:
                 texts = list(map(unescape, texts))
             try:
-                return build(reader.read(texts))
+                return build(reader.read(texts, quoted))
             except Unfit as unfit:
                 unfit.column = headers.get(unfit.column or "", unfit.column)
                 raise

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from decimal import Decimal
 from typing import IO, Any
 
-from npipeline import FailedItem, PipelineContext
+from npipeline import FailedItem, NPipelineError, PipelineContext
 from npipeline.connectors._errors import Unfit, brief, require_positive, too_large
 from npipeline.connectors._files import (
     MAX_RECORD_SIZE,
@@ -63,15 +63,13 @@ class _JsonSource(FileSource[Row]):
             value = self._loads(raw)
         except Unfit:
             raise
-        except json.JSONDecodeError as error:
-            raise Unfit(
-                f"not JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}. "
-                f"{self._syntax_fix}"
-            ) from None
         except RecursionError:
             raise Unfit("the record is nested too deeply. Flatten it.") from None
         except Exception as error:  # whatever `loads` raises, it is about this record
-            raise Unfit(f"the record cannot be read: {error}. Correct it.") from error
+            if syntax := _syntax_error(raw):
+                raise Unfit(f"not JSON: {syntax}. {self._syntax_fix}") from None
+            problem = str(error) if isinstance(error, NPipelineError) else f"{error}. Correct it."
+            raise Unfit(f"the record cannot be read: {problem}") from error
         if not self._typed and (value is None or isinstance(value, list | str | int | float)):
             raise Unfit(f"{brief(value)} is not a JSON object. {self._shape_fix}")
         return value
@@ -166,6 +164,17 @@ async def _readable(descriptor: int) -> None:
         await ready.wait()
     finally:
         loop.remove_reader(descriptor)
+
+
+def _syntax_error(raw: str) -> str | None:
+    """In the same words for any `loads`, whose own message would call every record line 1."""
+    try:
+        json.loads(raw)
+    except json.JSONDecodeError as error:
+        return f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+    except (ValueError, RecursionError):
+        pass
+    return None
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

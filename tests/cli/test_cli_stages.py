@@ -83,3 +83,9 @@ def test_invalid_stages_get_a_message_and_exit_2(npipeline, stages, arguments, m
     assert result.exit_code == 2
     assert message in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_output_never_replaces_the_dead_letters(npipeline, stages):
+    result = npipeline("run stages.json --output out.jsonl --dead-letters ./out.jsonl", "oops\n")
+    assert result.exit_code == 1
+    assert "also keeps this run's dead letters" in result.stderr

@@ -100,6 +100,7 @@ def test_untyped_cells_stay_text(variant, read, save):
         ('a,"b\n1,2\n', None, r"line 1: a quote"),
         ("a,bé\n".encode("cp1252"), None, r"line 1, column 2: .*not UTF-8.*encoding="),
         (CLEAN.encode("utf-16"), Order, r"line 1: .*not UTF-8.*encoding="),
+        (b"PK\x03\x04\x14\0\xff", Order, r"line 1: .*workbook, save it as CSV"),
         ("", Order, r"line 1: the file is empty"),
     ],
 )

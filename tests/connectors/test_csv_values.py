@@ -344,3 +344,22 @@ def test_known_columns_give_a_header_even_with_no_rows(written):
 def test_what_cannot_be_written_is_an_error(rows, options, message, written):
     with pytest.raises(RowError, match=message):
         written(rows, **options)
+
+
+@pytest.mark.parametrize(
+    ("hint", "text"),
+    [
+        (datetime, "2026-03-14 10.30"),
+        (datetime, "2026-03-14+02:00"),
+        (datetime, "14.03.2026 10:30.5"),
+        (time, "10:30.5"),
+    ],
+)
+def test_a_time_that_python_would_misread_is_refused(hint, text, cells):
+    with pytest.raises(RowError, match=r"line 2, column 'value': .* is not a"):
+        cells(hint, text)
+
+
+def test_dotted_times_are_read_with_a_date_format(cells):
+    moments = cells(datetime, "2026-03-14 10.30", date_format="%Y-%m-%d %H.%M")
+    assert moments == [datetime(2026, 3, 14, 10, 30)]

@@ -309,6 +309,8 @@ def test_a_wrong_place_is_named(run, read, tmp_path, monkeypatch):
         run(ROWS, c.CsvSink(tmp_path / "nope" / "a"))
     with pytest.raises(c.ConnectorError, match="is a folder"):
         run(ROWS, c.CsvSink(tmp_path))
+    with pytest.raises(ConfigurationError, match="path is empty"):
+        c.CsvSink("")
     with pytest.raises(ConfigurationError, match="binary file"):
         c.CsvSink(io.StringIO())
     with pytest.raises(ConfigurationError, match="nope://a"):

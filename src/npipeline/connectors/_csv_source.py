@@ -124,8 +124,11 @@ class CsvSource(FileSource[Row]):
             yield row
 
     def _find_layout(self, head: list[str], skipped: int) -> layouts.Layout | None:
-        if "\0" in head[0] and ("\0" in head[0][:2] or is_undecoded(head[0])):  # UTF-16
-            raise FileFormatError(str(wrong_encoding(self._encoding).at(self._place(skipped + 1))))
+        if "\0" in head[0] and ("\0" in head[0][:2] or is_undecoded(head[0])):
+            raise FileFormatError(
+                f"{wrong_encoding(self._encoding).at(self._place(skipped + 1))} If it is a "
+                "workbook, save it as CSV; if it is gzip, end its name in .gz."
+            )
         declared = layouts.declared_delimiter(head[0])
         delimiters = self._delimiter or declared or layouts.DELIMITERS
         first = 1 if declared else 0

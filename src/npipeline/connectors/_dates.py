@@ -27,14 +27,19 @@ _SPELLINGS = [
         rf"(?P<month>[a-z]+)\.?[- ]{_DAY},?[- ]{_YEAR}",
     )
 ]
-_CLOCK = re.compile(r"(\d\d?)(:[\d:.]+)\s?(?:([ap])m)? ?(z|utc|[+-][\d:]+)?", re.IGNORECASE)
+# Stricter than fromisoformat, which reads 10.30 as 10:00:00.3, and a date's +02:00 as a time.
+_ISO_TIME = re.compile(r"[T ]\d\d(?::?\d\d(?::?\d\d(?:[.,]\d+)?)?)?(?:Z|[+-][\d:.]+)?").fullmatch
+_CLOCK = re.compile(
+    r"(\d\d?)(:\d\d(?::\d\d(?:\.\d+)?)?)\s?(?:([ap])m)? ?(z|utc|[+-][\d:]+)?", re.IGNORECASE
+)
 
 
 def read_moment(text: str, day_first: bool | None, date_format: str | None) -> datetime:
     if date_format is not None:
         with suppress(ValueError):
             return datetime.strptime(text, date_format)
-    if text[4:5] == "-" or (date_format is None and len(text) == 8):
+    is_iso = text[4:5] == "-" and (len(text) <= 10 or _ISO_TIME(text, 10))
+    if is_iso or (date_format is None and len(text) == 8):
         try:
             return datetime.fromisoformat(text)
         except ValueError:

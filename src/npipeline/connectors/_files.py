@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import os
 import re
 import threading
 from abc import abstractmethod
@@ -19,6 +20,7 @@ from npipeline import (
     CompositeContextKeys,
     ConfigurationError,
     FailedItem,
+    JsonLinesDeadLetterSink,
     NodeEnvironment,
     PipelineContext,
     SinkNode,
@@ -117,6 +119,8 @@ class FileSink(SinkNode[Any]):
         self._open_session.__exit__(error_type, error, traceback)
 
     async def consume(self, items: AsyncIterator[Any], context: PipelineContext) -> None:
+        if self._context is None:
+            self._refuse_to_replace_dead_letters(context.dead_letter_sink)
         self._context = context
         write, someone_waits = self._write, self._storage.stream is not None
         async for item in items:
@@ -153,6 +157,16 @@ class FileSink(SinkNode[Any]):
                 "%s was left as it was, as the run was stopped before the end of its input. "
                 "This run's rows are beside it, in %s.",
                 *(self._storage.name, spare_name),
+            )
+
+    def _refuse_to_replace_dead_letters(self, letters: object) -> None:
+        if (
+            isinstance(letters, JsonLinesDeadLetterSink)
+            and os.path.realpath(letters.path) == self._storage.identity
+        ):
+            raise ConnectorError(
+                f"{self._storage.name} also keeps this run's dead letters, and the output would "
+                "replace them. Give each its own file."
             )
 
     def _refuse_to_replace_unread_input(self, run: NodeEnvironment | None) -> None:

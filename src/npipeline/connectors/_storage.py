@@ -48,6 +48,8 @@ class Storage:
         self.compressed = self._path.lower().endswith(".gz")
 
     def _locate(self, path: str, options: Mapping[str, Any]) -> None:
+        if not path:
+            raise ConfigurationError("A file connector's path is empty. Name a file.")
         self.name = path
         if "://" in path:
             core = import_extra("fsspec.core", "remote", "A URL")

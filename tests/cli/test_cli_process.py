@@ -161,6 +161,10 @@ def test_the_command_replays_what_a_script_set_aside(npipeline, shop):
     subprocess.run([sys.executable, "job.py"], check=True, capture_output=True)
     assert "__main__:Order" in (shop / "rejects.jsonl").read_text()
 
+    (shop / "other.py").write_text("import job\nclass Orders(job.Orders): pass")
+    refused = npipeline("dead-letters replay rejects.jsonl other.py:Orders -p output=more.csv")
+    assert "import Order into the module that defines the pipeline" in refused.stderr
+
     npipeline("dead-letters replay rejects.jsonl job.py:Orders -p geo=up -p output=more.csv")
 
     assert (shop / "more.csv").read_text() == "id\n2\n4\n"

@@ -158,7 +158,8 @@ class KnownClasses:
                 return cls
         raise BadValue(
             f"is the {kind} {name}, and no such class is loaded. Reading imports nothing: import "
-            f"its module first, or pass types=[{short}]."
+            f"its module first, or pass types=[{short}]. For a replay, you can also import {short} "
+            "into the module that defines the pipeline."
         )
 
 

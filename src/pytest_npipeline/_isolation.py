@@ -6,25 +6,24 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from random import Random
-from typing import Any
-
-from hypothesis import HealthCheck, Phase, find, settings
-from hypothesis import strategies as st
-from hypothesis.errors import NoSuchExample
+from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, Definition, fingerprint
-from pytest_npipeline._exploration.trial import Trial
+from pytest_npipeline._exploration.trial import Trial, reset_fakes
 from pytest_npipeline._mocks import COLLECTOR_ID, WRAPPER_ID
 from pytest_npipeline._rendering import brief
 from pytest_npipeline._run import FinishedRun
 from pytest_npipeline._setup import Setup
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
 
 __tracebackhide__ = True
 
 
 def check_isolation(
     definition: Definition,
-    inputs: st.SearchStrategy[Any],
+    inputs: SearchStrategy[Any],
     parameters: Mapping[str, Any] | None = None,
     items: Mapping[str, Any] | None = None,
     shared: Iterable[object] = (),
@@ -37,6 +36,14 @@ def check_isolation(
 
     `inputs` draws one item. Each item is run alone, then with others, and must give the same.
     """
+    try:  # late, so that the package's other names need only pytest
+        from hypothesis import HealthCheck, Phase, find, settings
+        from hypothesis import strategies as st
+        from hypothesis.errors import NoSuchExample
+    except ImportError:
+        raise ConfigurationError(
+            "check_isolation() needs Hypothesis: pip install hypothesis"
+        ) from None
     if not isinstance(inputs, st.SearchStrategy):
         raise ConfigurationError(
             "inputs is a Hypothesis strategy for one item. For a list, use sampled_from()."
@@ -133,8 +140,7 @@ class _Check:
 
     def _run(self, inputs: list[Any]) -> FinishedRun:
         setup = self._trial.setup
-        if self._before_each is not None:
-            self._before_each()
+        reset_fakes(self._before_each)
         # What cannot be copied is shared without being marked, so the mappings are watched too.
         watched = [
             *((f"The shared {type(value).__name__}", value) for value in setup.shared),

@@ -159,6 +159,8 @@ class NodeRecord(NodeWatcher):
     def __init__(self, recording: Recording, spec: NodeSpec) -> None:
         self.spec = spec
         self.inputs: list[Any] = []
+        self.arrived: dict[Hashable, Any] = {}
+        """The inputs, by their keys."""
         self.outputs: list[Any] = []
         """For a sink: each item that its code took without raising, repeats included."""
         self.completions: list[Completion] = []
@@ -173,7 +175,6 @@ class NodeRecord(NodeWatcher):
         self._is_source = spec.kind is NodeKind.SOURCE
         self._is_sink = spec.kind is NodeKind.SINK
         self._indexes: dict[Hashable, int] = {}
-        self._arrived: dict[Hashable, Any] = {}
 
     @property
     def item_count(self) -> int:
@@ -202,14 +203,14 @@ class NodeRecord(NodeWatcher):
     def item_of(self, failure: Failure) -> Any:
         if failure.provenance is None:
             return NO_ITEM
-        arrived = self._arrived.get(failure.provenance.key, NO_ITEM)
+        arrived = self.arrived.get(failure.provenance.key, NO_ITEM)
         return self._copy(failure.item) if arrived is NO_ITEM or self._is_source else arrived
 
     def received(self, item: Any, provenance: Provenance | None) -> None:
         self._recording.activity.progress += 1
         self.inputs.append(item := self._copy(item))
         if provenance is not None and not self._is_source:
-            self._arrived[provenance.key] = item
+            self.arrived[provenance.key] = item
             # By key, so that an item keeps its number when a composite's retry brings it again.
             self._indexes.setdefault(provenance.key, len(self._indexes))
 
@@ -259,7 +260,7 @@ class NodeRecord(NodeWatcher):
         """The attempt's item as it arrived."""
         if attempt.phase != "item" or self._is_source:
             return attempt.item
-        item = self._arrived[attempt.key]
+        item = self.arrived[attempt.key]
         return item if attempt.part is None else item[slice(*attempt.part)]
 
     async def _inject(self, attempt: Attempt, fires: Any) -> None:

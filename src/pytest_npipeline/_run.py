@@ -58,7 +58,10 @@ def seed_of(setup: Setup) -> int:
 
 def run(setup: Setup, stall_timeout: float) -> FinishedRun:
     if asyncio._get_running_loop() is not None:
-        raise ConfigurationError("An event loop is running here. Use `await harness.run_async()`.")
+        raise ConfigurationError(
+            "An event loop is running here. Use `await harness.run_async()`. explore(), "
+            "fault_plans() and check_isolation() need a test that is not async."
+        )
     activity, clock = Activity(), RunClock()
     with _LiveRun.of(setup, clock, activity) as live:
         seconds = to_seconds(stall_timeout, "stall_timeout", positive=True)

@@ -21,6 +21,7 @@ from npipeline import (
     UnknownNodeError,
     Window,
 )
+from npipeline.documents import DocumentPipeline
 from pytest_npipeline import ExplorationError, Fault, PipelineTestHarness, check_isolation
 from pytest_npipeline.strategies import fault_plans
 
@@ -176,6 +177,72 @@ def test_sound_pipelines_of_every_kind_of_node_give_no_finding():
     harness(pipeline).explore(sample=3).should_be_safe()
 
 
+async def pass_on(items):
+    async for item in items:
+        yield item
+
+
+@pytest.mark.parametrize("mended", [False, True])
+@pytest.mark.parametrize("mixer", ["batch", "stream after", "stream before", "page"])
+def test_stale_state_shows_where_outputs_mix_with_the_dropped_item(mixer, mended):
+    def pipeline(builder, context):
+        basket = []
+
+        def collect(number):
+            basket[:] = [number] if mended else [*basket, number]
+            return number
+
+        def bill(number):
+            total = sum(basket)
+            basket.clear()
+            return total
+
+        steps = [builder.add_source([[1, 2, 3]] if mixer == "page" else [1, 2, 3])]
+        steps += [builder.add_flat_map(list)] if mixer == "page" else []
+        steps += [builder.add_stream_transform(pass_on)] if mixer == "stream before" else []
+        steps += [
+            builder.add_transform(collect),
+            builder.add_transform(abs, "work", policy=on_any().dead_letter().build()),
+            builder.add_transform(bill),
+        ]
+        steps += [builder.add_batch(2)] if mixer == "batch" else []
+        steps += [builder.add_stream_transform(pass_on)] if mixer == "stream after" else []
+        builder.connect(*steps, builder.add_sink(print))
+
+    found = [(each.kind, each.node_id) for each in harness(pipeline).explore(nodes="work").findings]
+    assert found == ([] if mended else [("diverged", "bill")])
+
+
+@pytest.mark.parametrize("items", [[1, 2, 3, 4], [1, 0, 3, 4]])
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_split_that_sets_one_element_aside_is_no_finding(items, rebuilt):
+    def pipeline(builder, context):
+        split = on_any().split(then="dead_letter").build()
+        builder.connect(
+            builder.add_source(items),
+            builder.add_batch(4),
+            *([builder.add_transform(list)] if rebuilt else []),
+            builder.add_transform(lambda batch: [12 // n for n in batch], "work", policy=split),
+            builder.add_sink(print),
+        )
+
+    harness(pipeline).explore(nodes="work").should_be_safe()
+
+
+@pytest.mark.parametrize("per_document", [False, True])
+def test_a_document_step_that_passes_its_input_on_loses_nothing(per_document):
+    step = {"pipeline": [{"$set": {"b": 1}}], "onError": "skip", "perDocument": per_document}
+
+    def explore(step):
+        definition = DocumentPipeline([{"$subPipeline": [step]}, {"$match": {"a": 1}}])
+        return harness(definition).with_input([{"a": 1}, {"a": 2}]).explore()
+
+    assert explore(step).should_be_safe().unprotected == ["$match"]
+    branches = explore({"parallel": [step, {"pipeline": [{"$skip": 1}]}]})
+    assert [finding.kind for finding in branches.findings] == ["lost"]
+    assert branches.unprotected == ["$skip", "$merge", "$match"]
+
+
 def test_a_change_of_order_counts_only_where_order_is_guaranteed():
     def pipeline(builder, context):
         attempts = itertools.count()
@@ -203,7 +270,7 @@ def test_normalize_removes_what_always_differs():
     stamped.explore(normalize=lambda row: row.pop("id") and row).should_be_safe()
 
 
-async def async_check(result):
+async def async_check(result=None):
     pass
 
 
@@ -214,6 +281,7 @@ async def async_check(result):
         (line(items=[]), {}, ExplorationError, "no item reaches a sink"),
         (line(), {"check": lambda r: r.should_fail()}, ExplorationError, "check failed at line"),
         (line(), {"check": async_check}, ExplorationError, "would never run"),
+        (line(), {"before_each": async_check}, ExplorationError, "before_each= is async"),
         (line(), {"nodes": []}, ExplorationError, "no node or no error"),
         (line(), {"nodes": ["wrok"]}, UnknownNodeError, "Did you mean 'work'"),
         (line(), {"sample": 0}, ConfigurationError, "sample must be"),
@@ -336,6 +404,13 @@ def test_isolation_does_not_pass_what_it_could_not_check():
         check_isolation(line(), st.integers())
     with pytest.raises(ConfigurationError, match="Hypothesis strategy"):
         check_isolation(child(), [1, 2])
+    with pytest.raises(ExplorationError, match="before_each= is async"):
+        check_isolation(child(), st.integers(), before_each=async_check)
+
+
+async def test_a_sweep_in_an_async_test_says_what_to_do():
+    with pytest.raises(ConfigurationError, match="a test that is not async"):
+        harness(line()).explore()
 
 
 @pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")

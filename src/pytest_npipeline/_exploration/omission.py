@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from npipeline import Edge, NodeKind, NodeSpec, NodeWatcher, PipelineDraft, Provenance, hookimpl
-from pytest_npipeline._recording import TimelineEvent
+from pytest_npipeline._recording import Recording, TimelineEvent
 
 
 class _Gate(NodeWatcher):
@@ -29,32 +29,26 @@ class _Gate(NodeWatcher):
 
 
 class Omission:
-    def __init__(self, drops: Iterable[TimelineEvent]) -> None:
-        """A whole source item is left out at its source, and anything else just before its drop."""
-        self._after: dict[str, set[Hashable]] = {}
-        self._before: dict[str, set[Hashable]] = {}
-        for drop in drops:
-            if drop.provenance is None:
-                continue
-            key = drop.provenance.key
-            whole = [origin for origin in drop.provenance.origins() if origin == key]
-            place = (
-                self._after.setdefault(whole[0][0], set())
-                if whole
-                else self._before.setdefault(drop.node_id, set())
-            )
-            place.add(key)
+    def __init__(self, recording: Recording, drops: Iterable[TimelineEvent]) -> None:
+        """A gate stands before each node that a dropped item reached, so it reaches none."""
+        self._keys = {drop.provenance.key for drop in drops if drop.provenance is not None}
+        self._reached = {
+            node_id
+            for node_id, record in recording.nodes.items()
+            if any(key in record.arrived for key in self._keys)
+        }
 
     @hookimpl(trylast=True)
     def npipeline_rewrite(self, draft: PipelineDraft) -> None:
         edges = []
         for number, edge in enumerate(draft.edges):
-            keys = self._after.get(edge.source, set()) | self._before.get(edge.target, set())
-            if not keys:
+            if edge.target not in self._reached:
                 edges.append(edge)
                 continue
             gate_id = f"{edge.target} <gate {number}>"
-            draft.nodes[gate_id] = NodeSpec(id=gate_id, kind=NodeKind.FILTER, target=_Gate(keys))
+            draft.nodes[gate_id] = NodeSpec(
+                id=gate_id, kind=NodeKind.FILTER, target=_Gate(self._keys)
+            )
             edges += [
                 replace(edge, target=gate_id, side=None),
                 Edge(gate_id, edge.target, side=edge.side),

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from npipeline import NO_ITEM, Fate
+from npipeline import NO_ITEM, Fate, NodeKind
 from pytest_npipeline._errors import ExplorationError, PipelineHangError
+from pytest_npipeline._exploration.documents import steps_that_pass_their_input_on
 from pytest_npipeline._exploration.omission import Omission
 from pytest_npipeline._exploration.outputs import Comparison, Origins, sinks_of
 from pytest_npipeline._exploration.report import FindingKind
@@ -65,6 +66,7 @@ class Oracle:
         self._usual_outputs = {
             (node_id, key): item for node_id, key, item in baseline.recording.emissions
         }
+        self._skips_nothing = steps_that_pass_their_input_on(baseline.graph)
         self._unsteady_nodes = set(self._changed_nodes(again))
 
     def symptoms(self, run: FinishedRun, fault: Fault) -> list[Symptom]:
@@ -123,6 +125,7 @@ class Oracle:
             # The counts leave out a skip that a composite's retry undid.
             if (
                 drop.kind != "skip"
+                or drop.node_id in self._skips_nothing
                 or run.report.nodes[drop.node_id].skipped <= usual[drop.node_id].skipped
             ):
                 continue
@@ -144,19 +147,14 @@ class Oracle:
                 return
 
     def _diverged(self, run: FinishedRun, drops: list[TimelineEvent]) -> Iterator[Symptom]:
-        dropped = _origins_of(drops)
-        differences = self._differences(self.baseline, run, dropped)
-        if differences and drops:
-            without = self._trial.run(plugin=Omission(drops))
-            if without.error is None:
-                unexplained = self._differences(without, run, dropped)
-                differences = {
-                    sink: text for sink, text in differences.items() if sink in unexplained
-                }
+        differences = self._differences(self.baseline, run, _origins_of(drops))
+        culprits: list[str] = []
+        if drops:
+            differences, culprits = self._beyond_the_drops(run, drops, differences)
         for sink_id, difference in list(differences.items())[:1]:
             changed = (
                 node_id
-                for node_id in self._changed_nodes(run)
+                for node_id in culprits or self._changed_nodes(run)
                 if node_id not in self._unsteady_nodes
             )
             node_id = next(changed, sink_id)
@@ -171,6 +169,33 @@ class Oracle:
                 "Look for state that a failed attempt leaves behind."
             )
             yield Symptom("diverged", node_id, node_id, message)
+
+    def _beyond_the_drops(
+        self, run: FinishedRun, drops: list[TimelineEvent], differences: dict[str, str]
+    ) -> tuple[dict[str, str], list[str]]:
+        """The differences that a run without the dropped items does not explain, and who made them.
+
+        A batch, a total or a stream mixes the dropped item with the others, so that little is left
+        to compare at the sink. A transform that answers one input in a new way still shows the bug.
+        """
+        suspects = [
+            place
+            for place in _new_answers(run, self.baseline)
+            if place[0] not in self._unsteady_nodes
+        ]
+        if not differences and not suspects:
+            return {}, []
+        without = self._trial.run(plugin=Omission(run.recording, drops))
+        if without.error is not None:
+            return differences, []
+        confirmed = set(_new_answers(run, without))
+        culprits = [place[0] for place in suspects if place in confirmed]
+        if culprits and not differences:
+            changed = self._differences(self.baseline, run, frozenset())
+            unexplained = self._differences(without, run, frozenset())
+            return {sink: text for sink, text in unexplained.items() if sink in changed}, culprits
+        unexplained = self._differences(without, run, _origins_of(drops))
+        return {sink: text for sink, text in differences.items() if sink in unexplained}, culprits
 
     def _differences(
         self, expected: FinishedRun, actual: FinishedRun, dropped: Origins
@@ -188,11 +213,7 @@ class Oracle:
         has_drops = bool(_drops(run))
         for node_id, key, item in run.recording.emissions:
             usual = self._usual_outputs.get((node_id, key), item if has_drops else NO_ITEM)
-            try:
-                is_same = usual is item or bool(usual == item)
-            except (TypeError, ValueError):  # such as an array, which has no single truth
-                is_same = False
-            if not is_same:
+            if not _is_same(usual, item):
                 yield node_id
 
     def _failed_check(self, run: FinishedRun, node_id: str) -> Symptom | None:
@@ -213,6 +234,27 @@ class Oracle:
         return (
             Symptom("check", None, node_id, "check returned False.") if verdict is False else None
         )
+
+
+def _new_answers(run: FinishedRun, other: FinishedRun) -> Iterator[tuple[str, Hashable]]:
+    """The transforms and items where both runs had the same input, and gave another output."""
+    outputs = {(node_id, key): item for node_id, key, item in other.recording.emissions}
+    for node_id, key, item in run.recording.emissions:
+        record = run.recording.nodes[node_id]
+        if (
+            record.spec.kind is NodeKind.TRANSFORM
+            and not _is_same(outputs.get((node_id, key), item), item)
+            and key in record.arrived
+            and _is_same(record.arrived[key], other.recording.nodes[node_id].arrived[key])
+        ):
+            yield node_id, key
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    try:
+        return first is second or bool(first == second)
+    except (TypeError, ValueError):  # such as an array, which has no single truth
+        return False
 
 
 def _drops(run: FinishedRun) -> list[TimelineEvent]:

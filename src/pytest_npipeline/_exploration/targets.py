@@ -20,6 +20,7 @@ from npipeline import (
 )
 from pytest_npipeline._error_making import ErrorLike, make_error
 from pytest_npipeline._errors import ExplorationError, InjectedFault
+from pytest_npipeline._exploration.documents import is_plumbing
 from pytest_npipeline._mocks import WRAPPER_IDS
 from pytest_npipeline._run import FinishedRun
 
@@ -64,7 +65,11 @@ def targets_of(
     }
     records = baseline.recording.nodes
     if nodes is None:
-        chosen = [node_id for node_id in rules if records[node_id].spec.kind not in _CODELESS]
+        chosen = [
+            node_id
+            for node_id in rules
+            if records[node_id].spec.kind not in _CODELESS and not is_plumbing(node_id)
+        ]
     else:
         chosen = list(dict.fromkeys([nodes] if isinstance(nodes, str) else nodes))
     given = None if errors is None else _listed(errors)

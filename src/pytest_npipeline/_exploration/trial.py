@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,6 +18,14 @@ __tracebackhide__ = True
 
 # Thousands of intended failures would bury a test's own log.
 _SILENT = logging.Logger("npipeline.generated", logging.CRITICAL + 1)
+
+
+def reset_fakes(before_each: Callable[[], object] | None) -> None:
+    if before_each is not None and inspect.iscoroutine(pending := before_each()):
+        pending.close()
+        raise ExplorationError(
+            "before_each= is async, so it would never run. Make it a sync function."
+        )
 
 
 class Trial:
@@ -44,8 +53,7 @@ class Trial:
         )
 
     def run_as(self, setup: Setup) -> FinishedRun:
-        if self._before_each is not None:
-            self._before_each()
+        reset_fakes(self._before_each)
         self.runs += 1
         return run(setup, self._stall_timeout)
 

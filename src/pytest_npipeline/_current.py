@@ -22,6 +22,7 @@ class CurrentTest:
     def __init__(self, item: pytest.Item) -> None:
         self.item = item
         self.in_call = False
+        self.is_debugged = False
 
     @cached_property
     def tally(self) -> FaultTally:

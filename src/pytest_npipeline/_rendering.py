@@ -129,7 +129,8 @@ def users_lines(error: BaseException, node: NodeSpec | None) -> Iterator[str]:
             yield f"    {frame.line}"
         yield brief_error(error)
         return
-    if node is not None:
+    # A node that was built from data, as a document's stage is, has no line of the user's.
+    if node is not None and not node.location.file.startswith(_HIDDEN_FILES):
         yield f"{_relative(node.location.file)}:{node.location.line}: where {node.id!r} is added"
         yield f"    {linecache.getline(*node.location).strip()}"
 

@@ -112,6 +112,10 @@ class PipelineTestResult:
         self, error_type: type[BaseException] | None = None, node: str | None = None
     ) -> Self:
         """`error_type` is the original error's; `node` is where it arose, or a composite around that."""
+        if isinstance(error_type, str):
+            raise ConfigurationError(
+                f"should_fail() takes an error class first. For a node, write node={error_type!r}."
+            )
         if node is not None:
             self._node(node)
         error = self.error

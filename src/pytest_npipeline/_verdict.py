@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -32,19 +33,22 @@ class FaultTally:
     def declare(self, faults: Iterable[Fault]) -> None:
         for fault in faults:
             if fault.must_fire:
-                self._totals.setdefault(fault.identity(), _Total(fault))
+                self._totals.setdefault((fault.identity(), 1), _Total(fault))
 
     def withdraw(self, faults: Iterable[Fault]) -> None:
         """Their run raised, which has told the test all there is to say."""
         for fault in faults:
-            total = self._totals.get(fault.identity())
+            total = self._totals.get(key := (fault.identity(), 1))
             if total is not None and not total.runs and total.fault not in self.marked:
-                del self._totals[fault.identity()]
+                del self._totals[key]
 
     def add_run(self, faults: Iterable[ArmedFault]) -> None:
+        # Faults of one run are judged apart, even if one lambda made the `when` of them all.
+        alike: Counter[Hashable] = Counter()
         for armed in faults:
             if armed.fault.must_fire:
-                total = self._totals.setdefault(armed.fault.identity(), _Total(armed.fault))
+                alike[identity := armed.fault.identity()] += 1
+                total = self._totals.setdefault((identity, alike[identity]), _Total(armed.fault))
                 total.runs += 1
                 total.attempts = max(total.attempts, armed.attempts)
                 total.eligible = max(total.eligible, armed.eligible)
@@ -68,7 +72,10 @@ class FaultTally:
     def _why_not(self, total: _Total) -> str:
         fault = total.fault
         if not total.runs and fault in self.marked:
-            return "the test made no run with it. Markers reach only runs of the pipeline_harness fixture."
+            return (
+                "the test made no run with it. Markers reach only run() and run_async() of the "
+                "pipeline_harness fixture, and not explore()."
+            )
         if not total.runs:
             return "the test made no run with it. with_fault() returns a new harness: run that one."
         if not total.attempts:

@@ -79,6 +79,11 @@ def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.Tes
     return report
 
 
+def pytest_enter_pdb() -> None:
+    if (test := current_test()) is not None:
+        test.is_debugged = True
+
+
 def _check_markers(test: CurrentTest) -> None:
     from npipeline import ConfigurationError
 

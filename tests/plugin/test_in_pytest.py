@@ -28,6 +28,7 @@ RUN = "pipeline_harness(line(policy=retrying())).run()"
         ("'work', item=3", RUN, "never fired*none of the node's 3 attempts met item="),
         ("'work'", "pipeline_harness(line(items=[])).run()", "never fired*Check the input"),
         ("'work'", "pass", "never fired*the test made no run with it"),
+        ("'work'", "pipeline_harness(line()).explore()", "never fired*and not explore()"),
         ("'work', expect='skip'", RUN, "did not lead to 'skip'*led to 'retry'"),
         ("'work', error=None, delay=1, expect='retry'", RUN, "led to no decision"),
         ("'wrok'", RUN, "There is no node 'wrok'. Did you mean 'work'?"),
@@ -51,6 +52,51 @@ def test_a_fault_that_tested_nothing_fails_the_test(pytester, write, marker, bod
     result = pytester.runpytest("--strict-markers", *WITHOUT_ASYNC_PLUGINS)
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines([f"*{reason}*"])
+
+
+def test_faults_whose_predicates_come_from_one_lambda_must_each_fire(pytester, write):
+    write("""
+        def on(number):
+            return pytest.mark.inject_fault("work", when=lambda item: item == number)
+
+        @on(1)
+        @on(99)
+        def test_it(pipeline_harness):
+            pipeline_harness(line(policy=retrying())).run()
+    """)
+    result = pytester.runpytest(*WITHOUT_ASYNC_PLUGINS)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*never fired*none of the node's 4 attempts met when=*"])
+
+
+def test_a_stop_at_a_breakpoint_is_no_hang(pytester, write):
+    write("""
+        import time
+
+        def test_it(pipeline_harness):
+            def work(item):
+                breakpoint()
+                return item
+
+            pipeline_harness(line(work, [1])).run(stall_timeout=0.2).should_be_successful()
+    """)
+    command = (sys.executable, "-m", "pytest", *WITHOUT_ASYNC_PLUGINS)
+    pytester.run(*command, stdin=b"!time.sleep(0.6)\ncontinue\n").assert_outcomes(passed=1)
+
+
+def test_only_strategies_and_frozen_time_need_more_than_pytest(pytester, write):
+    pytester.makeconftest("import sys; sys.modules.update(hypothesis=None, freezegun=None)")
+    write("""
+        from npipeline import ConfigurationError
+        from pytest_npipeline import *
+
+        def test_it(pipeline_harness):
+            pipeline_harness(line()).explore().should_be_safe()
+            with pytest.raises(ConfigurationError, match="pip install hypothesis"):
+                check_isolation(child(), None)
+    """)
+    options = ("-p", "no:hypothesispytest", "--npipeline-cov-fail-under=100")
+    assert pytester.runpytest_subprocess(*WITHOUT_ASYNC_PLUGINS, *options).ret == 0
 
 
 def test_expect_credits_only_what_the_fault_itself_led_to(pytester, write):

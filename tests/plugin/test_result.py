@@ -5,6 +5,7 @@ import pytest
 from plugin_pipelines import around, child, line, on_any, parent, retrying
 
 from npipeline import CircuitBreakerOptions, ConfigurationError, UnknownNodeError
+from npipeline.documents import DocumentPipeline
 from pytest_npipeline import InjectedFault, PipelineTestHarness
 
 
@@ -145,3 +146,13 @@ def test_a_long_story_is_cut_to_one_screen(request, monkeypatch):
     assert len(text.splitlines()) <= 32
     assert re.search(r"last +failed", text)
     assert "attempt 51, ZeroDivisionError" in text
+
+
+def test_a_node_built_from_data_shows_no_line_of_the_plugins():
+    harness = PipelineTestHarness(DocumentPipeline([{"$match": {}}])).with_input([{}])
+    assert ".py:" not in harness.with_fault("$match").run().describe()
+
+
+def test_a_node_id_given_as_the_error_type_is_pointed_out():
+    with pytest.raises(ConfigurationError, match="write node='work'"):
+        run(line(invert, [0])).should_fail("work")

@@ -114,6 +114,8 @@ def test_users_text_stays_text_and_nothing_is_fetched(report):
 
 def test_what_cannot_be_printed_does_not_end_the_session(report):
     source = """
+        class list: pass  # reprlib goes by the name, and asks for a length
+
         class Mute(Exception):
             is_mute = False
 
@@ -124,10 +126,12 @@ def test_what_cannot_be_printed_does_not_end_the_session(report):
             harness.with_fault("sink", error=Mute).run()
             Mute.is_mute = True
             harness.with_fault("sink", error=OSError("\\udcff")).run()
+            harness.with_input([list()]).with_fault("sink").run()
             assert False
     """
     page = report(source, failed=1)
-    assert "<printing it raised ZeroDivisionError>" in page.texts
+    assert "<printing it raised TypeError>" in page.texts
+    assert "attempt 1, Mute -> fail" in page.texts
     assert "attempt 1, OSError: \\udcff -> fail" in page.texts
 
 

@@ -7,6 +7,8 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from pytest_npipeline._current import current_test
+
 
 def real_seconds() -> float:
     """The monotonic clock, even while freezegun has replaced it."""
@@ -54,7 +56,10 @@ class StallTimer:
     def expired(self) -> bool:
         if self._activity.progress != self._seen:
             self.reset()
-        return real_seconds() - self._since >= self.timeout
+        if real_seconds() - self._since < self.timeout:
+            return False
+        test = current_test()
+        return test is None or not test.is_debugged  # a stop at a breakpoint is no stall
 
     @property
     def reason(self) -> str:

@@ -75,6 +75,7 @@ class Pricing(PipelineDefinition):
 
 class Enrichment(PipelineDefinition):
     def define(self, builder, context):
+        geo = context.parameters.get("geo") or GeoClient(int(context.parameters["geo_port"]))
         recover = (
             ResiliencePolicyBuilder()
             .on(TimeoutError, ConnectionError).retry(3)
@@ -84,7 +85,7 @@ class Enrichment(PipelineDefinition):
         builder.connect(
             builder.add_composite_input(),
             builder.add_transform(
-                LookUpRegion(context.parameters["geo"]),
+                LookUpRegion(geo),
                 "geo",
                 timeout=5,
                 policy=recover,
@@ -114,10 +115,9 @@ class Orders(PipelineDefinition):
 def main(source=None, output="enriched.csv", rejects="rejects.jsonl"):
     source = source or Path(__file__).with_name("orders.csv")
     with serving() as port:
-        geo = GeoClient(port)
-        parameters = {"input": source, "output": output, "rejects": rejects, "geo": geo}
+        parameters = {"input": source, "output": output, "rejects": rejects, "geo_port": port}
         try:
-            report = PipelineRunner().run(Orders, PipelineContext(parameters, shared=[geo]))
+            report = PipelineRunner().run(Orders, PipelineContext(parameters))
         except NPipelineError as error:
             sys.exit(str(error))
     rejected = sum(node.dead_lettered for node in report.nodes.values())

@@ -210,6 +210,66 @@ def test_values_past_the_stated_size_are_refused(expression):
         evaluate(expression, many=[0] * 5000)
 
 
+def over(count, body):
+    return {"$map": {"input": {"$range": [0, count]}, "in": body}}
+
+
+def fold(count, body):
+    return {"$reduce": {"input": {"$range": [0, count]}, "initialValue": [], "in": body}}
+
+
+@pytest.fixture
+def small_limit(monkeypatch):
+    """To reach the true one takes seconds."""
+    monkeypatch.setattr("npipeline.documents._values.MAX_VALUES", 1000)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        over(20, over(20, over(20, 1))),
+        over(1001, 1),
+        over(20, {"a": {"$range": [0, 100]}}),
+        over(20, {"$concat": ["x" * 5000, "y"]}),
+        fold(100, {"$concatArrays": ["$$value", [{"$range": [0, 20]}]]}),
+        fold(7, {"$cond": [{"$eq": ["$$this", 6]}, {"$range": [0, 2000]}, []]}),
+        fold(12, ["$$value", "$$value"]),
+    ],
+    ids=range(7),
+)
+def test_values_count_at_all_depths_even_if_they_are_never_put_out(small_limit, expression):
+    with pytest.raises(DocumentEvaluationError, match="the limit is 1,000,") as caught:
+        evaluate({"$size": expression})
+    assert caught.value.path == f"stages[0].$project.r.$size.{next(iter(expression))}"
+    assert evaluate({"$size": over(1000, 1)}) == 1000
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        [{"$set": {"a.b": {"$range": [0, 100]}}}],
+        [*[{"$set": {"a": ["$a", "$a"]}}] * 10, {"$group": {"_id": "$a"}}],
+    ],
+)
+def test_stages_cannot_multiply_a_value_past_the_limit(small_limit, stages):
+    with pytest.raises(DocumentEvaluationError, match="the limit is 1,000,"):
+        aggregate([{"a": [{}] * 20}], [*stages, {"$count": "n"}])
+
+
+@pytest.mark.parametrize("wrap", [lambda v: [v], lambda v: [{"a": v}], lambda v: {"a": [v]}])
+def test_arrays_count_as_levels(wrap):
+    depth = 98 if wrap(1) == [1] else 49
+    assert aggregate([{"a": nest(depth, wrap, [1])}], [{"$count": "n"}]) == [{"n": 1}]
+    with pytest.raises(DocumentEvaluationError, match="more than 100 levels"):
+        aggregate([{"a": nest(depth, wrap, [[1]])}], [{"$count": "n"}])
+
+
+@pytest.mark.parametrize("end", [[], [{"$sort": {"n": 1}}]])
+def test_a_list_is_read_whole_and_in_order(end):
+    documents = [{"n": n} for n in range(1000)]
+    assert aggregate(documents, end) == documents
+
+
 @pytest.mark.parametrize(
     "stage",
     [
@@ -299,6 +359,7 @@ def test_nin_is_also_an_operator():
         ({"collections": []}, "collections"),
         ({"collections": {"o": {}}}, "collections.o"),
         ({"collections": {"o": [{}, 1]}}, "collections.o[1]"),
+        ({"plugins": object()}, "plugins"),
         ({"max_state_items": 0}, "max_state_items"),
     ],
 )

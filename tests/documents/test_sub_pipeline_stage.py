@@ -100,6 +100,12 @@ def test_one_run_cannot_serve_documents_whose_globals_differ():
         run({"ref": "tag", "globals": {"TAG": "$t"}, "perDocument": False})
 
 
+def test_with_no_document_a_global_that_needs_one_is_missing():
+    body = [{"$facet": {"all": []}}, {"$project": {"a": "$$a", "b": "$$b"}}]
+    step = {"pipeline": body, "globals": {"a": {"$size": "$x"}, "b": 1}, "perDocument": False}
+    assert run(step, documents=[]) == [{"b": 1}]
+
+
 def test_bad_input_or_globals_name_their_place():
     with pytest.raises(DocumentEvaluationError, match=r"\[0\]\.input: .* a document, but is int"):
         run({"ref": "geo", "input": "$n"})
@@ -165,6 +171,18 @@ def test_a_skipped_branch_contributes_nothing():
     assert [(d["_id"], d.get("r")) for d in zipped] == [(1, 5), (2, None), (3, 2)]
 
 
+def test_zip_refuses_a_gap_of_unknown_width():
+    # Each branch loses two lines to one skip, so their lengths agree while their lines do not.
+    orders = [{"lines": [{"n": 0, "m": 1}] * 2}, {"lines": [{"n": 1, "m": 0}] * 2}]
+    other = [{"$project": {"s": {"$divide": [1, "$m"]}}}]
+    options = {"input": "$lines", "onError": "skip"}
+    branches = [{"ref": "invert", **options}, {"pipeline": other, **options}]
+    step = {"parallel": branches, "merge": "zip"}
+    with pytest.raises(DocumentEvaluationError, match="cannot keep the branches in step"):
+        run(step, documents=orders)
+    assert run(step, documents=[{"lines": [{"n": 1, "m": 1}] * 2}]) == [{"r": 10, "s": 1}] * 2
+
+
 def test_options_apply_to_a_parallel_step_as_a_whole():
     step = {"parallel": ["invert", "tag"], "merge": "zip", "globals": {"TAG": "$t"}}
     assert run({**step, "onError": "skip"})[:2] == [{"_id": 1, "r": 5, "tag": "a"}, DOCS[1]]
@@ -227,6 +245,53 @@ def test_nested_children_have_joined_ids(harness):
     test.with_mock_composite("outer::tag", lambda d: {}).run().should_output([{}, {}, {}])
 
 
+@pytest.mark.parametrize("per_document", [False, True])
+def test_a_mock_cannot_change_the_stages_or_the_globals(pipeline_harness, per_document):
+    def careless(document):
+        document["a"].append(1)
+        document["b"].append(1)
+        return document
+
+    step = {"ref": "geo", "perDocument": per_document}
+    stages = [{"$set": {"a": "$$a", "b": {"$literal": []}}}, {"$subPipeline": [step]}]
+    test = pipeline_harness(DocumentPipeline(stages, REGISTRY, {"a": []})).with_input([{}, {}])
+    test.with_mock_composite("geo", careless).run().should_output([{"a": [1], "b": [1]}] * 2)
+
+
+@pytest.mark.parametrize("per_document", [False, True])
+def test_a_skip_passes_on_no_change_by_the_mock_that_failed(harness, per_document):
+    def half_done(document):
+        document["changed"] = True
+        raise TimeoutError
+
+    test = harness({"ref": "geo", "onError": "skip", "perDocument": per_document})
+    test.with_mock_composite("geo", half_done).run().should_output(DOCS)
+
+
+def test_a_long_stays_long_in_a_child():
+    registry = PipelineRegistry()
+    registry.register("type", [{"$project": {"n": {"$type": "$n"}}}])
+    stages = [{"$set": {"n": {"$toLong": 1}}}, {"$subPipeline": ["type"]}]
+    assert aggregate([{}], stages, registry) == [{"n": "long"}]
+
+
+def test_coverage_keeps_pipelines_apart_that_differ_only_within_a_stage(pytester):
+    pytester.makepyfile("""
+        from npipeline.documents import DocumentPipeline
+
+        def test_it(pipeline_harness):
+            for divisor in (0, 1):
+                stage = {"$set": {"r": {"$divide": [1, divisor]}}}
+                step = {"pipeline": [stage], "onError": "skip", "perDocument": True}
+                pipeline = DocumentPipeline([{"$subPipeline": [{"parallel": [step]}]}])
+                pipeline_harness(pipeline).with_input([{}]).run()
+    """)
+    output = pytester.runpytest("--npipeline-cov", "-p", "no:asyncio").stdout.str()
+    assert output.count("$pipeline: Skip decides") == 1  # the second never skipped
+    assert output.count("\n$pipeline at stages[0].$subPipeline[0].parallel[0] ") == 2
+    assert ".py:" not in output
+
+
 def test_what_a_mock_returns_is_checked(harness):
     result = harness("geo").with_mock_composite("geo", lambda d: 5).run()
     result.should_fail(DocumentEvaluationError)
@@ -269,7 +334,10 @@ def test_a_document_passed_on_after_a_skip_is_not_acknowledged_before_it_is_save
         ("geo@3", "geo@3 is not registered. Use one of: geo"),
         ({}, "exactly one of"),
         ({"ref": "geo", "pipeline": []}, "exactly one of"),
-        ({"ref": "geo", "merge": "zip"}, "option 'merge' is not supported"),
+        ({"ref": "geo", "merge": "zip"}, "merge belongs beside parallel"),
+        ({"ref": "geo", "version": 2}, 'Write it like "name@2"'),
+        ({"$limit": 1}, "not a step.* put stages in"),
+        ([{"$limit": 1}], "not a step.* put stages in"),
         ({"ref": "geo", "onerror": "skip"}, "nearest is onError"),
         ({"ref": "geo", "onError": "ignore"}, "bubble or skip"),
         ({"ref": "geo", "perDocument": 1}, "true or false"),

@@ -58,22 +58,24 @@ class Sum(Accumulator):
 
     def add(self, value: Any) -> None:
         cls = type(value)
-        if cls is not float and cls is not int and cls is not Long:
-            return
+        if cls is not self.widest:
+            if cls not in NUMBERS:
+                return
+            if cls is float:
+                whole, self.total, self.widest = self.total, float(self.total), float
+                self.error = float(whole - int(self.total))
+            elif self.widest is int:
+                self.widest = Long
         self.count += 1
         if self.widest is not float:
-            if cls is not float:
-                self.total += value
-                if cls is Long:
-                    self.widest = Long
-                return
-            whole, self.total, self.widest = self.total, float(self.total), float
-            self.error = float(whole - int(self.total))
+            self.total += value
+            return
         self.plain += value  # infinities would turn the error terms into NaN
-        term, before = value + self.error, self.total
+        error, before = self.error, self.total
+        term = value + error
         self.total = after = before + term
         added = after - before
-        self.error = (self.error - (term - value)) + ((before - (after - added)) + (term - added))
+        self.error = (error - (term - value)) + ((before - (after - added)) + (term - added))
 
     def result(self) -> Any:
         if self.widest is not float:

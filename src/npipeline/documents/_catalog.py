@@ -101,6 +101,8 @@ def catalog(
 
 
 def _register(plugins: Iterable[object]) -> pluggy.PluginManager:
+    if not isinstance(plugins, Iterable):
+        raise DocumentDefinitionError("plugins", f"this must be a list. Pass [{brief(plugins)}].")
     manager = pluggy.PluginManager(hookimpl.project_name)
     manager.add_hookspecs(DocumentHooks)
     for plugin in plugins:

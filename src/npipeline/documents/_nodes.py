@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
-from npipeline import (
-    Failure,
-    PipelineContext,
-    ResilienceDecision,
-    ResiliencePolicyBuilder,
-)
+from npipeline import Failure, PipelineContext, ResilienceDecision, ResiliencePolicyBuilder
+from npipeline._context.context import ChildContext
 from npipeline.documents._errors import DocumentEvaluationError, Refusal
 from npipeline.documents._operators.logic import bind
-from npipeline.documents._plan import Each, Parallel, Reader, Step, Whole
-from npipeline.documents._values import TOO_DEEP, Document, Variables, key
+from npipeline.documents._plan import Each, Outcome, Parallel, Reader, Step, Whole
+from npipeline.documents._values import MISSING, TOO_DEEP, Document, Variables, key
 
 VariablesOf: TypeAlias = Callable[[PipelineContext], Variables]
 ItemNode: TypeAlias = Callable[[Any, PipelineContext], Any]
 StreamNode: TypeAlias = Callable[[AsyncIterator[Any], PipelineContext], AsyncIterator[Any]]
 
-SKIP = ResiliencePolicyBuilder().on_any().skip().build()
+_SKIP = ResiliencePolicyBuilder().on_any().skip().build()
 _SKIPPED = "npipeline.documents.skipped"
 _END: Any = object()
 
@@ -151,12 +148,21 @@ class Frame:
     def _inherited(self, context: PipelineContext) -> Variables:
         # A whole-stream child's context is made before the first document, so too early for the
         # engine's inheritance to copy these.
-        holder: Any = context
-        while (holder := getattr(holder, "_parent", None)) is not None:
+        holder = context
+        while isinstance(holder, ChildContext):
+            holder = holder._parent
             if self._key in holder.items:
                 variables: Variables = holder.items[self._key]
                 return variables
-        return self._evaluate({}, context)
+        if not self._step.variables_read_fields:
+            return self._evaluate({}, context)
+        # No document came, so a variable that needs one is missing.
+        outer = self._outer(context)
+        own = dict.fromkeys(self._step.variables, MISSING)
+        for name, expression in self._step.variables.items():
+            with suppress(Refusal):
+                own[name] = expression({}, outer)
+        return {**outer, **own}
 
     def _evaluate(self, document: Document, context: PipelineContext) -> Variables:
         outer = self._outer(context)
@@ -166,20 +172,25 @@ class Frame:
             raise located(error, self._step.path, document or None)  # noqa: B904
 
 
-class SkipAndNote:
-    """The engine's skip, which also leaves the item where `substitute_node` finds it."""
+class Skip:
+    """The engine's skip. As a bare rule, reports would place it in the module that imported this."""
+
+    def decide(self, failure: Failure) -> ResilienceDecision:
+        return _SKIP.decide(failure)
+
+
+class SkipAndNote(Skip):
+    """It also leaves the item where `outcome_node` finds it."""
 
     def decide(self, failure: Failure) -> ResilienceDecision:
         failure.context.items[_SKIPPED] = failure.item
-        return SKIP.decide(failure)
+        return super().decide(failure)
 
 
-def substitute_node(substitute: Callable[[Any], list[Any]]) -> StreamNode:
+def outcome_node(outcome: Outcome) -> StreamNode:
     async def outputs(entries: AsyncIterator[Any], context: PipelineContext) -> AsyncIterator[Any]:
-        async for entry in entries:
+        given = [entry async for entry in entries]
+        for entry in outcome(given, context.items.get(_SKIPPED)):
             yield entry
-        if _SKIPPED in context.items:
-            for entry in substitute(context.items[_SKIPPED]):
-                yield entry
 
     return outputs

@@ -17,6 +17,7 @@ from npipeline import (
 from npipeline.documents._catalog import catalog
 from npipeline.documents._errors import DocumentDefinitionError, DocumentError, Refusal, brief
 from npipeline.documents._json import admit_definition
+from npipeline.documents._plan import Each
 from npipeline.documents._registry import PipelineRegistry
 from npipeline.documents._scope import Compilation, Scope
 from npipeline.documents._stages.sub_pipeline import global_names
@@ -30,11 +31,14 @@ from npipeline.documents._values import (
     require_whole,
     to_millis,
 )
-from npipeline.documents._wiring import Line, admission, delivery
+from npipeline.documents._wiring import Line, admission, delivery, output_name
 
 Stages = Sequence[Mapping[str, Any]]
 Collections = Mapping[str, Iterable[Mapping[str, Any]]]
 Documents = Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]]
+
+_SLICE = 64
+_UNSLICE = Each("$each", "input", "expand", lambda documents, variables: documents)
 
 
 class Options(TypedDict, total=False):
@@ -77,24 +81,30 @@ class DocumentPipeline(PipelineDefinition):
             admit_definition(globals or {}, "globals"), Scope(compilation, "globals", frozenset())
         )
         scope = Scope(compilation, "stages", frozenset({"NOW", *self._globals}))
+        admitted = admit_definition(stages, "stages")
         try:
-            plan = scope.plan(admit_definition(stages, "stages"))
+            plan = scope.plan(admitted)
         except RecursionError:
             raise scope.error(TOO_DEEP) from None
         self._plan = [admission("input"), *plan, delivery("output")]
+        self._output = output_name(admitted)
 
     def define(self, builder: PipelineBuilder, context: PipelineContext) -> None:
         start = builder.add_composite_input("$input", whole_stream=True)
         builder.connect(
-            self._wire(builder, start, context), builder.add_composite_output("$output")
+            self._wire(builder, start, context), builder.add_composite_output(self._output)
         )
 
     def _wire(
-        self, builder: PipelineBuilder, start: NodeHandle[Any, Any], context: PipelineContext
+        self,
+        builder: PipelineBuilder,
+        start: NodeHandle[Any, Any],
+        context: PipelineContext,
+        *first: Each,
     ) -> NodeHandle[Any, Any]:
         variables = {**self._globals, "NOW": from_millis(to_millis(context.clock.now()))}
-        line = Line(builder, start, lambda context: variables, self._limit)
-        line.extend(self._plan)
+        line = Line(builder, start, lambda context: variables, self._limit, self._output)
+        line.extend([*first, *self._plan])
         return line.end()
 
 
@@ -174,6 +184,11 @@ class _Job(PipelineDefinition):
 
     def define(self, builder: PipelineBuilder, context: PipelineContext) -> None:
         # Wired as the composite would wire it, but with one channel fewer.
-        source = builder.add_source(self._documents, "$input")
-        end = self._pipeline._wire(builder, source, context)
+        documents: Any = self._documents
+        first = []
+        if type(documents) is list:  # in slices, as the engine's cost is by the item
+            documents = [documents[n : n + _SLICE] for n in range(0, len(documents), _SLICE)]
+            first.append(_UNSLICE)
+        source = builder.add_source(documents, "$input")
+        end = self._pipeline._wire(builder, source, context, *first)
         builder.connect(end, builder.add_sink(self.outputs.append, "$output"))

@@ -8,7 +8,11 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from npipeline import Definition
 from npipeline.documents._errors import Refusal
+from npipeline.documents._registry import Entry
 from npipeline.documents._values import Document, Expression, Variables
+
+Outcome: TypeAlias = Callable[[list[Any], Any], list[Any]]
+"""What one attempt puts out, given the child's outputs and the input that failed, or None."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Step:
     name: str
     path: str
     body: Plan
-    registered: bool = False
+    registered: Entry | None = None
     variables: dict[str, Expression] = field(default_factory=dict)
     input: Expression | None = None
     """Gives a list of documents."""
@@ -60,8 +64,8 @@ class Step:
     input_reads_fields: bool = False
     per_document: bool = False
     skips: bool = False
-    substitute: Callable[[Any], list[Any]] | None = None
-    """What to put out after a skip, given the document or list that failed."""
+    outcome: Outcome | None = None
+    """Of a step that skips, if a skip is to leave a trace in its output."""
 
 
 @dataclass(frozen=True)

@@ -42,24 +42,23 @@ _TOP_LEVEL = (*_JOINS, "$expr", "$comment")
 
 
 def compile_query(spec: Any, scope: Scope, *, in_element: bool = False) -> Query:
+    entries = {name: v for name, v in scope.expect(spec, dict).items() if name != "$comment"}
+    # Tests of fields need no variables, and so no wrapper that would cost a call.
     clauses = [
-        _clause(name, value, scope, in_element)
-        for name, value in scope.expect(spec, dict).items()
-        if name != "$comment"
+        (name.startswith("$"), _clause(name, value, scope, in_element))
+        for name, value in entries.items()
     ]
-    if len(clauses) == 1:
-        return clauses[0]
 
     def every_clause(document: Document, variables: Variables) -> bool:
-        for clause in clauses:  # noqa: SIM110 - twice as fast as all()
-            if not clause(document, variables):
+        for takes_variables, clause in clauses:
+            if not (clause(document, variables) if takes_variables else clause(document)):
                 return False
         return True
 
     return every_clause
 
 
-def _clause(name: str, spec: Any, outer: Scope, in_element: bool) -> Query:
+def _clause(name: str, spec: Any, outer: Scope, in_element: bool) -> Callable[..., bool]:
     scope = outer.at(name)
     if name in _JOINS:
         join = _JOINS[name]
@@ -78,8 +77,7 @@ def _clause(name: str, spec: Any, outer: Scope, in_element: bool) -> Query:
     if name.startswith("$"):
         raise outer.unknown("query operator", name, _TOP_LEVEL)
     reach = _field(tuple(name.split(".")))
-    test = _conditions(spec, scope, reach) if is_operator(spec) else _eq(spec, scope, reach)
-    return lambda document, variables: test(document)
+    return _conditions(spec, scope, reach) if is_operator(spec) else _eq(spec, scope, reach)
 
 
 def _field(path: tuple[str, ...]) -> Reach:

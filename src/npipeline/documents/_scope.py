@@ -215,8 +215,12 @@ def _field(path: Path) -> Expression:
     outer, inner = path
 
     def two_levels(document: Document, variables: Variables) -> Any:
-        value = document.get(outer)
-        return value.get(inner, MISSING) if type(value) is dict else follow(document, path)
+        try:
+            return document[outer][inner]
+        except KeyError:
+            return MISSING
+        except TypeError:  # the outer value is no object
+            return follow(document, path)
 
     return two_levels
 

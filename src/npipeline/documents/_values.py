@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import datetime
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import NoneType
 from typing import Any, Final, TypeAlias
 
@@ -26,6 +26,7 @@ MAX_VALUES = 10_000_000
 INT_LIMIT = 2**31
 LONG_LIMIT = 2**63
 TOO_DEEP = f"a value is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
+_CHARACTERS_PER_VALUE = 32  # about the memory of one number
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _MILLISECOND = datetime.timedelta(milliseconds=1)
@@ -84,6 +85,7 @@ TYPE_CODES = {
 }
 TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
 _READY = frozenset({NoneType, bool, float, str, datetime.datetime})
+_READY_OR_LONG = _READY | INTEGERS
 
 MISSING_KEY: Key = (0,)
 NULL_KEY: Key = (1,)
@@ -112,18 +114,23 @@ def is_true(value: Any) -> bool:
     return value is True or not (value is None or value is MISSING or value == 0)
 
 
-def key(value: Any) -> Key:
+def key(value: Any, room: list[int] | None = None) -> Key:
     """Hashable. Keys are equal, and ordered, as MongoDB has their values. `[0]` ranks the type."""
     cls = type(value)
     if cls is str:
         return (3, value)
     if cls in NUMBERS:
         return (2, 1, value) if value == value else NAN_KEY
-    if cls is dict:
+    if cls is dict or cls is list:
+        # A value that holds one part many times is small, but its key is not.
+        room = room or [MAX_VALUES]
+        room[0] -= len(value)
+        if room[0] < 0:
+            raise _too_large()
+        if cls is list:
+            return (5, *[key(item, room) for item in value])
         # A field's type counts before its name.
-        return (4, *[((own := key(item))[0], name, own) for name, item in value.items()])
-    if cls is list:
-        return (5, *map(key, value))
+        return (4, *[((own := key(item, room))[0], name, own) for name, item in value.items()])
     if cls is bool:
         return (6, value)
     if value is None:
@@ -205,14 +212,45 @@ def require_length(length: int, limit: int = MAX_ARRAY_LENGTH) -> None:
         )
 
 
+def _too_large(path: str = "") -> Refusal:
+    return Unsupported(
+        f"an array or object holds too many values; the limit is {MAX_VALUES:,}, at all depths "
+        "together. Make it smaller.",
+        path,
+    )
+
+
+def bounded_list(values: Iterable[Any], path: str = "") -> list[Any]:
+    """Refuses as soon as `values` are too large together, before the rest of them are made."""
+    kept, room = [], MAX_VALUES
+    for value in values:
+        kept.append(value)
+        if type(value) in NUMBERS and room:
+            room -= 1
+            continue
+        parts: list[Any] = [(value,)]
+        while parts:
+            part = parts.pop()
+            room -= len(part)
+            for item in part:
+                cls = type(item)
+                if cls is str:
+                    room -= len(item) // _CHARACTERS_PER_VALUE
+                elif cls is list or cls is dict:
+                    parts.append(item if cls is list else item.values())
+            if room < 0:
+                raise _too_large(path)
+    return kept
+
+
 def admit(value: Any) -> Any:
     """`value` in the types that stages work on: itself if it is so already, or else a copy."""
-    return value if _is_ready((value,), MAX_DEPTH) else admit_copy(value)
+    return value if _is_ready({"": value}, MAX_DEPTH) else admit_copy(value)
 
 
 def admit_document(document: Any, variables: object = None) -> Document:
     """It takes `variables` so that it can serve as a stage."""
-    if type(document) is dict and _is_ready((document,), MAX_DEPTH):
+    if type(document) is dict and _is_ready(document, MAX_DEPTH - 1):
         return document
     if not isinstance(document, Mapping):
         raise Refusal(
@@ -222,23 +260,30 @@ def admit_document(document: Any, variables: object = None) -> Document:
     return admitted
 
 
-def _is_ready(values: Any, levels: int) -> bool:
-    for value in values:
+def _is_ready(document: Document, levels: int) -> bool:
+    """A quick check, with `levels` allowed below the document. In doubt, `admit_copy` decides."""
+    for name in document:
+        if type(name) is not str:
+            return False
+        value = document[name]
         cls = type(value)
         if cls is str or cls is float:
             continue
         if cls is int:
-            if value.bit_length() > 31 and value != -INT_LIMIT:
+            if value.bit_length() > 31:
                 return False
         elif cls is dict:
-            for name in value:
-                if type(name) is not str:
-                    return False
-            if not levels or not _is_ready(value.values(), levels - 1):
+            if levels < 1 or not _is_ready(value, levels - 1):
                 return False
         elif cls is list:
-            if not levels or not _is_ready(value, levels - 1):
+            if levels < 2:
                 return False
+            for item in value:
+                if type(item) is dict:
+                    if not _is_ready(item, levels - 2):
+                        return False
+                elif type(item) not in _READY and not _is_ready({"": item}, levels - 1):
+                    return False
         elif cls not in _READY:
             return False
     return True
@@ -274,10 +319,15 @@ def admit_copy(value: Any, levels: int = MAX_DEPTH, place: str = "") -> Any:
 
 def release(value: Any) -> Any:
     """A copy in plain Python types, which shares nothing with inputs, stages or other outputs."""
-    return _release(value, MAX_DEPTH, [MAX_VALUES])
+    return _copy(value, MAX_DEPTH, [MAX_VALUES], _READY)
 
 
-def _release(value: Any, levels: int, room: list[int]) -> Any:
+def isolate(document: Document, variables: object = None) -> Any:
+    """A copy that shares nothing either, but whose longs stay long, for more stages to work on."""
+    return _copy(document, MAX_DEPTH, [MAX_VALUES], _READY_OR_LONG)
+
+
+def _copy(value: Any, levels: int, room: list[int], kept: frozenset[type]) -> Any:
     cls = type(value)
     if cls is not dict and cls is not list:
         return int(value) if cls is Long else or_null(value)
@@ -285,7 +335,8 @@ def _release(value: Any, levels: int, room: list[int]) -> Any:
     if not levels:
         raise Refusal(TOO_DEEP)
     if room[0] < 0:
-        raise Refusal(f"a document holds over {MAX_VALUES:,} values. Split it up.")
+        raise _too_large()
+    levels -= 1
     if cls is list:
-        return [v if type(v) in _READY else _release(v, levels - 1, room) for v in value]
-    return {k: v if type(v) in _READY else _release(v, levels - 1, room) for k, v in value.items()}
+        return [v if type(v) in kept else _copy(v, levels, room, kept) for v in value]
+    return {k: v if type(v) in kept else _copy(v, levels, room, kept) for k, v in value.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,17 +15,18 @@ from npipeline import (
     ResiliencePolicy,
 )
 from npipeline.documents._nodes import (
-    SKIP,
     Frame,
+    Skip,
     SkipAndNote,
     VariablesOf,
     item_node,
     merge_node,
+    outcome_node,
     stream_node,
-    substitute_node,
 )
 from npipeline.documents._plan import Appender, Collector, Each, Parallel, Plan, Step, Whole
-from npipeline.documents._values import Document, Variables, admit_document, release
+from npipeline.documents._registry import Entry
+from npipeline.documents._values import Document, Variables, admit_document, isolate, release
 
 Handle = NodeHandle[Any, Any]
 
@@ -41,6 +43,11 @@ def delivery(path: str) -> Each:
     return Each("$deliver", path, "map", lambda document, variables: release(document))
 
 
+def output_name(stages: list[Any]) -> str:
+    """Reports know a pipeline that is built from data by its nodes' names, so one holds a digest."""
+    return f"$output.{hashlib.sha256(ascii(stages).encode()).hexdigest()[:8]}"
+
+
 class Line:
     """A chain of nodes that grows at its end. Built-in nodes' names start with `$`."""
 
@@ -50,13 +57,15 @@ class Line:
         start: Handle,
         variables: VariablesOf,
         limit: int,
+        output: str,
         names: dict[str, int] | None = None,
     ) -> None:
         self._builder = builder
         self._tail = start
         self._variables = variables
         self._limit = limit
-        self._names = {"$input": 1, "$output": 1} if names is None else names
+        self._output = output
+        self._names = {"$input": 1, output: 1} if names is None else names
         self._pending: list[Each] = []
 
     def extend(self, plan: Plan) -> None:
@@ -106,7 +115,7 @@ class Line:
         self._builder.connect(before, self._tail)
 
     def _branch(self, builder: PipelineBuilder, start: Handle) -> Line:
-        return Line(builder, start, self._variables, self._limit, self._names)
+        return Line(builder, start, self._variables, self._limit, self._output, self._names)
 
     def _parallel(self, stage: Parallel) -> None:
         start, ends = self.end(), []
@@ -130,22 +139,21 @@ class Line:
             # The engine skips items, so what succeeds or fails as a whole must be one item.
             collect = Whole("$collect", step.path, lambda _: Collector(self._limit, _as_one_item))
             self.extend([collect])
-        if (substitute := step.substitute) is None:
-            self._attempt(step, SKIP)
+        if (outcome := step.outcome) is None:
+            self._attempt(step, Skip())
             return
 
         def attempt_or_substitute(line: Line) -> None:
             line._attempt(step, SkipAndNote())
-            line._add(line._builder.add_stream_transform, substitute_node(substitute), "$onError")
+            line._add(line._builder.add_stream_transform, outcome_node(outcome), "$onError")
 
-        self._enclose("$step", attempt_or_substitute)
+        self._enclose("$step", step, attempt_or_substitute)
 
     def _attempt(self, step: Step, policy: ResiliencePolicy | None) -> None:
         """One per-item composite, whose item is a document or else the list of them all."""
         if step.registered and step.per_document and step.input is None:
-            child = _Child(step, self._variables, self._limit, per_document=True)
-            self._add(self._builder.add_composite, child, step.name, policy=policy)
-            self.extend([admission(step.path)])
+            child = _Child(step, step.registered, self._variables, self._limit, per_document=True)
+            self._call(child, step, policy)
             return
 
         def run(line: Line) -> None:
@@ -153,17 +161,28 @@ class Line:
                 line._add(line._builder.add_flat_map, list, "$each", max_state_items=_ANY_LENGTH)
             line._run(step)
 
-        self._enclose(f"{step.name}.attempt" if step.registered else step.name, run, policy)
+        self._enclose(f"{step.name}.attempt" if step.registered else step.name, step, run, policy)
+
+    def _call(self, child: _Child, step: Step, policy: ResiliencePolicy | None = None) -> None:
+        """A mock may stand in for the child, and change what it gets or return anything."""
+        self.extend([Each("$copy", step.path, "map", isolate)])
+        self._add(self._builder.add_composite, child, step.name, policy=policy)
+        self.extend([admission(step.path)])
 
     def _enclose(
-        self, stem: str, fill: Callable[[Line], None], policy: ResiliencePolicy | None = None
+        self,
+        stem: str,
+        step: Step,
+        fill: Callable[[Line], None],
+        policy: ResiliencePolicy | None = None,
     ) -> None:
         """A per-item composite that is left out of its nodes' ids, so a child keeps its own."""
         prefix = CompositeNaming.join(*CompositeNaming.split(self.end().id)[:-1])
-        builder = PipelineBuilder(stem, composite_id=prefix)
+        place = step.path.rpartition(" > ")[2]
+        builder = PipelineBuilder(f"{stem} at {place}", composite_id=prefix)
         line = self._branch(builder, builder.add_composite_input(self._name("$input")))
         fill(line)
-        builder.connect(line.end(), builder.add_composite_output(self._name("$output")))
+        builder.connect(line.end(), builder.add_composite_output(self._name(self._output)))
         self._add(self._builder.add_composite, builder._draft(), stem, policy=policy)
 
     def _run(self, step: Step, *, in_line: bool = False) -> None:
@@ -175,9 +194,7 @@ class Line:
                 self._add(self._builder.add_transform, frame.bind, "$globals")
         self.extend(_input_of(step))
         if step.registered and not in_line:
-            child = _Child(step, inner, self._limit, per_document=False)
-            self._add(self._builder.add_composite, child, step.name)
-            self.extend([admission(step.path)])  # a mock may stand in for the child
+            self._call(_Child(step, step.registered, inner, self._limit, per_document=False), step)
         elif inner is outer:
             self.extend(step.body)
         else:
@@ -192,9 +209,10 @@ class _Child(PipelineDefinition):
     """A registered pipeline, where one step uses it."""
 
     def __init__(
-        self, step: Step, variables: VariablesOf, limit: int, *, per_document: bool
+        self, step: Step, entry: Entry, variables: VariablesOf, limit: int, *, per_document: bool
     ) -> None:
-        self.pipeline_name = step.name
+        self.pipeline_name = entry.label
+        self._output = output_name(entry.stages)
         self._step = step
         self._variables = variables
         self._limit = limit
@@ -202,12 +220,12 @@ class _Child(PipelineDefinition):
 
     def define(self, builder: PipelineBuilder, context: PipelineContext) -> None:
         start = builder.add_composite_input("$input", whole_stream=not self._per_document)
-        line = Line(builder, start, self._variables, self._limit)
+        line = Line(builder, start, self._variables, self._limit, self._output)
         if self._per_document:
             line._run(self._step, in_line=True)
         else:
             line.extend(self._step.body)
-        builder.connect(line.end(), builder.add_composite_output("$output"))
+        builder.connect(line.end(), builder.add_composite_output(self._output))
 
 
 def _input_of(step: Step) -> Plan:

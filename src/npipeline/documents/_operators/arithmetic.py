@@ -68,9 +68,10 @@ def _subtract(a: Any, b: Any) -> Any:
 def _multiply(*values: Any) -> Any:
     product: Any = 1
     for value in values:
-        if type(value) is float:
+        cls = type(value)
+        if cls is float:
             product *= value
-        elif type(value) in INTEGERS:
+        elif cls in INTEGERS:
             product *= value
             if type(product) is int and product.bit_length() > 63 and product != -LONG_LIMIT:
                 product = float(product)

@@ -15,12 +15,12 @@ from npipeline.documents._scope import Scope, constant
 from npipeline.documents._sorting import Ordering, is_descending
 from npipeline.documents._values import (
     LONG_LIMIT,
-    MAX_VALUES,
     MISSING,
     Document,
     Expression,
     Key,
     Variables,
+    bounded_list,
     distinct,
     is_nullish,
     is_true,
@@ -155,13 +155,8 @@ def _map(spec: Any, scope: Scope) -> Expression:
     def evaluate(document: Document, variables: Variables) -> list[Any] | None:
         if (array := source(document, variables)) is None:
             return None
-        results, size = [], 0
-        for item in array:
-            results.append(result := or_null(body(document, {**variables, name: item})))
-            if type(result) is list:
-                size += len(result)
-                require_length(size, MAX_VALUES)
-        return results
+        results = (or_null(body(document, {**variables, name: item})) for item in array)
+        return bounded_list(results, scope.path)
 
     return evaluate
 
@@ -192,8 +187,11 @@ def _reduce(spec: Any, scope: Scope) -> Expression:
         if (array := source(document, variables)) is None:
             return None
         value = initial(document, variables)
-        for item in array:
+        for count, item in enumerate(array, 1):
             value = body(document, {**variables, "this": item, "value": value})
+            # To weigh it at every step would take quadratic time.
+            if count.bit_count() == 1 or count == len(array):
+                bounded_list([value], scope.path)
         return value
 
     return evaluate

@@ -18,6 +18,8 @@ class Gap(Enum):
 
     ONE_DOCUMENT = auto()
     WHOLE_BRANCH = auto()
+    UNEVEN = auto()
+    """A run that did not fail gave other than one document, so a gap's width is unknown."""
 
 
 class Facet:
@@ -51,11 +53,20 @@ class Zip:
         self._room = Room(limit)
         self._waiting: dict[int, deque[Any]] = {branch: deque() for branch in range(len(names))}
         self._rows = 0
+        self._gaps: list[set[Gap]] = [set() for _ in names]
 
     def add(self, branch: int, document: Any) -> Iterable[Document]:
+        if type(document) is Gap:
+            self._gaps[branch].add(document)
+            if self._gaps[branch] >= {Gap.ONE_DOCUMENT, Gap.UNEVEN}:
+                raise Refusal(
+                    f"{self._names[branch]} skipped a document, and does not give exactly one for "
+                    "each, so zip cannot keep the branches in step. Put $unwind or $match before "
+                    "the parallel step, or merge with concat or facet."
+                )
         if document is Gap.WHOLE_BRANCH:
             del self._waiting[branch]
-        else:
+        elif document is not Gap.UNEVEN:
             self._room.take()
             self._waiting[branch].append(document)
         merged = []

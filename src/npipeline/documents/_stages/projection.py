@@ -8,7 +8,14 @@ from typing import Any, TypeAlias
 from npipeline.documents._paths import Path
 from npipeline.documents._plan import Each, Plan
 from npipeline.documents._scope import Scope, is_operator
-from npipeline.documents._values import MISSING, NUMBERS, Document, Expression, Variables
+from npipeline.documents._values import (
+    MISSING,
+    NUMBERS,
+    Document,
+    Expression,
+    Variables,
+    bounded_list,
+)
 
 Tree: TypeAlias = dict[str, "Tree | Expression | bool"]
 """Fields by name: a subtree, an expression, or whether the field is kept."""
@@ -116,9 +123,12 @@ def _without(value: Any, tree: Tree) -> Any:
 
 
 def _with_computed(value: Any, tree: Any, root: Document, variables: Variables) -> Any:
-    if type(value) is list:
-        return [_with_computed(item, tree, root, variables) for item in value]
-    changed = value.copy() if type(value) is dict else {}
+    if type(value) is dict:
+        changed = value.copy()
+    elif type(value) is list:
+        return bounded_list(_with_computed(item, tree, root, variables) for item in value)
+    else:
+        changed = {}
     for name, node in tree.items():
         if type(node) is dict:
             changed[name] = _with_computed(changed.get(name), node, root, variables)

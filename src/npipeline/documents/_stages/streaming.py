@@ -50,10 +50,14 @@ def compile_unwind(spec: Any, scope: Scope) -> Plan:
     name = path[0] if len(path) == 1 and not index_path else None
 
     def unwind(document: Document, variables: Variables) -> list[Document]:
-        array = nested(document, path)
+        array = nested(document, path) if name is None else document.get(name, MISSING)
         if type(array) is list and array:
             if name is not None:
-                return [{**document, name: item} for item in array]
+                copies = []
+                for item in array:  # faster than {**document, name: item}
+                    copies.append(copy := document.copy())
+                    copy[name] = item
+                return copies
             unwound = [with_field(document, path, item) for item in array]
             if not index_path:
                 return unwound

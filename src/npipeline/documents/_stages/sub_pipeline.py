@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from npipeline.documents._errors import brief
-from npipeline.documents._plan import Parallel, Plan, Step
-from npipeline.documents._scope import SYSTEM_VARIABLES, Scope
+from npipeline.documents._plan import Outcome, Parallel, Plan, Step
+from npipeline.documents._registry import Entry
+from npipeline.documents._scope import SYSTEM_VARIABLES, Scope, is_operator
 from npipeline.documents._stages.merging import Concat, Facet, Gap, Zip
 from npipeline.documents._values import Document, Expression, Variables, wrong_type
 
@@ -43,8 +43,15 @@ def _step(spec: Any, scope: Scope, merge: str | None) -> Step:
     """`merge` is set for a branch of a parallel step."""
     scope.count_stage()
     spec = {"ref": spec} if type(spec) is str else spec
-    is_parallel = type(spec) is dict and "parallel" in spec
-    scope.options(spec, [], [*_KINDS, *_OPTIONS, *["merge"] * is_parallel])
+    if type(spec) is not dict or is_operator(spec):
+        raise scope.error(
+            f'{brief(spec)} is not a step. Write "name", or put stages in {{"pipeline": [...]}}.'
+        )
+    if "version" in spec:
+        raise scope.error('a version is part of the reference. Write it like "name@2".')
+    if "merge" in spec and "parallel" not in spec:
+        raise scope.error("merge belongs beside parallel. Move it there, or remove it.")
+    scope.options(spec, [], [*_KINDS, *_OPTIONS, "merge"])
     if sum(kind in spec for kind in _KINDS) != 1:
         raise scope.error("a step has exactly one of ref, pipeline and parallel. Mend it.")
 
@@ -62,19 +69,19 @@ def _step(spec: Any, scope: Scope, merge: str | None) -> Step:
     skips = _choice(spec, "onError", ("bubble", "skip"), scope) == "skip"
 
     composites = ("ref" in spec) + (per_document or skips) + skips
-    name, body = _body(spec, scope.binding(variables).inside(composites))
+    name, entry, body = _body(spec, scope.binding(variables).inside(composites))
     return Step(
         name,
         scope.path,
         body,
-        registered="ref" in spec,
+        registered=entry,
         variables=variables,
         input=source,
         variables_read_fields=variables_read_fields,
         input_reads_fields=input_reads_fields,
         per_document=per_document,
         skips=skips,
-        substitute=_substitute(merge, per_document),
+        outcome=_outcome(merge, per_document),
     )
 
 
@@ -86,11 +93,18 @@ def _choice(spec: Document, option: str, choices: tuple[str, ...], scope: Scope)
     return choice
 
 
-def _substitute(merge: str | None, per_document: bool) -> Callable[[Any], list[Any]] | None:
-    if merge is None:
-        return lambda failed: [failed] if per_document else failed
-    gap = Gap.ONE_DOCUMENT if per_document else Gap.WHOLE_BRANCH
-    return (lambda failed: [gap]) if merge == "zip" else None
+def _outcome(merge: str | None, per_document: bool) -> Outcome | None:
+    def passed_on(outputs: list[Any], failed: Any) -> list[Any]:
+        if failed is None:
+            return outputs
+        return [failed] if per_document else list(failed)
+
+    def with_gaps(outputs: list[Any], failed: Any) -> list[Any]:
+        if failed is not None:
+            return [Gap.ONE_DOCUMENT if per_document else Gap.WHOLE_BRANCH]
+        return [Gap.UNEVEN, *outputs] if per_document and len(outputs) != 1 else outputs
+
+    return {None: passed_on, "zip": with_gaps}.get(merge)
 
 
 def _input(spec: Any, scope: Scope) -> Expression:
@@ -109,11 +123,11 @@ def _input(spec: Any, scope: Scope) -> Expression:
     return documents
 
 
-def _body(spec: Document, scope: Scope) -> tuple[str, Plan]:
+def _body(spec: Document, scope: Scope) -> tuple[str, Entry | None, Plan]:
     if "pipeline" in spec:
-        return "$pipeline", scope.at("pipeline").plan(spec["pipeline"])
+        return "$pipeline", None, scope.at("pipeline").plan(spec["pipeline"])
     if "parallel" in spec:
-        return "$parallel", [_parallel(spec, scope)]
+        return "$parallel", None, [_parallel(spec, scope)]
     with scope.checking():
         entry = scope.compilation.registry.resolve(scope.expect(spec["ref"], str))
     if entry.label in scope.callers:
@@ -122,7 +136,7 @@ def _body(spec: Document, scope: Scope) -> tuple[str, Plan]:
     inner = replace(
         scope, path=f"{scope.path} > {entry.label}", callers=(*scope.callers, entry.label)
     )
-    return entry.name, inner.plan(entry.stages)
+    return entry.name, entry, inner.plan(entry.stages)
 
 
 def _parallel(spec: Document, scope: Scope) -> Parallel:

@@ -234,7 +234,7 @@ def test_a_node_that_a_worker_cannot_load_fails_before_the_first_item(thread):
             return __import__, ("only_on_the_driver",)
 
     with pytest.raises(
-        PipelineExecutionError, match="'work' failed.*could not load it.*only_on_the"
+        PipelineExecutionError, match=r"'work' failed.*could not load it.*only_on_the"
     ) as raised:
         run([1], transform(Unloadable(), executor=thread, policy=SET_ASIDE))
     assert raised.value.report.nodes["read"].received == 0

@@ -98,6 +98,11 @@ class NodeSpec:
         return self.kind is NodeKind.STREAM_TRANSFORM
 
     @property
+    def admits_each_call(self) -> bool:
+        """Whether a circuit breaker or a rate limit decides when it may be called."""
+        return self.circuit_breaker is not None or self.rate_limit is not None
+
+    @property
     def has_lifecycle(self) -> bool:
         """Whether the node is a context manager."""
         return self.code is not None and self.code.resource is not None

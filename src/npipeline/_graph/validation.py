@@ -124,6 +124,11 @@ def _option_problems(node: NodeSpec, per_item: bool) -> Iterator[str]:
         for inner in node.child.walk():
             if inner.executor is not None:
                 yield f"it runs on a worker, so {inner.id!r} cannot have an executor too. Remove one."
+            if inner.kind is NodeKind.SINK and inner.is_stream_node and inner.has_lifecycle:
+                yield (
+                    f"it runs on workers, which would each open and close the sink {inner.id!r} "
+                    "many times, over what it had saved. Move the sink to the parent pipeline."
+                )
     if per_item and node.on_settled is not None:
         yield "on_settled= cannot work in a sub-pipeline that runs per item. Move the source up."
     if per_item and code is not None and code.one_shot:

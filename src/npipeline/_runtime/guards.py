@@ -31,8 +31,8 @@ def guarded(node: Node, call: Call) -> Call:
         call = gated(node, call)
     if spec.rate_limit is not None:
         call = _rate_limited(node, call, spec.rate_limit, is_gated=is_gated)
-    if spec.concurrency is not None and node.per_item and is_local:
-        call = one_of(spec.concurrency, call)
+    if node.per_item and (spec.concurrency is not None if is_local else spec.admits_each_call):
+        call = one_of(node.slots, call)
     return circuit.admitting(call) if circuit else call
 
 

@@ -15,19 +15,18 @@ from typing import Any, NamedTuple
 from npipeline._context.context import MAPPINGS, ChildContext, PipelineContext
 from npipeline._errors import ExecutorError, PipelineValidationError, describe_error
 from npipeline._graph.specs import PipelineGraph
-from npipeline._runtime.attempt import Attempt
+from npipeline._runtime.attempt import Attempt, Subject
 from npipeline._runtime.closing import outwait
 from npipeline._runtime.drops import Drop
 from npipeline._runtime.failure import NodeFailure, blame
 from npipeline._runtime.node import Node
-from npipeline._runtime.remote.messages import ChildOutcome, Chunk, Raised, Reply
+from npipeline._runtime.remote.messages import CHUNK_SECONDS, ChildOutcome, Chunk, Raised, Reply
 from npipeline._runtime.remote.packing import Table, can_pack, snapshot
 from npipeline._runtime.remote.worker import run_chunk
 from npipeline._runtime.tickets import Guard, Ticket
 
-# Long enough to hide what a task costs, short enough to share the work out evenly.
-_CHUNK_SECONDS = 0.1
 _LARGEST_CHUNK = 256
+_CHUNK_BYTES = 1 << 20
 _COUNTS_FROM_WORKERS = (
     "received",
     "emitted",
@@ -58,6 +57,12 @@ class Dispatcher:
         self._shipment = uuid.uuid4().hex
         self._serials = itertools.count()
         self._waiting: deque[_Job] = deque()
+        # Where a restart may be what mends the node, nothing more runs on it after an error, and a
+        # further attempt travels alone, so that it finds the node newly entered.
+        self._restarts = any(inner.spec.has_lifecycle for inner in node.subtree()) and any(
+            each.may_restart for each in (node, *node.ancestry())
+        )
+        self._waiting_alone: deque[_Job] = deque()
         self._in_flight: set[asyncio.Task[None]] = set()
         self._dispatch_is_due = False
         self._broken: NodeFailure | None = None
@@ -71,6 +76,7 @@ class Dispatcher:
 
     async def __aexit__(self, *error: object) -> None:
         self._waiting.clear()
+        self._waiting_alone.clear()
         for task in self._in_flight:
             task.cancel()
         await asyncio.gather(*self._in_flight, return_exceptions=True)
@@ -78,6 +84,7 @@ class Dispatcher:
     async def call(self, attempt: Attempt) -> Any:
         if self._broken is not None:
             raise self._broken
+        attempt.subject = Subject.ITEM
         try:
             item = self._table.pack(attempt.item)
         except Exception as error:
@@ -85,15 +92,21 @@ class Dispatcher:
                 f"The item cannot be sent to a worker ({describe_error(error)}). Send plain data."
             )
             raise ExecutorError(message) from error
+        self._allow_for(item)
         job = _Job(attempt.context, item, asyncio.get_running_loop().create_future())
-        self._waiting.append(job)
+        (self._waiting_alone if self._restarts and attempt.number > 1 else self._waiting).append(
+            job
+        )
         self._dispatch_soon()
         packed, path = await job.result
         if attempt.provenance is not None and self._node.in_lineage:
             for node_id in path:
                 attempt.provenance.visit(node_id)
+        self._allow_for(packed)
         result = self._table.unpack(packed)
         if type(result) is Raised:
+            if result.while_opening:  # no fault of the item, so no policy may drop it for this
+                attempt.subject = Subject.OPENING
             raise self._error_from(result)
         return self._child_from(result, attempt) if type(result) is ChildOutcome else result
 
@@ -105,9 +118,11 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         self._dispatch_is_due = False
-        while self._waiting and (free := self._most_in_flight - len(self._in_flight)):
-            size = min(self._chunk_size, math.ceil(len(self._waiting) / free))
-            taken = (self._waiting.popleft() for _ in range(size))
+        while (queue := self._waiting_alone or self._waiting) and (
+            free := self._most_in_flight - len(self._in_flight)
+        ):
+            largest = self._chunk_size if queue is self._waiting else 1
+            taken = (queue.popleft() for _ in range(min(largest, math.ceil(len(queue) / free))))
             if jobs := [job for job in taken if not job.result.done()]:
                 task = asyncio.create_task(self._run(jobs), name=f"npipeline {self._node.id}")
                 self._in_flight.add(task)
@@ -120,16 +135,18 @@ class Dispatcher:
     async def _run(self, jobs: list[_Job]) -> None:
         try:
             reply = await self._exchange(jobs, "Its executor failed", sends_table=False)
-            self._take_in(reply, len(jobs))
+            self._take_in(reply)
         except Exception as error:
             self._broken = self._broken or blame(self._node, error)
-            for job in (*jobs, *self._waiting):
+            for job in (*jobs, *self._waiting, *self._waiting_alone):
                 if not job.result.done():
                     job.result.set_exception(self._broken)
             return
-        for job, result in zip(jobs, reply.results, strict=False):  # fewer after a cancellation
+        for job, result in zip(jobs, reply.results, strict=False):
             if not job.result.done():
                 job.result.set_result(result)
+        if not reply.cancelled:
+            self._waiting.extendleft(reversed(jobs[len(reply.results) :]))
 
     async def _exchange(self, jobs: list[_Job], trouble: str, *, sends_table: bool) -> Reply:
         contexts = {id(job.context): job.context for job in jobs}
@@ -145,6 +162,7 @@ class Dispatcher:
                 table_size=len(blobs),
                 blobs=blobs if sends_table else None,
                 tracked=self._node.run.tracked,
+                ends_at_error=self._restarts,
                 contexts=states,
                 items=items,
             )
@@ -152,8 +170,9 @@ class Dispatcher:
                 reply = await self._submit(chunk)
             except Exception as error:
                 problem = ExecutorError(
-                    f"{trouble}: {describe_error(error)} Check that the workers of {self._node.id!r} are "
-                    "running, can import its code and have enough memory."
+                    f"{trouble} ({describe_error(error).removesuffix('.')}). Check that the "
+                    f"executor of {self._node.id!r} has not been shut down, and that its workers "
+                    "can import the node's code and have enough memory."
                 )
                 problem.__cause__ = error
                 raise blame(self._node, problem) from None
@@ -168,9 +187,8 @@ class Dispatcher:
             await asyncio.wait([answer])
         except asyncio.CancelledError:
             future.cancel()
-            await outwait(
-                answer, lambda: self._node.run.forced
-            )  # a chunk that has started cannot be stopped
+            # A chunk that has started cannot be stopped.
+            await outwait(answer, lambda: self._node.run.forced)
             if answer.done() and not answer.cancelled():
                 answer.exception()
             raise
@@ -181,7 +199,7 @@ class Dispatcher:
             raise ExecutorError(f"the task ended with {describe_error(error)}.")
         return answer.result()
 
-    def _take_in(self, reply: Reply, items: int) -> None:
+    def _take_in(self, reply: Reply) -> None:
         run = self._node.run
         for node_id, counts in reply.counts.items():
             inner = run.nodes[node_id]
@@ -193,10 +211,19 @@ class Dispatcher:
             run.token.cancel()
         if reply.fatal is not None:
             raise self._error_from(self._table.unpack(reply.fatal)._replace(fatal=True))
-        fitting = int(_CHUNK_SECONDS * items / max(reply.seconds, 1e-6))
+        fitting = int(CHUNK_SECONDS * len(reply.results) / max(reply.seconds, 1e-6))
         self._set_chunk_size(max(1, min(fitting, 2 * self._chunk_size, _LARGEST_CHUNK)))
 
+    def _allow_for(self, packed: Any) -> None:
+        """Big items and results make for small chunks, and so for few of them in memory."""
+        if isinstance(packed, bytes | str) and len(packed) * self._chunk_size > _CHUNK_BYTES:
+            self._set_chunk_size(max(1, _CHUNK_BYTES // len(packed)))
+
     def _set_chunk_size(self, size: int) -> None:
+        if self._node.spec.admits_each_call:
+            # What waited in a chunk would run past an open breaker, or in a burst.
+            self._chunk_size, self._node.slots = 1, self._most_in_flight
+            return
         self._chunk_size = size
         # Twice what is in flight, so that a full chunk is ready whenever one comes back.
         self._node.slots = 2 * size * self._most_in_flight

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from npipeline._report import Fate, NodeReport
 from npipeline._resilience.dead_letters import DeadLetter
 
+# Long enough to hide what a task costs, short enough to share the work out evenly.
+CHUNK_SECONDS = 0.1
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -20,6 +23,7 @@ class Chunk:
     table_size: int
     blobs: list[bytes] | None
     tracked: bool
+    ends_at_error: bool
     contexts: list[Any]
     items: list[tuple[int, Any]]
 
@@ -31,6 +35,7 @@ class Raised(NamedTuple):
     node_id: str | None = None
     note: str = ""
     fatal: bool = False
+    while_opening: bool = False
 
 
 class ChildOutcome(NamedTuple):
@@ -44,8 +49,10 @@ class Reply:
     """For each item: the node's result, a `ChildOutcome` or a `Raised`, and the nodes that it reached."""
 
     results: list[tuple[Any, tuple[str, ...]]] = field(default_factory=list)
+    """Fewer than the items, if the worker left the rest untouched."""
     fatal: Any = None
     counts: dict[str, NodeReport] = field(default_factory=dict)
     seconds: float = 0.0
+    """Without entering and exiting the node, which a smaller chunk would only do more often."""
     stop_requested: bool = False
     cancelled: bool = False

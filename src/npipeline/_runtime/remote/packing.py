@@ -7,12 +7,16 @@ entry once; after that both sides refer to it by number, so it keeps its identit
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import io
 import logging
+import os
 import pickle
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
+from types import MethodType
 from typing import Any, NoReturn
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -26,6 +30,8 @@ _SERVICES_SENT = (
     *("resilience_policy", "optimization_profile", "pipeline_name"),
     *("composite_id", "configuration", "inherited_mappings"),
 )
+# For each class that travels by value, the process that defined it, or None if it was received.
+_homes: weakref.WeakKeyDictionary[type, int | None] = weakref.WeakKeyDictionary()
 
 
 class Table:
@@ -59,8 +65,11 @@ class Table:
             and self._shared is not None
             and (id(value) in self._shared or _is_unimportable(value))
         ):
-            self.blobs.append(_Pickler(None).pickled(value))
-            return self._remember(value)
+            pickler = _Pickler(None)
+            self.blobs.append(pickler.pickled(value))
+            number = self._remember(value)
+            for cls in pickler.classes:  # or each result of such a class would carry it whole
+                self.number_of(cls)
         return number
 
     def _dumps(self, value: object) -> bytes:
@@ -91,6 +100,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         self._table = table
         self._run_wide: _RunWide | None = None
+        self.classes: list[type] = []
+        """Those that were pickled by value."""
         super().__init__(self._file)
 
     def pickled(self, value: object) -> bytes:
@@ -121,6 +132,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return dataclasses.replace(value, target=None).__reduce_ex__(4)
         if cls is PipelineGraph and value.definition is not None:
             return dataclasses.replace(value, definition=None).__reduce_ex__(4)
+        # A copy of the function would not share its globals with the class's other methods.
+        if cls is MethodType and self._table is not None and _is_in_its_class(value):
+            return getattr, (value.__self__, value.__name__)
+        parts = super().reducer_override(value)
+        if issubclass(cls, type) and parts is not NotImplemented and len(parts) == 6:
+            self.classes.append(value)
+            _homes.setdefault(value, os.getpid())
+            return *parts[:5], functools.partial(_fill_class, parts[5])
+        return parts
+
+
+class _Probe(_Pickler):
+    """Does not look into errors, which can always be sent, and whose parts may lead back to them."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), BaseException) and not _reduces_itself(value):
+            return object, ()
         return super().reducer_override(value)
 
 
@@ -170,13 +198,30 @@ def _is_unimportable(value: Any) -> bool:
     )
 
 
+def _is_in_its_class(method: MethodType) -> bool:
+    name = getattr(method, "__name__", "")
+    return getattr(type(method.__self__), name, None) is method.__func__
+
+
+def _fill_class(fill: Callable[[type, Any], object], cls: type, state: Any) -> None:
+    """Cloudpickle would give even the original class copies of its methods and their globals."""
+    if _homes.setdefault(cls, None) != os.getpid():
+        fill(cls, state)
+
+
+def _reduces_itself(error: BaseException) -> bool:
+    return inspect.isfunction(type(error).__reduce__)
+
+
 def _reduce_error(error: BaseException) -> Any:
     """Keeps the type, which a policy matches on, even if the constructor or an attribute would not travel."""
     cls = type(error)
-    if inspect.isfunction(cls.__reduce__):
+    if _reduces_itself(error):
         return NotImplemented  # the class knows best
     arguments = tuple(part if can_pack(part) else repr(part) for part in error.args)
     attributes = {name: part for name, part in vars(error).items() if can_pack(part)}
+    if error.__cause__ is not None and can_pack(error.__cause__):
+        attributes["__cause__"] = error.__cause__
     if not inspect.isfunction(cls.__init__) and all(map(can_pack, error.args)):
         return *error.__reduce__()[:2], attributes
     if isinstance(error, OSError):
@@ -192,7 +237,7 @@ def _error(cls: type[BaseException], arguments: tuple[Any, ...]) -> BaseExceptio
 
 def can_pack(value: object) -> bool:
     try:
-        Table().pack(value)
+        _Probe(None).pickled(value)
     except Exception:
         return False
     return True

@@ -25,7 +25,7 @@ from npipeline._runtime.binding import bind
 from npipeline._runtime.failure import NodeFailure
 from npipeline._runtime.lifecycle import closing_order
 from npipeline._runtime.node import Node
-from npipeline._runtime.remote.messages import ChildOutcome, Chunk, Raised, Reply
+from npipeline._runtime.remote.messages import CHUNK_SECONDS, ChildOutcome, Chunk, Raised, Reply
 from npipeline._runtime.remote.packing import Table, context_with
 from npipeline._runtime.run import Run
 from npipeline._runtime.tickets import Ticket
@@ -77,13 +77,9 @@ async def _serve(chunk: Chunk, kept: _Kept) -> Reply:
     run.breakers = kept.breakers
     [node], _ = bind(run, graph)
     before = _state_of(node, contexts)
-    started = time.perf_counter()
     try:
         try:
-            for index, item in chunk.items:
-                ticket = Ticket(None, None) if chunk.tracked else None
-                outcome = await _outcome(node, contexts[index], item, ticket, table)
-                reply.results.append((outcome, () if ticket is None else ticket.path))
+            await _work_through(chunk, node, contexts, table, reply)
         finally:
             await _close(node)
         if _state_of(node, contexts) != before:
@@ -95,7 +91,6 @@ async def _serve(chunk: Chunk, kept: _Kept) -> Reply:
     except asyncio.CancelledError:
         if not run.token.cancelled:
             raise
-    reply.seconds = time.perf_counter() - started
     for segment in run.segments:
         segment.tally()
     reply.counts = {inner.id: inner.report() for inner in node.subtree() if inner is not node}
@@ -103,17 +98,37 @@ async def _serve(chunk: Chunk, kept: _Kept) -> Reply:
     return reply
 
 
+async def _work_through(
+    chunk: Chunk, node: Node, contexts: list[PipelineContext], table: Table, reply: Reply
+) -> None:
+    try:
+        await node.life.ensure_open(Attempt(node, node.call, contexts[0], NO_ITEM))
+    except Exception as error:
+        refusal = table.pack(_raised(error)._replace(while_opening=True))
+        reply.results = [(refusal, ())] * len(chunk.items)
+        return
+    started = time.perf_counter()
+    for index, item in chunk.items:
+        ticket = Ticket(None, None) if chunk.tracked else None
+        outcome = await _outcome(node, contexts[index], item, ticket, table)
+        reply.results.append((_packed(outcome, table), () if ticket is None else ticket.path))
+        reply.seconds = time.perf_counter() - started
+        if chunk.ends_at_error and type(outcome) is Raised:
+            return
+        # Items have become slow. Other workers can share the rest, and a cancelled run can end.
+        if reply.seconds > 3 * CHUNK_SECONDS:
+            return
+
+
 async def _outcome(
     node: Node, context: PipelineContext, packed: Any, ticket: Ticket | None, table: Table
 ) -> Any:
     try:
-        attempt = Attempt(node, node.call, context, table.unpack(packed), ticket)
-        await node.life.ensure_open(Attempt(node, node.call, context, NO_ITEM))
-        result = await node.call(attempt)
+        result = await node.call(Attempt(node, node.call, context, table.unpack(packed), ticket))
     except Exception as error:
         if isinstance(error, NodeFailure) and error.fatal:
             raise
-        return table.pack(_raised(error))
+        return _raised(error)
     if node.spec.child is not None:
         child, entries = result
         result = ChildOutcome(
@@ -121,11 +136,16 @@ async def _outcome(
             [(drop.node.id, drop.letter) for drop in child._withheld or ()],
             None if ticket is None else child._guard.fate,
         )
+    return None if node.spec.kind is NodeKind.SINK else result
+
+
+def _packed(outcome: Any, table: Table) -> Any:
     try:
-        return table.pack(None if node.spec.kind is NodeKind.SINK else result)
+        return table.pack(outcome)
     except Exception as error:
+        what = describe_error(outcome.error) if type(outcome) is Raised else "Its result"
         problem = describe_error(error)
-        message = f"Its result cannot be sent from the worker ({problem}). Return plain data."
+        message = f"{what} cannot be sent from the worker ({problem}). Use plain data."
         return table.pack(Raised(ExecutorError(message)))
 
 

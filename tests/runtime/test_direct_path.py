@@ -61,6 +61,19 @@ def test_a_sync_function_may_return_a_coroutine_for_some_items(function):
     assert run([1, 2, 1], lambda b: b.add_transform(function))[0] == [10, 20, 10]
 
 
+def test_a_sink_is_awaited_when_an_operator_gives_the_coroutine():
+    class Mailbox(list):
+        async def __lshift__(self, item):
+            self.append(item)
+
+    def pipeline(builder, context):
+        builder.connect(builder.add_source([1, 2]), builder.add_sink(lambda item: mailbox << item))
+
+    mailbox = Mailbox()
+    PipelineRunner().run(pipeline)
+    assert mailbox == [1, 2]
+
+
 @pytest.mark.parametrize("kind", [range, lambda n: list(range(n)), lambda n: iter(range(n))])
 def test_a_stop_or_an_error_deep_in_a_sequence_is_exact(kind):
     def stop_at(number, context):

@@ -100,7 +100,8 @@ def _step(node: Node) -> _Step:
         keeps_items=node.keeps_items,
         in_slices=node.slices is not None,
         is_range=type(code.instance) is range,
-        may_return_awaitable=may_return_awaitable(code.function),
+        # Nobody sees a sink's result, so a coroutine from `queue << item` would be a silent loss.
+        may_return_awaitable=step.kind is NodeKind.SINK or may_return_awaitable(code.function),
     )
 
 

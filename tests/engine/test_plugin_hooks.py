@@ -269,6 +269,14 @@ def test_every_decision_is_logged_and_no_item_is(caplog):
     assert not [record for record in caplog.records if "card" in repr(vars(record))]
 
 
+def test_without_logging_set_up_a_skip_is_printed_and_a_failure_only_raised(capsys):
+    node = step(Flaky(OSError, KeyError), policy=on(OSError).skip().build())
+
+    failure(line([1, 2], node), logger=logging.Logger("has no handlers"))
+
+    assert capsys.readouterr().err == "Node 'step', attempt 1, raised OSError. Decision: skip\n"
+
+
 def test_the_contexts_logger_hears_children_and_breakers(caplog):
     caplog.set_level(logging.INFO, "app")
     node = step(Flaky(OSError), circuit_breaker=CircuitBreakerOptions(failure_threshold=1))

@@ -147,7 +147,7 @@ class PipelineContext:
             raise ConfigurationError("shared= takes a list of objects: write shared=[the_object].")
         if cancellation_token is not None:
             require_instance("cancellation_token", cancellation_token, CancellationToken)
-        _require_method("logger", logger, "isEnabledFor", "logging.getLogger(name)")
+        _require_method("logger", logger, "hasHandlers", "logging.getLogger(name)")
         _require_method("tracer", tracer, "start_span", "opentelemetry.trace.get_tracer(name)")
         if not callable(lineage_sink):
             _require_method("lineage_sink", lineage_sink, "handle", "a function of the record")

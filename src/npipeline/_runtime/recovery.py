@@ -216,9 +216,11 @@ def _why_it_fails(attempt: Attempt, decision: ResilienceDecision) -> str:
 
 def _announce(node: Node, failure: Failure, decision: ResilienceDecision) -> None:
     level = _LOG_LEVELS.get(decision.action, logging.INFO)
+    logger = node.services.logger
     if decision.action is Action.FAIL and node.parent is not None:
         level = logging.INFO  # its composite decides next
-    logger = node.services.logger
+    elif decision.action is Action.FAIL and not logger.hasHandlers():
+        level = logging.INFO  # or Python would print it, just before the same error is raised
     if logger.isEnabledFor(level):
         # The item stays out of the log: it may be a payment or a person.
         wait = f" in {decision.delay:.3g} s" if decision.delay else ""

@@ -50,10 +50,10 @@ _all_immutable = IMMUTABLE_TYPES.issuperset
 
 def copy_value(value: T, shared: Mapping[int, object]) -> T:
     """A deep copy of `value`. `shared` holds, by `id`, the objects to keep as references."""
-    if type(value) is dict and not (
-        shared and id(value) in shared
-    ):  # the usual item: a flat record
-        flat: Any = value.copy()
+    # The usual item is a flat record.
+    if type(value) is dict and not (shared and id(value) in shared):
+        flat: Any = value
+        flat = flat.copy()
         try:
             "".join(flat)  # whether the keys are text, several times quicker than by their types
             if _all_immutable(map(type, flat.values())):

@@ -226,7 +226,8 @@ def _check_watcher(watcher: object) -> None:
             f"npipeline_watch_node returned {watcher!r}. Return an instance of a NodeWatcher "
             "subclass, or None."
         )
-    _check_watcher_class(type(watcher))
+    cls: type = type(watcher)
+    _check_watcher_class(cls)
 
 
 @functools.lru_cache(maxsize=64)

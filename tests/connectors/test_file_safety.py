@@ -17,6 +17,7 @@ from npipeline import (
     Backoff,
     ConfigurationError,
     PipelineCancelledError,
+    PipelineContext,
     PipelineExecutionError,
     PipelineRunner,
     PipelineValidationError,
@@ -184,6 +185,25 @@ def test_stopped_runs_keep_all_that_they_saved_and_replace_nothing(
     assert [row for name in names for row in read(source(f"{folder}/{name}"))] == ROWS
     assert acknowledged == ROWS
     assert len([*tmp_path.iterdir(), *memory.store]) == 3
+
+
+def test_a_stopped_run_keeps_the_file_of_a_child_that_never_ran(save):
+    path = save("old")
+
+    def child(builder, context):
+        first = builder.add_composite_input()
+        builder.connect(first, builder.add_composite_output())
+        builder.connect(first, builder.add_sink(c.CsvSink(path)))
+
+    def define(builder, context):
+        builder.connect(
+            builder.add_source(ROWS), builder.add_composite(child), builder.add_sink(id)
+        )
+        context.request_stop()
+
+    PipelineRunner().run(define)
+    assert path.read_text() == "old"
+    assert PipelineContext.current() is None
 
 
 def test_a_stop_after_the_end_of_the_input_replaces_the_file(read, save):

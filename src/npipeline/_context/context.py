@@ -7,6 +7,7 @@ import logging
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -35,6 +36,7 @@ T = TypeVar("T")
 
 MAPPINGS = ("parameters", "items", "properties")
 _MOST_VALUES_SCANNED = 16
+RUNNING: ContextVar[PipelineContext | None] = ContextVar("npipeline.running", default=None)
 
 
 @dataclass(slots=True)
@@ -167,6 +169,11 @@ class PipelineContext:
             state_manager=state_manager,
             stateful_registry=stateful_registry,
         )
+
+    @staticmethod
+    def current() -> PipelineContext | None:
+        """The root context of the run that is calling, for `__enter__` and `__exit__`, which get none."""
+        return RUNNING.get()
 
     @_Lazy
     def run_identity(self) -> RunIdentity:

@@ -117,7 +117,7 @@ class Expansion:
             instance = self._instantiate(definition) if isinstance(definition, type) else definition
             define_function(instance)(builder, context)
         except Exception as error:
-            self._note(place, error, _missing_key_hint(error, composite_id))
+            self._note(place, error, _missing_key_hint(error, context))
             return None
         draft = builder._draft()
         draft.definition = definition
@@ -195,10 +195,13 @@ def _name_of(definition: object) -> str:
     return definition.name if isinstance(definition, PipelineDraft) else definition_name(definition)
 
 
-def _missing_key_hint(error: Exception, composite_id: str) -> str:
+def _missing_key_hint(error: Exception, context: PipelineContext) -> str:
     if not isinstance(error, KeyError):
         return ""
-    if composite_id:
+    if (
+        isinstance(context, ChildContext)
+        and "parameters" not in context._services.inherited_mappings
+    ):
         return (
             " A sub-pipeline sees its parent's parameters only with context_configuration="
             "CompositeContextConfiguration(inherit_parent_parameters=True)."

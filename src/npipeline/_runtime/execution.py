@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from random import Random
 from typing import NoReturn
 
-from npipeline._context.context import PipelineContext
+from npipeline._context.context import RUNNING, PipelineContext
 from npipeline._errors import PipelineCancelledError, PipelineExecutionError, describe_error
 from npipeline._graph.code import as_resource, resolved
 from npipeline._graph.nodes import StatefulNode
@@ -107,6 +107,7 @@ class Execution:
             interrupt()
 
     async def _supervise(self) -> None:
+        RUNNING.set(self._run.context)
         self._interruptible = asyncio.current_task()
         await self._step(self._nodes[0], self._open_and_flow)
         self._interruptible = None

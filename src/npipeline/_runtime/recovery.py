@@ -199,6 +199,10 @@ def _obstacle(attempt: Attempt, action: Action) -> str | None:
 def _why_it_fails(attempt: Attempt, decision: ResilienceDecision) -> str:
     node = attempt.node
     policy = node.spec.effective_policy
+    if policy is None and attempt.subject is Subject.STREAM:
+        return (
+            "Its stream ended there. Mend the cause; for one that passes, a policy= can restart it."
+        )
     if policy is None:
         return (
             "It has no policy. Mend the cause, or give the node a policy= that handles this error."

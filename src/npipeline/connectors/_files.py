@@ -146,7 +146,7 @@ class FileSink(SinkNode[Any]):
         spare_name = None
         with self._storage.writing(lambda: spare_name) as file, self._writer(file) as write:
             yield file, write
-            context = self._context
+            context = self._context or PipelineContext.current()  # a child may never have run
             report = context and context.observability.progress()
             if report and report.stopped and self.file_to_replace():
                 spare_name = self._storage.spare_name()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -112,7 +113,9 @@ def test_users_text_stays_text_and_nothing_is_fetched(report):
     assert not [found for _, found in page.elements if {"src", "href"} & set(found)]
 
 
-def test_what_cannot_be_printed_does_not_end_the_session(report):
+def test_what_cannot_be_printed_does_not_end_the_session(report, monkeypatch):
+    # Under xdist, a lone surrogate in this test's own captured log could not be sent.
+    monkeypatch.setattr(logging.getLogger("npipeline"), "disabled", True)
     source = """
         class list: pass  # reprlib goes by the name, and asks for a length
 

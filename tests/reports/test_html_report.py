@@ -117,7 +117,7 @@ def test_what_cannot_be_printed_does_not_end_the_session(report, monkeypatch):
     # Under xdist, a lone surrogate in this test's own captured log could not be sent.
     monkeypatch.setattr(logging.getLogger("npipeline"), "disabled", True)
     source = """
-        class list: pass  # reprlib goes by the name, and asks for a length
+        class list: __module__ = "builtins"  # reprlib goes by the name, and asks for a length
 
         class Mute(Exception):
             is_mute = False

@@ -258,6 +258,14 @@ def test_options_that_cannot_work_with_an_executor_are_refused(thread):
         assert text in str(raised.value)
 
 
+def test_a_sink_that_would_fill_a_copy_of_a_list_is_refused(thread):
+    def pipeline(builder, context):
+        builder.connect(builder.add_source([1]), builder.add_sink([].append, executor=thread))
+
+    with pytest.raises(PipelineValidationError, match="would fill a copy of its list"):
+        PipelineRunner().run(pipeline)
+
+
 def test_a_node_is_entered_on_the_worker_and_closed_before_its_items_settle(thread, tmp_path):
     class Buffered:
         def __enter__(self):

@@ -101,13 +101,15 @@ def test_a_list_loses_nothing_when_its_loop_is_interrupted_for_another_reason():
 
 
 @pytest.mark.parametrize("whole_stream", [False, True])
-@pytest.mark.parametrize("lineage_sink", [None, id])
-def test_a_child_cannot_change_its_parents_mappings_through_its_item(whole_stream, lineage_sink):
+@pytest.mark.parametrize(
+    "options", [{}, {"lineage_sink": id}, {"optimization_profile": "high_throughput"}]
+)
+def test_a_child_cannot_change_its_parents_mappings_through_its_item(whole_stream, options):
     def tag(order):
         order["tags"].append("seen")
         return order
 
-    context = PipelineContext({"orders": [{"tags": []}]}, lineage_sink=lineage_sink)
+    context = PipelineContext({"orders": [{"tags": []}]}, **options)
     output, _ = run(context.parameters["orders"], child_of(tag, whole_stream), context)
     assert (output, context.parameters) == ([{"tags": ["seen"]}], {"orders": [{"tags": []}]})
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -119,6 +119,16 @@ def _option_problems(node: NodeSpec, per_item: bool) -> Iterator[str]:
         yield (
             "timeout= cannot interrupt a sync call. Make the node an async def, or use the "
             "timeout of the client that it calls."
+        )
+    owner = None if code is None else getattr(code.function, "__self__", None)
+    if (
+        node.executor is not None
+        and node.kind is NodeKind.SINK
+        and type(owner) in (list, set, deque)
+    ):
+        yield (
+            f"on a worker it would fill a copy of its {type(owner).__name__}, and the items would "
+            "be lost. Remove executor= from this sink."
         )
     if node.executor is not None and node.child is not None:
         for inner in node.child.walk():

@@ -56,10 +56,6 @@ class Mocks(PerRunPlugin):
         if setup.mock_sinks and (is_root or draft.dead_letter_sink is not None):
             draft.dead_letter_sink = InMemoryDeadLetterSink(sys.maxsize)
         for node in list(draft.nodes.values()):
-            is_mocked = node.id in setup.mock_nodes or node.id in setup.mock_composites
-            is_mocked = is_mocked or (setup.mock_sinks and node.kind is NodeKind.SINK)
-            if node.executor is not None and (is_mocked or not setup.real_executors):
-                draft.replace_node(node.id, executor=None, concurrency=None)
             if node.id in self._inputs:
                 _require_kind(node, NodeKind.SOURCE, "with_input")
                 changes = _mock_node(draft, node, self._context.copy(self._inputs[node.id]))
@@ -71,9 +67,13 @@ class Mocks(PerRunPlugin):
             elif setup.mock_sinks and node.kind is NodeKind.SINK:
                 changes = {"target": _StreamDrain() if _is_stream_sink(node.target) else _discard}
             else:
-                continue
-            draft.replace_node(node.id, **changes)
-            self.mocked.add(node.id)
+                changes = {}
+            if changes:
+                self.mocked.add(node.id)
+            if node.executor is not None and (changes or not setup.real_executors):
+                changes |= {"executor": None, "concurrency": None}
+            if changes:
+                draft.replace_node(node.id, **changes)
 
     @hookimpl
     def npipeline_run_started(self, graph: PipelineGraph) -> None:

@@ -62,7 +62,7 @@ async def drive_whole_stream(node: Node, wiring: Wiring) -> None:
             await inner.feed((item if ticket is None else ticket,))
 
     def deliver(entry: Entry) -> Awaitable[None] | None:
-        item, ticket = (entry.item, entry) if node.run.tracked else (entry, None)
+        item, ticket = node.unwrap(entry)
         if not restartable:
             return wiring.emit(node.emit(item, ticket))
         pause = None

@@ -15,7 +15,7 @@ _WINDOW_PER_WORKER = 4
 def concurrent_driver(node: Node) -> Driver:
     loop = Segment(node.run, [node]).loop
     if node.spec.kind is not NodeKind.SINK:
-        node.exit_watchers = []
+        node.emit_tells_watchers = False
 
     async def drive(wiring: Wiring) -> None:
         await _Pool(node, loop, wiring).run()
@@ -59,15 +59,9 @@ class _Pool:
                 continue
             self._delivered += 1
             if outputs:
-                if self._node.watchers:
-                    self._announce(outputs)
+                for entry in outputs if self._node.watchers else ():
+                    self._node.tell_emitted(*self._node.unwrap(entry))
                 await self._wiring.feed(outputs)
-
-    def _announce(self, outputs: list[Entry]) -> None:
-        for entry in outputs:
-            item, ticket = (entry.item, entry) if self._node.run.tracked else (entry, None)
-            for watcher in self._node.watchers:
-                watcher.emitted(item, ticket)
 
     async def _work(self) -> None:
         self._starting -= 1

@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from npipeline._context.context import PipelineContext
-from npipeline._errors import NestingLimitError
 from npipeline._graph.nodes import FailedItem
 from npipeline._graph.specs import NodeKind
 from npipeline._report import Fate
 from npipeline._runtime.attempt import Attempt, Call
 from npipeline._runtime.drops import commit_drops
-from npipeline._runtime.failure import blame
 from npipeline._runtime.node import Entry, Node
 from npipeline._runtime.recovery import Outcome, recover, reject, resolve
 from npipeline._runtime.tickets import Ticket, settle, settle_guarded
@@ -52,12 +50,7 @@ async def rescue(
 
 def handed_to_child(composite: Node, item: Any, parent: PipelineContext) -> Any:
     """A copy if the item could be, or hold, part of the parent's mappings, which no child may change."""
-    if not parent._holds_mutable_data():
-        return item
-    try:
-        return parent.copy(item)  # under every profile, as isolation holds under all
-    except NestingLimitError as error:
-        raise blame(composite, error) from None
+    return composite.copy(item, under_any_profile=True) if parent._holds_mutable_data() else item
 
 
 async def reject_failed_item(node: Node, failed: FailedItem, context: PipelineContext) -> None:

@@ -62,8 +62,8 @@ class Node:
         self.slots = spec.concurrency or 1
         """How many of its items may be under way at once."""
         self.watchers: list[NodeWatcher] = run.plugins.call("npipeline_watch_node", node=spec)
-        self.exit_watchers = self.watchers
-        """Those that `emit` tells. Empty where outputs are put in order first, and told then."""
+        self.emit_tells_watchers = bool(self.watchers)
+        """False where outputs are put in order first, and the watchers told then."""
         self.actions = possible_actions(spec.effective_policy)
         self.may_restart = Action.RESTART in self.actions and restart_obstacle(spec) is None
         self.keeps_items = run.copies_items and bool(self.actions - {Action.SKIP})
@@ -84,10 +84,13 @@ class Node:
             yield parent
             parent = parent.parent
 
+    def unwrap(self, entry: Entry) -> tuple[Any, Ticket | None]:
+        return (entry.item, entry) if self.run.tracked else (entry, None)
+
     def receive(self, entry: Entry) -> tuple[Any, Ticket | None]:
         """Count an arrival, and open it into its item and its ticket."""
         self.received += 1
-        item, ticket = (entry.item, entry) if self.run.tracked else (entry, None)
+        item, ticket = self.unwrap(entry)
         if ticket is not None and self.in_lineage:
             ticket.visit(self.id)
         try:
@@ -100,15 +103,19 @@ class Node:
     def emit(self, item: Any, ticket: Ticket | None) -> Entry:
         """Count a departure, and make its entry."""
         self.emitted += 1
-        try:
-            for watcher in self.exit_watchers:
-                watcher.emitted(item, ticket)
-        except Exception as error:
-            raise blame(self, error, _PLUGIN_RAISED) from None
+        if self.emit_tells_watchers:
+            self.tell_emitted(item, ticket)
         if ticket is None:
             return item
         ticket.item = item
         return ticket
+
+    def tell_emitted(self, item: Any, ticket: Ticket | None) -> None:
+        try:
+            for watcher in self.watchers:
+                watcher.emitted(item, ticket)
+        except Exception as error:
+            raise blame(self, error, _PLUGIN_RAISED) from None
 
     def announce(self, hook: str, **arguments: object) -> None:
         """Tell the observer of an event. No policy may absorb a plugin's error."""
@@ -117,10 +124,12 @@ class Node:
         except Exception as error:
             raise blame(self, error, _PLUGIN_RAISED) from None
 
-    def copy(self, item: Any) -> Any:
+    def copy(self, item: Any, under_any_profile: bool = False) -> Any:
         """A copy of an item, unless the run's profile does without."""
         try:
-            return copy_value(item, self.run.shared) if self.run.copies_items else item
+            if self.run.copies_items or under_any_profile:
+                return copy_value(item, self.run.shared)
+            return item
         except NestingLimitError as error:
             raise blame(self, error) from None
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from npipeline import Definition, NPipelineError, PipelineDefinition
-from npipeline._errors import describe_error
+from npipeline import Definition, NPipelineError, PipelineDefinition, describe_error
 
 _FORMS = "Write file.py:Name, package.module:Name or stages.json."
 

@@ -20,9 +20,9 @@ from npipeline import (
     PipelineDraft,
     PipelineExecutionError,
     ResiliencePolicyBuilder,
+    describe_error,
     hookimpl,
 )
-from npipeline._errors import describe_error
 from npipeline.cli._loading import MisuseError, load_definition
 
 _STANDARD = (None, "-")

@@ -7,7 +7,7 @@ from typing import Any
 
 import pluggy
 
-from npipeline import PipelineDefinition, hookimpl
+from npipeline import PipelineDefinition, describe_error, hookimpl
 from npipeline.documents._accumulators import ACCUMULATORS
 from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief
 from npipeline.documents._operators import (
@@ -157,7 +157,7 @@ def _custom_stage(name: str, factory: Callable[[Any], Any]) -> CompileStage:
         try:
             stage = factory(release(spec))
         except Exception as error:
-            raise scope.error(f"its plugin refused it: {type(error).__name__}: {error}") from error
+            raise scope.error(f"its plugin refused it: {describe_error(error)}") from error
         if isinstance(stage, PipelineDefinition):
             return [Foreign(name, scope.path, stage)]
         if not callable(stage):

@@ -6,7 +6,13 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from npipeline import Failure, PipelineContext, ResilienceDecision, ResiliencePolicyBuilder
+from npipeline import (
+    Failure,
+    PipelineContext,
+    ResilienceDecision,
+    ResiliencePolicyBuilder,
+    describe_error,
+)
 from npipeline._context.context import ChildContext
 from npipeline.documents._errors import DocumentEvaluationError, Refusal
 from npipeline.documents._operators.logic import bind
@@ -29,7 +35,7 @@ def located(error: Exception, path: str, document: object = None) -> DocumentEva
     elif isinstance(error, RecursionError):
         result = DocumentEvaluationError(path, TOO_DEEP, document)
     else:
-        result = DocumentEvaluationError(path, f"{type(error).__name__}: {error}.", document)
+        result = DocumentEvaluationError(path, f"{describe_error(error)}.", document)
         result.__cause__ = error
     result.__suppress_context__ = True
     return result

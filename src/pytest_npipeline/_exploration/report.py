@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self, get_args
 
 from npipeline import ConfigurationError, UnknownNodeError
+from pytest_npipeline._counting import counted
 from pytest_npipeline._faults import Fault
 
 __tracebackhide__ = True
@@ -32,7 +33,7 @@ class Finding:
 
     def __str__(self) -> str:
         body = textwrap.indent(f"{textwrap.fill(self.message, 96)}\n{self.marker}", "    ")
-        return f"{self.kind} at {self.node_id!r}, in {_counted(self.runs, 'run')}\n{body}"
+        return f"{self.kind} at {self.node_id!r}, in {counted(self.runs, 'run')}\n{body}"
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class ExplorationReport:
 
     def __str__(self) -> str:
         sampled = "" if self.exhaustive else " (sampled)"
-        summary = f"{self.runs} runs{sampled}, {_counted(len(self.findings), 'finding')}"
+        summary = f"{self.runs} runs{sampled}, {counted(len(self.findings), 'finding')}"
         unprotected = f"; unprotected: {', '.join(self.unprotected)}" if self.unprotected else ""
         return "\n\n".join([summary + unprotected, *map(str, self.findings)])
 
@@ -99,7 +100,3 @@ class ExplorationReport:
                     f"Nothing is known about {node_id!r}: it was not chosen or not reached, or none of "
                     "errors= is one that its policies name."
                 )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

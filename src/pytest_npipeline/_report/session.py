@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_npipeline._counting import counted
 from pytest_npipeline._report.options import WORKER_SEED, Options
 
 if TYPE_CHECKING:
@@ -118,10 +119,6 @@ class SessionReport:
             f"{counted(self._runs, 'run')}, {counted(self._faults, 'fault')} fired, "
             f"{_duration(self._skipped)} of virtual time skipped, seed {self._options.seed}"
         )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _duration(seconds: float) -> str:

@@ -20,10 +20,14 @@ from npipeline._dead_letters.replay import (
     replay_dead_letters,
     replay_dead_letters_async,
 )
+from npipeline._durable.checkpoint import Checkpoint
 from npipeline._errors import (
+    CheckpointError,
     CircuitOpenError,
     ConfigurationError,
     DeadLetterSinkFullError,
+    EarlyItemError,
+    ErrorBudgetError,
     ExecutorError,
     LateItemError,
     MaterializationLimitError,
@@ -32,6 +36,7 @@ from npipeline._errors import (
     PipelineCancelledError,
     PipelineExecutionError,
     PipelineValidationError,
+    ReadOnceError,
     ReplayDivergedError,
     StateLimitError,
     UnknownNodeError,
@@ -45,6 +50,7 @@ from npipeline._graph.nodes import (
     Definition,
     FailedItem,
     PipelineDefinition,
+    Position,
     SinkNode,
     SourceNode,
     StatefulNode,
@@ -53,18 +59,17 @@ from npipeline._graph.nodes import (
 )
 from npipeline._graph.settings import GroupResult, Window, WindowResult
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft, PipelineGraph
-from npipeline._hooks import (
-    NO_ITEM,
-    Attempt,
-    ExecutionObserver,
-    Hooks,
-    NodeWatcher,
-    Provenance,
-    hookimpl,
-)
+from npipeline._hooks import ExecutionObserver, Hooks, hookimpl
 from npipeline._location import Location
 from npipeline._naming import CompositeNaming
-from npipeline._report import Fate, LineageRecord, NodeExecutionStatus, NodeReport, RunReport
+from npipeline._report import (
+    Fate,
+    LineageRecord,
+    NodeExecutionStatus,
+    NodeReport,
+    Resumed,
+    RunReport,
+)
 from npipeline._resilience.backoff import Backoff
 from npipeline._resilience.breaker import CircuitBreakerOptions, CircuitState
 from npipeline._resilience.dead_letters import DeadLetter, DeadLetterSink, InMemoryDeadLetterSink
@@ -72,6 +77,7 @@ from npipeline._resilience.decisions import Action, Failure, ResilienceDecision,
 from npipeline._resilience.policy import ResiliencePolicyBuilder, Rule, RulePolicy
 from npipeline._resilience.rate_limit import RateLimit
 from npipeline._runner import PipelineRunner
+from npipeline._watching import NO_ITEM, Attempt, NodeWatcher, Provenance
 
 __all__ = [
     "NO_ITEM",
@@ -79,6 +85,8 @@ __all__ = [
     "Attempt",
     "Backoff",
     "CancellationToken",
+    "Checkpoint",
+    "CheckpointError",
     "CircuitBreakerOptions",
     "CircuitOpenError",
     "CircuitState",
@@ -93,7 +101,9 @@ __all__ = [
     "DeadLetterSinkFullError",
     "Definition",
     "Duration",
+    "EarlyItemError",
     "Edge",
+    "ErrorBudgetError",
     "ExecutionConfiguration",
     "ExecutionObserver",
     "ExecutorError",
@@ -129,8 +139,10 @@ __all__ = [
     "PipelineGraph",
     "PipelineRunner",
     "PipelineValidationError",
+    "Position",
     "Provenance",
     "RateLimit",
+    "ReadOnceError",
     "RecordedError",
     "ReplayDivergedError",
     "ReplayRefusedError",
@@ -139,6 +151,7 @@ __all__ = [
     "ResilienceOptions",
     "ResiliencePolicy",
     "ResiliencePolicyBuilder",
+    "Resumed",
     "Rule",
     "RulePolicy",
     "RunIdentity",

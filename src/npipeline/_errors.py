@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from npipeline._report import RunReport
+
+Culprit = Literal["node", "policy", "dead_letter_sink", "plugin", "engine"]
 
 
 class NPipelineError(Exception):
@@ -56,10 +58,17 @@ class PipelineValidationError(NPipelineError):
 
 
 class PipelineExecutionError(NPipelineError):
-    """A run failed at `node_id`. The original exception is `__cause__`."""
+    """A run failed at `node_id`. The original exception is `__cause__`.
 
-    def __init__(self, message: str, node_id: str, report: RunReport) -> None:
+    `raised_by` says whose code raised it: the node's, its policy's (`decide`, `when=` or
+    `backoff=`), the dead-letter sink's, a plugin's, or the engine's, as when a limit is passed.
+    """
+
+    def __init__(
+        self, message: str, node_id: str, report: RunReport, raised_by: Culprit = "node"
+    ) -> None:
         super().__init__(message)
+        self.raised_by = raised_by
         self.node_id = node_id
         self.report = report
 
@@ -90,6 +99,22 @@ class StateLimitError(NPipelineError):
 
 class LateItemError(NPipelineError):
     """An item belongs to a window that has already been emitted."""
+
+
+class EarlyItemError(NPipelineError):
+    """An item's timestamp is further ahead of the clock than its node's `max_ahead`."""
+
+
+class ErrorBudgetError(NPipelineError):
+    """More items were skipped or dead-lettered than `set_error_budget()` allows."""
+
+
+class CheckpointError(NPipelineError):
+    """A job cannot be resumed, or its checkpoint cannot be saved."""
+
+
+class ReadOnceError(NPipelineError):
+    """An iterator or open file that has been read would have been handed on a second time."""
 
 
 class UnmatchedRouteError(NPipelineError):

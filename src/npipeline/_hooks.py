@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Final, Literal, Protocol
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from npipeline._errors import ConfigurationError
+from npipeline._watching import NodeWatcher
 
 if TYPE_CHECKING:
     from npipeline._context.context import PipelineContext
@@ -21,80 +22,6 @@ if TYPE_CHECKING:
 
 hookimpl = pluggy.HookimplMarker("npipeline")
 hookspec = pluggy.HookspecMarker("npipeline")
-
-Phase = Literal["item", "open", "close"]
-
-
-class _NoItem:
-    def __repr__(self) -> str:
-        return "NO_ITEM"
-
-    def __reduce__(self) -> str:
-        return "NO_ITEM"
-
-
-NO_ITEM: Final = _NoItem()
-"""Stands where there is no item: `None` is a value like any other."""
-
-
-class Provenance(Protocol):
-    """Where an item came from. Known only in runs that track their items."""
-
-    @property
-    def key(self) -> Hashable:
-        """Identifies the item, and stays the same when a retry or replay makes it again."""
-
-    def origins(self) -> frozenset[tuple[str, int]]:
-        """The `(source id, index)` of each source item that went into it."""
-
-
-class Attempt(Protocol):
-    """One call of a node's code: on an item, or to open or close the node.
-
-    For a source it is one read: `item` is `NO_ITEM` before it, and after it if the stream ended.
-    For a stream node it lasts from the handing over of one input until the node asks for the next.
-    """
-
-    phase: Phase
-    item: Any
-    context: PipelineContext
-    number: int
-    """1 for the first attempt on an item."""
-    key: Hashable
-    """As `Provenance.key`."""
-    part: tuple[int, int] | None
-    """The slice of the batch, after a `split()`."""
-
-    @property
-    def node_id(self) -> str: ...
-
-    @property
-    def provenance(self) -> Provenance | None: ...
-
-
-class NodeWatcher:
-    """Follows one node through one run. Override what you need."""
-
-    def received(self, item: Any, provenance: Provenance | None) -> None:
-        """An item arrived. Retries and replays do not arrive again."""
-
-    def emitted(self, item: Any, provenance: Provenance | None) -> None:
-        """An item left, or a sink saved it."""
-
-    async def before(self, attempt: Attempt) -> None:
-        """Runs inside the node's timeout. An exception counts as the node's own."""
-
-    async def after(self, attempt: Attempt, error: BaseException | None) -> None:
-        """Follows every `before` that returned. An exception counts as the node's own."""
-
-    def call_began(self) -> None:
-        """The engine now waits for user code on this node's behalf."""
-
-    def call_ended(self) -> None:
-        """That wait is over."""
-
-    def child_started(self, context: PipelineContext) -> None:
-        """This composite made a child context."""
 
 
 class Hooks:
@@ -148,6 +75,14 @@ class Hooks:
     @hookspec
     def npipeline_item_settled(self, record: LineageRecord) -> None:
         """A source item met its fate. Implementing this makes the run track its items."""
+
+    @hookspec
+    def npipeline_checkpoint_step(self, step: str, node_id: str) -> None:
+        """A checkpoint is about to take a step, for one node or, if `node_id` is empty, for all.
+
+        The steps are "restore", "flush", "snapshot", "save", "commit", "acknowledge" and "finish".
+        "done" follows each checkpoint.
+        """
 
 
 _HOOK_NAMES = tuple(name for name in vars(Hooks) if name.startswith("npipeline_"))

@@ -33,17 +33,36 @@ class NodeReport:
     restarts: int = 0
     circuit_opens: int = 0
     splits: int = 0
+    held_back: int = 0
+    """Items that a stop left unfinished in a join, an aggregate or an open window."""
+
+
+@dataclass(frozen=True, slots=True)
+class Resumed:
+    """What the earlier runs of a resumed job had done by their last checkpoint.
+
+    `may_repeat` has the nodes that are not `idempotent`, and may have seen some items again.
+    """
+
+    nodes: Mapping[str, NodeReport]
+    may_repeat: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class RunReport:
-    """A run's outcome. `stopped` says that `request_stop()` ended a source before its end."""
+    """A run's outcome. `stopped` says that `request_stop()` ended a source before its end.
+
+    Counts are this run's alone. `resumed` is set if it continued an unfinished job, and
+    `already_finished` if its checkpoint's `job=` names a finished one, so that nothing ran.
+    """
 
     pipeline_name: str
     run_id: str
     nodes: Mapping[str, NodeReport]
     duration: float
     stopped: bool = False
+    resumed: Resumed | None = None
+    already_finished: bool = False
 
 
 class Fate(StrEnum):

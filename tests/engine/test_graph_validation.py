@@ -91,7 +91,7 @@ def item_sink(b):
 
 NODE_PROBLEMS = [
     (with_transform(polcy=RETRY), "no option polcy=. Did you mean policy=?"),
-    (with_source([], timeout=1), "a source has no option timeout=. It takes"),
+    (with_source([], concurrency=1), "a source has no option concurrency=. It takes"),
     (with_transform(timeout=0), "timeout must be seconds or a timedelta, above zero"),
     (with_transform(timeout="5"), "timeout must be seconds"),
     (with_transform(timeout=5), "cannot interrupt a sync call"),

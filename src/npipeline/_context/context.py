@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import uuid
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,7 +26,9 @@ from npipeline._context.members import (
     RunIdentity,
     StatefulRegistry,
 )
+from npipeline._context.scope import Scope
 from npipeline._copying import copy_value, is_reference
+from npipeline._durable.checkpoint import Checkpoint
 from npipeline._errors import ConfigurationError, require_choice, require_instance
 from npipeline._hooks import ExecutionObserver
 from npipeline._report import RunReport
@@ -62,6 +65,8 @@ class Services:
     composite_id: str = ""
     configuration: CompositeContextConfiguration = CompositeContextConfiguration.DEFAULT
     inherited_mappings: tuple[str, ...] = ()
+    checkpoint: Checkpoint | None = None
+    resources: ChainMap[str, Any] = field(default_factory=ChainMap)
 
     def for_child(
         self, composite_id: str, pipeline_name: str, configuration: CompositeContextConfiguration
@@ -75,6 +80,7 @@ class Services:
                 name for name in MAPPINGS if getattr(configuration, f"inherit_parent_{name}")
             ),
             resilience_policy=None,
+            resources=self.resources.new_child(),
             dead_letter_sink=self.dead_letter_sink
             if configuration.inherit_dead_letter_sink
             else None,
@@ -124,6 +130,7 @@ class PipelineContext:
     """The user's three mappings, and the services of a run. It serves one run at a time."""
 
     dead_letter_sink = _Service[DeadLetterSink | None]()
+    checkpoint = _Service[Checkpoint | None]()
     state_manager = _Service[Any]()
     stateful_registry = _Service[StatefulRegistry | None]()
 
@@ -143,6 +150,7 @@ class PipelineContext:
         lineage_sink: LineageSink | None = None,
         state_manager: Any = None,
         stateful_registry: StatefulRegistry | None = None,
+        checkpoint: object = None,
     ) -> None:
         require_choice("optimization_profile", optimization_profile, OptimizationProfile)
         if isinstance(shared, Mapping) or not isinstance(shared, Iterable):
@@ -168,6 +176,11 @@ class PipelineContext:
             lineage_sink=lineage_sink,
             state_manager=state_manager,
             stateful_registry=stateful_registry,
+            checkpoint=(
+                checkpoint
+                if checkpoint is None or isinstance(checkpoint, Checkpoint)
+                else Checkpoint(checkpoint)
+            ),
         )
 
     @staticmethod
@@ -206,6 +219,11 @@ class PipelineContext:
     @property
     def clock(self) -> Clock:
         return self._services.clock
+
+    @property
+    def resources(self) -> Mapping[str, Any]:
+        """What `add_resource()` entered, by name, for this pipeline and those around it."""
+        return self._services.resources
 
     @property
     def stop_requested(self) -> bool:
@@ -264,6 +282,7 @@ class PipelineContext:
             clock=clock,
             observer=observer,
             environment=NodeEnvironment(),
+            resources=ChainMap(),
             stop=self._services.stop,
         )
         self.__dict__["run_identity"] = self._new_identity()
@@ -282,6 +301,7 @@ class ChildContext(PipelineContext):
     _withholds = True
     _withheld: list[Any] | None = None
     _guard: Any = None
+    _scope: Scope | None = None
 
     def __init__(self, parent: PipelineContext, services: Services) -> None:
         self._parent = parent
@@ -339,3 +359,15 @@ def _require_method(name: str, service: object, method: str, example: str) -> No
 
 def _new_id() -> str:
     return str(uuid.uuid4())
+
+
+def parent_of(context: PipelineContext) -> PipelineContext | None:
+    """The context of the pipeline that holds this child's composite. None for a root."""
+    return context._parent if isinstance(context, ChildContext) else None
+
+
+def root_of(context: PipelineContext) -> PipelineContext:
+    """The context that the run was started with."""
+    while isinstance(context, ChildContext):
+        context = context._parent
+    return context

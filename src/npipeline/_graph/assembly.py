@@ -45,8 +45,11 @@ _OPTION_TYPES: dict[str, type] = {
     "context_configuration": CompositeContextConfiguration,
     "ordered": bool,
     "idempotent": bool,
+    "blocking": bool,
+    "stateless": bool,
+    "internal": bool,
 }
-_LEAST = {"concurrency": 1, "max_state_items": 1, "max_materialized_items": 0}
+_LEAST = {"concurrency": 1, "max_in_flight": 1, "max_state_items": 1, "max_materialized_items": 0}
 
 
 class Assembly:
@@ -77,7 +80,14 @@ class Assembly:
                     raise ConfigurationError(_unknown_option(option, kind, allowed))
                 if value is not None:
                     fields[option] = _checked(option, value)
-        spec = NodeSpec(id=node_id, kind=kind, target=target, **fields)
+        spec = NodeSpec(
+            id=node_id,
+            kind=kind,
+            target=target,
+            named_by_order=name is None and not node_id.endswith(default_name),
+            given_options=frozenset(option for option in options if options[option] is not None),
+            **fields,
+        )
         handle: Handle = NodeHandle(spec, named=name is not None)
         self._handles[node_id] = handle
         self._order.append(handle)
@@ -138,7 +148,7 @@ class Assembly:
             )
             return self._unique(node_id)
         # A derived name gives way to a chosen one.
-        holder._spec = replace(holder._spec, id=self._unique(node_id))
+        holder._spec = replace(holder._spec, id=self._unique(node_id), named_by_order=True)
         self._handles[holder.id] = holder
         return node_id
 

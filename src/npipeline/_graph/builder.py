@@ -29,6 +29,7 @@ from npipeline._graph.nodes import (
 from npipeline._graph.settings import (
     AggregateSettings,
     BatchSettings,
+    ErrorBudget,
     JoinKind,
     JoinSettings,
     Window,
@@ -55,6 +56,7 @@ _Opened: TypeAlias = Stream[B] | Awaitable[Stream[B]]
 
 class NodeOptions(TypedDict, total=False):
     policy: ResiliencePolicy | None
+    internal: bool
 
 
 class StateOptions(NodeOptions, total=False):
@@ -63,6 +65,10 @@ class StateOptions(NodeOptions, total=False):
 
 class SourceOptions(StateOptions, total=False):
     on_restart: OnRestart | None
+    blocking: bool
+    max_in_flight: int | None
+    timeout: Duration | None
+    rate_limit: RateLimit | None
     on_settled: (
         Callable[[Any, Fate], object] | Callable[[Any, Fate, PipelineContext], object] | None
     )
@@ -71,6 +77,7 @@ class SourceOptions(StateOptions, total=False):
 class StreamOptions(NodeOptions, total=False):
     max_materialized_items: int
     idempotent: bool
+    stateless: bool
 
 
 class ItemOptions(NodeOptions, total=False):
@@ -81,6 +88,12 @@ class ItemOptions(NodeOptions, total=False):
     rate_limit: RateLimit | None
     executor: Executor | None
     idempotent: bool
+    blocking: bool
+    order_by: Callable[[Any], Hashable] | None
+
+
+class SinkOptions(ItemOptions, total=False):
+    stateless: bool
 
 
 class FlatMapOptions(ItemOptions, StateOptions, total=False):
@@ -98,7 +111,7 @@ _OPTIONS: dict[NodeKind, Any] = {
     NodeKind.FILTER: ItemOptions,
     NodeKind.FLAT_MAP: FlatMapOptions,
     NodeKind.STREAM_TRANSFORM: StreamOptions,
-    NodeKind.SINK: ItemOptions,
+    NodeKind.SINK: SinkOptions,
     NodeKind.COMPOSITE: CompositeOptions,
     NodeKind.UNBATCH: StateOptions,
     NodeKind.JOIN: StateOptions,
@@ -114,6 +127,8 @@ class PipelineBuilder:
         self._assembly = Assembly(composite_id)
         self._policy: ResiliencePolicy | None = None
         self._dead_letter_sink: DeadLetterSink | None = None
+        self._resources: dict[str, Any] = {}
+        self._error_budget: ErrorBudget | None = None
 
     @overload
     def add_source(
@@ -209,15 +224,15 @@ class PipelineBuilder:
         self,
         sink: SinkNode[A] | type[SinkNode[A]],
         name: str | None = None,
-        **options: Unpack[ItemOptions],
+        **options: Unpack[SinkOptions],
     ) -> NodeHandle[A, Never]: ...
     @overload
     def add_sink(
-        self, sink: _Function[A, object], name: str | None = None, **options: Unpack[ItemOptions]
+        self, sink: _Function[A, object], name: str | None = None, **options: Unpack[SinkOptions]
     ) -> NodeHandle[A, Never]: ...
     @overload
     def add_sink(
-        self, sink: type, name: str | None = None, **options: Unpack[ItemOptions]
+        self, sink: type, name: str | None = None, **options: Unpack[SinkOptions]
     ) -> NodeHandle[Any, Never]: ...
     def add_sink(self, sink: object, name: str | None = None, **options: Any) -> Handle:
         """A callable that saves one item, or a `SinkNode` that reads them all."""
@@ -401,6 +416,16 @@ class PipelineBuilder:
         """Where this pipeline's dead letters go, and by default those of its sub-pipelines."""
         self._dead_letter_sink = sink
 
+    def add_resource(self, manager: object, name: str) -> None:
+        """Enter a context manager before the nodes, and exit it after them."""
+        self._resources[name] = manager
+
+    def set_error_budget(
+        self, count: int | None = None, rate: float | None = None, min_items: int = 100
+    ) -> None:
+        """Fail the run with `ErrorBudgetError` once too many items are skipped or dead-lettered."""
+        self._error_budget = ErrorBudget(count, rate, min_items)
+
     def build(self, context: PipelineContext | None = None) -> PipelineGraph:
         """The graph, or a `PipelineValidationError` that lists every problem."""
         stand_in = (context or PipelineContext())._stand_in(self._name)
@@ -409,6 +434,7 @@ class PipelineBuilder:
     def _draft(self) -> PipelineDraft:
         draft = self._assembly.draft(self._name)
         draft.policy, draft.dead_letter_sink = self._policy, self._dead_letter_sink
+        draft.resources, draft.error_budget = dict(self._resources), self._error_budget
         return draft
 
     def _add(
@@ -417,3 +443,8 @@ class PipelineBuilder:
         allowed = _OPTIONS.get(kind, NodeOptions).__optional_keys__
         stem = stem or default_name(target, kind.value)
         return self._assembly.add(kind, target, name, stem, options, allowed)
+
+
+def draft_of(builder: PipelineBuilder) -> PipelineDraft:
+    """What has been added to `builder` so far, unvalidated. Changing it leaves the builder alone."""
+    return builder._draft()

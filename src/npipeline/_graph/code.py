@@ -19,7 +19,15 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from npipeline._errors import ConfigurationError
-from npipeline._graph.nodes import OnRestart, PipelineDefinition, SourceNode
+from npipeline._graph.nodes import (
+    OnRestart,
+    PipelineDefinition,
+    SinkNode,
+    SourceNode,
+    StreamTransformNode,
+    TransformNode,
+)
+from npipeline._graph.participant import Participant
 from npipeline._graph.specs import NodeKind
 
 Resource: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any]
@@ -47,14 +55,18 @@ class NodeCode:
     resource: Resource | None = None
     on_restart: OnRestart | None = None
     one_shot: bool = False
+    takes_position: bool = False
+    participant: Participant | None = None
+    keeps_state: bool = False
+    """Whether it is a user's node with `snapshot()` and `restore(state)`."""
 
-    def call(self, context: Any, *arguments: Any) -> Any:
+    def call(self, context: Any, *arguments: Any, **keywords: Any) -> Any:
         if self.takes_context:
-            return self.function(*arguments, context)
-        return self.function(*arguments)
+            return self.function(*arguments, context, **keywords)
+        return self.function(*arguments, **keywords)
 
 
-async def resolved(result: Any) -> Any:
+async def awaited(result: Any) -> Any:
     """The value of a call that may have been sync or async."""
     return await result if inspect.isawaitable(result) else result
 
@@ -85,10 +97,13 @@ def classify(target: Any, kind: NodeKind) -> NodeCode:
     method = _METHODS[kind]
     is_source = kind is NodeKind.SOURCE
     if _defines(type(target), method):
-        code = adapt(getattr(target, method), 0 if is_source else 1, offer_context=True)
+        function = getattr(target, method)
+        code = (
+            _adapt_source(function, True) if is_source else adapt(function, 1, offer_context=True)
+        )
         code = replace(code, takes_stream=kind is NodeKind.SINK)
     elif callable(target) and not (is_source and isinstance(target, type) and _is_stream(target)):
-        code = adapt(target, 0 if is_source else 1)
+        code = _adapt_source(target, False) if is_source else adapt(target, 1)
     elif is_source:
         code = _iterable_source(target)
     else:
@@ -99,7 +114,45 @@ def classify(target: Any, kind: NodeKind) -> NodeCode:
         )
     _check_generator_use(code.function, kind)
     on_restart = target.on_restart if issubclass(type(target), SourceNode) else code.on_restart
-    return replace(code, instance=target, resource=as_resource(target), on_restart=on_restart)
+    participant = target if issubclass(type(target), Participant) else None
+    return replace(
+        code,
+        instance=target,
+        resource=as_resource(target),
+        on_restart="resume" if code.takes_position else on_restart,
+        participant=participant,
+        keeps_state=participant is None
+        and all(defines_method(target, name) for name in ("snapshot", "restore")),
+    )
+
+
+def class_defaults(instance: object, kind: NodeKind) -> dict[str, Any]:
+    """The options that a node's class sets for itself. Those passed to the builder win."""
+    is_ours = issubclass(type(instance), Participant | SourceNode | SinkNode | StreamTransformNode)
+    if not is_ours and not issubclass(type(instance), TransformNode):
+        return {}
+    found = {
+        name: getattr(instance, name, None) for name in ("blocking", "idempotent", "stateless")
+    }
+    defaults: dict[str, Any] = {name: flag for name, flag in found.items() if type(flag) is bool}
+    if kind is NodeKind.SOURCE and issubclass(type(instance), Participant):
+        defaults["on_settled"] = getattr(instance, "on_settled", None)
+    return defaults
+
+
+def _adapt_source(function: Callable[..., Any], offer_context: bool) -> NodeCode:
+    try:
+        parameter = inspect.signature(function).parameters.get("position")
+    except (TypeError, ValueError):
+        parameter = None
+    if (
+        parameter is None
+        or parameter.kind is not parameter.KEYWORD_ONLY
+        or not (parameter.default is None or parameter.default is parameter.empty)
+    ):
+        return adapt(function, 0, offer_context=offer_context)
+    code = adapt(functools.partial(function, position=None), 0, offer_context=offer_context)
+    return replace(code, takes_position=True)
 
 
 def adapt(function: Callable[..., Any], arity: int, *, offer_context: bool = False) -> NodeCode:
@@ -131,8 +184,8 @@ def adapt(function: Callable[..., Any], arity: int, *, offer_context: bool = Fal
     if accepts(arity, context=None):
 
         @functools.wraps(function)
-        def by_keyword(*arguments: Any) -> Any:
-            return function(*arguments[:-1], context=arguments[-1])
+        def by_keyword(*arguments: Any, **keywords: Any) -> Any:
+            return function(*arguments[:-1], context=arguments[-1], **keywords)
 
         return NodeCode(function, by_keyword, takes_context=True, is_async=is_async)
     raise ConfigurationError(

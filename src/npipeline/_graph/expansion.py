@@ -15,6 +15,7 @@ from npipeline._errors import (
 )
 from npipeline._graph.code import (
     USER_CODE_KINDS,
+    class_defaults,
     classify,
     define_function,
     definition_name,
@@ -96,6 +97,8 @@ class Expansion:
             edges=tuple(draft.edges),
             definition=draft.definition,
             _services=services,
+            resources=dict(draft.resources),
+            error_budget=draft.error_budget,
         )
         self._problems += find_problems(graph, composite_id, per_item)
         return graph
@@ -109,6 +112,7 @@ class Expansion:
                 composite_id=composite_id,
                 nodes=dict(definition.nodes),
                 edges=list(definition.edges),
+                resources=dict(definition.resources),
             )
         name = _name_of(definition)
         place = f"Composite {composite_id!r} ({name})" if composite_id else f"Pipeline {name!r}"
@@ -159,7 +163,12 @@ class Expansion:
         except Exception as error:
             self._note(f"Node {node.id!r}", error)
             return node
-        return replace(node, code=code, on_restart=node.on_restart or code.on_restart)
+        defaults = {
+            option: value
+            for option, value in class_defaults(instance, node.kind).items()
+            if option not in node.given_options and value is not None
+        }
+        return replace(node, code=code, on_restart=node.on_restart or code.on_restart, **defaults)
 
     def _instantiate(self, cls: type[Any]) -> Any:
         if self._resolver is not None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
 
 from npipeline._context.context import PipelineContext
+from npipeline._errors import ConfigurationError
 
 if TYPE_CHECKING:
     from npipeline._graph.builder import PipelineBuilder
@@ -33,7 +34,29 @@ class FailedItem:
         raise TypeError("FailedItem cannot be subclassed: put the details in its item or error.")
 
 
-Stream: TypeAlias = Iterable[T | FailedItem] | AsyncIterable[T | FailedItem]
+@dataclass(frozen=True, slots=True)
+class Position:
+    """Yield this from a source to say: opened with `position=value`, I give what follows.
+
+    The source must take a keyword-only `position`, which is None the first time. Its items are held
+    until its next `Position` or its end, and an error or a stop discards those held. A restart and
+    a resume open it with the last value, and so does the next job of the same checkpoint.
+    """
+
+    value: Any
+
+    def __post_init__(self) -> None:
+        if self.value is None:
+            raise ConfigurationError(
+                "Position(None) would mean the start, and the source would give every item again. "
+                "After the last page, yield a position that means the end, or none."
+            )
+
+    def __init_subclass__(cls) -> None:
+        raise TypeError("Position cannot be subclassed: put the details in its value.")
+
+
+Stream: TypeAlias = Iterable[T | FailedItem | Position] | AsyncIterable[T | FailedItem | Position]
 
 
 class PipelineDefinition(ABC):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from npipeline._clock import Duration, to_seconds
 from npipeline._errors import ConfigurationError
@@ -60,13 +60,43 @@ class GroupResult(NamedTuple, Generic[K, V]):
     value: V
 
 
-class WindowResult(NamedTuple, Generic[K, V]):
-    """One key's value in one window. The bounds are datetimes or seconds, as the timestamps are."""
-
+class _WindowFields(NamedTuple, Generic[K, V]):
     key: K
     value: V
     start: Any
     end: Any
+
+
+class WindowResult(_WindowFields[K, V]):
+    """One key's value in one window. The bounds are datetimes or seconds, as the timestamps are.
+
+    `partial` says that a stop cut the input short while the window was open. It is not one of the
+    tuple's four fields.
+    """
+
+    partial = False
+
+    def __new__(cls, key: K, value: V, start: Any, end: Any, partial: bool = False) -> Self:
+        result = tuple.__new__(cls, (key, value, start, end))
+        if partial:
+            result.partial = True
+        return result
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
+        return type(self)(**{**self._asdict(), "partial": self.partial, **changes})
+
+    def __repr__(self) -> str:
+        fields = super().__repr__()
+        return f"{fields[:-1]}, partial=True)" if self.partial else fields
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorBudget:
+    """The arguments of `set_error_budget()`."""
+
+    count: int | None
+    rate: float | None
+    min_items: int
 
 
 @dataclass(frozen=True, slots=True)

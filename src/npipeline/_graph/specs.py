@@ -13,6 +13,7 @@ from npipeline._context.context import Services
 from npipeline._errors import UnknownNodeError
 from npipeline._graph.mermaid import to_mermaid
 from npipeline._graph.nodes import OnRestart
+from npipeline._graph.settings import ErrorBudget
 from npipeline._location import Location, caller_location
 from npipeline._resilience.breaker import CircuitBreakerOptions
 from npipeline._resilience.dead_letters import DeadLetterSink
@@ -64,6 +65,16 @@ class NodeSpec:
     rate_limit: RateLimit | None = field(default=None, repr=False)
     executor: Executor | None = field(default=None, repr=False)
     idempotent: bool = field(default=True, repr=False)
+    blocking: bool = field(default=False, repr=False)
+    stateless: bool = field(default=False, repr=False)
+    order_by: Callable[..., object] | None = field(default=None, repr=False)
+    max_in_flight: int | None = field(default=None, repr=False)
+    internal: bool = field(default=False, repr=False)
+    """Whether a package added it as a helper, so that no user wrote it or knows its name."""
+    named_by_order: bool = field(default=False, repr=False)
+    """Whether its automatic name has a suffix, which changes when a node is added before it."""
+    given_options: frozenset[str] = field(default=frozenset(), repr=False)
+    """The options that were passed for it, which win over the defaults of its class."""
     on_restart: OnRestart | None = field(default=None, repr=False)
     on_settled: Callable[..., object] | None = field(default=None, repr=False)
     max_materialized_items: int = field(default=DEFAULT_MAX_MATERIALIZED_ITEMS, repr=False)
@@ -103,6 +114,20 @@ class NodeSpec:
         return self.circuit_breaker is not None or self.rate_limit is not None
 
     @property
+    def resume_kind(self) -> Literal["position", "snapshot", "replay", "acknowledge"] | None:
+        """How a source goes on after a checkpoint. None if it cannot."""
+        code = self.code
+        if self.kind is not NodeKind.SOURCE or code is None:
+            return None
+        if code.takes_position:
+            return "position"
+        if code.keeps_state or (code.participant is not None and code.participant.resumes):
+            return "snapshot"
+        if self.on_settled is not None:
+            return "acknowledge"
+        return "replay" if self.on_restart == "replay" and not code.one_shot else None
+
+    @property
     def has_lifecycle(self) -> bool:
         """Whether the node is a context manager."""
         return self.code is not None and self.code.resource is not None
@@ -134,6 +159,9 @@ class PipelineDraft:
     edges: list[Edge] = field(default_factory=list)
     policy: ResiliencePolicy | None = None
     dead_letter_sink: DeadLetterSink | None = None
+    resources: dict[str, Any] = field(default_factory=dict)
+    """The context managers of `add_resource()`, by name."""
+    error_budget: ErrorBudget | None = None
     problems: list[str] = field(default_factory=list)
 
     def replace_node(self, node_id: str, **changes: Any) -> None:
@@ -152,6 +180,8 @@ class PipelineGraph:
     edges: tuple[Edge, ...]
     definition: Any = field(repr=False)
     _services: Services = field(repr=False)
+    resources: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    error_budget: ErrorBudget | None = field(default=None, repr=False)
 
     @property
     def child_graphs(self) -> Mapping[str, PipelineGraph]:

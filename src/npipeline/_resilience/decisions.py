@@ -13,8 +13,8 @@ from npipeline._clock import Duration, to_seconds
 
 if TYPE_CHECKING:
     from npipeline._context.context import PipelineContext
-    from npipeline._hooks import Phase, Provenance
     from npipeline._resilience.policy import Rule
+    from npipeline._watching import Phase, Provenance
 
 
 class Action(StrEnum):
@@ -34,6 +34,8 @@ class ResilienceDecision:
     delay: float = 0.0
     rule: Rule | None = field(default=None, compare=False, repr=False)
     exhausted: bool = field(default=False, compare=False, repr=False)
+    holds_back: bool = field(default=False, compare=False, repr=False)
+    """Whether the node's other calls, and those that share its `RateLimit`, wait out `delay` too."""
 
     @classmethod
     def retry(cls, delay: Duration = 0) -> ResilienceDecision:

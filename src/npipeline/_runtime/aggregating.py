@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npipeline._errors import LateItemError, StateLimitError
-from npipeline._graph.code import NodeCode, adapt, resolved
+from npipeline._graph.code import NodeCode, adapt, awaited
 from npipeline._graph.settings import AggregateSettings, GroupResult, WindowResult
 from npipeline._operators.windows import Watermark
 from npipeline._runtime.attempt import Attempt, watched
@@ -81,11 +81,11 @@ class _Aggregate:
         """Where the item belongs. Changes no value, so a policy may drop the item if this raises."""
         functions, watermark, key = self._functions, self._watermark, None
         if functions.key is not None:
-            key = await resolved(functions.key.call(attempt.context, attempt.item))
+            key = await awaited(functions.key.call(attempt.context, attempt.item))
             hash(key)  # an unhashable key is this item's error
         if watermark is None or functions.timestamp is None:
             return key, 0, _WHOLE_STREAM
-        timestamp = await resolved(functions.timestamp.call(attempt.context, attempt.item))
+        timestamp = await awaited(functions.timestamp.call(attempt.context, attempt.item))
         position = watermark.position(timestamp)
         starts = watermark.starts(position)
         if watermark.is_closed(starts[0]):
@@ -105,7 +105,7 @@ class _Aggregate:
             try:
                 group = self._group(start, key)
                 value = self._functions.accumulate.call(context, group.value, item)
-                group.value = await node.calling(resolved(value))
+                group.value = await node.calling(awaited(value))
             except NodeFailure:
                 raise
             except Exception as error:

@@ -7,11 +7,11 @@ from enum import Enum, auto
 from typing import Any, TypeAlias
 
 from npipeline._context.context import PipelineContext
-from npipeline._hooks import NodeWatcher, Phase
 from npipeline._resilience.decisions import History
 from npipeline._runtime.failure import cause_of
 from npipeline._runtime.node import Node
 from npipeline._runtime.tickets import Ticket
+from npipeline._watching import NodeWatcher, Phase
 
 Call: TypeAlias = Callable[["Attempt"], Awaitable[Any]]
 

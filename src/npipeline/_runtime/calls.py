@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from npipeline._errors import StateLimitError
-from npipeline._graph.code import NodeCode, resolved
+from npipeline._graph.code import NodeCode, awaited
 from npipeline._graph.specs import NodeKind
 from npipeline._runtime.attempt import Attempt, Call
 from npipeline._runtime.closing import close_iterator, outwait
@@ -53,7 +53,7 @@ def own_call(node: Node) -> Call:
 
 async def collect(node: Node, outputs: Any) -> list[Any]:
     """All of one call's outputs, so that a call that fails half-way delivers none."""
-    outputs = await resolved(outputs)
+    outputs = await awaited(outputs)
     limit = node.spec.max_state_items
     if isinstance(outputs, Iterable):
         collected = list(itertools.islice(outputs, limit + 1))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from npipeline._context.context import ChildContext, PipelineContext
-from npipeline._graph.code import resolved
+from npipeline._graph.code import awaited
 from npipeline._resilience.dead_letters import DeadLetter
 from npipeline._runtime.failure import blame
 from npipeline._runtime.node import Node
@@ -34,7 +34,7 @@ async def record_drop(drop: Drop, context: PipelineContext) -> None:
     sink = node.services.dead_letter_sink
     assert sink is not None
     try:
-        await node.calling(resolved(sink.handle(letter, drop.context)))
+        await node.calling(awaited(sink.handle(letter, drop.context)))
     except Exception as error:
         note = "Its dead letter could not be stored, so the run ends rather than lose the item."
         raise blame(node, error, note) from None

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from npipeline._context.context import RUNNING, PipelineContext
 from npipeline._errors import PipelineCancelledError, PipelineExecutionError, describe_error
-from npipeline._graph.code import as_resource, resolved
+from npipeline._graph.code import as_resource, awaited
 from npipeline._graph.nodes import StatefulNode
 from npipeline._graph.specs import PipelineGraph
 from npipeline._report import Fate, NodeExecutionStatus, RunReport
@@ -133,7 +133,7 @@ class Execution:
                 and code is not None
                 and isinstance(code.instance, StatefulNode)
             ):
-                await resolved(registry.register(node.id, code.instance))
+                await awaited(registry.register(node.id, code.instance))
         except Exception as error:
             raise blame(
                 node, error, "The stateful registry refused it, so the run did not start."

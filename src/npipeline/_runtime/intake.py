@@ -7,13 +7,13 @@ from collections.abc import Hashable
 from typing import Any, NoReturn, Self
 
 from npipeline._errors import MaterializationLimitError
-from npipeline._hooks import NO_ITEM
 from npipeline._runtime.attempt import Attempt, Call, Subject, begin, end
 from npipeline._runtime.failure import blame
 from npipeline._runtime.node import Node
 from npipeline._runtime.recovery import resolve
 from npipeline._runtime.tickets import Ticket, scope_key, settle
 from npipeline._runtime.wiring import Wiring
+from npipeline._watching import NO_ITEM
 
 
 class Intake:
@@ -160,3 +160,8 @@ class Items:
 
     def __iter__(self) -> NoReturn:
         raise TypeError("A stream node's items are async. Write it with async def and async for.")
+
+
+def was_cut_short(items: object) -> bool:
+    """Whether a stop, and not the end of the data, ended the `items` of a stream node."""
+    return isinstance(items, Items) and items._node.run.stopped_early

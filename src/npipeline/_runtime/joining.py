@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npipeline._errors import StateLimitError
-from npipeline._graph.code import adapt, resolved
+from npipeline._graph.code import adapt, awaited
 from npipeline._graph.settings import JoinSettings
 from npipeline._report import Fate
 from npipeline._runtime.attempt import Attempt, Call, watched
@@ -48,7 +48,7 @@ def _key_call(node: Node, function: Callable[..., Any]) -> Call:
     code = adapt(function, 1)
 
     async def key_of(attempt: Attempt) -> Any:
-        key = await resolved(code.call(attempt.context, attempt.item))
+        key = await awaited(code.call(attempt.context, attempt.item))
         hash(key)  # an unhashable key is this item's error
         return key
 

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from npipeline._graph.code import Resource
-from npipeline._hooks import NO_ITEM, Phase
 from npipeline._runtime.attempt import Attempt, Call, Subject, watched
 from npipeline._runtime.closing import outwait
 from npipeline._runtime.failure import blame
 from npipeline._runtime.node import Node
 from npipeline._runtime.recovery import resolve
+from npipeline._watching import NO_ITEM, Phase
 
 
 class Holding:

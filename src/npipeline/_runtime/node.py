@@ -10,13 +10,13 @@ from npipeline._copying import copy_value
 from npipeline._errors import NestingLimitError
 from npipeline._graph.policy_checks import restart_obstacle
 from npipeline._graph.specs import NodeSpec
-from npipeline._hooks import NodeWatcher
 from npipeline._report import NodeExecutionStatus, NodeReport
 from npipeline._resilience.decisions import Action
 from npipeline._resilience.policy import possible_actions
 from npipeline._runtime.failure import blame
 from npipeline._runtime.run import Run
 from npipeline._runtime.tickets import Ticket
+from npipeline._watching import NodeWatcher
 
 if TYPE_CHECKING:
     from npipeline._runtime.attempt import Call

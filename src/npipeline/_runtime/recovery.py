@@ -9,13 +9,12 @@ from typing import Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._errors import PipelineCancelledError, describe_error
-from npipeline._graph.code import resolved
+from npipeline._graph.code import awaited
 from npipeline._graph.policy_checks import (
     NO_DEAD_LETTER_SINK,
     ONLY_RESTART_OR_FAIL,
     restart_obstacle,
 )
-from npipeline._hooks import NO_ITEM
 from npipeline._report import Fate
 from npipeline._resilience.dead_letters import DeadLetter
 from npipeline._resilience.decisions import Action, Failure, History, ResilienceDecision
@@ -25,6 +24,7 @@ from npipeline._runtime.drops import Drop, record_drop
 from npipeline._runtime.failure import NodeFailure, blame
 from npipeline._runtime.node import Node
 from npipeline._runtime.tickets import Ticket, settle
+from npipeline._watching import NO_ITEM
 
 STRAY_CANCELLATION = (
     "The run was not cancelled, so the node awaited something that was. Catch that in the node, "
@@ -142,7 +142,7 @@ async def _decide(attempt: Attempt, failure: Failure, raised: BaseException) -> 
     policy = node.spec.effective_policy
     try:
         decision = (
-            ResilienceDecision.fail() if policy is None else await resolved(policy.decide(failure))
+            ResilienceDecision.fail() if policy is None else await awaited(policy.decide(failure))
         )
         if not isinstance(decision, ResilienceDecision):
             raise TypeError(f"decide() must return a ResilienceDecision, not {decision!r}.")

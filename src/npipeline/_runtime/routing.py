@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from npipeline._errors import UnmatchedRouteError
-from npipeline._graph.code import adapt, resolved
+from npipeline._graph.code import adapt, awaited
 from npipeline._graph.specs import Edge
 from npipeline._runtime.attempt import Attempt, watched
 from npipeline._runtime.items import examine
@@ -19,7 +19,7 @@ def route_driver(node: Node, edges: list[Edge]) -> Driver:
 
     async def choose(attempt: Attempt) -> int:
         for branch, condition in conditions:
-            if await resolved(condition.call(attempt.context, attempt.item)):
+            if await awaited(condition.call(attempt.context, attempt.item)):
                 return branch
         if otherwise is None:
             raise UnmatchedRouteError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._errors import StateLimitError
-from npipeline._graph.code import adapt, defines_method, resolved
+from npipeline._graph.code import adapt, awaited, defines_method
 from npipeline._graph.nodes import FailedItem
 from npipeline._report import Fate, LineageRecord
 from npipeline._runtime.failure import blame
@@ -54,7 +54,7 @@ class Settlement:
             try:
                 with node.life.in_use():
                     reply = self._acknowledge.call(node.run.context, origin.source_item, fate)
-                    await node.calling(resolved(reply))
+                    await node.calling(awaited(reply))
             except Exception as error:
                 raise blame(node, error, "Its on_settled raised this.") from None
         await publish(node, origin, fate)
@@ -73,7 +73,7 @@ async def publish(source: Node, origin: Origin, fate: Fate) -> None:
                 if defines_method(sink, "handle")
                 else handler(record)
             )
-            await source.calling(resolved(reply))
+            await source.calling(awaited(reply))
         run.plugins.call("npipeline_item_settled", record=record)
     except Exception as error:
         raise blame(source, error, "The lineage sink, or a plugin, raised this.") from None

@@ -8,8 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import Any
 
 from npipeline._errors import ReplayDivergedError
-from npipeline._graph.code import resolved
-from npipeline._hooks import NO_ITEM
+from npipeline._graph.code import awaited
 from npipeline._runtime.attempt import Attempt, Subject, watched
 from npipeline._runtime.calls import code_of, is_plain_sequence
 from npipeline._runtime.closing import close_iterator
@@ -21,6 +20,7 @@ from npipeline._runtime.replay import Ledger
 from npipeline._runtime.settlement import Settlement
 from npipeline._runtime.tickets import scope_key
 from npipeline._runtime.wiring import Driver, Wiring
+from npipeline._watching import NO_ITEM
 
 
 def source_driver(node: Node) -> Driver:
@@ -107,7 +107,7 @@ class _Reader:
     async def _open(self) -> None:
         node, earlier = self._node, self._iterator
         self._stream = stream = await node.calling(
-            resolved(code_of(node).call(self._wiring.context))
+            awaited(code_of(node).call(self._wiring.context))
         )
         if isinstance(stream, str | bytes) or not isinstance(stream, Iterable | AsyncIterable):
             error = TypeError(

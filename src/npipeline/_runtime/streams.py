@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable
 
-from npipeline._graph.code import resolved
+from npipeline._graph.code import awaited
 from npipeline._graph.nodes import FailedItem
-from npipeline._hooks import NO_ITEM
 from npipeline._report import Fate
 from npipeline._runtime.attempt import Attempt
 from npipeline._runtime.calls import code_of
@@ -18,6 +17,7 @@ from npipeline._runtime.recovery import reject
 from npipeline._runtime.replay import Ledger
 from npipeline._runtime.tickets import settle, settle_on_exit
 from npipeline._runtime.wiring import Wiring
+from npipeline._watching import NO_ITEM
 
 
 async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
@@ -37,7 +37,7 @@ async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
     async def read_to_end(attempt: Attempt) -> None:
         ledger.rewind()
         async with intake:
-            stream = await node.calling(resolved(code_of(node).call(context, Items(node, intake))))
+            stream = await node.calling(awaited(code_of(node).call(context, Items(node, intake))))
             if not isinstance(stream, AsyncIterable):
                 error = TypeError(
                     f"A stream transform must give an async iterable, not {stream!r}."
@@ -63,7 +63,7 @@ async def drive_stream_sink(node: Node, wiring: Wiring) -> None:
 
     async def read_to_end(attempt: Attempt) -> None:
         async with intake:
-            await node.calling(resolved(code_of(node).call(context, Items(node, intake))))
+            await node.calling(awaited(code_of(node).call(context, Items(node, intake))))
 
     intake = Intake(node, wiring, read_to_end)
     await intake.run()

@@ -18,7 +18,6 @@ from npipeline._context.context import MAPPINGS, PipelineContext
 from npipeline._errors import ExecutorError, describe_error
 from npipeline._fingerprint import fingerprint
 from npipeline._graph.specs import NodeKind, PipelineGraph
-from npipeline._hooks import NO_ITEM
 from npipeline._resilience.breaker import CircuitBreaker
 from npipeline._runtime.attempt import Attempt
 from npipeline._runtime.binding import bind
@@ -29,6 +28,7 @@ from npipeline._runtime.remote.messages import CHUNK_SECONDS, ChildOutcome, Chun
 from npipeline._runtime.remote.packing import Table, context_with
 from npipeline._runtime.run import Run
 from npipeline._runtime.tickets import Ticket
+from npipeline._watching import NO_ITEM
 
 # No worker hears that a run has ended, so it keeps only the nodes that it used last.
 _MOST_KEPT = 16

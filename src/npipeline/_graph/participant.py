@@ -1,0 +1,93 @@
+"""How a connector takes part in checkpoints, and in the publishing at the end of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+
+class Job(NamedTuple):
+    """The job that a checkpointed run belongs to."""
+
+    name: str
+    id: str
+    """Unique to the job, and the same in each of its runs."""
+    node_id: str
+    resumed: bool
+    carried_over: bool
+    """Whether some source goes on from where an earlier job ended."""
+
+
+class Participant:
+    """The base of sources, sinks and dead-letter sinks that promise more than at least once.
+
+    Override what you need. A method that may return an awaitable may be async. In a run, the order
+    is `join_job`, enter, any number of `snapshot` and `commit(False)`, `prepare`, a last `snapshot`
+    and `commit`, exit. Without a checkpoint only `join_job` and `prepare` are called. An error in
+    any of them fails the run, past every policy.
+    """
+
+    resumes = False
+    """For a source: whether it goes on from its `snapshot()`."""
+    defers_writes = False
+    """For an item sink: call it only with items that a checkpoint holds. See `current_delivery`."""
+
+    def checkpoint_obstacle(self) -> str | None:
+        """Why this cannot run under a checkpoint, and what to do instead. None if it can."""
+        return None
+
+    def checkpoint_target(self) -> str | None:
+        """The path, query or URL. A job is not resumed once it differs. Only a digest is stored."""
+        return None
+
+    def join_job(self, job: Job | None, state: Any) -> Awaitable[None] | None:
+        """Get ready for a run, changing nothing outside. Raise `CheckpointError` to refuse it.
+
+        `job` is None without a checkpoint, and for a source or item sink in a composite that runs
+        per item. `state` is from `snapshot` or `carry_over`, or None. Each stream that a source
+        opens in this run starts there.
+        """
+        return None
+
+    def snapshot(self) -> Any:
+        """The state to save, as plain data. A sink is between items, and makes its draft durable.
+
+        A source gives the place just after the last item that it yielded. It may be waiting in an
+        async read, or have ended or raised.
+        """
+        return None
+
+    def carry_over(self, state: Any) -> Any:
+        """What a source's next job starts from, given its last state. None starts it over."""
+        return None
+
+    def prepare(self) -> Awaitable[None] | None:
+        """No more items will come: write all that is held. Nothing has been published yet."""
+        return None
+
+    def commit(self, finished: bool) -> Awaitable[None] | None:
+        """The store holds the last snapshot, so publish what it covers; with `finished`, all.
+
+        A resumed run calls this again before any item moves, so it must be idempotent.
+        """
+        return None
+
+
+class Delivery(NamedTuple):
+    """Which item a sink with `defers_writes` is being given."""
+
+    number: int
+    """The same whenever this item comes again, in this run or a later one of the job."""
+    start: int
+    """After a `split()`, where this part starts in the batch. Otherwise 0."""
+    done_below: int
+    """No item with a lower number will come again."""
+
+
+DELIVERY: ContextVar[Delivery | None] = ContextVar("npipeline.delivery", default=None)
+
+
+def current_delivery() -> Delivery | None:
+    """In a call of a sink with `defers_writes`: the item's number. None without a checkpoint."""
+    return DELIVERY.get()

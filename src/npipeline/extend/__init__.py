@@ -1,0 +1,49 @@
+"""What plugins and connectors need, beside the everyday names in `npipeline`."""
+
+from npipeline._clock import to_seconds
+from npipeline._context.context import parent_of, root_of
+from npipeline._copying import is_reference
+from npipeline._errors import describe_error, require_choice, require_count, require_instance
+from npipeline._fingerprint import fingerprint
+from npipeline._graph.builder import draft_of
+from npipeline._graph.code import is_node_class
+from npipeline._graph.participant import Delivery, Job, Participant, current_delivery
+from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
+from npipeline._hooks import Hooks, hookimpl
+from npipeline._location import Location
+from npipeline._runtime.core.scopes import when_committed
+from npipeline._runtime.intake import was_cut_short
+from npipeline._watching import NO_ITEM, Attempt, NodeWatcher, Provenance, Work, current_work
+
+__all__ = [
+    "NO_ITEM",
+    "Attempt",
+    "Delivery",
+    "Edge",
+    "Hooks",
+    "Job",
+    "Location",
+    "NodeKind",
+    "NodeSpec",
+    "NodeWatcher",
+    "Participant",
+    "PipelineDraft",
+    "Provenance",
+    "Work",
+    "current_delivery",
+    "current_work",
+    "describe_error",
+    "draft_of",
+    "fingerprint",
+    "hookimpl",
+    "is_node_class",
+    "is_reference",
+    "parent_of",
+    "require_choice",
+    "require_count",
+    "require_instance",
+    "root_of",
+    "to_seconds",
+    "was_cut_short",
+    "when_committed",
+]

@@ -366,6 +366,22 @@ def parent_of(context: PipelineContext) -> PipelineContext | None:
     return context._parent if isinstance(context, ChildContext) else None
 
 
+def missing_parameter_hint(error: BaseException, context: PipelineContext) -> str:
+    """A sentence, with a leading space, if a child lacks a parameter that a parent has. Else ""."""
+    key = error.args[0] if isinstance(error, KeyError) and len(error.args) == 1 else None
+    if not isinstance(key, str) or key in context.parameters:
+        return ""
+    while isinstance(context, ChildContext):
+        context = context._parent
+        if key in context.parameters:
+            return (
+                f" A pipeline around this one has the parameter {key!r}. A sub-pipeline sees its "
+                "parent's parameters only with context_configuration="
+                "CompositeContextConfiguration(inherit_parent_parameters=True)."
+            )
+    return ""
+
+
 def root_of(context: PipelineContext) -> PipelineContext:
     """The context that the run was started with."""
     while isinstance(context, ChildContext):

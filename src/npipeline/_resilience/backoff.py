@@ -80,6 +80,11 @@ class Backoff:
         return seconds
 
 
+@dataclass(frozen=True, slots=True)
+class RetryAfter(Backoff):
+    """What `Backoff.retry_after` makes."""
+
+
 def _ceiling(max_delay: Duration | None) -> float:
     return math.inf if max_delay is None else to_seconds(max_delay, "max_delay")
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 from npipeline._clock import Duration, to_seconds
 from npipeline._errors import ConfigurationError, require_choice, require_count
 from npipeline._location import Location, caller_location
-from npipeline._resilience.backoff import DEFAULT_BACKOFF, Backoff
+from npipeline._resilience.backoff import DEFAULT_BACKOFF, Backoff, RetryAfter
 from npipeline._resilience.decisions import Action, Failure, ResilienceDecision, ResiliencePolicy
 
 # The argument is a `Failure`. Typed loosely so that `failure.error.retry_after` passes mypy.
@@ -100,6 +100,13 @@ def possible_actions(policy: ResiliencePolicy | None) -> frozenset[Action]:
         return frozenset(Action) - {Action.FAIL}
     actions = {action for rule in policy.rules for action in (rule.action, rule.then)}
     return frozenset(actions - {Action.FAIL})
+
+
+def may_hold_back(policy: ResiliencePolicy | None) -> bool:
+    """Whether one of its rules uses `Backoff.retry_after`, whose waits hold back other calls."""
+    return isinstance(policy, RulePolicy) and any(
+        isinstance(rule.backoff, RetryAfter) for rule in policy.rules
+    )
 
 
 class ResiliencePolicyBuilder:

@@ -12,7 +12,12 @@ from npipeline._errors import require_count
 
 
 class RateLimit:
-    """At most `n` attempts in any `per` seconds, over all the nodes and runs that share it."""
+    """At most `n` attempts in any `per` seconds, over all the nodes and runs that share it.
+
+    Pass it as a node's `rate_limit=`. Retries count as attempts, and time spent waiting for a turn
+    does not count against the node's `timeout`. It is safe to share between threads, but not
+    between processes: a pickled copy counts for itself.
+    """
 
     def __init__(self, n: int, per: Duration = 1) -> None:
         require_count("The number given to RateLimit()", n)
@@ -21,18 +26,27 @@ class RateLimit:
         self._lock = threading.Lock()
         # Times from one clock mean nothing on another, such as the next test's virtual clock.
         self._starts: weakref.WeakKeyDictionary[Clock, deque[float]] = weakref.WeakKeyDictionary()
+        self._held_until: weakref.WeakKeyDictionary[Clock, float] = weakref.WeakKeyDictionary()
 
     def try_start(self, clock: Clock) -> float | None:
         """Count an attempt that starts now, or return the time at which to ask again."""
         with self._lock:
             starts = self._starts.setdefault(clock, deque())
             now = clock.monotonic()
+            if self._held_until and now < self._held_until.get(clock, now):
+                return self._held_until[clock]
             while starts and starts[0] + self.per <= now:
                 starts.popleft()
             if len(starts) >= self.n:
                 return starts[0] + self.per
             starts.append(now)
             return None
+
+    def hold_back(self, clock: Clock, seconds: float) -> None:
+        """Let no attempt start for `seconds` from now. A longer hold that is in force stays."""
+        with self._lock:
+            until = clock.monotonic() + seconds
+            self._held_until[clock] = max(until, self._held_until.get(clock, until))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RateLimit, (self.n, self.per)

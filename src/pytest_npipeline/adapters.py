@@ -1,0 +1,197 @@
+"""Teach the harness to watch a client library, and to make it fail as it really does.
+
+An adapter patches the few methods through which a library reaches the outside. Each patch
+describes its call as an `Operation`, and passes the real work to `intercept`:
+
+```python
+class Publish(Operation):
+    def errors(self, phase):
+        return [broker.Refused] if phase == "before" else [broker.NoReply]
+
+def watch_broker():
+    real = broker.Client.publish
+
+    def publish(self, topic, body):
+        operation = Publish("broker", "publish", (topic, body))
+        return intercept(operation, lambda: real(self, topic, body))
+
+    return mock.patch.object(broker.Client, "publish", publish)
+
+def pytest_npipeline_adapters():        # in a conftest.py or a pytest plugin
+    return [Adapter("broker", "broker", watch_broker)]
+```
+
+The harness does the rest: it tells the run's calls from the test's, numbers them, chooses the
+faults, and stops every call after a crash. This module imports no client library.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+
+import pluggy
+
+__all__ = ["Adapter", "CallPhase", "Operation", "intercept", "intercept_async"]
+
+_T = TypeVar("_T")
+
+CallPhase: TypeAlias = Literal["before", "after"]
+"""Whether a fault comes before the call took effect (a refusal) or after (a lost reply)."""
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """How to watch one client library.
+
+    Attributes:
+        module: The adapter is used only in runs that begin with this module imported.
+        dependency: The name that its operations carry, such as "http". Several may share one.
+        patch: Gives a context manager that holds the library patched. It is entered for every
+            run, so it should be quick, and never twice at once. Import the library in here.
+        is_transient: Whether an error is one of the library's that passes with time: a transport
+            error, 429 or 5xx. It gets any error at all. To skip an item for one is to lose it.
+    """
+
+    module: str
+    dependency: str
+    patch: Callable[[], AbstractContextManager[object]]
+    is_transient: Callable[[BaseException], bool] = lambda error: False
+
+
+class Operation:
+    """One call that is about to be made, and the ways in which it can fail. Override what applies.
+
+    `dependency` and `method` are what a fault names, as in "sql.commit"; `method` has no dot.
+    `args` and `kwargs` reach `result.calls` and a fault's `when=`. They are never printed if
+    `describe` is overridden. `disrupt`, `reply_with` and `abandon` may return an awaitable if
+    the call is async.
+    """
+
+    statuses: Mapping[int, CallPhase] = {}
+    """The failures to try that arrive as a normal reply, such as `{503: "before"}`."""
+
+    reliable = False
+    """True if it gets no fault, though a crash still stops it."""
+
+    repeat_key: Hashable | None = None
+    """Set if the far side cannot recognise a repeat: a POST or PATCH with no `Idempotency-Key`.
+
+    Two calls for one item that both take effect, and have equal keys, are the same work twice.
+    So the key covers the method, URL and body. It is compared, and never printed.
+    """
+
+    def __init__(
+        self,
+        dependency: str,
+        method: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.dependency = dependency
+        self.method = method
+        self.args = tuple(args)
+        self.kwargs = dict(kwargs or {})
+
+    def describe(self) -> str | None:
+        """The arguments as one short line with no secret in it, or None to print them as they are."""
+        return None
+
+    def describe_reply(self, reply: Any) -> str:
+        """What the call returned, in a word, such as "404"."""
+        return "ok"
+
+    def errors(self, phase: CallPhase) -> Sequence[type[Exception]]:
+        """The one or two errors that a sweep always tries. A fault with no `error=` gets the first."""
+        return ()
+
+    def rare_errors(self, phase: CallPhase) -> Sequence[type[Exception]]:
+        """More that the library can raise. One is tried if a rule matches it, and none of `errors`."""
+        return ()
+
+    def make_error(self, error_type: type[BaseException], phase: CallPhase) -> BaseException | None:
+        """An error of this class with the real attributes of this call, or None for a made-up one."""
+        return None
+
+    def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> object:
+        """Leave things as the real fault would, just before `error` is raised.
+
+        `reply` is what the call returned, which the caller will never get; before the call it is
+        None. Close that response or cursor, and lose the transaction of a broken connection.
+        `error` may be of any class, since a fault can be written by hand.
+        """
+        return None
+
+    def reply_with(self, status: int, reply: Any) -> Any:
+        """The reply that carries `status`, in place of the real `reply` (None before the call).
+
+        If the library is set to raise for such a status, raise that. A hand-written fault can
+        give any status, but only to an operation that has `statuses`.
+        """
+        raise NotImplementedError
+
+    def abandon(self) -> object:
+        """The process has died: lose whatever this call left uncommitted.
+
+        It is called once the crashed run has ended, on that run's loop, for every operation of
+        the run and the latest first. So it must bear being called for a connection that is
+        closed, or was abandoned already. Calls made in here are not intercepted.
+        """
+        return None
+
+
+class Interceptor(Protocol):
+    """The harness's side of `intercept`, for the run that the calling code belongs to."""
+
+    def call(
+        self,
+        operation: Operation,
+        proceed: Callable[[], _T],
+        wait_for: Callable[[Awaitable[Any]], Any] | None,
+    ) -> _T: ...
+
+    async def call_async(
+        self, operation: Operation, proceed: Callable[[], Awaitable[_T]]
+    ) -> _T: ...
+
+
+INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("npipeline_interceptor", default=None)
+"""Set by the harness in a run's tasks and threads, and cleared inside a call. Not for adapters."""
+
+
+def intercept(
+    operation: Operation,
+    proceed: Callable[[], _T],
+    wait_for: Callable[[Awaitable[Any]], Any] | None = None,
+) -> _T:
+    """Make a sync call: run `proceed` at most once, and return its reply or raise a fault.
+
+    Outside a run, and inside another call, this is just `proceed()`. After a crash it raises a
+    `BaseException` that is no `Exception`, which the adapter must let pass.
+
+    Args:
+        wait_for: Waits for an awaitable from sync code that runs on the loop, as SQLAlchemy's
+            `await_only` does. With it the call counts as async, so that it can be made slow.
+    """
+    interceptor = INTERCEPTOR.get()
+    return proceed() if interceptor is None else interceptor.call(operation, proceed, wait_for)
+
+
+async def intercept_async(operation: Operation, proceed: Callable[[], Awaitable[_T]]) -> _T:
+    """As `intercept`, for an async call. A slow call can be cancelled before or after its effect."""
+    interceptor = INTERCEPTOR.get()
+    if interceptor is None:
+        return await proceed()
+    return await interceptor.call_async(operation, proceed)
+
+
+class AdapterHooks:
+    """The hook that the plugin adds to pytest."""
+
+    @pluggy.HookspecMarker("pytest")
+    def pytest_npipeline_adapters(self) -> Iterable[Adapter]:
+        """Return adapters for more client libraries. Called for every run, so keep it quick."""
+        return ()

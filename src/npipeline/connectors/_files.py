@@ -7,9 +7,8 @@ import io
 import os
 import re
 import threading
-from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import TracebackType
 from typing import IO, Any, Self, TypeAlias
 from weakref import WeakSet
@@ -27,6 +26,7 @@ from npipeline import (
     SourceNode,
 )
 from npipeline.connectors._errors import ConnectorError, FileFormatError, Unfit
+from npipeline.connectors._formats import Bookmark, RowWriter
 from npipeline.connectors._rows import rows_of
 from npipeline.connectors._storage import Storage, Target
 
@@ -56,10 +56,13 @@ class FileSource(SourceNode[Row]):
 
     def open_stream(self, context: PipelineContext) -> Iterator[Row | FailedItem]:
         with self._reading(context) as file:
-            yield from self._read(file)
+            yield from self._read_rows(file, None)
 
-    @abstractmethod
-    def _read(self, file: IO[bytes]) -> Iterator[Row | FailedItem]: ...
+    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+        return self._read(file)
+
+    def _read(self, file: IO[bytes]) -> Iterator[Row | FailedItem]:
+        raise NotImplementedError
 
     @contextmanager
     def _reading(self, context: PipelineContext) -> Iterator[IO[bytes]]:
@@ -99,8 +102,14 @@ class FileSink(SinkNode[Any]):
         """The name of the file whose contents a run would replace, if there is one."""
         return self._storage.name if self._storage.holds_data() else None
 
-    @abstractmethod
-    def _writer(self, file: IO[bytes]) -> AbstractContextManager[WriteRow]: ...
+    def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
+        raise NotImplementedError
+
+    @contextmanager
+    def _writer(self, file: IO[bytes]) -> Iterator[WriteRow]:
+        writer = self._open_writer(file, None)
+        yield writer.write
+        writer.finish()
 
     def __enter__(self) -> Self:
         session = self._session()

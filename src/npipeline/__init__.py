@@ -14,7 +14,8 @@ from npipeline._context.members import (
     RunIdentity,
 )
 from npipeline._dead_letters.errors import DeadLetterFileError, RecordedError, ReplayRefusedError
-from npipeline._dead_letters.files import JsonLinesDeadLetterSink, read_dead_letters
+from npipeline._dead_letters.files import JsonLinesDeadLetterSink
+from npipeline._dead_letters.reading import read_dead_letters
 from npipeline._dead_letters.replay import (
     ReplayReport,
     replay_dead_letters,

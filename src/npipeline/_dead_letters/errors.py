@@ -1,4 +1,4 @@
-"""The errors of dead-letter files."""
+"""The errors of storing, reading and replaying dead letters."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from npipeline._errors import NPipelineError
 
 
 class DeadLetterFileError(NPipelineError):
-    """A dead-letter file cannot be written or read."""
+    """A dead-letter file or table cannot be written or read."""
 
 
 class ReplayRefusedError(NPipelineError):
@@ -23,14 +23,3 @@ class RecordedError(NPipelineError):
 
     def __repr__(self) -> str:
         return f"RecordedError({self.type_name!r}, {self.module!r}, {str(self)!r})"
-
-
-class BadValue(Exception):
-    """A value that cannot be stored or restored. `steps` lead to it, innermost first."""
-
-    def __init__(self, problem: str) -> None:
-        super().__init__(problem)
-        self.steps: list[str] = []
-
-    def __str__(self) -> str:
-        return f"item{''.join(self.steps[:-9:-1])} {self.args[0]}"

@@ -1,41 +1,53 @@
-"""Writing and reading dead-letter files.
-
-The format is imported on first use, so that `import npipeline` does not pay for it.
-"""
+"""Dead letters in a local file, with the journal of their replays in a file beside it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import BinaryIO, Self
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, BinaryIO, Self
 
-from npipeline._context.context import ChildContext, PipelineContext
-from npipeline._dead_letters.errors import BadValue, DeadLetterFileError
+from npipeline._context.context import PipelineContext
+from npipeline._dead_letters.errors import DeadLetterFileError, ReplayRefusedError
+from npipeline._dead_letters.sinks import DurableSink
+from npipeline._dead_letters.store import Journal, JournalWriter
+from npipeline._durable import files
 from npipeline._errors import ConfigurationError
+from npipeline._report import Fate
 from npipeline._resilience.dead_letters import DeadLetter
 
+if TYPE_CHECKING:
+    from npipeline._dead_letters.records import Record
 
-class JsonLinesDeadLetterSink:
+_JOURNAL_VERSION = 1
+
+
+class JsonLinesDeadLetterSink(DurableSink):
     """Appends each letter to a local file, and returns only once it is on disk.
 
-    Runs, threads and processes may share a file. An item that could not be read back fails the run.
+    Runs, threads and processes may share a file. An item that could not be read back fails the run
+    with `DeadLetterFileError`, as does a file that cannot be written or holds something else.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.path.abspath(local_path(path))
+        text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+        if not text or "://" in text:
+            shown = f"a {text.partition('://')[0]}:// URL" if text else repr(path)
+            raise ConfigurationError(
+                f"A dead-letter file needs a local path, such as 'rejects.jsonl', not {shown}. "
+                "For a database, use SqlDeadLetterSink (--table in the command)."
+            )
+        self._name = os.path.expanduser(text)
+        self.path = os.path.abspath(self._name)
 
     def __repr__(self) -> str:
         return f"JsonLinesDeadLetterSink({self.path!r})"
 
     def __enter__(self) -> Self:
         """Find out before the first item whether letters can be stored."""
-        from npipeline._dead_letters import records
-
         with self._opened():
             try:
-                next(records.read(self.path, warn=False), None)
+                next(self._records(warn=False), None)
             except DeadLetterFileError as error:
                 raise DeadLetterFileError(
                     f"Dead letters are not added to a file that holds something else. {error}"
@@ -43,23 +55,15 @@ class JsonLinesDeadLetterSink:
         return self
 
     def __exit__(self, *details: object) -> None:
-        """Nothing is held between letters, so the file can be moved away during a run."""
+        """The file is not kept open between letters, so it can be moved away during a run."""
 
     def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
-        from npipeline._dead_letters import lines, records
+        """Store one letter. Raises `DeadLetterFileError` if that fails."""
+        self._write([self._to_write(letter, context)])
 
-        while isinstance(context, ChildContext):
-            context = context._parent
-        try:
-            line = records.to_line(letter, context.run_identity.pipeline_name)
-        except BadValue as error:
-            raise DeadLetterFileError(
-                f"The dead letter of node {letter.decision_node_id!r} cannot be stored in "
-                f"{self.path}: {error}"
-            ) from letter.error
-        with self._opened() as file:
-            lines.lock(file)
-            lines.append(file, line)
+    def _write(self, lines: list[bytes]) -> None:
+        with self._opened() as file, files.locked(file):
+            files.append(file, b"".join(lines))
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
@@ -77,28 +81,62 @@ class JsonLinesDeadLetterSink:
                 "permissions and the free space."
             ) from error
 
+    def _records(self, *, warn: bool = True) -> Iterator[Record]:
+        from npipeline._dead_letters import lines, records
 
-def read_dead_letters(
-    path: str | os.PathLike[str], *, types: Iterable[type] = (), raw: bool = False
-) -> Iterator[DeadLetter]:
-    """The letters that the file holds when reading starts. Each `error` is a `RecordedError`.
+        for number, data in lines.read(self.path, warn=warn):
+            yield records.from_json(f"{self._name}, line {number}", data)
 
-    Nothing is imported: an item's class must be in `types`, or in a module that is already loaded.
-    With `raw`, items stay as the JSON that the file has, and need no classes.
-    """
-    from npipeline._dead_letters import classes, records
+    @property
+    def _journal_path(self) -> str:
+        return os.path.realpath(self.path) + ".replayed"
 
-    known = classes.KnownClasses(types)
-    return (
-        record.letter if raw else replace(record.letter, item=record.item(known))
-        for record in records.read(local_path(path))
-    )
+    def _journal(self) -> Journal:
+        from npipeline._dead_letters import lines
+
+        path, journal = self._journal_path, Journal()
+        for number, entry in lines.read(path, warn=False) if os.path.exists(path) else ():
+            match entry:
+                case {"id": str(letter_id)}:
+                    journal.fates[letter_id] = str(entry.get("fate"))
+                case {"begun": str(letter_id), "node": str(node_id)}:
+                    journal.begun.setdefault(letter_id, []).append(node_id)
+                case _:
+                    raise DeadLetterFileError(
+                        f"{path}, line {number}: it has no letter's id. Mend or remove the line."
+                    )
+        return journal
+
+    @contextmanager
+    def _replaying(self) -> Iterator[JournalWriter]:
+        next(self._records(warn=False), None)  # a mistyped path must not leave a journal behind
+        with ExitStack() as stack:
+            try:
+                file = stack.enter_context(open(self._journal_path, "a+b"))
+                stack.enter_context(files.locked(file, wait=False))
+            except BlockingIOError:
+                raise ReplayRefusedError(
+                    f"Another replay of {self._name} is running. Wait for it to end."
+                ) from None
+            except OSError as error:
+                raise DeadLetterFileError(
+                    f"Cannot write {self._journal_path}, which keeps letters from being replayed "
+                    f"twice: {error.strerror}. Copy the letters to a folder that you can write to."
+                ) from error
+            yield _JournalFile(file)
 
 
-def local_path(path: str | os.PathLike[str]) -> str:
-    text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
-    if not text or "://" in text:
-        raise ConfigurationError(
-            f"A dead-letter file needs a local path, such as 'rejects.jsonl', not {path!r}."
-        )
-    return os.path.expanduser(text)
+class _JournalFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def begin(self, letter_id: str, node_id: str) -> None:
+        self._add(begun=letter_id, node=node_id)
+
+    def settle(self, letter_id: str, fate: Fate) -> None:
+        self._add(id=letter_id, fate=fate)
+
+    def _add(self, **entry: str) -> None:
+        from npipeline._durable.codec import to_json
+
+        files.append(self._file, to_json({"version": _JOURNAL_VERSION, **entry}) + b"\n")

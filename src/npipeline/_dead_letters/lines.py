@@ -1,4 +1,4 @@
-"""Files of JSON lines that are appended to durably, and survive a writer killed in mid-line."""
+"""Reads files of JSON lines, passing over a line whose writer was killed in the middle of it."""
 
 from __future__ import annotations
 
@@ -6,62 +6,16 @@ import codecs
 import json
 import logging
 import os
-import sys
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 from npipeline._dead_letters.errors import DeadLetterFileError
+from npipeline._durable.files import SEAL
 
 MAX_LINE_BYTES = 64 * 1024 * 1024
 
-# Ends a line that its writer never finished. The tab tells it from a line that was damaged later,
-# and is white space to JSON, so a line that lacked only its newline still counts.
-_SEAL = b"\t\n"
 _LINE_START = b'{"version":'
 _LONGEST_TOKEN = len("\\u0000")
-
-
-def to_line(record: dict[str, Any]) -> bytes:
-    text = json.dumps(record, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    # For a lone surrogate, Python's backslash escape is also JSON's.
-    return text.encode("utf-8", "backslashreplace") + b"\n"
-
-
-def append(file: BinaryIO, line: bytes) -> None:
-    """Add a line to a file that is open as "a+b" and locked, and return once it is on disk."""
-    size = file.seek(0, os.SEEK_END)
-    if size:
-        file.seek(size - 1)
-        if file.read(1) != b"\n":
-            line = _SEAL + line
-    file.write(line)
-    file.flush()
-    os.fsync(file.fileno())
-    if not size:
-        _sync_folder(os.path.dirname(os.path.realpath(file.name)))
-
-
-if sys.platform == "win32":  # pragma: no cover
-
-    def lock(file: BinaryIO, *, wait: bool = True) -> None:
-        """Windows has no advisory locks."""
-
-    def _sync_folder(folder: str) -> None:
-        """Windows cannot open a folder."""
-
-else:
-    import fcntl
-
-    def lock(file: BinaryIO, *, wait: bool = True) -> None:
-        """Keep other writers out until the file is closed. May raise `BlockingIOError`."""
-        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-    def _sync_folder(folder: str) -> None:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def read(path: str, *, warn: bool = True) -> Iterator[tuple[int, Any]]:
@@ -71,7 +25,7 @@ def read(path: str, *, warn: bool = True) -> Iterator[tuple[int, Any]]:
             size, number = os.fstat(file.fileno()).st_size, 0
             if not file.seekable():
                 raise DeadLetterFileError(f"{path} is a pipe. Save the letters to a file first.")
-            while file.tell() < size and (line := file.readline(MAX_LINE_BYTES + len(_SEAL))):
+            while file.tell() < size and (line := file.readline(MAX_LINE_BYTES + len(SEAL))):
                 number += 1
                 yield from _parse(path, number, line.removeprefix(codecs.BOM_UTF8), warn)
     except OSError as error:

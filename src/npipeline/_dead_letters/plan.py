@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
 
 from npipeline._dead_letters.errors import ReplayRefusedError
+from npipeline._graph.reach import file_sink_of, reach
 from npipeline._graph.specs import STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._naming import CompositeNaming
 
@@ -23,13 +22,6 @@ class Level:
     """Its composites that take letters to nodes inside them."""
     fed: bool
     """Whether its composite also gets ordinary items, which came of letters further up."""
-
-
-@runtime_checkable
-class _FileSink(Protocol):
-    """The connectors' file sinks, which this layer cannot import."""
-
-    def file_to_replace(self) -> str | None: ...
 
 
 def is_inside(node_id: str, composite_id: str) -> bool:
@@ -67,8 +59,8 @@ class _Planner:
         ]
         inputs = [node.id for node in graph.nodes if fed and node.kind is NodeKind.COMPOSITE_INPUT]
         entries = {*targets, *carriers, *(inputs if part_of_stream else ())}
-        partial = _reach(entries, graph.edges)
-        keep = partial | _reach(inputs, graph.edges) if entries else {n.id for n in graph.nodes}
+        partial = reach(entries, graph.edges)
+        keep = partial | reach(inputs, graph.edges) if entries else {n.id for n in graph.nodes}
 
         for node in graph.nodes:
             if node.kind is NodeKind.SOURCE and entries and fed and not part_of_stream:
@@ -101,14 +93,13 @@ class _Planner:
         """A sink that is opened for each run may start its output afresh."""
         if node.code is None or not (node.is_stream_node or node.has_lifecycle):
             return
-        sink = node.code.instance
-        if isinstance(sink, _FileSink):
+        if (sink := file_sink_of(node)) is not None:
             if name := sink.file_to_replace():
                 self.problems.append(
                     f"Node {node.id!r} would replace {name} with only the replayed items. "
                     "Give it a new path for the replay, for example through a parameter."
                 )
-        elif node.is_stream_node or not _is_ours(sink):
+        elif node.is_stream_node or not _is_ours(node.code.instance):
             self._needs_consent(
                 node, "is opened for each run, and may replace what the first run saved."
             )
@@ -119,7 +110,7 @@ class _Planner:
         """The nodes that must run again to give a join something to match letters with."""
         backwards = [Edge(edge.target, edge.source) for edge in graph.edges]
         sides = {
-            str(edge.side): _reach([edge.source], backwards)
+            str(edge.side): reach([edge.source], backwards)
             for edge in graph.edges
             if edge.target == join.id
         }
@@ -172,21 +163,6 @@ def _only_reads(node: NodeSpec) -> bool:
     if node.child is not None:
         return all(inner.kind is not NodeKind.SINK for inner in node.child.walk())
     return node.kind is NodeKind.SOURCE or node.kind not in STARTS
-
-
-def _reach(starts: Iterable[str], edges: Iterable[Edge]) -> set[str]:
-    """These nodes, and all that the edges lead to from them."""
-    following = defaultdict(list)
-    for edge in edges:
-        following[edge.source].append(edge.target)
-    reached: set[str] = set()
-    waiting = list(starts)
-    while waiting:
-        node_id = waiting.pop()
-        if node_id not in reached:
-            reached.add(node_id)
-            waiting += following[node_id]
-    return reached
 
 
 def _is_ours(value: object) -> bool:

@@ -3,67 +3,82 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from npipeline._dead_letters import lines, values
-from npipeline._dead_letters.classes import KnownClasses
-from npipeline._dead_letters.errors import BadValue, DeadLetterFileError, RecordedError
+from npipeline._dead_letters.errors import DeadLetterFileError, RecordedError
+from npipeline._dead_letters.lines import MAX_LINE_BYTES
+from npipeline._durable import codec
+from npipeline._durable.classes import KnownClasses
+from npipeline._durable.errors import CodecError
+from npipeline._errors import describe_error
 from npipeline._resilience.dead_letters import DeadLetter
 
 VERSION = 1
 
 
-def to_line(letter: DeadLetter, pipeline: str) -> bytes:
-    """Raises `BadValue`."""
+def to_line(letter: DeadLetter, pipeline: str, job: str | None = None) -> bytes:
+    """The letter under a new id. Raises `CodecError`."""
     error = letter.error
     if not isinstance(error, RecordedError):
-        error = RecordedError(type(error).__name__, type(error).__module__, str(error))
-    line = lines.to_line(
+        error = RecordedError(type(error).__name__, type(error).__module__, _message(error))
+    line = codec.to_json(
         {
             "version": VERSION,
             "id": uuid.uuid4().hex,
             "timestamp": letter.timestamp.isoformat(),
             "pipeline": pipeline,
             "run_id": letter.run_id,
+            **({} if job is None else {"job": job}),
             "decision_node_id": letter.decision_node_id,
             "origin_node_id": letter.origin_node_id,
             "retry_count": letter.retry_count,
             "error": {"type": error.type_name, "module": error.module, "message": str(error)},
-            "item": values.encode(letter.item),
+            "item": codec.encode(letter.item),
         }
     )
-    if len(line) > lines.MAX_LINE_BYTES:
-        raise BadValue(
-            f"takes over {lines.MAX_LINE_BYTES >> 20} MiB as JSON. Use smaller items or batches."
+    if len(line) >= MAX_LINE_BYTES:
+        raise CodecError(
+            f"takes over {MAX_LINE_BYTES >> 20} MiB as JSON. Use smaller items or batches."
         )
-    return line
+    return line + b"\n"
+
+
+def _message(error: Exception) -> str:
+    """`str(error)`, unless that raises, or only counts the errors of a group."""
+    if not isinstance(error, ExceptionGroup):
+        with suppress(Exception):
+            return str(error)
+    return describe_error(error).removeprefix(type(error).__name__).removeprefix(": ")
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """A line of a file. The item of its `letter` is still JSON."""
+    """A stored letter. The item of its `letter` is still JSON."""
 
     place: str
     id: str
     pipeline: str
+    job: str | None
+    """The id of the job that wrote it, if that had a checkpoint."""
     letter: DeadLetter
 
     def item(self, known: KnownClasses) -> Any:
         try:
-            return values.decode(self.letter.item, known)
-        except BadValue as error:
-            raise DeadLetterFileError(f"{self.place}: {error}") from None
+            return codec.decode(self.letter.item, known)
+        except CodecError as error:
+            raise DeadLetterFileError(f"{self.place}: {error.describe('item')}") from None
+
+    @staticmethod
+    def identity(item: Any) -> Hashable:
+        """Equal for equal items, or members of a batch, as `letter` holds them."""
+        return codec.digest(item)
 
 
-def read(path: str, *, warn: bool = True) -> Iterator[Record]:
-    for number, data in lines.read(path, warn=warn):
-        yield _record(f"{path}, line {number}", data)
-
-
-def _record(place: str, data: Any) -> Record:
+def from_json(place: str, data: Any) -> Record:
     def field(holder: Any, name: str, cls: type = str) -> Any:
         if not isinstance(holder, dict) or name not in holder or not isinstance(holder[name], cls):
             raise DeadLetterFileError(
@@ -94,4 +109,5 @@ def _record(place: str, data: Any) -> Record:
         run_id=field(data, "run_id"),
         timestamp=timestamp,
     )
-    return Record(place, field(data, "id"), field(data, "pipeline"), letter)
+    job = None if data.get("job") is None else field(data, "job")
+    return Record(place, field(data, "id"), field(data, "pipeline"), job, letter)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict, Unpack
+from random import Random
+from typing import Literal, TypedDict, Unpack
 
 from npipeline._clock import Clock
 from npipeline._context.context import PipelineContext
-from npipeline._dead_letters.files import JsonLinesDeadLetterSink, local_path
-from npipeline._errors import ConfigurationError, UnknownNodeError
+from npipeline._dead_letters.reading import Letters, store_of
+from npipeline._dead_letters.store import LetterStore
+from npipeline._errors import ConfigurationError, UnknownNodeError, require_choice
 from npipeline._graph.expansion import Resolver
 from npipeline._graph.nodes import Definition
 from npipeline._graph.specs import PipelineGraph
@@ -21,14 +21,18 @@ from npipeline._runner import PipelineRunner
 
 
 class ReplayOptions(TypedDict, total=False):
+    """The keyword arguments of a replay."""
+
     nodes: Iterable[str]
     """Replay only the letters of these nodes."""
     runs: Iterable[str]
-    """Replay only the letters that the runs with these ids wrote."""
+    """Replay only the letters that the runs with these ids wrote, even if their items are equal."""
     allow: Iterable[str]
     """Nodes that may run although they will see only the replayed items."""
     again: bool
     """Also replay letters that an earlier replay has settled."""
+    interrupted: Literal["repeat", "skip"] | None
+    """What to do with letters that a replay gave to a node with effects, and did not settle."""
     written_by: str | None
     """The pipeline's name in the letters, if it has been renamed since."""
     types: Iterable[type]
@@ -37,50 +41,57 @@ class ReplayOptions(TypedDict, total=False):
     fallback_to_parameterless: bool
     plugins: Iterable[object]
     clock: Clock
+    random: Random
 
 
 @dataclass(frozen=True, slots=True)
 class ReplayReport:
-    """What became of a file's letters. `run` is None if there was nothing to replay."""
+    """What became of the letters. `run` is None if there was nothing to replay."""
 
     run: RunReport | None
     fates: Mapping[Fate, int]
     """Of the letters that were to be replayed. The next replay takes the unfinished ones."""
     already_replayed: int
     not_selected: int
-    """Letters of other pipelines, or outside `nodes` or `runs`."""
+    """Letters of other pipelines, outside `nodes` or `runs`, or left by `interrupted="skip"`."""
     from_sources: int
     """Input that a source could not read. It never was an item, so it is not replayed."""
 
 
 def replay_dead_letters(
     definition: Definition,
-    path: str | os.PathLike[str],
+    path: Letters,
     context: PipelineContext | None = None,
     **options: Unpack[ReplayOptions],
 ) -> ReplayReport:
     """Run each letter through its node and all that follows it, once, and read no source.
 
-    Raises `ReplayRefusedError` before anything runs if that could lose or spoil data, and
-    otherwise what `PipelineRunner.run` raises.
+    `path` is a dead-letter file, or a `SqlDeadLetterSink`. Later replays leave out each letter that
+    settles. Raises `ReplayRefusedError` before anything runs if the replay could lose, repeat or
+    spoil data, and otherwise what `PipelineRunner.run` raises.
     """
     context = context or PipelineContext()
-    with prepared(definition, path, context, options) as replay:
+    with prepare_replay(definition, path, context, **options) as replay:
         runner = replay.runner
         return replay.report(runner.run(definition, context) if runner else None)
 
 
 async def replay_dead_letters_async(
     definition: Definition,
-    path: str | os.PathLike[str],
+    path: Letters,
     context: PipelineContext | None = None,
     **options: Unpack[ReplayOptions],
 ) -> ReplayReport:
-    """`replay_dead_letters` on the running event loop."""
+    """`replay_dead_letters` on the running event loop, which reading the letters does not block."""
     context = context or PipelineContext()
-    with prepared(definition, path, context, options) as replay:
+    store, held = store_of(path), ExitStack()
+    preparing = prepare_replay(definition, store, context, **options)
+    try:
+        replay: Replay = await store._from_loop(held.enter_context, preparing)
         runner = replay.runner
         return replay.report(await runner.run_async(definition, context) if runner else None)
+    finally:
+        await store._from_loop(held.close)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,76 +102,77 @@ class Replay:
     _so_far: ReplayReport
 
     def report(self, run: RunReport | None) -> ReplayReport:
+        """What has become of the letters, given the report of the run, if there was one."""
         from npipeline._dead_letters.rewrite import without_helpers
 
         fates = {fate: self._so_far.fates[fate] for fate in Fate}
         return replace(self._so_far, run=run and without_helpers(run), fates=fates)
 
 
-@contextmanager
-def prepared(
+def prepare_replay(
     definition: Definition,
-    path: str | os.PathLike[str],
+    letters: Letters,
     context: PipelineContext,
-    options: ReplayOptions,
-) -> Iterator[Replay]:
-    # Imported here, so that `import npipeline` does not pay for them.
-    from npipeline._dead_letters import classes, journal, plan, records, rewrite, selection
+    **options: Unpack[ReplayOptions],
+) -> AbstractContextManager[Replay]:
+    """`replay_dead_letters` in two steps, for a caller that wants the counts of a failed run too.
 
-    path = local_path(path)
-    next(records.read(path, warn=False), None)  # a mistyped path must not leave a journal behind
-    default_sink = rewrite.DefaultSink(JsonLinesDeadLetterSink(path))
-    plugins = [default_sink, *options.get("plugins", ())]
-    stopping = context.stop_requested
-    graph = _runner(options, plugins).build(definition, context)
-    if stopping:
-        context.request_stop()  # building has used up the request
-    known = classes.KnownClasses(options.get("types", ()), getattr(definition, "__module__", ""))
-    allow = _node_ids(graph, options.get("allow", ()))
+    The call builds the graph. Entering reads every letter, makes the refusals, and keeps other
+    replays out. Inside the block, give `definition` and `context` to the replay's `runner`.
+    """
+    # Imported here, so that `import npipeline` does not pay for it.
+    from npipeline._dead_letters.rewrite import DefaultSink
 
-    with journal.writing(path) as record_fate:
-        chosen = selection.select(
-            path,
-            graph,
-            known,
-            pipeline=options.get("written_by") or graph.name,
-            nodes=_node_ids(graph, options.get("nodes", ())),
-            runs=_listed(options.get("runs", ())),
-            replayed=() if options.get("again") else journal.replayed_ids(path),
-        )
-        fates = Counter({Fate.UNFINISHED: len(chosen.letter_ids)})
-
-        def parcels() -> Iterator[rewrite.Parcel]:
-            # Letters that fail again may be added to this very file, under new ids.
-            for record in records.read(path, warn=False):
-                if record.id in chosen.letter_ids:
-                    node_id = record.letter.decision_node_id
-                    yield rewrite.Parcel(record.id, node_id, record.item(known))
-
-        def on_settled(parcel: rewrite.Parcel, fate: Fate) -> None:
-            record_fate(parcel.letter_id, fate)
-            fates[Fate.UNFINISHED] -= 1
-            fates[fate] += 1
-
-        runner = None
-        if chosen.letter_ids:
-            levels = plan.plan(graph, sorted(chosen.node_ids), allow)
-            runner = _runner(options, [*plugins, rewrite.Rewrite(levels, parcels, on_settled)])
-        left = chosen.already_replayed, chosen.not_selected, chosen.from_sources
-        yield Replay(runner, ReplayReport(None, fates, *left))
-
-
-def _runner(options: Mapping[str, Any], plugins: list[object]) -> PipelineRunner:
     if unknown := options.keys() - ReplayOptions.__optional_keys__:
         raise ConfigurationError(
             f"A replay has no option {min(unknown)!r}. Its options are "
             f"{', '.join(ReplayOptions.__annotations__)}."
         )
+    require_choice("interrupted", options.get("interrupted"), ("repeat", "skip", None))
+    store = store_of(letters)
+    options["plugins"] = [DefaultSink(store), *options.get("plugins", ())]
+    stopping = context.stop_requested
+    graph = _runner(options).build(definition, context)
+    if stopping:
+        context.request_stop()  # building has used up the request
+    return _choosing(store, graph, options)
+
+
+@contextmanager
+def _choosing(store: LetterStore, graph: PipelineGraph, options: ReplayOptions) -> Iterator[Replay]:
+    from npipeline._dead_letters import feed, plan, repeats, rewrite, selection
+    from npipeline._durable.classes import KnownClasses
+
+    known = KnownClasses(options.get("types", ()), getattr(graph.definition, "__module__", ""))
+    allow = _node_ids(graph, options.get("allow", ()))
+    with store._replaying() as journal:
+        chosen = selection.select(
+            store,
+            graph,
+            known,
+            pipeline=options.get("written_by") or graph.name,
+            nodes=_node_ids(graph, options.get("nodes", ())),
+            runs=_listed(options.get("runs", ())),
+            again=options.get("again", False),
+            interrupted=options.get("interrupted"),
+        )
+        letters = feed.Feed(store, journal, chosen.letter_ids, known)
+        runner = None
+        if chosen.letter_ids:
+            levels = plan.plan(graph, sorted(chosen.node_ids), allow)
+            cut_down = rewrite.Rewrite(levels, letters.parcels, letters.on_settled)
+            runner = _runner(options, cut_down, repeats.NoteCalls(letters.note_call))
+        left = chosen.already_replayed, chosen.not_selected, chosen.from_sources
+        yield Replay(runner, ReplayReport(None, letters.fates, *left))
+
+
+def _runner(options: ReplayOptions, *more_plugins: object) -> PipelineRunner:
     return PipelineRunner(
         options.get("resolver"),
         options.get("fallback_to_parameterless", False),
-        plugins,
+        [*options["plugins"], *more_plugins],
         options.get("clock"),
+        options.get("random"),
     )
 
 

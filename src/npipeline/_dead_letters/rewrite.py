@@ -7,7 +7,8 @@ at each level a route hands the parcel to its node, or to the composite that hol
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,9 +21,9 @@ from npipeline._naming import CompositeNaming
 from npipeline._report import Fate, RunReport
 from npipeline._resilience.dead_letters import DeadLetter, DeadLetterSink
 from npipeline._resilience.policy import ResiliencePolicyBuilder
-from npipeline._runtime.lifecycle import Holding
 
 SOURCE_ID = "(dead letters)"
+"""The id of the source that gives a replay its letters."""
 _HELPER = "(replay)"
 # The pipeline's default policy must not skip a letter because the file could not be read.
 _FAIL = ResiliencePolicyBuilder().on_any().fail().build()
@@ -36,7 +37,7 @@ class Parcel:
 
 
 def without_helpers(report: RunReport) -> RunReport:
-    """Leaves out the nodes that only take parcels to their place."""
+    """The report of a replay's run, less the nodes that only take letters to their place."""
     nodes = {
         node_id: counts
         for node_id, counts in report.nodes.items()
@@ -61,12 +62,17 @@ class Rewrite:
     def __init__(
         self,
         levels: Mapping[str, Level],
-        parcels: Callable[[], Iterable[Parcel]],
-        on_settled: Callable[[Parcel, Fate], None],
+        parcels: Callable[[], AsyncIterator[Parcel]],
+        on_settled: Callable[[Parcel, Fate], Awaitable[None]],
     ) -> None:
         self._levels = levels
         self._source = NodeSpec(
-            id=SOURCE_ID, kind=NodeKind.SOURCE, target=parcels, on_settled=on_settled, policy=_FAIL
+            id=SOURCE_ID,
+            kind=NodeKind.SOURCE,
+            target=parcels,
+            on_settled=on_settled,
+            policy=_FAIL,
+            internal=True,
         )
         self._sinks: dict[int, _Unpacking] = {}
 
@@ -87,7 +93,9 @@ class Rewrite:
 
         def add(name: str, kind: NodeKind, target: object = None) -> str:
             node_id = CompositeNaming.join(draft.composite_id, f"{_HELPER} {name}")
-            draft.nodes[node_id] = NodeSpec(id=node_id, kind=kind, target=target, policy=_FAIL)
+            draft.nodes[node_id] = NodeSpec(
+                id=node_id, kind=kind, target=target, policy=_FAIL, internal=True
+            )
             return node_id
 
         route = start.id
@@ -140,13 +148,17 @@ class _Unpacking:
 
     def __init__(self, sink: DeadLetterSink) -> None:
         self._sink = sink
-        self._holding = Holding(as_resource(sink))
+        self._entered = AsyncExitStack()
 
     async def __aenter__(self) -> None:
-        await self._holding.enter()
+        resource = as_resource(self._sink)
+        if isinstance(resource, AbstractAsyncContextManager):
+            await self._entered.enter_async_context(resource)
+        elif resource is not None:
+            self._entered.enter_context(resource)
 
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        await self._holding.exit(error)
+    async def __aexit__(self, *details: Any) -> None:
+        await self._entered.__aexit__(*details)
 
     def handle(self, letter: DeadLetter, context: PipelineContext) -> object:
         if type(letter.item) is Parcel:

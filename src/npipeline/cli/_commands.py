@@ -19,9 +19,6 @@ from npipeline import (
     PipelineGraph,
     PipelineRunner,
 )
-from npipeline._dead_letters.files import local_path
-from npipeline._dead_letters.replay import ReplayOptions, prepared
-from npipeline._dead_letters.rewrite import without_helpers
 from npipeline.cli import _letters
 from npipeline.cli._display import counted, graph_tree, new_console, plain
 from npipeline.cli._loading import MisuseError, load_definition
@@ -29,6 +26,7 @@ from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import showing_logs
 from npipeline.cli._running import Watch
 from npipeline.cli._target import Target, is_stages
+from npipeline.extend.dead_letters import ReplayOptions, prepare_replay, without_helpers
 
 _FAILED, _MISUSE, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141
 
@@ -174,7 +172,7 @@ def dead_letters_group() -> None:
 def show(file: str, as_json: bool) -> None:
     """Summarise the letters in FILE by node and error."""
     with showing_logs(new_console(stderr=True)):
-        summary = _letters.summarise(local_path(file))
+        summary = _letters.summarise(file)
     if as_json:
         click.echo(json.dumps(asdict(summary)))
         return
@@ -229,7 +227,7 @@ def replay(
         chosen = ReplayOptions(
             nodes=nodes, runs=runs, allow=allow, again=again, written_by=written_by, plugins=plugins
         )
-        with prepared(definition, file, context, chosen) as ready:
+        with prepare_replay(definition, file, context, **chosen) as ready:
             if ready.runner is not None:
                 watch.report = ready.runner.run(definition, context)
     if ready is None:

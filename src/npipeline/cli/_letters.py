@@ -9,9 +9,8 @@ from typing import Any
 from rich.table import Table
 
 from npipeline import Fate, RecordedError, ReplayReport
-from npipeline._dead_letters import journal, records
-from npipeline._dead_letters.selection import SOURCE_LETTERS
 from npipeline.cli._display import counted, plain, table
+from npipeline.extend.dead_letters import SOURCE_LETTERS, stored_letters
 
 _MAX_MESSAGE = 200
 
@@ -47,10 +46,9 @@ class Summary:
 
 
 def summarise(path: str) -> Summary:
-    replayed = journal.replayed_ids(path)
     groups: dict[tuple[str, str, str, str], Group] = {}
     runs: dict[str, Run] = {}
-    for record in records.read(path):
+    for record in stored_letters(path):
         letter, when = record.letter, record.letter.timestamp.isoformat(timespec="seconds")
         assert isinstance(letter.error, RecordedError)
         key = (
@@ -63,7 +61,7 @@ def summarise(path: str) -> Summary:
         group.latest, group.message = when, str(letter.error)
         for tally in (group, runs.setdefault(letter.run_id, Run(letter.run_id, when))):
             tally.letters += 1
-            tally.replayed += record.id in replayed
+            tally.replayed += record.replayed
     return Summary(
         letters=sum(run.letters for run in runs.values()),
         replayed=sum(run.replayed for run in runs.values()),

@@ -5,22 +5,28 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from npipeline._dead_letters.errors import BadValue
+from npipeline._durable.errors import CodecError
 
 Values = dict[str, Any]
 
+_CLASSES_CACHED = 256
 
-def kind_of(cls: type) -> str | None:
+
+@functools.lru_cache(_CLASSES_CACHED)
+def kind_of(cls: Any) -> str | None:
     """The `$type` under which instances of a user's class are stored, if they can be."""
     pydantic = sys.modules.get("pydantic.main")
     if issubclass(cls, enum.Enum):
         return "enum"
     if issubclass(cls, tuple):
         return "namedtuple" if hasattr(cls, "_fields") else None
+    if issubclass(cls, int) and cls is not bool and not cls.__dictoffset__:
+        return "int_subclass"  # with no `__dict__`, the number is all that there is to it
     if hasattr(cls, "__del__") or issubclass(cls, BaseException | dict | list | set | str | int):
         return None  # their fields are not all that there is to them
     if dataclasses.is_dataclass(cls):
@@ -36,19 +42,34 @@ def name_of(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
-def take_apart(value: Any, kind: str) -> tuple[Values, Values]:
-    """Its fields, and any other attributes that it has been given."""
-    cls = type(value)
-    fields = {name: getattr(value, name) for name in _fields(cls, kind) if hasattr(value, name)}
+def take_apart(value: Any, kind: str) -> tuple[Values, Values, list[str]]:
+    """Its fields, any other attributes that it has been given, and the names of its unset fields.
+
+    A field is unset if it has no value or, in a pydantic model, was left at its default.
+    """
+    cls: Any = type(value)
+    declared = _fields(cls, kind)
+    if kind == "namedtuple":
+        fields = dict(zip(declared, value, strict=True))
+    else:
+        fields = {name: getattr(value, name) for name in declared if hasattr(value, name)}
     if kind == "pydantic":
-        return fields | (value.model_extra or {}), value.__pydantic_private__ or {}
-    return fields, {
+        unset = [name for name in declared if name not in value.model_fields_set]
+        return fields | (value.model_extra or {}), value.__pydantic_private__ or {}, unset
+    unset = (
+        [] if len(fields) == len(declared) else [name for name in declared if name not in fields]
+    )
+    own = getattr(value, "__dict__", None)
+    if not own or own.keys() <= fields.keys():
+        return fields, {}, unset
+    attributes = {
         name: attribute
-        for name, attribute in getattr(value, "__dict__", {}).items()
+        for name, attribute in own.items()
         if name not in fields
         and name != "__orig_class__"
         and not isinstance(getattr(cls, name, None), functools.cached_property)
     }
+    return fields, attributes, unset
 
 
 def put_together(cls: Any, kind: str, fields: Values, attributes: Values, unset: list[str]) -> Any:
@@ -57,9 +78,9 @@ def put_together(cls: Any, kind: str, fields: Values, attributes: Values, unset:
     takes_extra = kind == "pydantic" and cls.model_config.get("extra") == "allow"
     extra = {name: value for name, value in fields.items() if name not in declared}
     if extra and not takes_extra:
-        raise BadValue(
+        raise CodecError(
             f"has the field {next(iter(extra))!r}, which {cls.__name__} no longer has. "
-            "Rename or remove it in the file."
+            "Put the field back, or remove it from what is stored."
         )
     values = {}
     for name, default in declared.items():
@@ -68,9 +89,9 @@ def put_together(cls: Any, kind: str, fields: Values, attributes: Values, unset:
         elif default is not None:
             values[name] = default()
         elif name not in unset:
-            raise BadValue(
+            raise CodecError(
                 f"lacks the field {name!r} of {cls.__name__}. Give the field a default, or add it "
-                "in the file."
+                "to what is stored."
             )
     if kind == "namedtuple":
         instance = tuple.__new__(cls, values.values())
@@ -93,14 +114,7 @@ def put_together(cls: Any, kind: str, fields: Values, attributes: Values, unset:
     return instance
 
 
-def unset_fields(value: Any, kind: str) -> list[str]:
-    """The fields that have no value or, in a pydantic model, were left at their default."""
-    declared = _fields(type(value), kind)
-    if kind == "pydantic":
-        return [name for name in declared if name not in value.model_fields_set]
-    return [name for name in declared if not hasattr(value, name)]
-
-
+@functools.lru_cache(_CLASSES_CACHED)
 def _fields(cls: Any, kind: str) -> dict[str, Callable[[], Any] | None]:
     """Each field, with what makes its default."""
     if kind == "namedtuple":
@@ -146,21 +160,41 @@ class KnownClasses:
     def __init__(self, types: Iterable[type] = (), fallback: str = "__main__") -> None:
         self._given = tuple(types)
         self._fallback = fallback
+        self._found: dict[tuple[str, str], type] = {}
 
     def find(self, name: str, kind: str) -> Any:
+        if (name, kind) not in self._found:
+            self._found[name, kind] = self._search(name, kind)
+        return self._found[name, kind]
+
+    def _search(self, name: str, kind: str) -> type:
         module, _, qualified = name.partition(":")
         short = qualified.rpartition(".")[2]
         given = [cls for cls in self._given if name_of(cls) == name] or [
             cls for cls in self._given if cls.__name__ == short
         ]
-        for cls in (*given, _loaded(module, qualified), _loaded(self._fallback, qualified)):
+        modules = (module, self._fallback)
+        in_modules = [_loaded(each, qualified) for each in modules]
+        for cls in itertools.chain(given, in_modules, _unlisted(modules, qualified)):
             if isinstance(cls, type) and kind_of(cls) == kind:
                 return cls
-        raise BadValue(
+        raise CodecError(
             f"is the {kind} {name}, and no such class is loaded. Reading imports nothing: import "
-            f"its module first, or pass types=[{short}]. For a replay, you can also import {short} "
-            "into the module that defines the pipeline."
+            f"{short} into the module that defines the pipeline or, where there is such an option, "
+            f"pass types=[{short}]."
         )
+
+
+def _unlisted(modules: tuple[str, ...], qualified: str) -> Iterator[type]:
+    """Classes that their module does not list, such as one made in a function: the newest first."""
+    seen, waiting = set(), [object]
+    while waiting:
+        cls = waiting.pop()
+        if id(cls) not in seen:
+            seen.add(id(cls))
+            waiting += type.__subclasses__(cls)  # in the order in which they were made
+            if cls.__qualname__ == qualified and cls.__module__ in modules:
+                yield cls
 
 
 def _loaded(module: str, qualified: str) -> object:

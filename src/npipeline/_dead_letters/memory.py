@@ -1,0 +1,72 @@
+"""Letters that a test has in memory, in a form that the real replay takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+from npipeline._context.context import PipelineContext
+from npipeline._dead_letters.records import Record
+from npipeline._dead_letters.store import Journal, JournalWriter, LetterStore
+from npipeline._durable.classes import KnownClasses
+from npipeline._fingerprint import fingerprint
+from npipeline._report import Fate
+from npipeline._resilience.dead_letters import DeadLetter
+
+T = TypeVar("T")
+
+
+class MemoryLetters(LetterStore):
+    """Stands in for a path in `replay_dead_letters`. It encodes nothing, and uses no thread.
+
+    `pipeline` names the pipeline that wrote the letters; with None, any may replay them. If that
+    pipeline has no dead-letter sink, letters that fail again are added to `letters`.
+    """
+
+    _name = "memory"
+
+    def __init__(self, letters: Iterable[DeadLetter] = (), pipeline: str | None = None) -> None:
+        self.letters = list(letters)
+        self._pipeline = pipeline
+        self._entries = _Entries()
+
+    @property
+    def fates(self) -> list[Fate | None]:
+        """For each of `letters`, how a replay settled it, or None."""
+        fates = map(self._entries.fates.get, map(str, range(len(self.letters))))
+        return [None if fate is None else Fate(fate) for fate in fates]
+
+    def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
+        """Add a letter."""
+        self.letters.append(letter)
+
+    def _records(self, *, warn: bool = True) -> Iterator[Record]:
+        for index, letter in enumerate(list(self.letters)):
+            yield _LiveRecord(f"letter {index}", str(index), self._pipeline or "", None, letter)
+
+    def _journal(self) -> Journal:
+        return self._entries
+
+    def _replaying(self) -> AbstractContextManager[JournalWriter]:
+        return nullcontext(self._entries)
+
+    async def _from_loop(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments)
+
+
+class _Entries(Journal):
+    def begin(self, letter_id: str, node_id: str) -> None:
+        self.begun.setdefault(letter_id, []).append(node_id)
+
+    def settle(self, letter_id: str, fate: Fate) -> None:
+        self.fates[letter_id] = fate
+
+
+class _LiveRecord(Record):
+    def item(self, known: KnownClasses) -> Any:
+        return self.letter.item
+
+    @staticmethod
+    def identity(item: Any) -> Hashable:
+        return fingerprint(item, {})

@@ -1,0 +1,305 @@
+"""Values as JSON, for dead letters and checkpoints. What JSON lacks is an object with a `$type`.
+
+Whatever `encode` accepts, `decode` gives back equal and of the same type. Neither runs a user's
+constructor, imports a module or uses pickle.
+"""
+
+from __future__ import annotations
+
+import base64
+import datetime as dt
+import enum
+import hashlib
+import json
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from fractions import Fraction
+from ipaddress import IPv4Address, IPv6Address
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from types import NoneType, SimpleNamespace
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from npipeline._durable import classes
+from npipeline._durable.errors import CodecError
+from npipeline._errors import describe_error
+
+MAX_DEPTH = 100
+_MAX_PLAIN_INT_BITS = 2048  # Python refuses to read or write very long decimal numbers
+
+
+def _to_base64(value: bytes) -> str:
+    return base64.b64encode(value).decode("ascii")
+
+
+def _from_base64(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+# Exact type: its tag, then how to get to and from the tag's "value".
+_SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    int: ("int", hex, lambda text: int(text, 16)),
+    float: ("float", repr, float),
+    complex: ("complex", repr, complex),
+    Decimal: ("decimal", str, Decimal),
+    Fraction: ("fraction", lambda value: [*value.as_integer_ratio()], lambda pair: Fraction(*pair)),
+    bytes: ("bytes", _to_base64, _from_base64),
+    bytearray: ("bytearray", _to_base64, lambda text: bytearray(_from_base64(text))),
+    UUID: ("uuid", str, UUID),
+    dt.timedelta: (
+        "timedelta",
+        lambda value: [value.days, value.seconds, value.microseconds],
+        lambda parts: dt.timedelta(*parts),
+    ),
+    type(Path()): ("path", str, Path),
+    PurePosixPath: ("posix_path", str, PurePosixPath),
+    PureWindowsPath: ("windows_path", str, PureWindowsPath),
+    IPv4Address: ("ipv4", str, IPv4Address),
+    IPv6Address: ("ipv6", str, IPv6Address),
+}
+_SCALAR_READERS = {tag: read for tag, _, read in _SCALARS.values()}
+_MOMENTS: dict[str, Any] = {"datetime": dt.datetime, "date": dt.date, "time": dt.time}
+_COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, set, frozenset, deque)}
+_MAPPINGS: dict[str, Any] = {
+    cls.__name__.lower(): cls for cls in (dict, OrderedDict, Counter, defaultdict)
+}
+_FACTORIES = {
+    cls.__name__: cls
+    for cls in (list, set, dict, int, float, str, Decimal, bool, tuple, Counter, deque)
+}
+_CLASS_KINDS = ("dataclass", "namedtuple", "attrs", "pydantic")
+_UNORDERED = ("set", "frozenset", "dict", "counter", "defaultdict")
+_COLLECTION_TYPES = frozenset(_COLLECTIONS.values())
+_MAPPING_TYPES = frozenset(_MAPPINGS.values())
+_ALWAYS_PLAIN = frozenset({str, bool, NoneType})
+_NESTED = frozenset({list, dict})
+_SMALL = 2**63
+_only_text = frozenset({str}).issuperset
+
+
+def encode(value: Any, depth: int = 0) -> Any:
+    """New data for `json.dumps`. Raises `CodecError` for what would not come back as it is."""
+    cls: Any = type(value)
+    if (
+        cls in _ALWAYS_PLAIN
+        or (cls is int and value.bit_length() <= _MAX_PLAIN_INT_BITS)
+        or (cls is float and math.isfinite(value))
+    ):
+        return value
+    if cls in _SCALARS:
+        tag, write, _ = _SCALARS[cls]
+        return {"$type": tag, "value": write(value)}
+    if depth >= MAX_DEPTH:
+        raise CodecError(f"contains itself, or is nested over {MAX_DEPTH} deep. Flatten it.")
+    depth += 1
+    if cls is list:
+        return _encode_each(value, depth)
+    if cls is dict and "$type" not in value and _only_text(map(type, value)):
+        return _encode_named(value, "[{!r}]", depth)
+    if cls in _COLLECTION_TYPES:
+        node = {"$type": cls.__name__, "value": _encode_each(value, depth)}
+        return node | {"maxlen": value.maxlen} if cls is deque else node
+    if cls in _MAPPING_TYPES:
+        return _encode_mapping(value, depth)
+    if cls is SimpleNamespace:
+        return {"$type": "namespace", "value": _encode_named(vars(value), ".{}", depth)}
+    if kind := classes.kind_of(cls):
+        return _encode_instance(value, kind, depth)
+    return _encode_moment(value)
+
+
+# Most members are text or small numbers, so these two loops pass them without a call.
+def _encode_each(values: Iterable[Any], depth: int, keys: Iterable[Any] = ()) -> list[Any]:
+    encoded = list(values)
+    try:
+        for index, value in enumerate(encoded):
+            cls = type(value)
+            if not (cls in _ALWAYS_PLAIN or (cls is int and -_SMALL < value < _SMALL)):
+                encoded[index] = encode(value, depth)
+    except CodecError as error:
+        error.steps.append(f"[{list(keys)[index] if keys else index!r}]")
+        raise
+    return encoded
+
+
+def _encode_named(values: dict[str, Any], step: str, depth: int) -> dict[str, Any]:
+    encoded = dict(values)
+    try:
+        for name, value in encoded.items():
+            cls = type(value)
+            if not (cls in _ALWAYS_PLAIN or (cls is int and -_SMALL < value < _SMALL)):
+                encoded[name] = encode(value, depth)
+    except CodecError as error:
+        error.steps.append(step.format(name))
+        raise
+    return encoded
+
+
+def _encode_mapping(value: Any, depth: int) -> dict[str, Any]:
+    try:
+        keys = _encode_each(value, depth)
+    except CodecError as error:
+        error.steps.append(".keys()")
+        raise
+    values = _encode_each(value.values(), depth, keys=value)
+    pairs = list(map(list, zip(keys, values, strict=True)))
+    node = {"$type": type(value).__name__.lower(), "value": pairs}
+    factory = getattr(value, "default_factory", None)
+    if factory is None:
+        return node
+    if factory not in _FACTORIES.values():
+        raise CodecError("is a defaultdict whose factory is code, which is not stored. Use a dict.")
+    return node | {"factory": factory.__name__}
+
+
+def _encode_instance(value: Any, kind: str, depth: int) -> dict[str, Any]:
+    node: dict[str, Any] = {"$type": kind, "class": classes.name_of(type(value))}
+    if isinstance(value, enum.Flag):
+        return node | {"value": value.value}
+    if kind == "enum":
+        return node | {"name": value.name}
+    if kind == "int_subclass":
+        return node | {"value": encode(int.__int__(value))}
+    fields, attributes, unset = classes.take_apart(value, kind)
+    node["fields"] = _encode_named(fields, ".{}", depth)
+    if attributes:
+        node["attributes"] = _encode_named(attributes, ".{}", depth)
+    if unset:
+        node["unset"] = unset
+    return node
+
+
+def _encode_moment(value: Any) -> dict[str, Any]:
+    for tag, cls in _MOMENTS.items():
+        if isinstance(value, cls):
+            node = {"$type": tag, "value": value.isoformat()}
+            zone = getattr(value, "tzinfo", None)
+            if isinstance(zone, ZoneInfo) and zone.key:
+                node["zone"] = zone.key
+            if getattr(value, "fold", 0):
+                node["fold"] = 1
+            # A subclass, such as a frozen clock's, passes if the plain type holds all of its value.
+            if type(value) is cls or _decode_moment(node) == value:
+                return node
+            break
+    raise CodecError(
+        f"is a {type(value).__module__}.{type(value).__qualname__}, which could not be read back. "
+        "Make it a dataclass or plain data."
+    )
+
+
+def _decode_moment(node: dict[str, Any]) -> Any:
+    value = _MOMENTS[node["$type"]].fromisoformat(node["value"])
+    if "zone" in node:
+        value = value.replace(tzinfo=ZoneInfo(node["zone"]))
+    return value.replace(fold=1) if node.get("fold") else value
+
+
+def decode(node: Any, known: classes.KnownClasses, depth: int = 0) -> Any:
+    """The value that `encode` was given. Raises `CodecError`."""
+    if type(node) not in _NESTED:
+        return node
+    if depth > MAX_DEPTH:
+        raise CodecError(f"is nested over {MAX_DEPTH} deep. Mend or remove it.")
+    if isinstance(node, list):
+        return _decode_each(node, known, depth + 1)
+    if "$type" not in node:
+        return _decode_named(node, "[{!r}]", known, depth + 1)
+    try:
+        return _decode_tagged(node, known, depth + 1)
+    except CodecError:
+        raise
+    except Exception as error:
+        raise CodecError(
+            f"is not a valid {node['$type']} ({describe_error(error)}). Mend or remove it."
+        ) from None
+
+
+def _decode_tagged(node: dict[str, Any], known: classes.KnownClasses, depth: int) -> Any:
+    tag = node["$type"]
+    if tag in _SCALAR_READERS:
+        return _SCALAR_READERS[tag](node["value"])
+    if tag in _MOMENTS:
+        return _decode_moment(node)
+    if tag == "namespace":
+        return SimpleNamespace(**_decode_named(node["value"], ".{}", known, depth))
+    if tag in _COLLECTIONS:
+        elements = _decode_each(node["value"], known, depth)
+        return deque(elements, node["maxlen"]) if tag == "deque" else _COLLECTIONS[tag](elements)
+    if tag in _MAPPINGS:
+        mapping = (
+            defaultdict(_FACTORIES[node["factory"]]) if "factory" in node else _MAPPINGS[tag]()
+        )
+        for pair in node["value"]:
+            key, value = _decode_each(pair, known, depth)
+            mapping[key] = value
+        return mapping
+    if tag == "enum":
+        cls = known.find(node["class"], tag)
+        return cls(node["value"]) if issubclass(cls, enum.Flag) else cls.__members__[node["name"]]
+    if tag == "int_subclass":
+        return int.__new__(known.find(node["class"], tag), decode(node["value"], known, depth))
+    if tag in _CLASS_KINDS:
+        cls = known.find(node["class"], tag)
+        fields = _decode_named(node["fields"], ".{}", known, depth)
+        attributes = _decode_named(node.get("attributes", {}), ".{}", known, depth)
+        return classes.put_together(cls, tag, fields, attributes, node.get("unset", []))
+    raise CodecError(f"has the unknown $type {tag!r}. Upgrade npipeline, or mend it.")
+
+
+def _decode_each(nodes: list[Any], known: classes.KnownClasses, depth: int) -> list[Any]:
+    decoded = list(nodes)
+    try:
+        for index, node in enumerate(decoded):
+            if type(node) in _NESTED:
+                decoded[index] = decode(node, known, depth)
+    except CodecError as error:
+        error.steps.append(f"[{index}]")
+        raise
+    return decoded
+
+
+def _decode_named(
+    nodes: dict[str, Any], step: str, known: classes.KnownClasses, depth: int
+) -> dict[str, Any]:
+    decoded = {**nodes}
+    try:
+        for name, node in decoded.items():
+            if type(node) in _NESTED:
+                decoded[name] = decode(node, known, depth)
+    except CodecError as error:
+        error.steps.append(step.format(name))
+        raise
+    return decoded
+
+
+def to_json(node: Any) -> bytes:
+    """Encoded data as one line of UTF-8, without a line end."""
+    text = json.dumps(
+        node, ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")
+    )
+    # For a lone surrogate, Python's backslash escape is also JSON's.
+    return text.encode("utf-8", "backslashreplace")
+
+
+def digest(node: Any) -> str:
+    """SHA-256 of encoded data. The order of a set or dict, and a class's module, do not count."""
+    return hashlib.sha256(_canonical(node).encode()).hexdigest()
+
+
+def _canonical(node: Any) -> str:
+    if type(node) is list:
+        return f"[{','.join(map(_canonical, node))}]"
+    if type(node) is not dict:
+        return ascii(node)
+    tag = node.get("$type")
+    if tag in _UNORDERED and type(node.get("value")) is list:
+        return f"{tag}({','.join(sorted(map(_canonical, node['value'])))})"
+    if tag is not None and "class" in node:
+        # A script's classes are in `__main__` only while it is run as one.
+        node = node | {"class": str(node["class"]).partition(":")[2]}
+    members = [f"{name!a}:{_canonical(node[name])}" for name in sorted(node)]
+    return f"{{{','.join(members)}}}"

@@ -1,0 +1,106 @@
+"""Appending to local files durably, and locks that die with their process."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import BinaryIO
+
+# Ends a line that its writer never finished. The tab tells it from a line that was damaged later,
+# and is white space to JSON, so a line that lacked only its newline still counts.
+SEAL = b"\t\n"
+
+_kept_from_forks: set[int] = set()
+
+
+def append(file: BinaryIO, lines: bytes) -> None:
+    """Add lines to a file that is open as "a+b" and locked, and return once they are on disk."""
+    size = file.seek(0, os.SEEK_END)
+    if size:
+        file.seek(size - 1)
+        if file.read(1) != b"\n":
+            lines = SEAL + lines
+    file.write(lines)
+    file.flush()
+    os.fsync(file.fileno())
+    if not size:
+        _sync_folder(os.path.dirname(os.path.realpath(file.name)))
+
+
+@contextmanager
+def kept_from_forks(descriptor: int) -> Iterator[None]:
+    """A forked worker does not get this descriptor, so a lock on it ends with this process."""
+    _kept_from_forks.add(descriptor)
+    try:
+        yield
+    finally:
+        _kept_from_forks.discard(descriptor)
+
+
+@contextmanager
+def locked(file: BinaryIO, *, wait: bool = True) -> Iterator[None]:
+    """Keep others out until the file is closed. Without `wait`, may raise `BlockingIOError`."""
+    with kept_from_forks(file.fileno()):
+        _lock(file, wait)
+        yield
+
+
+class LockFile:
+    """A lock on a file that exists only for that purpose, and only while the lock is held."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Raises `BlockingIOError` if another holds it, in this process or any other."""
+        while True:
+            with open(self._path, "ab") as self._file, locked(self._file, wait=False):
+                if not self.is_held():  # its last holder removed it just after we opened it
+                    continue
+                try:
+                    yield
+                finally:
+                    if self.is_held():
+                        with suppress(OSError):  # one that is left behind does no harm
+                            os.remove(self._path)
+                return
+
+    def is_held(self) -> bool:
+        """False once the file has been removed or replaced, since another can then lock the path."""
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path))
+        except FileNotFoundError:
+            return False
+
+
+if sys.platform == "win32":  # pragma: no cover
+
+    def _lock(file: BinaryIO, wait: bool) -> None:
+        """Windows has no advisory locks."""
+
+    def _sync_folder(folder: str) -> None:
+        """Windows cannot open a folder."""
+
+else:
+    import fcntl
+
+    def _lock(file: BinaryIO, wait: bool) -> None:
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def _sync_folder(folder: str) -> None:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def _let_go_in_child() -> None:
+        # Replaced, not closed: the objects that own these descriptors will close them later.
+        with open(os.devnull, "r+b") as nothing:
+            while _kept_from_forks:
+                os.dup2(nothing.fileno(), _kept_from_forks.pop(), inheritable=False)
+
+    os.register_at_fork(after_in_child=_let_go_in_child)

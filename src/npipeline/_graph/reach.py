@@ -1,0 +1,59 @@
+"""Where items can get to in a built graph, across the borders of composites."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Protocol, runtime_checkable
+
+from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
+
+
+@runtime_checkable
+class FileSink(Protocol):
+    """The connectors' file sinks, which the engine cannot import."""
+
+    def file_to_replace(self) -> str | None: ...
+
+
+def file_sink_of(node: NodeSpec) -> FileSink | None:
+    instance = node.code.instance if node.code is not None else None
+    # The probe goes to the type, since a `Mock` has every attribute.
+    return instance if issubclass(type(instance), FileSink) else None
+
+
+def flat_edges(graph: PipelineGraph) -> Iterator[Edge]:
+    """The edges of every level. A composite leads to its input, and its output leads on from it.
+
+    A composite that runs per item also leads to its sources, since each item makes them run.
+    """
+    outputs = {}
+    for node in graph.nodes:
+        if node.child is None:
+            continue
+        yield from flat_edges(node.child)
+        for inner in node.child.nodes:
+            if inner.kind is NodeKind.COMPOSITE_OUTPUT:
+                outputs[node.id] = inner.id
+            elif inner.kind is NodeKind.COMPOSITE_INPUT or (
+                inner.kind is NodeKind.SOURCE and not node.whole_stream
+            ):
+                yield Edge(node.id, inner.id)
+    for edge in graph.edges:
+        yield replace(edge, source=outputs.get(edge.source, edge.source))
+
+
+def reach(starts: Iterable[str], edges: Iterable[Edge]) -> set[str]:
+    """These nodes, and all that the edges lead to from them."""
+    following = defaultdict(list)
+    for edge in edges:
+        following[edge.source].append(edge.target)
+    reached: set[str] = set()
+    waiting = list(starts)
+    while waiting:
+        node_id = waiting.pop()
+        if node_id not in reached:
+            reached.add(node_id)
+            waiting += following[node_id]
+    return reached

@@ -1,0 +1,36 @@
+"""The encoding of values in dead letters and checkpoints, for connectors that store their own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from npipeline._durable import codec
+from npipeline._durable.classes import KnownClasses
+from npipeline._durable.errors import CodecError
+
+__all__ = ["CodecError", "decode", "digest", "encode"]
+
+
+def encode(value: object) -> Any:
+    """`value` as new data for `json.dumps`.
+
+    Raises `CodecError`, which names the place in the value, if it would not come back as it is.
+    """
+    return codec.encode(value)
+
+
+def decode(data: Any, *, types: Iterable[type] = ()) -> Any:
+    """The value that `encode` was given. Raises `CodecError` for data that is damaged.
+
+    Nothing is imported: each class must be in `types`, or be loaded already.
+    """
+    return codec.decode(data, KnownClasses(types))
+
+
+def digest(value: object) -> str:
+    """A SHA-256 in hexadecimal that is the same in every process. Raises as `encode` does.
+
+    Types count, so `1` and `1.0` differ. The order of a set or a dict does not.
+    """
+    return codec.digest(codec.encode(value))

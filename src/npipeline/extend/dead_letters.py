@@ -1,0 +1,23 @@
+"""Dead letters for tools: listing what is stored, and replaying under a caller's own control."""
+
+from npipeline._dead_letters.memory import MemoryLetters
+from npipeline._dead_letters.reading import Letters, StoredLetter, stored_letters
+from npipeline._dead_letters.replay import Replay, ReplayOptions, prepare_replay
+from npipeline._dead_letters.rewrite import SOURCE_ID as REPLAY_SOURCE_ID
+from npipeline._dead_letters.rewrite import without_helpers
+from npipeline._dead_letters.selection import SOURCE_LETTERS
+from npipeline._dead_letters.sinks import check_storable
+
+__all__ = [
+    "REPLAY_SOURCE_ID",
+    "SOURCE_LETTERS",
+    "Letters",
+    "MemoryLetters",
+    "Replay",
+    "ReplayOptions",
+    "StoredLetter",
+    "check_storable",
+    "prepare_replay",
+    "stored_letters",
+    "without_helpers",
+]

@@ -1,0 +1,92 @@
+"""The encoding, on what operators and nodes keep as their state."""
+
+import datetime as dt
+import json
+import os
+import subprocess
+import sys
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+from decimal import Decimal
+
+import pytest
+
+from npipeline import GroupResult, WindowResult
+from npipeline.extend.codec import CodecError, decode, digest, encode
+
+
+class Wide(int):
+    __slots__ = ()
+
+
+class Labelled(int):
+    pass
+
+
+def round_trip(value):
+    return decode(json.loads(json.dumps(encode(value))))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {("eu", dt.date(2026, 1, 1)): {Decimal("1.10")}, (None, 2**64): deque([b"a"], 3)},
+        defaultdict(Counter, a=Counter(b=2)),
+        defaultdict(deque, a=deque([(1, 2.5)])),
+        [GroupResult("a", [1]), WindowResult("a", 1, 0, 60), WindowResult("a", 1, 0, 60, True)],
+        [2**63, -(2**63), True, 1.0],
+    ],
+)
+def test_state_comes_back_with_its_types(value):
+    assert repr(round_trip(value)) == repr(value)
+
+
+def test_a_subclass_of_int_is_kept_only_if_it_can_hold_nothing_more():
+    assert [(type(n), n) for n in round_trip([Wide(5), Wide(2**3000)])] == [
+        (Wide, 5),
+        (Wide, 2**3000),
+    ]
+    with pytest.raises(CodecError, match="Labelled"):
+        encode(Labelled(5))
+
+
+def test_a_class_made_in_a_function_is_found_and_the_newest_wins():
+    def make():
+        @dataclass
+        class Total:
+            cents: int
+
+        return Total
+
+    old, new = make(), make()
+    assert round_trip(old(5)) == new(5)
+
+
+def test_what_is_encoded_does_not_change_with_the_value():
+    state = {"rows": [1], "names": {"a": 1}}
+    encoded = encode(state)
+    state["rows"].append(2)
+    state["names"]["b"] = 2
+    assert encoded == {"rows": [1], "names": {"a": 1}}
+
+
+@pytest.mark.parametrize(
+    ("value", "place"),
+    [
+        ({("a", 1): [0, print]}, r"value\[\('a', 1\)\]\[1\] is"),
+        ({print: 1}, r"value.keys\(\)\[0\]"),
+    ],
+)
+def test_an_error_names_the_key(value, place):
+    with pytest.raises(CodecError, match=place):
+        encode(value)
+
+
+def test_a_digest_is_the_same_in_every_process_and_tells_values_apart():
+    code = "from npipeline.extend.codec import digest; print(digest({'k': set('abcdefgh')}))"
+    other = subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True
+    )
+    assert other.strip() == digest({"k": set("hgfedcba")})
+    values = [1, 1.0, True, "1", [1], (1,), {1}, [1, 2], [2, 1], {1: 2}, {2: 1}, "a,b", ["a", "b"]]
+    assert len(set(map(digest, values))) == len(values)

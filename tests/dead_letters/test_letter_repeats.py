@@ -1,0 +1,274 @@
+"""A replay never saves an item twice without being told to."""
+
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+
+from npipeline import (
+    ConfigurationError,
+    DeadLetterFileError,
+    Fate,
+    InMemoryDeadLetterSink,
+    JsonLinesDeadLetterSink,
+    PipelineContext,
+    PipelineExecutionError,
+    PipelineRunner,
+    ReplayRefusedError,
+    ResiliencePolicyBuilder,
+    read_dead_letters,
+    replay_dead_letters,
+    replay_dead_letters_async,
+)
+from npipeline.connectors import JsonLinesSink
+from npipeline.extend.dead_letters import MemoryLetters, check_storable, stored_letters
+
+REJECT = ResiliencePolicyBuilder().on(ValueError).dead_letter().build()
+
+
+class Shop:
+    """`check` rejects all items while `down`. `save` loses its reply for those in `lost`."""
+
+    def __init__(self, letters):
+        self.letters = letters
+        self.down, self.lost, self.saved = False, [], []
+        self.error = ValueError("down")
+        self.items, self.batch, self.options = [], None, {}
+        self.wrap = lambda builder, **options: builder.add_sink(self.save, "save", **options)
+
+    def check(self, item):
+        if self.down:
+            raise self.error
+        return item
+
+    def save(self, item):
+        self.saved.append(item)
+        if item in self.lost:
+            self.lost.remove(item)
+            raise TimeoutError
+
+    def define(self, builder, context):
+        builder.set_dead_letter_sink(self.letters)
+        builder.connect(
+            builder.add_source(self.items),
+            *([builder.add_batch(self.batch)] if self.batch else []),
+            builder.add_transform(self.check, "check", policy=REJECT),
+            self.wrap(builder, **self.options),
+        )
+
+    def reject(self, *items):
+        self.items, self.down = list(items), True
+        run_id = PipelineRunner().run(self.define).run_id
+        self.down = False
+        return run_id
+
+    def replay(self, **options):
+        return replay_dead_letters(self.define, self.letters, **options)
+
+    def interrupt(self, item):
+        self.lost = [item]
+        with pytest.raises(PipelineExecutionError):
+            self.replay()
+
+
+@pytest.fixture
+def shop(tmp_path):
+    return Shop(JsonLinesDeadLetterSink(tmp_path / "rejects.jsonl"))
+
+
+def test_equal_letters_of_two_runs_need_a_choice_of_run(shop):
+    first, second = shop.reject(1), shop.reject(1, 2)
+    with pytest.raises(ReplayRefusedError, match=f"line 1; .*line 2.*'save'.*--run {second}"):
+        shop.replay()
+    assert shop.saved == []
+
+    shop.replay(runs=[second])
+    for options in ({}, {"runs": [first]}, {"allow": ["save"]}):
+        with pytest.raises(ReplayRefusedError, match=f"run {second} has been replayed"):
+            shop.replay(**options)
+    assert shop.saved == [1, 2]
+
+    shop.replay(runs=[first, second])
+    assert shop.saved == [1, 2, 1]
+
+
+def test_equal_letters_of_one_run_and_different_ones_of_two_are_replayed(shop):
+    shop.reject(1, 1)
+    shop.reject(2, True)
+    shop.replay()
+    assert repr(shop.saved) == "[1, 1, 2, True]"
+
+
+def test_a_letter_that_failed_again_is_not_taken_for_a_copy(shop):
+    shop.reject(1)
+    shop.down = True
+    shop.replay()
+    shop.down = False
+    with pytest.raises(ReplayRefusedError, match="equal items"):
+        shop.replay(again=True)
+    shop.replay()
+    assert shop.saved == [1]
+
+
+def test_the_order_of_a_set_or_dict_hides_no_copy(shop):
+    shop.reject({"a": {0, 8}, "b": {1: 1, 2: 2}})
+    shop.reject({"b": {2: 2, 1: 1}, "a": {8, 0}})
+    with pytest.raises(ReplayRefusedError, match="equal items"):
+        shop.replay()
+
+
+def test_batches_that_overlap_are_copies(shop):
+    shop.batch = 2
+    shop.reject(1, 2)
+    shop.reject(2, 3)
+    with pytest.raises(ReplayRefusedError, match="equal items"):
+        shop.replay()
+
+
+def test_an_idempotent_sink_takes_copies_and_interrupted_letters(shop):
+    shop.options = {"idempotent": True}
+    shop.reject(1)
+    shop.reject(1)
+    shop.interrupt(1)
+    shop.replay()
+    assert shop.saved == [1, 1, 1]
+
+
+def in_a_child(shop, whole_stream):
+    def child(builder, context):
+        start = builder.add_composite_input(whole_stream=whole_stream)
+        builder.connect(start, builder.add_sink(shop.save, "save"))
+        builder.connect(start, builder.add_composite_output())
+
+    def wrap(builder):
+        composite = builder.add_composite(child, "child")
+        builder.connect(composite, builder.add_sink(lambda item: None, idempotent=True))
+        return composite
+
+    return wrap
+
+
+@pytest.mark.parametrize("place", ["root", "per item", "whole stream", "concurrent"])
+def test_a_letter_that_reached_a_node_with_effects_is_not_sent_again_unasked(shop, place):
+    if place == "concurrent":
+        shop.options = {"concurrency": 2}
+    elif place != "root":
+        shop.wrap = in_a_child(shop, place == "whole stream")
+    shop.reject(1)
+    shop.interrupt(1)
+
+    for options in ({}, {"allow": ["check"]}):
+        with pytest.raises(ReplayRefusedError, match=r"line 1.*save'.*--interrupted repeat"):
+            shop.replay(**options)
+    assert shop.saved == [1]
+    assert shop.replay(interrupted="repeat").fates[Fate.SAVED] == 1
+    assert shop.saved == [1, 1]
+
+    shop.reject(2)
+    shop.reject(2)
+    with pytest.raises(ReplayRefusedError, match="equal items"):
+        shop.replay()
+
+
+def test_the_other_letters_can_go_on_without_the_interrupted_one(shop):
+    shop.reject(1, 2, 3)
+    shop.interrupt(2)
+    report = shop.replay(interrupted="skip")
+    assert shop.saved == [1, 2, 3]
+    assert (report.already_replayed, report.not_selected) == (1, 1)
+    assert [each.replayed for each in stored_letters(shop.letters)] == [True, False, True]
+    with pytest.raises(ConfigurationError, match="interrupted must be one of"):
+        shop.replay(interrupted=True)
+
+
+def test_a_file_sink_discards_its_draft_so_its_letters_can_come_again(shop, tmp_path):
+    out = tmp_path / "out.jsonl"
+    shop.wrap = lambda builder: builder.add_sink(JsonLinesSink(out))
+    shop.reject({"n": 1}, {"n": 2})
+    out.unlink()
+    shop.check = lambda item: 1 / (2 - item["n"]) and item
+    with pytest.raises(PipelineExecutionError):
+        shop.replay()
+    del shop.check
+    shop.replay()
+    assert list(map(json.loads, out.read_text().splitlines())) == [{"n": 1}, {"n": 2}]
+
+
+def test_a_policy_cannot_skip_a_letter_because_the_journal_failed(shop, monkeypatch):
+    shop.options = {"policy": ResiliencePolicyBuilder().on_any().skip().build()}
+    shop.reject(1)
+    outages, fsync = [OSError(28, "No space left on device")], os.fsync
+
+    def failing_once(descriptor):
+        if outages:
+            raise outages.pop()
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", failing_once)
+    with pytest.raises(PipelineExecutionError, match="No space left"):
+        shop.replay()
+    assert shop.saved == []
+    shop.replay(interrupted="repeat")
+    assert shop.saved == [1]
+
+
+def test_a_version_1_journal_opens_whole(shop, tmp_path):
+    shop.reject(1, 2)
+    first = next(stored_letters(shop.letters)).id
+    (tmp_path / "rejects.jsonl.replayed").write_text(
+        f'{{"version":1,"id":"{first}","fate":"saved"}}\n'
+    )
+    assert shop.replay().already_replayed == 1
+    assert shop.saved == [2]
+
+
+@dataclass(frozen=True)
+class Frozen(ValueError):
+    code: int
+
+
+class Mute(ValueError):
+    def __str__(self):
+        raise RuntimeError
+
+
+@pytest.mark.parametrize(
+    ("error", "parts"),
+    [
+        (Frozen(7), ["7"]),
+        (Mute(), []),
+        (
+            ExceptionGroup("both", [ValueError("a"), ExceptionGroup("in", [Mute()])]),
+            ["both", "ValueError: a", "Mute"],
+        ),
+    ],
+    ids=["frozen", "mute", "group"],
+)
+def test_an_awkward_error_is_recorded(shop, error, parts):
+    shop.error = error
+    shop.reject(1)
+    [letter] = read_dead_letters(shop.letters)
+    assert letter.error.type_name == type(error).__name__
+    assert all(part in str(letter.error) for part in parts)
+
+
+async def test_letters_in_memory_go_through_the_real_replay_unencoded(tmp_path):
+    shop, item = Shop(InMemoryDeadLetterSink()), object()
+    shop.items, shop.down = [item, 2], True
+    await PipelineRunner().run_async(shop.define)
+    letters = MemoryLetters(shop.letters.letters)
+    shop.down, shop.lost = False, [2]
+
+    with pytest.raises(PipelineExecutionError):
+        await replay_dead_letters_async(shop.define, letters, PipelineContext())
+    assert (shop.saved, letters.fates) == ([item, 2], [Fate.SAVED, None])
+    with pytest.raises(ReplayRefusedError, match="--interrupted"):
+        await replay_dead_letters_async(shop.define, letters)
+
+    real = JsonLinesDeadLetterSink(tmp_path / "rejects.jsonl")
+    check_storable(real, letters.letters[1])
+    check_storable(shop.letters, letters.letters[0])
+    with pytest.raises(DeadLetterFileError, match=r"item is a builtins\.object"):
+        check_storable(real, letters.letters[0])
+    assert list(tmp_path.iterdir()) == []

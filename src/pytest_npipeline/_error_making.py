@@ -9,14 +9,16 @@ import pkgutil
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast, get_type_hints
 
 from npipeline import ConfigurationError
 from pytest_npipeline._current import current_test
+from pytest_npipeline._error_parts import Parts, parts_for
 
 ErrorLike: TypeAlias = type[BaseException] | BaseException | Callable[[], BaseException] | str
 """A class, an instance, a factory, or the dotted name of one."""
 
+_E = TypeVar("_E", bound=BaseException)
 _NUMERIC = re.compile(r"\b(int|float)\b|after|delay|seconds|wait|code|status|\bpos\b")
 
 
@@ -25,7 +27,7 @@ def make_error(error: ErrorLike, message: str) -> BaseException:
         found = pkgutil.resolve_name(error) if isinstance(error, str) else error
         if isinstance(found, BaseException):
             return found.with_traceback(None)
-        made = _instance_of(found, message) if isinstance(found, type) else found()
+        made = instance_of(found, message) if isinstance(found, type) else found()
     except Exception as problem:
         raise ConfigurationError(
             f"error={spell(error)} cannot be called as it is ({problem}). Pass an instance, or a "
@@ -36,20 +38,64 @@ def make_error(error: ErrorLike, message: str) -> BaseException:
     return made
 
 
-def _instance_of(cls: type[Any], message: str) -> object:
-    """Each required parameter gets the message, or 1 if it looks like a number, as `retry_after` does."""
-    if not inspect.isfunction(cls.__init__):
-        return cls(message)
-    arguments, keywords = [], {}
+def instance_of(cls: type[_E], message: str, **known: Any) -> _E:
+    """An error of this class, with attributes that a rule can read.
+
+    A parameter gets its value from `known`, or from what is known of the class's library. Any other
+    that is required gets the message, or 1 if it looks like a number, as `retry_after` does.
+    """
+    if (special := _with_fixed_arguments(cls, message)) is not None:
+        return cast(_E, special)
+    parts = parts_for(cls, message) | known
+    made = _constructed(cls, message, parts) if inspect.isfunction(cls.__init__) else cls(message)
+    if "request" in parts and getattr(made, "_request", True) is None:
+        made.request = parts["request"]  # type: ignore[attr-defined]  # httpx sets it afterwards
+    return made
+
+
+def _with_fixed_arguments(cls: type[Any], message: str) -> object:
+    """For the classes whose signature does not say what they take. None for all others."""
+    if cls.__init__ is UnicodeDecodeError.__init__:
+        return cls("utf-8", b"\xff", 0, 1, message)
+    if cls.__init__ is UnicodeEncodeError.__init__:
+        return cls("ascii", "\xff", 0, 1, message)
+    if issubclass(cls, json.JSONDecodeError) and cls.__module__.startswith(("json", "requests")):
+        return cls(message, "", 0)
+    if cls.__module__.startswith("pydantic_core") and hasattr(cls, "from_exception_data"):
+        problem = {"type": "value_error", "loc": ("value",), "input": None}
+        return cls.from_exception_data("Item", [problem | {"ctx": {"error": ValueError(message)}}])
+    return None
+
+
+def _constructed(cls: type[_E], message: str, parts: Parts) -> _E:
+    arguments: list[Any] = []
+    keywords: Parts = {}
+    unused, further = dict(parts), {}
     for parameter in inspect.signature(cls).parameters.values():
-        value = 1 if _NUMERIC.search(f"{parameter.name} {parameter.annotation}") else message
-        if parameter.default is not parameter.empty or parameter.kind is parameter.VAR_KEYWORD:
-            continue
-        if parameter.kind is parameter.KEYWORD_ONLY:
-            keywords[parameter.name] = value
-        elif parameter.kind is not parameter.VAR_POSITIONAL:
-            arguments.append(value)
+        name, kind = parameter.name, parameter.kind
+        if kind is parameter.VAR_POSITIONAL:
+            # Only a library's own class is known to take a message and its parts in this way.
+            arguments += [message] if parts and not (arguments or keywords) else []
+        elif kind is parameter.VAR_KEYWORD:
+            further = unused
+        elif name in parts or parameter.default is parameter.empty:
+            value = unused.pop(name) if name in parts else _guess(cls, parameter, message)
+            if kind is parameter.KEYWORD_ONLY or parameter.default is not parameter.empty:
+                keywords[name] = value
+            else:
+                arguments.append(value)
+    with suppress(TypeError):  # a subclass may hand its **kwargs to a base that takes none
+        return cls(*arguments, **keywords, **further)
     return cls(*arguments, **keywords)
+
+
+def _guess(cls: type, parameter: inspect.Parameter, message: str) -> object:
+    with suppress(Exception):  # an annotation can be anything
+        wanted = get_type_hints(cls.__init__)[parameter.name]  # type: ignore[misc]
+        for part in parts_for(wanted, message).values():
+            if isinstance(part, wanted):
+                return part
+    return 1 if _NUMERIC.search(f"{parameter.name} {parameter.annotation}") else message
 
 
 def spell(value: object) -> str:

@@ -127,6 +127,10 @@ class PipelineTestHarness:
         """Really wait, for backoff and everything else."""
         return self._with(real_time=True)
 
+    def with_max_items(self, count: int) -> Self:
+        """Let a node give this many items, in any amount of memory, before it is called endless."""
+        return self._with(max_items=count)
+
     def with_real_executors(self) -> Self:
         """Send nodes to their `executor=`. Faults and recording do not reach inside their composites."""
         return self._with(real_executors=True)

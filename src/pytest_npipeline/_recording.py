@@ -217,6 +217,7 @@ class NodeRecord(NodeWatcher):
     def emitted(self, item: Any, provenance: Provenance | None) -> None:
         self._recording.activity.progress += 1
         if not self._is_sink:
+            self._recording.activity.items.count(self.spec.id)
             self.outputs.append(item := self._copy(item))
             self._recording.emissions.append(
                 (self.spec.id, provenance.key if provenance else None, item)

@@ -28,6 +28,7 @@ from pytest_npipeline._setup import Setup
 from pytest_npipeline._time.activity import Activity
 from pytest_npipeline._time.clocks import RunClock, SkippingClock
 from pytest_npipeline._time.driving import Ending, drive, drive_async
+from pytest_npipeline._time.endless import ItemLimit
 from pytest_npipeline._time.frozen import frozen_time
 from pytest_npipeline._verdict import FaultTally
 
@@ -62,18 +63,22 @@ def run(setup: Setup, stall_timeout: float) -> FinishedRun:
             "An event loop is running here. Use `await harness.run_async()`. explore(), "
             "fault_plans() and check_isolation() need a test that is not async."
         )
-    activity, clock = Activity(), RunClock()
+    activity, clock = _activity(setup), RunClock()
     with _LiveRun.of(setup, clock, activity) as live:
         seconds = to_seconds(stall_timeout, "stall_timeout", positive=True)
         return live.finish(drive(live.work, clock, activity, seconds, skips=not setup.real_time))
 
 
 async def run_async(setup: Setup, stall_timeout: float) -> FinishedRun:
-    activity = Activity()
+    activity = _activity(setup)
     clock = RunClock() if setup.real_time else SkippingClock(activity)
     with _LiveRun.of(setup, clock, activity) as live:
         seconds = to_seconds(stall_timeout, "stall_timeout", positive=True)
         return live.finish(await drive_async(live.work, clock, activity, seconds))
+
+
+def _activity(setup: Setup) -> Activity:
+    return Activity(ItemLimit(setup.max_items, sum(map(len, setup.inputs.values()))))
 
 
 class _LiveRun:

@@ -30,6 +30,7 @@ class Setup:
     faults: tuple[Fault, ...] = ()
     uses_markers: bool = False
     frozen_at: Moment | None = None
+    max_items: int | None = None
     real_time: bool = False
     real_executors: bool = False
     generated: bool = False

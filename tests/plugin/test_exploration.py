@@ -286,7 +286,7 @@ async def async_check(result=None):
         (line(), {"nodes": ["wrok"]}, UnknownNodeError, "Did you mean 'work'"),
         (line(), {"sample": 0}, ConfigurationError, "sample must be"),
         (
-            line(policy=ResiliencePolicyBuilder().on(UnicodeDecodeError).skip().build()),
+            line(policy=ResiliencePolicyBuilder().on(UnicodeTranslateError).skip().build()),
             {},
             ExplorationError,
             "cannot make one",

@@ -204,7 +204,7 @@ def test_expect_follows_a_fault_to_its_composite(pipeline_harness, expect, optio
         ({"error": None}, "it would do nothing"),
         ({"error": "no.such.Error"}, "cannot be called"),
         ({"error": str}, "not an exception"),
-        ({"error": UnicodeDecodeError}, "Pass an instance"),
+        ({"error": UnicodeTranslateError}, "Pass an instance"),
         ({"phase": "open", "item": 0}, "there is no item"),
     ],
 )

@@ -1,17 +1,25 @@
 import asyncio
 import datetime
 import http.server
+import itertools
 import queue
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from zoneinfo import ZoneInfo
 
 import pytest
+import time_machine
 from freezegun import freeze_time
 from plugin_pipelines import child, double_async, line, on_any, parent, retrying
 
-from npipeline import CircuitBreakerOptions, ConfigurationError, RateLimit
+from npipeline import (
+    CircuitBreakerOptions,
+    ConfigurationError,
+    RateLimit,
+)
 from pytest_npipeline import PipelineHangError
 
 HOUR = 3600
@@ -65,16 +73,17 @@ def test_the_same_seed_gives_the_same_run(pipeline_harness):
     assert story(harness) == story(harness) != story(harness.with_seed(1))
 
 
-def test_a_real_http_call_meets_no_false_timeout(pipeline_harness, port):
-    async def fetch(item):
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        writer.write(b"GET / HTTP/1.0\r\n\r\n")
-        status = (await reader.read()).split()[1]
-        writer.close()
-        await writer.wait_closed()
-        return status
+async def status_of(port):
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(b"GET / HTTP/1.0\r\n\r\n")
+    status = (await reader.read()).split()[1]
+    writer.close()
+    await writer.wait_closed()
+    return status
 
-    harness = pipeline_harness(line(fetch, [1], timeout=20, policy=retrying(delay=HOUR)))
+
+def test_a_real_http_call_meets_no_false_timeout(pipeline_harness, port):
+    harness = pipeline_harness(line(status_of, [port], timeout=20, policy=retrying(delay=HOUR)))
     result = harness.with_fault("work").run().should_output([b"204"]).should_have_retried("work", 1)
     assert result.duration > HOUR
 
@@ -199,7 +208,7 @@ def test_frozen_time_follows_the_virtual_clock(pipeline_harness):
     harness = pipeline_harness(line(stamp, [1, 2], policy=retrying(delay=HOUR)))
     result = harness.with_frozen_time("2030-01-01").with_fault("work", item=1).run()
     result.should_output(["2030-01-01T00:00:00", "2030-01-01T01:00:00"])
-    assert not hasattr(datetime.datetime, "_time_to_freeze")
+    assert datetime.datetime.now().isoformat() != "2030-01-01T01:00:00"
     with pytest.raises(ConfigurationError, match="takes a datetime or text"):
         harness.with_frozen_time("soon").run()
 
@@ -258,3 +267,140 @@ async def test_run_async_ends_a_stall_and_passes_cancellation_on(pipeline_harnes
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(harness.run_async(), 0.01)
     assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+def run_by(how, harness, **options):
+    return harness.run(**options) if how == "run" else asyncio.run(harness.run_async(**options))
+
+
+either_way = pytest.mark.parametrize("how", ["run", "run_async"])
+
+
+@either_way
+@pytest.mark.parametrize("slow_node", ["read", "work"])
+def test_real_work_does_not_cut_a_batch_short(pipeline_harness, how, slow_node):
+    async def pass_on(node, number):
+        return await asyncio.to_thread(work_for_a_moment, number) if node == slow_node else number
+
+    async def read():
+        for number in range(3):
+            yield await pass_on("read", number)
+
+    def job(b, context):
+        work = b.add_transform(partial(pass_on, "work"), "work")
+        b.connect(b.add_source(read), work, b.add_batch(10, max_wait=60), b.add_sink(id))
+
+    run_by(how, pipeline_harness(job)).should_output([[0, 1, 2]])
+
+
+class KeepsASocket:
+    """As a client with a pooled connection does."""
+
+    async def __aenter__(self):
+        self.lock = asyncio.Lock()
+        self.server = await asyncio.start_server(print, "127.0.0.1", 0)
+
+    async def __aexit__(self, *error):
+        self.server.close()
+        await self.server.wait_closed()
+
+    async def __call__(self, item):
+        async with self.lock:
+            await asyncio.sleep(HOUR)
+        return item
+
+
+def test_an_open_socket_does_not_make_a_nodes_own_sleep_real(pipeline_harness):
+    result = pipeline_harness(line(KeepsASocket, concurrency=3)).run(stall_timeout=5)
+    assert result.should_output([1, 2, 3]).duration == pytest.approx(3 * HOUR, abs=5)
+    pipeline_harness(line(KeepsASocket, timeout=60)).run(stall_timeout=5).should_fail(TimeoutError)
+
+
+def test_a_node_that_polls_a_thread_meets_no_false_timeout(pipeline_harness):
+    async def poll(item):
+        thread = threading.Thread(target=threading.Event().wait, args=(0.3,))
+        thread.start()
+        while thread.is_alive():
+            await asyncio.sleep(1)
+
+    pipeline_harness(line(poll, [1], timeout=10)).run().should_be_successful()
+
+
+def test_a_stream_node_may_read_its_input_from_several_tasks(pipeline_harness):
+    async def save(items):
+        async def worker():
+            async for _ in items:
+                await asyncio.wait_for(asyncio.to_thread(work_for_a_moment), 20)
+
+        await asyncio.gather(worker(), worker(), worker())
+        yield "done"
+
+    def job(b, context):
+        b.connect(b.add_source(range(5)), b.add_stream_transform(save), b.add_sink(id))
+
+    pipeline_harness(job).run().should_output(["done"])
+
+
+@either_way
+def test_an_endless_source_ends_at_the_limit_with_advice(pipeline_harness, how):
+    endless = pipeline_harness(line(items=itertools.count, policy=retrying())).with_max_items(50)
+    result = run_by(how, endless).should_fail(PipelineHangError, "read")
+    assert "more than 50 items" in str(result.error)
+    assert "with_input()" in str(result.error)
+    run_by(how, endless.with_input(range(50))).should_be_successful()
+
+
+def test_the_default_limits_bound_items_and_memory(pipeline_harness, monkeypatch):
+    monkeypatch.setattr("pytest_npipeline._time.endless.MAX_ITEMS", 500)
+    harness = pipeline_harness(line(items=itertools.count))
+    assert "more than 500 items" in str(harness.run().error)
+    harness.with_input(range(600)).run().should_be_successful()
+
+    peaks = itertools.count(step=2**28)
+    monkeypatch.setattr("pytest_npipeline._time.endless._peak_memory", peaks.__next__)
+    assert "more than 1 GiB" in str(harness.run().error)
+    harness.with_max_items(600).with_input(range(600)).run().should_be_successful()
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "2030-01-01 12:00",
+        "2030-01-01T13:00+01:00",
+        datetime.datetime(2030, 1, 1, 12),
+        datetime.datetime(2030, 1, 1, 21, tzinfo=ZoneInfo("Asia/Tokyo")),
+    ],
+)
+def test_frozen_time_reads_the_same_in_every_zone(pipeline_harness, start):
+    with time_machine.travel(datetime.datetime.now(ZoneInfo("America/Lima"))):
+        result = pipeline_harness(line(stamp, [1])).with_frozen_time(start).run()
+        assert time.timezone == 5 * HOUR
+    result.should_output(["2030-01-01T12:00:00"])
+
+
+def test_frozen_time_leaves_classes_and_the_monotonic_clock_alone(pipeline_harness):
+    before, real_type = time.monotonic(), datetime.datetime
+
+    def look(item):
+        return (
+            datetime.datetime is real_type,
+            real_type.now().year,
+            time.monotonic() - before < HOUR,
+        )
+
+    harness = pipeline_harness(line(look, [1])).with_frozen_time("2030-01-01")
+    harness.run().should_output([(True, 2030, True)])
+
+
+@either_way
+def test_frozen_time_inside_a_users_own_freeze(pipeline_harness, how):
+    harness = pipeline_harness(line(stamp, [1], policy=retrying(delay=HOUR))).with_fault("work")
+    with freeze_time("2020-01-01"):
+        run_by(how, harness.with_frozen_time("2030-01-01")).should_output(["2030-01-01T01:00:00"])
+        assert datetime.datetime.now().year == 2020
+
+
+def test_a_users_own_freeze_does_not_hide_a_stall_from_run_async(pipeline_harness):
+    with freeze_time("2030-01-01"):
+        result = run_by("run_async", pipeline_harness(line(wait_for_ever)), stall_timeout=0.2)
+    result.should_fail(PipelineHangError, "work")

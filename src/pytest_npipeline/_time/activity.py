@@ -1,13 +1,26 @@
-"""What a run is doing, as far as time needs to know."""
+"""What a run is doing, as far as time needs to know: who waits for user code, and what has moved.
+
+Every moment here is in real seconds.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import sys
 import time
-from collections import Counter
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
+from npipeline.extend import current_work
 from pytest_npipeline._current import current_test
+from pytest_npipeline._time.endless import ItemLimit
+
+LISTEN_SECONDS = 0.02
+"""How long a socket or thread gets to answer, before a sleep beside it is skipped."""
+_LONGEST_IDLE_SECONDS = 5.0
 
 
 def real_seconds() -> float:
@@ -17,29 +30,71 @@ def real_seconds() -> float:
     return seconds
 
 
+def reading_source() -> str | None:
+    """The source that the caller reads for, unless it is in a composite, which may have a timeout."""
+    work = current_work()
+    if work is None or work.purpose != "read" or "::" in work.node_id:
+        return None
+    return work.node_id
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    """Who began to wait, and when. `source` is set if the wait is part of that source's read."""
+
+    task: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
+    source: str | None = field(default_factory=reading_source)
+    began: float = field(default_factory=real_seconds)
+    sleeps: int = 0
+    """For a call: how often it has slept."""
+
+
 class Activity:
     """`progress` grows whenever an item moves, or a node opens or closes."""
 
-    def __init__(self) -> None:
+    def __init__(self, items: ItemLimit) -> None:
         self.progress = 0
-        self.pending_calls = 0
+        self.items = items
+        self.idle_after = _LONGEST_IDLE_SECONDS
+        """A read that has lasted this long is taken to have nothing to give."""
         self.on_busy_changed: Callable[[bool], None] | None = None
-        self._pending: Counter[str] = Counter()
+        self._calls: defaultdict[str, list[Wait]] = defaultdict(list)
+        self._call_count = 0
+        self._callers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
 
     def call_began(self, node_id: str) -> None:
-        self._pending[node_id] += 1
-        self.pending_calls += 1
-        if self.pending_calls == 1 and self.on_busy_changed:
+        call = Wait()
+        self._calls[node_id].append(call)
+        if call.task is not None:
+            self._callers.add(call.task)
+        self._call_count += 1
+        if self._call_count == 1 and self.on_busy_changed:
             self.on_busy_changed(True)
 
     def call_ended(self, node_id: str) -> None:
-        self._pending[node_id] -= 1
-        self.pending_calls -= 1
-        if self.pending_calls == 0 and self.on_busy_changed:
+        calls, task = self._calls[node_id], asyncio.current_task()
+        if not calls:
+            return
+        # A stream node's call is suspended by whichever of its tasks asks for the next item.
+        calls.remove(next((call for call in calls if call.task is task), calls[0]))
+        self._call_count -= 1
+        if self._call_count == 0 and self.on_busy_changed:
             self.on_busy_changed(False)
 
+    def calls(self) -> list[Wait]:
+        """The calls of user code that are under way."""
+        return [call for calls in self._calls.values() for call in calls if _is_live(call)]
+
     def busy_nodes(self) -> tuple[str, ...]:
-        return tuple(+self._pending)
+        return tuple(node_id for node_id, calls in self._calls.items() if any(map(_is_live, calls)))
+
+    def holds_up_an_item(self, sleep: Wait) -> bool:
+        """True of a backoff or a slow call; not of a timer beside the work, such as `max_wait`."""
+        return sleep.source is None and sleep.task in self._callers
+
+
+def _is_live(call: Wait) -> bool:
+    return call.task is None or not call.task.done()
 
 
 class StallTimer:
@@ -48,6 +103,8 @@ class StallTimer:
     def __init__(self, activity: Activity, timeout: float) -> None:
         self.timeout = timeout
         self._activity = activity
+        # A run whose source is idle must move on before it is called stuck.
+        activity.idle_after = min(_LONGEST_IDLE_SECONDS, timeout / 2)
         self.reset()
 
     def reset(self) -> None:

@@ -8,15 +8,19 @@ import datetime
 import heapq
 import itertools
 import math
+import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from npipeline import Clock
-from pytest_npipeline._time.activity import Activity, real_seconds
+from pytest_npipeline._time.activity import LISTEN_SECONDS, Activity, Wait, real_seconds
+from pytest_npipeline._time.timers import start_real_timer
 
 # The caller's loop cannot be asked whether it is idle, so it gets this many turns to show work.
 _QUIET_TURNS = 25
+# How long the other calls get to overtake an item that sleeps.
+_OVERTAKING_SECONDS = 0.1
 
 
 class RunClock(Clock):
@@ -81,9 +85,10 @@ class SkippingClock(RunClock):
         self.freeze_at_zero()
         self._loop = asyncio.get_running_loop()
         self._activity = activity
-        self._sleepers: list[tuple[float, int, asyncio.Future[None]]] = []
+        self._sleepers: list[tuple[float, int, asyncio.Future[None], Wait]] = []
         self._order = itertools.count()
         self._watching = False
+        self._alarm: threading.Timer | None = None
         self._resuming: asyncio.Handle | None = None
         activity.on_busy_changed = self._on_busy_changed
 
@@ -92,10 +97,9 @@ class SkippingClock(RunClock):
         allowed = min((limit.seconds_left for limit in limits), default=math.inf)
         slept, woken = min(seconds, allowed), self._loop.create_future()
         if slept < math.inf:
-            heapq.heappush(self._sleepers, (self.monotonic() + slept, next(self._order), woken))
-            if not self._watching:
-                self._watching = True
-                self._wait_for_quiet(-1, 0)
+            sleeper = (self.monotonic() + slept, next(self._order), woken, Wait())
+            heapq.heappush(self._sleepers, sleeper)
+            self._watch()
         await woken
         for limit in limits:
             limit.seconds_left -= slept
@@ -116,26 +120,59 @@ class SkippingClock(RunClock):
                 limit.active = False
                 _limits.reset(token)
 
+    def _watch(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm = None
+        if not self._watching and self._sleepers:
+            self._watching = True
+            self._wait_for_quiet(-1, 0)
+
     def _wait_for_quiet(self, progress: int, turns: int) -> None:
         if progress != self._activity.progress:
             progress, turns = self._activity.progress, 0
         if turns >= _QUIET_TURNS:
-            self._wake_earliest()
+            if patience := self._wake_earliest():
+                self._watching = False
+                self._alarm = start_real_timer(min(patience, LISTEN_SECONDS), self._watch)
+                return
             turns = 0
         self._watching = bool(self._sleepers)
         if self._watching:
             self._loop.call_soon(self._wait_for_quiet, progress, turns + 1)
 
-    def _wake_earliest(self) -> None:
+    def _wake_earliest(self) -> float:
+        """Skip to the next sleeper, or else give the real seconds for which it has to wait."""
         sleepers = self._sleepers
         while sleepers and sleepers[0][2].done():
             heapq.heappop(sleepers)
         if sleepers:
-            self.skip_to(sleepers[0][0])
+            moment, _, _, sleep = sleepers[0]
+            patience = min(self._skippable_from(sleep) - real_seconds(), moment - self.monotonic())
+            if patience > 0:
+                return patience
+            self.skip_to(moment)
         while sleepers and sleepers[0][0] <= self.monotonic():
             woken = heapq.heappop(sleepers)[2]
             if not woken.done():
                 woken.set_result(None)
+        return 0.0
+
+    def _skippable_from(self, sleep: Wait) -> float:
+        """A real moment. What a call waits for cannot be seen here, so it is taken to be real work."""
+        sleeping = {wait.task for _, _, woken, wait in self._sleepers if not woken.done()}
+        holds_up_an_item = self._activity.holds_up_an_item(sleep)
+        moments = [0.0]
+        for call in self._activity.calls():
+            if call.task in sleeping:
+                continue
+            if call.source is None:
+                moments.append(sleep.began + _OVERTAKING_SECONDS if holds_up_an_item else math.inf)
+            else:
+                moments.append(sleep.began + LISTEN_SECONDS)
+                if not holds_up_an_item:
+                    moments.append(call.began + self._activity.idle_after)
+        return max(moments)
 
     def _on_busy_changed(self, busy: bool) -> None:
         # A call that returns within one turn of the loop has not waited, and so takes no time.
@@ -144,3 +181,4 @@ class SkippingClock(RunClock):
         elif self._resuming is not None:
             self._resuming.cancel()
             self.pause()
+            self._watch()

@@ -11,7 +11,9 @@ from typing import Any, TypeAlias
 from pytest_npipeline._errors import PipelineHangError
 from pytest_npipeline._time.activity import Activity, StallTimer
 from pytest_npipeline._time.clocks import RunClock
+from pytest_npipeline._time.endless import Endless
 from pytest_npipeline._time.loop import VirtualLoop
+from pytest_npipeline._time.timers import start_real_timer
 from pytest_npipeline._time.watchdog import Blocked, watchdog
 
 Work: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
@@ -22,10 +24,14 @@ _CANCELLATIONS = 4
 
 @dataclass
 class Ending:
-    """`leaked_tasks` were started during the run and outlived it; known only on a virtual loop."""
+    """`leaked_tasks` were started during the run and outlived it; known only on a virtual loop.
+
+    `stalled` says that `hang` was found by the passing of real time, so a slow machine can cause it.
+    """
 
     error: BaseException | None = None
     hang: PipelineHangError | None = None
+    stalled: bool = False
     duration: float = 0.0
     leaked_tasks: list[asyncio.Task[Any]] = field(default_factory=list)
 
@@ -41,6 +47,8 @@ class _Supervision:
     async def run(self, work: Work) -> None:
         try:
             await work()
+        except Endless as endless:
+            self.ending.hang = self.ending.hang or endless.hang
         except BaseException as error:
             self.ending.error = error
         self.ending.duration = self._clock.monotonic()
@@ -48,6 +56,7 @@ class _Supervision:
     def note_hang(self, reason: str) -> None:
         if self.ending.hang is None:
             self.ending.hang = PipelineHangError(reason, self._activity.busy_nodes())
+            self.ending.stalled = reason == self.stall.reason
         self.cancellations += 1
         self.stall.timeout = min(self.stall.timeout, 1.0)
         self.stall.reset()
@@ -95,9 +104,16 @@ async def drive_async(
     """On the running loop."""
     supervision = _Supervision(clock, activity, stall_timeout)
     main = asyncio.create_task(supervision.run(work))
+    woken = asyncio.Event()
+    main.add_done_callback(lambda _: woken.set())
     try:
         while not main.done() and supervision.cancellations <= _CANCELLATIONS:
-            await asyncio.wait([main], timeout=min(stall_timeout / 2, 1.0))
+            timer = start_real_timer(min(stall_timeout / 2, 1.0), woken.set)
+            try:
+                await woken.wait()
+            finally:
+                timer.cancel()
+                woken.clear()
             if not main.done() and supervision.stall.expired():
                 supervision.note_hang(supervision.stall.reason)
                 main.cancel()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import heapq
 import math
 import selectors
 import sys
@@ -10,8 +11,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from pytest_npipeline._time.activity import Activity, StallTimer, real_seconds
+from pytest_npipeline._time.activity import Activity, StallTimer, reading_source, real_seconds
 from pytest_npipeline._time.clocks import RunClock
+from pytest_npipeline._time.waits import Waits
 
 _Events = list[tuple[selectors.SelectorKey, int]]
 
@@ -21,6 +23,8 @@ _POLL_SECONDS = 0.02
 _OLDER_THREAD_GRACE_SECONDS = 1.0
 # Workers of the engine and of asyncio. They idle between jobs, and the jobs are counted instead.
 _POOL_THREADS = ("npipeline ", "asyncio_")
+# As asyncio limits its own waits. A timer may be infinitely far off.
+_LONGEST_SKIP_SECONDS = 24 * 3600
 NOTHING_CAN_WAKE_IT = (
     "it waits for something that nothing can bring about: there is no timer, open socket or "
     "thread. Look for a lock that is never released, or an event or queue that is never set."
@@ -40,6 +44,9 @@ class _Selector(selectors.DefaultSelector):
 class VirtualLoop(asyncio.SelectorEventLoop):
     """Calls `on_hang(reason)` when the run is stuck. With `skips` off, time is real."""
 
+    _scheduled: list[Any]
+    """asyncio's own heap of timers."""
+
     def __init__(
         self,
         clock: RunClock,
@@ -52,10 +59,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self.turns = 0
         self._skips = skips
         self._clock = clock
-        self._activity = activity
         self._stall = stall
         self._on_hang = on_hang
-        self._jobs: set[asyncio.Future[Any]] = set()
+        self._waits = Waits(activity)
+        self._last_skip = 0.0
         self._older_threads = set(threading.enumerate())
         self._idle_since: float | None = None
         self._poller = _Selector()
@@ -70,10 +77,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def create_future(self) -> asyncio.Future[Any]:
         future = super().create_future()
-        # Every executor job passes through wrap_future, whichever pool runs it.
-        if sys._getframe(1).f_code is asyncio.wrap_future.__code__:
-            self._jobs.add(future)
-            future.add_done_callback(self._jobs.discard)
+        if self.is_running():
+            self._waits.note(future, sys._getframe(1).f_code)
         return future
 
     async def shutdown_default_executor(self, *timeout: Any) -> None:
@@ -96,8 +101,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         idle_since, self._idle_since = self._idle_since, None
         if events:
             return events
-        if real_work and (self._activity.pending_calls or timeout is None):
-            return self._wait_really(timeout)
+        if real_work:
+            return self._wait_beside_real_work(timeout)
         if timeout is not None:
             self._skip(timeout)
             return []
@@ -113,12 +118,37 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return []
 
     def _has_real_work(self) -> bool:
-        if self._jobs or len(self._poller.get_map()) > self._own_sockets:
+        if self._waits.jobs or len(self._poller.get_map()) > self._own_sockets:
             return True
         return any(
             thread not in self._older_threads and not thread.name.startswith(_POOL_THREADS)
             for thread in threading.enumerate()
         )
+
+    def _wait_beside_real_work(self, timeout: float | None) -> _Events:
+        # Skipping must not run out the timeout of a read that is really under way.
+        sleeping = {sleep.source for sleep in self._waits.sleeps.values()}
+        held: list[Any] = []
+        free: list[Any] = []
+        for timer in self._scheduled:
+            if not timer.cancelled():
+                source = timer._context.run(reading_source)
+                (free if source is None or source in sleeping else held).append(timer)
+        if timeout is None or not free:
+            return self._wait_really(timeout)
+        timer = min(free)
+        awaited = timer._args[0] if timer._args else None
+        sleep = self._waits.sleeps.get(awaited) if asyncio.isfuture(awaited) else None
+        patience = self._waits.skippable_from(sleep, self._last_skip) - real_seconds()
+        if patience > 0:
+            return self._wait_really(min(timeout, patience))
+        seconds = min(timer.when() - self.time(), _LONGEST_SKIP_SECONDS)
+        for timer in held:
+            timer._when += seconds
+        heapq.heapify(self._scheduled)
+        self._skip(seconds)
+        self._last_skip = real_seconds()
+        return []
 
     def _wait_really(self, timeout: float | None) -> _Events:
         self._clock.resume()

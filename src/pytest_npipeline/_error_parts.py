@@ -1,0 +1,100 @@
+"""The parts that a made-up error of a well-known library needs, so that a rule can read them.
+
+Each function imports its library, so it is called only for a class that comes from there.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import string
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, TypeAlias
+
+Parts: TypeAlias = dict[str, Any]
+"""Values for an error's constructor, by the names of its parameters."""
+
+_HOST = "service.invalid"
+_URL = f"https://{_HOST}/"
+_STATUS = HTTPStatus.SERVICE_UNAVAILABLE
+_HEADERS = {"Retry-After": "1", "Content-Type": "application/json"}
+
+
+def parts_for(cls: type, message: str) -> Parts:
+    """For a class that comes from such a library, or derives from one that does."""
+    for base in cls.__mro__:
+        if (parts := _LIBRARIES.get(base.__module__.partition(".")[0])) is not None:
+            return parts(cls, message)
+    return {}
+
+
+def refused() -> ConnectionRefusedError:
+    return ConnectionRefusedError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
+
+
+def _httpx(cls: type, message: str) -> Parts:
+    import httpx
+
+    request = httpx.Request("GET", _URL)
+    response = httpx.Response(_STATUS.value, headers=_HEADERS, json={}, request=request)
+    return {"request": request, "response": response}
+
+
+def _requests(cls: type, message: str) -> Parts:
+    import requests
+
+    response = requests.Response()
+    response.request = requests.Request("GET", _URL).prepare()
+    response.status_code, response.reason, response.url = _STATUS.value, _STATUS.phrase, _URL
+    response.headers.update(_HEADERS)
+    response._content = b"{}"
+    # As in requests itself, an error of the connection has no response.
+    is_unanswered = issubclass(cls, requests.ConnectionError | requests.Timeout)
+    return {"request": response.request, "response": None if is_unanswered else response}
+
+
+def _aiohttp(cls: type, message: str) -> Parts:
+    import aiohttp
+    from multidict import CIMultiDict, CIMultiDictProxy
+    from yarl import URL
+
+    url, key_type = URL(_URL), aiohttp.client_reqrep.ConnectionKey
+    key: Any = dict.fromkeys(key_type._fields) | {"host": _HOST, "port": 443}
+    return {
+        "request_info": aiohttp.RequestInfo(url, "GET", CIMultiDictProxy(CIMultiDict()), url),
+        "history": (),
+        "status": _STATUS.value,
+        "message": message,
+        "headers": CIMultiDictProxy(CIMultiDict(_HEADERS)),
+        "connection_key": key_type(**key | {"is_ssl": True, "ssl": True}),
+        "os_error": refused(),
+        "certificate_error": refused(),
+        "url": url,
+    }
+
+
+def _botocore(cls: type, message: str) -> Parts:
+    from botocore.exceptions import ClientError  # type: ignore[import-untyped]
+
+    if not issubclass(cls, ClientError):
+        fields = (field for _, field, _, _ in string.Formatter().parse(getattr(cls, "fmt", "")))
+        return {field: _URL if "url" in field else message for field in fields if field}
+    # A client's own classes, such as `client.exceptions.NoSuchKey`, are named after their codes.
+    code, status = ("ServiceUnavailable", 503) if cls is ClientError else (cls.__name__, 400)
+    metadata = {"HTTPStatusCode": status, "HTTPHeaders": {}, "RequestId": "0", "RetryAttempts": 0}
+    reply = {"Error": {"Code": code, "Message": message}, "ResponseMetadata": metadata}
+    return {"error_response": reply, "operation_name": "Call"}
+
+
+def _sqlalchemy(cls: type, message: str) -> Parts:
+    return {"statement": None, "params": None, "orig": Exception(message)}
+
+
+_LIBRARIES: dict[str, Callable[[type, str], Parts]] = {
+    "httpx": _httpx,
+    "requests": _requests,
+    "aiohttp": _aiohttp,
+    "botocore": _botocore,
+    "sqlalchemy": _sqlalchemy,
+}

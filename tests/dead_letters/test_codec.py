@@ -1,6 +1,7 @@
 """The encoding, on what operators and nodes keep as their state."""
 
 import datetime as dt
+import ipaddress
 import json
 import os
 import subprocess
@@ -9,6 +10,9 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from decimal import Decimal
 
+import pg8000.types
+import psycopg.types.range
+import psycopg2.extras
 import pytest
 
 from npipeline import GroupResult, WindowResult
@@ -17,6 +21,14 @@ from npipeline.extend.codec import CodecError, decode, digest, encode
 
 class Wide(int):
     __slots__ = ()
+
+
+class Quoted(str):
+    __slots__ = ()
+
+
+class Noted(str):
+    __slots__ = ("note",)
 
 
 class Labelled(int):
@@ -41,13 +53,28 @@ def test_state_comes_back_with_its_types(value):
     assert repr(round_trip(value)) == repr(value)
 
 
-def test_a_subclass_of_int_is_kept_only_if_it_can_hold_nothing_more():
-    assert [(type(n), n) for n in round_trip([Wide(5), Wide(2**3000)])] == [
-        (Wide, 5),
-        (Wide, 2**3000),
-    ]
-    with pytest.raises(CodecError, match="Labelled"):
-        encode(Labelled(5))
+def test_a_subclass_of_int_or_str_is_kept_only_if_it_can_hold_nothing_more():
+    for value in (Wide(5), Wide(2**3000), Quoted("a")):
+        assert (type(round_trip(value)), round_trip(value)) == (type(value), value)
+    for value in (Labelled(5), Noted("a")):
+        with pytest.raises(CodecError, match="could not be read back"):
+            encode(value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        psycopg.types.range.Range(Decimal(1), None, "(]"),
+        psycopg.types.range.Int4Range(empty=True),
+        psycopg2.extras.DateRange(dt.date(2026, 1, 1), dt.date(2026, 2, 1)),
+        pg8000.types.Range(1, 2),
+        pg8000.types.Range(is_empty=True),
+        ipaddress.ip_network("127.0.0.0/8"),
+        ipaddress.ip_interface("::1/64"),
+    ],
+)
+def test_what_a_database_driver_gives_comes_back(value):
+    assert (type(round_trip(value)), round_trip(value)) == (type(value), value)
 
 
 def test_a_class_made_in_a_function_is_found_and_the_newest_wins():

@@ -84,7 +84,7 @@ class JsonLinesDeadLetterSink(DurableSink):
     def _records(self, *, warn: bool = True) -> Iterator[Record]:
         from npipeline._dead_letters import lines, records
 
-        for number, data in lines.read(self.path, warn=warn):
+        for number, data in lines.read(self.path, self._name, warn=warn):
             yield records.from_json(f"{self._name}, line {number}", data)
 
     @property
@@ -95,7 +95,7 @@ class JsonLinesDeadLetterSink(DurableSink):
         from npipeline._dead_letters import lines
 
         path, journal = self._journal_path, Journal()
-        for number, entry in lines.read(path, warn=False) if os.path.exists(path) else ():
+        for number, entry in lines.read(path, path, warn=False) if os.path.exists(path) else ():
             match entry:
                 case {"id": str(letter_id)}:
                     journal.fates[letter_id] = str(entry.get("fate"))

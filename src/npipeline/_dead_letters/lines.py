@@ -18,26 +18,29 @@ _LINE_START = b'{"version":'
 _LONGEST_TOKEN = len("\\u0000")
 
 
-def read(path: str, *, warn: bool = True) -> Iterator[tuple[int, Any]]:
-    """The number and value of each line that the file held when it was opened."""
+def read(path: str, name: str, *, warn: bool = True) -> Iterator[tuple[int, Any]]:
+    """The number and value of each line that the file held when it was opened.
+
+    `name` stands for the file in messages.
+    """
     try:
         with open(path, "rb") as file:
             size, number = os.fstat(file.fileno()).st_size, 0
             if not file.seekable():
-                raise DeadLetterFileError(f"{path} is a pipe. Save the letters to a file first.")
+                raise DeadLetterFileError(f"{name} is a pipe. Save the letters to a file first.")
             while file.tell() < size and (line := file.readline(MAX_LINE_BYTES + len(SEAL))):
                 number += 1
-                yield from _parse(path, number, line.removeprefix(codecs.BOM_UTF8), warn)
+                yield from _parse(name, number, line.removeprefix(codecs.BOM_UTF8), warn)
     except OSError as error:
         raise DeadLetterFileError(
-            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+            f"Cannot read {name}: {error.strerror}. Check the path and its permissions."
         ) from error
 
 
-def _parse(path: str, number: int, line: bytes, warn: bool) -> Iterator[tuple[int, Any]]:
+def _parse(name: str, number: int, line: bytes, warn: bool) -> Iterator[tuple[int, Any]]:
     if len(line.rstrip()) > MAX_LINE_BYTES:
         raise DeadLetterFileError(
-            f"{path}, line {number}: it is over {MAX_LINE_BYTES >> 20} MiB, which no dead letter "
+            f"{name}, line {number}: it is over {MAX_LINE_BYTES >> 20} MiB, which no dead letter "
             "is. Check the path, or remove the line."
         )
     if not line.strip():
@@ -47,14 +50,14 @@ def _parse(path: str, number: int, line: bytes, warn: bool) -> Iterator[tuple[in
     except (ValueError, RecursionError) as error:
         if not _is_torn(line):
             raise DeadLetterFileError(
-                f"{path}, line {number}: it is not a line of JSON in UTF-8 "
+                f"{name}, line {number}: it is not a line of JSON in UTF-8 "
                 f"({_reason(error)}). Check the path, or mend or remove the line."
             ) from None
         if warn:
             logging.getLogger("npipeline").warning(
                 "%s, line %d: passed over, as it was cut short while it was being written. "
                 "Its item was never counted as settled.",
-                *(path, number),
+                *(name, number),
             )
     else:
         yield number, value

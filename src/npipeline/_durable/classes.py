@@ -15,6 +15,12 @@ from npipeline._durable.errors import CodecError
 Values = dict[str, Any]
 
 _CLASSES_CACHED = 256
+# The PostgreSQL drivers' classes for a range, and the attributes that make one.
+_RANGE_FIELDS = {
+    "psycopg.types.range:Range": ("_lower", "_upper", "_bounds"),
+    "psycopg2._range:Range": ("_lower", "_upper", "_bounds"),
+    "pg8000.types:Range": ("lower", "upper", "bounds"),
+}
 
 
 @functools.lru_cache(_CLASSES_CACHED)
@@ -25,8 +31,10 @@ def kind_of(cls: Any) -> str | None:
         return "enum"
     if issubclass(cls, tuple):
         return "namedtuple" if hasattr(cls, "_fields") else None
-    if issubclass(cls, int) and cls is not bool and not cls.__dictoffset__:
-        return "int_subclass"  # with no `__dict__`, the number is all that there is to it
+    if issubclass(cls, int | str) and cls is not bool and not _can_hold_attributes(cls):
+        return "int_subclass" if issubclass(cls, int) else "str_subclass"
+    if _range_fields(cls):
+        return "range"
     if hasattr(cls, "__del__") or issubclass(cls, BaseException | dict | list | set | str | int):
         return None  # their fields are not all that there is to them
     if dataclasses.is_dataclass(cls):
@@ -40,6 +48,15 @@ def kind_of(cls: Any) -> str | None:
 
 def name_of(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _can_hold_attributes(cls: type) -> bool:
+    return bool(cls.__dictoffset__) or any(vars(base).get("__slots__") for base in cls.__mro__)
+
+
+def _range_fields(cls: type) -> tuple[str, ...]:
+    bases = map(name_of, cls.__mro__)
+    return next((_RANGE_FIELDS[base] for base in bases if base in _RANGE_FIELDS), ())
 
 
 def take_apart(value: Any, kind: str) -> tuple[Values, Values, list[str]]:
@@ -122,6 +139,8 @@ def _fields(cls: Any, kind: str) -> dict[str, Callable[[], Any] | None]:
         return {
             name: _constant(defaults[name]) if name in defaults else None for name in cls._fields
         }
+    if kind == "range":
+        return dict.fromkeys(_range_fields(cls))
     if kind == "dataclass":
         return {field.name: _dataclass_default(field) for field in dataclasses.fields(cls)}
     if kind == "attrs":

@@ -10,13 +10,13 @@ import base64
 import datetime as dt
 import enum
 import hashlib
+import ipaddress
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from fractions import Fraction
-from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import NoneType, SimpleNamespace
 from typing import Any
@@ -57,8 +57,12 @@ _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     type(Path()): ("path", str, Path),
     PurePosixPath: ("posix_path", str, PurePosixPath),
     PureWindowsPath: ("windows_path", str, PureWindowsPath),
-    IPv4Address: ("ipv4", str, IPv4Address),
-    IPv6Address: ("ipv6", str, IPv6Address),
+    ipaddress.IPv4Address: ("ipv4", str, ipaddress.IPv4Address),
+    ipaddress.IPv6Address: ("ipv6", str, ipaddress.IPv6Address),
+    ipaddress.IPv4Network: ("ipv4_network", str, ipaddress.IPv4Network),
+    ipaddress.IPv6Network: ("ipv6_network", str, ipaddress.IPv6Network),
+    ipaddress.IPv4Interface: ("ipv4_interface", str, ipaddress.IPv4Interface),
+    ipaddress.IPv6Interface: ("ipv6_interface", str, ipaddress.IPv6Interface),
 }
 _SCALAR_READERS = {tag: read for tag, _, read in _SCALARS.values()}
 _MOMENTS: dict[str, Any] = {"datetime": dt.datetime, "date": dt.date, "time": dt.time}
@@ -70,7 +74,7 @@ _FACTORIES = {
     cls.__name__: cls
     for cls in (list, set, dict, int, float, str, Decimal, bool, tuple, Counter, deque)
 }
-_CLASS_KINDS = ("dataclass", "namedtuple", "attrs", "pydantic")
+_CLASS_KINDS = ("dataclass", "namedtuple", "attrs", "pydantic", "range")
 _UNORDERED = ("set", "frozenset", "dict", "counter", "defaultdict")
 _COLLECTION_TYPES = frozenset(_COLLECTIONS.values())
 _MAPPING_TYPES = frozenset(_MAPPINGS.values())
@@ -163,6 +167,8 @@ def _encode_instance(value: Any, kind: str, depth: int) -> dict[str, Any]:
         return node | {"name": value.name}
     if kind == "int_subclass":
         return node | {"value": encode(int.__int__(value))}
+    if kind == "str_subclass":
+        return node | {"value": str.__str__(value)}
     fields, attributes, unset = classes.take_apart(value, kind)
     node["fields"] = _encode_named(fields, ".{}", depth)
     if attributes:
@@ -242,6 +248,8 @@ def _decode_tagged(node: dict[str, Any], known: classes.KnownClasses, depth: int
         return cls(node["value"]) if issubclass(cls, enum.Flag) else cls.__members__[node["name"]]
     if tag == "int_subclass":
         return int.__new__(known.find(node["class"], tag), decode(node["value"], known, depth))
+    if tag == "str_subclass":
+        return str.__new__(known.find(node["class"], tag), node["value"])
     if tag in _CLASS_KINDS:
         cls = known.find(node["class"], tag)
         fields = _decode_named(node["fields"], ".{}", known, depth)

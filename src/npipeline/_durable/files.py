@@ -12,7 +12,7 @@ from typing import BinaryIO
 # and is white space to JSON, so a line that lacked only its newline still counts.
 SEAL = b"\t\n"
 
-_kept_from_forks: set[int] = set()
+_kept_from_forks: list[tuple[int, os.stat_result]] = []
 
 
 def append(file: BinaryIO, lines: bytes) -> None:
@@ -32,11 +32,12 @@ def append(file: BinaryIO, lines: bytes) -> None:
 @contextmanager
 def kept_from_forks(descriptor: int) -> Iterator[None]:
     """A forked worker does not get this descriptor, so a lock on it ends with this process."""
-    _kept_from_forks.add(descriptor)
+    entry = descriptor, os.fstat(descriptor)
+    _kept_from_forks.append(entry)
     try:
         yield
     finally:
-        _kept_from_forks.discard(descriptor)
+        _kept_from_forks.remove(entry)
 
 
 @contextmanager
@@ -70,10 +71,16 @@ class LockFile:
 
     def is_held(self) -> bool:
         """False once the file has been removed or replaced, since another can then lock the path."""
-        try:
-            return os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path))
-        except FileNotFoundError:
-            return False
+        with suppress(FileNotFoundError):
+            return not self._file.closed and _is_open_as(self._file.fileno(), os.stat(self._path))
+        return False
+
+
+def _is_open_as(descriptor: int, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), status)
+    except OSError:
+        return False
 
 
 if sys.platform == "win32":  # pragma: no cover
@@ -99,8 +106,9 @@ else:
 
     def _let_go_in_child() -> None:
         # Replaced, not closed: the objects that own these descriptors will close them later.
-        with open(os.devnull, "r+b") as nothing:
-            while _kept_from_forks:
-                os.dup2(nothing.fileno(), _kept_from_forks.pop(), inheritable=False)
+        for descriptor, status in _kept_from_forks:
+            if _is_open_as(descriptor, status):  # a lost connection's number may be in new use
+                with open(os.devnull, "r+b") as nothing:
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
     os.register_at_fork(after_in_child=_let_go_in_child)

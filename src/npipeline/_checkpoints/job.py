@@ -1,0 +1,245 @@
+"""A job, from taking its lock to saving its checkpoints: all that the runtime needs of a store.
+
+A job is the work of one or more runs under one name. It is finished once a snapshot in the phase
+"finished" is saved; until then every run of that name resumes it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+import uuid
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from npipeline._checkpoints import refusals
+from npipeline._checkpoints.parameters import digest_parameters
+from npipeline._checkpoints.record import JobRecord, Phase, how_to_reset, read_record
+from npipeline._checkpoints.shapes import shapes_of
+from npipeline._context.context import PipelineContext
+from npipeline._durable import codec
+from npipeline._durable.checkpoint import Checkpoint
+from npipeline._durable.classes import KnownClasses
+from npipeline._durable.errors import CodecError
+from npipeline._durable.stores import Lease
+from npipeline._errors import CheckpointError
+from npipeline._graph.reach import flat_edges, reach
+from npipeline._graph.specs import PipelineGraph
+from npipeline._report import NodeExecutionStatus, NodeReport
+
+
+@dataclass
+class Snapshot:
+    """All that a run needs to go on from one moment."""
+
+    phase: Phase
+    states: dict[str, Any]
+    """By node id. A dead-letter sink's is "<dead letters>", under its composite's id if any."""
+    waiting: dict[str, list[Any]]
+    """Items in flight, by the id of the node that they wait at."""
+    carried: dict[str, Any]
+    """By source id, what the next job starts from. Set once the phase is not "running"."""
+    items: dict[str, Any]
+    """`context.items`, without references."""
+    counts: dict[str, NodeReport]
+    """Over all the runs of the job."""
+
+
+def open_job(checkpoint: Checkpoint, graph: PipelineGraph, context: PipelineContext) -> OpenJob:
+    """Take the lock, and resume the unfinished job or start a new one. It blocks.
+
+    A refusal is a `CheckpointError`, which leaves the store unlocked and as it was.
+    """
+    name = checkpoint.name or graph.name
+    _refuse(
+        f"Pipeline {graph.name!r} cannot have checkpoints", refusals.unfit_for_checkpoints(graph)
+    )
+    with ExitStack() as held:
+        lease = held.enter_context(checkpoint.store.lock(name))
+        job = OpenJob(name, checkpoint, graph, context, lease)
+        job._held = held.pop_all()
+    return job
+
+
+class OpenJob:
+    """A job whose lock this run holds, until `close`. Nothing is stored before the first `save`."""
+
+    def __init__(
+        self,
+        name: str,
+        checkpoint: Checkpoint,
+        graph: PipelineGraph,
+        context: PipelineContext,
+        lease: Lease,
+    ) -> None:
+        self.name = name
+        self._checkpoint, self._graph, self._context = checkpoint, graph, context
+        self._lease = lease
+        self._held = ExitStack()
+        self._known = KnownClasses((), getattr(graph.definition, "__module__", ""))
+        last = None if lease.data is None else read_record(checkpoint.store, name, lease.data)
+        lease.data = None  # it can be as big as the state
+
+        self.already_finished = last is not None and checkpoint.job in _finished_jobs(last)
+        """Whether `job=` names a finished job, so that nothing may run."""
+        self.saved: Snapshot | None = None
+        """The last checkpoint of the unfinished job that this run resumes."""
+        if last is not None and self.already_finished:
+            record = replace(last, inherited={})
+        elif last is not None and last.phase != "finished":
+            record = self._resumed(last)
+            self.saved = self._snapshot_in(record)
+        else:
+            record = self._next_after(last)
+        self._record = replace(record, states={}, waiting={}, items={})
+        self.id = record.id
+        self.carried = self._decoded(record.inherited, "position")
+        """By source id, where the job before this one ended. The same in each run of the job."""
+        self.carried_over = bool(self.carried)
+        self.carried_into = frozenset(reach(self.carried, flat_edges(graph)))
+        """The nodes that those sources feed. Any other gets all its input again in each job."""
+
+    def encode(self, snapshot: Snapshot) -> object:
+        """What `save` takes, which later changes to the state do not reach. It does no I/O.
+
+        Raises `CheckpointError`, with the node and the place, for a value that cannot be stored.
+        """
+        record = replace(
+            self._record,
+            phase=snapshot.phase,
+            saved_at=self._now(),
+            carried=_encoded(snapshot.carried, "position"),
+            counts={node_id: _as_json(counts) for node_id, counts in snapshot.counts.items()},
+        )
+        if snapshot.phase == "finished":
+            return replace(record, inherited={})
+        try:
+            items = codec.encode(dict(snapshot.items))
+        except CodecError as error:
+            raise CheckpointError(
+                f"The checkpoint cannot be saved: {error.describe('context.items')} If it is a "
+                "client or the like, mark it with context.share()."
+            ) from None
+        states, waiting = _encoded(snapshot.states, "state"), _encoded(snapshot.waiting, "items")
+        return replace(record, states=states, waiting=waiting, items=items)
+
+    def save(self, encoded: object) -> None:
+        """Replace the last checkpoint, atomically and durably. It blocks.
+
+        Any one thread at a time may call it. Raises `CheckpointError` if the store fails or the
+        lock has been lost.
+        """
+        assert isinstance(encoded, JobRecord)
+        self._lease.save(encoded.to_bytes())
+
+    def close(self) -> None:
+        """Release the lock. It blocks, and can be called again."""
+        self._held.close()
+
+    def _resumed(self, last: JobRecord) -> JobRecord:
+        checkpoint = self._checkpoint
+        shapes = shapes_of(self._graph, last.salt)
+        parameters = self._parameters(last.salt)
+        problems = [
+            *refusals.changed_parameters(last.parameters, parameters, checkpoint.ignore),
+            *refusals.changed_nodes(last, self._graph, shapes),
+        ]
+        if checkpoint.job not in (None, last.job):
+            how = "with no job name" if last.job is None else f"as the job {last.job!r}"
+            problems = [
+                f"This run asks for the job {checkpoint.job!r}. Finish the other first: run it {how}."
+            ]
+        self._refuse(f"The unfinished job of {self._place} cannot be resumed", problems)
+        return replace(last, nodes=shapes)
+
+    def _next_after(self, last: JobRecord | None) -> JobRecord:
+        salt = secrets.token_hex(16)
+        if last is not None and last.carried:
+            shapes = shapes_of(self._graph, last.salt)
+            problems = refusals.unfit_to_carry_over(last, self._graph, shapes)
+            self._refuse(f"A new job of {self._place} cannot go on from the last one", problems)
+        return JobRecord(
+            id=uuid.uuid4().hex,
+            job=self._checkpoint.job,
+            started_at=self._now(),
+            saved_at=self._now(),
+            finished_jobs=[] if last is None else _finished_jobs(last),
+            salt=salt,
+            parameters=self._parameters(salt),
+            nodes=shapes_of(self._graph, salt),
+            inherited={} if last is None else last.carried,
+        )
+
+    def _snapshot_in(self, record: JobRecord) -> Snapshot:
+        return Snapshot(
+            phase=record.phase,
+            states=self._decoded(record.states, "state"),
+            waiting=self._decoded(record.waiting, "items"),
+            carried=self._decoded(record.carried, "position"),
+            items=self._decode(record.items, "context.items", ""),
+            counts={node_id: counts_in(stored) for node_id, stored in record.counts.items()},
+        )
+
+    def _decoded(self, by_node: Mapping[str, Any], what: str) -> dict[str, Any]:
+        return {
+            node_id: self._decode(value, what, f"in node {node_id!r}, ")
+            for node_id, value in by_node.items()
+        }
+
+    def _decode(self, value: Any, what: str, owner: str) -> Any:
+        try:
+            return codec.decode(value, self._known)
+        except CodecError as error:
+            raise CheckpointError(
+                f"The checkpoint {self._place} cannot be read: {owner}{error.describe(what)} Or "
+                f"{how_to_reset(self._checkpoint.store, self.name)}."
+            ) from None
+
+    def _parameters(self, salt: str) -> dict[str, str | None]:
+        context = self._context
+        shared = context._services.shared
+        return digest_parameters(context.parameters, shared, self._checkpoint.ignore, salt)
+
+    def _now(self) -> str:
+        return self._context.clock.now().isoformat()
+
+    @property
+    def _place(self) -> str:
+        return f"{self.name!r} in {self._checkpoint.store}"
+
+    def _refuse(self, headline: str, problems: Iterable[str]) -> None:
+        _refuse(headline, problems, f"\nOr {how_to_reset(self._checkpoint.store, self.name)}.")
+
+
+def _refuse(headline: str, problems: Iterable[str], ending: str = "") -> None:
+    if listing := "".join(f"\n  - {problem}" for problem in problems):
+        raise CheckpointError(f"{headline}:{listing}{ending}")
+
+
+def _finished_jobs(record: JobRecord) -> list[str]:
+    if record.phase == "finished" and record.job is not None:
+        return [*record.finished_jobs, record.job]
+    return record.finished_jobs
+
+
+def _encoded(by_node: Mapping[str, Any], what: str) -> dict[str, Any]:
+    encoded = {}
+    for node_id, value in by_node.items():
+        try:
+            encoded[node_id] = codec.encode(value)
+        except CodecError as error:
+            raise CheckpointError(
+                f"The checkpoint cannot be saved: in node {node_id!r}, {error.describe(what)}"
+            ) from None
+    return encoded
+
+
+def _as_json(counts: NodeReport) -> dict[str, Any]:
+    return {field.name: getattr(counts, field.name) for field in dataclasses.fields(counts)}
+
+
+def counts_in(stored: Mapping[str, Any]) -> NodeReport:
+    """A node's counts, as a record has them."""
+    return NodeReport(**{**stored, "status": NodeExecutionStatus(stored["status"])})

@@ -1,0 +1,90 @@
+"""Digests of a run's parameters, which tell a resume that they differ and tell nobody what they are.
+
+A digest is the same in every process. References, as the copy rule has them, do not count at any
+depth: a client or a function is a new object in each run.
+"""
+
+from __future__ import annotations
+
+import enum
+import os
+import re
+import types
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from npipeline._copying import copy_value, reduce_value
+from npipeline._durable import classes, codec
+from npipeline._durable.errors import CodecError
+from npipeline._errors import CheckpointError, NestingLimitError
+
+_REFERENCE = {"$type": "reference"}
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+
+
+def salted(salt: str, node: Any) -> str:
+    """The digest of JSON data."""
+    return codec.digest([salt, node])
+
+
+def digest_parameters(
+    parameters: Mapping[str, Any], shared: Mapping[int, object], ignore: Collection[str], salt: str
+) -> dict[str, str | None]:
+    """By name. None for a reference, and for a parameter in `ignore`."""
+    digests: dict[str, str | None] = {}
+    for name, value in parameters.items():
+        try:
+            contents = _REFERENCE if name in ignore else _Contents(shared).of(value)
+            digests[str(name)] = None if contents is _REFERENCE else salted(salt, contents)
+        except (RecursionError, NestingLimitError):
+            raise CheckpointError(
+                f"The parameter {name!r} is nested too deeply to be compared when the job is "
+                f"resumed. Leave it out with Checkpoint(ignore=[{name!r}])."
+            ) from None
+    return digests
+
+
+class _Contents:
+    """Makes JSON data of any value, for `codec.digest` alone: it cannot be decoded."""
+
+    def __init__(self, shared: Mapping[int, object]) -> None:
+        self._shared = shared
+        self._open: set[int] = set()
+
+    def of(self, value: Any) -> Any:
+        if value is None or type(value) in (str, bool, int, float):
+            return codec.encode(value)
+        if id(value) in self._shared or id(value) in self._open or isinstance(value, _CODE):
+            return _REFERENCE
+        self._open.add(id(value))
+        try:
+            return self._take_apart(value)
+        finally:
+            self._open.remove(id(value))
+
+    def _take_apart(self, value: Any) -> Any:
+        cls: Any = type(value)
+        if cls is list or issubclass(cls, tuple):
+            return list(map(self.of, value))
+        if issubclass(cls, set | frozenset):
+            return {"$type": "set", "value": list(map(self.of, value))}
+        if issubclass(cls, dict | types.MappingProxyType):
+            pairs = [[self.of(key), self.of(member)] for key, member in value.items()]
+            return {"$type": "dict", "value": pairs}
+        if issubclass(cls, os.PathLike):
+            return [cls.__name__, str(os.fspath(value))]
+        kind = classes.kind_of(cls)
+        if kind is None or issubclass(cls, enum.Enum | int | str):
+            try:
+                return codec.encode(value)
+            except CodecError:
+                pass
+        # These never change, so the copy rule hands them on uncopied, but they are data.
+        is_constant = cls in (range, re.Pattern) or cls.__module__ in ("datetime", "zoneinfo")
+        if not is_constant and copy_value(value, self._shared) is value:
+            return _REFERENCE
+        if kind is not None:
+            return [cls.__name__, self.of(classes.take_apart(value, kind)[0])]
+        parts = reduce_value(value) or ()
+        members = [list(part) for part in parts[3:5] if part is not None]
+        return [cls.__name__, self.of([*parts[1:3], *members])]

@@ -1,0 +1,192 @@
+"""Why a run may not go on from a record. Each function yields sentences, and changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from npipeline._checkpoints.record import JobRecord
+from npipeline._checkpoints.shapes import job_nodes, saves_state
+from npipeline._graph.participant import Participant
+from npipeline._graph.reach import file_sink_of, flat_edges, reach
+from npipeline._graph.specs import Edge, NodeKind, PipelineGraph
+from npipeline._naming import CompositeNaming
+
+Shapes = Mapping[str, Mapping[str, Any]]
+
+_DEAD_LETTERS = "<dead letters>"
+_OR_STOP = "End each run with a stop, so that the next one resumes the same job."
+
+
+def unfit_for_checkpoints(graph: PipelineGraph) -> Iterator[str]:
+    """Whatever the store holds."""
+    for node in job_nodes(graph):
+        if node.named_by_order and saves_state(node):
+            yield (
+                f"Node {node.id!r} ({node.location}) has state, which is matched by id, but its "
+                "automatic name would change if a node were added before it. Give it a name."
+            )
+        participant = node.code.participant if node.code is not None else None
+        if getattr(participant, "repeats_items", False):
+            way = reach([node.id], flat_edges(graph))
+            for sink in graph.walk():
+                if sink.kind is NodeKind.SINK and sink.id in way and not sink.idempotent:
+                    yield (
+                        f"The source {node.id!r} reads some items again, as its lag= asks, and the "
+                        f"sink {sink.id!r} would save them twice. Give a SqlSink upsert_on=, mark "
+                        "a sink that is safe idempotent=True, or remove lag=."
+                    )
+
+
+def changed_parameters(
+    saved: Mapping[str, str | None], now: Mapping[str, str | None], ignore: tuple[str, ...]
+) -> Iterator[str]:
+    for name in {**saved, **now}:
+        before, after = saved.get(name, ""), now.get(name, "")
+        if name in ignore or before is None or after is None or before == after:
+            continue
+        change = "is new" if not before else "is missing" if not after else "has another value"
+        yield (
+            f"The parameter {name!r} {change}. Start the run as before or, if it does not matter "
+            f"to the result, pass Checkpoint(ignore=[{name!r}])."
+        )
+
+
+def changed_nodes(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> Iterator[str]:
+    """For an unfinished job."""
+    for node_id, shape in shapes.items():
+        kind, before = shape["kind"], record.nodes.get(node_id, {})
+        if kind not in (NodeKind.SOURCE, NodeKind.SINK):
+            continue
+        if before.get("kind") != kind:
+            yield (
+                f"The {kind} {node_id!r} was added, and has had no part in the job so far. Finish "
+                "the job without it. If it was only renamed, give it its old name."
+            )
+        elif before.get("target") != shape.get("target"):
+            yield (
+                f"The {kind} {node_id!r} points elsewhere: its path, query, table or URL has "
+                "changed. Finish the job with the old one."
+            )
+    for node_id, before in record.nodes.items():
+        now = shapes.get(node_id)
+        if not _is_empty(record.states.get(node_id)):
+            yield from _cannot_take_state(node_id, before, now, "saved state")
+        elif record.waiting.get(node_id):
+            yield from _cannot_take_items(node_id, before, now)
+    sinks = {"": graph._services.dead_letter_sink} | {
+        node.id: node.child._services.dead_letter_sink for node in graph.walk() if node.child
+    }
+    for key, state in record.states.items():
+        composite_id, _, last = key.rpartition(CompositeNaming.SEPARATOR)
+        if last == _DEAD_LETTERS and state and not isinstance(sinks.get(composite_id), Participant):
+            yield (
+                f"The checkpoint holds dead letters of {composite_id or graph.name!r}, which no "
+                "longer has the sink that they were for. Put that dead-letter sink back."
+            )
+
+
+def _is_empty(state: Any) -> bool:
+    return state is None or state in ([], {})
+
+
+def _cannot_take_state(
+    node_id: str, before: Mapping[str, Any], now: Mapping[str, Any] | None, what: str
+) -> Iterator[str]:
+    if now is None:
+        yield f"Node {node_id!r} has {what}, and is gone. Put it back, under that name."
+    elif _kind(before) != _kind(now):
+        yield (
+            f"Node {node_id!r} has {what}, and is now of another kind: {_kind(now)}, where it was "
+            f"{_kind(before)}. Change it back."
+        )
+    elif before.get("window") != now.get("window"):
+        yield (
+            f"Node {node_id!r} has {what}, and another window: {_window(now)}, where it had "
+            f"{_window(before)}. Change it back."
+        )
+
+
+def _cannot_take_items(
+    node_id: str, before: Mapping[str, Any], now: Mapping[str, Any] | None
+) -> Iterator[str]:
+    what = "saved items waiting for it"
+    if now is None or before["kind"] != now["kind"]:
+        yield from _cannot_take_state(node_id, before, now, what)
+    elif before.get("namesakes") != now.get("namesakes"):
+        yield (
+            f"Node {node_id!r} has {what}, and its automatic name may now belong to another node. "
+            "Give each node that was added a name of its own."
+        )
+
+
+def _kind(shape: Mapping[str, Any]) -> str:
+    return f"{shape['kind']} ({shape['state']})" if "state" in shape else str(shape["kind"])
+
+
+def _window(shape: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={size}" for key, size in shape.get("window", {}).items()) or "none"
+
+
+def unfit_to_carry_over(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> Iterator[str]:
+    """For a new job, whose sources would go on from where the finished `record` left them."""
+    for source_id in record.carried:
+        before, now = record.nodes.get(source_id, {"kind": "source"}), shapes.get(source_id)
+        yield from _cannot_take_state(source_id, before, now, "a position from the last job")
+        if now is not None and before.get("target") != now.get("target"):
+            yield (
+                f"The source {source_id!r} has a position from the last job, but its query or URL "
+                "has changed, so that position may mean something else. Change it back."
+            )
+    nodes, edges = list(job_nodes(graph)), list(flat_edges(graph))
+    increments = {source_id: reach([source_id], edges) for source_id in record.carried}
+
+    def carried_into(node_id: str) -> str | None:
+        return next((source for source, way in increments.items() if node_id in way), None)
+
+    # Where all of a source's items go again. A join with an increment lets only new pairs through.
+    repeating_edges = list(edges)
+    for node in nodes:
+        if node.kind is NodeKind.AGGREGATE and node.target.window is not None:
+            if carried := carried_into(node.id):
+                yield (
+                    f"The position of {carried!r} carries over and feeds the window {node.id!r}, "
+                    f"so a window that spans two jobs would be emitted twice, in parts. {_OR_STOP}"
+                )
+        elif node.kind is NodeKind.JOIN:
+            inputs = [edge for edge in edges if edge.target == node.id]
+            sides = {edge.side for edge in inputs if carried_into(edge.source)}
+            if len(sides) > 1:
+                yield (
+                    f"Positions that carry over feed both sides of the join {node.id!r}, so items "
+                    f"would miss their matches from earlier jobs. {_OR_STOP}"
+                )
+            elif sides:
+                for edge in inputs:
+                    if edge.side not in sides and node.target.how not in (edge.side, "outer"):
+                        repeating_edges.remove(edge)
+    yield from _mixed_file_sinks(record, graph, increments, repeating_edges)
+
+
+def _mixed_file_sinks(
+    record: JobRecord, graph: PipelineGraph, increments: Mapping[str, set[str]], edges: list[Edge]
+) -> Iterator[str]:
+    appending = [
+        node.id
+        for node in graph.walk()
+        if file_sink_of(node) is not None and any(node.id in way for way in increments.values())
+    ]
+    for source in job_nodes(graph):
+        if source.kind is not NodeKind.SOURCE or source.id in increments:
+            continue
+        gave_nothing = record.counts.get(source.id, {}).get("received") == 0
+        if gave_nothing or source.resume_kind == "acknowledge":  # neither gives an item again
+            continue
+        way = reach([source.id], edges)
+        for sink_id in appending:
+            if sink_id in way:
+                yield (
+                    f"The file sink {sink_id!r} keeps the rows of earlier jobs, as a position "
+                    f"carries over, but it also takes {source.id!r}, which starts over: those rows "
+                    f"would repeat. {_OR_STOP} Or give each source a sink of its own."
+                )

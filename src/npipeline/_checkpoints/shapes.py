@@ -1,0 +1,80 @@
+"""What a checkpoint remembers about each node, to know it again after the code has changed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from npipeline._checkpoints.parameters import salted
+from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
+
+_OPERATORS = (NodeKind.BATCH, NodeKind.JOIN, NodeKind.AGGREGATE)
+
+
+def job_nodes(graph: PipelineGraph) -> Iterator[NodeSpec]:
+    """The nodes that run once for the whole job. A composite that runs per item is one of them."""
+    for node in graph.nodes:
+        yield node
+        if node.child is not None and node.whole_stream:
+            yield from job_nodes(node.child)
+
+
+def saves_state(node: NodeSpec) -> bool:
+    """Whether it has state of its own, besides the items that may wait at any node."""
+    if node.child is not None:
+        return node.whole_stream and any(map(saves_state, node.child.nodes))
+    if node.kind is NodeKind.SOURCE:
+        return node.resume_kind != "acknowledge"
+    if node.code is None:
+        return node.kind in _OPERATORS
+    participant = node.code.participant
+    is_sink_with_drafts = participant is not None and (
+        node.is_stream_node or participant.defers_writes
+    )
+    return node.code.keeps_state or is_sink_with_drafts
+
+
+def shapes_of(graph: PipelineGraph, salt: str) -> dict[str, dict[str, Any]]:
+    """By node id, as JSON data. Keys with no value are left out."""
+    nodes = {node.id: node for node in job_nodes(graph)}
+    for node in graph.walk():  # a file sink keeps one draft, even in a composite that runs per item
+        if node.is_stream_node and node.code is not None and node.code.participant is not None:
+            nodes.setdefault(node.id, node)
+    namesakes = Counter(map(_stem, nodes.values()))
+    shapes = {}
+    for node in nodes.values():
+        participant = node.code.participant if node.code is not None else None
+        target = participant.checkpoint_target() if participant is not None else None
+        shape = {
+            "kind": str(node.kind),
+            "state": _form_of_state(node),
+            "window": _window(node),
+            "target": target and salted(salt, target),
+            "namesakes": namesakes[_stem(node)] - 1,
+        }
+        shapes[node.id] = {key: value for key, value in shape.items() if value}
+    return shapes
+
+
+def _stem(node: NodeSpec) -> str:
+    return node.id.rpartition("_")[0] if node.named_by_order else node.id
+
+
+def _form_of_state(node: NodeSpec) -> str | None:
+    if node.kind is NodeKind.JOIN:
+        return str(node.target.how)
+    if node.code is None or not saves_state(node):
+        return None
+    if node.code.participant is not None and node.resume_kind in (None, "snapshot"):
+        return "connector"
+    return node.resume_kind or "snapshot"
+
+
+def _window(node: NodeSpec) -> dict[str, Any]:
+    """In seconds."""
+    if node.kind is NodeKind.AGGREGATE and node.target.window is not None:
+        return {key: size for key, size in dataclasses.asdict(node.target.window).items() if size}
+    within = getattr(node.target, "within", None) if node.kind is NodeKind.JOIN else None
+    return {} if within is None else {"within": within}

@@ -1,0 +1,149 @@
+"""Checkpoints in a SQLite file of their own.
+
+A name's lock is a file beside the store. No connection outlives a transaction, so a forked worker
+inherits none, and a store that was removed or replaced is noticed at the next save.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from npipeline._durable import stores
+from npipeline._durable.files import LockFile
+from npipeline._errors import CheckpointError, ConfigurationError
+
+_APPLICATION_ID = int.from_bytes(b"npip")
+_VERSION = 1
+_HEADER_BYTES = 100
+_BUSY_SECONDS = 60  # runs under other names hold the file only while they save
+
+
+class SqliteStore:
+    blocks = True
+
+    def __init__(self, path: str) -> None:
+        if path in ("", ":memory:"):
+            raise ConfigurationError(
+                "A checkpoint must outlive its process, so its store needs a path, such as "
+                "'nightly.db'. In a test, use with_checkpoint() or MemoryStore."
+            )
+        self._name = path
+        self._path = os.path.realpath(os.path.expanduser(path))
+
+    def __str__(self) -> str:
+        return self._name
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[stores.Lease]:
+        suffix = hashlib.sha256(name.encode()).hexdigest()[:16]
+        lock_file = LockFile(f"{self._path}.{suffix}.lock")
+
+        @contextmanager
+        def transaction() -> Iterator[stores.Execute]:
+            with self._connected("rw") as connection, connection:
+                connection.execute("BEGIN EXCLUSIVE")
+                if not lock_file.is_held():
+                    raise stores.lock_lost(self, name, "its lock file was removed")
+                yield connection.execute
+
+        with ExitStack() as held:
+            self._check_file()
+            try:
+                os.makedirs(os.path.dirname(self._path), exist_ok=True)
+                held.enter_context(lock_file.holding())
+            except BlockingIOError:
+                raise stores.in_use(self, name) from None
+            except OSError as error:
+                raise self._unusable(error.strerror) from error
+            with self._connected("rwc") as connection:
+                if not self._is_set_up(connection):
+                    _set_up(connection)
+            yield stores.RowLease(self, name, transaction)
+
+    def records(self) -> Mapping[str, bytes]:
+        if not os.path.exists(self._path):
+            raise CheckpointError(f"There is no checkpoint store {self}. Check the path.")
+        self._check_file()
+        with self._connected("rw") as connection:  # not "ro": a killed save must be rolled back
+            return stores.read_table(connection.execute) if self._is_set_up(connection) else {}
+
+    def _check_file(self) -> None:
+        # SQLite would wait on a pipe, and take a file of one byte for an empty database.
+        if os.path.exists(self._path) and (
+            not os.path.isfile(self._path) or 0 < os.path.getsize(self._path) < _HEADER_BYTES
+        ):
+            raise self._foreign("it is no SQLite file")
+
+    def _is_set_up(self, connection: sqlite3.Connection) -> bool:
+        """False for an empty database. Raises for any other that is not a sound store."""
+        application, version, objects = connection.execute(
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if not (application or version or objects):
+            return False
+        if application != _APPLICATION_ID:
+            raise self._foreign("it is a SQLite database of something else")
+        if version > _VERSION:
+            raise stores.newer_format(f"The checkpoint store {self}", version, _VERSION)
+        # A damaged index could hide a job, which would then quietly start over.
+        if connection.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+            raise self._damaged()
+        return True
+
+    @contextmanager
+    def _connected(self, mode: str) -> Iterator[sqlite3.Connection]:
+        uri = f"{Path(self._path).as_uri()}?mode={mode}"
+        try:
+            with closing(
+                sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)
+            ) as connection:
+                connection.execute("PRAGMA synchronous = EXTRA")
+                yield connection
+        except UnicodeDecodeError:  # SQLite's message quotes a damaged schema
+            raise self._damaged() from None
+        except (sqlite3.Error, OverflowError) as error:
+            code = getattr(error, "sqlite_errorname", "")
+            if code == "SQLITE_NOTADB":
+                raise self._foreign("it is no SQLite file") from error
+            if code.startswith("SQLITE_CORRUPT") or code == "SQLITE_ERROR":
+                raise self._damaged() from error
+            if code == "SQLITE_TOOBIG" or isinstance(error, OverflowError):
+                raise CheckpointError(
+                    f"A checkpoint is over the 1 GB that {self} can take. Keep less state, with "
+                    "shorter windows, within= on joins or a lower max_state_items."
+                ) from error
+            raise self._unusable(str(error)) from error
+
+    def _foreign(self, reason: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self} is not a checkpoint store, or is damaged: {reason}. It was left as it is. "
+            "Give the checkpoints a file of their own, or put back a copy of the store."
+        )
+
+    def _damaged(self) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoint store {self} is damaged. Put back a copy of it, or remove it to start "
+            "all its jobs from the beginning."
+        )
+
+    def _unusable(self, reason: str | None) -> CheckpointError:
+        return CheckpointError(
+            f"Cannot use the checkpoint store {self}: {reason}. Check the path, its permissions and "
+            "the free space, and run the job again."
+        )
+
+
+def _set_up(connection: sqlite3.Connection) -> None:
+    """Two processes may do this at once, under different names."""
+    connection.execute("PRAGMA auto_vacuum = FULL")  # so the file shrinks with the state
+    with connection:
+        connection.execute("BEGIN EXCLUSIVE")
+        stores.create_table(connection.execute, "BLOB")
+        connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {_VERSION}")

@@ -1,0 +1,182 @@
+"""Where checkpoints are kept: one record of bytes for each name, which one run at a time may write.
+
+A store knows nothing of what is in a record.
+"""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+from npipeline._errors import CheckpointError
+
+
+class Lease(Protocol):
+    """The right to write one name's record. Any one thread at a time may use it."""
+
+    data: bytes | None
+    """The record as it was when the lock was taken, if there was one."""
+
+    def save(self, data: bytes) -> None:
+        """Replace the record, whole or not at all, and return once that is durable.
+
+        Raises `CheckpointError` if it fails. Once the lock is lost, it always does.
+        """
+
+    def delete(self) -> None:
+        """Remove the record, under the same rules."""
+
+
+@runtime_checkable
+class Store(Protocol):
+    """Keeps checkpoints. Pass one as `checkpoint=`. Its `str()` names it in messages."""
+
+    blocks: bool
+    """Whether it does I/O, so that a run must call it from a thread."""
+
+    def lock(self, name: str) -> AbstractContextManager[Lease]:
+        """Hold `name` until the block or the process ends. Taking it changes no record.
+
+        Raises `CheckpointError` if it is in use, or the store cannot be read.
+        """
+
+    def records(self) -> Mapping[str, bytes]:
+        """Every record, by name. It takes no lock, and creates nothing."""
+
+
+class MemoryStore:
+    """A `Store` for tests, which holds the real encoding and lasts as long as the object."""
+
+    blocks = False
+
+    def __init__(self) -> None:
+        self._records: dict[str, bytes] = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    def __str__(self) -> str:
+        return "the store in memory"
+
+    def __deepcopy__(self, memo: object) -> MemoryStore:
+        return self
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[Lease]:
+        """As `Store.lock`."""
+        lock = self._locks.setdefault(name, threading.Lock())
+        if not lock.acquire(blocking=False):
+            raise in_use(self, name)
+        lease = _MemoryLease(self, name, self._records)
+        try:
+            yield lease
+        finally:
+            lease.is_held = False
+            lock.release()
+
+    def records(self) -> Mapping[str, bytes]:
+        """As `Store.records`."""
+        return dict(self._records)
+
+
+class _MemoryLease:
+    def __init__(self, store: Store, name: str, records: dict[str, bytes]) -> None:
+        self._store, self._name, self._records = store, name, records
+        self.data = records.get(name)
+        self.is_held = True
+
+    def save(self, data: bytes) -> None:
+        self._writable()[self._name] = data
+
+    def delete(self) -> None:
+        self._writable().pop(self._name, None)
+
+    def _writable(self) -> dict[str, bytes]:
+        if not self.is_held:
+            raise lock_lost(self._store, self._name, "it was released")
+        return self._records
+
+
+Execute: TypeAlias = Callable[[str, dict[str, Any]], Any]
+"""Runs a statement with named parameters, and gives its cursor."""
+
+TABLE = "npipeline_checkpoints"
+
+
+def create_table(execute: Execute, bytes_type: str) -> None:
+    columns = f"name TEXT PRIMARY KEY, revision TEXT NOT NULL, data {bytes_type} NOT NULL"
+    execute(f"CREATE TABLE IF NOT EXISTS {TABLE} ({columns})", {})
+
+
+def read_table(execute: Execute) -> dict[str, bytes]:
+    rows = execute(f"SELECT name, data FROM {TABLE} ORDER BY name", {}).fetchall()
+    return {name: _as_bytes(data) for name, data in rows}
+
+
+def _as_bytes(data: Any) -> bytes:
+    # In SQLite, an edit can leave any type in any column. The record's checksum then refuses it.
+    return bytes(data) if isinstance(data, bytes | memoryview) else str(data).encode()
+
+
+class RowLease:
+    """A lease on a row of the table. `transaction()` must fail if the lock is no longer held.
+
+    Each write also names the revision that it replaces, so even where a lock fails to keep a second
+    run out, one of the two is stopped before it overwrites the other's checkpoint.
+    """
+
+    def __init__(
+        self, store: Store, name: str, transaction: Callable[[], AbstractContextManager[Execute]]
+    ) -> None:
+        self._store, self._name, self._transaction = store, name, transaction
+        with transaction() as execute:
+            query = f"SELECT revision, data FROM {TABLE} WHERE name = :name"
+            row = execute(query, {"name": name}).fetchone()
+        self._revision = None if row is None else row[0]
+        self.data = None if row is None else _as_bytes(row[1])
+
+    def save(self, data: bytes) -> None:
+        self._write(
+            f"INSERT INTO {TABLE} VALUES (:name, :new, :data) ON CONFLICT DO NOTHING"
+            if self._revision is None
+            else f"UPDATE {TABLE} SET revision = :new, data = :data {self._OURS}",
+            uuid.uuid4().hex,
+            data,
+        )
+
+    def delete(self) -> None:
+        if self._revision is not None:
+            self._write(f"DELETE FROM {TABLE} {self._OURS}", None, None)
+
+    _OURS = "WHERE name = :name AND revision = :old"
+
+    def _write(self, statement: str, revision: str | None, data: bytes | None) -> None:
+        values = {"name": self._name, "old": self._revision, "new": revision, "data": data}
+        with self._transaction() as execute:
+            if execute(statement, values).rowcount != 1:
+                raise lock_lost(
+                    self._store, self._name, "something else has changed the checkpoint"
+                )
+        self._revision = revision
+
+
+def in_use(store: Store, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint {name!r} in {store} is in use: another run holds its lock. Wait for that "
+        "run to end, or give this one another name with Checkpoint(name=...)."
+    )
+
+
+def lock_lost(store: Store, name: str, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"This run has lost its lock on the checkpoint {name!r} in {store}: {reason}. It saves and "
+        "publishes nothing more. Run the job again, and it goes on from its last checkpoint."
+    )
+
+
+def newer_format(place: str, version: object, known: int) -> CheckpointError:
+    return CheckpointError(
+        f"{place} has a newer format (version {version}) than this npipeline reads (version "
+        f"{known}). Upgrade npipeline."
+    )

@@ -1,4 +1,8 @@
+import os
+from uuid import uuid4
+
 import pytest
+import sqlalchemy as sa
 
 from npipeline import (
     InMemoryDeadLetterSink,
@@ -59,3 +63,103 @@ def save(tmp_path):
         return path
 
     return save
+
+
+class Database:
+    """An empty database but for the table `people`, with a way in that bypasses the connectors."""
+
+    def __init__(self, url):
+        self.url = sa.make_url(url)
+        self.kind = self.url.get_backend_name()
+        self.engine = sa.create_engine(url, poolclass=sa.NullPool)
+        self.do("CREATE TABLE people (id INTEGER PRIMARY KEY, name VARCHAR(20) DEFAULT 'nobody')")
+
+    def do(self, sql, *values):
+        """Runs SQL on the plain driver, with `?` for each value."""
+        with self.engine.begin() as connection:
+            cursor = connection.connection.cursor()
+            if values:
+                cursor.execute(sql if self.kind == "sqlite" else sql.replace("?", "%s"), values)
+            else:
+                cursor.execute(sql)
+            names = [column[0] for column in cursor.description or ()]
+            rows = (
+                [dict(zip(names, row, strict=True)) for row in cursor.fetchall()] if names else None
+            )
+            connection.connection.commit()
+            cursor.close()
+            return rows
+
+
+def temporary_database(variable, script, create, drop, driver=None):
+    if not (url := os.environ.get(variable)):
+        pytest.skip(f"needs a server: run {script} pytest tests/connectors")
+    url, name = sa.make_url(url), f"test_{uuid4().hex}"
+    admin = sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
+    with admin.connect() as connection:
+        for statement in create:
+            connection.exec_driver_sql(statement.format(name))
+        if url.get_backend_name() == "mysql":
+            url = url.set(database=name)
+        else:  # a role of its own, whose search path starts with the schema of its name
+            url = url.set(drivername=f"postgresql+{driver}", username=name, password=f"{name}!")
+        try:
+            yield Database(url)
+        finally:
+            for statement in drop:
+                connection.exec_driver_sql(statement.format(name))
+
+
+def postgres_through(driver):
+    create = [
+        "CREATE ROLE {0} LOGIN PASSWORD '{0}!'",
+        "CREATE SCHEMA AUTHORIZATION {0}",
+    ]
+    drop = ["DROP SCHEMA {0} CASCADE", "DROP ROLE {0}"]
+    variable = "NPIPELINE_TEST_POSTGRES_URL"
+    return temporary_database(variable, ".ci/with-postgres", create, drop, driver)
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return Database(f"sqlite:///{tmp_path}/test.db")
+
+
+@pytest.fixture
+def postgres():
+    yield from postgres_through("psycopg")
+
+
+@pytest.fixture
+def psycopg2():
+    yield from postgres_through("psycopg2")
+
+
+@pytest.fixture
+def pg8000():
+    yield from postgres_through("pg8000")
+
+
+@pytest.fixture
+def mariadb():
+    variable = "NPIPELINE_TEST_MARIADB_URL"
+    create, drop = ["CREATE DATABASE {}"], ["DROP DATABASE {}"]
+    yield from temporary_database(variable, ".ci/with-mariadb", create, drop)
+
+
+@pytest.fixture(params=["sqlite", "postgres", "mariadb"])
+def db(request):
+    """Each database."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["postgres", "psycopg2", "pg8000"])
+def any_postgres(request):
+    """PostgreSQL, through each driver."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["sqlite", "postgres", "psycopg2", "pg8000", "mariadb"])
+def any_driver(request):
+    """Each database, through each driver."""
+    return request.getfixturevalue(request.param)

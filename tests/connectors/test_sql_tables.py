@@ -1,10 +1,8 @@
-import os
 import sys
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
-from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
@@ -30,42 +28,6 @@ class Person:
     name: str
 
 
-class Database:
-    def __init__(self, url):
-        self.url = url
-        self.engine = sa.create_engine(url, poolclass=sa.NullPool)
-        self.do("CREATE TABLE people (id INTEGER PRIMARY KEY, name TEXT DEFAULT 'nobody')")
-
-    def do(self, sql):
-        with self.engine.begin() as connection:
-            result = connection.exec_driver_sql(sql)
-            return [dict(row) for row in result.mappings()] if result.returns_rows else None
-
-
-@pytest.fixture
-def sqlite(tmp_path):
-    return Database(f"sqlite:///{tmp_path}/test.db")
-
-
-@pytest.fixture
-def postgres():
-    url = os.environ.get("NPIPELINE_TEST_POSTGRES_URL")
-    if not url:
-        pytest.skip("needs PostgreSQL: run .ci/with-postgres pytest tests/connectors")
-    schema = f"test_{uuid4().hex}"
-    options = {"options": f"-csearch_path={schema}", "application_name": schema}
-    admin = sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
-    with admin.connect() as connection:
-        connection.exec_driver_sql(f"CREATE SCHEMA {schema}")
-        yield Database(sa.make_url(url).update_query_dict(options))
-        connection.exec_driver_sql(f"DROP SCHEMA {schema} CASCADE")
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def db(request):
-    return request.getfixturevalue(request.param)
-
-
 @pytest.mark.parametrize("options", [{}, {"batch": 7}, {"batch": 2, "concurrency": 4}])
 def test_rows_and_batches_are_saved_and_read_back(options, db, run, read):
     people = [Person(**row) for row in ROWS]
@@ -76,10 +38,13 @@ def test_rows_and_batches_are_saved_and_read_back(options, db, run, read):
 
 def test_text_never_becomes_sql(db, run, read):
     text = "x'); DROP TABLE people; -- :name %s"
-    db.do('CREATE TABLE "a; b" ("c""d" TEXT)')
-    run([{'c"d': text}, {'c"d': "other"}], SqlSink(db.url, "a; b"))
-    query = 'SELECT * FROM "a; b" WHERE "c""d" = :text'
-    assert read(SqlSource(db.url, query, parameters={"text": text})) == [{'c"d': text}]
+    column = 'c"d :e 5% ?'
+    quoted = '`c"d :e 5% ?`' if db.kind == "mysql" else '"c""d :e 5% ?"'
+    table = "`a; b`" if db.kind == "mysql" else '"a; b"'
+    db.do(f"CREATE TABLE {table} ({quoted} TEXT)")
+    run([{column: text}, {column: "other"}], SqlSink(db.url, "a; b"))
+    query = f"SELECT * FROM {table} WHERE {quoted} = :text"
+    assert read(SqlSource(db.url, query, parameters={"text": text})) == [{column: text}]
 
 
 def test_rows_of_one_batch_may_have_different_columns(db, run):
@@ -132,23 +97,35 @@ def test_values_keep_their_meaning(db, run, read):
     class Colour(Enum):
         RED = "red"
 
-    db.do("CREATE TABLE t (day DATE, at TIMESTAMP, exact TEXT, colour TEXT, extra JSON)")
+    @dataclass
+    class Stored:
+        day: date
+        at: datetime
+        exact: str
+        colour: str
+        extra: dict
+        opens: time
+
+    moment = "DATETIME" if db.kind == "mysql" else "TIMESTAMP"
+    db.do(
+        f"CREATE TABLE t (day DATE, at {moment}, exact TEXT, colour TEXT, extra JSON, opens TIME)"
+    )
     day, east = date(2026, 3, 4), timezone(timedelta(hours=2))
     row = {"day": day, "exact": Decimal("0.10"), "colour": Colour.RED, "extra": {"on": day}}
     moments = [datetime(2026, 3, 4, 12, tzinfo=east), datetime(2026, 3, 4, 10)]
-    run([{**row, "at": moment} for moment in moments], SqlSink(db.url, "t"))
-    stored = {"day": day, "at": moments[1], "exact": "0.10", "colour": "red"}
-    assert read(SqlSource(db.url, table="t")) == [{**stored, "extra": {"on": "2026-03-04"}}] * 2
+    run([{**row, "at": at, "opens": time(9)} for at in moments], SqlSink(db.url, "t"))
+    stored = Stored(day, moments[1], "0.10", "red", {"on": "2026-03-04"}, time(9))
+    assert read(SqlSource(db.url, row_type=Stored, table="t")) == [stored] * 2
 
 
 @pytest.mark.parametrize(
     "row", [{"n": 1.5}, {"day": "03/04/2026"}, {"day": datetime(2026, 3, 4, 12)}]
 )
-def test_the_database_gets_no_chance_to_round_or_guess(row, db, run, read):
+def test_the_database_gets_no_chance_to_round_or_guess(row, db, run):
     db.do("CREATE TABLE t (n INTEGER, day DATE)")
     with pytest.raises(RowError, match=f"table 't', column '{next(iter(row))}'"):
         run([{"n": Decimal("2.0"), "day": "2026-03-04"}, row], SqlSink(db.url, "t"))
-    assert read(SqlSource(db.url, table="t")) == [{"n": 2, "day": date(2026, 3, 4)}]
+    assert [(row["n"], str(row["day"])) for row in db.do("SELECT * FROM t")] == [(2, "2026-03-04")]
 
 
 def test_sqlalchemy_tables_and_statements_are_taken(db, run, read):
@@ -236,8 +213,7 @@ def test_a_source_streams_and_survives_a_killed_connection(postgres, run):
         if row["id"] == 5:
             postgres.do("""
                 SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity
-                WHERE application_name = current_setting('application_name')
-                AND pid <> pg_backend_pid()
+                WHERE usename = current_user AND pid <> pg_backend_pid()
             """)
         return row
 

@@ -1,0 +1,235 @@
+"""Prepares a row's values for their columns.
+
+A value goes to the driver as it would in a plain INSERT, so the database makes its own checks. It is
+converted only if the driver could not send it, and refused where the database would guess at it or
+drop a part of it. No message here shows a value.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any, TypeAlias
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql, postgresql
+
+from npipeline.connectors._errors import Unfit
+from npipeline.connectors._rows import jsonable, plain
+from npipeline.connectors._sql import literals
+
+Binder: TypeAlias = Callable[[Any], Any]
+
+_SENT_AS_THEY_ARE = (str, int, bool, bytes)
+
+
+def converts_itself(column_type: Any, kind: str, declared: bool) -> bool:
+    """Whether SQLAlchemy's type must convert the values, as only it knows how they are stored.
+
+    `declared` says that the type is from the caller's `Table`.
+    """
+    if isinstance(column_type, sa.ARRAY):
+        return _is_callers_own(column_type.item_type)
+    if declared and kind == "sqlite" and isinstance(column_type, sa.DateTime | sa.Date | sa.Time):
+        return True
+    return _is_callers_own(column_type) or (declared and isinstance(column_type, sa.Uuid))
+
+
+def _is_callers_own(column_type: Any) -> bool:
+    is_custom = isinstance(column_type, sa.TypeDecorator | sa.types.UserDefinedType)
+    return is_custom or getattr(column_type, "enum_class", None) is not None
+
+
+def binder(column_type: Any, kind: str, declared: bool) -> Binder:
+    """The function to call on each value, other than None, for a column of this type."""
+    while isinstance(column_type, postgresql.DOMAIN):
+        column_type = column_type.data_type
+    if converts_itself(column_type, kind, declared):
+        if isinstance(column_type, sa.DateTime):
+            return _moment_without_zone
+        return _day if isinstance(column_type, sa.Date) else _unchanged
+    if isinstance(column_type, sa.JSON):
+        return _json if declared else _json_unless_text
+    if isinstance(column_type, sa.ARRAY):
+        return _array(column_type.item_type, kind, declared)
+    if isinstance(column_type, postgresql.HSTORE):
+        return _hstore
+    if isinstance(column_type, postgresql.ranges.AbstractRange):
+        return _range
+    if isinstance(column_type, mysql.SET):
+        return _mysql_set
+    fit, send = _fitting(column_type, kind), _SENDERS.get(kind, _single)
+    if kind == "sqlite" and isinstance(column_type, sa.DateTime | sa.Date):
+        return _checked_text(fit)
+    if fit is None:
+        return lambda value: value if type(value) in _SENT_AS_THEY_ARE else send(plain(value))
+    return lambda value: send(fit(plain(value)))
+
+
+def _fitting(column_type: Any, kind: str) -> Binder | None:
+    if isinstance(column_type, sa.DateTime):
+        has_zone = column_type.timezone and kind != "sqlite"
+        is_instant = kind == "mysql" and isinstance(column_type, sa.TIMESTAMP)
+        return _moment if is_instant or (has_zone and kind != "mysql") else _moment_without_zone
+    if isinstance(column_type, sa.Date):
+        return _day
+    if isinstance(column_type, sa.Time) and kind != "sqlite":
+        keeps_zone = column_type.timezone and kind != "mysql"
+        return lambda value: _time(value, keeps_zone, is_duration=kind == "mysql")
+    if isinstance(column_type, sa.Integer):
+        return _whole
+    if isinstance(column_type, sa.Boolean):
+        return _truth
+    return None
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _json(value: Any) -> str:
+    try:
+        return json.dumps(jsonable(value), allow_nan=False, ensure_ascii=False)
+    except ValueError:
+        raise Unfit("JSON has no NaN or infinity. Replace it with None.") from None
+
+
+def _json_unless_text(value: Any) -> str:
+    """Text is JSON already, as in a plain INSERT, and as SQLite and MySQL give it."""
+    return value if type(value) is str else _json(value)
+
+
+def _array(item_type: Any, kind: str, declared: bool) -> Binder:
+    bind = _json if isinstance(item_type, sa.JSON) else binder(item_type, kind, declared)
+
+    def members(values: Any) -> Any:
+        if isinstance(values, list | tuple | set | frozenset):
+            return [members(value) for value in values]
+        return None if values is None else bind(values)
+
+    def bind_array(value: Any) -> Any:
+        if isinstance(value, str):
+            return value
+        if not isinstance(value, list | tuple | set | frozenset):
+            raise Unfit(
+                f"the column is an array, and this is a {type(value).__name__}. Pass a list."
+            )
+        return literals.postgres_array(members(value))
+
+    return bind_array
+
+
+def _hstore(value: Any) -> Any:
+    return literals.postgres_hstore(value) if isinstance(value, Mapping) else _single(value)
+
+
+def _range(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    if literals.is_range(value) or (
+        isinstance(value, Sequence) and all(map(literals.is_range, value))
+    ):
+        return literals.postgres_range(value)
+    raise Unfit(
+        f"the column is a range, and this is a {type(value).__name__}. Pass a Range, or text such "
+        "as '[1,5)'."
+    )
+
+
+def _mysql_set(value: Any) -> Any:
+    value = plain(value)
+    return ",".join(map(str, value)) if isinstance(value, list) else _single(value)
+
+
+def _moment(value: Any) -> Any:
+    if not isinstance(value, str) or value in ("infinity", "-infinity"):
+        return value
+    try:
+        return datetime.fromisoformat(value)
+    except ValueError:
+        raise Unfit(
+            "the text is not an ISO 8601 date. Give the source a row_type with a date field."
+        ) from None
+
+
+def _moment_without_zone(value: Any) -> Any:
+    value = _moment(value)
+    if isinstance(value, datetime) and value.tzinfo:
+        return value.astimezone(UTC).replace(tzinfo=None)
+    return value
+
+
+def _day(value: Any) -> Any:
+    value = _moment(value)
+    if not isinstance(value, datetime):
+        return value
+    if value.time() != time():
+        raise Unfit("the column would drop the time of day. Pass a date, or change the column.")
+    return value.date()
+
+
+def _checked_text(fit: Any) -> Binder:
+    """SQLite keeps dates as text, so one in another spelling would be another key."""
+
+    def bind(value: Any) -> Any:
+        value = plain(value)
+        fitted = fit(value)
+        return _for_sqlite(value if isinstance(value, str) else fitted)
+
+    return bind
+
+
+def _time(value: Any, keeps_zone: bool, *, is_duration: bool) -> Any:
+    if isinstance(value, datetime):
+        raise Unfit("the column would drop the date. Pass a time, or change the column.")
+    if isinstance(value, time) and value.tzinfo and not keeps_zone:
+        raise Unfit("the column would drop the zone. Pass a time without one.")
+    if isinstance(value, timedelta) and not is_duration:
+        if value.days:
+            raise Unfit("the duration is no time of day. Make the column an interval.")
+        return (datetime.min + value).time()
+    return value
+
+
+def _whole(value: Any) -> Any:
+    if not isinstance(value, float | Decimal):
+        return value
+    if not Decimal(value).is_finite() or not float(value).is_integer() or value != int(value):
+        raise Unfit("the value is not a whole number. Round it, or change the column.")
+    return int(value)
+
+
+def _truth(value: Any) -> Any:
+    """SQLite and MySQL give their booleans as 0 and 1."""
+    return bool(value) if type(value) is int and value in (0, 1) else value
+
+
+def _single(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        raise Unfit(
+            f"the column takes a single value, and this is a {type(value).__name__}. Convert it "
+            "to text in a transform, or make the column JSON."
+        )
+    return str(value) if isinstance(value, str) else value
+
+
+def _for_sqlite(value: Any) -> Any:
+    if isinstance(value, Decimal | UUID | date | time):
+        return str(value)
+    if isinstance(value, float) and value != value:
+        raise Unfit("SQLite would store NaN as NULL. Replace it with None, if that is meant.")
+    return _single(value)
+
+
+def _for_mysql(value: Any) -> Any:
+    if isinstance(value, timedelta):
+        return literals.mysql_duration(value)
+    if isinstance(value, float | Decimal) and not Decimal(value).is_finite():
+        raise Unfit("the database has no NaN or infinity. Replace it with None.")
+    return bytes(value) if isinstance(value, memoryview) else _single(value)
+
+
+_SENDERS: dict[str, Binder] = {"sqlite": _for_sqlite, "mysql": _for_mysql}

@@ -1,0 +1,322 @@
+"""Inserts and upserts rows into one table, with what each database needs to do that right."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any, TypeAlias
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql, postgresql, sqlite
+
+from npipeline import ConfigurationError
+from npipeline.connectors._errors import Unfit, brief
+from npipeline.connectors._rows import as_mapping, unexpected_column
+from npipeline.connectors._sql.database import Untyped
+from npipeline.connectors._sql.failures import mysql_number, sqlstate
+from npipeline.connectors._sql.values import binder, converts_itself
+
+Record: TypeAlias = dict[str, Any]
+"""A row that is ready for the driver, by the names of its parameters."""
+
+
+class Writer:
+    """Plain inserts, for any database. It holds no connection, so threads can share it."""
+
+    kind = ""
+
+    def __init__(
+        self, connection: sa.Connection, table: sa.Table, keys: list[str], declared: bool
+    ) -> None:
+        """`keys` are those of `upsert_on`. `declared` says that `table` is the caller's own."""
+        self._table, self._keys, self._declared = table, keys, declared
+        types = self._column_types(connection)
+        self._binders = {name: binder(types[name], self.kind, declared) for name in types}
+        # Numbered, as a column's name may hold what a driver's placeholder cannot.
+        self._parameters = {
+            name: sa.bindparam(
+                f"npipeline_{number}",
+                type_=each if converts_itself(each, self.kind, declared) else Untyped(),
+            )
+            for number, (name, each) in enumerate(types.items())
+        }
+        self._names = {name: parameter.key for name, parameter in self._parameters.items()}
+        self._columns = {key: name for name, key in self._names.items()}
+        if unknown := [key for key in keys if key not in types]:
+            raise ConfigurationError(
+                f"upsert_on names {unknown}. Choose from {brief(list(types))}."
+            )
+
+    def record(self, item: Any) -> Record:
+        """Raises `Unfit` for a row that cannot be stored as it is."""
+        row = as_mapping(item)
+        if not row.keys() <= self._binders.keys():
+            raise unexpected_column(row, self._binders, "add it to the table")
+        for key in self._keys:
+            if row.get(key) is None:  # NULL conflicts with nothing, so a retry would repeat the row
+                raise Unfit("upsert_on needs a value here. Give every row its key.", key)
+        record = {}
+        for name, value in row.items():
+            try:
+                record[self._names[name]] = None if value is None else self._binders[name](value)
+            except Unfit as unfit:
+                raise Unfit(unfit.problem, name) from None
+            except OverflowError:
+                raise Unfit("in UTC, the time is out of range. Correct the row.", name) from None
+        return record
+
+    def write(self, connection: sa.Connection, records: Sequence[Record]) -> None:
+        """Stores the records in order, in the caller's transaction."""
+        # One statement has one set of columns: SQLAlchemy would drop those that the first row lacks.
+        for names, alike in itertools.groupby(records, dict.keys):
+            columns = [self._columns[name] for name in names]
+            with _refusing_what_cannot_be_sent(connection):
+                if self._keys:
+                    self._upsert(connection, columns, list(alike))
+                else:
+                    connection.execute(self._insert(sa.insert, columns), list(alike))
+
+    def _column_types(self, connection: sa.Connection) -> dict[str, Any]:
+        return {column.key: column.type for column in self._table.columns}
+
+    def _insert(self, insert: Any, columns: list[str]) -> Any:
+        # inline() asks for no generated key back, which would need the right to read the table.
+        return insert(self._table).inline().values(self._values(columns))
+
+    def _values(self, columns: list[str]) -> dict[str, Any]:
+        return {name: self._parameters[name] for name in columns}
+
+    def _has_key(self, keys: list[str]) -> list[Any]:
+        return [self._table.columns[key] == self._parameters[key] for key in keys]
+
+    def _upsert(self, connection: sa.Connection, columns: list[str], records: list[Record]) -> None:
+        raise NotImplementedError
+
+    def _on_conflict(self, insert: Any, columns: list[str]) -> Any:
+        statement = self._insert(insert, columns)
+        keys = [self._table.columns[key] for key in self._keys]
+        changes = {name: statement.excluded[name] for name in columns if name not in self._keys}
+        if not changes:
+            return statement.on_conflict_do_nothing(index_elements=keys)
+        return statement.on_conflict_do_update(index_elements=keys, set_=changes)
+
+
+@contextmanager
+def _refusing_what_cannot_be_sent(connection: sa.Connection) -> Iterator[None]:
+    """Drivers raise Python's own errors for a NUL, a lone surrogate or a huge number."""
+    try:
+        yield
+    except (sa.exc.StatementError, ValueError, OverflowError, TypeError) as error:
+        cause = getattr(error, "orig", error)
+        is_of_unknown_type = isinstance(error, sa.exc.ProgrammingError) and any(
+            words in str(cause)[:100] for words in ("Error binding parameter", "t adapt type")
+        )
+        if not is_of_unknown_type and not isinstance(cause, ValueError | OverflowError | TypeError):
+            raise
+        if connection.dialect.driver == "pg8000":  # it has sent half a request, and is out of step
+            connection.invalidate()
+        raise Unfit(
+            f"the driver cannot send one of the values ({type(cause).__name__}). Look for a NUL or "
+            "a lone surrogate in text, a number that is too large, or an object of another type."
+        ) from None
+
+
+class PostgresWriter(Writer):
+    kind = "postgresql"
+
+    def _upsert(self, connection: sa.Connection, columns: list[str], records: list[Record]) -> None:
+        statement = self._on_conflict(postgresql.insert, columns)
+        if len(records) == 1 or not connection.dialect.use_insertmanyvalues_wo_returning:
+            connection.execute(statement, records)
+            return
+        # This driver sends many rows as one statement, which may not update a row twice. Only the
+        # server knows which keys are equal, so it is asked.
+        try:
+            with connection.begin_nested():
+                connection.execute(statement, records)
+        except sa.exc.DBAPIError as error:
+            if sqlstate(error) != "21000":
+                raise
+            for record in records:
+                connection.execute(statement, record)
+
+
+class SqliteWriter(Writer):
+    kind = "sqlite"
+
+    def _upsert(self, connection: sa.Connection, columns: list[str], records: list[Record]) -> None:
+        statement = self._on_conflict(sqlite.insert, columns)
+        moments = [key for key in self._keys if isinstance(self._table.c[key].type, sa.DateTime)]
+        if not moments or self._declared:
+            connection.execute(statement, records)
+            return
+        # SQLite compares times as text, and programs spell them differently. A key takes the
+        # spelling of the row that is there.
+        raw = [sa.type_coerce(self._table.c[key], Untyped()) for key in moments]
+        stored = sa.select(*raw).where(
+            *self._has_key([key for key in self._keys if key not in moments]),
+            *(
+                column.in_(sa.bindparam(self._names[key], expanding=True, type_=Untyped()))
+                for key, column in zip(moments, raw, strict=True)
+            ),
+        )
+        names = [self._names[key] for key in moments]
+        for record in records:
+            spellings = {name: _spellings(record[name]) for name in names}
+            found = [tuple(row) for row in connection.execute(stored, record | spellings)]
+            if found and tuple(record[name] for name in names) not in found:
+                record = record | dict(zip(names, found[0], strict=True))
+            connection.execute(statement, record)
+
+
+def _spellings(value: Any) -> list[Any]:
+    """The ways in which SQLite, sqlite3, SQLAlchemy and ISO 8601 write this time."""
+    try:
+        moment = datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        return [value]
+    moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+    precisions = ("minutes", "seconds", "milliseconds", "microseconds")
+    texts = [moment.isoformat(gap, precision) for gap in " T" for precision in precisions]
+    exact = [text for text in texts if datetime.fromisoformat(text) == moment]
+    return [value, *(text + zone for text in exact for zone in ("", "Z", "+00:00"))]
+
+
+class MySqlWriter(Writer):
+    kind = "mysql"
+
+    def __init__(
+        self, connection: sa.Connection, table: sa.Table, keys: list[str], declared: bool
+    ) -> None:
+        super().__init__(connection, table, keys, declared)
+        self._instants = [
+            self._names[column.key] for column in table.c if isinstance(column.type, sa.TIMESTAMP)
+        ]
+        self._rival_keys = self._other_unique_keys(connection) if keys else []
+
+    def write(self, connection: sa.Connection, records: Sequence[Record]) -> None:
+        """A TIMESTAMP is read in the session's zone, and drivers just drop a value's own zone."""
+        local = _in_session_zone(connection, {m for r in records for m in self._aware(r).values()})
+
+        def is_ambiguous(record: Record) -> bool:
+            return any(local[moment] is None for moment in self._aware(record).values())
+
+        for ambiguous, alike in itertools.groupby(records, is_ambiguous):
+            if ambiguous:
+                self._write_in_utc(connection, list(alike))
+            else:
+                moved = [r | {n: local[m] for n, m in self._aware(r).items()} for r in alike]
+                super().write(connection, moved)
+
+    def _write_in_utc(self, connection: sa.Connection, records: list[Record]) -> None:
+        """For the hour that comes twice when summer time ends, which no local time can name."""
+        for record in records:
+            for name in self._instants:
+                if record.get(name) is not None and name not in self._aware(record):
+                    raise Unfit(
+                        "another time in this row has a zone, and is in the hour that the session's "
+                        "zone repeats. Give this one a zone too.",
+                        self._columns[name],
+                    )
+        zone = connection.scalar(sa.text("SELECT @@session.time_zone"))
+        set_zone = sa.text("SET SESSION time_zone = :zone")
+        connection.execute(set_zone, {"zone": "+00:00"})
+        try:
+            super().write(connection, [record | self._aware(record) for record in records])
+        finally:
+            if not connection.invalidated:
+                connection.execute(set_zone, {"zone": zone})
+
+    def _aware(self, record: Record) -> dict[str, datetime]:
+        """The record's TIMESTAMP values that have a zone, in UTC and without it."""
+        return {
+            name: value.astimezone(UTC).replace(tzinfo=None)
+            for name in self._instants
+            if isinstance(value := record.get(name), datetime) and value.tzinfo
+        }
+
+    def _column_types(self, connection: sa.Connection) -> dict[str, Any]:
+        types = super()._column_types(connection)
+        if self._declared or not getattr(connection.dialect, "is_mariadb", False):
+            return types
+        # MariaDB's JSON is text with a check.
+        checks = self._about_table(
+            connection,
+            "SELECT check_clause FROM information_schema.check_constraints "
+            "WHERE constraint_schema = COALESCE(:schema, DATABASE()) AND table_name = :name",
+        )
+        clauses = {clause for (clause,) in checks}
+        quote = connection.dialect.identifier_preparer.quote_identifier
+        return types | {
+            name: sa.JSON() for name in types if f"json_valid({quote(name)})" in clauses
+        }
+
+    def _other_unique_keys(self, connection: sa.Connection) -> list[set[str]]:
+        """For each unique key but `upsert_on`, the columns that a row must give to collide on it."""
+        found = self._about_table(
+            connection,
+            "SELECT index_name, column_name, sub_part FROM information_schema.statistics WHERE "
+            "table_schema = COALESCE(:schema, DATABASE()) AND table_name = :name AND NOT non_unique",
+        )
+        indexes: dict[str, set[tuple[str, int | None]]] = {}
+        for index, column, prefix_length in found:
+            indexes.setdefault(index, set()).add((column, prefix_length))
+        wanted = {self._table.c[key].name for key in self._keys}
+        if wanted not in [{column for column, _ in parts} for parts in indexes.values()]:
+            raise ConfigurationError(
+                f"upsert_on names {self._keys}, which is not a primary key or unique index. Create "
+                "one, or name its columns."
+            )
+        generated = {column.key for column in self._table.c if column.autoincrement is True}
+        return [
+            {column for column, _ in parts} & generated
+            for parts in indexes.values()
+            if parts != {(name, None) for name in wanted}
+        ]
+
+    def _about_table(self, connection: sa.Connection, query: str) -> Sequence[Any]:
+        names = {"schema": self._table.schema, "name": self._table.name}
+        return connection.execute(sa.text(query), names).all()
+
+    def _upsert(self, connection: sa.Connection, columns: list[str], records: list[Record]) -> None:
+        changed = [name for name in columns if name not in self._keys]
+        insert = self._insert(mysql.insert, columns)
+        if not any(needed <= set(columns) for needed in self._rival_keys):
+            changes = {name: insert.inserted[name] for name in changed}
+            nothing = {self._keys[0]: self._table.c[self._keys[0]]}
+            connection.execute(insert.on_duplicate_key_update(changes or nothing), records)
+            return
+        # ON DUPLICATE KEY would update whichever row collides, also on another key than upsert_on.
+        update = (
+            self._table.update()
+            .where(*self._has_key(self._keys))
+            .values(self._values(changed) or {self._keys[0]: self._table.c[self._keys[0]]})
+        )
+        for record in records:
+            try:
+                connection.execute(insert, record)
+            except sa.exc.IntegrityError as error:
+                if mysql_number(error) != 1062 or not connection.execute(update, record).rowcount:
+                    raise
+
+
+def _in_session_zone(
+    connection: sa.Connection, moments: set[datetime]
+) -> dict[datetime, datetime | None]:
+    """Each UTC time as a local one, or None if the server would read that as another instant."""
+    local, pending = {}, iter(moments)
+    session: Any = sa.literal_column("@@session.time_zone")
+    while some := list(itertools.islice(pending, 500)):
+        there = [sa.func.convert_tz(moment, "+00:00", session) for moment in some]
+        back = [sa.func.convert_tz(moment, session, "+00:00") for moment in there]
+        row = connection.execute(sa.select(*there, *back)).one()
+        for moment, moved, returned in zip(some, row, row[len(some) :], strict=False):
+            local[moment] = moved if returned == moment else None
+    return local
+
+
+WRITERS: dict[str, type[Writer]] = {
+    writer.kind: writer for writer in (PostgresWriter, SqliteWriter, MySqlWriter)
+}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from npipeline.documents._errors import Refusal
 from npipeline.documents._scope import Scope, constant
@@ -31,7 +32,11 @@ from npipeline.documents._values import (
 
 
 class Accumulator(ABC):
+    """One output field of one group."""
+
     __slots__ = ()
+    _saved: ClassVar[tuple[str, ...]]
+    """The attributes that `add` changes. Their order is part of the format of checkpoints."""
 
     @abstractmethod
     def add(self, value: Any) -> int | None:
@@ -39,6 +44,13 @@ class Accumulator(ABC):
 
     @abstractmethod
     def result(self) -> Any: ...
+
+    def snapshot(self) -> list[Any]:
+        return [copy.copy(getattr(self, name)) for name in self._saved]
+
+    def restore(self, state: list[Any]) -> None:
+        for name, value in zip(self._saved, state, strict=True):
+            setattr(self, name, copy.copy(value))
 
 
 Start: TypeAlias = Callable[[Any, Variables], Accumulator]
@@ -49,6 +61,7 @@ class Sum(Accumulator):
     """Exact while it has only integers. Then it carries its rounding error along, as MongoDB does."""
 
     __slots__ = ("count", "error", "plain", "total", "widest")
+    _saved = ("count", "error", "plain", "total")
 
     def __init__(self) -> None:
         self.count = 0
@@ -82,6 +95,13 @@ class Sum(Accumulator):
             return widen(self.total, self.widest())
         return self.plain if math.isnan(self.total) else self.total
 
+    def snapshot(self) -> list[Any]:
+        return [self.widest(), *super().snapshot()]  # a zero stands for its type
+
+    def restore(self, state: list[Any]) -> None:
+        self.widest = type(state[0])
+        super().restore(state[1:])
+
 
 class Average(Sum):
     __slots__ = ()
@@ -92,6 +112,7 @@ class Average(Sum):
 
 class Deviation(Accumulator):
     __slots__ = ("count", "mean", "sample", "squares")
+    _saved = ("count", "mean", "squares")
 
     def __init__(self, *, sample: bool) -> None:
         self.sample = sample
@@ -114,6 +135,7 @@ class Deviation(Accumulator):
 
 class Extreme(Accumulator):
     __slots__ = ("best", "greatest", "value")
+    _saved = ("best", "value")
 
     def __init__(self, *, greatest: bool) -> None:
         self.greatest = greatest
@@ -132,6 +154,7 @@ class Extreme(Accumulator):
 
 class Last(Accumulator):
     __slots__ = ("value",)
+    _saved = ("value",)
 
     def __init__(self) -> None:
         self.value = MISSING
@@ -153,6 +176,7 @@ class First(Last):
 
 class Push(Accumulator):
     __slots__ = ("values",)
+    _saved = ("values",)
 
     def __init__(self) -> None:
         self.values: list[Any] = []
@@ -169,6 +193,7 @@ class Push(Accumulator):
 
 class AddToSet(Accumulator):
     __slots__ = ("values",)
+    _saved = ("values",)
 
     def __init__(self) -> None:
         self.values: dict[Key, Any] = {}
@@ -185,6 +210,7 @@ class AddToSet(Accumulator):
 
 class MergeObjects(Accumulator):
     __slots__ = ("merged",)
+    _saved = ("merged",)
 
     def __init__(self) -> None:
         self.merged: Document = {}
@@ -201,6 +227,7 @@ class MergeObjects(Accumulator):
 
 class EndN(Accumulator):
     __slots__ = ("last", "values")
+    _saved = ("values",)
 
     def __init__(self, n: int, *, last: bool) -> None:
         self.values: deque[Any] = deque(maxlen=n)
@@ -220,6 +247,7 @@ class Ranked(Accumulator):
     """Takes `(sort keys, output)`. With no `n`, the result is one output and not an array."""
 
     __slots__ = ("bottom", "n", "ordering", "rows")
+    _saved = ("rows",)
 
     def __init__(self, ordering: Ordering, n: int | None, *, bottom: bool) -> None:
         self.ordering, self.n, self.bottom = ordering, n, bottom
@@ -278,6 +306,12 @@ def compile_accumulator(spec: Any, scope: Scope) -> tuple[Start, Expression]:
             scope.at("input").expression(argument["input"]),
         )
     return _ranked(argument, scope, many=name.endswith("N"), bottom=name.startswith("$bottom"))
+
+
+def accumulator_layout(spec: Document) -> str:
+    """What the saved state of a compiled accumulator depends on: its name, and any `sortBy`."""
+    [(name, argument)] = spec.items()
+    return f"{name} by {argument['sortBy']}" if name.startswith(("$top", "$bottom")) else name
 
 
 def _ranked(spec: Any, scope: Scope, *, many: bool, bottom: bool) -> tuple[Start, Expression]:

@@ -9,7 +9,7 @@ import zoneinfo
 from collections.abc import Callable
 from typing import Any
 
-from npipeline.documents._errors import Refusal, Unsupported, brief
+from npipeline.documents._errors import Refusal, Unsupported, it_is
 from npipeline.documents._values import Long, from_millis, require, to_millis
 
 _MONTHS = (
@@ -117,8 +117,9 @@ def _time_zone(name: str) -> datetime.tzinfo:
         return datetime.UTC if name == "UTC" else zoneinfo.ZoneInfo(name)
     except (LookupError, ValueError, OSError):
         raise Refusal(
-            f"the time zone {brief(name)} is unknown. Write it like Europe/Paris or +05:30; on a "
-            "system with no time zone database, install tzdata."
+            "the time zone is unknown. Write it like Europe/Paris or +05:30; on a system with no "
+            "time zone database, install tzdata.",
+            quote=it_is(name),
         ) from None
 
 
@@ -161,15 +162,15 @@ def parse_date(
     if form is not None:
         match = form.fullmatch(text)
         if match is None or not {"year", "month", "day"} <= form.groupindex.keys():
-            raise Refusal(f"{brief(text)} is not a whole date in that format. Check the format.")
+            raise Refusal("the string is not a whole date in that format. Check the format.")
     else:
         match = next(filter(None, (f.fullmatch(text.strip(" ")) for f in _FREE_FORMS)), None)
         if match is None:
             error = Refusal if _SURELY_NO_DATE.fullmatch(text) else Unsupported
-            raise error(f"{brief(text)} cannot be read as a date. {_HOW_TO_WRITE}")
+            raise error(f"the string cannot be read as a date. {_HOW_TO_WRITE}")
     parts = {name: value for name, value in match.groupdict().items() if value}
     if (written := _written_zone(parts)) and zone not in (None, datetime.UTC):
-        raise Refusal(f"{brief(text)} has a time zone of its own. Remove the timezone option.")
+        raise Refusal("the string has a time zone of its own. Remove the timezone option.")
     if not int(parts["year"]):
         raise Unsupported("the date is outside the years 1 to 9999. Check its year.")
     try:
@@ -183,8 +184,8 @@ def parse_date(
             1000 * int(parts.get("fraction", "")[:3].ljust(3, "0")),
             written or zone or datetime.UTC,
         )
-    except ValueError as error:
-        raise Refusal(f"{brief(text)} is not a date: {error}.") from None
+    except ValueError:
+        raise Refusal("the string is not a date: a part is out of range. Mend it.") from None
     # Where clocks change, MongoDB takes the later of the two readings.
     return from_millis(max(to_millis(date), to_millis(date.replace(fold=1))))
 
@@ -199,5 +200,5 @@ def _written_zone(parts: dict[str, str]) -> datetime.tzinfo | None:
     if name.upper() in ("Z", "UTC", "GMT"):
         return datetime.UTC
     if not re.fullmatch(r"[+-]([01]\d|2[0-3])(:?[0-5]\d)?", name):
-        raise Unsupported(f"the zone {brief(name)} in a date is not supported. Write it as +05:30.")
+        raise Unsupported("the zone in the string is not supported. Write it as +05:30.")
     return _time_zone(name)

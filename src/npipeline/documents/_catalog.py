@@ -7,7 +7,7 @@ from typing import Any
 
 import pluggy
 
-from npipeline import PipelineDefinition, describe_error, hookimpl
+from npipeline import PipelineDefinition, hookimpl
 from npipeline.documents._accumulators import ACCUMULATORS
 from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief
 from npipeline.documents._operators import (
@@ -33,6 +33,7 @@ from npipeline.documents._values import (
     admit_document,
     release,
 )
+from npipeline.extend import describe_error
 
 _hookspec = pluggy.HookspecMarker(hookimpl.project_name)
 
@@ -65,7 +66,11 @@ _STAGES: dict[str, CompileStage] = {
 
 
 def supported() -> dict[str, list[str]]:
-    """The built-in names of `stages`, `query operators`, `operators` and `accumulators`."""
+    """Every built-in name, such as `"$group"`, in sorted lists.
+
+    The keys are `"stages"`, `"query operators"`, `"operators"` and `"accumulators"`. A pipeline
+    that uses any other name, unless a plugin adds it, is refused when it is made.
+    """
     return {
         "stages": sorted(_STAGES),
         "query operators": sorted(QUERY_OPERATORS),
@@ -75,15 +80,25 @@ def supported() -> dict[str, list[str]]:
 
 
 class DocumentHooks:
-    """A plugin implements either with `@npipeline.hookimpl`, and is passed in `plugins=`."""
+    """The hooks by which a plugin adds operators and stages.
+
+    A plugin is an object that implements either or both with `@npipeline.hookimpl`, and is passed
+    in `plugins=`. Each hook is called once, when a `DocumentPipeline` is made. A name that is built
+    in, or that another plugin adds, is a `DocumentDefinitionError`. What a plugin's function raises
+    on a document becomes the cause of a `DocumentEvaluationError`.
+    """
 
     @_hookspec
     def npipeline_document_operators(self) -> Mapping[str, Callable[..., Any]] | None:
-        """Functions by `$name`. Each gets copies of its evaluated arguments; missing is None."""
+        """Return sync functions by `$name`.
+
+        Each gets copies of its evaluated arguments, with None for a missing one, and returns a
+        value that documents can hold.
+        """
 
     @_hookspec
     def npipeline_document_stages(self) -> Mapping[str, Callable[..., Any]] | None:
-        """Factories by `$name`, each called once, at build time, with the stage's argument.
+        """Return factories by `$name`. Each use of the stage calls one, once, with its argument.
 
         A factory returns a function from a copy of a document to an iterable of documents, or a
         `PipelineDefinition` that is a sub-pipeline.

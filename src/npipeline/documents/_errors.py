@@ -29,21 +29,36 @@ class DocumentDecodeError(DocumentError, ValueError):
 
 
 class DocumentEvaluationError(DocumentError):
-    """A stage failed while it ran. `document` is None if no single one is at fault."""
+    """A stage failed while it ran. `document` is the one at fault, or None if no single one is.
+
+    Errors are logged, so the message quotes no value of the document but an `_id` that is a 32-bit
+    integer. Any other `_id` could be a card number or an address, as after a `$group`.
+    """
 
     def __init__(self, path: str, reason: str, document: object = None) -> None:
-        where = "" if document is None else f" The document: {_identify(document)}"
-        super().__init__(path, reason + where)
+        own_id = document.get("_id") if isinstance(document, dict) else None
+        if type(own_id) is int and own_id.bit_length() < 32:
+            reason += f" The document: {{'_id': {own_id}, ...}}"
+        super().__init__(path, reason)
         self.document = document
 
 
 class Refusal(Exception):
-    """Raised by code that knows the cause but not the document. The nearest caller adds `path`."""
+    """Raised by code that knows the cause but not the document. The nearest caller adds `path`.
 
-    def __init__(self, reason: str, path: str = "") -> None:
+    `reason` never quotes a value, which may come from a document. `quote` is a sentence that does,
+    and is shown only if the value is written in the stages.
+    """
+
+    def __init__(self, reason: str, path: str = "", *, quote: str = "") -> None:
         super().__init__(reason)
         self.reason = reason
         self.path = path
+        self.quote = quote
+
+    @property
+    def with_quote(self) -> str:
+        return f"{self.reason} {self.quote}".rstrip()
 
 
 class Unsupported(Refusal):
@@ -51,6 +66,7 @@ class Unsupported(Refusal):
 
 
 def brief(value: object) -> str:
+    """A `repr` that is short enough for a message."""
     try:
         return _BRIEF.repr(value)
     except ValueError:  # an int with too many digits to print
@@ -64,8 +80,6 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"The nearest is {by_lower[matches[0]]}." if matches else "There are none."
 
 
-def _identify(document: object) -> str:
-    # Errors are logged, so the rest of a document stays out of them if its `_id` will do.
-    if isinstance(document, dict) and "_id" in document:
-        return f"{{'_id': {brief(document['_id'])}, ...}}"
-    return brief(document)
+def it_is(value: object) -> str:
+    """The usual `quote` of a `Refusal`."""
+    return f"It is {brief(value)}."

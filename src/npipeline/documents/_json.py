@@ -27,7 +27,13 @@ from npipeline.documents._values import (
 
 
 def dumps(document: Any) -> str:
-    """One line of JSON. Dates are written in UTC, to the millisecond."""
+    """The document as one line of JSON, with no newline at its end. `loads` reads it back.
+
+    A datetime is written as `{"$date": "2024-02-29T13:45:30.123Z"}`: in UTC, to the millisecond.
+
+    Raises:
+        DocumentEvaluationError: It holds a value that documents cannot, such as a `Decimal`.
+    """
     try:
         return json.dumps(
             admit(document), ensure_ascii=False, default=lambda date: {"$date": iso_text(date)}
@@ -37,8 +43,13 @@ def dumps(document: Any) -> str:
 
 
 def loads(text: str | bytes) -> Any:
-    """One JSON value. `{"$date": ...}` becomes a datetime in UTC."""
-    return _decode(text, "JSON")
+    """The one JSON value in `text`, in which each `{"$date": ...}` is a datetime in UTC.
+
+    Raises:
+        DocumentDecodeError: It is not JSON, has a field twice, or holds what documents cannot,
+            such as an integer past 64 bits. The message gives the place and quotes no value.
+    """
+    return _decode(text, "JSON", quotes=False)
 
 
 def load_json(path: str | os.PathLike[str]) -> Any:
@@ -47,11 +58,16 @@ def load_json(path: str | os.PathLike[str]) -> Any:
     except OSError as error:
         reason = f"it cannot be read ({error.strerror}). Check the path."
         raise DocumentDecodeError(str(path), reason) from error
-    return _decode(data, str(path))
+    return _decode(data, str(path), quotes=True)
 
 
 def load_stages(path: str | os.PathLike[str]) -> list[Any]:
-    """The array of stages in a JSON file. `DocumentPipeline` checks the stages themselves."""
+    """The array of stages in a JSON file. `DocumentPipeline` checks the stages themselves.
+
+    Raises:
+        DocumentDecodeError: The file cannot be read, or is not JSON.
+        DocumentDefinitionError: It holds something other than an array.
+    """
     stages = load_json(path)
     if not isinstance(stages, list):
         raise DocumentDefinitionError(
@@ -66,22 +82,24 @@ def admit_definition(value: Any, path: str) -> Any:
     try:
         return _with_dates(admit_copy(value))
     except Refusal as refusal:
-        raise DocumentDefinitionError(path, refusal.reason) from None
+        raise DocumentDefinitionError(path, refusal.with_quote) from None
 
 
 def iso_text(date: datetime.datetime) -> str:
     return from_millis(to_millis(date)).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def _decode(text: str | bytes, source: str) -> Any:
+def _decode(text: str | bytes, source: str, *, quotes: bool) -> Any:
+    """With `quotes`, an error shows the text at fault. That is for stages, never for data."""
     try:
         value = json.loads(text, object_pairs_hook=_object)
         admit(value)
     except json.JSONDecodeError as error:
         found = error.doc[error.pos : error.pos + 20]
+        shown = f"; found {found!r}" if quotes else ""
         reason = (
-            f"line {error.lineno}, column {error.colno}: {error.msg}; found "
-            f"{repr(found) if found else 'the end of the text'}. Write plain JSON, with no "
+            f"line {error.lineno}, column {error.colno}: {error.msg}"
+            f"{shown if found else '; found the end of the text'}. Write plain JSON, with no "
             "comments or trailing commas."
         )
     except UnicodeDecodeError as error:
@@ -91,7 +109,7 @@ def _decode(text: str | bytes, source: str) -> Any:
     except RecursionError:
         reason = TOO_DEEP
     except Refusal as refusal:
-        reason = refusal.reason
+        reason = refusal.with_quote if quotes else refusal.reason
     else:
         return value
     raise DocumentDecodeError(source, reason)
@@ -123,5 +141,6 @@ def _date_or_object(fields: dict[str, Any]) -> Any:
         return from_millis(to_millis(datetime.datetime.fromisoformat(written)))
     except (TypeError, ValueError):
         raise Refusal(
-            f'$date cannot be {brief(written)}. Write it like "2024-02-29T13:45:30Z".'
+            'a date cannot be read. Write it like "2024-02-29T13:45:30Z".',
+            quote=f"A $date cannot be {brief(written)}.",
         ) from None

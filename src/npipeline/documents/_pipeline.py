@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import Any, TypedDict, Unpack
 
 from npipeline import (
+    ConfigurationError,
+    Duration,
     NodeHandle,
     PipelineBuilder,
     PipelineContext,
@@ -32,27 +34,50 @@ from npipeline.documents._values import (
     to_millis,
 )
 from npipeline.documents._wiring import Line, admission, delivery, output_name
+from npipeline.extend import to_seconds
 
 Stages = Sequence[Mapping[str, Any]]
 Collections = Mapping[str, Iterable[Mapping[str, Any]]]
 Documents = Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]]
 
 _SLICE = 64
-_UNSLICE = Each("$each", "input", "expand", lambda documents, variables: documents)
+_A_YEAR = 365 * 86_400  # as good as no limit, and a timeout that `regex` can still count
+_UNSLICE = Each("$each", "input", "expand", lambda documents, _: documents, internal=True)
 
 
 class Options(TypedDict, total=False):
+    """The keyword options of `DocumentPipeline`."""
+
     plugins: Iterable[object]
     max_state_items: int
+    time_limit: Duration
     name: str
 
 
 class DocumentPipeline(PipelineDefinition):
-    """MongoDB aggregation stages as a whole-stream sub-pipeline.
+    """MongoDB aggregation stages as a whole-stream sub-pipeline, for `add_composite`.
 
-    The stages are checked and compiled here, once. `globals` are values, seen as `$$name`.
-    `collections` are what `$lookup` and `$unionWith` read. No blocking stage holds more than
-    `max_state_items` documents and values.
+    The stages are copied, checked and compiled here, once. Documents keep their order unless a stage
+    says otherwise. Inputs are never changed, and an output shares nothing with an input or another
+    output. A stage that fails on a document fails the run, with a `DocumentEvaluationError` as the
+    cause.
+
+    After a stop, a stage that needs all its input, such as `$group`, puts nothing out. Under a
+    checkpoint it saves what it holds, and goes on from there.
+
+    Args:
+        stages: A list such as `[{"$match": {"paid": True}}]`.
+        registry: The named pipelines that `$subPipeline` may call.
+        globals: Values, never expressions, that every stage sees as `$$name`.
+        collections: Lists of documents by name, for `$lookup` and `$unionWith`. They are copied.
+        plugins: Objects that implement `DocumentHooks`.
+        max_state_items: The most documents, groups and values that one stage may hold.
+        time_limit: The most processor time that a `$map`, `$filter`, `$reduce` or regular
+            expression, with all that is inside it, may spend on one document.
+        name: The pipeline's name in reports.
+
+    Raises:
+        DocumentDefinitionError: A stage or an option is malformed or not supported.
     """
 
     def __init__(
@@ -64,6 +89,7 @@ class DocumentPipeline(PipelineDefinition):
         *,
         plugins: Iterable[object] = (),
         max_state_items: int = 1_000_000,
+        time_limit: Duration = 1,
         name: str = "DocumentPipeline",
     ) -> None:
         if not isinstance(registry, PipelineRegistry | None):
@@ -71,7 +97,11 @@ class DocumentPipeline(PipelineDefinition):
                 "registry", f"{brief(registry)} is no registry. Pass PipelineRegistry.load(it)."
             )
         compilation = Compilation(
-            *catalog(plugins), registry or PipelineRegistry(), _collections(collections), 0
+            *catalog(plugins),
+            registry or PipelineRegistry(),
+            _collections(collections),
+            max_state_items=0,
+            time_limit=_time_limit(time_limit),
         )
         with Scope(compilation, "max_state_items", frozenset()).checking():
             compilation.max_state_items = require_whole(max_state_items, "it", 1, LONG_LIMIT - 1)
@@ -88,8 +118,10 @@ class DocumentPipeline(PipelineDefinition):
             raise scope.error(TOO_DEEP) from None
         self._plan = [admission("input"), *plan, delivery("output")]
         self._output = output_name(admitted)
+        self._reads_now = "NOW" in compilation.variable_reads
 
     def define(self, builder: PipelineBuilder, context: PipelineContext) -> None:
+        """Add the stages' nodes, and fix `$$NOW` at the context's clock. The engine calls this."""
         start = builder.add_composite_input("$input", whole_stream=True)
         builder.connect(
             self._wire(builder, start, context), builder.add_composite_output(self._output)
@@ -104,8 +136,20 @@ class DocumentPipeline(PipelineDefinition):
     ) -> NodeHandle[Any, Any]:
         variables = {**self._globals, "NOW": from_millis(to_millis(context.clock.now()))}
         line = Line(builder, start, lambda context: variables, self._limit, self._output)
+        if self._reads_now:
+            line.keep_now(variables)
         line.extend([*first, *self._plan])
         return line.end()
+
+
+def _time_limit(given: Duration) -> float:
+    try:
+        seconds = to_seconds(given, "it")
+    except ConfigurationError as error:
+        raise DocumentDefinitionError("time_limit", str(error)) from None
+    if not seconds:
+        raise DocumentDefinitionError("time_limit", "it must be above zero.")
+    return min(seconds, _A_YEAR)
 
 
 def _collections(given: Any) -> dict[str, list[Document]]:
@@ -135,7 +179,16 @@ def aggregate(
     collections: Collections | None = None,
     **options: Unpack[Options],
 ) -> list[Document]:
-    """The documents that the stages put out. It takes the options of `DocumentPipeline`."""
+    """Run `stages` over `documents`, and return all that they put out, in order.
+
+    `documents` is any sync or async iterable of mappings. The other arguments are those of
+    `DocumentPipeline`. It blocks until the end; on a running event loop, use `aggregate_async`.
+
+    Raises:
+        DocumentDefinitionError: A stage or an option is malformed. No document has been read.
+        DocumentEvaluationError: A stage failed on a document.
+        PipelineExecutionError: Reading `documents` raised an error, which is the cause.
+    """
     job = _Job(documents, DocumentPipeline(stages, registry, globals, collections, **options))
     with _own_errors():
         PipelineRunner().run(job)
@@ -150,7 +203,10 @@ async def aggregate_async(
     collections: Collections | None = None,
     **options: Unpack[Options],
 ) -> list[Document]:
-    """`aggregate`, on the running event loop."""
+    """`aggregate` on the running event loop, with the same arguments, result and errors.
+
+    The stages run on the loop itself. Cancelling the call cancels the run, between documents.
+    """
     job = _Job(documents, DocumentPipeline(stages, registry, globals, collections, **options))
     with _own_errors():
         await PipelineRunner().run_async(job)
@@ -159,7 +215,7 @@ async def aggregate_async(
 
 @contextmanager
 def _own_errors() -> Iterator[None]:
-    """A caller of `aggregate` has named no nodes, so a stage's error needs no wrapper."""
+    """Raises a stage's error itself: the engine's would name nodes that the caller never saw."""
     try:
         yield
     except PipelineExecutionError as error:
@@ -183,7 +239,7 @@ class _Job(PipelineDefinition):
         self.outputs: list[Document] = []
 
     def define(self, builder: PipelineBuilder, context: PipelineContext) -> None:
-        # Wired as the composite would wire it, but with one channel fewer.
+        # The stages' nodes are added directly, which is faster than as a composite.
         documents: Any = self._documents
         first = []
         if type(documents) is list:  # in slices, as the engine's cost is by the item

@@ -11,8 +11,8 @@ from npipeline.documents._errors import Refusal
 from npipeline.documents._registry import Entry
 from npipeline.documents._values import Document, Expression, Variables
 
-Outcome: TypeAlias = Callable[[list[Any], Any], list[Any]]
-"""What one attempt puts out, given the child's outputs and the input that failed, or None."""
+Substitute: TypeAlias = Callable[[list[Any], Any], list[Any]]
+"""Gives what a skipping step puts out, from its child's outputs and the skipped input or None."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Each:
     path: str
     shape: Literal["filter", "map", "expand"]
     function: Expression
+    internal: bool = False
+    """Whether it is a helper, which stands for nothing that the user wrote."""
 
 
 class Reader:
@@ -36,7 +38,15 @@ class Reader:
         return False
 
     def finish(self) -> Iterable[Any]:
+        """What goes on once the input has really ended. It is not called after a stop."""
         return ()
+
+    def snapshot(self) -> Any:
+        """Its state, as data that a checkpoint can store and later calls do not change."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        """Takes on a `snapshot`, before the first `add`, and leaves `state` unchanged."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,10 @@ class Whole:
     path: str
     start: Callable[[Variables], Reader]
     blocks: bool = False
+    """Whether it puts nothing out before its input ends."""
+    layout: str = ""
+    """What the reader's snapshot means. A checkpoint of another layout is refused."""
+    internal: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,13 +73,13 @@ class Step:
     registered: Entry | None = None
     variables: dict[str, Expression] = field(default_factory=dict)
     input: Expression | None = None
-    """Gives a list of documents."""
+    """Gives the list of documents that the child reads, in place of the step's own input."""
     variables_read_fields: bool = False
     input_reads_fields: bool = False
     per_document: bool = False
     skips: bool = False
-    outcome: Outcome | None = None
-    """Of a step that skips, if a skip is to leave a trace in its output."""
+    substitute: Substitute | None = None
+    """For a step that skips. None if a skip puts nothing out."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +90,20 @@ class Parallel:
     path: str
     branches: list[Plan]
     merger: Callable[[], Merger]
+    layout: str
+    """As for `Whole`."""
 
 
 class Merger(Protocol):
+    """The state of a `Parallel` stage in one pass. As a `Reader`, but `add` gives what goes on."""
+
     def add(self, branch: int, document: Any) -> Iterable[Document]: ...
 
     def finish(self) -> Iterable[Document]: ...
+
+    def snapshot(self) -> Any: ...
+
+    def restore(self, state: Any) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -101,6 +123,10 @@ class Room:
 
     def __init__(self, limit: int) -> None:
         self._limit = self._left = limit
+
+    @property
+    def taken(self) -> int:
+        return self._limit - self._left
 
     def take(self, count: int = 1) -> None:
         self._left -= count
@@ -126,6 +152,13 @@ class Collector(Reader):
 
     def finish(self) -> Iterable[Any]:
         return self._conclude(self._documents)
+
+    def snapshot(self) -> Any:
+        return list(self._documents)
+
+    def restore(self, state: Any) -> None:
+        for document in state:
+            self.add(document)
 
 
 class Appender(Reader):

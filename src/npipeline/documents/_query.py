@@ -12,6 +12,7 @@ from npipeline.documents._operators.logic import ORDERINGS
 from npipeline.documents._paths import candidates
 from npipeline.documents._regex import compile_regex
 from npipeline.documents._scope import Scope, is_operator
+from npipeline.documents._time_limit import time_left
 from npipeline.documents._values import (
     LONG_LIMIT,
     MISSING,
@@ -177,7 +178,11 @@ def _regex(spec: Document, scope: Scope, reach: Reach) -> Test:
     text, options = scope.expect(spec["$regex"], str), scope.expect(spec.get("$options", ""), str)
     with scope.checking():
         search = compile_regex(text, options).search
-    return reach(lambda value: type(value) is str and search(value) is not None, True)
+
+    def matches(value: Any) -> bool:
+        return type(value) is str and search(value, 0, time_left().next_element()) is not None
+
+    return scope.limited(reach(matches, True))
 
 
 def _mod(spec: Any, scope: Scope, reach: Reach) -> Test:
@@ -220,7 +225,8 @@ def _elem_match(spec: Any, scope: Scope, reach: Reach) -> Test:
                 element = {str(index): item for index, item in enumerate(element)}
             return type(element) is dict and query(element, {})
 
-    return reach(lambda value: type(value) is list and any(map(fits, value)), False)
+    # Regular expressions inside it share one time limit, over all the elements.
+    return scope.limited(reach(lambda value: type(value) is list and any(map(fits, value)), False))
 
 
 def _not(spec: Any, scope: Scope, reach: Reach) -> Test:

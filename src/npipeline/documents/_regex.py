@@ -1,18 +1,34 @@
-"""MongoDB's regular expressions (PCRE) on Python's `re`. What has no equivalent is refused."""
+"""MongoDB's regular expressions (PCRE), translated. What has no equivalent is refused.
+
+Python's `re` decides whether a translation is well formed, since it refuses the additions of the
+`regex` library that PCRE would read in another way. `regex` does the matching, since it can be
+given a time limit.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
+from typing import NamedTuple
 
-from npipeline.documents._errors import Refusal, brief
+import regex
 
-_FLAGS = {"i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE, "u": re.NOFLAG}
+from npipeline.documents._errors import Refusal, Unsupported, brief
+from npipeline.documents._time_limit import time_left
+
+# `regex` writes out the least number of repeats when it compiles, so `(a{999}){999}` is large.
+MAX_PATTERN_SIZE = 100_000
+_LONG_TEXT = 100_000
+# A repeated group keeps a record of each turn, and a second's worth of those can fill a gigabyte.
+_SHARE_FOR_REPEATED_GROUPS = 0.2
+
+_FLAGS = {"i": regex.I, "m": regex.M, "s": regex.S, "x": regex.X, "u": 0}
 _ESCAPE = r"\\Q.*?(?:\\E|\Z)|\\x\{[0-9a-fA-F]{1,6}\}|\\x[0-9a-fA-F]{2}|\\k<\w+>|\\."
 _POSIX = r"\[:\^?[a-z]+:\]"
 _SET = rf"\[\^?+\]?+(?:{_POSIX}|\\.|[^\]\\])*+\]"
 _PYTHON_ONLY_FLAGS = r"\(\?[a-zA-Z]*[aLu][a-zA-Z-]*[:)]"
-_TOKEN = rf"{_ESCAPE}|{_SET}|\(\?<(?![=!])|{_PYTHON_ONLY_FLAGS}|\{{,|."
+_REPEAT = re.compile(r"\{([0-9]+)(?:,[0-9]*)?\}")
+_TOKEN = rf"{_ESCAPE}|{_SET}|\(\?<(?![=!])|{_PYTHON_ONLY_FLAGS}|{_REPEAT.pattern}|."
 _TOKENS = re.compile(_TOKEN, re.DOTALL)
 _VERBOSE_TOKENS = re.compile(rf"#[^\n]*|{_TOKEN}", re.DOTALL)
 _SET_TOKENS = re.compile(f"{_ESCAPE}|{_POSIX}|--|.", re.DOTALL)
@@ -27,10 +43,12 @@ _OUTSIDE_SETS = {
     r"\v": f"[{_VERTICAL}]",
     r"\V": f"[^{_VERTICAL}]",
     r"\R": rf"(?>\r\n|[{_VERTICAL}])",
-    r"\B": r"(?!\b)",
+    r"\B": r"(?!(?a:\b))",
+    # PCRE's classes know only ASCII, though its case folding knows more.
+    **{rf"\{letter}": rf"(?a:\{letter})" for letter in "bdDsSwW"},
     "^": r"(?:\A|^(?!\Z))",  # no line starts after a final newline
     "(?<": "(?P<",
-    "{,": r"\{,",
+    "{": r"\{",
 }
 _INSIDE_SETS = {
     r"\d": "0-9",
@@ -52,25 +70,79 @@ _INSIDE_SETS = {
 }
 
 
-@functools.lru_cache(maxsize=256)
-def compile_regex(pattern: str, options: str = "") -> re.Pattern[str]:
-    flags = re.ASCII  # PCRE's \w, \d, \s and \b know only ASCII, though its case folding knows more
-    for option in options:
-        if option not in _FLAGS:
-            raise Refusal(f"{option!r} is not an option of a regular expression. Use i, m, s or x.")
-        flags |= _FLAGS[option]
-    try:
-        tokens = _VERBOSE_TOKENS if "x" in options else _TOKENS
-        return re.compile(tokens.sub(_translate, pattern), flags)
-    except (re.error, ValueError, OverflowError, RecursionError) as error:
+class Pattern(NamedTuple):
+    compiled: regex.Pattern[str]
+    repeats_a_group: bool
+
+    def search(self, text: str, position: int, seconds: float) -> regex.Match[str] | None:
+        """The first match from `position` on, if it takes no more than `seconds` to find."""
+        if self.repeats_a_group and len(text) > _LONG_TEXT:
+            seconds *= _SHARE_FOR_REPEATED_GROUPS
+        try:
+            # Its timeout counts the whole process's time, so other threads must not run meanwhile.
+            return self.compiled.search(text, position, concurrent=False, timeout=seconds)
+        except TimeoutError:
+            raise time_left().refusal() from None
+        except MemoryError:
+            raise Unsupported("the match needs too much memory. Simplify the pattern.") from None
+
+
+@functools.lru_cache(maxsize=64)
+def compile_regex(pattern: str, options: str = "") -> Pattern:
+    if not _FLAGS.keys() >= set(options):
         raise Refusal(
-            f"the regular expression {brief(pattern)} is malformed or not supported "
-            f"({getattr(error, 'msg', error)}). Rewrite it."
+            "the options of a regular expression are i, m, s and x. Remove any other.",
+            quote=f"They are {brief(options)}.",
+        )
+    _require_small(len(pattern))
+    tokens = [m[0] for m in (_VERBOSE_TOKENS if "x" in options else _TOKENS).finditer(pattern)]
+    try:
+        translated = "".join(map(_translate, tokens))
+        re.compile(translated, re.VERBOSE if "x" in options else re.NOFLAG)
+        flags = regex.VERSION0 | (regex.ASCII if translated.isascii() else regex.UNICODE)
+        for option in options:
+            flags |= _FLAGS[option]
+        repeats_a_group = _check_repeats(tokens)
+        return Pattern(regex.compile(translated, flags, cache_pattern=False), repeats_a_group)
+    except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
+        raise Refusal(
+            "the regular expression is malformed or not supported. Rewrite it.",
+            quote=f"It is {brief(pattern)}: {getattr(error, 'msg', error)}.",
         ) from None
 
 
-def _translate(match: re.Match[str]) -> str:
-    token = match[0]
+def _check_repeats(tokens: list[str]) -> bool:
+    """Refuses a pattern that its repeats make too large. Returns whether any repeats a group."""
+    sizes, last_size, after_group, repeats_a_group = [0], 1, False, False  # one for each open group
+    for token in tokens:
+        if token.isspace() or token.startswith("#"):
+            continue  # with the option x, these may stand between a group and its repeat
+        counted = _REPEAT.fullmatch(token)
+        repeats_a_group |= after_group and (counted is not None or token in "*+")
+        after_group = token == ")" and len(sizes) > 1
+        if token.startswith("("):
+            sizes.append(1)
+            continue
+        if counted:
+            last_size *= int(counted[1])
+        elif after_group:
+            last_size = sizes.pop()
+        else:
+            last_size = len(token) if token.startswith(r"\Q") else 1
+        sizes[-1] += last_size
+        _require_small(sizes[-1])
+    return repeats_a_group
+
+
+def _require_small(size: int) -> None:
+    if size > MAX_PATTERN_SIZE:
+        raise Unsupported(
+            "the regular expression is too large with its repeats written out; the limit is "
+            f"{MAX_PATTERN_SIZE:,} characters. Lower the counts."
+        )
+
+
+def _translate(token: str) -> str:
     if token in _OUTSIDE_SETS:
         return _OUTSIDE_SETS[token]
     if token.startswith("#"):
@@ -80,13 +152,13 @@ def _translate(match: re.Match[str]) -> str:
     if token.startswith(r"\k<"):
         return f"(?P={token[3:-1]})"
     if token.startswith(r"\Q"):
-        return "".join(_folded(re.escape(char)) for char in token[2:].removesuffix(r"\E"))
+        return "".join(_literal(char) for char in token[2:].removesuffix(r"\E"))
     if not token.startswith("["):
-        return _folded(_character(token))
+        return _literal(token) if not token.isascii() and len(token) == 1 else _character(token)
     members = _SET_TOKENS.sub(_set_member, token[1:-1])
     if not members.isascii() and re.search(r"\\[DWS]", members):
         raise re.error(r"\D, \W or \S in a set with letters beyond ASCII")
-    return _folded(f"[{members}]")
+    return f"(?a:[{members}])" if members.isascii() else f"[{members}]"
 
 
 def _set_member(match: re.Match[str]) -> str:
@@ -102,9 +174,10 @@ def _character(token: str) -> str:
     if token in (r"\u", r"\U", r"\N", "\0"):
         raise re.error(f"cannot read {token!r}")
     if token.startswith(r"\x") and len(token) > 2:
-        return re.escape(chr(int(token[2:].strip("{}"), 16)))
+        return _literal(chr(int(token[2:].strip("{}"), 16)))
     return r"\x1b" if token == r"\e" else token
 
 
-def _folded(piece: str) -> str:
-    return piece if piece.isascii() else f"(?u:{piece})"
+def _literal(character: str) -> str:
+    # With the option x, `regex` would pass over a space from beyond ASCII, and PCRE would not.
+    return "\\" + character if character.isspace() else re.escape(character)

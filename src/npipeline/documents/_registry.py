@@ -18,20 +18,34 @@ _FIELDS = ("name", "stages", "version", "description")
 
 @dataclass(frozen=True)
 class Entry:
+    """One version of a registered pipeline. `label` is `name@version`, or the name alone."""
+
     name: str
     label: str
     stages: list[Any]
 
 
 class PipelineRegistry:
-    """It keeps a copy of the stages. They are checked in each pipeline that uses them."""
+    """Named, versioned lists of stages, which `$subPipeline` calls as `"name"` or `"name@2"`.
+
+    A reference with no version means the highest. The registry keeps its own copy of the stages,
+    and does not check them: each `DocumentPipeline` that uses them does, when it is made, and is
+    not affected by what is registered later.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[str, dict[tuple[int, ...], Entry]] = {}
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
-        """From `{"pipelines": [{"name", "version", "stages"}]}`, or a JSON file of that."""
+        """A registry of `{"pipelines": [{"name": ..., "stages": [...]}]}`, or a JSON file of that.
+
+        An entry may also have a `version`, as for `register`, and a `description`.
+
+        Raises:
+            DocumentDecodeError: The file cannot be read, or is not JSON.
+            DocumentDefinitionError: An entry is malformed, or is there twice.
+        """
         is_file = isinstance(source, str | os.PathLike)
         data = load_json(source) if isinstance(source, str | os.PathLike) else source
         origin = str(source) if is_file else "registry"
@@ -54,10 +68,22 @@ class PipelineRegistry:
     def register(
         self, name: str, stages: Sequence[Mapping[str, Any]], version: int | str | None = None
     ) -> None:
-        """A pipeline with no version counts as older than any with one."""
+        """Add one pipeline.
+
+        Args:
+            name: Text with no `@` or `::`, which does not start with `$`.
+            stages: Its stages, which are copied.
+            version: Numbers with dots. `2`, `"v2"` and `"2.0"` are the same, and `"1.10"` is above
+                `"1.9"`. A pipeline with no version is below any that has one.
+
+        Raises:
+            DocumentDefinitionError: An argument is malformed, or this version is registered
+                already. The registry is then unchanged.
+        """
         self._add(name, stages, version, f"register({brief(name)})")
 
-    def resolve(self, reference: str) -> Entry:
+    def _find(self, reference: str) -> Entry:
+        """The pipeline that `name` or `name@version` stands for."""
         name, at, version = reference.partition("@")
         if name not in self._entries:
             hint = nearest(name, self._entries) if self._entries else "Pass a registry that has it."

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief, nearest
 from npipeline.documents._paths import Path, follow
+from npipeline.documents._plan import Each, Plan
+from npipeline.documents._registry import PipelineRegistry
+from npipeline.documents._time_limit import limited
 from npipeline.documents._values import (
     MAX_DEPTH,
     MISSING,
@@ -17,17 +21,16 @@ from npipeline.documents._values import (
     Expression,
     Variables,
     or_null,
+    require_size,
 )
 
-if TYPE_CHECKING:
-    from npipeline.documents._plan import Plan
-    from npipeline.documents._registry import PipelineRegistry
-
+T = TypeVar("T")
 CompileOperator: TypeAlias = Callable[[Any, "Scope"], Expression]
-CompileStage: TypeAlias = Callable[[Any, "Scope"], "Plan"]
+CompileStage: TypeAlias = Callable[[Any, "Scope"], Plan]
 
 MAX_STAGES = 10_000
 MAX_COMPOSITES = 60  # the engine nests 64, and the pipeline itself may be inside a few
+_MOST_UNCHECKED_GROWTH = 256
 SYSTEM_VARIABLES = ("ROOT", "CURRENT", "REMOVE", "NOW")
 _VARIABLE_NAME = re.compile(r"[a-z\x80-\U0010ffff][0-9A-Za-z_\x80-\U0010ffff]*")
 _REFERENCE_FIELDS = ("$ref", "$id", "$db")
@@ -42,13 +45,21 @@ class Compilation:
     registry: PipelineRegistry
     collections: Mapping[str, list[Document]]
     max_state_items: int
+    time_limit: float
     stage_count: int = 0
+    range_count: int = 0
     field_reads: int = 0
     """Goes up whenever an expression that reads the document is compiled."""
+    variable_reads: Counter[str] = field(default_factory=Counter)
+    """How many expressions read each variable."""
+    growth: int = 1
+    """How many times larger a document may have become since its size was last checked."""
 
 
 @dataclass(frozen=True)
 class Scope:
+    """One place in the stages: its JSON path, and the variables that are defined there."""
+
     compilation: Compilation = field(repr=False)
     path: str
     variables: frozenset[str]
@@ -79,11 +90,15 @@ class Scope:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """For a check of a constant by the code that checks values at run time."""
+        """Turns a `Refusal` of a value that is written in the stages into a definition error."""
         try:
             yield
         except Refusal as refusal:
-            raise self.error(refusal.reason) from None
+            raise self.error(refusal.with_quote) from None
+
+    def limited(self, function: Callable[..., T]) -> Callable[..., T]:
+        """`function` under the pipeline's time limit."""
+        return limited(function, self.compilation.time_limit, self.path)
 
     def expect(self, spec: Any, cls: type, *, filled: bool = False) -> Any:
         if type(spec) is not cls or (filled and not spec):
@@ -144,8 +159,29 @@ class Scope:
             name, spec = place.only_entry(stage, "a stage")
             if name not in compilation.stages:
                 raise place.unknown("stage", name, compilation.stages)
-            plan += compilation.stages[name](spec, place.at(name))
+            reads = compilation.field_reads + compilation.variable_reads.total()
+            compiled = compilation.stages[name](spec, place.at(name))
+            reads = compilation.field_reads + compilation.variable_reads.total() - reads
+            plan += [self._size_checked(part, reads) for part in compiled]
         return plan
+
+    def _size_checked(self, stage: T, reads: int) -> T:
+        """Stages that each put a document into itself twice make it vast at no cost of their own.
+
+        To count its values after every stage would be slow. Each read can add at most one more copy
+        of what is there, so they are counted when the stages so far could have multiplied them.
+        """
+        if not isinstance(stage, Each) or stage.shape != "map":
+            return stage
+        self.compilation.growth *= 1 + reads
+        if self.compilation.growth <= _MOST_UNCHECKED_GROWTH:
+            return stage
+        self.compilation.growth, function = 1, stage.function
+
+        def checked(document: Document, variables: Variables) -> Any:
+            return require_size(function(document, variables), counts_text=True)
+
+        return replace(stage, function=checked)
 
     def count_stage(self) -> None:
         self.compilation.stage_count += 1
@@ -193,6 +229,7 @@ class Scope:
         else:
             name, path = "CURRENT", self.field_path(text[1:])
         if name in self.variables:
+            self.compilation.variable_reads[name] += 1
             return lambda document, variables: follow(variables[name], path)
         if name == "REMOVE":
             return constant(MISSING)

@@ -7,12 +7,13 @@ datetime, and nothing changes it in place. `release` is the only way out.
 from __future__ import annotations
 
 import datetime
+import enum
 import math
 from collections.abc import Callable, Iterable, Mapping
 from types import NoneType
 from typing import Any, Final, TypeAlias
 
-from npipeline.documents._errors import Refusal, Unsupported, brief
+from npipeline.documents._errors import Refusal, Unsupported, brief, it_is
 
 Document: TypeAlias = dict[str, Any]
 Variables: TypeAlias = Mapping[str, Any]
@@ -23,21 +24,29 @@ MAX_DEPTH = 100
 MAX_ARRAY_LENGTH = 1_000_000
 MAX_STRING_LENGTH = 16 * 1024 * 1024
 MAX_VALUES = 10_000_000
+MAX_NEW_VALUES = 5_000_000  # lower, since these all take memory before they can be counted
 INT_LIMIT = 2**31
 LONG_LIMIT = 2**63
 TOO_DEEP = f"a value is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
 _CHARACTERS_PER_VALUE = 32  # about the memory of one number
+# Only repeated doubling makes a value this large out of so few parts.
+_DOUBLED_VALUES, _DOUBLED_RATIO = 500_000, 10_000
+_FEW_VALUES = 10_000  # so many are quicker to work through than to count first
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _MILLISECOND = datetime.timedelta(milliseconds=1)
 
 
-class _Missing:
+class _Missing(enum.Enum):
+    """An enum, so that it is still itself after a copy or a checkpoint."""
+
+    MISSING = enum.auto()
+
     def __repr__(self) -> str:
         return "missing"
 
 
-MISSING: Final[Any] = _Missing()
+MISSING: Final[Any] = _Missing.MISSING
 """What an absent field evaluates to. It is never stored in a document or an array."""
 
 
@@ -86,6 +95,7 @@ TYPE_CODES = {
 TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
 _READY = frozenset({NoneType, bool, float, str, datetime.datetime})
 _READY_OR_LONG = _READY | INTEGERS
+_SIZED = frozenset({str, list, dict})
 
 MISSING_KEY: Key = (0,)
 NULL_KEY: Key = (1,)
@@ -114,19 +124,18 @@ def is_true(value: Any) -> bool:
     return value is True or not (value is None or value is MISSING or value == 0)
 
 
-def key(value: Any, room: list[int] | None = None) -> Key:
-    """Hashable. Keys are equal, and ordered, as MongoDB has their values. `[0]` ranks the type."""
+def key(value: Any, room: list[Any] | None = None) -> Key:
+    """A hashable key that compares as MongoDB compares `value`. Its first item ranks the type."""
     cls = type(value)
     if cls is str:
         return (3, value)
     if cls in NUMBERS:
         return (2, 1, value) if value == value else NAN_KEY
     if cls is dict or cls is list:
-        # A value that holds one part many times is small, but its key is not.
-        room = room or [MAX_VALUES]
+        room = room or _room_for(value)
         room[0] -= len(value)
         if room[0] < 0:
-            raise _too_large()
+            _count_whole(room)
         if cls is list:
             return (5, *[key(item, room) for item in value])
         # A field's type counts before its name.
@@ -200,7 +209,7 @@ def require_whole(value: Any, what: str, least: int | None = None, limit: int = 
     least = -limit if least is None else least
     if type(value) not in NUMBERS or not least <= value < limit or value % 1:
         raise Refusal(
-            f"{what} must be a whole number from {least:,} to {limit - 1:,}, not {brief(value)}."
+            f"{what} must be a whole number from {least:,} to {limit - 1:,}.", quote=it_is(value)
         )
     return int(value)
 
@@ -212,35 +221,82 @@ def require_length(length: int, limit: int = MAX_ARRAY_LENGTH) -> None:
         )
 
 
-def _too_large(path: str = "") -> Refusal:
-    return Unsupported(
-        f"an array or object holds too many values; the limit is {MAX_VALUES:,}, at all depths "
-        "together. Make it smaller.",
-        path,
-    )
+class _Scale:
+    """Counts the values in arrays and objects, at all depths, and refuses more than `limit`.
+
+    A part that is held many times counts each time, but is looked into once. So a value that is
+    small in memory, and would be vast as a key or a copy, is refused at once.
+    """
+
+    def __init__(self, limit: int, path: str = "", *, counts_text: bool) -> None:
+        self._limit = min(limit, MAX_VALUES)
+        self._path = path
+        self._counts_text = counts_text
+        self._counts: dict[int, int] = {}  # by `id`, so what is counted must outlive the scale
+        self.seen = 0
+        """How many values it has looked at."""
+
+    def count(self, value: list[Any] | Document) -> int:
+        if (total := self._counts.get(id(value))) is not None:
+            return total
+        items, total = value.values() if isinstance(value, dict) else value, len(value)
+        self.seen += total
+        if total < 16 or not _SIZED.isdisjoint(map(type, items)):
+            for item in items:
+                cls = type(item)
+                if cls is list or cls is dict:
+                    total = self.allow(total + self.count(item))
+                elif cls is str and self._counts_text:
+                    total += len(item) // _CHARACTERS_PER_VALUE
+        if total > 4:  # to remember a smaller one costs more than to count it again
+            self._counts[id(value)] = self.allow(total)
+        return total
+
+    def allow(self, total: int) -> int:
+        if total > self._limit:
+            raise Unsupported(
+                f"an array or object holds too many values; the limit is {self._limit:,}, at all "
+                "depths together. Make it smaller.",
+                self._path,
+            )
+        return total
+
+
+def require_size(value: Any, path: str = "", *, counts_text: bool = False) -> Any:
+    """`value`, unless it holds more than `MAX_VALUES` values, or is little but copies of itself."""
+    if type(value) is list or type(value) is dict:
+        scale = _Scale(MAX_VALUES, path, counts_text=counts_text)
+        if scale.count(value) > max(_DOUBLED_VALUES, _DOUBLED_RATIO * scale.seen):
+            raise Unsupported(
+                "an array or object holds the same few values over and over; for such a one the "
+                f"limit is {_DOUBLED_VALUES:,}, at all depths together. Make it smaller.",
+                path,
+            )
+    return value
 
 
 def bounded_list(values: Iterable[Any], path: str = "") -> list[Any]:
     """Refuses as soon as `values` are too large together, before the rest of them are made."""
-    kept, room = [], MAX_VALUES
+    scale, kept, total = _Scale(MAX_NEW_VALUES, path, counts_text=True), [], 0
     for value in values:
         kept.append(value)
-        if type(value) in NUMBERS and room:
-            room -= 1
-            continue
-        parts: list[Any] = [(value,)]
-        while parts:
-            part = parts.pop()
-            room -= len(part)
-            for item in part:
-                cls = type(item)
-                if cls is str:
-                    room -= len(item) // _CHARACTERS_PER_VALUE
-                elif cls is list or cls is dict:
-                    parts.append(item if cls is list else item.values())
-            if room < 0:
-                raise _too_large(path)
+        cls = type(value)
+        if cls is list or cls is dict:
+            total += scale.count(value)
+        elif cls is str:
+            total += len(value) // _CHARACTERS_PER_VALUE
+        total = scale.allow(total + 1)
     return kept
+
+
+def _room_for(whole: Any) -> list[Any]:
+    """For a walk through `whole`: how many values it may pass before `_count_whole` is due."""
+    return [_FEW_VALUES if MAX_VALUES > _FEW_VALUES else MAX_VALUES, whole]
+
+
+def _count_whole(room: list[Any]) -> None:
+    require_size(room[1])
+    room[0] = math.inf
 
 
 def admit(value: Any) -> Any:
@@ -249,7 +305,7 @@ def admit(value: Any) -> Any:
 
 
 def admit_document(document: Any, variables: object = None) -> Document:
-    """It takes `variables` so that it can serve as a stage."""
+    """`admit` for a whole document. It takes `variables` so that it can serve as a stage."""
     if type(document) is dict and _is_ready(document, MAX_DEPTH - 1):
         return document
     if not isinstance(document, Mapping):
@@ -261,7 +317,10 @@ def admit_document(document: Any, variables: object = None) -> Document:
 
 
 def _is_ready(document: Document, levels: int) -> bool:
-    """A quick check, with `levels` allowed below the document. In doubt, `admit_copy` decides."""
+    """True only if no value needs converting, and none is more than `levels` deep.
+
+    It may be False for a document that is fine, which then costs a needless copy.
+    """
     for name in document:
         if type(name) is not str:
             return False
@@ -319,15 +378,15 @@ def admit_copy(value: Any, levels: int = MAX_DEPTH, place: str = "") -> Any:
 
 def release(value: Any) -> Any:
     """A copy in plain Python types, which shares nothing with inputs, stages or other outputs."""
-    return _copy(value, MAX_DEPTH, [MAX_VALUES], _READY)
+    return _copy(value, MAX_DEPTH, _room_for(value), _READY)
 
 
 def isolate(document: Document, variables: object = None) -> Any:
-    """A copy that shares nothing either, but whose longs stay long, for more stages to work on."""
-    return _copy(document, MAX_DEPTH, [MAX_VALUES], _READY_OR_LONG)
+    """Like `release`, but a `Long` stays one, so that more stages can work on the copy."""
+    return _copy(document, MAX_DEPTH, _room_for(document), _READY_OR_LONG)
 
 
-def _copy(value: Any, levels: int, room: list[int], kept: frozenset[type]) -> Any:
+def _copy(value: Any, levels: int, room: list[Any], kept: frozenset[type]) -> Any:
     cls = type(value)
     if cls is not dict and cls is not list:
         return int(value) if cls is Long else or_null(value)
@@ -335,7 +394,7 @@ def _copy(value: Any, levels: int, room: list[int], kept: frozenset[type]) -> An
     if not levels:
         raise Refusal(TOO_DEEP)
     if room[0] < 0:
-        raise _too_large()
+        _count_whole(room)
     levels -= 1
     if cls is list:
         return [v if type(v) in kept else _copy(v, levels, room, kept) for v in value]

@@ -16,17 +16,20 @@ from npipeline import (
 )
 from npipeline.documents._nodes import (
     Frame,
+    GlobalsNode,
+    MergeNode,
+    NowNode,
     Skip,
     SkipAndNote,
     VariablesOf,
+    WholeNode,
     item_node,
-    merge_node,
-    outcome_node,
-    stream_node,
+    substitute_node,
 )
 from npipeline.documents._plan import Appender, Collector, Each, Parallel, Plan, Step, Whole
 from npipeline.documents._registry import Entry
 from npipeline.documents._values import Document, Variables, admit_document, isolate, release
+from npipeline.extend import draft_of
 
 Handle = NodeHandle[Any, Any]
 
@@ -36,15 +39,20 @@ _ANY_LENGTH = 2**62  # for flat maps whose outputs are a list already
 
 
 def admission(path: str) -> Each:
-    return Each("$admit", path, "map", admit_document)
+    """The stage by which documents come in from users' code."""
+    return Each("$admit", path, "map", admit_document, internal=True)
 
 
 def delivery(path: str) -> Each:
-    return Each("$deliver", path, "map", lambda document, variables: release(document))
+    """The stage by which documents go out to users' code."""
+    return Each("$deliver", path, "map", lambda document, _: release(document), internal=True)
 
 
 def output_name(stages: list[Any]) -> str:
-    """Reports know a pipeline that is built from data by its nodes' names, so one holds a digest."""
+    """A name for the output node, with a digest of the stages.
+
+    Coverage reports tell pipelines apart by their nodes' names, which different stages may share.
+    """
     return f"$output.{hashlib.sha256(ascii(stages).encode()).hexdigest()[:8]}"
 
 
@@ -75,9 +83,10 @@ class Line:
             elif isinstance(stage, Whole):
                 before, self._pending = self._pending[-_MOST_FUSED:], self._pending[:-_MOST_FUSED]
                 if stage.blocks:
-                    self._add(self._builder.add_batch, _BATCH_SIZE, "$batch")
-                node = stream_node(before, stage, self._variables)
-                self._add(self._builder.add_stream_transform, node, stage.name)
+                    self._add(self._builder.add_batch, _BATCH_SIZE, "$batch", internal=True)
+                node = WholeNode(before, stage, self._variables)
+                internal = stage.internal and all(each.internal for each in before)
+                self._add(self._builder.add_stream_transform, node, stage.name, internal=internal)
             elif isinstance(stage, Parallel):
                 self._parallel(stage)
             elif isinstance(stage, Step):
@@ -87,17 +96,21 @@ class Line:
                 self._add(self._builder.add_composite, stage.definition, stage.name)
                 self.extend([admission(stage.path)])
 
+    def keep_now(self, variables: dict[str, Any]) -> None:
+        """Adds the node that saves `variables["NOW"]` in checkpoints."""
+        self._add(self._builder.add_transform, NowNode(variables), "$now", internal=True)
+
     def end(self) -> Handle:
-        """The last node."""
+        """Adds the stages that were waiting to join a stream node, and returns the last node."""
         pending, self._pending = self._pending, []
         builder = self._builder
         for stage in pending:
             node = item_node(stage, self._variables)
             if stage.shape == "expand":
-                self._add(builder.add_flat_map, node, stage.name, max_state_items=_ANY_LENGTH)
+                self._expand(node, stage.name, internal=stage.internal)
             else:
                 add = builder.add_filter if stage.shape == "filter" else builder.add_transform
-                self._add(add, node, stage.name)
+                self._add(add, node, stage.name, internal=stage.internal)
         return self._tail
 
     def _name(self, stem: str) -> str:
@@ -114,6 +127,10 @@ class Line:
         self._tail = add(node, self._name(stem), **options)
         self._builder.connect(before, self._tail)
 
+    def _expand(self, node: object, stem: str, *, internal: bool) -> None:
+        add = self._builder.add_flat_map
+        self._add(add, node, stem, max_state_items=_ANY_LENGTH, internal=internal)
+
     def _branch(self, builder: PipelineBuilder, start: Handle) -> Line:
         return Line(builder, start, self._variables, self._limit, self._output, self._names)
 
@@ -122,9 +139,9 @@ class Line:
         for number, plan in enumerate(stage.branches):
             branch = self._branch(self._builder, start)
             branch.extend(plan)
-            branch._add(self._builder.add_transform, _tagger(number), "$branch")
+            branch._add(self._builder.add_transform, _tagger(number), "$branch", internal=True)
             ends.append(branch.end())
-        self._tail = self._builder.add_stream_transform(merge_node(stage), self._name(stage.name))
+        self._tail = self._builder.add_stream_transform(MergeNode(stage), self._name(stage.name))
         for end in ends:
             self._builder.connect(end, self._tail)
 
@@ -137,20 +154,23 @@ class Line:
             return
         if not step.per_document:
             # The engine skips items, so what succeeds or fails as a whole must be one item.
-            collect = Whole("$collect", step.path, lambda _: Collector(self._limit, _as_one_item))
-            self.extend([collect])
-        if (outcome := step.outcome) is None:
+            def collect(variables: Variables) -> Collector:
+                return Collector(self._limit, _as_one_item)
+
+            self.extend([Whole("$collect", step.path, collect, internal=True)])
+        if (substitute := step.substitute) is None:
             self._attempt(step, Skip())
             return
 
         def attempt_or_substitute(line: Line) -> None:
             line._attempt(step, SkipAndNote())
-            line._add(line._builder.add_stream_transform, outcome_node(outcome), "$onError")
+            node = substitute_node(substitute)
+            line._add(line._builder.add_stream_transform, node, "$onError", internal=True)
 
-        self._enclose("$step", step, attempt_or_substitute)
+        self._enclose("$step", step, attempt_or_substitute, internal=True)
 
     def _attempt(self, step: Step, policy: ResiliencePolicy | None) -> None:
-        """One per-item composite, whose item is a document or else the list of them all."""
+        """Adds the step as a per-item composite. Its item is a document, or a list of them all."""
         if step.registered and step.per_document and step.input is None:
             child = _Child(step, step.registered, self._variables, self._limit, per_document=True)
             self._call(child, step, policy)
@@ -158,14 +178,18 @@ class Line:
 
         def run(line: Line) -> None:
             if not step.per_document:
-                line._add(line._builder.add_flat_map, list, "$each", max_state_items=_ANY_LENGTH)
+                line._expand(list, "$each", internal=True)
             line._run(step)
 
         self._enclose(f"{step.name}.attempt" if step.registered else step.name, step, run, policy)
 
     def _call(self, child: _Child, step: Step, policy: ResiliencePolicy | None = None) -> None:
-        """A mock may stand in for the child, and change what it gets or return anything."""
-        self.extend([Each("$copy", step.path, "map", isolate)])
+        """Adds a registered child.
+
+        A mock may stand in for it, which may change its input and return anything. So it gets a
+        copy, and what comes back is checked.
+        """
+        self.extend([Each("$copy", step.path, "map", isolate, internal=True)])
         self._add(self._builder.add_composite, child, step.name, policy=policy)
         self.extend([admission(step.path)])
 
@@ -175,15 +199,22 @@ class Line:
         step: Step,
         fill: Callable[[Line], None],
         policy: ResiliencePolicy | None = None,
+        *,
+        internal: bool = False,
     ) -> None:
-        """A per-item composite that is left out of its nodes' ids, so a child keeps its own."""
+        """Adds a per-item composite, whose nodes `fill` adds.
+
+        Its name is no part of their ids, so a registered child has the same id with or without it.
+        """
         prefix = CompositeNaming.join(*CompositeNaming.split(self.end().id)[:-1])
         place = step.path.rpartition(" > ")[2]
         builder = PipelineBuilder(f"{stem} at {place}", composite_id=prefix)
         line = self._branch(builder, builder.add_composite_input(self._name("$input")))
         fill(line)
         builder.connect(line.end(), builder.add_composite_output(self._name(self._output)))
-        self._add(self._builder.add_composite, builder._draft(), stem, policy=policy)
+        self._add(
+            self._builder.add_composite, draft_of(builder), stem, policy=policy, internal=internal
+        )
 
     def _run(self, step: Step, *, in_line: bool = False) -> None:
         """Binds the variables, makes the input, and runs the body over it."""
@@ -191,7 +222,8 @@ class Line:
         if step.variables:
             inner = frame = Frame(step, outer)
             if step.per_document or step.variables_read_fields:
-                self._add(self._builder.add_transform, frame.bind, "$globals")
+                node = frame.bind if step.per_document else GlobalsNode(frame, step)
+                self._add(self._builder.add_transform, node, "$globals")
         self.extend(_input_of(step))
         if step.registered and not in_line:
             self._call(_Child(step, step.registered, inner, self._limit, per_document=False), step)

@@ -7,14 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from npipeline.documents._accumulators import SUMMARIES, Accumulator
-from npipeline.documents._errors import Refusal
+from npipeline.documents._errors import Refusal, Unsupported
 from npipeline.documents._operators.strings import search_range
 from npipeline.documents._operators.table import OMITTED, Operators, call, named_operands
 from npipeline.documents._paths import Path, element_at
 from npipeline.documents._scope import Scope, constant
 from npipeline.documents._sorting import Ordering, is_descending
+from npipeline.documents._time_limit import timed
 from npipeline.documents._values import (
     LONG_LIMIT,
+    MAX_NEW_VALUES,
     MISSING,
     Document,
     Expression,
@@ -28,15 +30,24 @@ from npipeline.documents._values import (
     or_null,
     require,
     require_length,
+    require_size,
     require_whole,
 )
 
 OPERATORS = Operators()
 
+_FEW_ELEMENTS = 16
+
 
 def _array(value: Any, what: str = "the argument") -> list[Any]:
     array: list[Any] = require(value, list, what)
     return array
+
+
+def _comparable(value: Any, what: str = "each argument") -> list[Any]:
+    """An array whose elements will all be compared, and so must not be too large together."""
+    array = _array(value, what)
+    return require_size(array) if len(array) > _FEW_ELEMENTS else array
 
 
 def _arrays(values: tuple[Any, ...] | list[Any]) -> list[list[Any]] | None:
@@ -55,7 +66,7 @@ OPERATORS.function("$anyElementTrue")(lambda array: any(map(is_true, _array(arra
 
 @OPERATORS.function("$in")
 def _in(value: Any, array: Any) -> bool:
-    return key(value) in map(key, _array(array, "the second argument"))
+    return key(value) in map(key, _comparable(array, "the second argument"))
 
 
 @OPERATORS.function("$arrayElemAt", nulls=True)
@@ -100,18 +111,30 @@ def _concat_arrays(*values: Any) -> list[Any] | None:
 def _index_of_array(array: Any, value: Any, start: Any = 0, end: Any = OMITTED) -> int | None:
     if is_nullish(array):
         return None
-    indexes = range(*search_range(start, end, len(_array(array, "the first argument"))))
+    indexes = range(*search_range(start, end, len(_comparable(array, "the first argument"))))
     wanted = key(value)
     return next((index for index in indexes if key(array[index]) == wanted), -1)
 
 
-@OPERATORS.function("$range")
-def _range(start: Any, end: Any, step: Any = 1) -> list[int]:
-    if not (stride := require_whole(step, "the step")):
-        raise Refusal("the step is zero. Use another.")
-    numbers = range(require_whole(start, "the start"), require_whole(end, "the end"), stride)
-    require_length(len(numbers))
-    return list(numbers)
+@OPERATORS.form("$range")
+def _range(spec: Any, scope: Scope) -> Expression:
+    compilation = scope.compilation
+    compilation.range_count += 1
+
+    def numbers(start: Any, end: Any, step: Any = 1) -> list[int]:
+        if not (stride := require_whole(step, "the step")):
+            raise Refusal("the step is zero. Use another.")
+        found = range(require_whole(start, "the start"), require_whole(end, "the end"), stride)
+        require_length(len(found))
+        # One document may hold the results of all the pipeline's ranges, so they share a limit.
+        if len(found) > (share := MAX_NEW_VALUES // compilation.range_count):
+            raise Unsupported(
+                f"the result would be {len(found):,} long. In a pipeline with "
+                f"{compilation.range_count} uses of $range, the limit is {share:,}. Make it smaller."
+            )
+        return list(found)
+
+    return call(numbers, scope.arguments(spec, 2, 3), scope)
 
 
 @OPERATORS.form("$zip")
@@ -127,9 +150,11 @@ def _zip(spec: Any, scope: Scope) -> Expression:
         if (arrays := _arrays(values)) is None:
             return None
         columns = list(itertools.zip_longest(arrays, fillers))
+        length = (max if longest else min)(map(len, arrays))
+        require_length(length * len(arrays), MAX_NEW_VALUES)
         return [
             [array[index] if index < len(array) else filler for array, filler in columns]
-            for index in range((max if longest else min)(map(len, arrays)))
+            for index in range(length)
         ]
 
     operands = [scope.at("inputs").expression(inputs), scope.at("defaults").expression(defaults)]
@@ -137,7 +162,7 @@ def _zip(spec: Any, scope: Scope) -> Expression:
 
 
 def _input(spec: Document, scope: Scope) -> Expression:
-    """Gives an array or None."""
+    """The expression for the option `input`, whose value is an array or None."""
     operands = named_operands(spec, scope, ("input",))
     return call(lambda array: _array(array, "input"), operands, scope, nulls=True)
 
@@ -155,10 +180,10 @@ def _map(spec: Any, scope: Scope) -> Expression:
     def evaluate(document: Document, variables: Variables) -> list[Any] | None:
         if (array := source(document, variables)) is None:
             return None
-        results = (or_null(body(document, {**variables, name: item})) for item in array)
+        results = (or_null(body(document, {**variables, name: item})) for item in timed(array))
         return bounded_list(results, scope.path)
 
-    return evaluate
+    return scope.limited(evaluate)
 
 
 @OPERATORS.form("$filter")
@@ -171,10 +196,10 @@ def _filter(spec: Any, scope: Scope) -> Expression:
     def evaluate(document: Document, variables: Variables) -> list[Any] | None:
         if (array := source(document, variables)) is None:
             return None
-        kept = (item for item in array if is_true(test(document, {**variables, name: item})))
+        kept = (item for item in timed(array) if is_true(test(document, {**variables, name: item})))
         return list(itertools.islice(kept, limit(document, variables) if array else None))
 
-    return evaluate
+    return scope.limited(evaluate)
 
 
 @OPERATORS.form("$reduce")
@@ -187,14 +212,14 @@ def _reduce(spec: Any, scope: Scope) -> Expression:
         if (array := source(document, variables)) is None:
             return None
         value = initial(document, variables)
-        for count, item in enumerate(array, 1):
+        for count, item in enumerate(timed(array), 1):
             value = body(document, {**variables, "this": item, "value": value})
-            # To weigh it at every step would take quadratic time.
+            # To count its values at every step would take quadratic time.
             if count.bit_count() == 1 or count == len(array):
                 bounded_list([value], scope.path)
         return value
 
-    return evaluate
+    return scope.limited(evaluate)
 
 
 @OPERATORS.form("$sortArray")
@@ -203,11 +228,15 @@ def _sort_array(spec: Any, scope: Scope) -> Expression:
     if type(spec["sortBy"]) is not dict:
         reverse = is_descending(spec["sortBy"], scope.at("sortBy"))
         return call(
-            lambda array: sorted(array, key=key, reverse=reverse), [source], scope, nulls=True
+            lambda array: sorted(_comparable(array), key=key, reverse=reverse),
+            [source],
+            scope,
+            nulls=True,
         )
     ordering = Ordering(spec["sortBy"], scope.at("sortBy"))
 
     def by_fields(array: list[Any]) -> list[Any]:
+        _comparable(array)
         rows = [([_field_key(item, path) for path in ordering.paths], item) for item in array]
         ordering.sort(rows)
         return [item for _, item in rows]
@@ -233,25 +262,27 @@ def _in_order(members: dict[Key, Any]) -> list[Any]:
 @OPERATORS.function("$setUnion")
 def _set_union(*values: Any) -> list[Any] | None:
     arrays = _arrays(values)
-    return None if arrays is None else _in_order(distinct(list(itertools.chain(*arrays))))
+    if arrays is None:
+        return None
+    return _in_order(distinct(list(itertools.chain(*require_size(arrays)))))
 
 
 @OPERATORS.function("$setIntersection")
 def _set_intersection(*values: Any) -> list[Any] | None:
     if not (arrays := _arrays(values)):
         return arrays
-    first, *others = map(distinct, arrays)
+    first, *others = map(distinct, require_size(arrays))
     return _in_order({k: v for k, v in first.items() if all(k in other for other in others)})
 
 
 @OPERATORS.function("$setDifference", nulls=True)
 def _set_difference(a: Any, b: Any) -> list[Any]:
     unwanted = _members(b)
-    return [v for k, v in distinct(_array(a, "each argument")).items() if k not in unwanted]
+    return [v for k, v in distinct(_comparable(a)).items() if k not in unwanted]
 
 
 def _members(array: Any) -> set[Key]:
-    return set(map(key, _array(array, "each argument")))
+    return set(map(key, _comparable(array)))
 
 
 @OPERATORS.function("$setEquals")
@@ -266,7 +297,8 @@ OPERATORS.function("$setIsSubset")(lambda a, b: _members(a) <= _members(b))
 def _summary(make: Callable[[], Accumulator]) -> Callable[..., Any]:
     def summarise(*values: Any) -> Any:
         accumulator = make()
-        for value in values[0] if len(values) == 1 and type(values[0]) is list else values:
+        is_one_array = len(values) == 1 and type(values[0]) is list
+        for value in _comparable(values[0]) if is_one_array else values:
             accumulator.add(value)
         return accumulator.result()
 

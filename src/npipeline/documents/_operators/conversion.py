@@ -6,13 +6,13 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from npipeline.documents._calendar import parse_date
-from npipeline.documents._errors import Refusal, brief, nearest
+from npipeline.documents._errors import Refusal, brief, it_is, nearest
 from npipeline.documents._json import iso_text
-from npipeline.documents._operators.dates import Fallback, attempt, with_fallbacks
+from npipeline.documents._operators.dates import Fallback, or_on_error, with_fallbacks
 from npipeline.documents._operators.table import Operators, call, named_operands
 from npipeline.documents._scope import Scope
 from npipeline.documents._values import (
@@ -48,8 +48,7 @@ OPERATORS.function("$isNumber")(lambda value: type(value) in NUMBERS)
 
 def _cannot(value: Any, target: str) -> Refusal:
     return Refusal(
-        f"the {kind(value)} {brief(value)} cannot be converted to {target}. Mend it, or use "
-        "$convert with onError."
+        f"the {kind(value)} cannot be converted to {target}. Mend it, or use $convert with onError."
     )
 
 
@@ -93,18 +92,36 @@ def _to_string(value: Any) -> str:
 
 
 def _to_json(value: Any) -> str:
-    if type(value) is list:
-        text = f"[{','.join(map(_to_json, value))}]"
-    elif type(value) is dict:
-        text = f"{{{','.join(f'{_to_json(k)}:{_to_json(v)}' for k, v in value.items())}}}"
-    elif value is None:
-        text = "null"
-    elif isinstance(value, int | float) and math.isfinite(value):
-        text = _to_string(value)
-    else:
-        text = json.dumps(_to_string(value), ensure_ascii=False).replace("\x7f", r"\u007f")
-    require_length(len(text), MAX_STRING_LENGTH)
-    return text
+    written: dict[int, str] = {}  # by `id`: a part that is held many times is written once
+
+    def write(part: Any) -> str:
+        if id(part) in written:
+            return written[id(part)]
+        if type(part) is list:
+            text = f"[{_joined(map(write, part))}]"
+        elif type(part) is dict:
+            text = f"{{{_joined(f'{write(k)}:{write(v)}' for k, v in part.items())}}}"
+        elif part is None:
+            return "null"
+        elif isinstance(part, int | float) and math.isfinite(part):
+            return _to_string(part)
+        else:
+            text = json.dumps(_to_string(part), ensure_ascii=False).replace("\x7f", r"\u007f")
+        require_length(len(text), MAX_STRING_LENGTH)
+        written[id(part)] = text
+        return text
+
+    return write(value)
+
+
+def _joined(texts: Iterable[str]) -> str:
+    """With commas. Refuses as soon as they are too long together."""
+    kept, length = [], 0
+    for text in texts:
+        length += len(text) + 1
+        require_length(length, MAX_STRING_LENGTH)
+        kept.append(text)
+    return ",".join(kept)
 
 
 def _to_date(value: Any) -> Any:
@@ -135,7 +152,8 @@ def _conversion_to(target: Any) -> Callable[[Any], Any]:
     name = TYPE_NAMES.get(target) if type(target) in NUMBERS else target
     if type(name) is not str or name not in _CONVERSIONS:
         raise Refusal(
-            f"converting to {brief(target)} is not supported. {nearest(str(name), _CONVERSIONS)}"
+            f"converting to that type is not supported. Use {', '.join(_CONVERSIONS)}.",
+            quote=f"{it_is(target)} {nearest(brief(name), _CONVERSIONS)}",
         )
     return _CONVERSIONS[name]
 
@@ -146,7 +164,7 @@ def _convert(spec: Any, scope: Scope) -> Expression:
         conversion = None if is_nullish(target) else _conversion_to(target)
         if is_nullish(value):
             return Fallback("onNull")
-        return None if conversion is None else attempt(lambda: conversion(value))
+        return None if conversion is None else or_on_error(lambda: conversion(value))
 
     scope.options(spec, ["input", "to"], ["onError", "onNull"])
     operands = named_operands(spec, scope, ("input", "to"), {"to": _conversion_to})

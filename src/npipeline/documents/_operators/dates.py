@@ -65,7 +65,8 @@ class Fallback:
         self.refusal = refusal
 
 
-def attempt(function: Callable[[], Any]) -> Any:
+def or_on_error(function: Callable[[], Any]) -> Any:
+    """Its result, or a `Fallback` if it fails where MongoDB would use `onError`."""
     try:
         return function()
     except Unsupported:
@@ -128,7 +129,9 @@ def _date_from_string(spec: Any, scope: Scope) -> Expression:
             return Fallback("onNull")
         if type(text) is str and (is_nullish(timezone) or is_nullish(template)):
             return None
-        return attempt(lambda: _calendar.parse_date(require(text, str, "dateString"), form, zone))
+        return or_on_error(
+            lambda: _calendar.parse_date(require(text, str, "dateString"), form, zone)
+        )
 
     scope.options(spec, ["dateString"], ["format", "timezone", "onNull", "onError"])
     operands = named_operands(

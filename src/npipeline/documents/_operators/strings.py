@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import re
 import string
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import regex
 
 from npipeline.documents._errors import Refusal
 from npipeline.documents._json import iso_text
 from npipeline.documents._operators.table import OMITTED, Operators, call, named_operands
 from npipeline.documents._regex import compile_regex
 from npipeline.documents._scope import Scope, is_constant
+from npipeline.documents._time_limit import time_left
 from npipeline.documents._values import (
     INTEGERS,
     LONG_LIMIT,
+    MAX_NEW_VALUES,
     MAX_STRING_LENGTH,
     Document,
     Expression,
+    bounded_list,
     is_date,
     is_nullish,
     require,
@@ -35,7 +39,7 @@ _WHITESPACE = "\0 \t\n\v\f\r\xa0\u1680" + "".join(map(chr, range(0x2000, 0x200B)
 
 
 def _text(value: Any) -> str:
-    """The older operators take numbers, dates and null for strings."""
+    """For `$toLower`, `$substr` and their kin, which also take numbers, dates and null."""
     if is_nullish(value):
         return ""
     if type(value) in INTEGERS:
@@ -86,7 +90,7 @@ def _substr_bytes(value: Any, start: Any, length: Any) -> str:
 
 def _truncated(number: Any, what: str) -> int:
     if not -LONG_LIMIT <= require_number(number, what) < LONG_LIMIT:
-        raise Refusal(f"{what} must fit 64 bits, and is {number}.")
+        raise Refusal(f"{what} must fit 64 bits. Use a smaller number.")
     return int(number)
 
 
@@ -120,7 +124,10 @@ OPERATORS.function("$indexOfCP")(_index_of(str))
 def _split(value: Any, separator: Any) -> list[str]:
     if not require(separator, str, "the separator"):
         raise Refusal("the separator is empty. Give at least one character.")
-    return str(require(value, str, "the first argument")).split(separator)
+    text: str = require(value, str, "the first argument")
+    if len(text) >= MAX_NEW_VALUES:
+        require_length(text.count(separator) + 1, MAX_NEW_VALUES)
+    return text.split(separator)
 
 
 def _trim(strip: Callable[[str, str], str]) -> Callable[..., str | None]:
@@ -156,25 +163,25 @@ OPERATORS.named("$replaceOne", "input", "find", "replacement")(_replace(1))
 OPERATORS.named("$replaceAll", "input", "find", "replacement")(_replace(-1))
 
 
-def _matches(value: Any, regex: Any, options: Any) -> Iterator[re.Match[str]]:
+def _matches(value: Any, written: Any, options: Any) -> Iterator[regex.Match[str]]:
     flags = "" if options is OMITTED or is_nullish(options) else require(options, str, "options")
-    pattern = None if is_nullish(regex) else compile_regex(require(regex, str, "regex"), flags)
+    pattern = None if is_nullish(written) else compile_regex(require(written, str, "regex"), flags)
     if is_nullish(value):
         return
     require(value, str, "input")
-    position = 0
-    while pattern and (match := pattern.search(value, position)):
+    position, left = 0, time_left()
+    while pattern and (match := pattern.search(value, position, left.seconds())):
         yield match
         position = match.end() + (not match[0])
         if position >= len(value):
             return
 
 
-def _described(match: re.Match[str]) -> Document:
+def _described(match: regex.Match[str]) -> Document:
     return {"match": match[0], "idx": match.start(), "captures": list(match.groups())}
 
 
-def _regex_operator(name: str, result: Callable[[Iterator[re.Match[str]]], Any]) -> None:
+def _regex_operator(name: str, result: Callable[[Iterator[regex.Match[str]]], Any]) -> None:
     names = ("input", "regex", "options")
 
     @OPERATORS.form(name)
@@ -184,9 +191,9 @@ def _regex_operator(name: str, result: Callable[[Iterator[re.Match[str]]], Any])
             with scope.checking():
                 list(_matches(None, spec["regex"], spec.get("options")))
         operands = named_operands(spec, scope, names)
-        return call(lambda *values: result(_matches(*values)), operands, scope)
+        return call(scope.limited(lambda *values: result(_matches(*values))), operands, scope)
 
 
 _regex_operator("$regexMatch", any)
 _regex_operator("$regexFind", lambda matches: next(map(_described, matches), None))
-_regex_operator("$regexFindAll", lambda matches: list(map(_described, matches)))
+_regex_operator("$regexFindAll", lambda matches: bounded_list(map(_described, matches)))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from npipeline.documents._accumulators import Accumulator, compile_accumulator
+from npipeline.documents._accumulators import Accumulator, accumulator_layout, compile_accumulator
 from npipeline.documents._errors import Refusal
 from npipeline.documents._plan import Plan, Reader, Room, Whole
 from npipeline.documents._scope import Scope, is_operator
@@ -42,10 +42,19 @@ class _Sort(Reader):
         self._ordering.sort(self._rows)
         return (document for _, document in self._rows)
 
+    def snapshot(self) -> Any:
+        return [document for _, document in self._rows]
+
+    def restore(self, state: Any) -> None:
+        for document in state:
+            self.add(document)
+
 
 def compile_sort(spec: Any, scope: Scope) -> Plan:
     ordering, limit = Ordering(spec, scope), scope.compilation.max_state_items
-    return [Whole("$sort", scope.path, lambda variables: _Sort(ordering, limit), blocks=True)]
+    return [
+        Whole("$sort", scope.path, lambda _: _Sort(ordering, limit), blocks=True, layout=str(spec))
+    ]
 
 
 class _Count(Reader):
@@ -59,6 +68,12 @@ class _Count(Reader):
 
     def finish(self) -> Iterable[Document]:
         return [{self._name: widen(self._count)}] if self._count else []
+
+    def snapshot(self) -> Any:
+        return self._count
+
+    def restore(self, state: Any) -> None:
+        self._count = state
 
 
 def compile_count(spec: Any, scope: Scope) -> Plan:
@@ -104,7 +119,19 @@ def _grouping(name: str, group_id: Expression, outputs: Document, scope: Scope) 
                 results = (accumulator.result() for accumulator in accumulators)
                 yield {"_id": value, **dict(zip(fields, results, strict=True))}
 
-    return Whole(name, scope.path, Groups, blocks=True)
+        def snapshot(self) -> Any:
+            groups = [[value, [each.snapshot() for each in own]] for value, own in self._groups]
+            return {"held": self._room.taken, "groups": groups}
+
+        def restore(self, state: Any) -> None:
+            for value, saved in state["groups"]:
+                self._feeds[value if type(value) is str else key(value)] = self._open(value)
+                for accumulator, own in zip(self._groups[-1][1], saved, strict=True):
+                    accumulator.restore(own)
+            self._room.take(state["held"] - self._room.taken)
+
+    layout = ", ".join(f"{field}: {accumulator_layout(spec)}" for field, spec in outputs.items())
+    return Whole(name, scope.path, Groups, blocks=True, layout=layout)
 
 
 def compile_group(spec: Any, scope: Scope) -> Plan:
@@ -122,7 +149,7 @@ def _group_id(spec: Any, scope: Scope) -> Expression:
         raise scope.error('a field here needs an expression. Write {"a": "$a"}.')
     if len(spec) != 1:
         return expression
-    # A lone field that is missing groups with null; one of several does not.
+    # MongoDB groups a missing field with null only if it is the one field of the `_id`.
     return lambda document, variables: expression(document, variables) or dict.fromkeys(spec)
 
 

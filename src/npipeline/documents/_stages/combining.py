@@ -26,7 +26,7 @@ def compile_facet(spec: Any, scope: Scope) -> Plan:
         if stage.name == "$facet":
             raise DocumentDefinitionError(stage.path, "$facet cannot be in a $facet. Move it out.")
     merger = functools.partial(Facet, names, scope.compilation.max_state_items)
-    return [Parallel("$facet", scope.path, branches, merger)]
+    return [Parallel("$facet", scope.path, branches, merger, ", ".join(names))]
 
 
 def _collection(name: Any, scope: Scope) -> list[Document]:
@@ -44,7 +44,7 @@ def compile_union_with(spec: Any, scope: Scope) -> Plan:
     if not body:
         return [read]
     merger = functools.partial(Concat, ["input", "pipeline"], scope.compilation.max_state_items)
-    return [Parallel("$unionWith", scope.path, [[], [read, *body]], merger)]
+    return [Parallel("$unionWith", scope.path, [[], [read, *body]], merger, options["coll"])]
 
 
 def compile_lookup(spec: Any, scope: Scope) -> Plan:

@@ -19,10 +19,12 @@ class Gap(Enum):
     ONE_DOCUMENT = auto()
     WHOLE_BRANCH = auto()
     UNEVEN = auto()
-    """A run that did not fail gave other than one document, so a gap's width is unknown."""
+    """The branch made none or several of one document, so nobody can say what a skip leaves out."""
 
 
 class Facet:
+    """One document, with an array of each branch's documents."""
+
     def __init__(self, names: list[str], limit: int) -> None:
         self._names = names
         self._room = Room(limit)
@@ -36,6 +38,13 @@ class Facet:
     def finish(self) -> Iterable[Document]:
         return [dict(zip(self._names, self._held, strict=True))]
 
+    def snapshot(self) -> Any:
+        return [list(documents) for documents in self._held]
+
+    def restore(self, state: Any) -> None:
+        self._room.take(sum(map(len, state)))
+        self._held = [list(documents) for documents in state]
+
 
 class Concat(Facet):
     """The first branch streams. The others wait for their turn."""
@@ -48,6 +57,8 @@ class Concat(Facet):
 
 
 class Zip:
+    """Merges the n-th documents of all branches, as soon as each has given one."""
+
     def __init__(self, names: list[str], limit: int) -> None:
         self._names = names
         self._room = Room(limit)
@@ -89,3 +100,16 @@ class Zip:
                 "give one for each input, or merge with concat or facet."
             )
         return ()
+
+    def snapshot(self) -> Any:
+        return {
+            "waiting": [[branch, list(queue)] for branch, queue in self._waiting.items()],
+            "rows": self._rows,
+            "gaps": [list(gaps) for gaps in self._gaps],
+        }
+
+    def restore(self, state: Any) -> None:
+        self._waiting = {branch: deque(queue) for branch, queue in state["waiting"]}
+        self._room.take(sum(map(len, self._waiting.values())))
+        self._rows = state["rows"]
+        self._gaps = [set(gaps) for gaps in state["gaps"]]

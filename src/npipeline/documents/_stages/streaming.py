@@ -1,15 +1,17 @@
-"""Stages that hold no documents, projections aside."""
+"""Stages that hold no documents. `$project`, `$set` and `$unset` are in `projection`."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from npipeline.documents._errors import Refusal
 from npipeline.documents._paths import nested, with_field
 from npipeline.documents._plan import Each, Plan, Reader, Whole
 from npipeline.documents._query import compile_query
 from npipeline.documents._scope import Scope
 from npipeline.documents._values import (
     LONG_LIMIT,
+    MAX_VALUES,
     MISSING,
     Document,
     Long,
@@ -52,6 +54,11 @@ def compile_unwind(spec: Any, scope: Scope) -> Plan:
     def unwind(document: Document, variables: Variables) -> list[Document]:
         array = nested(document, path) if name is None else document.get(name, MISSING)
         if type(array) is list and array:
+            if len(array) * len(document) > MAX_VALUES:
+                raise Refusal(
+                    f"its copies of one document would have too many fields; the limit is "
+                    f"{MAX_VALUES:,}. Drop fields with $project first."
+                )
             if name is not None:
                 copies = []
                 for item in array:  # faster than {**document, name: item}
@@ -71,20 +78,25 @@ def compile_unwind(spec: Any, scope: Scope) -> Plan:
     return [Each("$unwind", scope.path, "expand", unwind)]
 
 
-class _Limit(Reader):
+class _Countdown(Reader):
     def __init__(self, count: int) -> None:
         self._left = count
 
+    def snapshot(self) -> Any:
+        return self._left
+
+    def restore(self, state: Any) -> None:
+        self._left = state
+
+
+class _Limit(_Countdown):
     def add(self, document: Document) -> bool:
         self._left -= 1
         self.done = not self._left
         return True
 
 
-class _Skip(Reader):
-    def __init__(self, count: int) -> None:
-        self._left = count
-
+class _Skip(_Countdown):
     def add(self, document: Document) -> bool:
         self._left -= 1
         return self._left < 0
@@ -93,10 +105,10 @@ class _Skip(Reader):
 def compile_limit(spec: Any, scope: Scope) -> Plan:
     with scope.checking():
         count = require_whole(spec, "the limit", 1, LONG_LIMIT)
-    return [Whole("$limit", scope.path, lambda variables: _Limit(count))]
+    return [Whole("$limit", scope.path, lambda variables: _Limit(count), layout=str(count))]
 
 
 def compile_skip(spec: Any, scope: Scope) -> Plan:
     with scope.checking():
         count = require_whole(spec, "the number to skip", 0, LONG_LIMIT)
-    return [Whole("$skip", scope.path, lambda variables: _Skip(count))]
+    return [Whole("$skip", scope.path, lambda variables: _Skip(count), layout=str(count))]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from npipeline.documents._errors import brief
-from npipeline.documents._plan import Outcome, Parallel, Plan, Step
+from npipeline.documents._plan import Parallel, Plan, Step, Substitute
 from npipeline.documents._registry import Entry
 from npipeline.documents._scope import SYSTEM_VARIABLES, Scope, is_operator
 from npipeline.documents._stages.merging import Concat, Facet, Gap, Zip
@@ -40,7 +40,7 @@ def global_names(given: Any, scope: Scope) -> dict[str, Any]:
 
 
 def _step(spec: Any, scope: Scope, merge: str | None) -> Step:
-    """`merge` is set for a branch of a parallel step."""
+    """Compiles one step. If it is a branch of a parallel step, `merge` is how that one merges."""
     scope.count_stage()
     spec = {"ref": spec} if type(spec) is str else spec
     if type(spec) is not dict or is_operator(spec):
@@ -81,19 +81,19 @@ def _step(spec: Any, scope: Scope, merge: str | None) -> Step:
         input_reads_fields=input_reads_fields,
         per_document=per_document,
         skips=skips,
-        outcome=_outcome(merge, per_document),
+        substitute=_substitute(merge, per_document),
     )
 
 
 def _choice(spec: Document, option: str, choices: tuple[str, ...], scope: Scope) -> str:
-    """The first choice is the default."""
+    """The value of an option that must be one of `choices`, of which the first is the default."""
     choice: str = scope.at(option).expect(spec.get(option, choices[0]), str)
     if choice not in choices:
         raise scope.at(option).error(f"this must be {' or '.join(choices)}, not {brief(choice)}.")
     return choice
 
 
-def _outcome(merge: str | None, per_document: bool) -> Outcome | None:
+def _substitute(merge: str | None, per_document: bool) -> Substitute | None:
     def passed_on(outputs: list[Any], failed: Any) -> list[Any]:
         if failed is None:
             return outputs
@@ -129,7 +129,7 @@ def _body(spec: Document, scope: Scope) -> tuple[str, Entry | None, Plan]:
     if "parallel" in spec:
         return "$parallel", None, [_parallel(spec, scope)]
     with scope.checking():
-        entry = scope.compilation.registry.resolve(scope.expect(spec["ref"], str))
+        entry = scope.compilation.registry._find(scope.expect(spec["ref"], str))
     if entry.label in scope.callers:
         cycle = (*scope.callers[scope.callers.index(entry.label) :], entry.label)
         raise scope.error(f"there is a cycle: {' -> '.join(cycle)}. Remove one of these calls.")
@@ -148,4 +148,4 @@ def _parallel(spec: Document, scope: Scope) -> Parallel:
     ]
     names = [f"branch{index}" for index in range(len(branches))]
     merger = functools.partial(_MERGERS[merge], names, scope.compilation.max_state_items)
-    return Parallel("$merge", scope.path, branches, merger)
+    return Parallel("$merge", scope.path, branches, merger, f"{merge} of {len(branches)}")

@@ -20,14 +20,19 @@ import pytest
 def start(shop):
     with contextlib.ExitStack() as stack:
 
-        def start(*arguments, stderr=PIPE):
+        def start(*arguments, stderr=PIPE, **options):
             environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "24"}
             for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE", "PYTHONUNBUFFERED"):
                 environment.pop(name, None)
             command = [sys.executable, "-m", "npipeline", *arguments]
             process = stack.enter_context(
                 subprocess.Popen(
-                    command, stdin=PIPE, stdout=PIPE, stderr=stderr, env=environment, text=True
+                    command,
+                    **{"stdin": PIPE} | options,
+                    stdout=PIPE,
+                    stderr=stderr,
+                    env=environment,
+                    text=True,
                 )
             )
             watchdog = threading.Timer(45, process.kill)  # a hang fails the test
@@ -73,6 +78,20 @@ def test_a_signal_leaves_the_old_output_and_says_where_the_new_rows_are(npipelin
     assert (result.exit_code, (shop / "out.csv").read_text()) == (130, "complete")
     assert partial.read_text().startswith("n\n1\n")
     assert partial.name in result.stderr
+
+
+def test_ctrl_c_that_also_ends_the_producer_is_not_the_end_of_the_input(start, shop):
+    (shop / "seen.json").write_text("[]")
+    (shop / "out.jsonl").write_text("complete")
+    with subprocess.Popen(["cat"], stdin=PIPE, stdout=PIPE, text=True, process_group=0) as producer:
+        arguments = "run", "seen.json", "--output", "out.jsonl", "--dead-letters", "bad.jsonl"
+        process = start(*arguments, stdin=producer.stdout, process_group=producer.pid)
+        print('{"n": 1}\nunreadable', file=producer.stdin, flush=True)
+        assert "dead_letter" in process.stderr.readline()
+
+        os.killpg(producer.pid, signal.SIGINT)
+
+        assert (process.wait(), (shop / "out.jsonl").read_text()) == (130, "complete")
 
 
 def test_a_stopped_run_delivers_all_that_it_read(start):

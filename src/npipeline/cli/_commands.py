@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import click
 from rich.console import Group, RenderableType
@@ -20,7 +20,7 @@ from npipeline import (
     PipelineRunner,
 )
 from npipeline.cli import _letters
-from npipeline.cli._display import counted, graph_tree, new_console, plain
+from npipeline.cli._display import counted, graph_tree, new_console, plain, plain_lines
 from npipeline.cli._loading import MisuseError, load_definition
 from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import showing_logs
@@ -50,7 +50,7 @@ def _exit_codes() -> Iterator[None]:
         if is_closed_output(error):
             code = _CLOSED_PIPE
         else:
-            click.echo(plain(explain(error)), err=True)
+            click.echo(explain(error), err=True)
         if code != _MISUSE:
             # Python would try to flush standard output once more on its way out, and complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -99,7 +99,8 @@ def main() -> None:
 
     A TARGET is file.py:Name, package.module:Name or stages.json.
 
-    Exits with 0 for success, 1 for a failed run, and 2 for misuse or an invalid pipeline.
+    Exits with 0 for success, 1 for a failed run, 2 for misuse or an invalid pipeline, and 3 for a
+    run that dead-lettered or skipped every item.
     """
 
 
@@ -156,7 +157,7 @@ def graph(mermaid: bool, **options: Any) -> None:
     """Print the nodes and edges of TARGET."""
     built = _build(Target(**options))
     if mermaid:
-        click.echo(plain(built.to_mermaid()))
+        click.echo(plain_lines(built.to_mermaid()))
     else:
         _print(graph_tree(built))
 
@@ -193,6 +194,11 @@ def show(file: str, as_json: bool) -> None:
     "--allow", multiple=True, metavar="ID", help="Let this node run on only the replayed items."
 )
 @click.option("--again", is_flag=True, help="Also repeat letters that were replayed before.")
+@click.option(
+    "--interrupted",
+    type=click.Choice(["repeat", "skip"]),
+    help="What to do with letters that an earlier replay began and did not finish.",
+)
 @click.option("--written-by", metavar="NAME", help="The pipeline's name when it wrote the letters.")
 @_dead_letters
 @_json
@@ -203,6 +209,7 @@ def replay(
     runs: tuple[str, ...],
     allow: tuple[str, ...],
     again: bool,
+    interrupted: Literal["repeat", "skip"] | None,
     written_by: str | None,
     as_json: bool,
     verbose: bool,
@@ -225,7 +232,13 @@ def replay(
         definition, context = load_definition(target.target), target.context()
         plugins = [*watch.plugins, *target.plugins()]
         chosen = ReplayOptions(
-            nodes=nodes, runs=runs, allow=allow, again=again, written_by=written_by, plugins=plugins
+            nodes=nodes,
+            runs=runs,
+            allow=allow,
+            again=again,
+            interrupted=interrupted,
+            written_by=written_by,
+            plugins=plugins,
         )
         with prepare_replay(definition, file, context, **chosen) as ready:
             if ready.runner is not None:

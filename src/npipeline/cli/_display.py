@@ -1,4 +1,4 @@
-"""Tables and trees. Users' text goes through `plain`, so that it cannot drive the terminal."""
+"""Tables and trees. Users' text goes through `plain`, so it cannot drive the terminal or forge a line."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from rich.tree import Tree
 
 from npipeline import Edge, NodeExecutionStatus, NodeReport, PipelineGraph, RunReport
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COUNTS = [field.name for field in fields(NodeReport) if field.name != "status"]
 _STYLES = {
     NodeExecutionStatus.PENDING: "cyan",
@@ -26,7 +26,13 @@ _STYLES = {
 
 
 def plain(text: str) -> str:
+    """One line, with control characters, line breaks and changes of direction written as escapes."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def plain_lines(text: str) -> str:
+    """`plain` for text whose newlines are all the program's own."""
+    return "\n".join(map(plain, text.split("\n")))
 
 
 def counted(count: int, noun: str) -> str:
@@ -48,7 +54,7 @@ def table(columns: Iterable[str], numeric: Iterable[str]) -> Table:
 
 
 def node_table(report: RunReport) -> Table:
-    """A column of nothing but zeros is left out, so that the table fits a terminal."""
+    """Each node's counts. A column of nothing but zeros is left out, so that it fits a terminal."""
     counts = [
         name
         for name in _COUNTS

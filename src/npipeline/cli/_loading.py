@@ -11,7 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from npipeline import Definition, NPipelineError, PipelineDefinition, describe_error
+from npipeline import Definition, NPipelineError, PipelineDefinition
+from npipeline.extend import describe_error
 
 _FORMS = "Write file.py:Name, package.module:Name or stages.json."
 
@@ -70,7 +71,10 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under the name that `import` would give it, so that relative imports and dead letters work."""
+    """Imports the file under the name that `import` would give it.
+
+    Relative imports need that name, and dead letters record it with their items' classes.
+    """
     if not path.is_file():
         raise MisuseError(f"There is no file {path}. Check the path.")
     path = path.resolve()

@@ -7,6 +7,7 @@ import select
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,9 +16,10 @@ import rich
 
 import npipeline
 from npipeline import NPipelineError, PipelineValidationError
+from npipeline.cli._display import plain, plain_lines
 
 _PACKAGE = os.path.dirname(npipeline.__file__) + os.sep
-# What these call is a library's code, whose frames say no more than the message.
+# Frames below these are those of a library that they call, and say no more than the message.
 _BUILT_IN_NODES = (_PACKAGE + "connectors" + os.sep, _PACKAGE + "documents" + os.sep)
 _PLUMBING = (
     _PACKAGE,
@@ -33,33 +35,59 @@ _PLUMBING = (
 
 
 def explain(error: BaseException, *, verbose: bool = False, message: str = "") -> str:
-    frames = "".join(traceback.format_exception(error)) if verbose else _users_traceback(error)
-    message, cause = f"{frames}Error: {message or error}", error.__cause__
-    if isinstance(error, PipelineValidationError) and isinstance(cause, KeyError) and cause.args:
-        message += f"\nA parameter is given as -p {cause.args[0]}=VALUE."
-    return message
+    """The text to print for `error`, in which users' text starts no line.
+
+    `verbose` shows every frame. `message` stands in for the error's own.
+    """
+    summary = traceback.TracebackException.from_exception(error) if verbose else _users_part(error)
+    lines = [] if summary is None else [*_traceback_lines(summary), ""]
+    if not isinstance(error, PipelineValidationError):
+        return "\n".join([*lines, plain(f"Error: {message or error}")])
+    lines.append(f"Error: Pipeline {error.pipeline_name!r} is invalid:")
+    lines += [plain(f"  - {problem}") for problem in error.problems]
+    if isinstance(cause := error.__cause__, KeyError) and cause.args:
+        lines.append(plain(f"A parameter is given as -p {cause.args[0]}=VALUE."))
+    return "\n".join(lines)
 
 
-def _users_traceback(error: BaseException | None) -> str:
+def _users_part(error: BaseException | None) -> traceback.TracebackException | None:
+    """The traceback of the first error, among `error` and its causes, that has a user's frame."""
     while error is not None:
         summary = traceback.TracebackException.from_exception(error)
         _drop_plumbing(summary)
         if isinstance(error, SyntaxError) or summary.stack:
-            return "".join(summary.format()) + "\n"
+            return summary
         error = error.__cause__ if isinstance(error, NPipelineError) else None
-    return ""
+    return None
+
+
+def _traceback_lines(summary: traceback.TracebackException) -> Iterator[str]:
+    for each in _with_linked(summary):
+        if isinstance(notes := getattr(each, "__notes__", None), list):
+            # A note may have many lines, such as a worker's frames. The margin marks them all.
+            each.__notes__ = [f"  | {line}" for note in notes for line in str(note).split("\n")]
+    for piece in summary.format():
+        # Frames and headings start with a space or a newline, and the members of a group have a
+        # margin. Any other piece is an error's type and message.
+        text = piece.removesuffix("\n")
+        yield plain_lines(text) if piece[0].isspace() else plain(text)
+
+
+def _with_linked(summary: traceback.TracebackException) -> Iterator[traceback.TracebackException]:
+    yield summary
+    for linked in (summary.__cause__, summary.__context__, *(summary.exceptions or ())):
+        if linked is not None:
+            yield from _with_linked(linked)
 
 
 def _drop_plumbing(summary: traceback.TracebackException) -> None:
-    frames = takewhile(lambda frame: not frame.filename.startswith(_BUILT_IN_NODES), summary.stack)
-    summary.stack[:] = [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
-    for linked in (summary.__cause__, summary.__context__, *(summary.exceptions or ())):
-        if linked is not None:
-            _drop_plumbing(linked)
+    for each in _with_linked(summary):
+        frames = takewhile(lambda frame: not frame.filename.startswith(_BUILT_IN_NODES), each.stack)
+        each.stack[:] = [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
 
 
 def is_closed_output(error: BaseException | None) -> bool:
-    """Whether the error is that nobody reads standard output any more, unlike a broken socket."""
+    """Whether the error means that nobody reads standard output. A broken socket does not count."""
     while error is not None and not isinstance(error, BrokenPipeError):
         error = error.__cause__
     if error is None or sys.platform == "win32":

@@ -22,7 +22,7 @@ _LINES_PER_NODE = 5
 
 
 class Progress:
-    """A plugin. It reads the counts on the event loop, the only thread on which they hold still."""
+    """A plugin that draws the live table. It does so on the event loop, where the counts change."""
 
     def __init__(
         self, console: Console, *, live: bool, view: Callable[[RunReport], RunReport]
@@ -55,7 +55,7 @@ class Progress:
         self._live.stop()
 
     def notify(self, notice: str) -> None:
-        """For a signal handler, which may have interrupted any buffered write."""
+        """Shows a notice. A signal handler may call it, so it writes past Python's buffers."""
         self._notice = notice
         fitted = notice[: self._console.width - 1]
         with contextlib.suppress(OSError):

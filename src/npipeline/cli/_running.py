@@ -12,19 +12,30 @@ from typing import Any
 
 import click
 
-from npipeline import NPipelineError, PipelineCancelledError, PipelineExecutionError, RunReport
+from npipeline import (
+    NPipelineError,
+    PipelineCancelledError,
+    PipelineExecutionError,
+    PipelineGraph,
+    RunReport,
+    hookimpl,
+)
 from npipeline.cli._display import counted, new_console, node_table, plain
+from npipeline.cli._drops import dropped_everything
 from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import Progress, showing_logs
 from npipeline.cli._signals import Signals
 
-_EXIT_CODES = {"succeeded": 0, "failed": 1, "invalid": 2}
+_EXIT_CODES = {"failed": 1, "invalid": 2}
+_ALL_DROPPED = 3
 
 
 class Watch:
-    """Give the runner `plugins` inside `running()`, and set `report`. Then call `finish()`.
+    """Shows one run's progress, and then its result.
 
-    `owns_stdout` says that standard output carries the pipeline's data.
+    Inside `running()`, run the pipeline with `plugins` and set `report`. Then call `finish()`.
+    `owns_stdout` says that standard output carries the pipeline's data. `view` gives the part of a
+    report to show, and `describe` the message of an error.
     """
 
     def __init__(
@@ -46,8 +57,13 @@ class Watch:
         self._progress = Progress(self._console, live=live, view=view)
         self._signals = Signals(self._progress.notify)
         self._error: BaseException | None = None
-        self.plugins: list[object] = [self._progress, self._signals]
+        self._graph: PipelineGraph | None = None
+        self.plugins: list[object] = [self, self._progress, self._signals]
         self.report: RunReport | None = None
+
+    @hookimpl
+    def npipeline_run_started(self, graph: PipelineGraph) -> None:
+        self._graph = graph
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -71,25 +87,34 @@ class Watch:
                 self._error.__cause__ = error
 
     def finish(self, notes: list[str] | None = None, **extra: Any) -> int:
-        """Returns the exit code. `notes` are for people, and `extra` joins the JSON."""
+        """Prints the result, and returns the exit code.
+
+        `notes` are further lines for people, and `extra` are further keys of the JSON.
+        """
         report, status = self.report and self._view(self.report), self._status()
+        all_dropped = self._all_dropped()
         if self._console.is_terminal and report is not None:
             self._console.print(node_table(report))
-        lines = [*self._verdict(status, report), *(notes or ())]
+        lines = [*map(plain, [*self._verdict(status, report, all_dropped), *(notes or ())])]
         if self._error is not None and status != "cancelled":
             message = self._describe(self._error)
             lines.append(explain(self._error, verbose=self._verbose, message=message))
         for line in lines:
-            self._console.print(plain(line), soft_wrap=True)
+            self._console.print(line, soft_wrap=True)
         if self._as_json:
-            result = {"status": status, "error": self._error_as_json(), **_report_as_json(report)}
-            click.echo(json.dumps(result | extra), err=self._owns_stdout)
+            result = {"status": status, "error": self._error_as_json(), "all_dropped": all_dropped}
+            click.echo(json.dumps(result | _report_as_json(report) | extra), err=self._owns_stdout)
         if status in _EXIT_CODES:
             return _EXIT_CODES[status]
-        # A pipeline may also stop or cancel itself.
-        if self._signals.first is None:
-            return 0 if status == "stopped" else 1
-        return 128 + self._signals.first
+        if status != "succeeded" and self._signals.first is not None:
+            return 128 + self._signals.first
+        # With no signal, the pipeline has ended, or has stopped or cancelled itself.
+        return 1 if status == "cancelled" else _ALL_DROPPED if all_dropped else 0
+
+    def _all_dropped(self) -> bool:
+        if self._error is not None or self._graph is None or self.report is None:
+            return False
+        return dropped_everything(self._graph, self.report)
 
     def _status(self) -> str:
         if isinstance(self._error, PipelineCancelledError):
@@ -100,7 +125,7 @@ class Watch:
             return "invalid"
         return "stopped" if self.report is not None and self.report.stopped else "succeeded"
 
-    def _verdict(self, status: str, report: RunReport | None) -> Iterator[str]:
+    def _verdict(self, status: str, report: RunReport | None, all_dropped: bool) -> Iterator[str]:
         if report is None:
             return
         name, took, first = report.pipeline_name, f"{report.duration:.1f} s", self._signals.first
@@ -109,8 +134,10 @@ class Watch:
             yield f"{name} was stopped{by} after {took}: the input was not finished."
         elif status == "cancelled":
             yield f"{name} was cancelled after {took}: the input was not finished."
-        elif status == "succeeded" and self._console.is_terminal:
+        elif status == "succeeded" and self._console.is_terminal and not all_dropped:
             yield f"{name} succeeded in {took}."
+        if all_dropped:
+            yield f"{name} dead-lettered or skipped every item that it read."
         for count, what in (("dead_lettered", "dead-lettered"), ("skipped", "skipped")):
             if total := sum(getattr(node, count) for node in report.nodes.values()):
                 yield f"{counted(total, 'item')} {what}."
@@ -129,7 +156,7 @@ class Watch:
 
 
 class _Exited(NPipelineError):
-    pass
+    """A node raised `SystemExit`."""
 
 
 def _report_as_json(report: RunReport | None) -> dict[str, Any]:

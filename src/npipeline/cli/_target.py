@@ -20,10 +20,10 @@ from npipeline import (
     PipelineDraft,
     PipelineExecutionError,
     ResiliencePolicyBuilder,
-    describe_error,
     hookimpl,
 )
 from npipeline.cli._loading import MisuseError, load_definition
+from npipeline.extend import describe_error
 
 _STANDARD = (None, "-")
 
@@ -34,6 +34,8 @@ def is_stages(target: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The TARGET of a command, with the options that say how to build it."""
+
     target: str
     parameters: dict[str, Any]
     dead_letters: str | None = None
@@ -58,7 +60,7 @@ class Target:
         return [] if self.dead_letters is None else [_DeadLettersTo(self.dead_letters)]
 
     def describe(self, error: BaseException) -> str:
-        """The engine's advice is to set a policy, which a file of stages cannot do."""
+        """The error's message. For stages it leaves out the advice to set a policy: they cannot."""
         if not (is_stages(self.target) and isinstance(error, PipelineExecutionError)):
             return str(error)
         from npipeline.connectors import RowError
@@ -66,7 +68,7 @@ class Target:
         cause = error.__cause__ or error
         message = str(cause) if isinstance(cause, NPipelineError) else describe_error(cause)
         if error.node_id == "input" and isinstance(cause, RowError):
-            message += "\nTo set such lines aside and carry on, pass --dead-letters FILE."
+            message += " To set such lines aside and carry on, pass --dead-letters FILE."
         return f"Node {error.node_id!r} failed: {message}"
 
     def load(self) -> Definition:
@@ -83,6 +85,8 @@ class Target:
 
 
 class _DeadLettersTo:
+    """A plugin that puts one file in the place of every dead-letter sink of a pipeline."""
+
     def __init__(self, path: str) -> None:
         self._sink = JsonLinesDeadLetterSink(path)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import io
 import logging
 import os
@@ -24,12 +23,15 @@ import cloudpickle  # type: ignore[import-untyped]
 from npipeline._context.context import MAPPINGS, PipelineContext, Services
 from npipeline._errors import ExecutorError
 from npipeline._graph.specs import NodeSpec, PipelineGraph
+from npipeline._runtime.remote.error_packing import reduce_error, reduces_itself
 
 _SENT_AS_THEY_ARE = frozenset({type(None), bool, int, float, str})
 _SERVICES_SENT = (
     *("resilience_policy", "optimization_profile", "pipeline_name"),
     *("composite_id", "configuration", "inherited_mappings"),
 )
+# aiohttp keeps headers in these, which refuse to be pickled.
+_MULTIDICT_VIEWS = frozenset({"MultiDictProxy", "CIMultiDictProxy"})
 # For each class that travels by value, the process that defined it, or None if it was received.
 _homes: weakref.WeakKeyDictionary[type, int | None] = weakref.WeakKeyDictionary()
 
@@ -116,7 +118,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
         if issubclass(cls, BaseException):
-            return _reduce_error(value)
+            return reduce_error(value, can_pack)
+        if cls.__name__ in _MULTIDICT_VIEWS and cls.__module__.startswith("multidict"):
+            return cls, (value.copy(),)
         if issubclass(cls, Executor):
             return DriverOnly, ("executor",)
         if cls is Services:
@@ -147,8 +151,8 @@ class _Probe(_Pickler):
     """Does not look into errors, which can always be sent, and whose parts may lead back to them."""
 
     def reducer_override(self, value: Any) -> Any:
-        if issubclass(type(value), BaseException) and not _reduces_itself(value):
-            return object, ()
+        if issubclass(type(value), BaseException):
+            return NotImplemented if reduces_itself(value) else (object, ())
         return super().reducer_override(value)
 
 
@@ -166,13 +170,16 @@ class _RunWide:
 
     def __init__(self, services: Services) -> None:
         self._logger_name = getattr(services.logger, "name", "npipeline")
+        self._resource_names = list(services.resources)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _new_services, (self._logger_name,)
+        return _new_services, (self._logger_name, self._resource_names)
 
 
-def _new_services(logger_name: str) -> Services:
-    return PipelineContext(logger=logging.getLogger(logger_name))._services
+def _new_services(logger_name: str, resource_names: list[str]) -> Services:
+    services = PipelineContext(logger=logging.getLogger(logger_name))._services
+    services.resources.update({name: DriverOnly(f"resource {name!r}") for name in resource_names})
+    return services
 
 
 def _services(run_wide: Services, fields: dict[str, Any]) -> Services:
@@ -207,32 +214,6 @@ def _fill_class(fill: Callable[[type, Any], object], cls: type, state: Any) -> N
     """Cloudpickle would give even the original class copies of its methods and their globals."""
     if _homes.setdefault(cls, None) != os.getpid():
         fill(cls, state)
-
-
-def _reduces_itself(error: BaseException) -> bool:
-    return inspect.isfunction(type(error).__reduce__)
-
-
-def _reduce_error(error: BaseException) -> Any:
-    """Keeps the type, which a policy matches on, even if the constructor or an attribute would not travel."""
-    cls = type(error)
-    if _reduces_itself(error):
-        return NotImplemented  # the class knows best
-    arguments = tuple(part if can_pack(part) else repr(part) for part in error.args)
-    attributes = {name: part for name, part in vars(error).items() if can_pack(part)}
-    if error.__cause__ is not None and can_pack(error.__cause__):
-        attributes["__cause__"] = error.__cause__
-    if not inspect.isfunction(cls.__init__) and all(map(can_pack, error.args)):
-        return *error.__reduce__()[:2], attributes
-    if isinstance(error, OSError):
-        attributes |= {name: getattr(error, name) for name in ("errno", "strerror") if error.errno}
-    return _error, (cls, arguments), attributes
-
-
-def _error(cls: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
-    error = cls.__new__(cls, *arguments)
-    error.args = arguments
-    return error
 
 
 def can_pack(value: object) -> bool:

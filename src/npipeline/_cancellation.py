@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
+from npipeline._block import Block
 from npipeline._errors import PipelineCancelledError
 
 
 class CancellationToken:
-    """Cancels every run whose context holds it."""
+    """Cancels every run whose context holds it, now or later. It cannot be reset.
+
+    Items in flight are cancelled, nodes are exited, and the runner raises `PipelineCancelledError`.
+    To let items in flight finish, use `context.request_stop()`.
+    """
 
     def __init__(self) -> None:
         self._cancelled = False
@@ -20,6 +25,7 @@ class CancellationToken:
 
     @property
     def cancelled(self) -> bool:
+        """Whether `cancel()` has been called."""
         return self._cancelled
 
     def cancel(self) -> None:
@@ -35,15 +41,19 @@ class CancellationToken:
         if self._cancelled:
             raise PipelineCancelledError("The run's cancellation token was cancelled.")
 
-    @contextmanager
-    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
-        """Call `listener`, in the cancelling thread, if cancelled before the block ends."""
+    def listening(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
+        """Call `listener`, in the cancelling thread, if cancelled before the block ends.
+
+        If the token is cancelled already, it is called on entering the block.
+        """
+        return Block(lambda: self._add(listener), lambda: self._remove(listener))
+
+    def _add(self, listener: Callable[[], None]) -> None:
         with self._lock:
             self._listeners.append(listener)
             if self._cancelled:
                 listener()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._listeners.remove(listener)
+
+    def _remove(self, listener: Callable[[], None]) -> None:
+        with self._lock:
+            self._listeners.remove(listener)

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from npipeline._errors import ConfigurationError
 
 Duration: TypeAlias = float | datetime.timedelta
+"""A length of time: seconds, or a `timedelta`."""
 
 
 def to_seconds(duration: Duration, name: str, *, positive: bool = False) -> float:
@@ -26,7 +27,10 @@ def to_seconds(duration: Duration, name: str, *, positive: bool = False) -> floa
 
 
 class Clock:
-    """Real time. The engine waits only through its clock, so a subclass controls every wait."""
+    """Real time. The engine waits only through its clock, so a subclass controls every wait.
+
+    Give one to `PipelineRunner(clock=)`. Nodes find it as `context.clock`.
+    """
 
     def monotonic(self) -> float:
         """Seconds since an arbitrary moment."""

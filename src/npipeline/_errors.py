@@ -1,19 +1,24 @@
-"""Every error that the engine raises."""
+"""Every error that the engine raises, and how any error is put into words."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from npipeline._error_text import printable, without_rows
 
 if TYPE_CHECKING:
     from npipeline._report import RunReport
 
 Culprit = Literal["node", "policy", "dead_letter_sink", "plugin", "engine"]
+E = TypeVar("E", bound=BaseException)
+
+_MOST_MEMBERS_SHOWN = 5
 
 
 class NPipelineError(Exception):
-    """The base of all of npipeline's errors."""
+    """The base of all of npipeline's errors. Each can be pickled, with its attributes."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses take other arguments than their message, which the default would pass.
@@ -25,7 +30,11 @@ def _restore_error(cls: type[NPipelineError], args: tuple[Any, ...]) -> NPipelin
 
 
 class ConfigurationError(NPipelineError, ValueError):
-    """An option has a value that cannot work."""
+    """An option has a value that cannot work.
+
+    Raised at once by constructors. In a definition it becomes one of the problems of a
+    `PipelineValidationError`.
+    """
 
 
 class UnknownNodeError(NPipelineError, LookupError):
@@ -48,12 +57,17 @@ class UnknownNodeError(NPipelineError, LookupError):
 
 
 class PipelineValidationError(NPipelineError):
-    """The graph cannot run. `problems` lists every reason."""
+    """The graph cannot run. Nothing has been opened or read.
+
+    `problems` lists every reason, at every level of composites, each with its node and its fix. If
+    a definition or a constructor raised, the first such error is `__cause__`. If a problem is that
+    the graph could not resume a checkpoint, the error is a `CheckpointError` too.
+    """
 
     def __init__(self, pipeline_name: str, problems: Iterable[str]) -> None:
         self.pipeline_name = pipeline_name
         self.problems = tuple(problems)
-        listing = "".join(f"\n  - {problem}" for problem in self.problems)
+        listing = "".join(f"\n  - {printable(problem)}" for problem in self.problems)
         super().__init__(f"Pipeline {pipeline_name!r} is invalid:{listing}")
 
 
@@ -82,7 +96,11 @@ class PipelineCancelledError(NPipelineError):
 
 
 class CircuitOpenError(NPipelineError):
-    """A node was not called because its circuit breaker is open."""
+    """A node was not called because its circuit breaker is open.
+
+    With `when_open="reject"` it goes to the node's policy. After `max_open_duration` it fails the
+    run, past every policy.
+    """
 
 
 class MaterializationLimitError(NPipelineError):
@@ -94,11 +112,11 @@ class ReplayDivergedError(NPipelineError):
 
 
 class StateLimitError(NPipelineError):
-    """A node holds more items than its `max_state_items`."""
+    """A node holds more items than its limit allows. It fails the run, past every policy."""
 
 
 class LateItemError(NPipelineError):
-    """An item belongs to a window that has already been emitted."""
+    """An item belongs to a window that has closed. The node's policy can drop the item."""
 
 
 class EarlyItemError(NPipelineError):
@@ -113,16 +131,20 @@ class CheckpointError(NPipelineError):
     """A job cannot be resumed, or its checkpoint cannot be saved."""
 
 
+class NotResumableError(PipelineValidationError, CheckpointError):
+    """The graph is invalid, and some of its `problems` are that it could not resume a checkpoint."""
+
+
 class ReadOnceError(NPipelineError):
     """An iterator or open file that has been read would have been handed on a second time."""
 
 
 class UnmatchedRouteError(NPipelineError):
-    """No branch of a route accepts an item."""
+    """No branch of a route accepts an item. The route's policy can drop the item."""
 
 
 class DeadLetterSinkFullError(NPipelineError):
-    """A dead-letter sink has no room for another letter."""
+    """A dead-letter sink has no room for another letter. It fails the run."""
 
 
 class ExecutorError(NPipelineError):
@@ -134,12 +156,49 @@ class NestingLimitError(NPipelineError):
 
 
 def describe_error(error: BaseException) -> str:
-    """`ValueError: the message`, or the type alone when there is no message."""
+    """`ValueError: the message`, on one line that is fit for a log. It never raises.
+
+    Control characters are escaped. The statement, parameters and row that SQLAlchemy or a database
+    adds to a message are left out, and so is pydantic's input; what your own code puts there stays.
+    An `ExceptionGroup` is followed by the first few distinct errors in it. An error that has no
+    message, or whose `str()` raises, is its type alone.
+    """
+    text = _describe_one(error)
+    if isinstance(error, BaseExceptionGroup):
+        members = list(dict.fromkeys(map(_describe_one, leaf_errors(error))))
+        if len(members) > _MOST_MEMBERS_SHOWN:
+            members[_MOST_MEMBERS_SHOWN:] = [f"and {len(members) - _MOST_MEMBERS_SHOWN:,} more"]
+        text += f" [{'; '.join(members)}]"
+    return text
+
+
+def _describe_one(error: BaseException) -> str:
     try:
-        message = str(error)
+        message = without_rows(str(error), type(error))
     except Exception:  # a broken __str__ must not keep the error from its policy
         message = ""
-    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+    return printable(f"{type(error).__name__}: {message}" if message else type(error).__name__)
+
+
+def leaf_errors(error: E, whole: tuple[type, ...] = ()) -> list[E]:
+    """The errors in a group, at any nesting and in order, or else `error` alone.
+
+    A group that is an instance of one of the classes in `whole` is not taken apart.
+    """
+    leaves: list[E] = []
+    waiting: list[Any] = [error]
+    while waiting:
+        current = waiting.pop()
+        if isinstance(current, BaseExceptionGroup) and not isinstance(current, whole):
+            waiting += reversed(current.exceptions)
+        else:
+            leaves.append(current)
+    return leaves
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """As `error.add_note`, which a frozen exception refuses."""
+    vars(error).setdefault("__notes__", []).append(note)
 
 
 def require_count(name: str, value: object, minimum: int = 1) -> None:

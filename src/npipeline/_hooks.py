@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pluggy
 
 from npipeline._errors import ConfigurationError
+from npipeline._observer import Observer
 from npipeline._watching import NodeWatcher
 
 if TYPE_CHECKING:
@@ -21,11 +23,14 @@ if TYPE_CHECKING:
     from npipeline._resilience.decisions import Failure, ResilienceDecision
 
 hookimpl = pluggy.HookimplMarker("npipeline")
+"""Marks a plugin's method as one of the `Hooks`. It takes pluggy's options, such as `tryfirst`."""
 hookspec = pluggy.HookspecMarker("npipeline")
 
 
 class Hooks:
     """A plugin implements any of these with `@hookimpl`, taking the arguments that it needs.
+
+    Hooks are sync. An error in one fails the run, past every policy.
 
     A composite with `inherit_execution_observer=False` hides its nodes' events, except from
     plugins that set the class attribute `observes_isolated_children = True`. Rewriting and watching
@@ -88,24 +93,25 @@ class Hooks:
 _HOOK_NAMES = tuple(name for name in vars(Hooks) if name.startswith("npipeline_"))
 
 
-class ExecutionObserver:
-    """The plugins that hear a pipeline's events."""
+class ExecutionObserver(Observer):
+    """The plugins that hear a pipeline's events: `context.observability.execution_observer`.
+
+    Plugins are called in pluggy's order, so the last one given is the first one called. One that
+    cannot be registered raises `ConfigurationError`.
+    """
 
     def __init__(self, plugins: Iterable[object] = ()) -> None:
         self.plugins = tuple(plugins)
-        self._callers: dict[str, pluggy.HookCaller] = {}
-        if self.plugins:
-            manager = _register(self.plugins)
-            callers = {name: getattr(manager.hook, name) for name in _HOOK_NAMES}
-            self._callers = {name: hook for name, hook in callers.items() if hook.get_hookimpls()}
+        self._callers = _callers_of(self.plugins) if self.plugins else {}
 
     def implements(self, hook: str) -> bool:
+        """Whether some plugin implements the hook of this name."""
         return hook in self._callers
 
     def call(self, hook: str, **arguments: object) -> list[Any]:
-        """Call a hook, and return the results that are not None."""
+        """Call a hook, and return the results that are not None. A plugin's error is raised."""
         caller = self._callers.get(hook)
-        results: list[Any] = caller(**arguments) if caller else []
+        results = caller(**arguments) if caller else []
         if hook == "npipeline_watch_node":
             for watcher in results:
                 _check_watcher(watcher)
@@ -118,6 +124,79 @@ class ExecutionObserver:
             for plugin in self.plugins
             if getattr(plugin, "observes_isolated_children", False)
         )
+
+
+_Caller: TypeAlias = Callable[..., list[Any]]
+_CallOrder: TypeAlias = list[tuple[int, tuple[str, ...]]]
+"""For one hook: each plugin that is called, by its position, and the arguments that it takes."""
+
+_MOST_REMEMBERED = 64
+_remembered: dict[tuple[object, ...], dict[str, _CallOrder]] = {}
+
+
+def _callers_of(plugins: tuple[object, ...]) -> dict[str, _Caller]:
+    """A function for each hook that some plugin implements.
+
+    Registering with pluggy takes a fifth of a short test run, and a test makes new plugins for each
+    run. So what pluggy found is remembered for other instances of the same classes.
+    """
+    key = _registration_key(plugins)
+    orders = _remembered.get(key) if key else None
+    if orders is not None:
+        return {
+            name: functools.partial(_call_in_order, name, plugins, order)
+            for name, order in orders.items()
+        }
+    manager = _register(plugins)
+    hooks = {name: getattr(manager.hook, name) for name in _HOOK_NAMES}
+    hooks = {name: hook for name, hook in hooks.items() if hook.get_hookimpls()}
+    if key and all(_is_plain(hook) for hook in hooks.values()):
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        positions = {id(plugin): position for position, plugin in enumerate(plugins)}
+        _remembered[key] = {
+            name: [
+                (positions[id(each.plugin)], each.argnames) for each in hook.get_hookimpls()[::-1]
+            ]
+            for name, hook in hooks.items()
+        }
+    return hooks
+
+
+def _registration_key(plugins: tuple[object, ...]) -> tuple[object, ...] | None:
+    """All that decides how the plugins register. None unless their classes alone decide it."""
+    classes = [type(plugin) for plugin in plugins]
+    if len(set(classes)) < len(classes):  # pluggy refuses a plugin that equals another
+        return None
+    for plugin in plugins:
+        if isinstance(plugin, type) or hasattr(type(plugin), "__getattr__"):
+            return None
+        for name, value in getattr(plugin, "__dict__", {}).items():
+            is_function = type(value) in (FunctionType, MethodType)
+            if name in _HOOK_NAMES or (is_function and hasattr(value, "npipeline_impl")):
+                return None
+    methods = [getattr(cls, name, None) for cls in classes for name in _HOOK_NAMES]
+    if any(method is not None and type(method) is not FunctionType for method in methods):
+        return None
+    return (*classes, *methods)
+
+
+def _is_plain(hook: pluggy.HookCaller) -> bool:
+    """Whether to call the hook is just to call each plugin's method of that name."""
+    return not any(
+        each.wrapper or each.hookwrapper or each.kwargnames or each.opts.get("specname")
+        for each in hook.get_hookimpls()
+    )
+
+
+def _call_in_order(
+    hook: str, plugins: tuple[object, ...], order: _CallOrder, /, **arguments: object
+) -> list[Any]:
+    results = [
+        getattr(plugins[position], hook)(*[arguments[name] for name in names])
+        for position, names in order
+    ]
+    return [result for result in results if result is not None]
 
 
 def _register(plugins: tuple[object, ...]) -> pluggy.PluginManager:

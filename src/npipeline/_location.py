@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Location(NamedTuple):
+    """A line of the user's code, such as the one that added a node. Prints as `file:line`."""
+
     file: str
     line: int
 

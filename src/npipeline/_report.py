@@ -9,6 +9,12 @@ from typing import Any
 
 
 class NodeExecutionStatus(StrEnum):
+    """How a node's part in a run ended. It is `PENDING` until then, also while it works.
+
+    `FAILED` is for the node whose error ended the run, and `CANCELLED` for one that the end of the
+    run cut short.
+    """
+
     PENDING = "pending"
     COMPLETED = "completed"
     FAILED = "failed"

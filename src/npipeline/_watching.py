@@ -6,13 +6,15 @@ from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Protocol
 
+from npipeline._provenance import Phase as Phase
+from npipeline._provenance import Provenance as Provenance
+
 if TYPE_CHECKING:
     from npipeline._context.context import PipelineContext
 
 Purpose = Literal[
     "item", "read", "open", "close", "acknowledge", "dead_letter", "lineage", "checkpoint"
 ]
-Phase = Literal["item", "open", "close"]
 
 
 class _NoItem:
@@ -25,17 +27,6 @@ class _NoItem:
 
 NO_ITEM: Final = _NoItem()
 """Stands where there is no item: `None` is a value like any other."""
-
-
-class Provenance(Protocol):
-    """Where an item came from. Known only in runs that track their items."""
-
-    @property
-    def key(self) -> Hashable:
-        """Identifies the item, and stays the same when a retry or replay makes it again."""
-
-    def origins(self) -> frozenset[tuple[str, int]]:
-        """The `(source id, index)` of each source item that went into it."""
 
 
 class Attempt(Protocol):
@@ -56,14 +47,21 @@ class Attempt(Protocol):
     """The slice of the batch, after a `split()`."""
 
     @property
-    def node_id(self) -> str: ...
+    def node_id(self) -> str:
+        """The full id of the node."""
 
     @property
-    def provenance(self) -> Provenance | None: ...
+    def provenance(self) -> Provenance | None:
+        """Where the item came from. None if there is no item, or the run tracks none."""
 
 
 class NodeWatcher:
-    """Follows one node through one run. Override what you need."""
+    """Follows one node through one run. Return one from `npipeline_watch_node`.
+
+    Override what you need; `before` and `after` must stay async, and the rest sync. For one item
+    the order is `received`, then `before` and `after` around each attempt, then `emitted`. At a
+    concurrent node the calls for different items interleave.
+    """
 
     sample_every = 1
     """Above 1, the watcher needs only about one attempt in this many, and no other event.

@@ -292,3 +292,51 @@ def test_the_contexts_logger_hears_children_and_breakers(caplog):
         ("app", "child::step", "INFO"),  # half open
         ("app", "child::step", "INFO"),  # closed
     ]
+
+
+def test_new_instances_of_the_same_plugins_are_called_alike():
+    class Plain:
+        def __init__(self, heard):
+            self.heard = heard
+
+        @hookimpl
+        def npipeline_run_started(self, graph):
+            self.heard.append((type(self).__name__, graph.name))
+
+    class Later(Plain):
+        pass
+
+    class First(Plain):
+        @hookimpl(tryfirst=True)
+        def npipeline_run_started(self, context, graph):
+            super().npipeline_run_started(graph)
+
+    class Around(Plain):
+        @hookimpl(wrapper=True)
+        def npipeline_run_started(self, graph):
+            results = yield
+            super().npipeline_run_started(graph)
+            return results
+
+    for classes, order in [
+        ((First, Plain, Later), ["First", "Later", "Plain"]),
+        ((Plain, Around), ["Plain", "Around"]),
+    ] * 2:
+        heard = []
+        run(line([]), plugins=[cls(heard) for cls in classes])
+        assert heard == [(name, "main") for name in order]
+
+
+def test_a_hook_that_an_instance_or_its_class_gains_is_called():
+    class Growing(Journal):
+        pass
+
+    heard, own = [], Growing()
+    run(line([]), plugins=[Growing()])
+
+    own.npipeline_rewrite = hookimpl(lambda draft: heard.append("instance"))
+    run(line([]), plugins=[own])
+    Growing.npipeline_rewrite = hookimpl(lambda self: heard.append("class"))
+    run(line([]), plugins=[Growing()])
+
+    assert heard == ["instance", "class"]

@@ -10,7 +10,12 @@ from npipeline._errors import require_instance
 
 @dataclass(frozen=True, kw_only=True)
 class CompositeContextConfiguration:
-    """By default a child shares its parent's services and sees none of its data."""
+    """What a sub-pipeline inherits, for a composite's `context_configuration=`.
+
+    By default (`DEFAULT`) a child shares its parent's services and sees none of its data.
+    `INHERIT_ALL` also gives it the three mappings. Each child gets its own deep copy of them, so
+    nothing that it writes reaches its parent or another child, except in shared objects.
+    """
 
     if TYPE_CHECKING:  # at run time, Hypothesis would print these as fields of every example
         DEFAULT: ClassVar[CompositeContextConfiguration]

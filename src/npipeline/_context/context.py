@@ -6,12 +6,13 @@ import copy
 import logging
 import uuid
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from npipeline._block import Block
 from npipeline._cancellation import CancellationToken
 from npipeline._clock import SYSTEM_CLOCK, Clock
 from npipeline._context.configuration import CompositeContextConfiguration, CompositeContextKeys
@@ -30,14 +31,21 @@ from npipeline._context.scope import Scope
 from npipeline._copying import copy_value, is_reference
 from npipeline._durable.checkpoint import Checkpoint
 from npipeline._errors import ConfigurationError, require_choice, require_instance
-from npipeline._hooks import ExecutionObserver
+from npipeline._observer import Observer
 from npipeline._report import RunReport
 from npipeline._resilience.dead_letters import DeadLetterSink
 from npipeline._resilience.decisions import ResiliencePolicy
 
+if TYPE_CHECKING:
+    from npipeline._durable.checkpoint import StoreLike
+
 T = TypeVar("T")
 
 MAPPINGS = ("parameters", "items", "properties")
+INHERITING_PARAMETERS = (
+    "A sub-pipeline sees its parent's parameters only with context_configuration="
+    "CompositeContextConfiguration(inherit_parent_parameters=True)."
+)
 _MOST_VALUES_SCANNED = 16
 RUNNING: ContextVar[PipelineContext | None] = ContextVar("npipeline.running", default=None)
 
@@ -58,7 +66,7 @@ class Services:
     stateful_registry: StatefulRegistry | None
     stop: CancellationToken = field(default_factory=CancellationToken)
     clock: Clock = SYSTEM_CLOCK
-    observer: ExecutionObserver = field(default_factory=ExecutionObserver)
+    observer: Observer = field(default_factory=Observer)
     environment: NodeEnvironment = field(default_factory=NodeEnvironment)
     progress: Callable[[], RunReport | None] = lambda: None
     pipeline_name: str = ""
@@ -120,14 +128,36 @@ class _Service(Generic[T]):
 
     def __set__(self, context: PipelineContext, value: T) -> None:
         if isinstance(context, ChildContext):
-            context._services = copy.copy(context._services)  # its siblings have the same ones
+            context._services = copy.copy(context._services)  # other children share the original
         else:
             setattr(context._given, self._name, value)
         setattr(context._services, self._name, value)
 
 
 class PipelineContext:
-    """The user's three mappings, and the services of a run. It serves one run at a time."""
+    """The user's three mappings, and the services of a run.
+
+    A definition gets it, and so does a node that has a required parameter for it. It serves one run
+    at a time, and may serve another afterwards. Each child of a composite gets a context of its
+    own. An argument of the wrong kind raises `ConfigurationError`.
+
+    Args:
+        parameters: The run's inputs. A dict that you pass is used as it is, like the next two.
+        items: State that nodes share. A checkpoint saves it.
+        properties: Data of extensions.
+        shared: Objects that the engine never copies. See `share`.
+        cancellation_token: Cancels the run, from any thread.
+        dead_letter_sink: Takes dead letters, where the builder sets no sink.
+        resilience_policy: The policy of the root's nodes, where the builder sets none.
+        optimization_profile: Whether items are copied for broadcasts, retries and dead letters.
+        logger: Gets the engine's log lines. By default, the logger "npipeline".
+        tracer: An OpenTelemetry tracer, which gets the run's spans.
+        lineage_sink: A callable, or an object with `handle(record, context)`, that gets a
+            `LineageRecord` for each source item.
+        state_manager: Any object of yours, passed through to every level.
+        stateful_registry: Its `register(node_id, node)` is called for each `StatefulNode`.
+        checkpoint: A `Checkpoint`, or just its store, so that an interrupted job can be resumed.
+    """
 
     dead_letter_sink = _Service[DeadLetterSink | None]()
     checkpoint = _Service[Checkpoint | None]()
@@ -150,7 +180,7 @@ class PipelineContext:
         lineage_sink: LineageSink | None = None,
         state_manager: Any = None,
         stateful_registry: StatefulRegistry | None = None,
-        checkpoint: object = None,
+        checkpoint: Checkpoint | StoreLike | None = None,
     ) -> None:
         require_choice("optimization_profile", optimization_profile, OptimizationProfile)
         if isinstance(shared, Mapping) or not isinstance(shared, Iterable):
@@ -190,15 +220,18 @@ class PipelineContext:
 
     @_Lazy
     def run_identity(self) -> RunIdentity:
+        """The ids, name and start time of the current run or, after it, of the last."""
         return self._new_identity()
 
     @property
     def observability(self) -> Observability:
+        """The logger, tracer and plugins, and the report so far."""
         services = self._services
         return Observability(services.logger, services.tracer, services.observer, services.progress)
 
     @property
     def execution_configuration(self) -> ExecutionConfiguration:
+        """The profile, the default policy, and the options in force at each node."""
         services = self._services
         return ExecutionConfiguration(
             services.optimization_profile, services.resilience_policy, services.environment
@@ -206,18 +239,22 @@ class PipelineContext:
 
     @property
     def node_environment(self) -> NodeEnvironment:
+        """The ids and statuses of the nodes at every level, once the run has started."""
         return self._services.environment
 
     @property
     def lineage(self) -> Lineage:
+        """The lineage sink in force for this pipeline."""
         return Lineage(self._services.lineage_sink)
 
     @property
     def cancellation_token(self) -> CancellationToken:
+        """The run's token, which all its contexts share."""
         return self._services.cancellation_token
 
     @property
     def clock(self) -> Clock:
+        """The runner's clock. A node that waits through it takes no real time in tests."""
         return self._services.clock
 
     @property
@@ -227,10 +264,15 @@ class PipelineContext:
 
     @property
     def stop_requested(self) -> bool:
+        """Whether `request_stop()` has been called, on any context of this run."""
         return self._services.stop.cancelled
 
     def request_stop(self) -> None:
-        """End the sources and let everything in flight finish. Safe from any thread."""
+        """End the sources, and let the items in flight finish. Safe from any thread.
+
+        It stops the whole run, from a child's context too. The runner returns a report, with
+        `stopped` set if a source was cut short. Called between runs, it stops the next one.
+        """
         self._services.stop.cancel()
 
     def share(self, value: T) -> T:
@@ -239,7 +281,10 @@ class PipelineContext:
         return value
 
     def copy(self, value: T) -> T:
-        """A deep copy by the engine's rule: shared objects and live resources stay references."""
+        """A deep copy by the engine's rule: shared objects and live resources stay references.
+
+        Raises `NestingLimitError` for a value that is nested deeper than Python can recurse.
+        """
         return copy_value(value, self._services.shared)
 
     def __deepcopy__(self, memo: object) -> PipelineContext:
@@ -250,10 +295,14 @@ class PipelineContext:
         return RunIdentity(_new_id(), _new_id(), services.pipeline_name, services.clock.now())
 
     def _holds_mutable_data(self) -> bool:
-        """May say yes wrongly for a big mapping, since it is asked for every item."""
+        """Whether an item might be part of a mapping, so that a child must get a copy of it.
+
+        This is asked for every item, so a big mapping is not scanned: the answer is then yes, which
+        costs at most a needless copy.
+        """
         shared = self._services.shared
         for name in MAPPINGS:
-            mapping = self.__dict__.get(name)  # a child's may not have been made
+            mapping = self.__dict__.get(name)  # a child makes its mappings on first use
             if mapping and (
                 len(mapping) > _MOST_VALUES_SCANNED
                 or not all(is_reference(value, shared) for value in list(mapping.values()))
@@ -262,14 +311,16 @@ class PipelineContext:
         return False
 
     def _stand_in(self, name: str) -> PipelineContext:
-        """The same data with services of its own, which building a graph may change."""
+        """A context for building a graph outside a run: the same data, with services of its own."""
         other = copy.copy(self)
         other._given = other._services = replace(self._services, pipeline_name=name)
         return other
 
-    @contextmanager
-    def _serving(self, name: str, clock: Clock, observer: ExecutionObserver) -> Iterator[None]:
+    def _serving(self, name: str, clock: Clock, observer: Observer) -> AbstractContextManager[None]:
         """Give the context fresh services for one run, and keep them afterwards for inspection."""
+        return Block(lambda: self._begin_run(name, clock, observer), self._end_run)
+
+    def _begin_run(self, name: str, clock: Clock, observer: Observer) -> None:
         if self._running:
             raise ConfigurationError(
                 "This context already belongs to a running pipeline. Give each concurrent run its "
@@ -286,15 +337,18 @@ class PipelineContext:
             stop=self._services.stop,
         )
         self.__dict__["run_identity"] = self._new_identity()
-        try:
-            yield
-        finally:
-            self._services.stop = CancellationToken()
-            self._running = False
+
+    def _end_run(self) -> None:
+        self._services.stop = CancellationToken()
+        self._running = False
 
 
 class ChildContext(PipelineContext):
-    """Made for every item of a composite, so whatever is not inherited is made on first use."""
+    """A sub-pipeline's context.
+
+    One is made for every item of a composite, so it must be cheap: the mappings that it does not
+    inherit, and its identity, are made on first use.
+    """
 
     _running = True
     # Runtime state, absent from most children. See `_runtime.drops` and `_runtime.tickets`.
@@ -374,11 +428,7 @@ def missing_parameter_hint(error: BaseException, context: PipelineContext) -> st
     while isinstance(context, ChildContext):
         context = context._parent
         if key in context.parameters:
-            return (
-                f" A pipeline around this one has the parameter {key!r}. A sub-pipeline sees its "
-                "parent's parameters only with context_configuration="
-                "CompositeContextConfiguration(inherit_parent_parameters=True)."
-            )
+            return f" A pipeline around this one has the parameter {key!r}. {INHERITING_PARAMETERS}"
     return ""
 
 

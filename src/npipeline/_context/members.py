@@ -10,7 +10,7 @@ from enum import StrEnum
 from typing import Any, Protocol, TypeAlias
 
 from npipeline._errors import UnknownNodeError
-from npipeline._hooks import ExecutionObserver
+from npipeline._observer import Observer
 from npipeline._report import LineageRecord, NodeExecutionStatus, RunReport
 from npipeline._resilience.breaker import CircuitBreakerOptions
 from npipeline._resilience.decisions import ResiliencePolicy
@@ -20,7 +20,10 @@ Logger: TypeAlias = "logging.Logger | logging.LoggerAdapter[Any]"
 
 
 class OptimizationProfile(StrEnum):
-    """`HIGH_THROUGHPUT` does not copy items for broadcasts, retries and dead letters."""
+    """`HIGH_THROUGHPUT` does not copy items for broadcasts, retries and dead letters.
+
+    It is safe only if no node changes an item in place.
+    """
 
     DEFAULT = "default"
     HIGH_THROUGHPUT = "high_throughput"
@@ -39,7 +42,10 @@ class StatefulRegistry(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class RunIdentity:
-    """A child has its own `pipeline_id` and `pipeline_name`, and by default inherits the rest."""
+    """`context.run_identity`: which run and pipeline this is, and when the run started.
+
+    A child has its own `pipeline_id` and `pipeline_name`, and by default inherits the rest.
+    """
 
     pipeline_id: str
     run_id: str
@@ -49,16 +55,22 @@ class RunIdentity:
 
 @dataclass(frozen=True, slots=True)
 class Observability:
-    """`progress()` gives the running counts; they may be an item ahead until the run ends."""
+    """`context.observability`: the run's logger, tracer and plugins.
+
+    `progress()` gives the report so far, or None before the run starts. Its counts may be an item
+    ahead until the run ends.
+    """
 
     logger: Logger
     tracer: Any
-    execution_observer: ExecutionObserver
+    execution_observer: Observer
     progress: Callable[[], RunReport | None] = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Lineage:
+    """`context.lineage`: `sink` gets a `LineageRecord` for each source item, if it is set."""
+
     sink: LineageSink | None
 
 
@@ -119,13 +131,14 @@ class NodeEnvironment:
 
 @dataclass(frozen=True, slots=True)
 class ExecutionConfiguration:
-    """`resilience_policy` is the default policy of this context's pipeline."""
+    """`context.execution_configuration`: the profile, and the pipeline's default policy."""
 
     optimization_profile: OptimizationProfile
     resilience_policy: ResiliencePolicy | None
     _environment: NodeEnvironment = field(repr=False)
 
     def resilience_options(self, node_id: str) -> ResilienceOptions:
+        """What is in force at a node, by its full id. Raises `UnknownNodeError` for any other."""
         options = self._environment._options
         if node_id not in options:
             raise UnknownNodeError.for_id(node_id, options)

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import difflib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, Generic, Literal, get_args
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Literal, TypeVar
 
-from npipeline._clock import to_seconds
-from npipeline._context.configuration import CompositeContextConfiguration
-from npipeline._errors import ConfigurationError, require_choice, require_count, require_instance
-from npipeline._graph.nodes import In_contra, OnRestart, Out_co
+from npipeline._errors import ConfigurationError
+from npipeline._graph.options import checked_option
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
 from npipeline._location import caller_location
 from npipeline._naming import CompositeNaming
-from npipeline._resilience.breaker import CircuitBreakerOptions
-from npipeline._resilience.rate_limit import RateLimit
+
+In_contra = TypeVar("In_contra", contravariant=True)
+Out_co = TypeVar("Out_co", covariant=True)
 
 
 class NodeHandle(Generic[In_contra, Out_co]):
@@ -30,6 +25,7 @@ class NodeHandle(Generic[In_contra, Out_co]):
 
     @property
     def id(self) -> str:
+        """The node's full id. An automatic one gets a number if a later node is given its name."""
         return self._spec.id
 
     def __repr__(self) -> str:
@@ -37,23 +33,27 @@ class NodeHandle(Generic[In_contra, Out_co]):
 
 
 Handle = NodeHandle[Any, Any]
+_BLANK = NodeSpec(id="", kind=NodeKind.SOURCE)
 
-_OPTION_TYPES: dict[str, type] = {
-    "circuit_breaker": CircuitBreakerOptions,
-    "rate_limit": RateLimit,
-    "executor": Executor,
-    "context_configuration": CompositeContextConfiguration,
-    "ordered": bool,
-    "idempotent": bool,
-    "blocking": bool,
-    "stateless": bool,
-    "internal": bool,
-}
-_LEAST = {"concurrency": 1, "max_in_flight": 1, "max_state_items": 1, "max_materialized_items": 0}
+
+class _Noting:
+    """A block whose `ConfigurationError` becomes one of the problems."""
+
+    def __init__(self, problems: list[str], place: str) -> None:
+        self._problems = problems
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, ConfigurationError):
+            self._problems.append(f"{self._place}: {error}")
+        return isinstance(error, ConfigurationError)
 
 
 class Assembly:
-    """Mistakes are noted in `problems`, so that one error can list them all."""
+    """One builder's nodes and edges. Mistakes go into `problems`, so that one error lists them all."""
 
     def __init__(self, prefix: str) -> None:
         self.problems: list[str] = []
@@ -61,7 +61,8 @@ class Assembly:
         self._handles: dict[str, Handle] = {}
         self._order: list[Handle] = []
         self._last_suffix: dict[str, int] = {}
-        self._edges: list[tuple[Handle, Handle, Edge]] = []
+        # Kept by handle, since a node's id changes when a later node takes its name.
+        self._edges: list[tuple[Handle, Handle, tuple[Any, ...]]] = []
 
     def add(
         self,
@@ -70,35 +71,30 @@ class Assembly:
         name: str | None,
         default_name: str,
         options: Mapping[str, Any],
-        allowed: frozenset[str],
     ) -> Handle:
         node_id = self._claim(name, default_name)
-        fields: dict[str, Any] = {"idempotent": kind is not NodeKind.SINK}
+        fields: dict[str, Any] = {}
         for option, value in options.items():
-            with self.noting(node_id):
-                if option not in allowed:
-                    raise ConfigurationError(_unknown_option(option, kind, allowed))
-                if value is not None:
-                    fields[option] = _checked(option, value)
-        spec = NodeSpec(
+            with self.noting(f"Node {node_id!r}"):
+                if (checked := checked_option(kind, option, value)) is not None:
+                    fields[option] = checked
+        spec = _BLANK._with(
             id=node_id,
             kind=kind,
             target=target,
-            named_by_order=name is None and not node_id.endswith(default_name),
-            given_options=frozenset(option for option in options if options[option] is not None),
-            **fields,
+            location=caller_location(),
+            named_by_order=name is None and node_id != self._plain_id(default_name),
+            given_options=frozenset(fields),
+            **{"idempotent": kind is not NodeKind.SINK, **fields},
         )
         handle: Handle = NodeHandle(spec, named=name is not None)
         self._handles[node_id] = handle
         self._order.append(handle)
         return handle
 
-    @contextmanager
-    def noting(self, node_id: str) -> Iterator[None]:
-        try:
-            yield
-        except ConfigurationError as error:
-            self.problems.append(f"Node {node_id!r}: {error}")
+    def noting(self, place: str) -> _Noting:
+        """A block whose `ConfigurationError` is noted as a problem at `place`."""
+        return _Noting(self.problems, place)
 
     def link(
         self,
@@ -116,21 +112,20 @@ class Assembly:
                     "Pass what its add_ methods return."
                 )
                 return
-        self._edges.append((source, target, Edge("", "", predicate, otherwise, side)))
+        self._edges.append((source, target, (predicate, otherwise, side)))
 
     def draft(self, name: str) -> PipelineDraft:
         return PipelineDraft(
             name=name,
             composite_id=self._prefix,
             nodes={handle.id: handle._spec for handle in self._order},
-            edges=[replace(edge, source=a.id, target=b.id) for a, b, edge in self._edges],
+            edges=[Edge(a.id, b.id, *branch) for a, b, branch in self._edges],
             problems=list(self.problems),
         )
 
     def _claim(self, name: str | None, default_name: str) -> str:
         if name is None:
-            plain = default_name.replace(CompositeNaming.SEPARATOR, "_").strip(":")
-            return self._unique(CompositeNaming.join(self._prefix, plain))
+            return self._unique(self._plain_id(default_name))
         if not isinstance(name, str) or not name or "::" in name or name.strip(":") != name:
             self.problems.append(
                 f"{name!r}, at {caller_location()}, cannot be a node's name. Use text that has no "
@@ -148,9 +143,13 @@ class Assembly:
             )
             return self._unique(node_id)
         # A derived name gives way to a chosen one.
-        holder._spec = replace(holder._spec, id=self._unique(node_id), named_by_order=True)
+        holder._spec = holder._spec._with(id=self._unique(node_id), named_by_order=True)
         self._handles[holder.id] = holder
         return node_id
+
+    def _plain_id(self, default_name: str) -> str:
+        plain = default_name.replace(CompositeNaming.SEPARATOR, "_").strip(":")
+        return CompositeNaming.join(self._prefix, plain)
 
     def _unique(self, stem: str) -> str:
         node_id = stem
@@ -159,21 +158,3 @@ class Assembly:
             self._last_suffix[stem] = suffix = next(suffixes)
             node_id = f"{stem}_{suffix}"
         return node_id
-
-
-def _checked(option: str, value: Any) -> Any:
-    if option == "timeout":
-        return to_seconds(value, option, positive=True)
-    if option in _LEAST:
-        require_count(option, value, _LEAST[option])
-    elif option == "on_restart":
-        require_choice(option, value, get_args(OnRestart))
-    elif option in _OPTION_TYPES:
-        require_instance(option, value, _OPTION_TYPES[option])
-    return value
-
-
-def _unknown_option(option: str, kind: NodeKind, allowed: frozenset[str]) -> str:
-    nearest = difflib.get_close_matches(option, allowed, n=1)
-    hint = f"Did you mean {nearest[0]}=?" if nearest else f"It takes {', '.join(sorted(allowed))}."
-    return f"a {kind} has no option {option}=. {hint}"

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Hashable, Iterable
-from concurrent.futures import Executor
-from dataclasses import replace
 from datetime import datetime
-from typing import Any, Never, TypeAlias, TypedDict, TypeVar, Unpack, get_args, overload
+from typing import Any, Never, TypeAlias, TypeVar, Unpack, get_args, get_origin, overload
 
 from npipeline._clock import Duration, to_seconds
-from npipeline._context.configuration import CompositeContextConfiguration
 from npipeline._context.context import PipelineContext
-from npipeline._errors import require_choice, require_count
+from npipeline._errors import ConfigurationError, require_choice, require_count
 from npipeline._graph.assembly import Assembly, Handle, NodeHandle
 from npipeline._graph.code import default_name, definition_name
+from npipeline._graph.connections import Connections, Function
 from npipeline._graph.expansion import Expansion
 from npipeline._graph.nodes import (
     Definition,
     FailedItem,
-    OnRestart,
     SinkNode,
     SourceNode,
     Stream,
     StreamTransformNode,
     TransformNode,
+)
+from npipeline._graph.options import (
+    CompositeOptions,
+    FlatMapOptions,
+    ItemOptions,
+    NodeOptions,
+    SinkOptions,
+    SourceOptions,
+    StateOptions,
+    StreamOptions,
 )
 from npipeline._graph.settings import (
     AggregateSettings,
@@ -34,93 +40,35 @@ from npipeline._graph.settings import (
     JoinSettings,
     Window,
 )
+from npipeline._graph.signatures import class_attribute
 from npipeline._graph.specs import NodeKind, PipelineDraft, PipelineGraph
-from npipeline._report import Fate
-from npipeline._resilience.breaker import CircuitBreakerOptions
+from npipeline._location import caller_location
 from npipeline._resilience.dead_letters import DeadLetterSink
 from npipeline._resilience.decisions import ResiliencePolicy
-from npipeline._resilience.rate_limit import RateLimit
 
 A = TypeVar("A")
 B = TypeVar("B")
-C = TypeVar("C")
-D = TypeVar("D")
-E = TypeVar("E")
-F = TypeVar("F")
-G = TypeVar("G")
 
-_Function: TypeAlias = Callable[[A], B] | Callable[[A, PipelineContext], B]
 _Many: TypeAlias = Iterable[B] | AsyncIterable[B] | Awaitable[Iterable[B]]
 _Opened: TypeAlias = Stream[B] | Awaitable[Stream[B]]
 
 
-class NodeOptions(TypedDict, total=False):
-    policy: ResiliencePolicy | None
-    internal: bool
+class PipelineBuilder(Connections):
+    """Adds nodes and connects them. A definition gets one, and runs once for each run.
 
+    Each `add_` method returns the handle that `connect` takes. A node is a callable, an instance of
+    a node class, or that class, of which the run makes one instance. It may be sync or async, and
+    gets the context if it has a required parameter for it, after the item. One that is a context
+    manager is entered before the first item, and exited however the run ends.
 
-class StateOptions(NodeOptions, total=False):
-    max_state_items: int
+    A node's `name` is by default that of its function or class, with a number if that is taken. A
+    name has no "::". Durations are seconds or a `timedelta`, and an option
+    that is None has its default. Every method takes `internal=True`, with which a package marks a
+    helper node that its users did not write.
 
-
-class SourceOptions(StateOptions, total=False):
-    on_restart: OnRestart | None
-    blocking: bool
-    max_in_flight: int | None
-    timeout: Duration | None
-    rate_limit: RateLimit | None
-    on_settled: (
-        Callable[[Any, Fate], object] | Callable[[Any, Fate, PipelineContext], object] | None
-    )
-
-
-class StreamOptions(NodeOptions, total=False):
-    max_materialized_items: int
-    idempotent: bool
-    stateless: bool
-
-
-class ItemOptions(NodeOptions, total=False):
-    circuit_breaker: CircuitBreakerOptions | None
-    timeout: Duration | None
-    concurrency: int
-    ordered: bool
-    rate_limit: RateLimit | None
-    executor: Executor | None
-    idempotent: bool
-    blocking: bool
-    order_by: Callable[[Any], Hashable] | None
-
-
-class SinkOptions(ItemOptions, total=False):
-    stateless: bool
-
-
-class FlatMapOptions(ItemOptions, StateOptions, total=False):
-    pass
-
-
-class CompositeOptions(ItemOptions, total=False):
-    context_configuration: CompositeContextConfiguration | None
-    max_materialized_items: int
-
-
-_OPTIONS: dict[NodeKind, Any] = {
-    NodeKind.SOURCE: SourceOptions,
-    NodeKind.TRANSFORM: ItemOptions,
-    NodeKind.FILTER: ItemOptions,
-    NodeKind.FLAT_MAP: FlatMapOptions,
-    NodeKind.STREAM_TRANSFORM: StreamOptions,
-    NodeKind.SINK: SinkOptions,
-    NodeKind.COMPOSITE: CompositeOptions,
-    NodeKind.UNBATCH: StateOptions,
-    NodeKind.JOIN: StateOptions,
-    NodeKind.AGGREGATE: StateOptions,
-}
-
-
-class PipelineBuilder:
-    """Adds nodes and connects them. Each `add_` method returns the handle that `connect` takes."""
+    No method raises for a mistake. They are collected, and building the graph raises one
+    `PipelineValidationError` that lists them all, before anything is opened.
+    """
 
     def __init__(self, name: str = "pipeline", *, composite_id: str = "") -> None:
         self._name = name
@@ -152,7 +100,32 @@ class PipelineBuilder:
         **options: Unpack[SourceOptions],
     ) -> NodeHandle[Never, B]: ...
     def add_source(self, source: object, name: str | None = None, **options: Any) -> Handle:
-        """Items from an iterable, a callable that returns one, or a `SourceNode`, read lazily."""
+        """Add a node that gives items, in order, and only as fast as they are taken.
+
+        A source that has raised is finished, and its policy can only restart it. To report one bad
+        item and carry on, it yields a `FailedItem`. One that takes a keyword-only `position` can
+        yield a `Position`, and is opened there again after a restart or a crash. A stop or a
+        cancellation interrupts an async read that waits; a sync source ends after the item in hand.
+
+        Args:
+            source: An iterable or async iterable, a callable that returns one, or a `SourceNode`.
+            name: The node's name.
+
+        Keyword Args:
+            policy (ResiliencePolicy): Decides on its errors, its bad items and errors in `on_settled`.
+            on_restart (str): What opening it again does. With "replay" it starts over, and the items
+                already delivered are dropped; with "resume" it carries on by itself. Without either
+                it cannot restart, unless it is a sequence or takes a `position`.
+            on_settled (Callable): `on_settled(item, fate)`, sync or async, acknowledges an item once
+                all that came of it has been saved, filtered, skipped or dead-lettered. Calls can
+                overlap, in no promised order. An unfinished item is never acknowledged.
+            max_in_flight (int): It is not read while this many of its items are unsettled.
+            max_state_items (int): The most items that may wait to settle, or for a `Position`.
+            timeout (Duration): Limits each read of an async source, and ends its stream with
+                `TimeoutError`. Time for which it is held back does not count.
+            rate_limit (RateLimit): Limits its reads.
+            blocking (bool): Runs a sync source in one thread of its own, off the event loop.
+        """
         return self._add(NodeKind.SOURCE, source, name, options)
 
     @overload
@@ -165,38 +138,81 @@ class PipelineBuilder:
     @overload
     def add_transform(
         self,
-        transform: _Function[A, Awaitable[B]],
+        transform: Function[A, Awaitable[B]],
         name: str | None = None,
         **options: Unpack[ItemOptions],
     ) -> NodeHandle[A, B]: ...
     @overload
     def add_transform(
-        self, transform: _Function[A, B], name: str | None = None, **options: Unpack[ItemOptions]
+        self, transform: Function[A, B], name: str | None = None, **options: Unpack[ItemOptions]
     ) -> NodeHandle[A, B]: ...
     @overload
     def add_transform(
         self, transform: type, name: str | None = None, **options: Unpack[ItemOptions]
     ) -> NodeHandle[Any, Any]: ...
     def add_transform(self, transform: object, name: str | None = None, **options: Any) -> Handle:
-        """One item in, one out. `None` is an item like any other."""
+        """Add a step that turns each item into exactly one item. `None` is an item like any other.
+
+        Outputs keep the order of their inputs, unless `ordered=False`. If the node raises, `policy`
+        decides; with none, the run fails. A retry gets the item as it arrived. Cancellation
+        interrupts an async call, waits for one in a thread, and never reaches the policy.
+
+        Args:
+            transform: A callable `f(item)`, or a `TransformNode`.
+            name: The node's name.
+
+        Keyword Args:
+            policy (ResiliencePolicy): Decides on its errors. By default, the pipeline's policy.
+            concurrency (int): How many calls may run at once. Above 1, a sync node runs in threads.
+            ordered (bool): False delivers each result of a concurrent node as soon as it is ready.
+            order_by (Callable): A sync function that gives an item's key. Items with one key run one
+                at a time and in order, retries included, while other keys go on.
+            timeout (Duration): Limits each attempt, and raises `TimeoutError`. The node must be
+                async, or a lambda that returns a coroutine.
+            rate_limit (RateLimit): Limits its attempts, with those of all nodes that share the limit.
+            circuit_breaker (CircuitBreakerOptions): Stops calling it while it keeps failing.
+            executor (Executor): Runs it on a process pool or a Dask cluster.
+            blocking (bool): Runs sync code in one thread of its own, off the event loop. It excludes
+                `timeout`, `executor` and a `concurrency` above 1.
+            idempotent (bool): Whether running twice on one item is harmless; True by default. If it
+                is not, a failing run lets a call that is under way finish first.
+        """
         return self._add(NodeKind.TRANSFORM, transform, name, options)
 
     def add_filter(
         self,
-        predicate: _Function[A, object],
+        predicate: Function[A, object],
         name: str | None = None,
         **options: Unpack[ItemOptions],
     ) -> NodeHandle[A, A]:
-        """Keeps the items that `predicate` accepts."""
+        """Add a step that keeps the items which `predicate` accepts. The rest count as filtered.
+
+        Order, errors and cancellation are as for `add_transform`.
+
+        Args:
+            predicate: A callable `f(item)`, or a `TransformNode`, whose result is taken as a bool.
+            name: The node's name.
+            **options: Those of `add_transform`.
+        """
         return self._add(NodeKind.FILTER, predicate, name, options)
 
     def add_flat_map(
         self,
-        function: _Function[A, _Many[B]],
+        function: Function[A, _Many[B]],
         name: str | None = None,
         **options: Unpack[FlatMapOptions],
     ) -> NodeHandle[A, B]:
-        """Any number of outputs per item. A call that fails delivers none of them."""
+        """Add a step that turns each item into any number of items, which stay together and in order.
+
+        Outputs are held until the call ends, so a call that fails delivers none of them. Errors and
+        cancellation are as for `add_transform`.
+
+        Args:
+            function: A callable `f(item)` that gives an iterable or async iterable, such as a
+                generator. Text, bytes or a mapping is an error: put one output in a list.
+            name: The node's name.
+            **options: Those of `add_transform`, and `max_state_items`, the most outputs of one call.
+        """
         return self._add(NodeKind.FLAT_MAP, function, name, options)
 
     @overload
@@ -209,14 +225,30 @@ class PipelineBuilder:
     @overload
     def add_stream_transform(
         self,
-        transform: _Function[AsyncIterator[A], AsyncIterable[B | FailedItem]],
+        transform: Function[AsyncIterator[A], AsyncIterable[B | FailedItem]],
         name: str | None = None,
         **options: Unpack[StreamOptions],
     ) -> NodeHandle[A, B]: ...
     def add_stream_transform(
         self, transform: object, name: str | None = None, **options: Any
     ) -> Handle:
-        """An async generator over the whole input. If it stops early, its upstream ends."""
+        """Add a step that reads its whole input as an async iterator, and can keep state across items.
+
+        If it returns early, the nodes that feed only it are ended. If it raises it is finished, and
+        its policy can only restart it; to report one bad item, it yields a `FailedItem`. An error
+        elsewhere cancels it, so it never takes a failure for the end of its input.
+
+        Args:
+            transform: An async generator function `f(items)`, or a `StreamTransformNode`.
+            name: The node's name.
+
+        Keyword Args:
+            policy (ResiliencePolicy): Decides on its errors and its bad items.
+            stateless (bool): Promises that it holds no item when it asks for the next. Items then
+                settle promptly, and a checkpoint needs no `snapshot()` and `restore(state)` of it.
+            max_materialized_items (int): How many inputs are kept for a restart; 10,000 by default.
+            idempotent (bool): Whether seeing an item twice is harmless; True by default.
+        """
         return self._add(NodeKind.STREAM_TRANSFORM, transform, name, options)
 
     @overload
@@ -228,34 +260,75 @@ class PipelineBuilder:
     ) -> NodeHandle[A, Never]: ...
     @overload
     def add_sink(
-        self, sink: _Function[A, object], name: str | None = None, **options: Unpack[SinkOptions]
+        self, sink: Function[A, object], name: str | None = None, **options: Unpack[SinkOptions]
     ) -> NodeHandle[A, Never]: ...
     @overload
     def add_sink(
         self, sink: type, name: str | None = None, **options: Unpack[SinkOptions]
     ) -> NodeHandle[Any, Never]: ...
     def add_sink(self, sink: object, name: str | None = None, **options: Any) -> Handle:
-        """A callable that saves one item, or a `SinkNode` that reads them all."""
-        return self._add(NodeKind.SINK, sink, name, options)
+        """Add a node that saves items.
+
+        A callable has saved its item when it returns, so it must not buffer. Its errors and its
+        cancellation are as for `add_transform`, and with `concurrency` it saves in no promised
+        order. A `SinkNode` reads the whole stream, and an error in it fails the run.
+
+        Args:
+            sink: A callable `f(item)`, or a `SinkNode`.
+            name: The node's name.
+            **options: For a callable, those of `add_transform`, but `idempotent` is False by
+                default. For a `SinkNode`, `idempotent` and `stateless`, as for a stream transform.
+        """
+        handle = self._add(NodeKind.SINK, sink, name, options)
+        cls = get_origin(sink) or (sink if isinstance(sink, type) else type(sink))
+        if handle._spec.stateless and not class_attribute(cls, "consume"):
+            self._assembly.problems.append(
+                f"Node {handle.id!r}: stateless=True is for nodes that read a whole stream. A sink "
+                "of one item must have saved it when the call returns. Remove the option."
+            )
+        return handle
 
     def add_composite(
         self, definition: Definition, name: str | None = None, **options: Unpack[CompositeOptions]
     ) -> Handle:
-        """A sub-pipeline, as one node."""
+        """Add a sub-pipeline as one node. The ids of its nodes are `name::inner`.
+
+        By default it runs once for each item, in a context of its own, and its outputs are delivered
+        only if that whole attempt succeeds. An error that no policy inside handles goes to the
+        composite's policy. With `add_composite_input(whole_stream=True)` it is a stream node.
+
+        Args:
+            definition: Adds one `add_composite_input()`, one `add_composite_output()`, and the
+                nodes between them. Composites nest up to 64 deep.
+            name: The node's name.
+            **options: `context_configuration` says what its context inherits. Per item it takes
+                those of `add_transform` but `blocking`; for a whole stream, `policy`, `idempotent`
+                and `max_materialized_items`, as for a stream transform.
+        """
         return self._add(NodeKind.COMPOSITE, definition, name, options, definition_name(definition))
 
     def add_composite_input(
         self, name: str | None = None, *, whole_stream: bool = False, **options: Unpack[NodeOptions]
     ) -> NodeHandle[Never, Any]:
-        """Where a sub-pipeline gets its items: one per child context, or all in one."""
+        """Add the node at which a sub-pipeline gets its parent's items.
+
+        Args:
+            name: The node's name, by default "input".
+            whole_stream: False runs the sub-pipeline anew for each item. True runs it once, on all
+                of them in order, so that its batches, joins and aggregates span items.
+        """
         handle = self._add(NodeKind.COMPOSITE_INPUT, None, name, options, "input")
-        handle._spec = replace(handle._spec, whole_stream=whole_stream)
+        handle._spec = handle._spec._with(whole_stream=whole_stream)
         return handle
 
     def add_composite_output(
         self, name: str | None = None, **options: Unpack[NodeOptions]
     ) -> NodeHandle[Any, Never]:
-        """Where a sub-pipeline hands items back to its parent."""
+        """Add the node at which a sub-pipeline hands items, any number of them, to its parent.
+
+        Args:
+            name: The node's name, by default "output".
+        """
         return self._add(NodeKind.COMPOSITE_OUTPUT, None, name, options, "output")
 
     def add_batch(
@@ -266,22 +339,41 @@ class PipelineBuilder:
         max_wait: Duration | None = None,
         **options: Unpack[NodeOptions],
     ) -> NodeHandle[Any, list[Any]]:
-        """Lists of `size` items; shorter at the end, or `max_wait` after a list's first item."""
+        """Add a step that gathers items, in order, into lists. It never emits an empty one.
+
+        Args:
+            size: The length at which a list is emitted. The last one may be shorter.
+            name: The node's name, by default "batch".
+            max_wait: Emit a shorter list once this long has passed since its first item.
+        """
         handle = self._add(NodeKind.BATCH, None, name, options, "batch")
-        with self._assembly.noting(handle.id):
+        with self._assembly.noting(f"Node {handle.id!r}"):
             require_count("size", size)
             seconds = None if max_wait is None else to_seconds(max_wait, "max_wait")
-            handle._spec = replace(handle._spec, target=BatchSettings(size, seconds))
+            handle._spec = handle._spec._with(target=BatchSettings(size, seconds))
         return handle
 
     def add_unbatch(
         self, name: str | None = None, **options: Unpack[StateOptions]
     ) -> NodeHandle[Iterable[Any], Any]:
-        """The elements of each list."""
+        """Add a step that emits the elements of each list, in order.
+
+        Args:
+            name: The node's name, by default "unbatch".
+            **options: `policy`, for an item that is no list, and `max_state_items`, the longest list.
+        """
         return self._add(NodeKind.UNBATCH, None, name, options, "unbatch")
 
     def add_route(self, name: str | None = None, **options: Unpack[NodeOptions]) -> Handle:
-        """Sends each item down the first branch that accepts it. See `connect_when`."""
+        """Add a node that sends each item down the first branch that accepts it.
+
+        Add the branches with `connect_when` and `connect_otherwise`. Each keeps its items in order.
+
+        Args:
+            name: The node's name, by default "route".
+            **options: `policy` can skip or dead-letter an item whose predicate raised, or that no
+                branch accepts, which is an `UnmatchedRouteError`.
+        """
         return self._add(NodeKind.ROUTE, None, name, options, "route")
 
     def add_join(
@@ -295,11 +387,26 @@ class PipelineBuilder:
         how: JoinKind = "inner",
         **options: Unpack[StateOptions],
     ) -> NodeHandle[Never, tuple[Any, Any]]:
-        """A `(left, right)` pair for each match. `None` stands for a missing side."""
+        """Add a node that emits a `(left, right)` pair for each two items with equal keys.
+
+        Pairs come in no promised order. Each side is held in memory until the other has ended, and
+        only then is an item known to have no match; a stop is not such an end.
+
+        Args:
+            left: The node that gives the left items. The join connects it.
+            right: The node that gives the right items.
+            name: The node's name, by default "join".
+            left_key: Gives a left item's key. `None` is a key like any other.
+            right_key: Gives a right item's key.
+            how: "inner" counts items with no match as filtered. "left", "right" and "outer" emit
+                those of that side, or of both, paired with `None`.
+            **options: `policy`, for errors in the key functions, and `max_state_items`, the most
+                items held, past which the run fails with `StateLimitError`.
+        """
         handle = self._add(
             NodeKind.JOIN, JoinSettings(left_key, right_key, how), name, options, "join"
         )
-        with self._assembly.noting(handle.id):
+        with self._assembly.noting(f"Node {handle.id!r}"):
             require_choice("how", how, get_args(JoinKind))
         self._assembly.link(left, handle, side="left")
         self._assembly.link(right, handle, side="right")
@@ -316,118 +423,81 @@ class PipelineBuilder:
         timestamp: Callable[[Any], datetime | float] | None = None,
         **options: Unpack[StateOptions],
     ) -> Handle:
-        """Folds each key's items with `value = accumulate(value, item)`.
+        """Add a node that folds each key's items, in order, with `value = accumulate(value, item)`.
 
-        `initial` is a value, which each group gets a copy of, or a function that makes one.
-        Emits a `GroupResult` per key or, with `window`, a `WindowResult` per key and window.
+        It emits a `GroupResult` for each key when its input ends, and nothing if a stop cut the input
+        short. With `window`, it emits a `WindowResult` for each key as each window closes.
+
+        Args:
+            name: The node's name, by default "aggregate".
+            key: Gives an item's key. Without it, all items have the key `None`.
+            initial: A value, of which each group gets a copy, or a function that makes one.
+            accumulate: Gives the new value. An error in it always fails the run, since it may have
+                left the value half changed.
+            window: A `Window`, or the size of a tumbling one.
+            timestamp: Gives an item's time, as a datetime or seconds. It goes with `window`.
+            **options: `policy`, for `LateItemError` and errors in `key` and `timestamp`, and
+                `max_state_items`, the most groups, past which the run fails with `StateLimitError`.
         """
         handle = self._add(NodeKind.AGGREGATE, None, name, options, "aggregate")
-        with self._assembly.noting(handle.id):
+        with self._assembly.noting(f"Node {handle.id!r}"):
             if window is not None and not isinstance(window, Window):
                 window = Window.tumbling(window)
             settings = AggregateSettings(key, initial, accumulate, window, timestamp)
-            handle._spec = replace(handle._spec, target=settings)
+            handle._spec = handle._spec._with(target=settings)
         return handle
 
-    @overload
-    def connect(self, a: NodeHandle[Any, A], b: NodeHandle[A, Any], /) -> None: ...
-    @overload
-    def connect(
-        self, a: NodeHandle[Any, A], b: NodeHandle[A, B], c: NodeHandle[B, Any], /
-    ) -> None: ...
-    @overload
-    def connect(
-        self,
-        a: NodeHandle[Any, A],
-        b: NodeHandle[A, B],
-        c: NodeHandle[B, C],
-        d: NodeHandle[C, Any],
-        /,
-    ) -> None: ...
-    @overload
-    def connect(
-        self,
-        a: NodeHandle[Any, A],
-        b: NodeHandle[A, B],
-        c: NodeHandle[B, C],
-        d: NodeHandle[C, D],
-        e: NodeHandle[D, Any],
-        /,
-    ) -> None: ...
-    @overload
-    def connect(
-        self,
-        a: NodeHandle[Any, A],
-        b: NodeHandle[A, B],
-        c: NodeHandle[B, C],
-        d: NodeHandle[C, D],
-        e: NodeHandle[D, E],
-        f: NodeHandle[E, Any],
-        /,
-    ) -> None: ...
-    @overload
-    def connect(
-        self,
-        a: NodeHandle[Any, A],
-        b: NodeHandle[A, B],
-        c: NodeHandle[B, C],
-        d: NodeHandle[C, D],
-        e: NodeHandle[D, E],
-        f: NodeHandle[E, F],
-        g: NodeHandle[F, Any],
-        /,
-    ) -> None: ...
-    @overload
-    def connect(
-        self,
-        a: NodeHandle[Any, A],
-        b: NodeHandle[A, B],
-        c: NodeHandle[B, C],
-        d: NodeHandle[C, D],
-        e: NodeHandle[D, E],
-        f: NodeHandle[E, F],
-        g: NodeHandle[F, G],
-        h: NodeHandle[G, Any],
-        /,
-        *rest: Handle,
-    ) -> None: ...
-    def connect(self, *handles: Handle) -> None:
-        """Chain nodes. Several edges out of a node broadcast; several into one merge."""
-        if len(handles) < 2:
-            self._assembly.problems.append(
-                "connect() takes two handles or more, as separate arguments."
-            )
-        for source, target in itertools.pairwise(handles):
-            self._assembly.link(source, target)
-
-    def connect_when(self, route: Handle, to: Handle, predicate: _Function[Any, object]) -> None:
-        """Add a branch to a route. Branches are tried in the order in which they were added."""
-        self._assembly.link(route, to, predicate=predicate)
-
-    def connect_otherwise(self, route: Handle, to: Handle) -> None:
-        """Add the branch for items that no other branch accepts."""
-        self._assembly.link(route, to, otherwise=True)
-
     def set_resilience_policy(self, policy: ResiliencePolicy | None) -> None:
-        """The policy of this pipeline's nodes that have none. It does not reach into composites."""
+        """Set the policy of this pipeline's nodes that have none. It wins over the context's.
+
+        It applies to a composite, and not to the nodes inside. Where one of its rules cannot work,
+        such as a retry at a source, the error fails the run.
+        """
         self._policy = policy
 
     def set_dead_letter_sink(self, sink: DeadLetterSink | None) -> None:
-        """Where this pipeline's dead letters go, and by default those of its sub-pipelines."""
+        """Set where dead letters go, by default those of sub-pipelines too.
+
+        It wins over the context's sink. If the sink raises, the run fails, past every policy.
+        """
         self._dead_letter_sink = sink
 
     def add_resource(self, manager: object, name: str) -> None:
-        """Enter a context manager before the nodes, and exit it after them."""
-        self._resources[name] = manager
+        """Enter a context manager before the nodes, and exit it after them, however the run ends.
+
+        An error in entering or exiting it fails the run.
+
+        Args:
+            manager: A context manager, sync or async, such as an HTTP client.
+            name: Nodes at any depth find what entering it gave as `context.resources[name]`.
+        """
+        with self._assembly.noting(f"add_resource(), at {caller_location()}"):
+            if not isinstance(name, str) or not name:
+                raise ConfigurationError("it takes a context manager, and then a name as text.")
+            if name in self._resources:
+                raise ConfigurationError(f"there is already a resource {name!r}. Rename one.")
+            self._resources[name] = manager
 
     def set_error_budget(
         self, count: int | None = None, rate: float | None = None, min_items: int = 100
     ) -> None:
-        """Fail the run with `ErrorBudgetError` once too many items are skipped or dead-lettered."""
-        self._error_budget = ErrorBudget(count, rate, min_items)
+        """Fail the run with `ErrorBudgetError` once too many items are skipped or dead-lettered.
+
+        Give `count`, `rate` or both. No policy handles the error.
+
+        Args:
+            count: The most that a job may drop, over all its runs.
+            rate: The greatest share, from 0 to 1, of the last `min_items` source items.
+            min_items: How many source items `rate` is measured over.
+        """
+        with self._assembly.noting(f"set_error_budget(), at {caller_location()}"):
+            self._error_budget = ErrorBudget(count, rate, min_items)
 
     def build(self, context: PipelineContext | None = None) -> PipelineGraph:
-        """The graph, or a `PipelineValidationError` that lists every problem."""
+        """Validate what has been added, and return the graph. Nothing is opened.
+
+        A runner does this itself. Raises a `PipelineValidationError` that lists every problem.
+        """
         stand_in = (context or PipelineContext())._stand_in(self._name)
         return Expansion(PipelineBuilder).build(self._draft(), stand_in)
 
@@ -440,9 +510,9 @@ class PipelineBuilder:
     def _add(
         self, kind: NodeKind, target: object, name: str | None, options: Any, stem: str = ""
     ) -> Handle:
-        allowed = _OPTIONS.get(kind, NodeOptions).__optional_keys__
-        stem = stem or default_name(target, kind.value)
-        return self._assembly.add(kind, target, name, stem, options, allowed)
+        return self._assembly.add(
+            kind, target, name, stem or default_name(target, kind.value), options
+        )
 
 
 def draft_of(builder: PipelineBuilder) -> PipelineDraft:

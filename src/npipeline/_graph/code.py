@@ -1,46 +1,27 @@
-"""Decides, once, what a user's object is. Probes go to its type: a `Mock` has every attribute."""
+"""A user's code, ready to call. Questions go to an object's type, as a `Mock` has every attribute."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import os
-from collections.abc import (
-    AsyncIterable,
-    AsyncIterator,
-    Callable,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import Callable, Collection
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from npipeline._errors import ConfigurationError
-from npipeline._graph.nodes import (
-    OnRestart,
-    PipelineDefinition,
-    SinkNode,
-    SourceNode,
-    StreamTransformNode,
-    TransformNode,
-)
 from npipeline._graph.participant import Participant
-from npipeline._graph.specs import NodeKind
+from npipeline._graph.settings import OnRestart
+from npipeline._graph.signatures import (
+    class_attribute,
+    convention_of,
+    is_coroutine_function,
+    signature_of,
+)
 
 Resource: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any]
 
-_METHODS = {
-    NodeKind.SOURCE: "open_stream",
-    NodeKind.TRANSFORM: "transform",
-    NodeKind.FILTER: "transform",
-    NodeKind.FLAT_MAP: "transform",
-    NodeKind.STREAM_TRANSFORM: "transform_stream",
-    NodeKind.SINK: "consume",
-}
-USER_CODE_KINDS = frozenset(_METHODS)
+NODE_METHODS = ("open_stream", "transform", "transform_stream", "consume")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +32,7 @@ class NodeCode:
     function: Callable[..., Any]
     takes_context: bool = False
     is_async: bool = False
+    """Whether every call gives a coroutine. If not, any call may still give an awaitable."""
     takes_stream: bool = False
     resource: Resource | None = None
     on_restart: OnRestart | None = None
@@ -59,6 +41,8 @@ class NodeCode:
     participant: Participant | None = None
     keeps_state: bool = False
     """Whether it is a user's node with `snapshot()` and `restore(state)`."""
+    is_iterable: bool = False
+    """Whether it is a source that was given as its stream, so that `function` returns `instance`."""
 
     def call(self, context: Any, *arguments: Any, **keywords: Any) -> Any:
         if self.takes_context:
@@ -72,15 +56,23 @@ async def awaited(result: Any) -> Any:
 
 
 def is_node_class(target: object) -> bool:
-    """Whether `target` is a class to instantiate, unlike `int` or a dataclass used as a function."""
-    return isinstance(target, type) and any(
-        _defines(target, name) for name in {*_METHODS.values(), "__call__"}
-    )
+    """Whether the engine makes one instance of `target`, rather than calling it with each item.
+
+    That goes for a class with `__call__` or the method of a node class, unlike `int` or a
+    dataclass. A collection such as a data frame is data, though it has a `transform` method.
+    """
+    if not isinstance(target, type):
+        return False
+    methods = [name for name in (*NODE_METHODS, "__call__") if class_attribute(target, name)]
+    if methods == ["transform"] and issubclass(target, Collection):
+        return any(base.__module__.startswith("npipeline.") for base in target.__mro__)
+    return bool(methods)
 
 
-def as_resource(value: object) -> Resource | None:
-    cls = type(value)
-    return value if _defines(cls, "__aenter__") or _defines(cls, "__enter__") else None  # type: ignore[return-value]
+def as_resource(value: Any) -> Resource | None:
+    """`value` if it is a context manager, sync or async."""
+    is_manager = defines_method(value, "__aenter__") or defines_method(value, "__enter__")
+    return value if is_manager else None
 
 
 def has_method(value: object, name: str) -> bool:
@@ -88,111 +80,56 @@ def has_method(value: object, name: str) -> bool:
 
 
 def defines_method(value: object, name: str) -> bool:
-    """Stricter than `has_method`, for where a plain callable is the other choice."""
-    return _defines(type(value), name)
+    """Whether the class of `value` has it. For where a plain callable is the other choice."""
+    return class_attribute(type(value), name) is not None
 
 
-def classify(target: Any, kind: NodeKind) -> NodeCode:
-    """Raises `ConfigurationError` if `target` cannot be a node of this kind."""
-    method = _METHODS[kind]
-    is_source = kind is NodeKind.SOURCE
-    if _defines(type(target), method):
-        function = getattr(target, method)
-        code = (
-            _adapt_source(function, True) if is_source else adapt(function, 1, offer_context=True)
-        )
-        code = replace(code, takes_stream=kind is NodeKind.SINK)
-    elif callable(target) and not (is_source and isinstance(target, type) and _is_stream(target)):
-        code = _adapt_source(target, False) if is_source else adapt(target, 1)
-    elif is_source:
-        code = _iterable_source(target)
-    else:
-        found = [f"{name}()" for name in set(_METHODS.values()) if _defines(type(target), name)]
-        hint = f" It has {found[0]}, which belongs to another add_ method." if found else ""
-        raise ConfigurationError(
-            f"a {kind} is a callable or an object with {method}(), not {_brief(target)}.{hint}"
-        )
-    _check_generator_use(code.function, kind)
-    on_restart = target.on_restart if issubclass(type(target), SourceNode) else code.on_restart
-    participant = target if issubclass(type(target), Participant) else None
-    return replace(
-        code,
-        instance=target,
-        resource=as_resource(target),
-        on_restart="resume" if code.takes_position else on_restart,
-        participant=participant,
-        keeps_state=participant is None
-        and all(defines_method(target, name) for name in ("snapshot", "restore")),
-    )
-
-
-def class_defaults(instance: object, kind: NodeKind) -> dict[str, Any]:
-    """The options that a node's class sets for itself. Those passed to the builder win."""
-    is_ours = issubclass(type(instance), Participant | SourceNode | SinkNode | StreamTransformNode)
-    if not is_ours and not issubclass(type(instance), TransformNode):
-        return {}
-    found = {
-        name: getattr(instance, name, None) for name in ("blocking", "idempotent", "stateless")
-    }
-    defaults: dict[str, Any] = {name: flag for name, flag in found.items() if type(flag) is bool}
-    if kind is NodeKind.SOURCE and issubclass(type(instance), Participant):
-        defaults["on_settled"] = getattr(instance, "on_settled", None)
-    return defaults
-
-
-def _adapt_source(function: Callable[..., Any], offer_context: bool) -> NodeCode:
-    try:
-        parameter = inspect.signature(function).parameters.get("position")
-    except (TypeError, ValueError):
-        parameter = None
-    if (
-        parameter is None
-        or parameter.kind is not parameter.KEYWORD_ONLY
-        or not (parameter.default is None or parameter.default is parameter.empty)
-    ):
-        return adapt(function, 0, offer_context=offer_context)
-    code = adapt(functools.partial(function, position=None), 0, offer_context=offer_context)
-    return replace(code, takes_position=True)
-
-
-def adapt(function: Callable[..., Any], arity: int, *, offer_context: bool = False) -> NodeCode:
+def adapt(
+    function: Callable[..., Any],
+    arity: int,
+    *,
+    offer_context: bool = False,
+    offer_position: bool = False,
+) -> NodeCode:
     """A callable that takes `arity` arguments, and perhaps the context after them.
 
-    With `offer_context`, as for a node class's method, an optional parameter gets it too.
+    With `offer_context`, as for a node class's method, an optional parameter gets the context too.
+    With `offer_position`, as for a source, a keyword-only `position` is None unless it is passed.
+    Raises `ConfigurationError` if no such call can work.
     """
     if not callable(function):
-        raise ConfigurationError(f"{_brief(function)} is not callable. Pass a function.")
-    is_async = _is(inspect.iscoroutinefunction, function)
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):  # some built-ins have no signature
-        return NodeCode(function, function, is_async=is_async)
-
-    def accepts(count: int, **keywords: object) -> bool:
-        try:
-            signature.bind(*range(count), **keywords)
-        except TypeError:
-            return False
-        return True
-
-    if offer_context and "context" in signature.parameters and accepts(arity + 1):
-        return NodeCode(function, function, takes_context=True, is_async=is_async)
-    if accepts(arity):
-        return NodeCode(function, function, is_async=is_async)
-    if accepts(arity + 1):
-        return NodeCode(function, function, takes_context=True, is_async=is_async)
-    if accepts(arity, context=None):
-
-        @functools.wraps(function)
-        def by_keyword(*arguments: Any, **keywords: Any) -> Any:
-            return function(*arguments[:-1], context=arguments[-1], **keywords)
-
-        return NodeCode(function, by_keyword, takes_context=True, is_async=is_async)
-    raise ConfigurationError(
-        f"{default_name(function, 'the callable')}{signature} cannot be called with {arity} "
-        f"argument{'' if arity == 1 else 's'}, with or without the context after that. "
-        "Bind its other parameters with functools.partial."
+        raise ConfigurationError(f"{brief(function)} is not callable. Pass a function.")
+    convention = convention_of(function, arity, offer_context, offer_position)
+    if convention is None:
+        raise ConfigurationError(
+            f"{default_name(function, 'the callable')}{signature_of(function)} cannot be called "
+            f"with {arity} argument{'' if arity == 1 else 's'}, with or without the context after "
+            "that. Bind its other parameters with functools.partial."
+        )
+    call = functools.partial(function, position=None) if convention.takes_position else function
+    if convention.context == "keyword":
+        call = functools.partial(_call_with_context_by_keyword, call)
+    return NodeCode(
+        function,
+        call,
+        takes_context=convention.context != "none",
+        is_async=is_coroutine_function(function),
+        takes_position=convention.takes_position,
     )
+
+
+def _call_with_context_by_keyword(
+    function: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> Any:
+    return function(*arguments[:-1], context=arguments[-1], **keywords)
+
+
+def written_function(code: NodeCode) -> Callable[..., Any]:
+    """The callable that the user wrote, without what `adapt` put around it to pass the context."""
+    function = code.function
+    if type(function) is functools.partial and function.func is _call_with_context_by_keyword:
+        function = function.args[0]
+    return function
 
 
 def default_name(target: object, fallback: str) -> str:
@@ -208,72 +145,23 @@ def default_name(target: object, fallback: str) -> str:
 
 def definition_name(definition: object) -> str:
     cls = definition if isinstance(definition, type) else type(definition)
-    own = (
-        getattr(definition, "pipeline_name", None) if issubclass(cls, PipelineDefinition) else None
-    )
+    own = getattr(definition, "pipeline_name", None) if class_attribute(cls, "define") else None
     return own if isinstance(own, str) else default_name(definition, "pipeline")
 
 
 def define_function(definition: Any) -> Callable[..., object]:
     """The `(builder, context)` callable of a definition that is not a class."""
-    function = definition.define if _defines(type(definition), "define") else definition
+    function = definition.define if defines_method(definition, "define") else definition
     if not callable(function):
         raise ConfigurationError(
             "a definition is a PipelineDefinition, its class, or a function (builder, context), "
-            f"not {_brief(definition)}."
+            f"not {brief(definition)}."
         )
-    if _is(inspect.iscoroutinefunction, function):
+    if is_coroutine_function(function):
         raise ConfigurationError("define is async. Make it sync, and do I/O in the nodes.")
     return function  # type: ignore[no-any-return]
 
 
-def _iterable_source(target: Any) -> NodeCode:
-    if isinstance(target, str | bytes | os.PathLike):
-        raise ConfigurationError(
-            f"{target!r} is not a stream of items. To read a file, use a connector such as "
-            "CsvSource(path); for one item, pass a list."
-        )
-    if isinstance(target, Mapping):
-        raise ConfigurationError("a mapping would give only its keys. Pass .items() or a list.")
-    if not _is_stream(target):
-        raise ConfigurationError(
-            "a source is an iterable, a callable that returns one, or an object with "
-            f"open_stream(), not {_brief(target)}."
-        )
-    return NodeCode(
-        target,
-        lambda: target,
-        on_restart="replay" if isinstance(target, Sequence) else None,
-        one_shot=isinstance(target, Iterator | AsyncIterator),
-    )
-
-
-def _check_generator_use(function: Callable[..., Any], kind: NodeKind) -> None:
-    is_sync_generator = _is(inspect.isgeneratorfunction, function)
-    if kind is NodeKind.STREAM_TRANSFORM and is_sync_generator:
-        raise ConfigurationError("it is a sync generator. Write it with async def and async for.")
-    per_item = kind in (NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK)
-    if per_item and (is_sync_generator or _is(inspect.isasyncgenfunction, function)):
-        raise ConfigurationError(
-            f"it is a generator, whose body would never run as a {kind}. Use add_flat_map() "
-            "for many outputs per item, or add_stream_transform() to read the whole stream."
-        )
-
-
-def _is(test: Callable[[Any], bool], function: Any) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return test(function) or (not isinstance(function, type) and test(type(function).__call__))
-
-
-def _is_stream(target: object) -> bool:
-    return isinstance(target, Iterable | AsyncIterable)
-
-
-def _defines(cls: type, name: str) -> bool:
-    # Not hasattr: that would also see the metaclass, which makes every class callable.
-    return any(name in vars(base) for base in cls.__mro__)
-
-
-def _brief(value: object) -> str:
+def brief(value: object) -> str:
+    """What `value` is, for a message that must not show it."""
     return "None" if value is None else f"a value of type {type(value).__name__}"

@@ -6,24 +6,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from npipeline._context.context import ChildContext, PipelineContext
+from npipeline._context.context import (
+    INHERITING_PARAMETERS,
+    ChildContext,
+    PipelineContext,
+    missing_parameter_hint,
+)
 from npipeline._errors import (
     ConfigurationError,
+    NotResumableError,
     NPipelineError,
     PipelineValidationError,
     describe_error,
 )
-from npipeline._graph.code import (
-    USER_CODE_KINDS,
-    class_defaults,
-    classify,
-    define_function,
-    definition_name,
-    is_node_class,
-)
+from npipeline._graph.checkpoint_checks import checkpoint_problems
+from npipeline._graph.classification import USER_CODE_KINDS, class_to_instantiate, with_code
+from npipeline._graph.code import define_function, definition_name
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineDraft, PipelineGraph
 from npipeline._graph.validation import find_problems
-from npipeline._hooks import ExecutionObserver
+from npipeline._observer import Observer
 
 if TYPE_CHECKING:
     from npipeline._graph.builder import PipelineBuilder
@@ -41,21 +42,22 @@ class Expansion:
         new_builder: type[PipelineBuilder],
         resolver: Resolver | None = None,
         fallback_to_parameterless: bool = False,
-        plugins: ExecutionObserver | None = None,
+        plugins: Observer | None = None,
     ) -> None:
         self._new_builder = new_builder
         self._resolver = resolver
         self._fallback = fallback_to_parameterless
-        self._plugins = plugins or ExecutionObserver()
+        self._plugins = plugins or Observer()
         self._problems: list[str] = []
         self._cause: Exception | None = None
         self._root_name = ""
+        self._refusal = PipelineValidationError
 
     def build(self, definition: Any, context: PipelineContext) -> PipelineGraph:
         self._root_name = _name_of(definition)
         graph = self._graph(definition, "", context, (), per_item=False)
         if graph is None or self._problems:
-            raise PipelineValidationError(self._root_name, self._problems) from self._cause
+            raise self._refusal(self._root_name, self._problems) from self._cause
         return graph
 
     def _graph(
@@ -70,6 +72,7 @@ class Expansion:
         if draft is None:
             return None
         services = context._services
+        inherited_sink = services.dead_letter_sink if composite_id else None
         if draft.dead_letter_sink is None:
             draft.dead_letter_sink = services.dead_letter_sink
         if draft.policy is None:
@@ -85,7 +88,7 @@ class Expansion:
         nodes = []
         for node in draft.nodes.values():
             policy = draft.policy if node.policy is None else node.policy
-            node = replace(node, effective_policy=policy)
+            node = node._with(effective_policy=policy)
             if node.kind is NodeKind.COMPOSITE:
                 node = self._with_child(node, context, ancestors, per_item)
             elif node.kind in USER_CODE_KINDS:
@@ -101,6 +104,10 @@ class Expansion:
             error_budget=draft.error_budget,
         )
         self._problems += find_problems(graph, composite_id, per_item)
+        if services.checkpoint is not None and not per_item:
+            for problem in checkpoint_problems(graph, inherited_sink):
+                self._problems.append(problem)
+                self._refusal = NotResumableError
         return graph
 
     def _define(
@@ -154,21 +161,15 @@ class Expansion:
         whole_stream = child is not None and any(
             inner.kind is NodeKind.COMPOSITE_INPUT and inner.whole_stream for inner in child.nodes
         )
-        return replace(node, child=child, whole_stream=whole_stream)
+        return node._with(child=child, whole_stream=whole_stream)
 
     def _with_code(self, node: NodeSpec) -> NodeSpec:
         try:
-            instance = self._instantiate(node.target) if is_node_class(node.target) else node.target
-            code = classify(instance, node.kind)
+            cls = class_to_instantiate(node.target)
+            return with_code(node, node.target if cls is None else self._instantiate(cls))
         except Exception as error:
             self._note(f"Node {node.id!r}", error)
             return node
-        defaults = {
-            option: value
-            for option, value in class_defaults(instance, node.kind).items()
-            if option not in node.given_options and value is not None
-        }
-        return replace(node, code=code, on_restart=node.on_restart or code.on_restart, **defaults)
 
     def _instantiate(self, cls: type[Any]) -> Any:
         if self._resolver is not None:
@@ -207,12 +208,9 @@ def _name_of(definition: object) -> str:
 def _missing_key_hint(error: Exception, context: PipelineContext) -> str:
     if not isinstance(error, KeyError):
         return ""
-    if (
-        isinstance(context, ChildContext)
-        and "parameters" not in context._services.inherited_mappings
-    ):
-        return (
-            " A sub-pipeline sees its parent's parameters only with context_configuration="
-            "CompositeContextConfiguration(inherit_parent_parameters=True)."
-        )
+    if hint := missing_parameter_hint(error, context):
+        return hint
+    inherits = "parameters" in context._services.inherited_mappings
+    if isinstance(context, ChildContext) and not inherits:
+        return f" If that is a parameter, give it a value. {INHERITING_PARAMETERS}"
     return " If that is a parameter, give it a value."

@@ -5,10 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from npipeline._context.context import PipelineContext
 from npipeline._errors import ConfigurationError
+from npipeline._graph.settings import OnRestart
 
 if TYPE_CHECKING:
     from npipeline._graph.builder import PipelineBuilder
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
 In_contra = TypeVar("In_contra", contravariant=True)
 Out_co = TypeVar("Out_co", covariant=True)
 T = TypeVar("T")
-
-OnRestart = Literal["replay", "resume"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +65,11 @@ class PipelineDefinition(ABC):
 
     @abstractmethod
     def define(self, builder: PipelineBuilder, context: PipelineContext) -> None:
-        """Add the nodes and connect them. Runs once per run."""
+        """Add the nodes and connect them. It must be sync, and should do no I/O.
+
+        It runs once for each run, before any node opens, also for a composite that runs per item.
+        An error in it becomes the `__cause__` of a `PipelineValidationError`.
+        """
 
 
 Definition: TypeAlias = (
@@ -74,37 +77,81 @@ Definition: TypeAlias = (
     | type[PipelineDefinition]
     | Callable[["PipelineBuilder", PipelineContext], object]
 )
+"""What a runner or a composite takes: a `PipelineDefinition`, its class, or `f(builder, context)`."""
 
 
 class SourceNode(ABC, Generic[Out_co]):
-    """Set `on_restart` if every instance replays, or resumes, when it is opened again."""
+    """A source as a class. Make it a context manager to hold a connection for the whole run.
+
+    The attributes `on_restart` and `blocking` are defaults for those options of `add_source`. Set
+    `on_restart` if every instance replays, or resumes, when it is opened again. With `snapshot()`
+    and `restore(state)`, a checkpoint saves where it is.
+    """
 
     on_restart: OnRestart | None = None
 
     @abstractmethod
-    def open_stream(
-        self, context: PipelineContext
-    ) -> Stream[Out_co] | Awaitable[Stream[Out_co]]: ...
+    def open_stream(self, context: PipelineContext) -> Stream[Out_co] | Awaitable[Stream[Out_co]]:
+        """Give the items, usually as a generator. It is called again after each restart.
+
+        An error here or in the stream goes to the policy, which can restart the source. A generator
+        is closed when its items are no longer wanted.
+        """
 
 
 class TransformNode(ABC, Generic[In_contra, Out_co]):
+    """A transform, filter or flat map as a class. One instance serves all the items of a run.
+
+    Make it a context manager to hold a connection. The attributes `blocking` and `idempotent` are
+    defaults for those options. With `snapshot()` and `restore(state)`, a checkpoint saves its state,
+    between calls.
+    """
+
     @abstractmethod
-    def transform(
-        self, item: In_contra, context: PipelineContext
-    ) -> Out_co | Awaitable[Out_co]: ...
+    def transform(self, item: In_contra, context: PipelineContext) -> Out_co | Awaitable[Out_co]:
+        """Give the output for one item; sync or async. An error goes to the node's policy.
+
+        Items come in order, one at a time. With `concurrency`, calls overlap, in threads if sync.
+        """
 
 
 class StreamTransformNode(ABC, Generic[In_contra, Out_co]):
+    """A stream transform as a class.
+
+    The attributes `idempotent` and `stateless` are defaults for those options. Under a checkpoint
+    it is `stateless`, or has `snapshot()`, which is called while it waits for an item, and
+    `restore(state)`, which is called before it opens.
+    """
+
     @abstractmethod
     def transform_stream(
         self, items: AsyncIterator[In_contra], context: PipelineContext
-    ) -> AsyncIterable[Out_co | FailedItem]: ...
+    ) -> AsyncIterable[Out_co | FailedItem]:
+        """Read `items` and yield any outputs, as an async generator.
+
+        It is called once, and again on the same input after a restart. A failure elsewhere cancels
+        it, so `items` never ends because of an error.
+        """
 
 
 class SinkNode(ABC, Generic[In_contra]):
+    """A sink that reads the whole stream. It cannot retry or restart: an error in it fails the run.
+
+    Its items count as saved once `consume` has returned or, if it is a context manager, once it has
+    exited. `idempotent`, `stateless`, `snapshot()` and `restore(state)` are as for a
+    `StreamTransformNode`.
+    """
+
     @abstractmethod
-    async def consume(self, items: AsyncIterator[In_contra], context: PipelineContext) -> None: ...
+    async def consume(self, items: AsyncIterator[In_contra], context: PipelineContext) -> None:
+        """Save `items`, which come in order. It runs on the event loop, so it must not block.
+
+        A failure elsewhere cancels it, so `items` never ends because of an error.
+        """
 
 
 class StatefulNode:
-    """Marks a node that the run registers with the context's `stateful_registry`."""
+    """Marks a node that the run passes to the context's `stateful_registry` before any node opens.
+
+    It has no part in checkpoints, which save a node that has `snapshot()` and `restore(state)`.
+    """

@@ -80,7 +80,10 @@ def policy_problems(
 
 
 def node_policy_problems(node: NodeSpec) -> Iterator[str]:
-    """What a node's own rules cannot do there. A default policy's such rules mean fail."""
+    """The rules of a node's own policy that cannot work there.
+
+    A default policy serves many nodes, so it is not refused: there, such a rule fails the run.
+    """
     policy = node.policy
     if not isinstance(policy, RulePolicy):
         return
@@ -94,8 +97,9 @@ def node_policy_problems(node: NodeSpec) -> Iterator[str]:
     cannot_report = node.is_stream_node and node.kind is not NodeKind.STREAM_TRANSFORM
     if cannot_report and actions - {Action.RESTART, Action.SPLIT}:
         yield f"its policy retries, skips or dead-letters, but {ONLY_RESTART_OR_FAIL}"
-    elif node.kind in (NodeKind.SOURCE, NodeKind.STREAM_TRANSFORM):
+    elif node.kind in (NodeKind.SOURCE, NodeKind.STREAM_TRANSFORM) and node.on_settled is None:
         for rule in policy.rules:
-            # Trying a reported item again changes nothing, so only a then= that drops it has a use.
+            # With no acknowledgement to retry, and a bad item staying bad, only a then= that drops
+            # the item has a use.
             if rule.action is Action.RETRY and rule.then in (Action.FAIL, Action.RESTART):
                 yield f"the rule {rule} can never help: {ONLY_RESTART_OR_FAIL}"

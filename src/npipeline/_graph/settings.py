@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from npipeline._clock import Duration, to_seconds
-from npipeline._errors import ConfigurationError
+from npipeline._errors import ConfigurationError, require_count
 
 K = TypeVar("K")
 V = TypeVar("V")
+OnRestart = Literal["replay", "resume"]
 JoinKind = Literal["inner", "left", "right", "outer"]
 
 MAX_WINDOWS_PER_ITEM = 10_000
@@ -29,6 +30,7 @@ class Window:
 
     @classmethod
     def tumbling(cls, size: Duration, *, allowed_lateness: Duration = 0) -> Window:
+        """Windows of `size`, one after another, so an item counts in exactly one."""
         return cls.sliding(size, size, allowed_lateness=allowed_lateness)
 
     @classmethod
@@ -82,7 +84,7 @@ class WindowResult(_WindowFields[K, V]):
             result.partial = True
         return result
 
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[misc]
+    def _replace(self, **changes: Any) -> Self:
         return type(self)(**{**self._asdict(), "partial": self.partial, **changes})
 
     def __repr__(self) -> str:
@@ -97,6 +99,18 @@ class ErrorBudget:
     count: int | None
     rate: float | None
     min_items: int
+
+    def __post_init__(self) -> None:
+        if self.count is None and self.rate is None:
+            raise ConfigurationError("it sets no limit. Give count=, rate= or both.")
+        if self.count is not None:
+            require_count("count", self.count, minimum=0)
+        is_number = isinstance(self.rate, int | float) and not isinstance(self.rate, bool)
+        if self.rate is not None and not (is_number and 0 <= self.rate <= 1):
+            raise ConfigurationError(
+                f"rate must be a share from 0 to 1, such as 0.05 for 5%, not {self.rate!r}."
+            )
+        require_count("min_items", self.min_items)
 
 
 @dataclass(frozen=True, slots=True)

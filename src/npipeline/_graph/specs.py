@@ -6,28 +6,27 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from npipeline._context.configuration import CompositeContextConfiguration
 from npipeline._context.context import Services
 from npipeline._errors import UnknownNodeError
+from npipeline._graph.code import NodeCode
 from npipeline._graph.mermaid import to_mermaid
-from npipeline._graph.nodes import OnRestart
-from npipeline._graph.settings import ErrorBudget
+from npipeline._graph.settings import ErrorBudget, OnRestart
 from npipeline._location import Location, caller_location
 from npipeline._resilience.breaker import CircuitBreakerOptions
 from npipeline._resilience.dead_letters import DeadLetterSink
 from npipeline._resilience.decisions import ResiliencePolicy
 from npipeline._resilience.rate_limit import RateLimit
 
-if TYPE_CHECKING:
-    from npipeline._graph.code import NodeCode
-
 DEFAULT_MAX_MATERIALIZED_ITEMS = 10_000
 DEFAULT_MAX_STATE_ITEMS = 1_000_000
 
 
 class NodeKind(StrEnum):
+    """Which of the builder's `add_` methods made a node."""
+
     SOURCE = "source"
     TRANSFORM = "transform"
     FILTER = "filter"
@@ -51,7 +50,12 @@ _ALWAYS_PER_ITEM = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.FLAT
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NodeSpec:
-    """One node. `target` is what the user passed, or the settings of a built-in operator."""
+    """One node, as plugins see it. It never changes; see `PipelineDraft.replace_node`.
+
+    `target` is what the user passed, or the settings of a built-in operator, and most other fields
+    are the builder's options. Building the graph sets `effective_policy` (its own or the default),
+    `code`, a composite's `child`, and the options that the node's class has defaults for.
+    """
 
     id: str
     kind: NodeKind
@@ -132,10 +136,19 @@ class NodeSpec:
         """Whether the node is a context manager."""
         return self.code is not None and self.code.resource is not None
 
+    def _with(self, **changes: Any) -> NodeSpec:
+        """As `dataclasses.replace`, which with this many fields is the slowest part of building."""
+        changed = object.__new__(NodeSpec)
+        changed.__dict__.update(self.__dict__, **changes)
+        return changed
+
 
 @dataclass(frozen=True, slots=True)
 class Edge:
-    """`predicate` and `otherwise` are set on edges out of a route, and `side` on those into a join."""
+    """A connection from the node `source` to the node `target`, by their full ids.
+
+    `predicate` and `otherwise` are set on edges out of a route, and `side` on those into a join.
+    """
 
     source: str
     target: str
@@ -165,7 +178,7 @@ class PipelineDraft:
     problems: list[str] = field(default_factory=list)
 
     def replace_node(self, node_id: str, **changes: Any) -> None:
-        """Change fields of a node's spec, and keep the rest."""
+        """Change fields of a node's spec, and keep the rest. Raises `UnknownNodeError`."""
         if node_id not in self.nodes:
             raise UnknownNodeError.for_id(node_id, self.nodes)
         self.nodes[node_id] = replace(self.nodes[node_id], **changes)
@@ -190,10 +203,12 @@ class PipelineGraph:
 
     def walk(self) -> Iterator[NodeSpec]:
         """Every node at every depth, each composite before its own nodes."""
-        for node in self.nodes:
+        waiting = list(reversed(self.nodes))
+        while waiting:
+            node = waiting.pop()
             yield node
             if node.child is not None:
-                yield from node.child.walk()
+                waiting += reversed(node.child.nodes)
 
     def to_mermaid(self) -> str:
         """A Mermaid flowchart, with each composite as a subgraph."""

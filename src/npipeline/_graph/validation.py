@@ -1,19 +1,20 @@
-"""Finds what is wrong with one level of a graph: its shape, and its nodes' options."""
+"""Finds what is wrong with one level of a graph: its shape, and its nodes' options and policies."""
 
 from __future__ import annotations
 
 import graphlib
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from npipeline._errors import ConfigurationError
-from npipeline._graph.code import adapt, has_method
+from npipeline._graph.code import adapt, as_resource, brief, has_method
+from npipeline._graph.option_checks import option_problems
 from npipeline._graph.policy_checks import node_policy_problems, policy_problems
 from npipeline._graph.settings import AggregateSettings, JoinSettings
+from npipeline._graph.signatures import is_coroutine_function
 from npipeline._graph.specs import ENDS, STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 
-_ITEM_OPTIONS = ("circuit_breaker", "timeout", "concurrency", "rate_limit", "executor")
 _REQUIRED_CALLBACKS = ("left_key", "right_key", "accumulate")
 
 
@@ -21,6 +22,7 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
     """`per_item` says that this level, or one above it, runs once for each item."""
     yield from _end_problems(graph, composite_id)
     yield from _cycle_problems(graph)
+    yield from _resource_problems(graph)
     sink = graph._services.dead_letter_sink
     if sink is not None and not has_method(sink, "handle"):
         yield (
@@ -38,7 +40,7 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
     for node in graph.nodes:
         for problem in (
             *_edge_problems(node, incoming[node.id], outgoing[node.id]),
-            *_option_problems(node, per_item),
+            *option_problems(node, per_item),
             *_callback_problems(node, outgoing[node.id]),
             *policy_problems(node.policy, has_dead_letter_sink=sink is not None),
             *node_policy_problems(node),
@@ -106,52 +108,19 @@ def _edge_problems(node: NodeSpec, incoming: list[Edge], outgoing: list[Edge]) -
                 yield f"it is connected to {edge.target!r} {count} times, which would repeat items."
 
 
-def _option_problems(node: NodeSpec, per_item: bool) -> Iterator[str]:
-    code = node.code
-    if node.is_stream_node:
-        for option in _ITEM_OPTIONS:
-            if getattr(node, option) is not None:
-                yield (
-                    f"{option}= is for nodes that are called once per item, and this one reads the "
-                    "whole stream. Remove the option, or write the node as a function of one item."
-                )
-    elif node.timeout is not None and code is not None and not code.is_async:
-        yield (
-            "timeout= cannot interrupt a sync call. Make the node an async def, or use the "
-            "timeout of the client that it calls."
-        )
-    owner = None if code is None else getattr(code.function, "__self__", None)
-    if (
-        node.executor is not None
-        and node.kind is NodeKind.SINK
-        and type(owner) in (list, set, deque)
-    ):
-        yield (
-            f"on a worker it would fill a copy of its {type(owner).__name__}, and the items would "
-            "be lost. Remove executor= from this sink."
-        )
-    if node.executor is not None and node.child is not None:
-        for inner in node.child.walk():
-            if inner.executor is not None:
-                yield f"it runs on a worker, so {inner.id!r} cannot have an executor too. Remove one."
-            if inner.kind is NodeKind.SINK and inner.is_stream_node and inner.has_lifecycle:
-                yield (
-                    f"it runs on workers, which would each open and close the sink {inner.id!r} "
-                    "many times, over what it had saved. Move the sink to the parent pipeline."
-                )
-    if per_item and node.on_settled is not None:
-        yield "on_settled= cannot work in a sub-pipeline that runs per item. Move the source up."
-    if per_item and code is not None and code.one_shot:
-        yield (
-            "an iterator can be read once, but this sub-pipeline runs for every item. Pass a list, "
-            "or a function that returns a new iterator."
-        )
+def _resource_problems(graph: PipelineGraph) -> Iterator[str]:
+    for name, manager in graph.resources.items():
+        if as_resource(manager) is None:
+            fix = "Call it first" if callable(manager) else "Wrap it in contextlib.nullcontext()"
+            yield f"The resource {name!r} is {brief(manager)}, and no context manager. {fix}."
 
 
 def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
     settings = node.target
     callbacks: list[tuple[str, Any, int]] = [("predicate", edge.predicate, 1) for edge in outgoing]
-    callbacks.append(("on_settled", node.on_settled, 2))
+    callbacks += [("on_settled", node.on_settled, 2), ("order_by", node.order_by, 1)]
+    if node.order_by is not None and is_coroutine_function(node.order_by):
+        yield "order_by: it is async, but an item needs its key before it can start. Make it sync."
     if isinstance(settings, JoinSettings):
         callbacks += [("left_key", settings.left_key, 1), ("right_key", settings.right_key, 1)]
     elif isinstance(settings, AggregateSettings):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import Literal, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from npipeline._clock import Duration, to_seconds
 from npipeline._errors import ConfigurationError, require_choice
@@ -15,7 +17,12 @@ Jitter = Literal["none", "full", "equal", "decorrelated"]
 
 @dataclass(frozen=True, slots=True)
 class Backoff:
-    """A schedule of delays. Make one with `fixed`, `linear` or `exponential`."""
+    """A schedule of delays, for a rule's `backoff=`. Make one with a method below.
+
+    It keeps no state, so rules can share one. For a scheduled delay `d`, `jitter="full"` waits
+    between 0 and `d`, `"equal"` between `d / 2` and `d`, and `"decorrelated"` between the first
+    delay and three times the last wait. A negative or unknown value is a `ConfigurationError`.
+    """
 
     initial: float
     increment: float = 0.0
@@ -61,6 +68,21 @@ class Backoff:
         seconds = to_seconds(delay, "delay")
         return cls(seconds, factor=factor, max_delay=_ceiling(max_delay), jitter=jitter)
 
+    @staticmethod
+    def retry_after(otherwise: BackoffLike | None = None, max_delay: Duration = 3600) -> RetryAfter:
+        """Wait as the `Retry-After` header of the error's response says, in seconds or as a date.
+
+        It reads the errors of httpx, requests and aiohttp, also one that yours was raised from. A
+        wait that a response asked for holds back the node's other calls too, and those of nodes
+        that share its `RateLimit`.
+
+        Args:
+            otherwise: Any backoff, for an error with no such header or one that cannot be read.
+                By default, that of a rule with no `backoff=`.
+            max_delay: The longest wait that a response can ask for.
+        """
+        return RetryAfter(as_schedule(otherwise, "otherwise"), to_seconds(max_delay, "max_delay"))
+
     def delay(self, earlier_waits: int, last_delay: float, random: Random) -> float:
         """The seconds to wait, after `earlier_waits` waits of which the last was `last_delay`."""
         if self.jitter == "decorrelated":
@@ -81,8 +103,31 @@ class Backoff:
 
 
 @dataclass(frozen=True, slots=True)
-class RetryAfter(Backoff):
-    """What `Backoff.retry_after` makes."""
+class RetryAfter:
+    """The backoff that `Backoff.retry_after` makes."""
+
+    otherwise: Schedule
+    max_delay: float
+
+
+# The argument is a `Failure`. Typed loosely so that `failure.error.retry_after` passes mypy.
+Schedule: TypeAlias = Backoff | RetryAfter | Callable[[Any], Duration]
+BackoffLike: TypeAlias = Schedule | Duration
+
+
+def as_schedule(backoff: BackoffLike | None, option: str) -> Schedule:
+    """What a user gave as `option`, with None and plain durations made into a `Backoff`."""
+    if backoff is None:
+        return DEFAULT_BACKOFF
+    if inspect.iscoroutinefunction(backoff):
+        raise ConfigurationError(f"{option}= returns the seconds to wait. Make it a sync function.")
+    if backoff in (Backoff.retry_after, Backoff.fixed, Backoff.linear, Backoff.exponential):
+        raise ConfigurationError(
+            f"{option}= got a method of Backoff. Call it, and pass the result."
+        )
+    if isinstance(backoff, Backoff | RetryAfter) or callable(backoff):
+        return backoff
+    return Backoff.fixed(to_seconds(backoff, option))
 
 
 def _ceiling(max_delay: Duration | None) -> float:

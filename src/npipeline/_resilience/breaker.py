@@ -13,10 +13,13 @@ from typing import Any, Literal
 from npipeline._clock import Duration, to_seconds
 from npipeline._errors import ConfigurationError, require_choice, require_count
 from npipeline._resilience.decisions import Action, ResiliencePolicy
+from npipeline._resilience.matching import matched_errors
 from npipeline._resilience.policy import RulePolicy
 
 
 class CircuitState(StrEnum):
+    """Calls pass while a breaker is `CLOSED`, none while `OPEN`, and probes while `HALF_OPEN`."""
+
     CLOSED = "closed"
     OPEN = "open"
     HALF_OPEN = "half_open"
@@ -26,8 +29,21 @@ class CircuitState(StrEnum):
 class CircuitBreakerOptions:
     """Stops calling a node that keeps failing. Each node gets its own breaker in each run.
 
-    With `failure_rate`, `failure_threshold` is the fewest attempts in the window that can open it.
-    `counts` is exception classes or a predicate. `max_open_duration=None` waits for ever.
+    It counts attempts, not items. A value that cannot work raises `ConfigurationError`.
+
+    Attributes:
+        failure_threshold: The failures in a row that open it or, with `sampling_window`, those in
+            the window. With `failure_rate`, the fewest attempts in the window that can open it.
+        open_duration: The time from opening to the next probe.
+        sampling_window: How far back failures count, whatever succeeded between them.
+        failure_rate: The share of the window's attempts that opens it.
+        half_open_max_calls: How many probes may run at once.
+        half_open_successes: The successful probes that close it. A failed one opens it again.
+        when_open: Items "wait", which uses up no retry, or with "reject" each gets a
+            `CircuitOpenError`, which goes to the policy.
+        max_open_duration: If it has not closed for this long, the run fails. None waits for ever.
+        counts: Exception classes or a predicate; a group counts if every error in it does. By
+            default, the errors that the policy retries, or all if it retries none.
     """
 
     failure_threshold: int = 5
@@ -65,7 +81,7 @@ class CircuitBreakerOptions:
             return _retried_by(policy)
         is_sync = not inspect.iscoroutinefunction(counts)
         if callable(counts) and is_sync and not isinstance(counts, type):
-            return counts
+            return lambda error: bool(matched_errors(error, counts))
         classes = tuple(counts) if isinstance(counts, list | tuple | set) else (counts,)
         if not classes or not all(
             isinstance(c, type) and issubclass(c, Exception) for c in classes
@@ -73,7 +89,7 @@ class CircuitBreakerOptions:
             raise ConfigurationError(
                 f"counts takes exception classes or a sync predicate, not {counts!r}."
             )
-        return lambda error: isinstance(error, classes)
+        return lambda error: bool(matched_errors(error, classes))
 
 
 def _optional_seconds(options: CircuitBreakerOptions, name: str) -> float:
@@ -95,7 +111,11 @@ def _retried_by(policy: ResiliencePolicy | None) -> Callable[[Exception], bool]:
 
 
 class CircuitBreaker:
-    """Admits calls with a permit, which a change of state voids so that late results are ignored."""
+    """One node's breaker. A call needs a permit, and hands it back with its outcome.
+
+    A change of state makes earlier permits void, so a slow call that began before the breaker
+    opened cannot close it.
+    """
 
     def __init__(
         self, options: CircuitBreakerOptions, on_change: Callable[[CircuitState], None]

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from npipeline._errors import DeadLetterSinkFullError, require_count
-
-if TYPE_CHECKING:
-    from npipeline._context.context import PipelineContext
 
 
 @dataclass(frozen=True, slots=True)
 class DeadLetter:
-    """`item` as it reached `decision_node_id`, whose policy acted on an error from `origin_node_id`."""
+    """An item that a policy set aside.
+
+    Attributes:
+        item: The item as it reached the deciding node.
+        error: The last attempt's error.
+        origin_node_id: The node that raised, which may be inside a composite.
+        decision_node_id: The node whose policy decided. A replay starts there.
+        retry_count: The attempts after the first.
+        run_id: The run that made the letter.
+        timestamp: When it was made, in UTC.
+    """
 
     item: Any
     error: Exception
@@ -26,9 +33,13 @@ class DeadLetter:
 
 
 class DeadLetterSink(Protocol):
-    """Any object with `handle(letter, context)`, sync or async. If it raises, the run fails."""
+    """Any object with `handle(letter, context)`. If it is a context manager, the run enters it."""
 
-    def handle(self, letter: DeadLetter, context: PipelineContext, /) -> object: ...
+    def handle(self, letter: DeadLetter, context: Any, /) -> object:
+        """Keep the letter; sync or async. `context` is the deciding node's `PipelineContext`.
+
+        The item counts as settled once this returns. An error fails the run, past every policy.
+        """
 
 
 class InMemoryDeadLetterSink:
@@ -39,7 +50,8 @@ class InMemoryDeadLetterSink:
         self.capacity = capacity
         self.letters: list[DeadLetter] = []
 
-    def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
+    def handle(self, letter: DeadLetter, context: Any) -> None:
+        """Add the letter to `letters`. Raises `DeadLetterSinkFullError` at `capacity`."""
         if len(self.letters) >= self.capacity:
             raise DeadLetterSinkFullError(
                 f"The dead-letter sink already holds {self.capacity} letters, and node "

@@ -10,14 +10,16 @@ from random import Random
 from typing import TYPE_CHECKING, Any, Protocol
 
 from npipeline._clock import Duration, to_seconds
+from npipeline._provenance import Phase, Provenance
 
 if TYPE_CHECKING:
     from npipeline._context.context import PipelineContext
     from npipeline._resilience.policy import Rule
-    from npipeline._watching import Phase, Provenance
 
 
 class Action(StrEnum):
+    """What a decision tells the engine to do. Only a rule can order a `SPLIT`."""
+
     RETRY = "retry"
     RESTART = "restart"
     SPLIT = "split"
@@ -28,7 +30,11 @@ class Action(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ResilienceDecision:
-    """A policy's answer. `rule` is set by a built policy; `exhausted` means that its `then=` applies."""
+    """A policy's answer. Make one with a method below.
+
+    One that cannot work at the node, such as a retry of a stream that has raised, fails the run
+    with the reason. A policy made of rules sets `rule`, and `exhausted` once its `then=` applies.
+    """
 
     action: Action
     delay: float = 0.0
@@ -39,22 +45,27 @@ class ResilienceDecision:
 
     @classmethod
     def retry(cls, delay: Duration = 0) -> ResilienceDecision:
+        """Wait for `delay`, then make another attempt on the item as it arrived."""
         return cls(Action.RETRY, to_seconds(delay, "delay"))
 
     @classmethod
     def restart(cls, delay: Duration = 0) -> ResilienceDecision:
+        """Exit the node and enter it again, with a wait of `delay`, and carry on."""
         return cls(Action.RESTART, to_seconds(delay, "delay"))
 
     @classmethod
     def skip(cls) -> ResilienceDecision:
+        """Drop the item, and count and log that."""
         return cls(Action.SKIP)
 
     @classmethod
     def dead_letter(cls) -> ResilienceDecision:
+        """Hand the item, as it arrived, to the dead-letter sink."""
         return cls(Action.DEAD_LETTER)
 
     @classmethod
     def fail(cls) -> ResilienceDecision:
+        """Fail the run with the error."""
         return cls(Action.FAIL)
 
 
@@ -72,9 +83,11 @@ class History:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """An error at `node_id`. `attempt` counts from 1; `item` is None when there is no item.
+    """What a policy is asked about: an error at the node `node_id`.
 
-    For a composite, `origin_node_id` is the nested node that raised.
+    `error` is what the node raised, so it may be an `ExceptionGroup`. `attempt` counts from 1.
+    `item` is None when there is no item, as when `phase` is "open". For a composite,
+    `origin_node_id` is the nested node that raised.
     """
 
     error: Exception
@@ -92,4 +105,5 @@ class Failure:
 class ResiliencePolicy(Protocol):
     """Any object with `decide(failure)`, sync or async."""
 
-    def decide(self, failure: Failure, /) -> ResilienceDecision | Awaitable[ResilienceDecision]: ...
+    def decide(self, failure: Failure, /) -> ResilienceDecision | Awaitable[ResilienceDecision]:
+        """Answer a failure. Calls can overlap at a concurrent node. An error here fails the run."""

@@ -5,42 +5,55 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
-from npipeline._clock import Duration, to_seconds
-from npipeline._errors import ConfigurationError, require_choice, require_count
+from npipeline._clock import to_seconds
+from npipeline._errors import ConfigurationError, leaf_errors, require_choice, require_count
 from npipeline._location import Location, caller_location
-from npipeline._resilience.backoff import DEFAULT_BACKOFF, Backoff, RetryAfter
+from npipeline._resilience.backoff import (
+    DEFAULT_BACKOFF,
+    Backoff,
+    BackoffLike,
+    RetryAfter,
+    Schedule,
+    as_schedule,
+)
 from npipeline._resilience.decisions import Action, Failure, ResilienceDecision, ResiliencePolicy
+from npipeline._resilience.matching import matched_errors
+from npipeline._resilience.retry_after import requested_wait
 
-# The argument is a `Failure`. Typed loosely so that `failure.error.retry_after` passes mypy.
-BackoffLike: TypeAlias = Backoff | Duration | Callable[[Any], Duration]
 Then = Literal["fail", "skip", "dead_letter"]
 _ENDINGS = ("fail", "skip", "dead_letter")
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """One line of a policy. With neither `errors` nor `predicate`, it matches every error."""
+    """One line of a policy, as `ResiliencePolicyBuilder` makes it. It prints as it was written.
+
+    With neither `errors` nor `predicate`, it matches every error. `limit` is the `n` of a retry or
+    restart, and `then` is what follows once that is used up.
+    """
 
     location: Location
     errors: tuple[type[Exception], ...] = ()
     predicate: Callable[[Exception], object] | None = None
     action: Action = Action.FAIL
     limit: int = 0
-    backoff: Backoff | Callable[[Failure], Duration] = field(default=DEFAULT_BACKOFF, repr=False)
+    backoff: Schedule = field(default=DEFAULT_BACKOFF, repr=False)
     then: Action = Action.FAIL
 
     @property
     def matches_everything(self) -> bool:
+        """Whether it is an `on_any()` rule."""
         return not self.errors and self.predicate is None
 
     def matches(self, error: Exception) -> bool:
-        if self.predicate is not None:
-            return bool(self.predicate(error))
-        return not self.errors or isinstance(error, self.errors)
+        """Whether the rule applies to `error` or, for a group, to every error in it."""
+        condition = self.errors if self.predicate is None else self.predicate
+        return self.matches_everything or bool(matched_errors(error, condition))
 
     def decide(self, failure: Failure) -> ResilienceDecision:
+        """The decision on a failure that the rule matches. An error in `backoff=` is raised."""
         if self.action is Action.SPLIT:
             if isinstance(failure.item, list | tuple) and len(failure.item) > 1:
                 return ResilienceDecision(Action.SPLIT, rule=self)
@@ -49,18 +62,32 @@ class Rule:
             return ResilienceDecision(self.action, rule=self)
         used = failure.history.uses[self] if failure.history else failure.attempt - 1
         if used < self.limit:
-            return ResilienceDecision(self.action, self._delay(failure, used), self)
+            return self._after_wait(self.action, failure, used)
         if self.then is not Action.RESTART:
             return ResilienceDecision(self.then, rule=self, exhausted=True)
         if used == self.limit:
-            return ResilienceDecision(self.then, self._delay(failure, used), self, exhausted=True)
+            return replace(self._after_wait(self.then, failure, used), exhausted=True)
         return ResilienceDecision(Action.FAIL, rule=self, exhausted=True)
 
-    def _delay(self, failure: Failure, used: int) -> float:
-        if isinstance(self.backoff, Backoff):
+    def _after_wait(self, action: Action, failure: Failure, used: int) -> ResilienceDecision:
+        backoff = self.backoff
+        while isinstance(backoff, RetryAfter):
+            now = failure.context.clock.now()
+            waits = [requested_wait(error, now) for error in leaf_errors(failure.error)]
+            if requested := [wait for wait in waits if wait is not None]:
+                seconds = min(max(requested), backoff.max_delay)
+                return ResilienceDecision(action, seconds, self, holds_back=True)
+            backoff = backoff.otherwise
+        if isinstance(backoff, Backoff):
             last_delay = failure.history.last_delay if failure.history else 0.0
-            return self.backoff.delay(used, last_delay, failure.random)
-        return to_seconds(self.backoff(failure), "The result of backoff=")
+            return ResilienceDecision(action, backoff.delay(used, last_delay, failure.random), self)
+        # The function was written for the errors that the rule matches, and not for groups of them.
+        whole = (Exception,) if self.matches_everything else self.errors
+        seconds = max(
+            to_seconds(backoff(replace(failure, error=error)), "The result of backoff=")
+            for error in leaf_errors(failure.error, whole)
+        )
+        return ResilienceDecision(action, seconds, self)
 
     def __str__(self) -> str:
         if self.predicate is not None:
@@ -82,12 +109,14 @@ class RulePolicy:
     rules: tuple[Rule, ...]
 
     def rule_for(self, error: Exception) -> Rule | None:
+        """The first rule that matches `error`, or None. An error in a predicate is raised."""
         for rule in self.rules:
             if rule.matches(error):
                 return rule
         return None
 
     def decide(self, failure: Failure) -> ResilienceDecision:
+        """The decision of the first rule that matches. With none, it is to fail."""
         rule = self.rule_for(failure.error)
         return rule.decide(failure) if rule else ResilienceDecision.fail()
 
@@ -110,14 +139,29 @@ def may_hold_back(policy: ResiliencePolicy | None) -> bool:
 
 
 class ResiliencePolicyBuilder:
-    """Collects rules: a condition (`on`, `when`, `on_any`), then an action."""
+    """Collects rules: a condition (`on`, `when`, `on_any`), then an action. End with `build()`.
+
+    The first rule that matches an error decides; with none, the run fails. A rule matches an
+    `ExceptionGroup` if it matches every error in it, at any nesting. Cancellation,
+    `KeyboardInterrupt` and `SystemExit` never reach a policy. A wrong argument raises
+    `ConfigurationError` at once.
+
+    ```python
+    policy = (
+        ResiliencePolicyBuilder()
+        .on(ConnectionError).retry(3, then="dead_letter")
+        .on(ValueError).skip()
+        .build()
+    )
+    ```
+    """
 
     def __init__(self) -> None:
         self._rules: list[Rule] = []
         self._unfinished: Rule | None = None
 
     def on(self, *errors: type[Exception]) -> RuleBuilder:
-        """Match these exception classes and their subclasses."""
+        """Match these exception classes and their subclasses, and groups that hold only those."""
         if not errors:
             raise ConfigurationError("on() needs an exception class. To match all, use on_any().")
         for error in errors:
@@ -129,7 +173,11 @@ class ResiliencePolicyBuilder:
         return self._begin(Rule(caller_location(), errors=errors))
 
     def when(self, predicate: Callable[[Any], object]) -> RuleBuilder:
-        """Match the errors that `predicate(error)` accepts."""
+        """Match the errors that `predicate(error)` accepts.
+
+        It is called on each error in a group, and never on the group. It must be sync, and may be
+        called more than once for an error. If it raises, the run fails.
+        """
         is_class = isinstance(predicate, type)
         if is_class or not callable(predicate) or inspect.iscoroutinefunction(predicate):
             raise ConfigurationError(
@@ -143,6 +191,7 @@ class ResiliencePolicyBuilder:
         return self._begin(Rule(caller_location()))
 
     def build(self) -> RulePolicy:
+        """The policy, for `policy=`. Raises `ConfigurationError` if a condition has no action."""
         self._require_finished()
         return RulePolicy(tuple(self._rules))
 
@@ -165,7 +214,12 @@ class ResiliencePolicyBuilder:
 
 
 class RuleBuilder:
-    """A condition that waits for its action."""
+    """A condition that waits for its action. Each action returns the policy's builder.
+
+    `backoff=` is a `Backoff`, a duration, or a sync function of the `Failure` that returns one; by
+    default it is exponential from 1 s to 60 s, with full jitter. `then=` says what follows once the
+    action is used up: "fail", "skip" or "dead_letter".
+    """
 
     def __init__(self, rule: Rule, finish: Callable[[Rule], ResiliencePolicyBuilder]) -> None:
         self._rule = rule
@@ -177,7 +231,10 @@ class RuleBuilder:
         backoff: BackoffLike | None = None,
         then: Then | Literal["restart"] = "fail",
     ) -> ResiliencePolicyBuilder:
-        """Make up to `n` further attempts per item. Each rule counts its own."""
+        """Make up to `n` further attempts, each on the item as it arrived.
+
+        Each rule counts its own. `then="restart"` restarts the node for one more attempt.
+        """
         require_choice("then", then, (*_ENDINGS, "restart"))
         return self._repeat(Action.RETRY, n, backoff, then)
 
@@ -194,25 +251,21 @@ class RuleBuilder:
         return self._finish(replace(self._rule, action=Action.SPLIT, then=Action(then)))
 
     def skip(self) -> ResiliencePolicyBuilder:
+        """Drop the item, and count and log that."""
         return self._finish(replace(self._rule, action=Action.SKIP))
 
     def dead_letter(self) -> ResiliencePolicyBuilder:
+        """Hand the item, as it arrived, to the dead-letter sink. The pipeline must have one."""
         return self._finish(replace(self._rule, action=Action.DEAD_LETTER))
 
     def fail(self) -> ResiliencePolicyBuilder:
+        """Fail the run. Put it before a wider rule, to make an exception to that one."""
         return self._finish(replace(self._rule, action=Action.FAIL))
 
     def _repeat(
         self, action: Action, n: int, backoff: BackoffLike | None, then: str
     ) -> ResiliencePolicyBuilder:
         require_count(f"The number given to {action}()", n, minimum=0)
-        if inspect.iscoroutinefunction(backoff):
-            raise ConfigurationError(
-                "backoff= returns the seconds to wait. Make it a sync function."
-            )
-        if backoff is None:
-            backoff = DEFAULT_BACKOFF
-        elif not isinstance(backoff, Backoff) and not callable(backoff):
-            backoff = Backoff.fixed(to_seconds(backoff, "backoff"))
-        rule = replace(self._rule, action=action, limit=n, backoff=backoff, then=Action(then))
+        schedule = as_schedule(backoff, "backoff")
+        rule = replace(self._rule, action=action, limit=n, backoff=schedule, then=Action(then))
         return self._finish(rule)

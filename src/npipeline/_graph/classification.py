@@ -1,0 +1,163 @@
+"""Decides, once, what the object that a user gave as a node is, and how it is to be called."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, get_origin
+
+from npipeline._errors import ConfigurationError
+from npipeline._graph.code import (
+    NODE_METHODS,
+    NodeCode,
+    adapt,
+    as_resource,
+    brief,
+    defines_method,
+    is_node_class,
+    written_function,
+)
+from npipeline._graph.nodes import SinkNode, SourceNode, StreamTransformNode, TransformNode
+from npipeline._graph.option_checks import blocking_obstacle
+from npipeline._graph.participant import Participant
+from npipeline._graph.signatures import is_async_generator_function, is_generator_function
+from npipeline._graph.specs import NodeKind, NodeSpec
+
+_METHODS = {
+    NodeKind.SOURCE: "open_stream",
+    NodeKind.TRANSFORM: "transform",
+    NodeKind.FILTER: "transform",
+    NodeKind.FLAT_MAP: "transform",
+    NodeKind.STREAM_TRANSFORM: "transform_stream",
+    NodeKind.SINK: "consume",
+}
+USER_CODE_KINDS = frozenset(_METHODS)
+_BASES = frozenset({Participant, SourceNode, TransformNode, StreamTransformNode, SinkNode})
+
+
+def class_to_instantiate(target: object) -> type | None:
+    """The node class that `target` is, also when it is written as `Node[Order]`."""
+    cls = target if isinstance(target, type) else get_origin(target)
+    return cls if is_node_class(cls) else None
+
+
+def with_code(node: NodeSpec, instance: Any) -> NodeSpec:
+    """`node` with `instance` as its code, and with the options that its class sets.
+
+    Raises `ConfigurationError` if `instance` cannot be a node of this kind.
+    """
+    code = _classify(instance, node.kind)
+    defaults = {
+        option: value
+        for option, value in _class_defaults(instance, node.kind).items()
+        if option not in node.given_options and value is not None
+    }
+    node = node._with(code=code, on_restart=node.on_restart or code.on_restart, **defaults)
+    if defaults.get("blocking") and blocking_obstacle(node):
+        return node._with(blocking=False)  # nobody asked for it, so it gives way
+    return node
+
+
+def _classify(target: Any, kind: NodeKind) -> NodeCode:
+    method, is_source = _METHODS[kind], kind is NodeKind.SOURCE
+    has_node_method = defines_method(target, method)
+    is_enum_of_items = is_source and isinstance(target, type) and _is_stream(target)
+    if has_node_method or (callable(target) and not is_enum_of_items):
+        _refuse_partial_node_class(target, kind)
+        code = adapt(
+            getattr(target, method) if has_node_method else target,
+            0 if is_source else 1,
+            offer_context=has_node_method,
+            offer_position=is_source,
+        )
+        _refuse_misplaced_generator(written_function(code), kind)
+    elif is_source:
+        code = _iterable_source(target)
+    else:
+        found = [f"{name}()" for name in NODE_METHODS if defines_method(target, name)]
+        hint = f" It has {found[0]}, which belongs to another add_ method." if found else ""
+        raise ConfigurationError(
+            f"a {kind} is a callable or an object with {method}(), not {brief(target)}.{hint}"
+        )
+    bases = type(target).__mro__
+    on_restart = target.on_restart if SourceNode in bases else code.on_restart
+    participant = target if Participant in bases else None
+    return NodeCode(
+        instance=target,
+        function=code.function,
+        takes_context=code.takes_context,
+        is_async=code.is_async,
+        takes_stream=has_node_method and kind is NodeKind.SINK,
+        resource=as_resource(target),
+        on_restart="resume" if code.takes_position else on_restart,
+        one_shot=code.one_shot,
+        takes_position=code.takes_position,
+        participant=participant,
+        keeps_state=participant is None
+        and defines_method(target, "snapshot")
+        and defines_method(target, "restore"),
+        is_iterable=code.is_iterable,
+    )
+
+
+def _class_defaults(instance: object, kind: NodeKind) -> dict[str, Any]:
+    bases = type(instance).__mro__
+    if _BASES.isdisjoint(bases):
+        return {}
+    found = {
+        name: getattr(instance, name, None) for name in ("blocking", "idempotent", "stateless")
+    }
+    defaults: dict[str, Any] = {name: flag for name, flag in found.items() if type(flag) is bool}
+    if kind is NodeKind.SOURCE and Participant in bases:
+        defaults["on_settled"] = getattr(instance, "on_settled", None)
+    return defaults
+
+
+def _iterable_source(target: Any) -> NodeCode:
+    if isinstance(target, str | bytes | os.PathLike):
+        raise ConfigurationError(
+            f"{target!r} is not a stream of items. To read a file, use a connector such as "
+            "CsvSource(path); for one item, pass a list."
+        )
+    if isinstance(target, Mapping):
+        raise ConfigurationError("a mapping would give only its keys. Pass .items() or a list.")
+    if not _is_stream(target):
+        raise ConfigurationError(
+            "a source is an iterable, a callable that returns one, or an object with "
+            f"open_stream(), not {brief(target)}."
+        )
+    return NodeCode(
+        target,
+        lambda: target,
+        on_restart="replay" if isinstance(target, Sequence) else None,
+        one_shot=isinstance(target, Iterator | AsyncIterator),
+        is_iterable=True,
+    )
+
+
+def _refuse_partial_node_class(target: object, kind: NodeKind) -> None:
+    cls = target.func if isinstance(target, functools.partial) else None
+    if isinstance(cls, type) and (
+        not _BASES.isdisjoint(cls.__mro__) or (kind is NodeKind.SINK and is_node_class(cls))
+    ):
+        raise ConfigurationError(
+            f"a partial of the node class {cls.__name__} would make a new node for each call, and "
+            f"run none. Pass an instance: {cls.__name__}(...)."
+        )
+
+
+def _refuse_misplaced_generator(function: object, kind: NodeKind) -> None:
+    if kind is NodeKind.STREAM_TRANSFORM and is_generator_function(function):
+        raise ConfigurationError("it is a sync generator. Write it with async def and async for.")
+    if kind in (NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK) and (
+        is_generator_function(function) or is_async_generator_function(function)
+    ):
+        raise ConfigurationError(
+            f"it is a generator, whose body would never run as a {kind}. Use add_flat_map() "
+            "for many outputs per item, or add_stream_transform() to read the whole stream."
+        )
+
+
+def _is_stream(target: object) -> bool:
+    return isinstance(target, Iterable | AsyncIterable)

@@ -1,0 +1,52 @@
+"""Replaces a library's methods for the length of a run, and leaves them as they were found."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias
+
+from pytest_npipeline.adapters import INTERCEPTOR
+
+Method: TypeAlias = Callable[..., Any]
+Patch: TypeAlias = tuple[Any, str, Callable[[Method], Method]]
+"""A class or module, the name of a function that it defines, and what wraps that function."""
+
+
+@contextmanager
+def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    """A function that this version of the library does not have is passed over."""
+    with ExitStack() as stack:
+        for owner, name, wrap in patches:
+            if (real := vars(owner).get(name)) is not None:
+                stack.callback(setattr, owner, name, real)
+                setattr(owner, name, functools.wraps(real)(wrap(real)))
+        yield
+
+
+def implementations(base: type, name: str) -> Iterator[type]:
+    """The subclasses that are the first in their line to define a method.
+
+    A class below one of them is likely to call it in a loop of retries, which a fault should meet.
+    """
+    found: dict[type, None] = {}
+    subclasses: list[type] = base.__subclasses__()
+    for cls in subclasses:
+        found |= dict.fromkeys([cls] if name in vars(cls) else implementations(cls, name))
+    return iter(found)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For a library's housekeeping, which would make the number of calls differ between runs."""
+    token = INTERCEPTOR.set(None)
+    try:
+        yield
+    finally:
+        INTERCEPTOR.reset(token)
+
+
+def is_watched() -> bool:
+    """Whether the caller is part of a run, and not already inside a call."""
+    return INTERCEPTOR.get() is not None

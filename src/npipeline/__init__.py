@@ -15,12 +15,14 @@ from npipeline._context.members import (
 )
 from npipeline._dead_letters.errors import DeadLetterFileError, RecordedError, ReplayRefusedError
 from npipeline._dead_letters.files import JsonLinesDeadLetterSink
+from npipeline._dead_letters.in_memory import InMemoryDeadLetterSink
 from npipeline._dead_letters.reading import read_dead_letters
 from npipeline._dead_letters.replay import (
     ReplayReport,
     replay_dead_letters,
     replay_dead_letters_async,
 )
+from npipeline._dead_letters.sql import SqlDeadLetterSink
 from npipeline._durable.checkpoint import Checkpoint
 from npipeline._errors import (
     CheckpointError,
@@ -73,7 +75,7 @@ from npipeline._report import (
 )
 from npipeline._resilience.backoff import Backoff
 from npipeline._resilience.breaker import CircuitBreakerOptions, CircuitState
-from npipeline._resilience.dead_letters import DeadLetter, DeadLetterSink, InMemoryDeadLetterSink
+from npipeline._resilience.dead_letters import DeadLetter, DeadLetterSink
 from npipeline._resilience.decisions import Action, Failure, ResilienceDecision, ResiliencePolicy
 from npipeline._resilience.policy import ResiliencePolicyBuilder, Rule, RulePolicy
 from npipeline._resilience.rate_limit import RateLimit
@@ -159,6 +161,7 @@ __all__ = [
     "RunReport",
     "SinkNode",
     "SourceNode",
+    "SqlDeadLetterSink",
     "StateLimitError",
     "StatefulNode",
     "StreamTransformNode",

@@ -8,7 +8,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
-from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
@@ -23,28 +22,16 @@ def sqlite(tmp_path):
 
 
 @pytest.fixture
-def postgres():
-    url = os.environ.get("NPIPELINE_TEST_POSTGRES_URL")
-    if not url:
-        pytest.skip("needs PostgreSQL: run .ci/with-postgres pytest tests/checkpoints")
-    schema = f"test_{uuid4().hex}"
-    options = {"options": f"-csearch_path={schema}", "application_name": schema}
-    run_sql(url, f"CREATE SCHEMA {schema}")
-    yield sa.make_url(url).update_query_dict(options).render_as_string(hide_password=False)
-    run_sql(url, f"DROP SCHEMA {schema} CASCADE")
-
-
-@pytest.fixture
 def memory():
     return MemoryStore()
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", "postgres_url"])
 def place(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["sqlite", "postgres", "memory"])
+@pytest.fixture(params=["sqlite", "postgres_url", "memory"])
 def store(request):
     return opened(request.getfixturevalue(request.param))
 
@@ -196,35 +183,35 @@ def test_a_record_that_changed_behind_the_lock_is_not_overwritten(place, change)
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
 @pytest.mark.parametrize("options", [{}, {"isolation_level": "AUTOCOMMIT"}])
-def test_an_engine_is_left_open_with_no_lock_in_its_pool(postgres, driver, options):
+def test_an_engine_is_left_open_with_no_lock_in_its_pool(postgres_url, driver, options):
     engine = sa.create_engine(
-        sa.make_url(postgres).set(drivername=f"postgresql+{driver}"), **options
+        sa.make_url(postgres_url).set(drivername=f"postgresql+{driver}"), **options
     )
     try:
         save(opened(engine), b"one")
-        save(opened(postgres), b"two")
+        save(opened(postgres_url), b"two")
         assert opened(engine).records() == {"nightly": b"two"}
     finally:
         engine.dispose()
 
 
-def test_a_database_error_shows_neither_the_password_nor_the_state(postgres):
-    wrong = sa.make_url(postgres).set(password="hunter2")
+def test_a_database_error_shows_neither_the_password_nor_the_state(postgres_url):
+    wrong = sa.make_url(postgres_url).set(password="hunter2")
     with pytest.raises(CheckpointError, match="Cannot use the checkpoint store") as refused:
         save(opened(wrong), b"")
     assert "hunter2" not in f"{refused.value} {Checkpoint(wrong)!r}"
 
-    save(opened(postgres), b"ok")
-    run_sql(postgres, "ALTER TABLE npipeline_checkpoints ADD CHECK (length(data) < 3)")
+    save(opened(postgres_url), b"ok")
+    run_sql(postgres_url, "ALTER TABLE npipeline_checkpoints ADD CHECK (length(data) < 3)")
     with pytest.raises(CheckpointError, match="violates check") as refused:
-        save(opened(postgres), b"private")
+        save(opened(postgres_url), b"private")
     assert "private" not in str(refused.value)
 
 
-def test_a_table_of_something_else_is_refused(postgres):
-    run_sql(postgres, "CREATE TABLE npipeline_checkpoints (other TEXT)")
+def test_a_table_of_something_else_is_refused(postgres_url):
+    run_sql(postgres_url, "CREATE TABLE npipeline_checkpoints (other TEXT)")
     with pytest.raises(CheckpointError, match="table npipeline_checkpoints is npipeline's"):
-        save(opened(postgres), b"")
+        save(opened(postgres_url), b"")
 
 
 FULL_DISK = """

@@ -9,7 +9,9 @@ import sys
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from decimal import Decimal
+from zoneinfo import ZoneInfo
 
+import pandas as pd
 import pg8000.types
 import psycopg.types.range
 import psycopg2.extras
@@ -56,7 +58,7 @@ def test_state_comes_back_with_its_types(value):
 def test_a_subclass_of_int_or_str_is_kept_only_if_it_can_hold_nothing_more():
     for value in (Wide(5), Wide(2**3000), Quoted("a")):
         assert (type(round_trip(value)), round_trip(value)) == (type(value), value)
-    for value in (Labelled(5), Noted("a")):
+    for value in (Labelled(5), Noted("a"), pd.NaT):
         with pytest.raises(CodecError, match="could not be read back"):
             encode(value)
 
@@ -69,11 +71,14 @@ def test_a_subclass_of_int_or_str_is_kept_only_if_it_can_hold_nothing_more():
         psycopg2.extras.DateRange(dt.date(2026, 1, 1), dt.date(2026, 2, 1)),
         pg8000.types.Range(1, 2),
         pg8000.types.Range(is_empty=True),
+        pd.Timestamp("2026-10-25T00:30:00.000000001Z").tz_convert(ZoneInfo("Europe/Berlin")),
+        pd.Timestamp("2026-01-31T09:30:00.123456789"),
+        pd.Timedelta(-1),
         ipaddress.ip_network("127.0.0.0/8"),
         ipaddress.ip_interface("::1/64"),
     ],
 )
-def test_what_a_database_driver_gives_comes_back(value):
+def test_what_a_database_or_a_frame_gives_comes_back(value):
     assert (type(round_trip(value)), round_trip(value)) == (type(value), value)
 
 

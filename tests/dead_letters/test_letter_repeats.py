@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 
 import pytest
+from letter_shop import Shop
 
 from npipeline import (
     ConfigurationError,
@@ -17,69 +18,24 @@ from npipeline import (
     PipelineRunner,
     ReplayRefusedError,
     ResiliencePolicyBuilder,
+    SqlDeadLetterSink,
     read_dead_letters,
-    replay_dead_letters,
     replay_dead_letters_async,
 )
 from npipeline.connectors import JsonLinesSink
 from npipeline.extend.dead_letters import MemoryLetters, check_storable, stored_letters
 
-REJECT = ResiliencePolicyBuilder().on(ValueError).dead_letter().build()
 
-
-class Shop:
-    """`check` rejects all items while `down`. `save` loses its reply for those in `lost`."""
-
-    def __init__(self, letters):
-        self.letters = letters
-        self.down, self.lost, self.saved = False, [], []
-        self.error = ValueError("down")
-        self.items, self.batch, self.options = [], None, {}
-        self.wrap = lambda builder, **options: builder.add_sink(self.save, "save", **options)
-
-    def check(self, item):
-        if self.down:
-            raise self.error
-        return item
-
-    def save(self, item):
-        self.saved.append(item)
-        if item in self.lost:
-            self.lost.remove(item)
-            raise TimeoutError
-
-    def define(self, builder, context):
-        builder.set_dead_letter_sink(self.letters)
-        builder.connect(
-            builder.add_source(self.items),
-            *([builder.add_batch(self.batch)] if self.batch else []),
-            builder.add_transform(self.check, "check", policy=REJECT),
-            self.wrap(builder, **self.options),
-        )
-
-    def reject(self, *items):
-        self.items, self.down = list(items), True
-        run_id = PipelineRunner().run(self.define).run_id
-        self.down = False
-        return run_id
-
-    def replay(self, **options):
-        return replay_dead_letters(self.define, self.letters, **options)
-
-    def interrupt(self, item):
-        self.lost = [item]
-        with pytest.raises(PipelineExecutionError):
-            self.replay()
-
-
-@pytest.fixture
-def shop(tmp_path):
+@pytest.fixture(params=["file", "table"])
+def shop(request, tmp_path):
+    if request.param == "table":
+        return Shop(SqlDeadLetterSink(tmp_path / "shop.db", "rejects"))
     return Shop(JsonLinesDeadLetterSink(tmp_path / "rejects.jsonl"))
 
 
 def test_equal_letters_of_two_runs_need_a_choice_of_run(shop):
     first, second = shop.reject(1), shop.reject(1, 2)
-    with pytest.raises(ReplayRefusedError, match=f"line 1; .*line 2.*'save'.*--run {second}"):
+    with pytest.raises(ReplayRefusedError, match=f" 1; .* 2.*'save'.*--run {second}"):
         shop.replay()
     assert shop.saved == []
 
@@ -159,7 +115,7 @@ def test_a_letter_that_reached_a_node_with_effects_is_not_sent_again_unasked(sho
     shop.interrupt(1)
 
     for options in ({}, {"allow": ["check"]}):
-        with pytest.raises(ReplayRefusedError, match=r"line 1.*save'.*--interrupted repeat"):
+        with pytest.raises(ReplayRefusedError, match=r" 1\).*save'.*--interrupted repeat"):
             shop.replay(**options)
     assert shop.saved == [1]
     assert shop.replay(interrupted="repeat").fates[Fate.SAVED] == 1
@@ -195,7 +151,8 @@ def test_a_file_sink_discards_its_draft_so_its_letters_can_come_again(shop, tmp_
     assert list(map(json.loads, out.read_text().splitlines())) == [{"n": 1}, {"n": 2}]
 
 
-def test_a_policy_cannot_skip_a_letter_because_the_journal_failed(shop, monkeypatch):
+def test_a_policy_cannot_skip_a_letter_because_the_journal_failed(tmp_path, monkeypatch):
+    shop = Shop(JsonLinesDeadLetterSink(tmp_path / "rejects.jsonl"))
     shop.options = {"policy": ResiliencePolicyBuilder().on_any().skip().build()}
     shop.reject(1)
     outages, fsync = [OSError(28, "No space left on device")], os.fsync
@@ -213,7 +170,8 @@ def test_a_policy_cannot_skip_a_letter_because_the_journal_failed(shop, monkeypa
     assert shop.saved == [1]
 
 
-def test_a_version_1_journal_opens_whole(shop, tmp_path):
+def test_a_version_1_journal_opens_whole(tmp_path):
+    shop = Shop(JsonLinesDeadLetterSink(tmp_path / "rejects.jsonl"))
     shop.reject(1, 2)
     first = next(stored_letters(shop.letters)).id
     (tmp_path / "rejects.jsonl.replayed").write_text(

@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from npipeline._copying import copy_value, reduce_value
-from npipeline._durable import classes, codec
+from npipeline._durable import classes, codec, moments
 from npipeline._durable.errors import CodecError
 from npipeline._errors import CheckpointError, NestingLimitError
 
@@ -74,7 +74,7 @@ class _Contents:
         if issubclass(cls, os.PathLike):
             return [cls.__name__, str(os.fspath(value))]
         kind = classes.kind_of(cls)
-        if kind is None or issubclass(cls, enum.Enum | int | str):
+        if kind is None or issubclass(cls, (enum.Enum, int, str, *moments.TYPES)):
             try:
                 return codec.encode(value)
             except CodecError:
@@ -83,7 +83,7 @@ class _Contents:
         is_constant = cls in (range, re.Pattern) or cls.__module__ in ("datetime", "zoneinfo")
         if not is_constant and copy_value(value, self._shared) is value:
             return _REFERENCE
-        if kind is not None:
+        if kind is not None and kind != "nanoseconds":
             return [cls.__name__, self.of(classes.take_apart(value, kind)[0])]
         parts = reduce_value(value) or ()
         members = [list(part) for part in parts[3:5] if part is not None]

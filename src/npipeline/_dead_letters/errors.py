@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from npipeline._errors import NPipelineError
+from npipeline._errors import CheckpointError, NPipelineError
 
 
 class DeadLetterFileError(NPipelineError):
@@ -10,7 +10,11 @@ class DeadLetterFileError(NPipelineError):
 
 
 class ReplayRefusedError(NPipelineError):
-    """Replaying these letters could lose or spoil data, so nothing was run."""
+    """Replaying these letters could lose, repeat or spoil data, so nothing was run."""
+
+
+class JobUnfinishedError(ReplayRefusedError, CheckpointError):
+    """A replay was refused because of its context's checkpoint."""
 
 
 class RecordedError(NPipelineError):

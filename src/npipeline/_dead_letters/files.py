@@ -27,6 +27,7 @@ class JsonLinesDeadLetterSink(DurableSink):
 
     Runs, threads and processes may share a file. An item that could not be read back fails the run
     with `DeadLetterFileError`, as does a file that cannot be written or holds something else.
+    Under a checkpoint, a letter is written when a checkpoint holds it, and only once.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -59,10 +60,19 @@ class JsonLinesDeadLetterSink(DurableSink):
 
     def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
         """Store one letter. Raises `DeadLetterFileError` if that fails."""
-        self._write([self._to_write(letter, context)])
+        if (line := self._line_to_write(letter, context)) is not None:
+            self._write([line], once_by_id=False)
 
-    def _write(self, lines: list[bytes]) -> None:
+    def _write(self, lines: list[bytes], once_by_id: bool) -> None:
+        from npipeline._dead_letters.records import id_in
+
         with self._opened() as file, files.locked(file):
+            if once_by_id:
+                missing = {id_in(line): line for line in lines}
+                for record in self._records(warn=False):
+                    missing.pop(record.id, None)
+                lines = list(missing.values())
+            # Even with none to add: a run that was killed may have left its lines unsynced.
             files.append(file, b"".join(lines))
 
     @contextmanager

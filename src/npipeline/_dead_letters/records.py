@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import uuid
 from collections.abc import Hashable
 from contextlib import suppress
@@ -45,6 +46,11 @@ def to_line(letter: DeadLetter, pipeline: str, job: str | None = None) -> bytes:
             f"takes over {MAX_LINE_BYTES >> 20} MiB as JSON. Use smaller items or batches."
         )
     return line + b"\n"
+
+
+def id_in(line: bytes) -> str:
+    """The id that `to_line` gave a letter."""
+    return str(json.loads(line)["id"])
 
 
 def _message(error: Exception) -> str:

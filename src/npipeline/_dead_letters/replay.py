@@ -10,8 +10,10 @@ from typing import Literal, TypedDict, Unpack
 
 from npipeline._clock import Clock
 from npipeline._context.context import PipelineContext
+from npipeline._dead_letters.errors import JobUnfinishedError
 from npipeline._dead_letters.reading import Letters, store_of
 from npipeline._dead_letters.store import LetterStore
+from npipeline._durable.checkpoint import Checkpoint
 from npipeline._errors import ConfigurationError, UnknownNodeError, require_choice
 from npipeline._graph.expansion import Resolver
 from npipeline._graph.nodes import Definition
@@ -67,7 +69,9 @@ def replay_dead_letters(
     """Run each letter through its node and all that follows it, once, and read no source.
 
     `path` is a dead-letter file, or a `SqlDeadLetterSink`. Later replays leave out each letter that
-    settles. Raises `ReplayRefusedError` before anything runs if the replay could lose, repeat or
+    settles. It saves no checkpoint, and is refused while the context's has an unfinished job.
+
+    Raises `ReplayRefusedError` before anything runs if the replay could lose, repeat or
     spoil data, and otherwise what `PipelineRunner.run` raises.
     """
     context = context or PipelineContext()
@@ -132,20 +136,24 @@ def prepare_replay(
     store = store_of(letters)
     options["plugins"] = [DefaultSink(store), *options.get("plugins", ())]
     stopping = context.stop_requested
-    graph = _runner(options).build(definition, context)
+    with _without_checkpoint(context):
+        graph = _runner(options).build(definition, context)
     if stopping:
         context.request_stop()  # building has used up the request
-    return _choosing(store, graph, options)
+    return _choosing(store, graph, context, options)
 
 
 @contextmanager
-def _choosing(store: LetterStore, graph: PipelineGraph, options: ReplayOptions) -> Iterator[Replay]:
+def _choosing(
+    store: LetterStore, graph: PipelineGraph, context: PipelineContext, options: ReplayOptions
+) -> Iterator[Replay]:
     from npipeline._dead_letters import feed, plan, repeats, rewrite, selection
     from npipeline._durable.classes import KnownClasses
 
     known = KnownClasses(options.get("types", ()), getattr(graph.definition, "__module__", ""))
     allow = _node_ids(graph, options.get("allow", ()))
-    with store._replaying() as journal:
+    _require_finished_job(context.checkpoint, graph)
+    with _without_checkpoint(context), store._replaying() as journal:
         chosen = selection.select(
             store,
             graph,
@@ -164,6 +172,31 @@ def _choosing(store: LetterStore, graph: PipelineGraph, options: ReplayOptions) 
             runner = _runner(options, cut_down, repeats.NoteCalls(letters.note_call))
         left = chosen.already_replayed, chosen.not_selected, chosen.from_sources
         yield Replay(runner, ReplayReport(None, letters.fates, *left))
+
+
+@contextmanager
+def _without_checkpoint(context: PipelineContext) -> Iterator[None]:
+    """The journal is a replay's only record. A checkpoint would take its run for the job's."""
+    checkpoint, context.checkpoint = context.checkpoint, None
+    try:
+        yield
+    finally:
+        context.checkpoint = checkpoint
+
+
+def _require_finished_job(checkpoint: Checkpoint | None, graph: PipelineGraph) -> None:
+    from npipeline._checkpoints.record import how_to_reset, read_record
+
+    if checkpoint is None:
+        return
+    store, name = checkpoint.store, checkpoint.name or graph.name
+    with store.lock(name) as lease:
+        if lease.data is not None and read_record(store, name, lease.data).phase != "finished":
+            raise JobUnfinishedError(
+                f"Nothing was replayed: the job of {name!r} in {store} is unfinished, so its "
+                "outputs are still drafts and more letters may come. Run it to its end first, or "
+                f"{how_to_reset(store, name)}."
+            )
 
 
 def _runner(options: ReplayOptions, *more_plugins: object) -> PipelineRunner:

@@ -78,10 +78,10 @@ def store_of(store: StoreLike) -> Store:
     from npipeline._durable.postgres_store import PostgresStore
 
     database = Database(store)
-    if database.backend == "sqlite":
+    if database.kind == "sqlite":
         return SqliteStore(database.file or "")
-    if database.backend != "postgresql":
+    if database.kind != "postgresql":
         raise ConfigurationError(
-            f"Checkpoints cannot be kept in {database.backend}. Use PostgreSQL, or a local path."
+            f"Checkpoints cannot be kept in {database.kind}. Use PostgreSQL, or a local path."
         )
     return PostgresStore(database)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import enum
 import functools
 import itertools
@@ -33,6 +34,8 @@ def kind_of(cls: Any) -> str | None:
         return "namedtuple" if hasattr(cls, "_fields") else None
     if issubclass(cls, int | str) and cls is not bool and not _can_hold_attributes(cls):
         return "int_subclass" if issubclass(cls, int) else "str_subclass"
+    if issubclass(cls, datetime.datetime | datetime.time | datetime.timedelta):
+        return "nanoseconds"  # the one thing that a subclass of these may add
     if _range_fields(cls):
         return "range"
     if hasattr(cls, "__del__") or issubclass(cls, BaseException | dict | list | set | str | int):

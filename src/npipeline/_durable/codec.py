@@ -1,13 +1,12 @@
 """Values as JSON, for dead letters and checkpoints. What JSON lacks is an object with a `$type`.
 
-Whatever `encode` accepts, `decode` gives back equal and of the same type. Neither runs a user's
-constructor, imports a module or uses pickle.
+Whatever `encode` accepts, `decode` gives back equal and of the same type. Neither imports a module
+or uses pickle, and a record's class is filled without running its constructor.
 """
 
 from __future__ import annotations
 
 import base64
-import datetime as dt
 import enum
 import hashlib
 import ipaddress
@@ -21,9 +20,8 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import NoneType, SimpleNamespace
 from typing import Any
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
-from npipeline._durable import classes
+from npipeline._durable import classes, moments
 from npipeline._durable.errors import CodecError
 from npipeline._errors import describe_error
 
@@ -49,11 +47,6 @@ _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     bytes: ("bytes", _to_base64, _from_base64),
     bytearray: ("bytearray", _to_base64, lambda text: bytearray(_from_base64(text))),
     UUID: ("uuid", str, UUID),
-    dt.timedelta: (
-        "timedelta",
-        lambda value: [value.days, value.seconds, value.microseconds],
-        lambda parts: dt.timedelta(*parts),
-    ),
     type(Path()): ("path", str, Path),
     PurePosixPath: ("posix_path", str, PurePosixPath),
     PureWindowsPath: ("windows_path", str, PureWindowsPath),
@@ -65,7 +58,6 @@ _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     ipaddress.IPv6Interface: ("ipv6_interface", str, ipaddress.IPv6Interface),
 }
 _SCALAR_READERS = {tag: read for tag, _, read in _SCALARS.values()}
-_MOMENTS: dict[str, Any] = {"datetime": dt.datetime, "date": dt.date, "time": dt.time}
 _COLLECTIONS: dict[str, Any] = {cls.__name__: cls for cls in (tuple, set, frozenset, deque)}
 _MAPPINGS: dict[str, Any] = {
     cls.__name__.lower(): cls for cls in (dict, OrderedDict, Counter, defaultdict)
@@ -110,9 +102,15 @@ def encode(value: Any, depth: int = 0) -> Any:
         return _encode_mapping(value, depth)
     if cls is SimpleNamespace:
         return {"$type": "namespace", "value": _encode_named(vars(value), ".{}", depth)}
-    if kind := classes.kind_of(cls):
+    if issubclass(cls, moments.TYPES):
+        if moment := moments.encode(value):
+            return moment
+    elif kind := classes.kind_of(cls):
         return _encode_instance(value, kind, depth)
-    return _encode_moment(value)
+    raise CodecError(
+        f"is a {cls.__module__}.{cls.__qualname__}, which could not be read back. Make it a "
+        "dataclass or plain data."
+    )
 
 
 # Most members are text or small numbers, so these two loops pass them without a call.
@@ -178,32 +176,6 @@ def _encode_instance(value: Any, kind: str, depth: int) -> dict[str, Any]:
     return node
 
 
-def _encode_moment(value: Any) -> dict[str, Any]:
-    for tag, cls in _MOMENTS.items():
-        if isinstance(value, cls):
-            node = {"$type": tag, "value": value.isoformat()}
-            zone = getattr(value, "tzinfo", None)
-            if isinstance(zone, ZoneInfo) and zone.key:
-                node["zone"] = zone.key
-            if getattr(value, "fold", 0):
-                node["fold"] = 1
-            # A subclass, such as a frozen clock's, passes if the plain type holds all of its value.
-            if type(value) is cls or _decode_moment(node) == value:
-                return node
-            break
-    raise CodecError(
-        f"is a {type(value).__module__}.{type(value).__qualname__}, which could not be read back. "
-        "Make it a dataclass or plain data."
-    )
-
-
-def _decode_moment(node: dict[str, Any]) -> Any:
-    value = _MOMENTS[node["$type"]].fromisoformat(node["value"])
-    if "zone" in node:
-        value = value.replace(tzinfo=ZoneInfo(node["zone"]))
-    return value.replace(fold=1) if node.get("fold") else value
-
-
 def decode(node: Any, known: classes.KnownClasses, depth: int = 0) -> Any:
     """The value that `encode` was given. Raises `CodecError`."""
     if type(node) not in _NESTED:
@@ -228,8 +200,8 @@ def _decode_tagged(node: dict[str, Any], known: classes.KnownClasses, depth: int
     tag = node["$type"]
     if tag in _SCALAR_READERS:
         return _SCALAR_READERS[tag](node["value"])
-    if tag in _MOMENTS:
-        return _decode_moment(node)
+    if tag in moments.TAGS:
+        return moments.decode(node, known)
     if tag == "namespace":
         return SimpleNamespace(**_decode_named(node["value"], ".{}", known, depth))
     if tag in _COLLECTIONS:

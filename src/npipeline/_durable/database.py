@@ -1,16 +1,19 @@
-"""A database reached through SQLAlchemy, and locks in it that die with their process.
+"""A database reached through SQLAlchemy: connecting, transactions, and locks that die with their process.
 
 SQLAlchemy is an extra, so this module is imported only once a database has been named.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeAlias
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any, ClassVar, TypeAlias
 
 from npipeline._durable.files import LockFile, kept_from_forks
 from npipeline._errors import ConfigurationError
@@ -23,15 +26,14 @@ except ImportError as missing:
     ) from missing
 
 DatabaseLike: TypeAlias = str | os.PathLike[str] | sa.URL | sa.Engine
+Transaction: TypeAlias = Callable[[], AbstractContextManager[sa.Connection]]
 
 # A server takes a moment to notice that a lock's holder was killed.
 _LOCK_TRIES, _LOCK_PAUSE = 10, 0.03
 # How to take and to release a session's lock.
-_MYSQL_LOCKS = ("SELECT GET_LOCK(CONCAT('npipeline', :key), 0)", "DO RELEASE_ALL_LOCKS()")
 _LOCKS = {
     "postgresql": ("SELECT pg_try_advisory_lock(:key)", "SELECT pg_advisory_unlock_all()"),
-    "mysql": _MYSQL_LOCKS,
-    "mariadb": _MYSQL_LOCKS,
+    "mysql": ("SELECT GET_LOCK(CONCAT('npipeline', :key), 0)", "DO RELEASE_ALL_LOCKS()"),
 }
 # If a machine vanishes, its session and locks end after about a minute, not the system's two hours.
 _POSTGRES_SETTINGS = (
@@ -40,85 +42,161 @@ _POSTGRES_SETTINGS = (
     "SET tcp_keepalives_count = 3",
     "SET synchronous_commit = on",
 )
+_MYSQL_SESSION = (
+    # Otherwise a statement of several rows cuts values that it would refuse in a single row.
+    "SET SESSION sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES'), "
+    # Otherwise the server hangs up on a source whose pipeline takes a minute over a batch.
+    "net_write_timeout = 31536000"
+)
+_turns: dict[str, threading.Lock] = {}
+_files_being_written: list[str] = []
+
+
+class LockLostError(sa.exc.SQLAlchemyError):
+    """The connection that held a lock has ended."""
 
 
 class Database:
-    """An engine of the caller's, or the URL for one of our own. A bare path is a SQLite file."""
+    """An engine of the caller's, or the URL for one of our own. A bare path is a SQLite file.
+
+    Raises `ConfigurationError` for anything else. Every method blocks.
+    """
+
+    missing_driver_error: ClassVar[type[Exception]] = ConfigurationError
+    """What `engine` raises if the URL's driver is not installed."""
 
     def __init__(self, database: DatabaseLike) -> None:
-        self.given_engine = database if isinstance(database, sa.Engine) else None
-        self._url = _url_of(database)
-        self.backend = self._url.get_backend_name()
-        self.name = self._url.set(query={}).render_as_string(hide_password=True)
+        self.given_engine = engine = database if isinstance(database, sa.Engine) else None
+        """The caller's engine, which is never disposed of."""
+        self.url = url = _url_of(database)
+        self.name = url.set(query={}).render_as_string(hide_password=True)
         """Has no password, so messages can show it."""
-        path = self._url.database or ":memory:"
-        if "uri" in self._url.query:
-            path = ":memory:" if self._url.query.get("mode") == "memory" else path
-            path = path.removeprefix("file:")
-        is_file = self.backend == "sqlite" and path != ":memory:"
-        self.file = os.path.realpath(path) if is_file else None
-        """The path, if it is a SQLite file."""
+        self.kind = url.get_backend_name().replace("mariadb", "mysql")
+        """Such as "sqlite", "postgresql" or "mysql"."""
+        is_file = self.kind == "sqlite" and url.database != ":memory:" and "uri" not in url.query
+        self.file = os.path.realpath(url.database) if is_file and url.database else None
+        """The real path, if it is a SQLite file."""
+        self.is_tied_to_thread = engine is not None and _is_tied_to_thread(engine)
+        """Whether it must be used from the thread that made it, as SQLite in memory must."""
 
     @contextmanager
     def engine(self) -> Iterator[sa.Engine]:
-        """The caller's engine, which is left open, or a new one."""
+        """The caller's engine, or one that lasts as long as the block."""
         if self.given_engine is not None:
             yield self.given_engine
             return
         try:
-            engine = sa.create_engine(self._url, pool_pre_ping=True)
+            engine = sa.create_engine(
+                self.url,
+                poolclass=sa.QueuePool,
+                pool_size=0,  # no limit: concurrency= decides
+                pool_pre_ping=True,
+                hide_parameters=True,
+                connect_args={"check_same_thread": False} if self.kind == "sqlite" else {},
+            )
         except ImportError as error:
-            raise ConfigurationError(
-                f"{self.name} needs the driver {error.name}. Install it with pip; for PostgreSQL, "
-                'run pip install "psycopg[binary]" and start the URL with postgresql+psycopg://.'
+            raise self.missing_driver_error(
+                f"{self.name} needs the driver {error.name}. Install it with pip, or name another "
+                'in the URL: postgresql+psycopg:// after pip install "psycopg[binary]", or '
+                "mysql+pymysql:// after pip install pymysql."
             ) from error
+        if self.kind == "mysql":
+            sa.event.listen(engine, "connect", _set_up_mysql_session)
         try:
             yield engine
         finally:
             engine.dispose()
 
     @contextmanager
-    def locked(self, name: str) -> Iterator[sa.Connection]:
-        """A connection that holds the lock `name`. Raises `BlockingIOError` if another does.
-
-        On a server the lock ends with the connection, which never reconnects: so whatever is
-        written through it is written under the lock.
-        """
-        with ExitStack() as held:
-            connection = held.enter_context(held.enter_context(self.engine()).connect())
-            if self.backend != "sqlite":
-                held.enter_context(self._session_lock(connection, name))
-            elif self.file is not None:
-                held.enter_context(LockFile(f"{self.file}.{_lock_key(name):x}.lock").holding())
+    def connect(self, engine: sa.Engine) -> Iterator[sa.Connection]:
+        """A connection that has transactions, even from an engine that is set to autocommit."""
+        with engine.connect() as connection:
+            driver: Any = connection.connection.dbapi_connection
+            autocommits = getattr(driver, "autocommit", None)
+            if self.kind == "mysql" and hasattr(driver, "get_autocommit"):
+                autocommits = driver.get_autocommit()
+            if autocommits is True and self.kind != "sqlite":
+                connection.execution_options(isolation_level="READ COMMITTED")
             yield connection
 
     @contextmanager
+    def transaction(self, engine: sa.Engine) -> Iterator[sa.Connection]:
+        """For writing: commits at the end of the block, or rolls all of it back."""
+        with self.turn(), self.connect(engine) as connection, connection.begin():
+            driver: Any = connection.connection.dbapi_connection
+            if self.kind == "sqlite" and not driver.in_transaction:
+                # sqlite3 begins only at the first write, and not at all in autocommit mode.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                yield connection
+                if getattr(driver, "autocommit", None) is True:  # its commit() does nothing then
+                    connection.exec_driver_sql("COMMIT")
+            else:
+                yield connection
+
+    def turn(self) -> AbstractContextManager[object]:
+        """Queues those who lock a SQLite file, as SQLite itself gives up on a long wait."""
+        if self.kind != "sqlite":
+            return nullcontext()
+        return _turns.setdefault(self.file or self.name, threading.Lock())
+
+    @contextmanager
+    def being_written(self) -> Iterator[None]:
+        """Tells sources of the same SQLite file that they must not keep a cursor open."""
+        if self.file is None:
+            yield
+            return
+        _files_being_written.append(self.file)
+        try:
+            yield
+        finally:
+            _files_being_written.remove(self.file)
+
+    @property
+    def is_being_written(self) -> bool:
+        """Whether it is a SQLite file that a sink in this process has open."""
+        return self.file in _files_being_written
+
+    @contextmanager
+    def locked(self, name: str) -> Iterator[Transaction]:
+        """Hold the lock `name`, or raise `BlockingIOError`. Gives what opens a transaction under it.
+
+        On a server, the lock belongs to one connection, which forked workers do not inherit, and
+        all these transactions use that one. Once it is lost they raise `LockLostError`.
+        """
+        with self.engine() as engine:
+            if self.kind != "sqlite":
+                with self.connect(engine) as connection, self._session_lock(connection, name):
+                    yield functools.partial(_without_reconnecting, connection)
+                return
+            lock_file = LockFile(f"{self.file}.{_lock_key(name):x}.lock")
+            with lock_file.holding() if self.file else nullcontext():
+                yield functools.partial(self.transaction, engine)
+
+    @contextmanager
     def _session_lock(self, connection: sa.Connection, name: str) -> Iterator[None]:
-        if self.backend not in _LOCKS:
+        if self.kind not in _LOCKS:
             raise ConfigurationError(
-                f"This needs a lock, which npipeline cannot take in {self.backend}. Use PostgreSQL, "
+                f"This needs a lock, which npipeline cannot take in {self.kind}. Use PostgreSQL, "
                 "MySQL, MariaDB or SQLite."
             )
-        take, release = map(sa.text, _LOCKS[self.backend])
+        take, release = map(sa.text, _LOCKS[self.kind])
         driver = connection.connection.driver_connection
         connection.detach()  # so that no pool hands on our lock or settings
         with connection.begin():
-            is_postgres = self.backend == "postgresql"
+            is_postgres = self.kind == "postgresql"
             for setting in _POSTGRES_SETTINGS if is_postgres else ():
                 connection.execute(sa.text(setting))
             # Locks belong to a whole database or server, and tables to a schema.
-            schema = connection.scalar(
-                sa.select(sa.func.current_schema() if is_postgres else sa.func.schema())
-            )
+            schema = sa.func.current_schema() if is_postgres else sa.func.schema()
+            key = _lock_key(f"{connection.scalar(sa.select(schema))}.{name}")
             for _ in range(_LOCK_TRIES):
-                if connection.scalar(take, {"key": _lock_key(f"{schema}.{name}")}):
+                if connection.scalar(take, {"key": key}):
                     break
                 time.sleep(_LOCK_PAUSE)
             else:
                 raise BlockingIOError
-        sa.event.listen(connection, "begin", _refuse_to_reconnect)
         with ExitStack() as held:
-            # pg8000 and PyMySQL keep their sockets to themselves.
+            # pg8000 and PyMySQL have no fileno() of their own.
             for holder in (driver, getattr(driver, "_usock", None), getattr(driver, "_sock", None)):
                 if holder is not None and hasattr(holder, "fileno"):
                     held.enter_context(kept_from_forks(holder.fileno()))
@@ -126,13 +204,21 @@ class Database:
                 yield
             finally:
                 # Closing would release it too, but only a moment after it returns.
-                with suppress(Exception), connection.begin():
+                with suppress(sa.exc.SQLAlchemyError), _without_reconnecting(connection):
                     connection.execute(release)
 
 
-def _refuse_to_reconnect(connection: sa.Connection) -> None:
-    if connection.invalidated:
-        raise sa.exc.DisconnectionError("the connection that held the lock was lost")
+@contextmanager
+def _without_reconnecting(connection: sa.Connection) -> Iterator[sa.Connection]:
+    if connection.invalidated or connection.closed:
+        raise LockLostError("its connection has ended")
+    try:
+        with connection.begin():
+            yield connection
+    except sa.exc.SQLAlchemyError as error:
+        if connection.invalidated:
+            raise LockLostError(f"its connection was lost ({reason_of(error)})") from None
+        raise
 
 
 def take_turns_creating(connection: sa.Connection) -> None:
@@ -181,3 +267,22 @@ def _url_of(database: DatabaseLike) -> sa.URL:
             f"The driver {url.drivername} is async. Name a sync one, such as postgresql+psycopg."
         )
     return url
+
+
+def _is_tied_to_thread(engine: sa.Engine) -> bool:
+    """Whether another thread would get another database, share one connection, or be refused."""
+    if isinstance(engine.pool, sa.SingletonThreadPool | sa.StaticPool | sa.AssertionPool):
+        return True
+    if engine.dialect.name != "sqlite" or isinstance(engine.pool, sa.NullPool):
+        return False
+    try:
+        # sqlite3 does not say whether check_same_thread is on, so try it.
+        with engine.connect() as connection, ThreadPoolExecutor(1, "npipeline sql") as other:
+            return other.submit(connection.connection.cursor).exception() is not None
+    except sa.exc.DBAPIError:
+        return False  # the run will meet this error again, under the node's policy
+
+
+def _set_up_mysql_session(driver: Any, _record: object) -> None:
+    with driver.cursor() as cursor:
+        cursor.execute(_MYSQL_SESSION)

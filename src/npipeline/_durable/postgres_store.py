@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 import sqlalchemy as sa
 
 from npipeline._durable import stores
-from npipeline._durable.database import Database, reason_of, take_turns_creating
+from npipeline._durable.database import Database, LockLostError, reason_of, take_turns_creating
 from npipeline._errors import CheckpointError
 
 
@@ -29,48 +29,46 @@ class PostgresStore:
     def lock(self, name: str) -> Iterator[stores.Lease]:
         @contextmanager
         def transaction() -> Iterator[stores.Execute]:
-            try:
-                with connection.begin():
-                    yield _executor(connection)
-            except sa.exc.SQLAlchemyError as error:
-                if connection.invalidated or connection.closed:
-                    reason = f"its connection was lost ({reason_of(error)})"
-                    raise stores.lock_lost(self, name, reason) from None
-                raise self._unusable(error) from None
+            with self._explaining(name), under_lock() as connection:
+                yield _executor(connection)
 
         with ExitStack() as held:
-            try:
-                connection = held.enter_context(self._database.locked(f"checkpoint {name}"))
-            except BlockingIOError:
-                raise stores.in_use(self, name) from None
-            except sa.exc.SQLAlchemyError as error:
-                raise self._unusable(error) from None
-            with transaction() as execute:
-                # Asking first lets a role that may not create tables use one made for it.
-                if not _has_table(execute):
-                    take_turns_creating(connection)
-                    stores.create_table(execute, "BYTEA")
+            with self._explaining(name):
+                under_lock = held.enter_context(self._database.locked(f"checkpoint {name}"))
+                with under_lock() as connection:
+                    # Asking first lets a role that may not create tables use one made for it.
+                    if not _has_table(connection):
+                        take_turns_creating(connection)
+                        stores.create_table(_executor(connection), "BYTEA")
             yield stores.RowLease(self, name, transaction)
 
     def records(self) -> Mapping[str, bytes]:
-        try:
-            with self._database.engine() as engine, engine.connect() as connection:
-                execute = _executor(connection)
-                return stores.read_table(execute) if _has_table(execute) else {}
-        except sa.exc.SQLAlchemyError as error:
-            raise self._unusable(error) from None
+        with (
+            self._explaining(""),
+            self._database.engine() as engine,
+            engine.connect() as connection,
+        ):
+            return stores.read_table(_executor(connection)) if _has_table(connection) else {}
 
-    def _unusable(self, error: Exception) -> CheckpointError:
-        return CheckpointError(
-            f"Cannot use the checkpoint store {self}: {reason_of(error)}. Check the URL, the "
-            f"server, and that the table {stores.TABLE} is npipeline's and may be written. Then "
-            "run the job again."
-        )
+    @contextmanager
+    def _explaining(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except BlockingIOError:
+            raise stores.in_use(self, name) from None
+        except LockLostError as error:
+            raise stores.lock_lost(self, name, str(error)) from None
+        except sa.exc.SQLAlchemyError as error:
+            raise CheckpointError(
+                f"Cannot use the checkpoint store {self}: {reason_of(error)}. Check the URL, the "
+                f"server, and that the table {stores.TABLE} is npipeline's and may be written. "
+                "Then run the job again."
+            ) from None
 
 
 def _executor(connection: sa.Connection) -> stores.Execute:
     return lambda statement, values: connection.execute(sa.text(statement), values)
 
 
-def _has_table(execute: stores.Execute) -> bool:
-    return execute("SELECT to_regclass(:name)", {"name": stores.TABLE}).scalar() is not None
+def _has_table(connection: sa.Connection) -> bool:
+    return connection.scalar(sa.text(f"SELECT to_regclass('{stores.TABLE}')")) is not None

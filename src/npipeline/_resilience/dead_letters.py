@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Protocol
 
-from npipeline._errors import DeadLetterSinkFullError, require_count
-
 
 @dataclass(frozen=True, slots=True)
 class DeadLetter:
@@ -40,26 +38,3 @@ class DeadLetterSink(Protocol):
 
         The item counts as settled once this returns. An error fails the run, past every policy.
         """
-
-
-class InMemoryDeadLetterSink:
-    """Keeps up to `capacity` letters in `letters`, and fails the run rather than drop one."""
-
-    def __init__(self, capacity: int = 1000) -> None:
-        require_count("capacity", capacity)
-        self.capacity = capacity
-        self.letters: list[DeadLetter] = []
-
-    def handle(self, letter: DeadLetter, context: Any) -> None:
-        """Add the letter to `letters`. Raises `DeadLetterSinkFullError` at `capacity`."""
-        if len(self.letters) >= self.capacity:
-            raise DeadLetterSinkFullError(
-                f"The dead-letter sink already holds {self.capacity} letters, and node "
-                f"{letter.decision_node_id!r} has another. Raise capacity=, or use "
-                "JsonLinesDeadLetterSink."
-            )
-        self.letters.append(letter)
-
-    def __deepcopy__(self, memo: object) -> InMemoryDeadLetterSink:
-        # A child that inherits it in a mapping must not fill a copy that nobody reads.
-        return self

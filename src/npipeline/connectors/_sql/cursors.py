@@ -59,7 +59,7 @@ def stretches(
     beyond = _beyond(marks, start.after)
     if lag:
         yield Stretch(
-            "lag", select.where(cursor >= _bound(_moved_back(start.after[0], lag)), ~beyond)
+            "lag", select.where(cursor >= _bound(moved_back(start.after[0], lag)), ~beyond)
         )
     yield Stretch("new", select.where(beyond))
 
@@ -96,7 +96,7 @@ def require_order(mark: tuple[Any, ...], before: tuple[Any, ...] | None, names: 
         )
 
 
-def _moved_back(value: Any, lag: float | timedelta) -> Any:
+def moved_back(value: Any, lag: float | timedelta) -> Any:
     """A bound that is at least `lag` before `value`."""
     if isinstance(value, str):
         return _text_moved_back(value, lag)
@@ -119,8 +119,8 @@ def _text_moved_back(text: str, lag: float | timedelta) -> str:
         if text[4:5] != "-" or text[7:8] != "-":
             if "." not in text and "e" not in text:  # digits alone sort as text, not as a number
                 raise ValueError
-            return repr(_moved_back(float(text), lag))
-        moment: datetime = _moved_back(datetime.fromisoformat(text).replace(tzinfo=None), lag)
+            return repr(moved_back(float(text), lag))
+        moment: datetime = moved_back(datetime.fromisoformat(text).replace(tzinfo=None), lag)
     except ValueError:
         raise _lag_does_not_fit() from None
     # No longer than `text`, and so before every spelling of that time.

@@ -16,9 +16,9 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.schema import CreateTable
 
 from npipeline import CheckpointError
-from npipeline.connectors._sql.database import Database
 from npipeline.connectors._sql.failures import mysql_number, sqlstate
 from npipeline.extend import Delivery, Job
+from npipeline.extend.databases import Database
 
 TABLE_NAME = "npipeline_deliveries"
 _HEAD = -1

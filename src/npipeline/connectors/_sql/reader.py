@@ -18,7 +18,7 @@ from npipeline import ConfigurationError
 from npipeline.connectors._errors import ConnectorError, brief
 from npipeline.connectors._sql import cursors
 from npipeline.connectors._sql.cursors import Place
-from npipeline.connectors._sql.database import Database
+from npipeline.connectors._sql.database import ExistingDatabase
 from npipeline.connectors._sql.failures import without_data
 from npipeline.connectors._sql.literals import JsonString
 
@@ -33,7 +33,7 @@ _POSTGRES_BYTES_TYPES = (17, 1001)
 class Reader:
     """What a `SqlSource` reads. `query` is ready for SQLAlchemy."""
 
-    database: Database
+    database: ExistingDatabase
     query: Any
     table: str | sa.Table | None
     schema: str | None
@@ -91,6 +91,8 @@ class Reader:
                     cursors.require_order(mark, before, names)
                     if held is not None:
                         yield held
+                    elif self.lag and mark[0] is not None:
+                        cursors.moved_back(mark[0], self.lag)  # fails now, not in the next job
                     if stretch.kind == "nulls":
                         place = Place(start.after, mark[1:] or None)
                     else:
@@ -186,7 +188,7 @@ def _tolerant(strict: Any) -> Any:
     return TolerantLoader
 
 
-def _read_ahead(batches: Generator[Batch], database: Database) -> Generator[Batch]:
+def _read_ahead(batches: Generator[Batch], database: ExistingDatabase) -> Generator[Batch]:
     """Moves the result to a private file: an open SQLite cursor would lock the sink out."""
     with closing(batches), tempfile.TemporaryFile() as spool:
         count = 0

@@ -15,9 +15,9 @@ from npipeline.extend import Delivery, Job, Participant, current_delivery
 if TYPE_CHECKING:
     import sqlalchemy as sa
 
-    from npipeline.connectors._sql.database import DatabaseLike
     from npipeline.connectors._sql.ledger import Ledger
     from npipeline.connectors._sql.writers import Record
+    from npipeline.extend.databases import DatabaseLike
 
 _FULLY_SUPPORTED = ("sqlite", "postgresql", "mysql")
 _THEIR_NAMES = "SQLite, PostgreSQL, MySQL and MariaDB"
@@ -51,9 +51,9 @@ class SqlSink(Participant):
         schema: str | None = None,
     ) -> None:
         import_extra("sqlalchemy", "sql", "A SQL connector")
-        from npipeline.connectors._sql.database import Database
+        from npipeline.connectors._sql.database import ExistingDatabase
 
-        self._database = Database(database)
+        self._database = ExistingDatabase(database)
         self._table = table
         self._name, self._schema = (
             (table, schema) if isinstance(table, str) else (table.name, table.schema)

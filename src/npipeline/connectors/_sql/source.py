@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import sqlalchemy as sa
 
     from npipeline.connectors._sql.cursors import Place
-    from npipeline.connectors._sql.database import DatabaseLike
+    from npipeline.extend.databases import DatabaseLike
 
 Row = TypeVar("Row")
 T = TypeVar("T")
@@ -72,10 +72,10 @@ class SqlSource(SourceNode[Row], Participant):
     ) -> None:
         import_extra("sqlalchemy", "sql", "A SQL connector")
         from npipeline.connectors._sql.cursors import Place
-        from npipeline.connectors._sql.database import Database
+        from npipeline.connectors._sql.database import ExistingDatabase
         from npipeline.connectors._sql.reader import Reader
 
-        self._database = Database(database)
+        self._database = ExistingDatabase(database)
         if (query is None) == (table is None):
             raise ConfigurationError("SqlSource takes either a query or table=. Pass one of them.")
         parameters = dict(parameters or {})

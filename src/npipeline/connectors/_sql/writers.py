@@ -180,6 +180,7 @@ def _spellings(value: Any) -> list[Any]:
     moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
     precisions = ("minutes", "seconds", "milliseconds", "microseconds")
     texts = [moment.isoformat(gap, precision) for gap in " T" for precision in precisions]
+    texts.append(moment.date().isoformat())
     exact = [text for text in texts if datetime.fromisoformat(text) == moment]
     return [value, *(text + zone for text in exact for zone in ("", "Z", "+00:00"))]
 

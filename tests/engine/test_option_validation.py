@@ -86,11 +86,6 @@ class Shipped(Participant, SinkNode):
         pass
 
 
-class Drafting(Shipped):
-    def snapshot(self):
-        return 0
-
-
 class Pipe(Shipped):
     def checkpoint_obstacle(self):
         return "it is a pipe. Use a file."
@@ -221,7 +216,7 @@ NOT_RESUMABLE = [
     (line([], batch, batch), "Node 'batch_2'"),
     (line([], batch, step(identity, "batch")), "Give it a name"),
     (line([], *[step(Counting, None)] * 2), "Node 'Counting_2'"),
-    (two_sinks(Drafting), "Node 'Drafting_2'"),
+    (two_sinks(Shipped), "Node 'Shipped_2'"),
     (besides(source([], None), lambda b: source([], None)(b, None)), "Node 'source_2'"),
     (line([], *[nest(sub(batch, whole_stream=True), None)] * 2), "Node 'sub_pipeline_2'"),
 ]
@@ -233,7 +228,7 @@ RESUMABLE = [
     *(sink(node) for node in (CountingSink, Shipped, Deferring)),
     transform(executor=POOL),
     line([], *[step(identity, None)] * 2),
-    two_sinks(Shipped),
+    two_sinks(discard),
     line([], *[nest(sub(batch, batch, stream(), step(Forgetful)), None)] * 2),
     in_child(source(rows)),
 ]

@@ -2,11 +2,13 @@ import inspect
 import pickle
 import subprocess
 import sys
+from types import FunctionType
 
 import pytest
 from engine_kit import failure, line, refusing, step
 
 import npipeline
+import npipeline.extend
 
 PROMISED = """
     Backoff CancellationToken CircuitBreakerOptions CircuitOpenError CompositeContextConfiguration
@@ -58,3 +60,28 @@ import npipeline.telemetry
 
     assert done.stdout.split() == ["npipeline", "pluggy"]
     assert "Install npipeline with its otel extra" in done.stderr
+
+
+def has_own_docstring(value):
+    # A dataclass or named tuple without one is given its signature, and an enum a stock phrase.
+    text = value.__doc__ or ""
+    return text and not text.startswith((f"{getattr(value, '__name__', '')}(", "An enumeration"))
+
+
+@pytest.mark.parametrize("module", [npipeline, npipeline.extend], ids=lambda m: m.__name__)
+def test_every_public_class_function_and_method_has_a_docstring(module):
+    exported = {name: getattr(module, name) for name in module.__all__}
+    public = {
+        name: value
+        for name, value in exported.items()
+        if inspect.isclass(value) or inspect.isfunction(value)
+    }
+    for name, cls in list(public.items()):
+        own = [base for base in getattr(cls, "__mro__", ()) if "npipeline" in base.__module__]
+        for member in {member for base in own for member in vars(base) if member[0] != "_"}:
+            value = inspect.getattr_static(cls, member)
+            if isinstance(value, FunctionType | property | classmethod | staticmethod):
+                public[f"{name}.{member}"] = value
+
+    assert len(public) > len(exported) / 2
+    assert [name for name, value in public.items() if not has_own_docstring(value)] == []

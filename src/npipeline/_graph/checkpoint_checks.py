@@ -22,7 +22,7 @@ def checkpoint_problems(graph: PipelineGraph, inherited_sink: object) -> Iterato
         yield f"The dead-letter sink cannot run under a checkpoint: {obstacle}"
     for node in graph.nodes:
         reasons = [] if node.code is None else list(_code_problems(node, node.code))
-        if node.named_by_order and _has_saved_state(node):
+        if node.named_by_order and saves_state(node):
             reasons.append(
                 "its saved state is found by its name, and the number in this automatic name "
                 f"changes when nodes are added or moved. Give it a name, at {node.location}."
@@ -50,7 +50,7 @@ def _code_problems(node: NodeSpec, code: NodeCode) -> Iterator[str]:
             "it writes each item once by a number that only the driver knows. Remove executor=; "
             "concurrency= works."
         )
-    elif node.executor is not None and _has_saved_state(node):
+    elif node.executor is not None and saves_state(node):
         yield (
             "each worker has a copy of it, whose state snapshot() on the driver cannot see. "
             "Remove executor=, or keep the state in another node."
@@ -77,14 +77,16 @@ def _source_advice(code: NodeCode) -> str:
     )
 
 
-def _has_saved_state(node: NodeSpec) -> bool:
+def saves_state(node: NodeSpec) -> bool:
+    """Whether a checkpoint holds state of the node's own, besides the items that wait at it."""
     if node.kind is NodeKind.SOURCE:
         return node.resume_kind not in (None, "acknowledge")
     if node.child is not None:  # its name is part of the ids of the nodes in it
-        return node.whole_stream and any(map(_has_saved_state, node.child.nodes))
+        return node.whole_stream and any(map(saves_state, node.child.nodes))
     if node.code is None:
         return node.kind in _OPERATORS_WITH_STATE
     participant = node.code.participant
     if participant is None:
         return node.code.keeps_state
-    return participant.defers_writes or type(participant).snapshot is not Participant.snapshot
+    has_snapshot = type(participant).snapshot is not Participant.snapshot
+    return has_snapshot or participant.defers_writes or node.is_stream_node

@@ -7,6 +7,7 @@ import inspect
 import json
 import pkgutil
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar, cast, get_type_hints
@@ -64,6 +65,9 @@ def _with_fixed_arguments(cls: type[Any], message: str) -> object:
     if cls.__module__.startswith("pydantic_core") and hasattr(cls, "from_exception_data"):
         problem = {"type": "value_error", "loc": ("value",), "input": None}
         return cls.from_exception_data("Item", [problem | {"ctx": {"error": ValueError(message)}}])
+    if cls.__module__ == "cimpl" and cls.__name__ == "KafkaException":
+        kafka_error = sys.modules["confluent_kafka"].KafkaError
+        return cls(kafka_error(kafka_error._TRANSPORT, message))
     return None
 
 

@@ -2,6 +2,7 @@ import inspect
 
 import aiohttp
 import botocore.exceptions
+import confluent_kafka
 import httpx
 import pydantic
 import pytest
@@ -51,6 +52,7 @@ class Declined(requests.HTTPError):
         (botocore.exceptions.ReadTimeoutError, lambda e: "https://" in str(e), True),
         (pydantic.ValidationError, lambda e: e.errors()[0]["loc"], ("value",)),
         (sqlalchemy.exc.OperationalError, lambda e: isinstance(e.orig, Exception), True),
+        (confluent_kafka.KafkaException, lambda e: e.args[0].name(), "_TRANSPORT"),
         (UnicodeDecodeError, lambda e: e.object[e.start : e.end], b"\xff"),
         (UnicodeEncodeError, lambda e: e.encoding, "ascii"),
         (ApiError, lambda e: (e.response.status_code, e.retry_after), (503, 1)),

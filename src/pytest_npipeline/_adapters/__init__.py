@@ -30,4 +30,5 @@ ADAPTERS = (
     _adapter("psycopg", "sql"),
     _adapter("asyncpg", "sql"),
     _adapter("redis", "redis"),
+    _adapter("confluent_kafka", "kafka"),
 )

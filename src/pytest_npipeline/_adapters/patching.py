@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ from pytest_npipeline.adapters import INTERCEPTOR
 
 Method: TypeAlias = Callable[..., Any]
 Patch: TypeAlias = tuple[Any, str, Callable[[Method], Method]]
-"""A class or module, the name of a function that it defines, and what wraps that function."""
+"""A class or module, the name of something callable that it defines, and what wraps that."""
 
 
 @contextmanager
@@ -21,7 +22,10 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
         for owner, name, wrap in patches:
             if (real := vars(owner).get(name)) is not None:
                 stack.callback(setattr, owner, name, real)
-                setattr(owner, name, functools.wraps(real)(wrap(real)))
+                stand_in = wrap(real)
+                if inspect.isfunction(stand_in):
+                    functools.update_wrapper(stand_in, real)
+                setattr(owner, name, stand_in)
         yield
 
 

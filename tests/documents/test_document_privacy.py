@@ -44,7 +44,7 @@ def test_a_skipped_document_is_logged_without_its_fields(caplog, own_id):
     [
         lambda: loads(f'{{"card": x{CARD}}}'),
         lambda: loads(f'{{"$date": "x{CARD}"}}'),
-        lambda: dumps({"card": CARD, "tags": set()}),
+        lambda: dumps({"_id": int(CARD), "card": CARD, "tags": set()}),
         lambda: aggregate([CARD], []),
     ],
 )

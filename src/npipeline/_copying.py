@@ -11,6 +11,8 @@ import asyncio
 import copyreg
 import datetime
 import decimal
+import enum
+import inspect
 import io
 import os
 import queue
@@ -19,7 +21,7 @@ import threading
 import types
 import uuid
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from npipeline._errors import NestingLimitError
@@ -45,6 +47,8 @@ _SYNCHRONISERS = (
 _BUFFERS = (io.BytesIO, io.StringIO)
 # Pydantic's copiers hand the fields to `copy.deepcopy`, which would duplicate live resources.
 _BYPASSED_COPIERS = ("pydantic.main", "pydantic.root_model")
+# The memo's key, which is no object's id, for a list of each object met and its copy.
+_MET = -1
 _all_immutable = IMMUTABLE_TYPES.issuperset
 
 
@@ -67,6 +71,71 @@ def copy_value(value: T, shared: Mapping[int, object]) -> T:
     except RecursionError:
         raise too_deep(value) from None
     return copied
+
+
+def read_once_part(
+    value: T, shared: Mapping[int, object], *, copies: bool, unread_too: bool
+) -> tuple[T, object | None]:
+    """A copy of `value`, and any iterator or open file that the two would both read from.
+
+    Without `copies`, the copy is `value` itself. One that nobody has begun to read counts only with
+    `unread_too`.
+    """
+    if not copies and unread_too:  # for every item of a broadcast, so only the item is looked at
+        return value, value if _can_be_read_once(value) and id(value) not in shared else None
+    flat: Any = value
+    if type(flat) is dict and _all_immutable(map(type, flat.values())):
+        return copy_value(value, shared) if copies else value, None
+    met: list[tuple[Any, Any]] = []
+    try:
+        copied = _copy(value, {_MET: met}, shared)
+    except RecursionError:
+        raise too_deep(value) from None
+    for original, its_copy in met:
+        if its_copy is original or not copies:
+            for part in _readers_in(original, shared):
+                if unread_too or not _is_unread(part):
+                    return value, part
+    return copied if copies else value, None
+
+
+def without_references(mapping: Mapping[str, Any], shared: Mapping[int, object]) -> dict[str, Any]:
+    """The entries that are data, and not shared objects, functions or live resources."""
+    return {
+        name: value
+        for name, value in mapping.items()
+        if not (callable(value) or isinstance(value, types.ModuleType))
+        and (
+            type(value) in IMMUTABLE_TYPES
+            or isinstance(value, enum.Enum | os.PathLike)
+            or (type(value) in (tuple, frozenset) and not value)
+            or copy_value(value, shared) is not value
+        )
+    }
+
+
+def _can_be_read_once(value: object) -> bool:
+    if isinstance(value, io.IOBase):
+        return value.closed or value.readable()
+    return isinstance(value, Iterator | AsyncIterator | Coroutine)
+
+
+def _readers_in(value: object, shared: Mapping[int, object]) -> list[object]:
+    """`value` if it can be read once. Else such attributes of it, unless it is a client."""
+    if _can_be_read_once(value):
+        return [value]
+    parts = reduce_value(value) or ()
+    resources = _resources_in(parts[2], shared) if len(parts) > 2 else []
+    return resources if all(map(_can_be_read_once, resources)) else []
+
+
+def _is_unread(reader: Any) -> bool:
+    if isinstance(reader, types.GeneratorType):
+        return inspect.getgeneratorstate(reader) == inspect.GEN_CREATED
+    try:
+        return isinstance(reader, io.IOBase) and reader.seekable() and not reader.tell()
+    except (OSError, ValueError):  # it is closed, or in the middle of a loop over its lines
+        return False
 
 
 def is_reference(value: object, shared: Mapping[int, object]) -> bool:
@@ -130,6 +199,8 @@ def _copy(value: Any, memo: dict[int, Any], shared: Mapping[int, object]) -> Any
         return value
     else:
         memo[key] = copied = _copy_object(value, memo, shared)
+        if _MET in memo:
+            memo[_MET].append((value, copied))
     return copied
 
 
@@ -155,7 +226,7 @@ def _copy_object(value: Any, memo: dict[int, Any], shared: Mapping[int, object])
     # Collecting the copy of an object with a finaliser would release what the original uses.
     has_finaliser = hasattr(type(value), "__del__") and not issubclass(type(value), _BUFFERS)
     parts = None if has_finaliser else reduce_value(value)
-    if not parts or (len(parts) > 2 and _holds_resource(parts[2], shared)):
+    if not parts or (len(parts) > 2 and _resources_in(parts[2], shared)):
         return value
     memo.setdefault(id(memo), []).append(parts)
     try:
@@ -166,8 +237,9 @@ def _copy_object(value: Any, memo: dict[int, Any], shared: Mapping[int, object])
         return value
 
 
-def _holds_resource(state: Any, shared: Mapping[int, object]) -> bool:
-    """Whether an attribute is itself a lock, socket or the like, which makes its owner a client."""
+def _resources_in(state: Any, shared: Mapping[int, object]) -> list[object]:
+    """The attributes that are themselves a lock, socket or the like, which makes their owner a client."""
+    found = []
     for attributes in state if type(state) is tuple else (state,):
         if type(attributes) is not dict:
             continue
@@ -178,8 +250,8 @@ def _holds_resource(state: Any, shared: Mapping[int, object]) -> bool:
             if issubclass(cls, type) or hasattr(cls, "__deepcopy__"):
                 continue
             if reduce_value(member) is None:
-                return True
-    return False
+                found.append(member)
+    return found
 
 
 def _rebuild(

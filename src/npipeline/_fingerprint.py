@@ -1,52 +1,67 @@
-"""A number that stands for a value's contents, so that a replay is checked in constant memory."""
+"""A number that stands for a value's contents, so that a replay is checked in constant memory.
+
+Checkpoints store these numbers, so the way in which they are made is part of the stored format.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from hashlib import blake2b
 from typing import Any
 
 from npipeline._copying import IMMUTABLE_TYPES, reduce_value, too_deep
 
+# A longer text is replaced by its digest, so that a part that occurs many times is spelled once.
+_LONGEST_TEXT = 1024
 
-def fingerprint(value: object, shared: Mapping[int, object]) -> int:
-    """Equal for equal contents within one process. Live resources count by their type alone."""
+
+def fingerprint(value: object, shared: Mapping[int, object], *, lasting: bool = False) -> int:
+    """Equal for equal contents, in any process. Live resources count by their type alone.
+
+    The objects in `shared` count by their identity or, with `lasting`, also by their type. Raises
+    `NestingLimitError` for a value that is nested too deeply.
+    """
+    known = {
+        key: (type(each).__name__ if lasting else str(key), each) for key, each in shared.items()
+    }
     try:
-        return _fingerprint(value, {}, shared)
+        return _number(_spelling(value, known))
     except RecursionError:
         raise too_deep(value) from None
 
 
-def _fingerprint(value: Any, seen: dict[int, tuple[int, Any]], shared: Mapping[int, object]) -> int:
+def chain(earlier: int, following: int) -> int:
+    """The fingerprint of a sequence, from that of its beginning and that of its next member."""
+    return (earlier * 0x100000001B3 + following + 1) % (2**63 - 25)
+
+
+def _number(text: str) -> int:
+    return int.from_bytes(blake2b(text.encode(errors="surrogatepass"), digest_size=7).digest())
+
+
+def _spelling(value: Any, known: dict[int, tuple[str, Any]]) -> str:
     cls = type(value)
     if cls is str or cls is bytes:
-        return hash(value)
+        return ascii(value)
     if cls is int:
-        return hash(hex(value))  # hash(-1) == hash(-2)
+        return hex(value)  # a very long one has no decimal form
     if cls in IMMUTABLE_TYPES or issubclass(cls, type):
         # A function made anew by each replay is the same function, at another address.
-        return hash((cls, repr(value).partition(" at 0x")[0]))
+        return repr(value).partition(" at 0x")[0]
     key = id(value)
-    if key in seen:
-        return seen[key][0]
-    if key in shared:
-        return key
-    seen[key] = (0, value)  # ends cycles
-    contents: object
+    if key in known:
+        return known[key][0]
+    known[key] = ("...", value)  # ends cycles
     if cls is dict:
-        contents = frozenset(
-            [
-                (_fingerprint(name, seen, shared), _fingerprint(member, seen, shared))
-                for name, member in value.items()
-            ]
-        )
+        parts = sorted([f"{_spelling(k, known)}:{_spelling(v, known)}" for k, v in value.items()])
     elif cls is set or cls is frozenset:
-        contents = frozenset([_fingerprint(member, seen, shared) for member in value])
+        parts = sorted([_spelling(member, known) for member in value])
     else:
-        contents = tuple([_fingerprint(member, seen, shared) for member in _members(value)])
-    result = hash((cls.__qualname__, contents))
-    seen[key] = (result, value)
-    return result
+        parts = [_spelling(member, known) for member in _members(value)]
+    text = f"{cls.__qualname__}({','.join(parts)})"
+    known[key] = (f"#{_number(text)}" if len(text) > _LONGEST_TEXT else text, value)
+    return known[key][0]
 
 
 def _members(value: Any) -> list[Any] | tuple[Any, ...]:

@@ -6,9 +6,11 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from random import Random
+from typing import TYPE_CHECKING
 
 from npipeline._clock import SYSTEM_CLOCK, Clock
 from npipeline._context.context import PipelineContext
+from npipeline._durable.threads import in_thread
 from npipeline._errors import ConfigurationError, PipelineValidationError
 from npipeline._graph.builder import PipelineBuilder
 from npipeline._graph.code import definition_name
@@ -18,6 +20,9 @@ from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._hooks import ExecutionObserver
 from npipeline._report import RunReport
 from npipeline._runtime.execution import Execution
+
+if TYPE_CHECKING:
+    from npipeline._checkpoints.job import OpenJob
 
 
 class PipelineRunner:
@@ -77,7 +82,12 @@ class PipelineRunner:
                     "add_composite(), or test it alone with pipeline_harness."
                 )
                 raise PipelineValidationError(graph.name, [problem])
-            return await Execution(graph, context, self._random).execute()
+            job = await _open_job(graph, context)
+            try:
+                return await Execution(graph, context, self._random, job).execute()
+            finally:
+                if job is not None:
+                    job.close()
 
     def build(
         self, definition: Definition, context: PipelineContext | None = None
@@ -103,6 +113,24 @@ class PipelineRunner:
             PipelineBuilder, self._resolver, self._fallback, context._services.observer
         )
         return expansion.build(definition, context)
+
+
+async def _open_job(graph: PipelineGraph, context: PipelineContext) -> OpenJob | None:
+    checkpoint = context.checkpoint
+    if checkpoint is None:
+        return None
+    from npipeline._checkpoints.job import open_job  # a run with no checkpoint does not pay for it
+
+    if not checkpoint.store.blocks:
+        return open_job(checkpoint, graph, context)
+    opened: list[OpenJob] = []
+    try:
+        await in_thread(lambda: opened.append(open_job(checkpoint, graph, context)))
+    except BaseException:
+        for job in opened:  # the run was cancelled while its lock was being taken
+            job.close()
+        raise
+    return opened[0]
 
 
 def _checked(context: PipelineContext | None) -> PipelineContext:

@@ -307,7 +307,7 @@ def test_a_second_failure_does_not_interrupt_a_nodes_cleanup():
                 cleaned.append(item)
 
     def pipeline(b, context):
-        b.connect(b.add_source([1, 99]), b.add_sink(careful, concurrency=2))
+        b.connect(b.add_source([1, 99]), b.add_sink(careful, concurrency=2, idempotent=True))
         b.connect(b.add_source([0]), b.add_sink(slow(2, lambda n: 1 / n), "other"))
 
     run_failing(pipeline, ZeroDivisionError, "other")

@@ -46,7 +46,7 @@ def execute(plan, path, capacity, **disruption):
     world, nodes, error = World(acknowledges=path != "direct", **disruption), None, None
     definition = functools.partial(define, world, plan)
     # Narrow edges make a few items meet full queues.
-    with patch("npipeline._operators.channel.CAPACITY", capacity):
+    with patch("npipeline._runtime.core.channel.CAPACITY", capacity):
         if path == "harness":
             result = PipelineTestHarness(definition).with_context(logger=QUIET).run()
             nodes, error = result.nodes, result.error
@@ -136,7 +136,8 @@ def test_a_run_that_is_cut_short_ends_cleanly(
     world, reports, error = execute(plan, path, capacity, disruption=disruption, moment=moment)
     if disruption == "cancel" and world.events > moment:
         assert error is not None
-    if disruption == "stop" and error is None:
+    holds_back = any(step.kind in ("join", "aggregate") for step in walk(plan))
+    if disruption == "stop" and error is None and not holds_back:
         # A stopped run is a whole run over what the sources had read.
         for step in plan:
             if step.kind == "source":

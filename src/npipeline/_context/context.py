@@ -351,11 +351,8 @@ class ChildContext(PipelineContext):
     """
 
     _running = True
-    # Runtime state, absent from most children. See `_runtime.drops` and `_runtime.tickets`.
-    _withholds = True
-    _withheld: list[Any] | None = None
-    _guard: Any = None
     _scope: Scope | None = None
+    """Made by the runtime when the child first needs one."""
 
     def __init__(self, parent: PipelineContext, services: Services) -> None:
         self._parent = parent

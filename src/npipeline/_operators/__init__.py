@@ -1,0 +1,1 @@
+"""Batches, joins and aggregates, as plain objects that one driver runs. See `base.Operator`."""

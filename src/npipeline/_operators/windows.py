@@ -57,6 +57,12 @@ class Watermark:
     def bounds(self, start: int) -> tuple[Any, Any]:
         return self._moment(start), self._moment(start + self._size)
 
+    def snapshot(self) -> list[Any]:
+        return [self._latest, self._example]
+
+    def restore(self, state: list[Any]) -> None:
+        self._latest, self._example = state
+
     def _moment(self, position: int) -> Any:
         example = self._example
         if not isinstance(example, datetime):

@@ -1,0 +1,1 @@
+"""Runs a graph. `docs/architecture.md` follows one item through these folders."""

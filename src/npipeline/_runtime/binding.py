@@ -1,87 +1,160 @@
-"""Makes the runtime's nodes from a graph, each wrapped in only what it asked for."""
+"""Makes each node's `Step`, wrapped in only what the node asked for, and each level's `Flow`."""
 
 from __future__ import annotations
 
-from npipeline._context.members import ResilienceOptions
-from npipeline._graph.specs import NodeKind, PipelineGraph
-from npipeline._graph.validation import sorted_nodes
-from npipeline._report import NodeExecutionStatus
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
 from npipeline._resilience.decisions import Action
-from npipeline._runtime.attempt import watched
-from npipeline._runtime.calls import is_plain_sequence, own_call, runs_in_threads
-from npipeline._runtime.composites import child_call, children_take_turns
+from npipeline._resilience.policy import possible_actions
+from npipeline._runtime.core.invocation import Invocation, watched
+from npipeline._runtime.core.node import Node, nodes_of
+from npipeline._runtime.core.plan import Level
+from npipeline._runtime.core.run import Run
+from npipeline._runtime.drivers.composites import child_call, standing_for_child
 from npipeline._runtime.flow import Flow
-from npipeline._runtime.guards import guarded
-from npipeline._runtime.lifecycle import Lifecycle
-from npipeline._runtime.node import Node
-from npipeline._runtime.pacing import SliceMeter
-from npipeline._runtime.run import Run
+from npipeline._runtime.steps import options
+from npipeline._runtime.steps.calls import own_call, threads_for
+from npipeline._runtime.steps.circuit import Circuit
+from npipeline._runtime.steps.segments import MAX_INNER_LOOPS
+from npipeline._runtime.steps.step import Step
+from npipeline._runtime.tracking.settlement import Settlement
+
+_PLAIN_KINDS = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK})
+_EXPANDING_KINDS = frozenset({NodeKind.FLAT_MAP, NodeKind.UNBATCH})
 
 
-def bind(run: Run, graph: PipelineGraph) -> tuple[list[Node], Flow]:
-    """The root's nodes, upstream first, and the flow that runs them."""
-    nodes = _bind_level(run, graph, None)
-    return nodes, Flow(run, graph, nodes)
+class Remote(Protocol):
+    """Stands in for a node that has an executor."""
+
+    async def call(self, invocation: Invocation) -> Any: ...
+
+    def slots(self) -> int: ...
 
 
-def _bind_level(run: Run, graph: PipelineGraph, parent: Node | None) -> list[Node]:
-    nodes = []
-    for spec in sorted_nodes(graph):
-        node = run.nodes[spec.id] = Node(spec, run, graph._services, parent)
-        nodes.append(node)
-        _register(node)
-        if spec.child is not None:
-            node.children = _bind_level(run, spec.child, node)
-        if node.on_worker:
-            node.life = Lifecycle(node, None)
-        elif spec.executor is not None:
-            _bind_to_executor(node)
+class Binding:
+    """A graph, ready to run once."""
+
+    def __init__(
+        self, run: Run, graph: PipelineGraph, remote: Callable[[Node], Remote] | None = None
+    ) -> None:
+        self._run = run
+        self._remote = remote
+        self.roots = nodes_of(graph, run)
+        """The root's nodes, upstream first."""
+        self.nodes = {node.id: node for root in self.roots for node in root.subtree()}
+        self.steps: dict[str, Step] = {}
+        self.flow = self._flow(self.roots)
+
+    @property
+    def settlements(self) -> list[Settlement]:
+        return [step.settlement for step in self.steps.values() if step.settlement is not None]
+
+    def _flow(self, nodes: list[Node]) -> Flow:
+        children = {
+            node.id: self._flow(node.children)
+            for node in nodes
+            if node.children and node.spec.executor is None
+        }
+        for node in nodes:
+            self.steps[node.id] = self._step(node, children.get(node.id))
+        return Flow(self._run, [self.steps[node.id] for node in nodes], children)
+
+    def _step(self, node: Node, child: Flow | None) -> Step:
+        spec, run = node.spec, self._run
+        circuit = None if spec.circuit_breaker is None else Circuit(node, spec.circuit_breaker)
+        if spec.executor is not None:
+            assert self._remote is not None
+            remote = self._remote(node)
+            call = options.with_options(
+                node, watched(node, remote.call), None, circuit, remote.slots()
+            )
+            return Step(node, call, slots=remote.slots)
+        is_sampled = bool(node.watchers) and all(each.sample_every > 1 for each in node.watchers)
+        is_general = bool(
+            run.tracked
+            or node.plan.may_split
+            or spec.order_by is not None
+            or (node.watchers and not is_sampled)
+        )
+        threads = threads_for(node) if spec.is_item_node else None
+        if child is None:
+            call, function = watched(node, own_call(node, threads)), node.plan.code.function
         else:
-            _bind_locally(node)
-    return nodes
+            call, function = watched(node, child_call(node, child.loop), None), child.loop
+        if not spec.is_item_node:
+            settlement = Settlement(node) if spec.kind is NodeKind.SOURCE else None
+            return Step(node, call, is_general, function, settlement=settlement)
+
+        wait, slots = options.wait_for(node), spec.concurrency or 1
+        call = own = options.with_options(node, call, wait, circuit, slots)
+        if child is not None and _restarts_a_stream(node):
+            call = options.one_of(1, call)  # it cannot be closed while a sibling child is using it
+        if child is not None and run.traffic and node.may_wait and not node.plan.per_item:
+            call = standing_for_child(call)
+        always_in_full = bool(
+            call is not own
+            or threads
+            or options.needs_admission(node)
+            or (circuit and is_sampled)
+            or (spec.timeout and child is None and not node.plan.code.is_async)
+        )
+        sampling = (
+            options.Sampling(min(w.sample_every for w in node.watchers)) if is_sampled else None
+        )
+        return Step(
+            node,
+            call,
+            is_general,
+            function=None if always_in_full else function,
+            wait=wait,
+            shortcut=None if always_in_full else circuit or sampling,
+            slots=lambda: slots,
+            needs_child_context=child is not None and (always_in_full or self._child_is_seen(node)),
+        )
+
+    def _child_is_seen(self, composite: Node) -> bool:
+        return bool(self._run.plugins.plugins) or any(
+            step.is_general
+            or step.function is None
+            or step.needs_child_context
+            or step.node.spec.effective_policy is not None
+            or step.node.spec.is_stream_node
+            or step.node.plan.code.takes_context
+            or step.node.spec.kind not in _SEES_NO_CONTEXT
+            for step in (self.steps[inner.id] for inner in composite.children)
+        )
 
 
-def _register(node: Node) -> None:
-    spec, environment = node.spec, node.services.environment
-    environment._statuses[node.id] = NodeExecutionStatus.PENDING
-    environment._options[node.id] = ResilienceOptions(
-        spec.effective_policy,
-        spec.circuit_breaker,
-        spec.timeout,
-        spec.rate_limit,
-        spec.max_materialized_items,
+_SEES_NO_CONTEXT = _PLAIN_KINDS | _EXPANDING_KINDS
+_SEES_NO_CONTEXT |= {NodeKind.COMPOSITE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT}
+
+
+def _restarts_a_stream(composite: Node) -> bool:
+    return composite.life.holds_resources and any(
+        inner.plan.may_restart and inner.life.holds_resources and not inner.spec.is_item_node
+        for inner in composite.subtree()
     )
-    if spec.code is not None:
-        environment.register_node(node.id, spec.code.instance)
 
 
-def _bind_to_executor(node: Node) -> None:
-    from npipeline._runtime.remote.dispatch import Dispatcher  # late: its workers bind nodes too
-
-    dispatcher = Dispatcher(node)
-    node.life = Lifecycle(node, dispatcher)
-    node.call = guarded(node, watched(node, dispatcher.call))
-
-
-def _bind_locally(node: Node) -> None:
-    spec = node.spec
-    node.life = Lifecycle(node, spec.code.resource if spec.code else None)
-    if spec.child is not None:
-        node.flow = Flow(node.run, spec.child, node.children)
-    if spec.is_stream_node:
-        return
-    is_composite = spec.kind is NodeKind.COMPOSITE
-    bare = child_call(node) if is_composite else own_call(node)
-    node.call = watched(node, bare, runs_user_code=not is_composite)
-    if spec.is_item_node:
-        node.call = guarded(node, node.call)
-    if is_composite:
-        node.call = children_take_turns(node, node.call)
-    splits = spec.is_item_node and Action.SPLIT in node.actions
-    node.direct = node.call is bare and not (node.run.tracked or splits or runs_in_threads(node))
-    if node.direct and is_plain_sequence(node) and not node.per_item and not _may_run_again(node):
-        node.slices = SliceMeter(node.run)
-
-
-def _may_run_again(node: Node) -> bool:
-    return any(composite.may_restart for composite in node.ancestry())
+def settles_in_line(level: Level, source: NodeSpec) -> bool:
+    """Whether each item of the source is finished before the next is read, so that it needs no ticket."""
+    spec, loops = source, 0
+    while spec.kind is not NodeKind.SINK:
+        edges = level.outgoing[spec.id]
+        spec = level.specs[edges[0].target]
+        loops += spec.kind in _EXPANDING_KINDS
+        if (
+            len(edges) > 1
+            or len(level.incoming[spec.id]) > 1
+            or not (
+                spec.kind in _EXPANDING_KINDS or (spec.kind in _PLAIN_KINDS and spec.is_item_node)
+            )
+            or (spec.concurrency or 1) > 1
+            or spec.executor is not None
+            or spec.order_by is not None
+            or Action.SPLIT in possible_actions(spec.effective_policy)
+        ):
+            return False
+    return loops <= MAX_INNER_LOOPS

@@ -1,4 +1,7 @@
-"""One run from start to finish: open, flow, close, report."""
+"""One run from start to finish: open, flow, close, report.
+
+Whatever goes wrong, every node that was entered is exited, and the first error is the run's.
+"""
 
 from __future__ import annotations
 
@@ -6,54 +9,86 @@ import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from random import Random
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from npipeline._context.context import RUNNING, PipelineContext
-from npipeline._errors import PipelineCancelledError, PipelineExecutionError, describe_error
+from npipeline._errors import (
+    CheckpointError,
+    PipelineCancelledError,
+    PipelineExecutionError,
+    StateLimitError,
+    describe_error,
+)
 from npipeline._graph.code import as_resource, awaited
 from npipeline._graph.nodes import StatefulNode
-from npipeline._graph.specs import PipelineGraph
+from npipeline._graph.participant import DELIVERY
+from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._report import Fate, NodeExecutionStatus, RunReport
-from npipeline._runtime.binding import bind
-from npipeline._runtime.failure import NodeFailure, blame, cause_of
-from npipeline._runtime.lifecycle import Holding, closing_order
-from npipeline._runtime.node import Node
-from npipeline._runtime.recovery import STRAY_CANCELLATION
-from npipeline._runtime.run import Run
-from npipeline._runtime.settlement import publish
+from npipeline._runtime.binding import Binding, Remote, settles_in_line
+from npipeline._runtime.core import opening, restarting
+from npipeline._runtime.core.budget import Budget
+from npipeline._runtime.core.crew import Crew
+from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, cause_of, fatal
+from npipeline._runtime.core.life import Entered
+from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.plan import Level, NodePlan
+from npipeline._runtime.core.progress import Progress
+from npipeline._runtime.core.run import Run
+from npipeline._runtime.core.scopes import settle
+from npipeline._runtime.core.tasks import start_task
+from npipeline._runtime.core.traffic import HAND, Traffic
+from npipeline._runtime.participants import Part, parts_of
+from npipeline._watching import WORK
+
+if TYPE_CHECKING:
+    from npipeline._checkpoints.job import OpenJob
+
+
+class CheckpointFailedError(PipelineExecutionError, CheckpointError):
+    """A run that was under way could not take a checkpoint."""
 
 
 class Execution:
-    def __init__(self, graph: PipelineGraph, context: PipelineContext, random: Random) -> None:
-        services = context._services
-        tracked = (
-            services.lineage_sink is not None
-            or services.observer.implements("npipeline_item_settled")
-            or any(node.on_settled is not None for node in graph.walk())
-        )
+    def __init__(
+        self, graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
+    ) -> None:
         self._graph = graph
-        self._run = Run(context, random, tracked=tracked)
-        self._nodes, self._flow = bind(self._run, graph)
-        self._letter_sinks: dict[int, tuple[Node, Holding]] = {}
-        self._started_at = self._run.clock.monotonic()
+        self._job = job
+        self._run = run = _new_run(graph, context, random, job)
+        self._binding = Binding(run, graph, _dispatcher)
+        self._nodes = self._binding.nodes
+        self._root = self._binding.roots[0].plan
+        self._parts = parts_of(self._nodes.values())
+        self._checkpointer: Checkpointer | None = None
+        if job is not None and context.checkpoint is not None:
+            from npipeline._runtime.checkpointing import Checkpointer  # slow to import
+
+            self._checkpointer = Checkpointer(
+                context.checkpoint, job, run, self._binding, self._parts
+            )
+        self._outlasting: list[tuple[Node, Entered]] = []
+        """Resources and dead-letter sinks, in the order of entering."""
+        self._started_at = run.clock.monotonic()
         self._ended_at: float | None = None
         self._error: BaseException | None = None
         self._interruptible: asyncio.Task[None] | None = None
-        self._halted = False
-        for node in self._run.nodes.values():
+        self._halted = self._has_flowed = False
+        self._set_budgets()
+        for node in self._nodes.values():
             node.services.progress = self.report
 
     def report(self) -> RunReport:
         run = self._run
-        for segment in run.segments:
-            segment.tally()
+        run.tally()
         now = run.clock.monotonic() if self._ended_at is None else self._ended_at
         return RunReport(
             pipeline_name=self._graph.name,
             run_id=run.context.run_identity.run_id,
-            nodes={spec.id: run.nodes[spec.id].report() for spec in self._graph.walk()},
+            nodes={spec.id: self._nodes[spec.id].report() for spec in self._graph.walk()},
             duration=now - self._started_at,
             stopped=run.stopped_early,
+            resumed=None if self._checkpointer is None else self._checkpointer.resumed,
+            already_finished=self._job is not None and self._job.already_finished,
         )
 
     async def execute(self) -> RunReport:
@@ -61,14 +96,14 @@ class Execution:
 
         def from_any_thread(action: Callable[[], None]) -> Callable[[], None]:
             def listener() -> None:
-                run.interrupt()
+                run.pacer.interrupt()
                 loop.call_soon_threadsafe(action)
 
             return listener
 
         run.plugins.call("npipeline_run_started", context=run.context, graph=self._graph)
         # In a task of its own, so that the caller's cancellation cannot cut the closing short.
-        supervisor = asyncio.create_task(self._supervise(), name=f"npipeline {self._graph.name}")
+        supervisor = start_task(self._supervise, self._graph.name)
         cancelled = None
         with (
             run.token.listening(from_any_thread(self._halt)),
@@ -79,10 +114,11 @@ class Execution:
                     await asyncio.wait([supervisor])
                 except asyncio.CancelledError as error:
                     if cancelled is not None:
-                        run.forced = True
+                        run.canceller.is_forced = True
                         supervisor.cancel()
                     cancelled = error
                     self._halt()
+        run.end_threads()
         if not supervisor.cancelled():
             supervisor.result()
         self._ended_at = run.clock.monotonic()
@@ -97,9 +133,9 @@ class Execution:
 
     def _halt(self) -> None:
         self._halted = True
+        self._run.canceller.stop_giving_grace()
         if self._interruptible is not None:
             self._run.cancel(self._interruptible)
-            self._run.interrupt()
             self._interruptible = None
 
     def _stop(self) -> None:
@@ -108,107 +144,231 @@ class Execution:
 
     async def _supervise(self) -> None:
         RUNNING.set(self._run.context)
+        HAND.set(None)  # a node may have started this run inside another
+        DELIVERY.set(None)
+        WORK.set(None)
         self._interruptible = asyncio.current_task()
-        await self._step(self._nodes[0], self._open_and_flow)
+        await self._do(self._root, self._open_and_flow)
         self._interruptible = None
         await self._close()
 
     async def _open_and_flow(self) -> None:
+        run, checkpointer = self._run, self._checkpointer
         if self._halted:
             raise asyncio.CancelledError
-        self._run.raise_if_cancelling()
-        for node in self._run.nodes.values():
-            await self._prepare(node)
-        for node in reversed(self._nodes):
-            await node.life.start()
-            self._run.raise_if_cancelling()
-        await self._flow.run(self._run.context, _no_parent, _no_parent)
+        run.raise_if_cancelling()
+        if self._job is not None and self._job.already_finished:
+            logger = run.context.observability.logger
+            logger.warning(
+                "The job %r has finished before, so it was not run again", self._job.name
+            )
+            return
+        only_publishes = checkpointer is not None and checkpointer.is_publishing
+        if only_publishes:
+            self._parts[:] = [part for part in self._parts if not part.is_source]
+        for part in self._parts:
+            await self._join_job(part)
+        if checkpointer is not None:
+            await checkpointer.restore()
+        await self._enter_outlasting()
+        publishers = [part.node for part in self._parts if part.key == part.node.id]
+        for node in publishers if only_publishes else reversed(self._binding.roots):
+            await opening.start(node)
+            run.raise_if_cancelling()
+        if checkpointer is not None:
+            await checkpointer.commit_again()
+        if not only_publishes:
+            await self._flow()
+            self._has_flowed = True
 
-    async def _prepare(self, node: Node) -> None:
-        code, registry = node.spec.code, node.services.stateful_registry
-        sink = node.services.dead_letter_sink
+    async def _flow(self) -> None:
+        run, checkpointer = self._run, self._checkpointer
+        flow = functools.partial(self._binding.flow.run, run.context, _no_parent, _no_parent)
+        if run.traffic is None:
+            await flow()
+            return
+
+        async def flow_then_end() -> None:
+            await flow()
+            if checkpointer is None:
+                run.cancel(beside)
+            else:
+                checkpointer.end()
+
+        crew = Crew(run, has_hands=False)
+        crew.spawn(self._root, flow_then_end)
+        beside = crew.spawn(
+            self._root, checkpointer.keep_taking if checkpointer else self._watch_room
+        )
+        await crew.join()
+
+    async def _watch_room(self) -> None:
+        """Fail if a source waits for its items to settle, and only more input could settle one."""
+        traffic = self._run.traffic
+        assert traffic is not None
+        while True:
+            await traffic.moved.wait()
+            await traffic.until_still()
+            traffic.moved.clear()
+            for settlement in () if traffic.timed_rests else self._binding.settlements:
+                if settlement.is_waiting_for_room:
+                    error = StateLimitError(
+                        f"Its max_in_flight of {settlement.node.spec.max_in_flight:,} items all wait "
+                        "for more input: in a larger batch, a window, a join or a stream node. Give "
+                        "the batch a max_wait=, raise max_in_flight=, or run with a checkpoint."
+                    )
+                    raise fatal(settlement.node.plan, error)
+
+    async def _join_job(self, part: Part) -> None:
+        checkpointer = self._checkpointer
+        job = checkpointer and checkpointer.job_for(part)
+        state = checkpointer.state_for(part) if checkpointer and job else None
         try:
-            if (
-                registry is not None
-                and code is not None
-                and isinstance(code.instance, StatefulNode)
-            ):
-                await awaited(registry.register(node.id, code.instance))
+            await self._ask(part, part.participant.join_job, job, state)
+        except NodeFailure as failure:
+            if isinstance(failure.error, CheckpointError):
+                self._error = failure.error  # a refusal, which the runner raises as it is
+            raise
+
+    async def _ask(self, part: Part, method: Callable[..., object], *arguments: object) -> None:
+        node = part.node
+        try:
+            await node.invoke("checkpoint", method, *arguments, is_own=part.key == node.id)
         except Exception as error:
-            raise blame(
-                node, error, "The stateful registry refused it, so the run did not start."
-            ) from None
-        if sink is not None and id(sink) not in self._letter_sinks:
-            holding = Holding(as_resource(sink))
-            self._letter_sinks[id(sink)] = node, holding
+            raise fatal(node.plan, error, raised_by="node") from None
+
+    async def _enter_outlasting(self) -> None:
+        """Enter what is open before any node is, and stays open until all have closed."""
+        levels: set[Level] = set()
+        letter_sinks: set[int] = set()
+        for node in self._nodes.values():
+            level, services = node.plan.level, node.services
+            for name, manager in () if level in levels else level.graph.resources.items():
+                value = await self._enter(node, manager, f"The resource {name!r}")
+                services.resources[name] = self._run.context.share(value)
+            levels.add(level)
+            await self._register(node)
+            sink = services.dead_letter_sink
+            if sink is not None and id(sink) not in letter_sinks:
+                letter_sinks.add(id(sink))
+                await self._enter(node, sink, "The dead-letter sink")
+
+    async def _enter(self, node: Node, manager: object, name: str) -> object:
+        entered = Entered(as_resource(manager))
+        self._outlasting.append((node, entered))
+        is_letter_sink = manager is node.services.dead_letter_sink
+        try:
+            return await node.calling(entered.enter(), "dead_letter" if is_letter_sink else "open")
+        except Exception as error:
+            culprit = "dead_letter_sink" if is_letter_sink else "node"
+            raise fatal(node.plan, error, f"{name} could not be opened.", culprit) from None  # type: ignore[arg-type]
+
+    async def _register(self, node: Node) -> None:
+        registry, instance = node.services.stateful_registry, node.plan.code.instance
+        if registry is not None and isinstance(instance, StatefulNode):
             try:
-                await node.calling(holding.enter())
+                await awaited(registry.register(node.id, instance))
             except Exception as error:
-                raise blame(node, error, "The dead-letter sink could not be opened.") from None
+                note = "The stateful registry refused it, so the run did not start."
+                raise fatal(node.plan, error, note, "plugin") from None
+
+    def _set_budgets(self) -> None:
+        graphs = [self._graph, *(spec.child for spec in self._graph.walk() if spec.child)]
+        resumed = self._checkpointer and self._checkpointer.resumed
+        for graph in graphs:
+            if graph.error_budget is not None:
+                ids = {spec.id for spec in graph.walk()}
+                earlier = [n for name, n in resumed.nodes.items() if name in ids] if resumed else []
+                spent = sum(node.skipped + node.dead_lettered for node in earlier)
+                Budget(self._run, graph.error_budget, ids, spent)
 
     async def _close(self) -> None:
-        run = self._run
-        nodes = list(closing_order(self._nodes))
-        acknowledging = [node for node in nodes if node.spec.on_settled is not None]
-        for node in nodes:
-            if node not in acknowledging:
-                await self._exit(node, node.life.close)
+        """Sinks that publish wait until all else has closed, and acknowledgements until those have."""
+        run, checkpointer = self._run, self._checkpointer
+        nodes = list(restarting.closing_order(self._binding.roots))
+        publishers = {part.node for part in self._parts if part.key == part.node.id}
+        publishers = {node for node in publishers if node.spec.kind is NodeKind.SINK}
+        acknowledging = {node for node in nodes if node.spec.on_settled is not None}
+        last_snapshot = None
+
+        async def prepare() -> None:
+            nonlocal last_snapshot
+            for part in self._parts:
+                await self._ask(part, part.participant.prepare)
+            if checkpointer is not None and run.stopped_early:
+                await checkpointer.take_at_stop()
+            elif checkpointer is not None:
+                last_snapshot = await checkpointer.capture_at_end()
+
+        if self._error is None and self._has_flowed:
+            await self._do(self._root, prepare)
+        await self._exit([node for node in nodes if node not in publishers | acknowledging])
+        if self._error is None and checkpointer is not None and last_snapshot is not None:
+            await self._do(self._root, functools.partial(checkpointer.finish, last_snapshot))
+        await self._exit([node for node in nodes if node in publishers])
         if self._error is None and run.saved_on_exit:
-            await self._step(nodes[0], self._settle_saved)
-        for node, finalize in run.finalizers:
-            await self._step(node, finalize)
-        for node in acknowledging:
-            await self._exit(node, node.life.close)
-        for node, holding in self._letter_sinks.values():
-            await self._exit(node, holding.exit)
-        for origin in tuple(run.unsettled):
-            source = run.nodes[origin.source_id]
-            await self._step(source, functools.partial(publish, source, origin, Fate.UNFINISHED))
+            await self._do(self._root, self._settle_saved)
+        for plan, finalize in run.finalizers:
+            await self._do(plan, finalize)
+        await self._exit([node for node in nodes if node in acknowledging])
+        for node, entered in reversed(self._outlasting):
+            leave = functools.partial(self._exit_outlasting, node, entered)
+            await self._do(node.plan, leave)
+        for settlement in self._binding.settlements:
+            for origin in settlement.unfinished():
+                publish = functools.partial(settlement.publish_unfinished, origin)
+                await self._do(settlement.node.plan, publish)
         self._set_final_statuses()
         if run.plugins.implements("npipeline_node_finished"):
             report = self.report()
             for node in nodes:
                 if node.life.started:
-                    await self._step(node, functools.partial(self._announce_finished, node, report))
+                    await self._do(
+                        node.plan, functools.partial(self._announce_finished, node, report)
+                    )
+
+    @property
+    def _cause(self) -> BaseException | None:
+        return None if self._error is None else cause_of(self._error)
+
+    async def _exit(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            await self._do(node.plan, functools.partial(restarting.close, node, self._cause))
+
+    async def _exit_outlasting(self, node: Node, entered: Entered) -> None:
+        is_letter_sink = entered.resource is node.services.dead_letter_sink
+        await node.calling(entered.exit(self._cause), "dead_letter" if is_letter_sink else "close")
 
     async def _settle_saved(self) -> None:
         for ticket in self._run.saved_on_exit:
-            await ticket.release(Fate.SAVED)
+            await settle(ticket, Fate.SAVED, self._run.context)
 
-    async def _exit(
-        self, node: Node, exit_with: Callable[[BaseException | None], Awaitable[None]]
-    ) -> None:
-        await self._step(
-            node,
-            functools.partial(exit_with, None if self._error is None else cause_of(self._error)),
-        )
-
-    async def _step(self, node: Node, action: Callable[[], Awaitable[None]]) -> None:
-        """Do one thing, whatever went wrong before. The first error is the run's."""
+    async def _do(self, plan: NodePlan, action: Callable[[], Awaitable[None]]) -> None:
+        """Do one thing, whatever went wrong before."""
+        had_failed = self._error is not None
         try:
             await action()
         except BaseException as raised:
-            error = blame(node, raised) if isinstance(raised, Exception) else raised
+            error = fatal(plan, raised) if isinstance(raised, Exception) else raised
             if isinstance(error, asyncio.CancelledError) and not (
                 self._halted or self._run.token.cancelled
             ):
-                error = NodeFailure(node, error, STRAY_CANCELLATION, fatal=True)
+                error = NodeFailure(plan, error, STRAY_CANCELLATION, fatal=True)
             if self._error is None:
                 self._error = error
-            elif isinstance(error, NodeFailure):
-                error.node.finish(NodeExecutionStatus.FAILED)
-                node.services.logger.error(
-                    "Node %r also failed", error.node.id, exc_info=error.error
-                )
+            elif had_failed and isinstance(error, NodeFailure):
+                self._nodes[error.plan.id].finish(NodeExecutionStatus.FAILED)
+                message = "Node %r also failed: %s"
+                plan.services.logger.error(message, error.plan.id, describe_error(error.error))
 
     def _set_final_statuses(self) -> None:
-        if isinstance(self._error, NodeFailure):
-            for node in (self._error.node, *self._error.node.ancestry()):
-                node.finish(NodeExecutionStatus.FAILED)
+        if isinstance(self._error, NodeFailure) and not self._error.is_the_stores:
+            for plan in (self._error.plan, *self._error.plan.ancestry()):
+                self._nodes[plan.id].finish(NodeExecutionStatus.FAILED)
         rest = (
             NodeExecutionStatus.COMPLETED if self._error is None else NodeExecutionStatus.CANCELLED
         )
-        for node in self._run.nodes.values():
+        for node in self._nodes.values():
             node.finish(rest)
 
     async def _announce_finished(self, node: Node, report: RunReport) -> None:
@@ -222,10 +382,59 @@ class Execution:
             return PipelineCancelledError(message, report)
         if not isinstance(error, NodeFailure):
             return error
-        message = f"Node {error.node.id!r} failed: {describe_error(error.error)}\n{error.note}"
-        public = PipelineExecutionError(message.rstrip(), error.node.id, report)
+        subject = "A checkpoint" if error.is_the_stores else f"Node {error.plan.id!r}"
+        message = f"{subject} failed: {describe_error(error.error)}\n{error.note}".rstrip()
+        is_checkpoint = error.is_the_stores or isinstance(error.error, CheckpointError)
+        cls = CheckpointFailedError if is_checkpoint else PipelineExecutionError
+        public = cls(message, error.plan.id, report, error.raised_by)
         public.__cause__ = error.error
         return public
+
+
+def _new_run(
+    graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
+) -> Run:
+    """A run pays for tickets, and for knowing where its items lie, only if something needs that."""
+    services, root = context._services, Level(graph)
+    follows_paths = services.lineage_sink is not None or services.observer.implements(
+        "npipeline_item_settled"
+    )
+    settling = [spec for spec in graph.walk() if spec.on_settled is not None or spec.max_in_flight]
+    tracked = follows_paths or any(
+        job is not None
+        or services.observer.implements("npipeline_watch_node")
+        or spec.id not in root.specs
+        or not settles_in_line(root, spec)
+        for spec in settling
+    )
+    needs_traffic = job is not None or (tracked and any(spec.max_in_flight for spec in settling))
+    return Run(
+        context,
+        random,
+        tracked=tracked,
+        follows_paths=follows_paths,
+        traffic=Traffic() if needs_traffic else None,
+        progress=None if job is None else _progress_of(job),
+    )
+
+
+def _progress_of(job: OpenJob) -> Progress:
+    """What the drivers start from. A carried position is a state like any other."""
+    states: dict[str, dict[str, Any]] = {
+        node_id: {"position": value, "state": value} for node_id, value in job.carried.items()
+    }
+    if job.saved is None:
+        return Progress(states, {})
+    states |= {node_id: state for node_id, state in job.saved.states.items() if state}
+    return Progress(states, job.saved.waiting)
+
+
+def _dispatcher(node: Node) -> Remote:
+    from npipeline._runtime.remote.dispatch import (
+        Dispatcher,  # it imports cloudpickle, which is slow
+    )
+
+    return Dispatcher(node)
 
 
 def _no_parent(_: object) -> NoReturn:

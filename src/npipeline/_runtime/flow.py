@@ -9,27 +9,28 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from npipeline._context.context import PipelineContext
-from npipeline._graph.specs import STARTS, Edge, NodeKind, PipelineGraph
-from npipeline._operators.channel import Channel
+from npipeline._graph.specs import Edge, NodeKind
+from npipeline._operators.kinds import OPERATORS
 from npipeline._report import NodeExecutionStatus
-from npipeline._runtime.aggregating import aggregate_driver
-from npipeline._runtime.batching import drive_batch
-from npipeline._runtime.composites import drive_whole_stream
-from npipeline._runtime.concurrency import concurrent_driver
-from npipeline._runtime.crew import Crew
-from npipeline._runtime.joining import join_driver
-from npipeline._runtime.node import Emit, Entry, Node
-from npipeline._runtime.routing import route_driver
-from npipeline._runtime.run import Run
-from npipeline._runtime.segments import Loop, Segment, may_expand
-from npipeline._runtime.sources import source_driver
-from npipeline._runtime.streams import drive_stream_sink, drive_stream_transform
-from npipeline._runtime.wiring import Driver, Outlet, Wiring, drain
+from npipeline._runtime.core.channel import Channel, End
+from npipeline._runtime.core.crew import Crew
+from npipeline._runtime.core.node import Emit, Entry, Loop, Node
+from npipeline._runtime.core.run import Run
+from npipeline._runtime.drivers import restoring
+from npipeline._runtime.drivers.composites import drive_whole_stream
+from npipeline._runtime.drivers.deferring import drive_deferred_sink
+from npipeline._runtime.drivers.operator import operator_driver
+from npipeline._runtime.drivers.pool import loop_of_one, pool_driver
+from npipeline._runtime.drivers.route import route_driver
+from npipeline._runtime.drivers.source import drive_source, meter_for
+from npipeline._runtime.drivers.streams import drive_stream_sink, drive_stream_transform
+from npipeline._runtime.drivers.wiring import Driver, Outlet, Wiring, drain
+from npipeline._runtime.steps.segments import Segment
+from npipeline._runtime.steps.step import Step
 
 _BUILT_IN_STEPS = frozenset({NodeKind.UNBATCH, NodeKind.COMPOSITE_OUTPUT})
 
@@ -46,105 +47,126 @@ class _Stage:
 class Flow:
     """The plan for one level. It holds no item, so every child of a composite can share it."""
 
-    def __init__(self, run: Run, graph: PipelineGraph, nodes: list[Node]) -> None:
-        """`nodes` are in topological order."""
-        self.services = graph._services
+    def __init__(self, run: Run, steps: list[Step], children: Mapping[str, Flow]) -> None:
+        """`steps` are in topological order. `children` are the flows of its composites."""
         self._run = run
-        self._outgoing: dict[str, list[Edge]] = defaultdict(list)
-        incoming: dict[str, list[Edge]] = defaultdict(list)
-        for edge in graph.edges:
-            self._outgoing[edge.source].append(edge)
-            incoming[edge.target].append(edge)
-
-        lines: list[list[Node]] = []
-        open_ends: dict[str, list[Node]] = {}
-        gives_one: set[str] = set()
-        for node in nodes:
-            feeder = incoming[node.id][0].source if len(incoming[node.id]) == 1 else None
-            gets_one = feeder in gives_one
-            # A node that gets one item per child has nothing to overlap with, within that child.
-            in_line = _is_step(node) and (gets_one or not _is_concurrent(node))
-            if in_line and feeder in open_ends:
-                line = open_ends.pop(feeder)
-            else:
-                lines.append(line := [])
-            line.append(node)
-            if len(self._outgoing[node.id]) == 1 and not _sends_by_itself(node):
-                open_ends[node.id] = line
-            is_single_input = (
-                node.spec.kind is NodeKind.COMPOSITE_INPUT and not node.spec.whole_stream
-            )
-            if is_single_input or (gets_one and _is_step(node) and not may_expand(node)):
-                gives_one.add(node.id)
-        self._stages = [self._stage(line) for line in lines]
+        self._children = children
+        self._stages = [self._stage(line) for line in _lines(steps)]
+        self._per_item = steps[0].node.plan.per_item
+        self._is_root = steps[0].node.plan.parent is None
         self.loop: Loop = self._stages[0].loop if len(self._stages) == 1 else self._run_on
         """For a composite that runs per item: takes the item through the whole level."""
 
-    async def run(self, context: PipelineContext, drive_input: Driver, emit_output: Emit) -> None:
-        """`drive_input` and `emit_output` serve a sub-pipeline's two ends."""
-        inboxes = {stage.nodes[0].id: Channel() for stage in self._stages}
-        crew = Crew(self._run)
+    async def run(self, context: PipelineContext, drive_input: Driver, emit_output: Emit) -> bool:
+        """Serve a sub-pipeline's two ends as given. Returns whether its output was cut short."""
+        run = self._run
+        inboxes = {stage.nodes[0].id: self._inbox(stage.nodes[0]) for stage in self._stages}
+        crew = Crew(run, has_hands=not self._per_item)
+        if self._is_root:
+            run.on_failure = crew.fail
+        output = None
         for stage in self._stages:
             first, last = stage.nodes[0], stage.nodes[-1]
             outlet = Outlet(last, [(edge, inboxes[edge.target]) for edge in stage.edges])
-            emit = emit_output if last.spec.kind is NodeKind.COMPOSITE_OUTPUT else outlet.emit
-            wiring = Wiring(context, inboxes[first.id], stage.loop, emit, outlet)
-            task = crew.spawn(
-                first, functools.partial(_run_stage, stage, stage.drive or drive_input, wiring)
-            )
+            wiring = Wiring(context, inboxes[first.id], stage.loop, outlet.emit, outlet)
+            if last.spec.kind is NodeKind.COMPOSITE_OUTPUT:
+                output, wiring.emit = wiring, emit_output
+            drive = functools.partial(_run_stage, stage, stage.drive or drive_input, wiring)
+            task = crew.spawn(first.plan, drive)
             if not _feeds_own_sinks(first):
                 outlet.on_unwanted = functools.partial(self._end_unwanted, task, wiring)
         await crew.join()
+        return output is not None and bool(output.cut_short)
 
     async def _run_on(self, entries: Iterable[Entry], context: PipelineContext, emit: Emit) -> None:
         await self.run(context, lambda wiring: wiring.feed(entries), emit)
 
+    def _inbox(self, node: Node) -> Channel:
+        inbox = Channel(by_port=node.spec.kind in OPERATORS, in_child=self._per_item)
+        if not self._per_item:
+            self._run.inboxes[node.id] = inbox
+            restoring.refill(node, inbox)
+        return inbox
+
     def _end_unwanted(self, task: asyncio.Task[None], wiring: Wiring) -> None:
         self._run.cancel(task)
-        self._run.interrupt()
         wiring.inbox.abandon()
 
-    def _stage(self, nodes: list[Node]) -> _Stage:
-        first = nodes[0]
-        is_plain = _is_step(first) and not _is_concurrent(first)
-        in_segment = nodes if is_plain or first.spec.kind in STARTS else nodes[1:]
-        drive = drain if is_plain else self._driver(first)
-        return _Stage(
-            nodes, drive, Segment(self._run, in_segment).loop, self._outgoing[nodes[-1].id]
-        )
+    def _stage(self, line: list[Step]) -> _Stage:
+        run, first, node = self._run, line[0], line[0].node
+        drive: Driver | None
+        if node.spec.kind is NodeKind.SOURCE:
+            meter = meter_for(first)
+            drive, segment = (
+                functools.partial(drive_source, first, meter),
+                Segment(run, line, meter),
+            )
+        elif node.spec.kind is NodeKind.COMPOSITE_INPUT:
+            drive, segment = None, Segment(run, line)
+        elif _is_step(node) and not _needs_own_driver(first):
+            drive, segment = drain, Segment(run, line)
+        else:
+            drive, segment = self._driver(first), Segment(run, line[1:])
+        nodes = [step.node for step in line]
+        return _Stage(nodes, drive, segment.loop, node.plan.level.outgoing[nodes[-1].id])
 
-    def _driver(self, node: Node) -> Driver | None:
+    def _driver(self, step: Step) -> Driver:
+        node, kind = step.node, step.node.spec.kind
+        if restoring.defers_writes(node):
+            return functools.partial(drive_deferred_sink, step, loop_of_one(step))
         if _is_step(node):
-            return concurrent_driver(node)
-        match node.spec.kind:
-            case NodeKind.SOURCE:
-                return source_driver(node)
-            case NodeKind.ROUTE:
-                return route_driver(node, self._outgoing[node.id])
-            case NodeKind.JOIN:
-                return join_driver(node)
-            case NodeKind.AGGREGATE:
-                return aggregate_driver(node)
-            case NodeKind.BATCH:
-                return functools.partial(drive_batch, node)
-            case NodeKind.STREAM_TRANSFORM:
-                return functools.partial(drive_stream_transform, node)
-            case NodeKind.SINK:
-                return functools.partial(drive_stream_sink, node)
-            case NodeKind.COMPOSITE:
-                return functools.partial(drive_whole_stream, node)
-        return None
+            return pool_driver(step, loop_of_one(step))
+        if kind in OPERATORS:
+            return operator_driver(node)
+        if kind is NodeKind.ROUTE:
+            return route_driver(node)
+        if kind is NodeKind.COMPOSITE:
+            return functools.partial(drive_whole_stream, node, self._children[node.id].run)
+        is_sink = kind is NodeKind.SINK
+        return functools.partial(drive_stream_sink if is_sink else drive_stream_transform, node)
+
+
+def _lines(steps: list[Step]) -> list[list[Step]]:
+    lines: list[list[Step]] = []
+    open_ends: dict[str, list[Step]] = {}
+    gives_one: set[str] = set()
+    for step in steps:
+        node, level = step.node, step.node.plan.level
+        incoming = level.incoming[node.id]
+        feeder = incoming[0].source if len(incoming) == 1 else None
+        # A node that gets one item per child has nothing to overlap with, within that child.
+        gets_one = feeder in gives_one
+        in_line = _is_step(node) and (gets_one or not _needs_own_driver(step))
+        if in_line and feeder in open_ends and not restoring.stored_at(node):
+            line = open_ends.pop(feeder)
+        else:
+            lines.append(line := [])
+        line.append(step)
+        if len(level.outgoing[node.id]) == 1 and not _sends_by_itself(node):
+            open_ends[node.id] = line
+        is_single_input = node.spec.kind is NodeKind.COMPOSITE_INPUT and not node.spec.whole_stream
+        if is_single_input or (gets_one and _is_step(node) and not step.may_expand):
+            gives_one.add(node.id)
+    return lines
 
 
 async def _run_stage(stage: _Stage, drive: Driver, wiring: Wiring) -> None:
-    await drive(wiring)
+    first = stage.nodes[0]
+    progress = None if first.plan.per_item else first.run.progress
+    if progress is not None and progress.resumed.get(first.id, {}).get("ended"):
+        progress.ended.add(first.id)
+    else:
+        if progress is not None:
+            progress.ended.discard(first.id)  # a composite around it may have been restarted
+        await drive(wiring)
     # After an error the outlet stays open, so that no reader mistakes it for the end of the stream.
-    stage.nodes[0].run.raise_if_cancelling()
-    for node in stage.nodes:
-        if node.parent is None:
-            for inner in node.subtree():
-                inner.finish(NodeExecutionStatus.COMPLETED)
-    wiring.outlet.end()
+    first.run.raise_if_cancelling()
+    for node in stage.nodes if first.plan.parent is None else ():
+        for inner in node.subtree():
+            inner.finish(NodeExecutionStatus.COMPLETED)
+    if wiring.cut_short is None:
+        wiring.cut_short = wiring.inbox.cut_short
+    wiring.outlet.end(End(wiring.cut_short))
     if not wiring.inbox.ended:
         wiring.inbox.abandon()
 
@@ -153,15 +175,21 @@ def _is_step(node: Node) -> bool:
     return node.spec.is_item_node or node.spec.kind in _BUILT_IN_STEPS
 
 
-def _is_concurrent(node: Node) -> bool:
-    return node.slots > 1
+def _needs_own_driver(step: Step) -> bool:
+    node = step.node
+    return step.slots() > 1 or restoring.defers_writes(node) or restoring.has_finished_outputs(node)
 
 
 def _sends_by_itself(node: Node) -> bool:
-    # A whole-stream child's tasks are cancelled when it restarts, so no other node may run in them.
-    return node.spec.kind is NodeKind.ROUTE or (
-        node.spec.kind is NodeKind.COMPOSITE and node.spec.whole_stream
-    )
+    """Whether no other node may run in its task.
+
+    A whole-stream child's tasks are cancelled when it restarts. For a checkpoint, a stream
+    transform must be able to finish its step while the next node waits for a backoff.
+    """
+    kind = node.spec.kind
+    if kind is NodeKind.STREAM_TRANSFORM:
+        return node.run.progress is not None and not node.plan.per_item
+    return kind is NodeKind.ROUTE or (kind is NodeKind.COMPOSITE and node.spec.whole_stream)
 
 
 def _feeds_own_sinks(node: Node) -> bool:

@@ -3,16 +3,18 @@
 from npipeline._clock import to_seconds
 from npipeline._context.context import parent_of, root_of
 from npipeline._copying import is_reference
+from npipeline._error_text import printable
 from npipeline._errors import describe_error, require_choice, require_count, require_instance
 from npipeline._fingerprint import fingerprint
 from npipeline._graph.builder import draft_of
 from npipeline._graph.code import is_node_class
 from npipeline._graph.participant import Delivery, Job, Participant, current_delivery
+from npipeline._graph.signatures import signature_of
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
 from npipeline._hooks import Hooks, hookimpl
 from npipeline._location import Location
 from npipeline._runtime.core.scopes import when_committed
-from npipeline._runtime.intake import was_cut_short
+from npipeline._runtime.drivers.intake import was_cut_short
 from npipeline._watching import NO_ITEM, Attempt, NodeWatcher, Provenance, Work, current_work
 
 __all__ = [
@@ -39,10 +41,12 @@ __all__ = [
     "is_node_class",
     "is_reference",
     "parent_of",
+    "printable",
     "require_choice",
     "require_count",
     "require_instance",
     "root_of",
+    "signature_of",
     "to_seconds",
     "was_cut_short",
     "when_committed",

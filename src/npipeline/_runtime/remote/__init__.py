@@ -1,0 +1,1 @@
+"""Runs a node on an executor: the driver sends chunks, and a worker binds the node anew."""

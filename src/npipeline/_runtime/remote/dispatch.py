@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import functools
 import itertools
 import math
 import os
+import signal
+import sys
 import uuid
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 from npipeline._context.context import MAPPINGS, ChildContext, PipelineContext
+from npipeline._context.scope import Scope
 from npipeline._errors import ExecutorError, PipelineValidationError, describe_error
 from npipeline._graph.specs import PipelineGraph
-from npipeline._runtime.attempt import Attempt, Subject
-from npipeline._runtime.closing import outwait
-from npipeline._runtime.drops import Drop
-from npipeline._runtime.failure import NodeFailure, blame
-from npipeline._runtime.node import Node
-from npipeline._runtime.remote.messages import CHUNK_SECONDS, ChildOutcome, Chunk, Raised, Reply
+from npipeline._runtime.core.drops import Drop
+from npipeline._runtime.core.failure import NodeFailure, fatal
+from npipeline._runtime.core.invocation import Invocation, Subject
+from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.tasks import outwait, start_task
+from npipeline._runtime.remote.messages import CHUNK_SECONDS, ChildResult, Chunk, Raised, Reply
 from npipeline._runtime.remote.packing import Table, can_pack, snapshot
 from npipeline._runtime.remote.worker import run_chunk
-from npipeline._runtime.tickets import Guard, Ticket
+from npipeline._runtime.tracking import tickets
 
 _LARGEST_CHUNK = 256
 _CHUNK_BYTES = 1 << 20
@@ -50,6 +55,7 @@ class Dispatcher:
     def __init__(self, node: Node) -> None:
         assert node.spec.executor is not None
         self._node = node
+        self._nodes = {inner.id: inner for inner in node.subtree()}
         self._executor = node.spec.executor
         workers = getattr(self._executor, "_max_workers", None) or os.cpu_count() or 1
         self._most_in_flight = node.spec.concurrency or 2 * workers
@@ -60,7 +66,7 @@ class Dispatcher:
         # Where a restart may be what mends the node, nothing more runs on it after an error, and a
         # further attempt travels alone, so that it finds the node newly entered.
         self._restarts = any(inner.spec.has_lifecycle for inner in node.subtree()) and any(
-            each.may_restart for each in (node, *node.ancestry())
+            each.may_restart for each in (node.plan, *node.plan.ancestry())
         )
         self._waiting_alone: deque[_Job] = deque()
         self._in_flight: set[asyncio.Task[None]] = set()
@@ -70,6 +76,10 @@ class Dispatcher:
         self._child_services = dataclasses.replace(inner, inherited_mappings=())
         self._set_chunk_size(1)
         self._node_number = self._pack_node()
+        node.life.entered.resource = self
+
+    def slots(self) -> int:
+        return self._slots
 
     async def __aenter__(self) -> None:
         await self._exchange([], "A worker could not load it", sends_table=True)
@@ -81,34 +91,34 @@ class Dispatcher:
             task.cancel()
         await asyncio.gather(*self._in_flight, return_exceptions=True)
 
-    async def call(self, attempt: Attempt) -> Any:
+    async def call(self, invocation: Invocation) -> Any:
         if self._broken is not None:
             raise self._broken
-        attempt.subject = Subject.ITEM
+        invocation.subject = Subject.ITEM
         try:
-            item = self._table.pack(attempt.item)
+            item = self._table.pack(invocation.item)
         except Exception as error:
             message = (
                 f"The item cannot be sent to a worker ({describe_error(error)}). Send plain data."
             )
             raise ExecutorError(message) from error
         self._allow_for(item)
-        job = _Job(attempt.context, item, asyncio.get_running_loop().create_future())
-        (self._waiting_alone if self._restarts and attempt.number > 1 else self._waiting).append(
+        job = _Job(invocation.context, item, asyncio.get_running_loop().create_future())
+        (self._waiting_alone if self._restarts and invocation.number > 1 else self._waiting).append(
             job
         )
         self._dispatch_soon()
         packed, path = await job.result
-        if attempt.provenance is not None and self._node.in_lineage:
+        if invocation.provenance is not None and self._node.plan.in_lineage:
             for node_id in path:
-                attempt.provenance.visit(node_id)
+                invocation.provenance.visit(node_id)
         self._allow_for(packed)
         result = self._table.unpack(packed)
         if type(result) is Raised:
             if result.while_opening:  # no fault of the item, so no policy may drop it for this
-                attempt.subject = Subject.OPENING
+                invocation.subject = Subject.OPENING
             raise self._error_from(result)
-        return self._child_from(result, attempt) if type(result) is ChildOutcome else result
+        return self._child_from(result, invocation) if type(result) is ChildResult else result
 
     def _dispatch_soon(self) -> None:
         # Not at once, so that the attempts of this turn of the loop travel together.
@@ -124,7 +134,7 @@ class Dispatcher:
             largest = self._chunk_size if queue is self._waiting else 1
             taken = (queue.popleft() for _ in range(min(largest, math.ceil(len(queue) / free))))
             if jobs := [job for job in taken if not job.result.done()]:
-                task = asyncio.create_task(self._run(jobs), name=f"npipeline {self._node.id}")
+                task = start_task(functools.partial(self._run, jobs), self._node.id)
                 self._in_flight.add(task)
                 task.add_done_callback(self._landed)
 
@@ -137,7 +147,7 @@ class Dispatcher:
             reply = await self._exchange(jobs, "Its executor failed", sends_table=False)
             self._take_in(reply)
         except Exception as error:
-            self._broken = self._broken or blame(self._node, error)
+            self._broken = self._broken or fatal(self._node.plan, error)
             for job in (*jobs, *self._waiting, *self._waiting_alone):
                 if not job.result.done():
                     job.result.set_exception(self._broken)
@@ -175,20 +185,20 @@ class Dispatcher:
                     "can import the node's code and have enough memory."
                 )
                 problem.__cause__ = error
-                raise blame(self._node, problem) from None
+                raise fatal(self._node.plan, problem) from None
             if reply is not None:
                 return reply
             sends_table = True
 
     async def _submit(self, chunk: Chunk) -> Reply | None:
-        future = self._executor.submit(run_chunk, chunk)
+        future = _submit_deaf_to_ctrl_c(self._executor, chunk)
         answer = asyncio.wrap_future(future)
         try:
             await asyncio.wait([answer])
         except asyncio.CancelledError:
             future.cancel()
             # A chunk that has started cannot be stopped.
-            await outwait(answer, lambda: self._node.run.forced)
+            await outwait(answer, lambda: self._node.run.canceller.is_forced)
             if answer.done() and not answer.cancelled():
                 answer.exception()
             raise
@@ -202,7 +212,7 @@ class Dispatcher:
     def _take_in(self, reply: Reply) -> None:
         run = self._node.run
         for node_id, counts in reply.counts.items():
-            inner = run.nodes[node_id]
+            inner = self._nodes[node_id].counts
             for name in _COUNTS_FROM_WORKERS:
                 setattr(inner, name, getattr(inner, name) + getattr(counts, name))
         if reply.stop_requested:
@@ -222,33 +232,36 @@ class Dispatcher:
     def _set_chunk_size(self, size: int) -> None:
         if self._node.spec.admits_each_call:
             # What waited in a chunk would run past an open breaker, or in a burst.
-            self._chunk_size, self._node.slots = 1, self._most_in_flight
+            self._chunk_size, self._slots = 1, self._most_in_flight
             return
         self._chunk_size = size
         # Twice what is in flight, so that a full chunk is ready whenever one comes back.
-        self._node.slots = 2 * size * self._most_in_flight
+        self._slots = 2 * size * self._most_in_flight
 
     def _error_from(self, raised: Raised) -> BaseException:
         if raised.node_id is None and not raised.fatal:
             return raised.error
-        origin = self._node.run.nodes[raised.node_id or self._node.id]
-        return NodeFailure(origin, raised.error, raised.note, fatal=raised.fatal)
+        origin = self._nodes[raised.node_id or self._node.id].plan
+        return NodeFailure(
+            origin, raised.error, raised.note, fatal=raised.fatal, raised_by=raised.raised_by
+        )
 
     def _child_from(
-        self, outcome: ChildOutcome, attempt: Attempt
+        self, outcome: ChildResult, invocation: Invocation
     ) -> tuple[ChildContext, list[Any]]:
         """What `child_call` would have given."""
-        node, ticket = self._node, attempt.provenance
-        child = ChildContext(attempt.context, self._child_services)
-        child._withheld = [
-            Drop(node.run.nodes[node_id], child, letter) for node_id, letter in outcome.drops
-        ]
+        ticket = invocation.provenance
+        child = ChildContext(invocation.context, self._child_services)
+        child._scope = Scope(
+            [Drop(self._nodes[name], child, letter) for name, letter in outcome.drops]
+        )
         if ticket is None:
             return child, outcome.outputs
-        child._guard = guard = Guard(ticket)
-        guard.mark(outcome.fate)
+        child._scope.ticket = tickets.for_attempt(ticket)
+        child._scope.ticket.mark(outcome.fate)
         return child, [
-            Ticket(item, (ticket.key, index)) for index, item in enumerate(outcome.outputs)
+            tickets.derive((ticket.key, index), item=item)
+            for index, item in enumerate(outcome.outputs)
         ]
 
     def _mappings(self) -> tuple[str, ...]:
@@ -267,6 +280,7 @@ class Dispatcher:
             "circuit_breaker",
             "rate_limit",
             "concurrency",
+            "order_by",
         )
         changes: dict[str, Any] = dict.fromkeys(kept_here)
         spec = dataclasses.replace(node.spec, **changes)
@@ -275,7 +289,9 @@ class Dispatcher:
             name=node.id, nodes=(spec,), edges=(), definition=None, _services=services
         )
         try:
-            self._table.pack(snapshot(node.run.context, () if node.parent else self._mappings()))
+            self._table.pack(
+                snapshot(node.run.context, () if node.plan.parent else self._mappings())
+            )
             return self._table.add(graph)
         except Exception as error:
             culprits = (name for name, part in self._parts(graph) if not can_pack(part))
@@ -295,3 +311,17 @@ class Dispatcher:
                 yield f"Node {node.id!r} would see {name}[{key!r}], which", value
         for spec in reversed(list(graph.walk())):
             yield f"Node {spec.id!r}", spec
+
+
+def _submit_deaf_to_ctrl_c(executor: Executor, chunk: Chunk) -> Future[Reply | None]:
+    """A terminal sends Ctrl-C to the workers too, but only the driver may act on it.
+
+    A process pool starts its workers in `submit`, and they inherit the signal mask.
+    """
+    if not isinstance(executor, ProcessPoolExecutor) or sys.platform == "win32":
+        return executor.submit(run_chunk, chunk)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return executor.submit(run_chunk, chunk)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

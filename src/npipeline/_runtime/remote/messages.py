@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from npipeline._errors import Culprit
 from npipeline._report import Fate, NodeReport
 from npipeline._resilience.dead_letters import DeadLetter
 
@@ -36,9 +37,10 @@ class Raised(NamedTuple):
     note: str = ""
     fatal: bool = False
     while_opening: bool = False
+    raised_by: Culprit = "node"
 
 
-class ChildOutcome(NamedTuple):
+class ChildResult(NamedTuple):
     outputs: list[Any]
     drops: list[tuple[str, DeadLetter | None]]
     fate: Fate | None
@@ -46,7 +48,7 @@ class ChildOutcome(NamedTuple):
 
 @dataclass
 class Reply:
-    """For each item: the node's result, a `ChildOutcome` or a `Raised`, and the nodes that it reached."""
+    """For each item: the node's result, a `ChildResult` or a `Raised`, and the nodes that it reached."""
 
     results: list[tuple[Any, tuple[str, ...]]] = field(default_factory=list)
     """Fewer than the items, if the worker left the rest untouched."""

@@ -3,31 +3,43 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import multiprocessing
 import os
+import signal
 import threading
 import time
 import traceback
 from collections import OrderedDict
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from npipeline._context.context import MAPPINGS, PipelineContext
-from npipeline._errors import ExecutorError, describe_error
+from npipeline._errors import ExecutorError, add_note, describe_error
 from npipeline._fingerprint import fingerprint
+from npipeline._graph.code import awaited
 from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._resilience.breaker import CircuitBreaker
-from npipeline._runtime.attempt import Attempt
-from npipeline._runtime.binding import bind
-from npipeline._runtime.failure import NodeFailure
-from npipeline._runtime.lifecycle import closing_order
-from npipeline._runtime.node import Node
-from npipeline._runtime.remote.messages import CHUNK_SECONDS, ChildOutcome, Chunk, Raised, Reply
+from npipeline._runtime.binding import Binding
+from npipeline._runtime.core.drops import Drop
+from npipeline._runtime.core.failure import NodeFailure
+from npipeline._runtime.core.invocation import Invocation
+from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.opening import ensure_open
+from npipeline._runtime.core.restarting import close, closing_order
+from npipeline._runtime.core.run import Run
+from npipeline._runtime.core.scopes import scope_of
+from npipeline._runtime.core.tasks import error_of
+from npipeline._runtime.remote.home_thread import run_beside
+from npipeline._runtime.remote.messages import CHUNK_SECONDS, ChildResult, Chunk, Raised, Reply
 from npipeline._runtime.remote.packing import Table, context_with
-from npipeline._runtime.run import Run
-from npipeline._runtime.tickets import Ticket
+from npipeline._runtime.steps.step import Step
+from npipeline._runtime.tracking import tickets
+from npipeline._runtime.tracking.tickets import Ticket
 from npipeline._watching import NO_ITEM
 
 # No worker hears that a run has ended, so it keeps only the nodes that it used last.
@@ -53,6 +65,8 @@ _this_thread = _PerThread()
 
 def run_chunk(chunk: Chunk) -> Reply | None:
     """None asks for the chunk again, with its table."""
+    if multiprocessing.parent_process() and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the driver gets the same Ctrl-C, and stops
     cache = _this_thread.kept
     kept = cache[chunk.shipment] = cache.pop(chunk.shipment, _Kept())
     while len(cache) > _MOST_KEPT:
@@ -63,23 +77,25 @@ def run_chunk(chunk: Chunk) -> Reply | None:
         kept.table.load(chunk.blobs)
     if not chunk.items:
         return Reply()
-    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        return runner.run(_serve(chunk, kept))
+    return run_beside(functools.partial(_serve, chunk, kept))
 
 
-async def _serve(chunk: Chunk, kept: _Kept) -> Reply:
+async def _serve(chunk: Chunk, kept: _Kept, home: Executor) -> Reply:
     table, reply = kept.table, Reply()
     graph: PipelineGraph = table.objects[chunk.node_number]
     services = graph._services
     services.shared.update((id(value), value) for value in table.objects)
     contexts = [context_with(services, table.unpack(state)) for state in chunk.contexts]
-    run = Run(contexts[0], Random(), tracked=chunk.tracked)
+    run = Run(
+        contexts[0], Random(), tracked=chunk.tracked, follows_paths=chunk.tracked, sync_thread=home
+    )
     run.breakers = kept.breakers
-    [node], _ = bind(run, graph)
+    binding = Binding(run, graph)
+    [node] = binding.roots
     before = _state_of(node, contexts)
     try:
         try:
-            await _work_through(chunk, node, contexts, table, reply)
+            await _work_through(chunk, binding.steps[node.id], contexts, table, reply)
         finally:
             await _close(node)
         if _state_of(node, contexts) != before:
@@ -91,26 +107,25 @@ async def _serve(chunk: Chunk, kept: _Kept) -> Reply:
     except asyncio.CancelledError:
         if not run.token.cancelled:
             raise
-    for segment in run.segments:
-        segment.tally()
+    run.tally()
     reply.counts = {inner.id: inner.report() for inner in node.subtree() if inner is not node}
     reply.stop_requested, reply.cancelled = run.stop.cancelled, run.token.cancelled
     return reply
 
 
 async def _work_through(
-    chunk: Chunk, node: Node, contexts: list[PipelineContext], table: Table, reply: Reply
+    chunk: Chunk, step: Step, contexts: list[PipelineContext], table: Table, reply: Reply
 ) -> None:
     try:
-        await node.life.ensure_open(Attempt(node, node.call, contexts[0], NO_ITEM))
+        await ensure_open(Invocation(step.node, step.call, contexts[0], NO_ITEM))
     except Exception as error:
         refusal = table.pack(_raised(error)._replace(while_opening=True))
         reply.results = [(refusal, ())] * len(chunk.items)
         return
     started = time.perf_counter()
     for index, item in chunk.items:
-        ticket = Ticket(None, None) if chunk.tracked else None
-        outcome = await _outcome(node, contexts[index], item, ticket, table)
+        ticket = tickets.derive(None) if chunk.tracked else None
+        outcome = await _outcome(step, contexts[index], item, ticket, table)
         reply.results.append((_packed(outcome, table), () if ticket is None else ticket.path))
         reply.seconds = time.perf_counter() - started
         if chunk.ends_at_error and type(outcome) is Raised:
@@ -121,20 +136,25 @@ async def _work_through(
 
 
 async def _outcome(
-    node: Node, context: PipelineContext, packed: Any, ticket: Ticket | None, table: Table
+    step: Step, context: PipelineContext, packed: Any, ticket: Ticket | None, table: Table
 ) -> Any:
+    node = step.node
     try:
-        result = await node.call(Attempt(node, node.call, context, table.unpack(packed), ticket))
+        result = await step.call(Invocation(node, step.call, context, table.unpack(packed), ticket))
     except Exception as error:
         if isinstance(error, NodeFailure) and error.fatal:
             raise
         return _raised(error)
     if node.spec.child is not None:
         child, entries = result
-        result = ChildOutcome(
+        scope = scope_of(child)
+        for action in scope.deferred:
+            if not isinstance(action, Drop):  # nothing else can be sent to the driver
+                await awaited(action())
+        result = ChildResult(
             entries if ticket is None else [entry.item for entry in entries],
-            [(drop.node.id, drop.letter) for drop in child._withheld or ()],
-            None if ticket is None else child._guard.fate,
+            [(drop.node.id, drop.letter) for drop in scope.deferred if isinstance(drop, Drop)],
+            None if scope.ticket is None else scope.ticket.fate,
         )
     return None if node.spec.kind is NodeKind.SINK else result
 
@@ -151,11 +171,15 @@ def _packed(outcome: Any, table: Table) -> Any:
 
 async def _close(node: Node) -> None:
     """Nodes close after each chunk, so that what they saved is safe before its items settle."""
-    async with AsyncExitStack() as stack:
-        for _, finalize in node.run.finalizers:
-            stack.push_async_callback(finalize)
-        for inner in reversed(list(closing_order([node]))):
-            stack.push_async_callback(inner.life.close, None)
+    closings: list[Callable[[], Awaitable[None]]] = [
+        functools.partial(close, inner, None) for inner in closing_order([node])
+    ]
+    closings += [finalize for _, finalize in node.run.finalizers]
+    errors = [await error_of(closing()) for closing in closings]
+    node.run.end_threads()
+    for error in errors:
+        if error is not None:
+            raise error
 
 
 def _state_of(node: Node, contexts: list[PipelineContext]) -> int | None:
@@ -169,9 +193,11 @@ def _state_of(node: Node, contexts: list[PipelineContext]) -> int | None:
 def _raised(error: BaseException) -> Raised:
     raised = Raised(error)
     if isinstance(error, NodeFailure):
-        raised = Raised(error.error, error.node.id, error.note, error.fatal)
+        raised = Raised(
+            error.error, error.plan.id, error.note, error.fatal, raised_by=error.raised_by
+        )
     frames = traceback.extract_tb(raised.error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith((_PACKAGE, "<npipeline"))]
     if own:
-        raised.error.add_note("On the worker:\n" + "".join(traceback.format_list(own)).rstrip())
+        add_note(raised.error, "On the worker:\n" + "".join(traceback.format_list(own)).rstrip())
     return raised

@@ -1,0 +1,110 @@
+"""What an operator is, and what its driver does for it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+Receipt: TypeAlias = Any
+"""Stands for an item that is not finished. It is None in a run that does not track its items."""
+
+
+class Port(NamedTuple):
+    """One edge into an operator: the node that it comes from and, at a join, its side."""
+
+    feeder: str
+    side: str | None
+
+
+class Host(Protocol):
+    """The driver, as an operator sees it. Outputs and receipts take effect after the method returns."""
+
+    node_id: str
+    max_state_items: int
+    ports: Sequence[Port]
+    saves_state: bool
+    """Whether a checkpoint keeps what the operator holds after a stop."""
+
+    @property
+    def can_be_given_again(self) -> bool:
+        """Whether every source upstream acknowledges, so that what is held back is not lost."""
+
+    def now(self) -> float:
+        """The run's monotonic clock, in seconds."""
+
+    def emit(self, item: Any, receipt: Receipt) -> None: ...
+
+    def release(self, receipt: Receipt, *, filtered: bool = False) -> None:
+        """The operator is done with an input. Every input is released once, unless it is held back."""
+
+    def count_held_back(self, items: int) -> None:
+        """A stop has left so many inputs unfinished."""
+
+    def receipt_for(self, key: Hashable, inputs: Iterable[Receipt]) -> Receipt:
+        """For an output that is made from `inputs`."""
+
+    def receipt_for_batch(self, elements: Sequence[Receipt]) -> Receipt: ...
+
+    def receipt_for_group(self, key: Hashable) -> Receipt:
+        """For an output to which `add_to_group` adds inputs."""
+
+    def add_to_group(self, group: Receipt, receipt: Receipt) -> None: ...
+
+    def copy(self, item: Any, *, again: bool) -> Any:
+        """A copy of an input. `again` says that it is not the only one, so it must hold no iterator."""
+
+    def copy_setting(self, value: Any) -> Any: ...
+
+    def bind(self, function: Callable[..., Any], arity: int) -> Callable[..., Any]:
+        """A user's function, with the context supplied if it takes one."""
+
+    def is_awaitable(self, value: object) -> bool: ...
+
+
+class Operator(ABC):
+    """A node that holds state across items. It never waits, and knows no task or channel.
+
+    For each item the driver calls the user's functions of `probes`, then `place`, both under the
+    node's policy, and then `on_item`, which no policy covers since it changes the state.
+    """
+
+    deadline = math.inf
+    """When `on_timer` is due, by `host.now()`."""
+    failure_note = ""
+    """What to tell the user if their code raises in `on_item`."""
+
+    def __init__(self, settings: Any, host: Host) -> None:
+        self.settings = settings
+        self.host = host
+
+    def probes(self, port: Port) -> Sequence[Callable[..., Any]]:
+        """The user's functions of one item, such as its key, sync or async."""
+        return ()
+
+    def place(self, port: Port, answers: Sequence[Any]) -> Any:
+        """Where the item belongs, given what the probes said. It changes no value, and may raise."""
+        return None
+
+    @abstractmethod
+    def on_item(
+        self, port: Port, item: Any, receipt: Receipt, place: Any
+    ) -> Awaitable[None] | None:
+        """Take the item in. The result is an awaitable only if a user's function returned one."""
+
+    def on_timer(self) -> None:
+        """`deadline` has passed, and no item waits. It must move the deadline."""
+        self.deadline = math.inf
+
+    @abstractmethod
+    def on_end(self, port: Port, *, cut_short: bool, is_last: bool) -> None:
+        """An edge has no more items. `cut_short` says that a stop ended it."""
+
+    @abstractmethod
+    def snapshot(self) -> Any:
+        """The state, as plain data and the users' values."""
+
+    @abstractmethod
+    def restore(self, state: Any) -> None:
+        """Take up a snapshot, before any item."""

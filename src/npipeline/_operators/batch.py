@@ -1,0 +1,50 @@
+"""Gathers items into lists. A batch is never empty, and a stop flushes it like the end."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from npipeline._graph.settings import BatchSettings
+from npipeline._operators.base import Host, Operator, Port, Receipt
+
+
+class Batch(Operator):
+    settings: BatchSettings
+
+    def __init__(self, settings: BatchSettings, host: Host) -> None:
+        super().__init__(settings, host)
+        self._items: list[Any] = []
+        self._receipts: list[Receipt] = []
+
+    def on_item(self, port: Port, item: Any, receipt: Receipt, place: None) -> None:
+        items = self._items
+        if not items and self.settings.max_wait is not None:
+            self.deadline = self.host.now() + self.settings.max_wait
+        items.append(item)
+        if receipt is not None:
+            self._receipts.append(receipt)
+        if len(items) >= self.settings.size:
+            self._flush()
+
+    def on_timer(self) -> None:
+        self._flush()
+
+    def on_end(self, port: Port, *, cut_short: bool, is_last: bool) -> None:
+        if is_last and self._items:
+            self._flush()
+
+    def snapshot(self) -> list[Any]:
+        return self._items
+
+    def restore(self, state: list[Any]) -> None:
+        for index, item in enumerate(state):
+            receipt = self.host.receipt_for(("restored", index), ())
+            self.on_item(self.host.ports[0], item, receipt, None)
+
+    def _flush(self) -> None:
+        items, receipts = self._items, self._receipts
+        self._items, self._receipts, self.deadline = [], [], math.inf
+        self.host.emit(items, self.host.receipt_for_batch(receipts))
+        for receipt in receipts:
+            self.host.release(receipt)

@@ -1,0 +1,92 @@
+"""Tells a run's tasks to end. A call that must not be cut in half gets time to finish first."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from npipeline._cancellation import CancellationToken
+
+T = TypeVar("T")
+
+GRACE_SECONDS = 10.0
+
+
+class Canceller:
+    """Knows which tasks were told to end.
+
+    asyncio cannot be asked: a node may swallow the `CancelledError`, and before Python 3.13
+    `Task.cancelling()` stays raised after a failed `TaskGroup`.
+    """
+
+    def __init__(self, token: CancellationToken) -> None:
+        self.is_forced = False
+        """Whether the caller has cancelled twice, so that even cleaning up is interrupted."""
+        self._token = token
+        self._gives_grace = True
+        self._told: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+        self._protected: dict[asyncio.Task[Any] | None, float] = {}
+        self._finishing: dict[asyncio.Task[Any], asyncio.TimerHandle] = {}
+
+    def cancel(self, task: asyncio.Task[Any], *, at_once: bool = False) -> None:
+        """End `task`: after its protected call, if it is in one, unless `at_once`."""
+        if task in self._protected and self._gives_grace and not at_once:
+            if task not in self._finishing:
+                timer = task.get_loop().call_later(self._protected[task], self._end_grace, task)
+                self._finishing[task] = timer
+                task.add_done_callback(self._forget)
+        elif task in self._finishing:
+            if at_once:
+                self._end_grace(task)
+        elif self.is_forced or task not in self._told:  # a second one would cut its cleanup short
+            self._told.add(task)
+            task.cancel()
+
+    def stop_giving_grace(self) -> None:
+        """From now on every cancellation is immediate, those under way included."""
+        self._gives_grace = False
+        for task in tuple(self._finishing):
+            self._end_grace(task)
+
+    @property
+    def waits_for_calls(self) -> bool:
+        """Whether a protected call keeps some task from ending."""
+        return bool(self._finishing)
+
+    def is_cancelling(self) -> bool:
+        """Whether the current task has been told to end."""
+        return self._token.cancelled or (bool(self._told) and asyncio.current_task() in self._told)
+
+    def raise_if_cancelling(self) -> None:
+        if self.is_cancelling():
+            raise asyncio.CancelledError
+
+    async def protecting(self, call: Awaitable[T], seconds: float, *, is_last: bool) -> T:
+        """Await `call`, which a failure elsewhere lets run for `seconds` more.
+
+        The task then ends. With `is_last` it first counts and settles the item, which is saved.
+        """
+        task = asyncio.current_task()
+        if task in self._protected:  # in a composite that is protected as a whole
+            return await call
+        self._protected[task] = seconds
+        try:
+            result = await call
+        finally:
+            del self._protected[task]
+            if task is not None and task in self._finishing:
+                self._told.add(task)
+        if self._finishing and not is_last:
+            self.raise_if_cancelling()
+        return result
+
+    def _end_grace(self, task: asyncio.Task[Any]) -> None:
+        self._forget(task)
+        self._told.add(task)
+        task.cancel()
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        if timer := self._finishing.pop(task, None):
+            timer.cancel()

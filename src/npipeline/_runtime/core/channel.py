@@ -1,0 +1,121 @@
+"""Bounded edges between the tasks of a flow. They carry items, and the end of each edge."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from npipeline._operators.base import Port
+from npipeline._runtime.core.traffic import HAND, resting
+
+CAPACITY = 64
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """The last message of an edge. After an error none is sent, so no reader takes it for the end."""
+
+    cut_short: bool
+    """Whether a stop ended the edge, and not the end of the data."""
+
+
+class Channel:
+    """All the edges into one stage. Each edge's entries stay in order.
+
+    A writer puts first and waits for room after, so a cancelled write is never half done. With
+    `by_port`, the reader gets `(port, entry)`, and `(port, End)` in its turn; otherwise it gets bare
+    entries, and the ends are summed up in `ended` and `cut_short`.
+    """
+
+    def __init__(self, *, by_port: bool = False, in_child: bool = False) -> None:
+        """`in_child` is for a composite that runs per item, whose waits are part of its call."""
+        self.entries: deque[Any] = deque()
+        self.by_port = by_port
+        self.abandoned = False
+        self.cut_short = False
+        self.changed = asyncio.Event()
+        self._in_child = in_child
+        self._writers = 0
+        self._waiting_writers: deque[asyncio.Future[None]] = deque()
+        self._on_abandoned: list[Callable[[], None]] = []
+
+    @property
+    def ended(self) -> bool:
+        return not self._writers and not self.entries
+
+    def add_writer(self, on_abandoned: Callable[[], None]) -> None:
+        self._writers += 1
+        self._on_abandoned.append(on_abandoned)
+
+    def end_writer(self, port: Port | None, end: End) -> None:
+        if self.by_port:
+            self.put((port, end))
+        self._writers -= 1
+        self.cut_short |= end.cut_short
+        self.changed.set()
+
+    def put(self, entry: Any) -> bool:
+        """Returns whether the writer must now await `room()`."""
+        if self.abandoned:
+            return False
+        entries = self.entries
+        if not entries:
+            self.changed.set()
+        entries.append(entry)
+        return len(entries) >= CAPACITY
+
+    async def room(self) -> None:
+        """Wait until the channel is not full. Writers go on one at a time, in turn."""
+        hand = None if self._in_child else HAND.get()
+        try:
+            while len(self.entries) >= CAPACITY and not (hand and hand.may_overflow):
+                turn = asyncio.get_running_loop().create_future()
+                self._waiting_writers.append(turn)
+                if hand is not None:
+                    hand.room = turn
+                await (turn if hand is None else hand.rest(turn))
+        finally:
+            if len(self.entries) < CAPACITY:
+                self._wake_writer()
+
+    async def ready(self) -> bool:
+        """Wait until there is an entry to take, or return False at the end."""
+        while not self.entries:
+            if not self._writers:
+                return False
+            await self.until_changed()
+        return True
+
+    def until_changed(self, *, is_timed: bool = False) -> Awaitable[object]:
+        self.changed.clear()
+        wait = self.changed.wait()
+        return wait if self._in_child else resting(wait, is_timed=is_timed)
+
+    def take(self) -> Any:
+        entries = self.entries
+        # Waking the writers at half keeps task switches to one in many items.
+        if len(entries) == CAPACITY // 2:
+            self._wake_writer()
+        return entries.popleft()
+
+    def available(self) -> Iterator[Any]:
+        while self.entries:
+            yield self.take()
+
+    def abandon(self) -> None:
+        """The reader wants no more."""
+        self.abandoned = True
+        self.entries.clear()
+        self._wake_writer()
+        for notify in self._on_abandoned:
+            notify()
+
+    def _wake_writer(self) -> None:
+        while self._waiting_writers:
+            turn = self._waiting_writers.popleft()
+            if not turn.done():
+                turn.set_result(None)
+                return

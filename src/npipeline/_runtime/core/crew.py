@@ -1,0 +1,102 @@
+"""Tasks that succeed or fail together."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+
+from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, fatal
+from npipeline._runtime.core.plan import NodePlan
+from npipeline._runtime.core.run import Run
+from npipeline._runtime.core.tasks import start_task
+from npipeline._runtime.core.traffic import HAND, Hand, resting
+
+
+class Crew:
+    """Unlike `asyncio.TaskGroup`, it raises the first error bare, and never cancels its caller.
+
+    With `has_hands`, each task has its own part in the run's traffic, and the caller rests.
+    """
+
+    def __init__(self, run: Run, *, has_hands: bool) -> None:
+        self._run = run
+        self._traffic = run.traffic if has_hands else None
+        self._tasks: dict[asyncio.Task[None], Hand | None] = {}
+        self._idle = asyncio.Event()
+        self._error: BaseException | None = None
+
+    def spawn(self, plan: NodePlan, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        """An error that is not yet a `NodeFailure` becomes one of the node `plan`."""
+        hand = None if self._traffic is None else Hand(self._traffic)
+        task = start_task(functools.partial(self._do, plan, work, hand), plan.id)
+        self._tasks[task] = hand
+        self._idle.clear()
+        task.add_done_callback(self._forget)
+        return task
+
+    async def join(self) -> None:
+        """Returns, or raises, only when every task has ended."""
+        cancelled: BaseException | None = None
+        while self._tasks:
+            try:
+                await (self._idle.wait() if self._traffic is None else resting(self._idle.wait()))
+            except asyncio.CancelledError as error:
+                cancelled = error
+                # A cancellation that is not the engine's is a composite's timeout.
+                self._cancel_all(at_once=not self._run.canceller.is_cancelling())
+        if self._error is not None and (cancelled is None or not self._may_be_absorbed()):
+            raise self._error
+        if cancelled is not None:
+            raise cancelled
+        self._run.raise_if_cancelling()
+
+    def fail(self, error: BaseException) -> None:
+        """End every task. The first error is the one that `join` raises."""
+        if self._error is not None:
+            return
+        run, self._error = self._run, error
+        if not isinstance(error, Exception):
+            run.canceller.stop_giving_grace()
+        self._cancel_all()
+        is_final = isinstance(error, NodeFailure) and error.ends_the_run
+        if is_final and run.canceller.waits_for_calls and run.on_failure is not None:
+            run.on_failure(error)  # or other stages would start new work during the wait
+
+    async def _do(
+        self, plan: NodePlan, work: Callable[[], Awaitable[None]], hand: Hand | None
+    ) -> None:
+        if hand is not None:
+            HAND.set(hand)
+        try:
+            await work()
+        except asyncio.CancelledError as error:
+            if not self._run.canceller.is_cancelling():
+                self.fail(NodeFailure(plan, error, STRAY_CANCELLATION, fatal=True))
+        except Exception as error:
+            failure = fatal(plan, error)
+            if failure.fatal and plan.parent is not None and self._may_be_absorbed():
+                self._error = failure
+            self.fail(failure)
+        except BaseException as error:  # asyncio would stop the loop at once, with nodes open
+            self._run.canceller.stop_giving_grace()
+            if self._may_be_absorbed():
+                self._error = None
+            self.fail(error)
+
+    def _may_be_absorbed(self) -> bool:
+        """Whether a composite's policy could handle the error, so that it must hide no worse one."""
+        return isinstance(self._error, NodeFailure) and not self._error.fatal
+
+    def _cancel_all(self, *, at_once: bool = False) -> None:
+        current = asyncio.current_task()
+        for task in self._tasks:
+            if task is not current:
+                self._run.cancel(task, at_once=at_once)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        hand = self._tasks.pop(task)
+        if hand is not None:
+            hand.finish()
+        if not self._tasks:
+            self._idle.set()

@@ -1,0 +1,171 @@
+"""Something that a node is asked to do, over all its attempts, and how watchers hear of each."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from enum import Enum, auto
+from typing import Any, TypeAlias, TypeVar
+
+from npipeline._context.context import PipelineContext
+from npipeline._graph.participant import DELIVERY
+from npipeline._graph.specs import NodeKind
+from npipeline._operators.base import Port
+from npipeline._report import Fate
+from npipeline._resilience.decisions import History
+from npipeline._runtime.core.failure import cause_of
+from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.traffic import HAND, Holding, Waiting
+from npipeline._runtime.tracking.tickets import Ticket
+from npipeline._watching import NodeWatcher, Phase, Purpose
+
+T = TypeVar("T")
+Call: TypeAlias = Callable[["Invocation"], Awaitable[Any]]
+
+
+class Subject(Enum):
+    """What is being tried, which limits what a policy can do about its failure."""
+
+    ITEM = auto()
+    REPORTED_ITEM = auto()
+    STREAM = auto()
+    OPENING = auto()
+    ACKNOWLEDGEMENT = auto()
+
+
+class Invocation:
+    """Watchers see it as the current `Attempt`. `arrived` is the item before any attempt changed it."""
+
+    subject = Subject.ITEM
+    phase: Phase = "item"
+    number = 1
+    part: tuple[int, int] | None = None
+    port: Port | None = None
+    result: Any = None
+    fate: Fate | None = None
+    """Set if the policy dropped the item."""
+    was_split = False
+    history: History | None = None
+    generation = 0
+    """How often the node had been restarted when this attempt began."""
+    permit: int | None = None
+    """From the node's breaker, for this attempt."""
+    restart_error: Exception | None = None
+    """Set once a restart has become impossible."""
+    before_restart: Callable[[], None] | None = None
+    earlier_outputs: Callable[[], Iterable[Waiting]] = list
+    """For part of a batch: lists what the parts before it gave."""
+    behind = 0
+    """For part of a batch, how many of the batch's elements come after it."""
+
+    def __init__(
+        self,
+        node: Node,
+        call: Call,
+        context: PipelineContext,
+        item: Any,
+        ticket: Ticket | None = None,
+    ) -> None:
+        self.node = node
+        self.call = call
+        self.context = context
+        self.item = self.arrived = item
+        self.provenance = ticket
+        self.key: Hashable = None if ticket is None else ticket.key
+
+    @property
+    def node_id(self) -> str:
+        return self.node.id
+
+    def note_progress(self) -> None:
+        """A stream moved on, so its restarts are counted afresh."""
+        self.history = None
+        self.number = 1
+
+    def as_waiting(self) -> Callable[[], list[Waiting]]:
+        """Lists the item for a checkpoint, after which its attempts would start again."""
+        waiting = [Waiting(self.node.id, self.arrived, self.port or DELIVERY.get())]
+        return lambda: [*self.earlier_outputs(), *waiting]
+
+    async def park(self, wait: Awaitable[T]) -> T:
+        """Wait between attempts, without holding up a checkpoint where that can be."""
+        hand, node = HAND.get(), self.node
+        if hand is None:
+            return await wait
+        if node.plan.per_item:
+            listing = hand.whole_item
+        elif self.subject is Subject.ITEM and self.phase == "item":
+            listing = self.as_waiting()
+        else:
+            is_read = self.subject is Subject.STREAM and node.spec.kind is NodeKind.SOURCE
+            listing = list if is_read else None
+        if listing is None:
+            return await wait
+        with Holding(listing):
+            return await hand.rest(wait, is_timed=True)
+
+    async def acquire(self, lock: asyncio.Lock | asyncio.Semaphore) -> None:
+        """Take `lock`, and be parked while another item has it."""
+        if not lock.locked():
+            await lock.acquire()
+            return
+        has_lock = False
+
+        async def take() -> None:
+            nonlocal has_lock
+            has_lock = await lock.acquire()
+
+        try:
+            await self.park(take())
+        except BaseException:
+            if has_lock:  # cancelled while a checkpoint kept it waiting
+                lock.release()
+            raise
+
+
+async def begin(invocation: Invocation) -> None:
+    """Tell the watchers that an attempt begins. If this returns, `end` must follow."""
+    watchers = invocation.node.watchers
+    for position, watcher in enumerate(watchers):
+        try:
+            await watcher.before(invocation)
+        except BaseException as error:
+            await _tell_after(watchers[:position], invocation, error)
+            raise
+
+
+def end(invocation: Invocation, error: BaseException | None = None) -> Awaitable[None]:
+    cause = None if error is None else cause_of(error)
+    return _tell_after(invocation.node.watchers, invocation, cause)
+
+
+async def _tell_after(
+    watchers: Sequence[NodeWatcher], invocation: Invocation, error: BaseException | None
+) -> None:
+    raised = None
+    for watcher in reversed(watchers):
+        try:
+            await watcher.after(invocation, error)
+        except BaseException as own_error:
+            error = raised = own_error
+    if raised is not None:
+        raise raised
+
+
+def watched(node: Node, call: Call, purpose: Purpose | None = "item") -> Call:
+    """`call` between the watchers' `before` and `after`. With no `purpose`, it is not user code."""
+    if not node.watchers:
+        return call
+
+    async def watched_call(invocation: Invocation) -> Any:
+        await begin(invocation)
+        try:
+            work = call(invocation)
+            result = await (work if purpose is None else node.calling(work, purpose, invocation))
+        except BaseException as error:
+            await end(invocation, error)
+            raise
+        await end(invocation)
+        return result
+
+    return watched_call

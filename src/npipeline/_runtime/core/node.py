@@ -1,0 +1,264 @@
+"""One node during one run: its plan, its counts, its life, and what passes in and out."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Executor
+from types import GeneratorType
+from typing import Any, TypeAlias, TypeVar
+
+from npipeline._context.context import PipelineContext
+from npipeline._context.members import ResilienceOptions
+from npipeline._copying import IMMUTABLE_TYPES, copy_value, read_once_part
+from npipeline._errors import NestingLimitError, ReadOnceError
+from npipeline._graph.specs import PipelineGraph
+from npipeline._graph.validation import sorted_nodes
+from npipeline._report import NodeExecutionStatus, NodeReport
+from npipeline._resilience.decisions import Action
+from npipeline._runtime.core.counts import Counts
+from npipeline._runtime.core.failure import NodeFailure, fatal
+from npipeline._runtime.core.life import Entered, Life
+from npipeline._runtime.core.plan import Level, NodePlan
+from npipeline._runtime.core.run import Run
+from npipeline._runtime.core.tasks import in_thread
+from npipeline._runtime.tracking.tickets import Ticket
+from npipeline._watching import WORK, Attempt, NodeWatcher, Purpose, Work
+
+T = TypeVar("T")
+
+Entry: TypeAlias = Any
+"""What flows between nodes: a `Ticket` in a tracked run, otherwise the item itself."""
+Emit: TypeAlias = Callable[[Entry], Awaitable[None] | None]
+"""Takes an entry at once. If it returns an awaitable, the caller awaits that before the next."""
+Loop: TypeAlias = Callable[[Iterable[Entry], PipelineContext, Emit], Awaitable[None]]
+"""Takes each entry through a line of nodes, and emits what comes out."""
+
+_NEVER_AWAITABLE = IMMUTABLE_TYPES | {dict, list, tuple}
+
+
+def is_awaitable(value: object) -> bool:
+    """By its type alone, since a mock or a proxy may claim another class."""
+    cls = type(value)
+    if cls in _NEVER_AWAITABLE:
+        return False
+    return inspect.isawaitable(value) if cls is GeneratorType else issubclass(cls, Awaitable)
+
+
+class Node:
+    """Its attributes are set once. What changes is in `counts` and `life`."""
+
+    def __init__(self, plan: NodePlan, run: Run) -> None:
+        self.plan = plan
+        self.run = run
+        self.id = plan.id
+        self.spec = spec = plan.spec
+        self.services = plan.services
+        self.counts = Counts()
+        self._register()
+        self.watchers: list[NodeWatcher] = run.plugins.call("npipeline_watch_node", node=spec)
+        self.children = [] if spec.child is None else nodes_of(spec.child, run, plan)
+        self.thread = self._own_thread()
+        """Where its sync code runs, if not on the loop."""
+        is_here = not plan.on_worker and spec.executor is None
+        self.life: Life = Life(
+            Entered(plan.code.resource if is_here else None, self.thread),
+            holds_resources=spec.has_lifecycle
+            or any(child.life.holds_resources for child in self.children),
+            is_watched=bool(self.watchers) or any(child.life.is_watched for child in self.children),
+        )
+        self.may_wait: bool = (
+            spec.admits_each_call
+            or not plan.actions.isdisjoint((Action.RETRY, Action.RESTART))
+            or any(child.may_wait for child in self.children)
+        )
+        """Whether an item can wait here, or inside, for a backoff, a breaker or a rate limit."""
+        self.keeps_items = run.copies_items and bool(
+            plan.actions - {Action.SKIP}
+            or (run.progress and self.children and self.may_wait and not plan.per_item)
+        )
+        """Whether a policy or a checkpoint may need an item as it arrived."""
+        self._notes_visits = run.follows_paths and plan.in_lineage
+
+    def subtree(self) -> Iterator[Node]:
+        """This node, and those inside it at any depth."""
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            stack += reversed(node.children)
+
+    def unwrap(self, entry: Entry) -> tuple[Any, Ticket | None]:
+        return (entry.item, entry) if self.run.tracked else (entry, None)
+
+    def receive(self, entry: Entry) -> tuple[Any, Ticket | None]:
+        """Count an arrival, and open it into its item and its ticket."""
+        self.counts.received += 1
+        item, ticket = (entry.item, entry) if self.run.tracked else (entry, None)
+        if self._notes_visits and ticket is not None:
+            ticket.visit(self.id)
+        try:
+            for watcher in self.watchers:
+                watcher.received(item, ticket)
+        except Exception as error:
+            raise self.plugin_failure(error) from None
+        return item, ticket
+
+    def emit(self, item: Any, ticket: Ticket | None, *, tells_watchers: bool = True) -> Entry:
+        """Count a departure, and make its entry."""
+        self.counts.emitted += 1
+        if tells_watchers and self.watchers:
+            self.tell_emitted(item, ticket)
+        if ticket is None:
+            return item
+        ticket.item = item
+        return ticket
+
+    def tell_emitted(self, item: Any, ticket: Ticket | None) -> None:
+        try:
+            for watcher in self.watchers:
+                watcher.emitted(item, ticket)
+        except Exception as error:
+            raise self.plugin_failure(error) from None
+
+    def announce(self, hook: str, **arguments: object) -> None:
+        """Tell the observer of an event."""
+        try:
+            self.services.observer.call(hook, **arguments)
+        except Exception as error:
+            raise self.plugin_failure(error) from None
+
+    def plugin_failure(self, error: Exception) -> NodeFailure:
+        return fatal(self.plan, error, "A plugin raised this. Mend the plugin.", "plugin")
+
+    def copy(self, item: Any, under_any_profile: bool = False) -> Any:
+        """A copy of an item, unless the run's profile does without."""
+        try:
+            if self.run.copies_items or under_any_profile:
+                return copy_value(item, self.run.shared)
+            return item
+        except NestingLimitError as error:
+            raise fatal(self.plan, error) from None
+
+    def keep(self, item: Any) -> Any:
+        """The item as it is now, if that may be needed after the node has changed it."""
+        return self.copy(item) if self.keeps_items else item
+
+    def copy_for_another(self, item: Any, reader: str, *, at_once: bool = False) -> Any:
+        """A copy of an item that has been handed on before, or will be too if `at_once`.
+
+        Raises if the two would share an iterator or open file, since one would get part of it.
+        """
+        if type(item) in IMMUTABLE_TYPES:
+            return item
+        try:
+            copied, part = read_once_part(
+                item, self.run.shared, copies=self.run.copies_items, unread_too=at_once
+            )
+        except NestingLimitError as error:
+            raise fatal(self.plan, error) from None
+        if part is None:
+            return copied
+        relation = "is" if part is item else "holds"
+        refusal = ReadOnceError(
+            f"The item {relation} a {type(part).__name__}, which can be read only once, so "
+            f"{reader} would miss some of its data. Read it into a list or bytes in an earlier "
+            "node, or pass a path. If it is meant to be shared, mark it with context.share()."
+        )
+        raise fatal(self.plan, refusal)
+
+    def note_held_back(self, items: int) -> None:
+        """A stop has left so many of its inputs unfinished."""
+        self.counts.held_back += items
+        if items:
+            self.services.logger.warning(
+                "Node %r holds back %s item%s: the run was stopped before the end of its input, so "
+                "their result would be incomplete. They were not acknowledged.",
+                *(self.id, f"{items:,}", "" if items == 1 else "s"),
+                extra={"node_id": self.id},
+            )
+
+    def pause_calls(self, seconds: float) -> None:
+        """Let none of the node's calls start for so long, nor any that shares its rate limit."""
+        clock, life = self.run.clock, self.life
+        life.paused_until = max(life.paused_until, clock.monotonic() + seconds)
+        if self.spec.rate_limit is not None:
+            self.spec.rate_limit.hold_back(clock, seconds)
+
+    def call_began(self) -> None:
+        for watcher in self.watchers:
+            watcher.call_began()
+
+    def call_ended(self) -> None:
+        for watcher in self.watchers:
+            watcher.call_ended()
+
+    def calling(
+        self, call: Awaitable[T], purpose: Purpose, attempt: Attempt | None = None
+    ) -> Awaitable[T]:
+        """User code that has not begun yet. Watchers learn how long it runs, and for what."""
+        return self._watched(call, Work(self.id, purpose, attempt)) if self.watchers else call
+
+    def invoke(
+        self, purpose: Purpose, function: Callable[..., Any], *arguments: Any, is_own: bool = True
+    ) -> Awaitable[Any]:
+        """Call user code, sync or async, other than on an item. The node's own runs in its thread."""
+        thread = self.thread if is_own and not inspect.iscoroutinefunction(function) else None
+        return self.calling(_invoke(thread, function, arguments), purpose)
+
+    @property
+    def status(self) -> NodeExecutionStatus:
+        return self.services.environment._statuses[self.id]
+
+    def finish(self, status: NodeExecutionStatus) -> None:
+        if status is NodeExecutionStatus.FAILED or self.status is NodeExecutionStatus.PENDING:
+            self.services.environment._statuses[self.id] = status
+
+    def report(self) -> NodeReport:
+        return self.counts.report(self.status)
+
+    async def _watched(self, call: Awaitable[T], work: Work) -> T:
+        outer = WORK.get()
+        WORK.set(work)
+        self.call_began()
+        try:
+            return await call
+        finally:
+            self.call_ended()
+            WORK.set(outer)
+
+    def _own_thread(self) -> Executor | None:
+        code = self.spec.code
+        if code is None or code.is_async or self.spec.is_stream_node:
+            return None
+        if self.run.sync_thread is not None:
+            return self.run.sync_thread
+        is_here = not self.plan.on_worker and self.spec.executor is None
+        return self.run.new_threads(self.id) if self.spec.blocking and is_here else None
+
+    def _register(self) -> None:
+        spec, environment = self.spec, self.services.environment
+        environment._statuses[self.id] = NodeExecutionStatus.PENDING
+        environment._options[self.id] = ResilienceOptions(
+            spec.effective_policy,
+            spec.circuit_breaker,
+            spec.timeout,
+            spec.rate_limit,
+            spec.max_materialized_items,
+        )
+        if spec.code is not None:
+            environment.register_node(self.id, spec.code.instance)
+
+
+def nodes_of(graph: PipelineGraph, run: Run, parent: NodePlan | None = None) -> list[Node]:
+    """The nodes of one level, each after all that feed it."""
+    level = Level(graph)
+    return [Node(NodePlan.of(spec, level, parent), run) for spec in sorted_nodes(graph)]
+
+
+async def _invoke(
+    thread: Executor | None, function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> Any:
+    result = (
+        function(*arguments) if thread is None else await in_thread(thread, function, *arguments)
+    )
+    return await result if is_awaitable(result) else result

@@ -1,0 +1,112 @@
+"""What is fixed about a node before a run starts. Nothing here changes while items move."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from npipeline._context.context import Services
+from npipeline._graph.code import NodeCode
+from npipeline._graph.policy_checks import restart_obstacle
+from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
+from npipeline._resilience.decisions import Action
+from npipeline._resilience.policy import possible_actions
+
+_IDENTITY = NodeCode(None, lambda item: item)
+
+
+class Level:
+    """The root pipeline or one sub-pipeline, with its nodes and edges by id."""
+
+    def __init__(self, graph: PipelineGraph) -> None:
+        self.graph = graph
+        self.specs = {spec.id: spec for spec in graph.nodes}
+        self.incoming: dict[str, list[Edge]] = defaultdict(list)
+        self.outgoing: dict[str, list[Edge]] = defaultdict(list)
+        for edge in graph.edges:
+            self.outgoing[edge.source].append(edge)
+            self.incoming[edge.target].append(edge)
+
+    def upstream(self, node_id: str) -> list[NodeSpec]:
+        """The node, and all of this level from which an item can reach it."""
+        found, stack = {node_id: self.specs[node_id]}, [node_id]
+        while stack:
+            for edge in self.incoming[stack.pop()]:
+                if edge.source not in found:
+                    found[edge.source] = self.specs[edge.source]
+                    stack.append(edge.source)
+        return list(found.values())
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class NodePlan:
+    """A node's spec, its place in the graph, and what follows from the two."""
+
+    spec: NodeSpec
+    level: Level
+    parent: NodePlan | None
+    per_item: bool
+    """Whether it is inside a composite that runs once for each item."""
+    in_lineage: bool
+    on_worker: bool
+    """Whether it is inside a composite that has an executor, so that here it only has counts."""
+    actions: frozenset[Action]
+    """What its policy may decide."""
+    may_restart: bool
+
+    @classmethod
+    def of(cls, spec: NodeSpec, level: Level, parent: NodePlan | None) -> NodePlan:
+        actions = frozenset(possible_actions(spec.effective_policy))
+        inherits_lineage = level.graph._services.configuration.inherit_lineage_sink
+        return cls(
+            spec,
+            level,
+            parent,
+            per_item=parent is not None and (parent.per_item or not parent.spec.whole_stream),
+            in_lineage=parent is None or (parent.in_lineage and inherits_lineage),
+            on_worker=parent is not None and (parent.on_worker or parent.spec.executor is not None),
+            actions=actions,
+            may_restart=Action.RESTART in actions and restart_obstacle(spec) is None,
+        )
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+    @property
+    def services(self) -> Services:
+        return self.level.graph._services
+
+    @property
+    def code(self) -> NodeCode:
+        """The user's code. A built-in node has a function that returns its item."""
+        return self.spec.code or _IDENTITY
+
+    @property
+    def may_split(self) -> bool:
+        return Action.SPLIT in self.actions and self.spec.is_item_node
+
+    def ancestry(self) -> Iterator[NodePlan]:
+        """The composites around this node, innermost first."""
+        parent = self.parent
+        while parent is not None:
+            yield parent
+            parent = parent.parent
+
+    def upstream(self, node_id: str | None = None) -> list[NodeSpec]:
+        """Every node, at any depth, whose items can reach this one or its neighbour `node_id`."""
+        found: list[NodeSpec] = []
+        for spec in self.level.upstream(node_id or self.id):
+            found.append(spec)
+            if spec.kind is NodeKind.COMPOSITE_INPUT and self.parent is not None:
+                for edge in self.parent.level.incoming[self.parent.id]:
+                    found += self.parent.upstream(edge.source)
+            elif spec.child is not None and spec.whole_stream and spec is not self.spec:
+                found += spec.child.walk()
+        return found
+
+
+def is_plain_sequence(spec: NodeSpec) -> bool:
+    """Whether it is a source that cannot raise, and gives the same objects each time."""
+    return spec.code is not None and type(spec.code.instance) in (list, tuple, range)

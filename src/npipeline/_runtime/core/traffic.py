@@ -1,0 +1,152 @@
+"""Knows when no item is moving, and where each unfinished one lies.
+
+A checkpoint is taken at such a moment, and `max_in_flight` tells by it that a wait would never
+end. Each task of a flow has a `Hand`, which is either busy or resting. A task rests only where
+all that it holds can be listed, and no resting task goes on while the traffic is frozen. A run that
+needs neither has no hands, and then these functions cost one look-up.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Waiting(NamedTuple):
+    """An item at the node `node_id`. `tag` says how it goes on: see `drivers.restoring`."""
+
+    node_id: str
+    item: Any
+    tag: Any = None
+
+
+DONE = "done"
+"""The tag of a node's output that must wait for the outputs of earlier items."""
+LEAVING = "leaving"
+"""The tag of an output on its way to the nodes after `node_id`."""
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.hands: dict[Hand, None] = {}
+        self.timed_rests = 0
+        """Rests that end with no help from another task: a read, a backoff, a timer."""
+        self.moved = asyncio.Event()
+        self._busy = self._moves = 0
+        self._still = asyncio.Event()
+        self._thawed = asyncio.Event()
+        self._thawed.set()
+
+    async def until_still(self) -> None:
+        """Return when every task rests, and none is about to wake."""
+        while True:
+            while self._busy:
+                self._still.clear()
+                await self._still.wait()
+            moves = self._moves
+            for _ in range(3):  # what it takes for a task's end to reach the one that waits for it
+                await asyncio.sleep(0)
+            if moves == self._moves:
+                return
+
+    def freeze(self) -> None:
+        self._thawed.clear()
+
+    def thaw(self) -> None:
+        self._thawed.set()
+
+    def _wake(self) -> None:
+        self._busy += 1
+        self._moves += 1
+        self.moved.set()
+
+    def _settle_down(self) -> None:
+        self._busy -= 1
+        if not self._busy:
+            self._still.set()
+
+
+class Hand:
+    """One task's part in the traffic. It is busy from its making until it rests or finishes."""
+
+    def __init__(self, traffic: Traffic) -> None:
+        self.holdings: list[Callable[[], Iterable[Waiting]]] = []
+        """Lists what the task holds. Later ones are further downstream."""
+        self.is_listed_by_pool = False
+        self.whole_item: Callable[[], Iterable[Waiting]] | None = None
+        """While it runs a composite on one item: that item, which stands for all in the child."""
+        self.in_mid_step = False
+        """Whether it runs a stream node that has not yet asked for its next item."""
+        self.may_overflow = False
+        """Whether it may put items into full channels, so as to reach the end of that step."""
+        self.room: asyncio.Future[None] | None = None
+        self._traffic = traffic
+        self._rests = 0
+        traffic.hands[self] = None
+        traffic._wake()
+
+    async def rest(self, wait: Awaitable[T], *, is_timed: bool = False) -> T:
+        traffic = self._traffic
+        self._rests += 1
+        traffic.timed_rests += is_timed
+        if self._rests == 1 and self in traffic.hands:
+            traffic._settle_down()
+        try:
+            return await wait
+        finally:
+            try:
+                while not traffic._thawed.is_set():
+                    await traffic._thawed.wait()
+            finally:
+                self._rests -= 1
+                traffic.timed_rests -= is_timed
+                if not self._rests and self in traffic.hands:
+                    traffic._wake()
+
+    def hurry(self) -> None:
+        """Let a stream node that waits for room go on to the end of its step."""
+        self.may_overflow = True
+        if self.room is not None and not self.room.done():
+            self.room.set_result(None)
+
+    def list_holdings(self) -> list[Waiting]:
+        # Several tasks of one child may each hold its composite's item.
+        holdings = dict.fromkeys(reversed(self.holdings))
+        return [waiting for holding in holdings for waiting in holding()]
+
+    def finish(self) -> None:
+        del self._traffic.hands[self]
+        self._traffic._moves += 1
+        if not self._rests:
+            self._traffic._settle_down()
+
+
+HAND: ContextVar[Hand | None] = ContextVar("npipeline.hand", default=None)
+
+
+def resting(wait: Awaitable[T], *, is_timed: bool = False) -> Awaitable[T]:
+    """`wait`, during which the current task counts as resting."""
+    hand = HAND.get()
+    return wait if hand is None else hand.rest(wait, is_timed=is_timed)
+
+
+class Holding:
+    """A block in which the current task holds what `listing` gives."""
+
+    __slots__ = ("_hand", "_listing")
+
+    def __init__(self, listing: Callable[[], Iterable[Waiting]], *, applies: bool = True) -> None:
+        self._hand = HAND.get() if applies else None
+        self._listing = listing
+
+    def __enter__(self) -> None:
+        if self._hand is not None:
+            self._hand.holdings.append(self._listing)
+
+    def __exit__(self, *details: object) -> None:
+        if self._hand is not None:
+            self._hand.holdings.remove(self._listing)

@@ -1,0 +1,175 @@
+"""Runs a sub-pipeline: once per item, or once over the whole stream."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+from npipeline._context.context import ChildContext, PipelineContext
+from npipeline._context.scope import Scope
+from npipeline._copying import without_references
+from npipeline._runtime.core.drops import Drop
+from npipeline._runtime.core.invocation import Call, Invocation
+from npipeline._runtime.core.node import Emit, Entry, Loop, Node
+from npipeline._runtime.core.scopes import commit, settle_as_child_did
+from npipeline._runtime.core.traffic import HAND
+from npipeline._runtime.drivers.intake import Intake
+from npipeline._runtime.drivers.ledger import Ledger
+from npipeline._runtime.drivers.restoring import resumed_state
+from npipeline._runtime.drivers.streams import restore_for_replay
+from npipeline._runtime.drivers.wiring import Driver, Wiring
+from npipeline._runtime.steps.items import handed_to_child
+from npipeline._runtime.tracking import tickets
+from npipeline._runtime.tracking.tickets import Ticket
+
+RunLevel: TypeAlias = Callable[[PipelineContext, Driver, Emit], Awaitable[bool]]
+"""`Flow.run`."""
+
+
+def child_call(node: Node, loop: Loop) -> Call:
+    """Gives the child's context, whose scope is not yet committed, and the entries that it put out."""
+
+    async def call(invocation: Invocation) -> tuple[ChildContext, list[Entry]]:
+        child, ticket = _new_child(node, invocation.context), invocation.provenance
+        entry = handed_to_child(node, invocation.item, invocation.context)
+        if ticket is not None:
+            scope_ticket = tickets.for_attempt(ticket)
+            child._scope = Scope(ticket=scope_ticket)
+            entry = tickets.derive(ticket.key, [scope_ticket], entry)
+        outputs: list[Entry] = []
+        await loop((entry,), child, outputs.append)
+        return child, outputs
+
+    return call
+
+
+def standing_for_child(call: Call) -> Call:
+    """While an item waits anywhere in the child, a checkpoint saves the composite's own item."""
+
+    async def standing_call(invocation: Invocation) -> Any:
+        hand = HAND.get()
+        assert hand is not None
+        hand.whole_item = invocation.as_waiting()
+        return await call(invocation)
+
+    return standing_call
+
+
+async def drive_whole_stream(node: Node, run_level: RunLevel, wiring: Wiring) -> None:
+    await _WholeStream(node, run_level, wiring).run()
+
+
+class _WholeStream:
+    """A child that may be restarted is treated like a user's stream node.
+
+    Its drops and its inputs' fates wait for its end, since a replay makes them again. Otherwise
+    tickets pass straight through.
+    """
+
+    def __init__(self, node: Node, run_level: RunLevel, wiring: Wiring) -> None:
+        self._node = node
+        self._run_level = run_level
+        self._wiring = wiring
+        self._restartable = node.plan.may_restart
+        self._ledger = Ledger(node, checks=self._restartable)
+        self._intake = Intake(node, wiring, self._read_to_end, groups=self._restartable)
+        self._child: ChildContext | None = None
+        self._scope = Scope()
+        self._fed: list[tuple[Ticket, Ticket]] = []
+        """Each input's ticket, and its stand-in in this pass."""
+        self._committed: Counter[str] = Counter()
+        """How many drops of each node have been committed for a checkpoint."""
+        self._made_again: Counter[str] = Counter()
+
+    async def run(self) -> None:
+        node, progress = self._node, self._node.run.progress
+        if progress is not None and not node.plan.per_item:
+            progress.savers[node.id] = self._state
+            progress.objections[node.id] = lambda: (
+                self._intake.is_replaying or self._ledger.is_behind
+            )
+            progress.before_saving[node.id] = self._commit_for_checkpoint
+        await self._intake.run()
+
+    async def _read_to_end(self, invocation: Invocation) -> None:
+        node, intake, context = self._node, self._intake, self._wiring.context
+        self._ledger.rewind()
+        self._fed.clear()
+        self._made_again = self._committed.copy()
+        for inner in node.subtree() if self._child is not None else ():
+            await restore_for_replay(inner)
+        async with intake:
+            self._child = child = _new_child(node, context)
+            child.items.update(resumed_state(node).get("items", {}))
+            scope_ticket = None if intake.group is None else tickets.for_attempt(intake.group)
+            child._scope = self._scope = Scope(can_be_undone=self._restartable, ticket=scope_ticket)
+            self._wiring.cut_short = await self._run_level(child, self._feed_child, self._deliver)
+        self._ledger.finish()
+        await self._commit()
+        if intake.group is not None:
+            # A node in the child that stopped early may have left some inputs unfinished.
+            intake.group.disown_all_but(
+                {own for own, stand_in in self._fed if stand_in.is_complete}
+            )
+            await settle_as_child_did(node, intake.group, child, context)
+
+    async def _feed_child(self, inner: Wiring) -> None:
+        node, intake, scope = self._node, self._intake, self._scope
+        while (taken := await intake.take()) is not None:
+            item, ticket = taken
+            item = handed_to_child(node, item, self._wiring.context)
+            if scope.can_be_undone and not intake.can_replay:
+                await self._commit()
+                scope.can_be_undone = False
+            if ticket is not None and scope.ticket is not None:
+                self._fed.append(
+                    (ticket, ticket := tickets.derive(ticket.key, [scope.ticket], item))
+                )
+            elif ticket is not None:
+                ticket.item = item
+            await inner.feed((item if ticket is None else ticket,))
+        inner.cut_short = intake.was_cut_short
+
+    def _deliver(self, entry: Entry) -> Awaitable[None] | None:
+        node, intake, emit = self._node, self._intake, self._wiring.emit
+        item, ticket = node.unwrap(entry)
+        if not self._restartable:
+            return emit(node.emit(item, ticket))
+        if ticket is not None:
+            ticket.release(None)  # it completes no source item, since the scope's ticket stays held
+        if not self._ledger.is_new(item):
+            return None
+        intake.stream.note_progress()
+        return emit(node.emit(item, intake.output_ticket(self._ledger.position)))
+
+    async def _commit(self) -> None:
+        """Commit the child's drops, but not those that a replay has made a second time."""
+        fresh = []
+        for action in self._scope.deferred:
+            name = action.node.id if isinstance(action, Drop) else ""
+            if self._made_again[name]:
+                self._made_again[name] -= 1
+            else:
+                self._committed[name] += 1
+                fresh.append(action)
+        self._scope.deferred = fresh
+        if self._child is not None:
+            await commit(self._node, self._child)
+
+    async def _commit_for_checkpoint(self) -> None:
+        self._fed.clear()  # the checkpoint settles them
+        await self._commit()
+
+    def _state(self) -> dict[str, Any]:
+        child = self._child
+        items = {} if child is None else without_references(child.items, self._node.run.shared)
+        return {"items": items} if items else {}
+
+
+def _new_child(node: Node, parent: PipelineContext) -> ChildContext:
+    assert node.spec.child is not None
+    child = ChildContext(parent, node.spec.child._services)
+    for watcher in node.watchers:
+        watcher.child_started(child)
+    return child

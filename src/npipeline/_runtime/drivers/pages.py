@@ -1,0 +1,63 @@
+"""Holds the items of a source that yields `Position`s, until the position after them is known.
+
+So the items that were given on, and the last position, always fit together, even if a page
+differs when it is read again.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from npipeline._errors import StateLimitError
+from npipeline._graph.nodes import FailedItem, Position
+from npipeline._runtime.core.failure import StopReading, fatal
+from npipeline._runtime.core.node import Node
+from npipeline._watching import NO_ITEM
+
+
+class Pages:
+    def __init__(self, node: Node, state: dict[str, Any]) -> None:
+        self._node = node
+        self.position = state.get("position")
+        self._released: deque[Any] = deque(state.get("released", ()))
+        """Read before `position`, and not yet given on."""
+        self.is_exhausted: bool = state.get("exhausted", False)
+
+    @property
+    def has_released_items(self) -> bool:
+        return bool(self._released)
+
+    async def next(self, read: Callable[[], Awaitable[Any]]) -> Any:
+        """The next item, or `NO_ITEM` at the end. An error in `read` discards the page."""
+        while not self._released and not self.is_exhausted:
+            await self._read_page(read)
+        return self._released.popleft() if self._released else NO_ITEM
+
+    def state(self, undelivered: Any) -> dict[str, Any] | None:
+        """None while a bad item waits for the policy, since its error cannot be stored."""
+        released = [*([] if undelivered is NO_ITEM else [undelivered]), *self._released]
+        if any(type(item) is FailedItem for item in released):
+            return None
+        return {"position": self.position, "released": released, "exhausted": self.is_exhausted}
+
+    async def _read_page(self, read: Callable[[], Awaitable[Any]]) -> None:
+        node, page = self._node, []
+        while (item := await read()) is not NO_ITEM and type(item) is not Position:
+            page.append(item)
+            if len(page) > node.spec.max_state_items:
+                error = StateLimitError(
+                    f"The source gave over {node.spec.max_state_items:,} items with no Position "
+                    "after them, and they are held until one comes. Yield one more often, or raise "
+                    "max_state_items=."
+                )
+                raise fatal(node.plan, error)
+        if type(item) is Position:
+            self.position = node.run.context.copy(item.value)  # the source may go on changing it
+        elif node.run.stop.cancelled and not node.plan.per_item:
+            raise StopReading
+        self.is_exhausted = item is NO_ITEM
+        if node.run.progress is not None:  # so that no checkpoint has to wait for one
+            page.sort(key=lambda each: type(each) is not FailedItem)
+        self._released.extend(page)

@@ -1,0 +1,50 @@
+"""Drives a route: each item goes down the first branch that accepts it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from npipeline._errors import UnmatchedRouteError
+from npipeline._graph.code import adapt
+from npipeline._runtime.core.node import Node, is_awaitable
+from npipeline._runtime.core.pacing import Meter
+from npipeline._runtime.drivers.examining import Examiner
+from npipeline._runtime.drivers.wiring import Driver, Wiring
+
+
+def route_driver(node: Node) -> Driver:
+    edges = node.plan.level.outgoing[node.id]
+    conditions = [
+        (n, adapt(edge.predicate, 1)) for n, edge in enumerate(edges) if edge.predicate is not None
+    ]
+    otherwise = next((n for n, edge in enumerate(edges) if edge.otherwise), None)
+    meter = Meter(node.run.pacer)
+
+    async def drive(wiring: Wiring) -> None:
+        async def choose(_: None, item: Any) -> int:
+            for branch, condition in conditions:
+                verdict = condition.call(wiring.context, item)
+                if is_awaitable(verdict):
+                    verdict = await verdict
+                    node.run.raise_if_cancelling()  # the user's function may have swallowed it
+                if verdict:
+                    return branch
+            if otherwise is None:
+                raise UnmatchedRouteError(
+                    f"No branch of the route {node.id!r} accepts the item. Add connect_otherwise(), "
+                    "or a rule that skips or dead-letters UnmatchedRouteError."
+                )
+            return otherwise
+
+        examine, inbox = Examiner(node, wiring.context, choose), wiring.inbox
+        while inbox.entries or await inbox.ready():
+            item, ticket = node.receive(inbox.take())
+            if examined := await examine(None, item, ticket):
+                pause = wiring.outlet.emit_to(examined[1], node.emit(examined[0], ticket))
+                if pause is not None:
+                    await pause
+            meter.count += 1
+            if meter.count >= meter.limit:
+                await meter.pace()
+
+    return drive

@@ -1,0 +1,304 @@
+"""Reads a source to its end, through restarts, and knows its place for a checkpoint.
+
+Each item is fed once. A source that ends after a stop was asked for, however it ends, was cut short.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from typing import Any
+
+from npipeline._errors import ConfigurationError, describe_error
+from npipeline._fingerprint import fingerprint
+from npipeline._graph.nodes import Position
+from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
+from npipeline._runtime.core.invocation import Invocation, Subject, watched
+from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.opening import ensure_open
+from npipeline._runtime.core.pacing import Meter, SliceMeter
+from npipeline._runtime.core.plan import is_plain_sequence
+from npipeline._runtime.core.recovery import attempt
+from npipeline._runtime.core.scopes import scope_key
+from npipeline._runtime.core.traffic import resting
+from npipeline._runtime.drivers.ledger import Ledger
+from npipeline._runtime.drivers.pages import Pages
+from npipeline._runtime.drivers.reading import Reading, Reopen
+from npipeline._runtime.drivers.restoring import resumed_state
+from npipeline._runtime.drivers.source_stream import SourceStream
+from npipeline._runtime.drivers.wiring import Wiring
+from npipeline._runtime.steps.options import wait_for_turn
+from npipeline._runtime.steps.step import Step
+from npipeline._runtime.steps.timeouts import Timeout
+from npipeline._watching import NO_ITEM
+
+
+def meter_for(step: Step) -> Meter:
+    """What counts a source's items. A plain sequence that nothing watches is fed in slices."""
+    node = step.node
+    run, plan = node.run, node.plan
+    if plan.per_item:
+        return Meter(run.pacer)
+    in_slices = (
+        is_plain_sequence(node.spec)
+        and not (step.is_general or _paces_reads(node) or node.thread)
+        and not any(composite.may_restart for composite in plan.ancestry())
+        and (run.progress is None or type(plan.code.instance) is range)
+    )
+    meter = SliceMeter(run.pacer) if in_slices else Meter(run.pacer, is_source=True)
+    run.source_meters.append(meter)
+    return meter
+
+
+async def drive_source(step: Step, meter: Meter, wiring: Wiring) -> None:
+    await _Source(step, meter, wiring).run()
+
+
+def _paces_reads(node: Node) -> bool:
+    return node.spec.rate_limit is not None or node.spec.timeout is not None
+
+
+class _Source:
+    def __init__(self, step: Step, meter: Meter, wiring: Wiring) -> None:
+        assert step.settlement is not None
+        self._step = step
+        self._node = node = step.node
+        self._meter = meter
+        self._wiring = wiring
+        self._settlement = step.settlement
+        spec, run = node.spec, node.run
+        self._acknowledges = spec.on_settled is not None
+        self._stream = SourceStream(node)
+        self._reading = Reading(node, leaves_reads_alone=self._acknowledges and run.tracked)
+        self._invocation = Invocation(node, self._read_to_end, wiring.context, NO_ITEM)
+        self._invocation.subject = Subject.STREAM
+        self._timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
+        self._undelivered: Any = NO_ITEM
+        """Read, but not fed: a watcher raised, or a stop had left the read behind."""
+        self._is_stale = self._has_failed = False
+
+        is_plain, instance = is_plain_sequence(spec), node.plan.code.instance
+        self._cannot_raise = is_plain and not node.watchers
+        self._restarts = node.plan.may_restart and not self._cannot_raise
+        self._resume_kind = None if run.progress is None or node.plan.per_item else spec.resume_kind
+        self._saved = resumed_state(node)
+        self._range = instance if type(instance) is range else None
+        self._pages = Pages(node, self._saved) if node.plan.code.takes_position else None
+        self._replays = self._pages is None and spec.on_restart == "replay"
+        # For a restart, a list gives the same objects again, which later nodes may have changed.
+        checks = self._restarts and self._replays and not is_plain
+        if self._resume_kind == "replay":
+            checks = self._range is None
+        elif self._saved.get("skip"):
+            checks = False  # nothing is known of the items to skip
+        self._ledger = Ledger(node, checks=checks)
+        self._ledger.resume(self._saved.get("skip", 0), self._saved.get("digest", 0))
+        self._counted_before = meter.total - self._ledger.delivered
+        self._delivered_at_snapshot = 0
+
+    async def run(self) -> None:
+        node, settlement = self._node, self._settlement
+        if self._acknowledges:
+            node.run.finalizers.append((node.plan, self._finalize))
+            settlement.before_restart = self._mark_stale
+        progress = node.run.progress
+        if progress is not None and self._resume_kind not in (None, "acknowledge"):
+            progress.savers[node.id] = self._state
+            progress.objections[node.id] = self._cannot_be_saved
+        self._wiring.cut_short = False
+        try:
+            await self._reading.run(lambda: attempt(self._invocation))
+        except StopReading:
+            self._wiring.cut_short = True
+        finally:
+            settlement.steady.set()
+        if self._wiring.cut_short:
+            node.run.stopped_early = True
+        elif progress is not None and self._resume_kind not in (None, "acknowledge"):
+            progress.ended.add(node.id)
+
+    async def _read_to_end(self, invocation: Invocation) -> None:
+        node, closes_now = self._node, not self._acknowledges
+        try:
+            while not await self._read_once():
+                await self._stream.close()
+            self._raise_if_stopped()
+        except StopReading:
+            self._wiring.cut_short = True
+        except Exception as error:
+            if isinstance(error, NodeFailure):
+                raise
+            if self._cannot_raise:  # so it came from a plugin, and a restart would repeat items
+                raise node.plugin_failure(error) from None
+            self._has_failed = True
+            if self._reading.is_left_behind or (node.run.stop.cancelled and not node.plan.per_item):
+                self._wiring.cut_short = True
+                message = "Node %r raised %s after its reading had been stopped"
+                node.services.logger.warning(message, node.id, describe_error(error))
+                return
+            self._settlement.steady.clear()
+            closes_now = True
+            raise
+        finally:
+            if closes_now:
+                await self._stream.close()
+
+    async def _read_once(self) -> bool:
+        """Open the stream and feed it. False if it must be opened again."""
+        self._raise_if_stopped()  # a source that cannot be opened would go on restarting
+        await ensure_open(self._invocation)
+        self._settlement.steady.set()
+        self._raise_if_stopped()
+        await self._open()
+        stream, ledger = self._stream, self._ledger
+        if isinstance(self._meter, SliceMeter):
+            rest = stream.iterable[ledger.delivered :] if ledger.delivered else stream.iterable
+            await self._meter.feed(rest, self._wiring.feed)
+        elif self._needs_each_item() or not stream.is_plain_iterator:
+            try:
+                await self._feed_one_by_one()
+            except Reopen:
+                return False
+        else:
+            await self._wiring.feed(stream.iterator)
+        return True
+
+    def _needs_each_item(self) -> bool:
+        return bool(
+            self._step.is_general
+            or self._restarts
+            or self._pages
+            or self._ledger.delivered
+            or self._resume_kind == "replay"
+            or _paces_reads(self._node)
+        )
+
+    async def _open(self) -> None:
+        context, pages, ledger = self._wiring.context, self._pages, self._ledger
+        if pages is None:
+            await self._stream.open(context)
+        elif not pages.is_exhausted:
+            await self._stream.open(context, position=context.copy(pages.position))
+        self._is_stale = self._has_failed = False
+        if self._replays:
+            ledger.rewind()
+            self._undelivered = NO_ITEM
+        digest = self._saved.get("range") if self._range is not None else None
+        if digest is not None and digest != self._range_digest(self._saved["skip"]):
+            raise ledger.diverged()
+
+    async def _finalize(self) -> None:
+        await self._reading.end()
+        await self._stream.close()
+
+    def _mark_stale(self) -> None:
+        if not self._cannot_raise:
+            self._is_stale = True
+            self._reading.interrupt(Reopen)
+
+    async def _feed_one_by_one(self) -> None:
+        node, wiring, ledger, settlement = self._node, self._wiring, self._ledger, self._settlement
+        run, scope = node.run, scope_key(wiring.context)
+        read = watched(node, self._next_item, "read")
+        catching_up = Meter(run.pacer, stoppable=not node.plan.per_item)
+        while True:
+            if run.tracked and settlement.is_full:
+                await settlement.room()
+            if self._is_stale:
+                raise Reopen
+            self._raise_if_stopped()
+            invocation = self._invocation
+            if node.watchers:
+                invocation = Invocation(node, read, wiring.context, NO_ITEM)
+                invocation.key = (node.id, scope, ledger.position)
+                invocation.number = self._invocation.number
+            await (read(invocation) if self._pages else self._waiting(lambda: read(invocation)))  # noqa: B023
+            if self._reading.is_left_behind:
+                raise StopReading
+            item, self._undelivered = self._undelivered, NO_ITEM
+            if item is NO_ITEM:
+                self._raise_if_stopped()
+                ledger.finish()
+                return
+            if type(item) is Position:
+                raise self._stray_position()
+            if not ledger.is_new(item):
+                catching_up.count += 1
+                if catching_up.count >= catching_up.limit:
+                    await catching_up.pace()
+                continue
+            self._invocation.note_progress()
+            if run.tracked:
+                item = settlement.issue(item, ledger.position - 1, wiring.context)
+            try:
+                await wiring.feed((item,))
+            except Exception as error:  # not the source's own: a restart would drop this item
+                raise fatal(node.plan, error) from None
+
+    async def _next_item(self, invocation: Invocation) -> None:
+        # An item that was read before a watcher raised is still owed: a source that resumes is past it.
+        if self._undelivered is NO_ITEM and self._pages is None:
+            self._undelivered = await self._stream.next()
+        elif self._undelivered is NO_ITEM and self._pages is not None:
+            self._undelivered = await self._pages.next(self._next_of_page)
+        if invocation is not self._invocation:
+            invocation.item = self._undelivered
+
+    async def _next_of_page(self) -> Any:
+        self._raise_if_stopped()
+        if self._node.run.pacer.is_overdue():
+            await self._node.run.pacer.share_loop()
+        item = await self._waiting(self._stream.next)
+        if self._reading.is_left_behind:
+            raise StopReading
+        if type(item) is Position:
+            self._invocation.note_progress()
+        return item
+
+    def _waiting(self, read: Any) -> Awaitable[Any]:
+        """One read, under the rate limit and the timeout. A stop can end an async one."""
+        wait = self._paced(read) if _paces_reads(self._node) else read()
+        if not self._stream.is_async or self._node.plan.per_item:
+            return wait
+        wait = self._reading.read(wait)
+        return wait if self._node.run.traffic is None else resting(wait, is_timed=True)
+
+    async def _paced(self, read: Any) -> Any:
+        await wait_for_turn(self._invocation)
+        return await (read() if self._timeout is None else self._timeout(read()))
+
+    def _raise_if_stopped(self) -> None:
+        if self._node.run.stop.cancelled and not self._node.plan.per_item:
+            raise StopReading
+
+    def _stray_position(self) -> NodeFailure:
+        error = ConfigurationError(
+            "It yielded a Position, but could not be opened there. Give it a keyword-only "
+            "parameter, as in def read(*, position)."
+        )
+        return fatal(self._node.plan, error)
+
+    def _cannot_be_saved(self) -> bool:
+        return self._pages is not None and self._pages.state(self._undelivered) is None
+
+    def _state(self) -> dict[str, Any]:
+        ledger = self._ledger
+        if self._pages is not None:
+            return self._pages.state(self._undelivered) or {}
+        if self._range is not None:
+            skip = self._meter.total - self._counted_before
+            return {"skip": skip, "range": self._range_digest(skip)}
+        if self._resume_kind == "replay":
+            return {"skip": ledger.delivered, "digest": ledger.digest}
+        delivered = self._meter.total - self._counted_before
+        is_elsewhere = ledger.is_behind or (self._has_failed and self._restarts and self._replays)
+        if is_elsewhere or self._undelivered is not NO_ITEM or self._stream.iterator is None:
+            # Its own idea of its place is not the engine's, so count on from the last one that was.
+            return {**self._saved, "skip": delivered - self._delivered_at_snapshot}
+        state = self._wiring.context.copy(self._node.plan.code.instance.snapshot())
+        self._saved, self._delivered_at_snapshot = {"state": state}, delivered
+        return self._saved
+
+    def _range_digest(self, length: int) -> int:
+        assert self._range is not None
+        first = self._range[:length]
+        return fingerprint([len(first), *first[:2]], {}, lasting=True)

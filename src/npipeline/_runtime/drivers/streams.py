@@ -1,0 +1,104 @@
+"""Drives the users' nodes that read a whole stream: stream transforms and stream sinks."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable
+
+from npipeline._graph.nodes import FailedItem
+from npipeline._report import Fate
+from npipeline._runtime.core.failure import fatal
+from npipeline._runtime.core.invocation import Invocation
+from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.recovery import report_bad_item
+from npipeline._runtime.core.scopes import settle, settle_on_exit
+from npipeline._runtime.drivers.intake import Intake, Items
+from npipeline._runtime.drivers.ledger import Ledger
+from npipeline._runtime.drivers.restoring import resumed_state
+from npipeline._runtime.drivers.wiring import Wiring
+from npipeline._runtime.steps.calls import close_iterator
+from npipeline._watching import NO_ITEM
+
+
+async def restore_for_replay(node: Node) -> None:
+    """A restart replays this run's input, so a node must be again as this run found it."""
+    state = resumed_state(node)
+    if "state" in state and node.plan.code.keeps_state:
+        await node.invoke("checkpoint", node.plan.code.instance.restore, state["state"])
+
+
+async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
+    context, ledger, passes = wiring.context, Ledger(node, checks=node.plan.may_restart), 0
+
+    async def deliver(item: object) -> None:
+        intake.stream.note_progress()
+        ticket = intake.output_ticket(ledger.position)
+        try:
+            if type(item) is FailedItem:
+                await report_bad_item(node, context, item.item, ticket, item.error)
+            else:
+                await wiring.feed((node.emit(item, ticket),))
+        except Exception as error:  # not the node's own: a restart would drop this item
+            raise fatal(node.plan, error) from None
+
+    async def read_to_end(invocation: Invocation) -> None:
+        nonlocal passes
+        ledger.rewind()
+        if (passes := passes + 1) > 1:
+            await restore_for_replay(node)
+        async with intake:
+            stream = await node.invoke("item", node.plan.code.call, context, Items(node, intake))
+            if not isinstance(stream, AsyncIterable):
+                error = TypeError(
+                    f"A stream transform must give an async iterable, not {stream!r}."
+                )
+                raise fatal(node.plan, error, "Write it with async def and yield.")
+            outputs = aiter(stream)
+            try:
+                while True:
+                    item = await node.calling(anext(outputs, NO_ITEM), "item", intake.attempt)
+                    if item is NO_ITEM:
+                        break
+                    intake.raise_if_broken()
+                    if ledger.is_new(item):
+                        await deliver(item)
+            finally:
+                await node.calling(close_iterator(outputs), "item")
+        ledger.finish()
+
+    intake = Intake(node, wiring, read_to_end)
+    intake.on_input_done = ledger.forget
+    await intake.run()
+    if intake.is_holding_back:
+        node.note_held_back(intake.taken)
+    elif not intake.is_suspended:
+        await settle(intake.group, None, context)
+
+
+async def drive_stream_sink(node: Node, wiring: Wiring) -> None:
+    context, progress, counted = wiring.context, node.run.progress, 0
+
+    async def read_to_end(invocation: Invocation) -> None:
+        async with intake:
+            await node.invoke("item", node.plan.code.call, context, Items(node, intake))
+
+    def count_saved() -> dict[str, object]:
+        nonlocal counted
+        if not node.spec.stateless:  # the intake counts those
+            node.counts.emitted += intake.taken - counted
+        counted = intake.taken
+        return {}
+
+    intake = Intake(node, wiring, read_to_end)
+    if progress is not None and not node.plan.per_item:
+        progress.savers[node.id] = count_saved
+    await intake.run()
+    if intake.is_holding_back:
+        node.note_held_back(intake.taken)
+        return
+    count_saved()
+    if not intake.taken or node.spec.stateless:
+        return  # in a child, settling would report the composite's item as saved
+    if intake.group is not None and node.spec.has_lifecycle:
+        settle_on_exit(node, intake.group, context)
+    else:
+        await settle(intake.group, Fate.SAVED, context)

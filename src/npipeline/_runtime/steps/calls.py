@@ -1,0 +1,118 @@
+"""Calls an item node's own code, on the loop or in a thread, and puts the result in shape."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+from npipeline._errors import ConfigurationError, StateLimitError
+from npipeline._graph.specs import NodeKind
+from npipeline._runtime.core.failure import fatal
+from npipeline._runtime.core.invocation import Call, Invocation
+from npipeline._runtime.core.node import Node, is_awaitable
+from npipeline._runtime.core.tasks import in_thread
+
+
+def threads_for(node: Node) -> Executor | None:
+    """Where the node's sync code runs, if not on the loop."""
+    code, concurrency = node.spec.code, node.spec.concurrency or 1
+    if code is None or code.is_async or concurrency == 1 or node.spec.timeout is not None:
+        return node.thread
+    return node.run.new_threads(node.id, concurrency)
+
+
+def own_call(node: Node, threads: Executor | None) -> Call:
+    """Gives a filter's verdict as a bool, and a flat map's outputs as a list."""
+    code, kind = node.plan.code, node.spec.kind
+    expands = kind is NodeKind.FLAT_MAP or kind is NodeKind.UNBATCH
+    must_wait = node.spec.timeout is not None and not code.is_async
+
+    def in_a_thread(invocation: Invocation) -> Any:
+        result = code.call(invocation.context, invocation.item)
+        return _first_outputs(node, result) if expands and isinstance(result, Iterable) else result
+
+    async def call(invocation: Invocation) -> Any:
+        if threads is None:
+            result = code.call(invocation.context, invocation.item)
+        else:
+            result = await in_thread(threads, in_a_thread, invocation)
+        if is_awaitable(result):
+            result = await result
+        elif must_wait and not isinstance(result, AsyncIterable):
+            error = ConfigurationError(
+                f"timeout= cannot interrupt a sync call, and this one gave a {type(result).__name__}, "
+                "not a coroutine. Call an async function, or use the timeout of the client."
+            )
+            raise fatal(node.plan, error)
+        if expands:
+            return await collect(node, result)
+        return bool(result) if kind is NodeKind.FILTER else result
+
+    return call
+
+
+async def collect(node: Node, outputs: Any) -> list[Any]:
+    """All of one call's outputs, so that a call that fails half-way delivers none."""
+    if is_awaitable(outputs):
+        outputs = await outputs
+    limit = node.spec.max_state_items
+    if isinstance(outputs, Iterable):
+        collected = _first_outputs(node, outputs)
+    elif isinstance(outputs, AsyncIterable):
+        collected = []
+        async for output in outputs:
+            collected.append(output)
+            if len(collected) > limit:
+                break
+    else:
+        raise TypeError(f"A {node.spec.kind} needs an iterable, but got {type(outputs).__name__}.")
+    if len(collected) > limit:
+        await close_iterator(outputs)
+        error = StateLimitError(
+            f"One item gave over {limit:,} outputs, which are held until the call ends. Raise "
+            "max_state_items=, or use add_stream_transform()."
+        )
+        raise fatal(node.plan, error)
+    return collected
+
+
+async def close_iterator(iterator: object) -> None:
+    """Runs a generator's `finally` now, rather than whenever it is collected."""
+    if isinstance(iterator, AsyncGenerator):
+        await iterator.aclose()
+    elif isinstance(iterator, Generator | io.IOBase):
+        iterator.close()
+
+
+def pieces_of_one_value(value: object) -> str | None:
+    """What iterating would give, if `value` is one value that happens to be iterable."""
+    cls = type(value)
+    if cls is list or cls is tuple:
+        return None
+    if isinstance(value, str):
+        return "characters"
+    if isinstance(value, bytes | bytearray | memoryview):
+        return "bytes"
+    if isinstance(value, Mapping):
+        return "keys"
+    if getattr(getattr(cls, "__iter__", None), "__module__", "") == "pydantic.main":
+        return "fields"
+    return "columns" if cls.__name__ == "DataFrame" else None
+
+
+def _first_outputs(node: Node, outputs: Iterable[Any]) -> list[Any]:
+    if pieces := pieces_of_one_value(outputs):
+        name = type(outputs).__name__
+        if node.spec.kind is NodeKind.UNBATCH:
+            fix = "Give it lists, or remove it."
+        else:
+            fix = f"For one output, return [value]; if you mean the {pieces}, return list(value)."
+        error = TypeError(
+            f"A {node.spec.kind} gives each element of a list, but got a {name}, which it would "
+            f"take apart into its {pieces}. {fix}"
+        )
+        raise fatal(node.plan, error)
+    return list(itertools.islice(outputs, node.spec.max_state_items + 1))

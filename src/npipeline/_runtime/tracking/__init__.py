@@ -1,0 +1,1 @@
+"""Follows source items to their fates. No other package makes or releases a ticket."""

@@ -1,0 +1,195 @@
+"""Tells a source, the lineage sink and plugins what became of each source item.
+
+Each item is published once: when its ticket completes, when a checkpoint covers it, or as
+unfinished at the end of the run. Under a checkpoint, none is acknowledged before one covers it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from npipeline._context.context import PipelineContext
+from npipeline._errors import StateLimitError
+from npipeline._graph.code import adapt, defines_method
+from npipeline._graph.nodes import FailedItem
+from npipeline._report import Fate, LineageRecord
+from npipeline._runtime.core.failure import NodeFailure, fatal
+from npipeline._runtime.core.invocation import Invocation, Subject
+from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.opening import start
+from npipeline._runtime.core.recovery import follow_policy
+from npipeline._runtime.core.scopes import scope_ticket
+from npipeline._runtime.core.traffic import resting
+from npipeline._runtime.tracking import tickets
+from npipeline._runtime.tracking.tickets import Origin, Ticket
+
+# A fast source would otherwise hold hundreds of megabytes of tickets between two checkpoints.
+_MOST_BETWEEN_CHECKPOINTS = 50_000
+
+
+class Settlement:
+    """One source's items, from their reading until they are published."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        spec = node.spec
+        self.on_settled = None if spec.on_settled is None else adapt(spec.on_settled, 2)
+        self.steady = asyncio.Event()
+        """Clear from an error in the source until it is open again, or its reading has ended."""
+        self.before_restart: Callable[[], None] | None = None
+        self.is_waiting_for_room = False
+        self._unsettled: dict[Origin, None] = {}
+        self._covered: deque[tuple[Origin, Fate]] = deque()
+        self._has_room = asyncio.Event()
+        self._limit: float = spec.max_in_flight or math.inf
+        if node.run.progress is not None and not node.plan.per_item:
+            self._limit = min(self._limit, spec.max_state_items, _MOST_BETWEEN_CHECKPOINTS)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._unsettled) + len(self._covered) >= self._limit
+
+    @property
+    def has_covered_items(self) -> bool:
+        return bool(self._covered)
+
+    async def room(self) -> None:
+        """Wait until an item has settled, or a stop was asked for."""
+        run = self.node.run
+        run.on_stop.add(self._has_room.set)
+        self.is_waiting_for_room = True
+        try:
+            while self.is_full and not run.stop.cancelled:
+                if run.progress is not None and not self._covered:
+                    run.progress.requested.set()
+                self._has_room.clear()
+                await resting(self._has_room.wait())
+        finally:
+            self.is_waiting_for_room = False
+            run.on_stop.discard(self._has_room.set)
+
+    def issue(self, item: Any, index: int, context: PipelineContext) -> Ticket:
+        node, scope = self.node, scope_ticket(context)
+        if scope is not None:
+            return tickets.derive((node.id, scope.key, index), [scope], item)
+        if len(self._unsettled) >= node.spec.max_state_items:
+            error = StateLimitError(
+                f"Over {node.spec.max_state_items:,} of its items wait to settle. A file sink, a "
+                "stream node, a join or an aggregate holds its inputs until it is done with them: "
+                "run with a checkpoint, use item nodes, batches or windows, or raise "
+                "max_state_items= on the source."
+            )
+            raise fatal(node.plan, error)
+        origin = tickets.for_source_item(item, node.id, index, self._completed)
+        if type(item) is FailedItem:
+            origin.source_item = item.item
+        self._unsettled[origin] = None
+        return origin
+
+    def cover(self) -> None:
+        """A checkpoint holds all that was read. What still lies in a node counts as saved there."""
+        for origin in self._unsettled:
+            default = Fate.FILTERED if origin.is_complete else Fate.SAVED
+            fate = origin.fate or default
+            self._covered.append((origin, default if fate is Fate.FILTERED else fate))
+        self._unsettled.clear()
+
+    async def settle_covered(self) -> None:
+        while self._covered:
+            origin, fate = self._covered[0]
+            await self.acknowledge(origin.source_item, fate)
+            self._covered.popleft()
+            await self._publish(origin, fate)
+        self._has_room.set()
+
+    def unfinished(self) -> list[Origin]:
+        """Hand over what will never be acknowledged."""
+        origins = [*(origin for origin, _ in self._covered), *self._unsettled]
+        self._covered.clear()
+        self._unsettled.clear()
+        return origins
+
+    async def publish_unfinished(self, origin: Origin) -> None:
+        await self._publish(origin, Fate.UNFINISHED)
+
+    async def acknowledge(self, item: Any, fate: Fate) -> None:
+        """Call `on_settled`, under the source's policy."""
+        if self.on_settled is not None:
+            try:
+                await self._acknowledge_once(item, fate)
+            except BaseException as error:
+                await self.after_error(error, item, fate)
+
+    def direct_call(self) -> Callable[[Any, Fate], object] | None:
+        """`on_settled`, for a segment that acknowledges each item itself, before the next read."""
+        code, context = self.on_settled, self.node.run.context
+        if code is None:
+            return None
+        if self.node.thread is not None:
+            return self._acknowledge_once
+        return functools.partial(code.call, context) if code.takes_context else code.function
+
+    async def after_error(self, error: BaseException, item: Any, fate: Fate) -> None:
+        """`on_settled` raised: retry it or restart the source, as the policy says."""
+        node = self.node
+
+        async def again(invocation: Invocation) -> None:
+            await self._acknowledge_once(item, fate, invocation)
+
+        invocation = Invocation(node, again, node.run.context, item)
+        invocation.subject = Subject.ACKNOWLEDGEMENT
+        invocation.generation = node.life.generation
+        invocation.before_restart = self.before_restart
+        try:
+            await follow_policy(invocation, error)
+        except NodeFailure as failure:
+            if not failure.fatal:
+                failure.fatal, failure.note = True, f"Its on_settled raised this. {failure.note}"
+            raise
+
+    async def _acknowledge_once(
+        self, item: Any, fate: Fate, invocation: Invocation | None = None
+    ) -> None:
+        node, code = self.node, self.on_settled
+        assert code is not None
+        while not self.steady.is_set():
+            await self.steady.wait()
+        if not node.life.is_open:  # a restart has closed it, and no read has opened it since
+            await start(node)
+        if invocation is not None:
+            invocation.generation = node.life.generation
+        extra = (node.run.context,) if code.takes_context else ()
+        with node.life:
+            await node.invoke("acknowledge", code.function, item, fate, *extra)
+
+    async def _completed(self, origin: Origin) -> None:
+        waits_for_checkpoint = self.node.run.progress is not None and self.on_settled is not None
+        if origin in self._unsettled and not waits_for_checkpoint:
+            fate = origin.fate or Fate.FILTERED
+            await self.acknowledge(origin.source_item, fate)
+            del self._unsettled[origin]
+            if self.is_waiting_for_room:
+                self._has_room.set()
+            await self._publish(origin, fate)
+
+    async def _publish(self, origin: Origin, fate: Fate) -> None:
+        node, run = self.node, self.node.run
+        if not run.follows_paths:
+            return
+        sink: Any = node.services.lineage_sink
+        run_id = run.context.run_identity.run_id
+        record = LineageRecord(node.id, origin.index, origin.source_item, origin.path, fate, run_id)
+        try:
+            if defines_method(sink, "handle"):
+                await node.invoke("lineage", sink.handle, record, run.context, is_own=False)
+            elif sink is not None:
+                await node.invoke("lineage", sink, record, is_own=False)
+            run.plugins.call("npipeline_item_settled", record=record)
+        except Exception as error:
+            note = "The lineage sink, or a plugin, raised this."
+            raise fatal(node.plan, error, note, "plugin") from None

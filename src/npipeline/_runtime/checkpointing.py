@@ -105,7 +105,7 @@ class Checkpointer:
         if saved is None:
             # So that even a crash before the first checkpoint leaves a job to resume.
             states = dict(self._progress.resumed)
-            await self._save(Snapshot("running", states, {}, {}, self._items(), {}))
+            await self._save(Snapshot("running", states, {}, {}, self._items(), self._counts()))
             return
         run.context.items.update(saved.items)
         for node in () if self.is_publishing else self._stateful:

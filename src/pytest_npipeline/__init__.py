@@ -9,7 +9,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_npipeline._errors import ExplorationError, InjectedFault, PipelineHangError
+    from pytest_npipeline._calls.call import Call
+    from pytest_npipeline._errors import (
+        ExplorationError,
+        InjectedCrash,
+        InjectedFault,
+        PipelineHangError,
+        SharedItemError,
+    )
     from pytest_npipeline._exploration.report import ExplorationReport, Finding
     from pytest_npipeline._faults import Fault
     from pytest_npipeline._harness import PipelineTestHarness
@@ -18,27 +25,33 @@ if TYPE_CHECKING:
     from pytest_npipeline._result import PipelineTestResult
 
 __all__ = [
+    "Call",
     "ExplorationError",
     "ExplorationReport",
     "Fault",
     "Finding",
+    "InjectedCrash",
     "InjectedFault",
     "PipelineHangError",
     "PipelineTestHarness",
     "PipelineTestResult",
+    "SharedItemError",
     "TimelineEvent",
     "check_isolation",
 ]
 
 _MODULES = {
+    "Call": "_calls.call",
     "ExplorationError": "_errors",
     "ExplorationReport": "_exploration.report",
     "Fault": "_faults",
     "Finding": "_exploration.report",
+    "InjectedCrash": "_errors",
     "InjectedFault": "_errors",
     "PipelineHangError": "_errors",
     "PipelineTestHarness": "_harness",
     "PipelineTestResult": "_result",
+    "SharedItemError": "_errors",
     "TimelineEvent": "_recording",
     "check_isolation": "_isolation",
 }

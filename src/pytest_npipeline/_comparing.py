@@ -1,19 +1,148 @@
-"""Comparing lists of items whose order does not count."""
+"""Compares items as a test means it: arrays and frames by their contents, and NaN equal to NaN."""
 
 from __future__ import annotations
 
-from collections import Counter
+import dataclasses
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
+
+from npipeline.extend import fingerprint
+from pytest_npipeline._objects import has_no_equality
+from pytest_npipeline._text import brief
+
+_T = TypeVar("_T")
+
+
+def same(first: Any, second: Any) -> bool:
+    """`first == second`, wherever that gives a yes or a no, and except for NaN."""
+    if first is second:
+        return True
+    # An array's answer has no single truth, and frames with other labels refuse to be compared.
+    with suppress(Exception):
+        answer = first == second
+        if getattr(answer, "shape", ()) == () and answer:
+            return True
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(same(first[k], second[k]) for k in first)
+    if isinstance(first, float) and isinstance(second, float):
+        return first != first and second != second
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, list | tuple | deque):
+        return len(first) == len(second) and all(map(same, first, second))
+    return _same_contents(first, second)
+
+
+def _same_contents(first: Any, second: Any) -> bool:
+    """For two objects of one type, of which `==` did not say yes."""
+    cls = type(first)
+    if hasattr(cls, "equals"):  # pandas, polars and pyarrow
+        return bool(first.equals(second)) or (
+            hasattr(cls, "to_pylist") and same(first.to_pylist(), second.to_pylist())
+        )
+    if hasattr(cls, "tolist") and hasattr(cls, "shape"):  # numpy, and those that follow it
+        return bool(first.shape == second.shape) and same(first.tolist(), second.tolist())
+    if hasattr(cls, "is_nan"):  # Decimal
+        return bool(first.is_nan() and second.is_nan())
+    if has_no_equality(cls):
+        return False
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls) if field.compare]
+    else:
+        names = [each.name for each in getattr(cls, "__attrs_attrs__", ()) if each.eq]
+    if names:
+        return all(same(getattr(first, name), getattr(second, name)) for name in names)
+    attributes = getattr(first, "__dict__", None)
+    is_container = isinstance(first, set | frozenset | str | bytes | int)
+    return bool(attributes) and not is_container and same(attributes, vars(second))
+
+
+class Bag:
+    """Items in no order, from which equal ones are taken one at a time."""
+
+    def __init__(
+        self, items: Iterable[Any] = (), is_same: Callable[[Any, Any], bool] = same
+    ) -> None:
+        self._is_same = is_same
+        self._items: dict[int, Any] = {}
+        self._places: dict[Hashable, deque[int]] = defaultdict(deque)
+        self._added = 0
+        for item in items:
+            self.add(item)
+
+    def add(self, item: Any) -> None:
+        self._items[self._added] = item
+        self._places[fingerprint(item, {})].append(self._added)
+        self._added += 1
+
+    def take(self, item: Any) -> bool:
+        """Remove one item that equals this one. False if there is none."""
+        # The fingerprint is only a short cut: 1 equals 1.0, and anything equals `mock.ANY`.
+        likely = self._places.get(fingerprint(item, {}), deque())
+        while likely and likely[0] not in self._items:
+            likely.popleft()
+        for places in (likely, self._items):
+            for place in places:
+                if place in self._items and self._is_same(item, self._items[place]):
+                    del self._items[place]
+                    return True
+        return False
+
+    def __contains__(self, item: Any) -> bool:
+        if found := self.take(item):
+            self.add(item)
+        return found
+
+    def rest(self) -> list[Any]:
+        return list(self._items.values())
 
 
 def in_order_of(expected: list[Any], actual: list[Any]) -> list[Any]:
     """`actual`, with what matches `expected` in its order, and the rest after."""
-    with suppress(TypeError):  # unhashable
-        if Counter(actual) == Counter(expected):
-            return expected
-    rest, matched = list(actual), []
-    for item in expected:
-        with suppress(ValueError):
-            matched.append(rest.pop(rest.index(item)))
-    return matched + rest
+    bag = Bag(actual)
+    return [item for item in expected if bag.take(item)] + bag.rest()
+
+
+def missing_and_extra(
+    expected: Iterable[Any], actual: Iterable[Any], is_same: Callable[[Any, Any], bool] = same
+) -> tuple[list[Any], list[Any]]:
+    """What only `expected` has, and what only `actual` has. Repeats count; order does not."""
+    bag = Bag(actual, is_same)
+    return [item for item in expected if not bag.take(item)], bag.rest()
+
+
+def without_repeats(
+    entries: Sequence[_T], usual: Iterable[Any], value_of: Callable[[_T], Any] = lambda each: each
+) -> list[_T]:
+    """The first entries with each value: as many as `usual` has of it, and at least one."""
+    allowed, seen, kept = Bag(usual), Bag(), []
+    for entry in entries:
+        value = value_of(entry)
+        if allowed.take(value) or value not in seen:
+            seen.add(value)
+            kept.append(entry)
+    return kept
+
+
+def describe_difference(
+    expected: list[Any], actual: list[Any], is_same: Callable[[Any, Any], bool] = same
+) -> str:
+    """What is missing, doubled or changed in `actual`, or failing that, what is out of order."""
+    missing, extra = missing_and_extra(expected, actual, is_same)
+    known = Bag(expected, is_same)
+    doubled = [item for item in extra if item in known]
+    new = [item for item in extra if item not in known]
+    if missing and new:
+        return f"there is {brief(new[0])} instead of {brief(missing[0])}"
+    found = {"is missing": missing, "is doubled": doubled, "should not be there": new}
+    parts = [
+        f"{brief(items[0])} {verdict}" + (f" (and {len(items) - 1} more)" if items[1:] else "")
+        for verdict, items in found.items()
+        if items
+    ]
+    if parts:
+        return " and ".join(parts)
+    got, wanted = next(each for each in zip(actual, expected, strict=True) if not is_same(*each))
+    return f"the order differs: there is {brief(got)} instead of {brief(wanted)}"

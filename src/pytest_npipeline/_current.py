@@ -1,50 +1,74 @@
-"""The session and the test that are running. Imports nothing heavy, since the idle plugin uses it."""
+"""The session and the test that are running. It imports nothing of the plugin or the engine."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import pytest
 
-    from pytest_npipeline._report.journal import Journal
-    from pytest_npipeline._report.options import Options
-    from pytest_npipeline._verdict import FaultTally
+_T = TypeVar("_T")
 
-MARKER = "inject_fault"
+FAULT_MARKER = "inject_fault"
+EXPLORE_MARKER = "explore"
 DEFAULT_SEED = 0
 
 
+class Options(NamedTuple):
+    """What the command line and the ini file ask of this session."""
+
+    seed: int = DEFAULT_SEED
+    shows_coverage: bool = False
+    fail_under: float | None = None
+    page: Path | None = None
+
+    @property
+    def measures_coverage(self) -> bool:
+        return self.shows_coverage or self.page is not None
+
+
 class CurrentTest:
+    """A pytest item while it runs. Its body may be executed many times, by a sweep or a rerun.
+
+    Other modules keep their state here, by its type: in `lasting` for all of the item's executions,
+    and in `state` for the present one. Both stay empty for a test that does not use the plugin.
+    """
+
     def __init__(self, item: pytest.Item) -> None:
         self.item = item
         self.in_call = False
+        self.in_wide_fixture = False
+        self.is_being_swept = False
         self.is_debugged = False
+        self.lasting = Store()
+        self.state = Store()
 
-    @cached_property
-    def tally(self) -> FaultTally:
-        """Raises `ConfigurationError` for a marker that is written wrongly."""
-        from pytest_npipeline._verdict import FaultTally
 
-        # pytest lists the closest marker first; people read from the top.
-        return FaultTally(reversed(list(self.item.iter_markers(MARKER))))
+class Store:
+    """At most one object of each type."""
 
-    @cached_property
-    def journal(self) -> Journal:
-        from pytest_npipeline._report.journal import Journal
+    def __init__(self) -> None:
+        self._objects: dict[type, Any] = {}
 
-        return Journal(_sessions[-1])
+    def __bool__(self) -> bool:
+        return bool(self._objects)
 
-    @property
-    def has_runs(self) -> bool:
-        return "journal" in vars(self)
+    def find(self, cls: type[_T]) -> _T | None:
+        return self._objects.get(cls)
 
-    @property
-    def has_faults(self) -> bool:
-        return "tally" in vars(self) or self.item.get_closest_marker(MARKER) is not None
+    def forget(self, cls: type) -> None:
+        self._objects.pop(cls, None)
+
+    def get(self, cls: type[_T], make: Callable[[], _T] | None = None) -> _T:
+        """The object of this type, which is made if there is none."""
+        if cls not in self._objects:
+            self._objects[cls] = (make or cls)()
+        found: _T = self._objects[cls]
+        return found
 
 
 # Stacks, since pytester runs tests inside a test. Not context variables: plugins for async tests
@@ -57,8 +81,12 @@ def current_test() -> CurrentTest | None:
     return _running[-1] if _running else None
 
 
+def session_options() -> Options:
+    return _sessions[-1] if _sessions else Options()
+
+
 def session_seed() -> int:
-    return _sessions[-1].seed if _sessions else DEFAULT_SEED
+    return session_options().seed
 
 
 def begin_session(config: pytest.Config, options: Options) -> None:

@@ -6,18 +6,23 @@ import dataclasses
 import difflib
 import inspect
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypedDict, get_args
 
-from npipeline import ConfigurationError, Duration, to_seconds
+from npipeline import ConfigurationError, Duration
+from npipeline.extend import to_seconds
 from pytest_npipeline._error_making import ErrorLike, make_error, spell, spell_error
 from pytest_npipeline._errors import InjectedFault
 
 FaultPhase = Literal["before", "after", "open", "close"]
-Outcome = Literal["retry", "restart", "circuit_open", "dead_letter", "skip", "fail"]
+Expectation = Literal["retry", "restart", "circuit_open", "dead_letter", "skip", "fail"]
+
+_LEAST = {"times": 1, "after": 0, "item": 0, "call": 0, "status": 100, "value": 0, "run": 0}
 
 
 class FaultOptions(TypedDict, total=False):
+    """The keyword arguments of `inject_fault` and `with_fault`. `Fault` explains them."""
+
     error: ErrorLike | None
     times: int | None
     after: int
@@ -27,12 +32,39 @@ class FaultOptions(TypedDict, total=False):
     probability: float
     delay: Duration
     phase: FaultPhase
-    expect: Outcome | None
+    expect: Expectation | None
+    call: int | None
+    status: int | None
+    reply: bool
+    value: int | None
+    crash: bool
+    drop: bool
+    run: int | None
 
 
 @dataclass(frozen=True, repr=False)
 class Fault:
-    """Fires on `times` eligible attempts of a node, after letting `after` of them pass."""
+    """Fires on `times` eligible attempts or calls, after letting `after` of them pass.
+
+    Raises `ConfigurationError` for options that could not work.
+
+    Attributes:
+        node_id: A node's id, to strike around its code. Or a dependency, such as "gateway", or
+            one of its methods, such as "gateway.charge", to strike calls.
+        error: What to raise. None gives `delay` alone.
+        item: Only the node's n-th item, from 0.
+        when: Only the items, or the calls, that this accepts.
+        during: Only from the first of these virtual times up to the second.
+        phase: "before" the work or "after" it; for a node, also "open" or "close".
+        expect: What the fault must lead to, or else the test fails.
+        call: Start at the n-th call, from 0, and go on only with that method and item.
+        status: Answer an HTTP call with this status.
+        reply: Answer with the dependency's bad reply, from `replies=`.
+        value: Fail a generator once it has given this many values.
+        crash: End the run as if the process had died.
+        drop: Silently drop a source's item, and acknowledge it as filtered.
+        run: Only the test's n-th run, from 0.
+    """
 
     node_id: str
     error: ErrorLike | None = InjectedFault
@@ -44,8 +76,16 @@ class Fault:
     probability: float = 1
     delay: Duration = 0
     phase: FaultPhase = "before"
-    expect: Outcome | None = None
-    must_fire: bool = field(default=True, kw_only=True)
+    expect: Expectation | None = None
+    _: KW_ONLY
+    call: int | None = None
+    status: int | None = None
+    reply: bool = False
+    value: int | None = None
+    crash: bool = False
+    drop: bool = False
+    run: int | None = None
+    must_fire: bool = True
     """False for a generated fault, which the test is not failed for missing."""
 
     @classmethod
@@ -77,6 +117,21 @@ class Fault:
             return None
         return to_seconds(self.during[0], "during"), to_seconds(self.during[1], "during")
 
+    @property
+    def needs_call(self) -> bool:
+        """Whether it has an option that makes no sense around a node."""
+        return self.reply or (self.call, self.status, self.value) != (None, None, None)
+
+    @property
+    def raises(self) -> bool:
+        """Whether it strikes with `error`, and not in one of the other ways."""
+        other_way = self.status is not None or self.reply or self.crash or self.drop
+        return self.error is not None and not other_way
+
+    @property
+    def only_delays(self) -> bool:
+        return not (self.raises or self.status or self.reply or self.crash or self.drop)
+
     def make_error(self) -> BaseException | None:
         return (
             None if self.error is None else make_error(self.error, f"injected at {self.node_id!r}")
@@ -90,7 +145,7 @@ class Fault:
     def arguments(self) -> str:
         """What to write in the marker's parentheses."""
         parts = [spell(self.node_id)]
-        for option in dataclasses.fields(self)[1:]:
+        for option in sorted(dataclasses.fields(self)[1:], key=lambda each: each.name != "call"):
             value = getattr(self, option.name)
             if option.name != "must_fire" and value != option.default:
                 text = spell_error(value) if option.name == "error" else spell(value)
@@ -107,17 +162,21 @@ class Fault:
 
     def _check(self) -> None:
         if not isinstance(self.node_id, str):
-            raise ConfigurationError("the first argument is the id of a node, as text.")
-        for name, least, optional in (("times", 1, True), ("after", 0, False), ("item", 0, True)):
+            raise ConfigurationError(
+                "the first argument is the id of a node, or the name of a dependency, as text."
+            )
+        for name, least in _LEAST.items():
             value = getattr(self, name)
-            if not (value is None and optional) and (type(value) is not int or value < least):
+            if not (value is None and name != "after") and (
+                type(value) is not int or value < least
+            ):
                 hint = " To choose by value, use when=." if name == "item" else ""
                 raise ConfigurationError(
                     f"{name} must be a whole number from {least}, not {value!r}.{hint}"
                 )
         for name, choices in (
             ("phase", get_args(FaultPhase)),
-            ("expect", (*get_args(Outcome), None)),
+            ("expect", (*get_args(Expectation), None)),
         ):
             if getattr(self, name) not in choices:
                 listing = ", ".join(map(repr, choices))
@@ -144,7 +203,24 @@ class Fault:
                 raise ConfigurationError(
                     f"during must be (start, end) in seconds, not {self.during!r}."
                 )
-        if not to_seconds(self.delay, "delay") and self.error is None:
+        self._check_effect()
+
+    def _check_effect(self) -> None:
+        ways = [f"{name}=" for name in ("status", "reply", "crash", "drop") if getattr(self, name)]
+        if self.error not in (InjectedFault, None):
+            ways.append("error=")
+        if len(ways) > 1:
+            raise ConfigurationError(f"{' and '.join(ways)} exclude each other. Keep one.")
+        if self.needs_call and (self.drop or self.phase in ("open", "close")):
+            raise ConfigurationError(
+                "call=, status=, reply= and value= strike a call, which has only the phases "
+                "'before' and 'after', and no drop=."
+            )
+        if self.value is not None and (self.reply or self.status or self.phase != "before"):
+            raise ConfigurationError(
+                "value= says when it strikes: remove phase=, reply= or status=."
+            )
+        if not to_seconds(self.delay, "delay") and self.only_delays:
             raise ConfigurationError("with error=None and no delay, it would do nothing.")
         if self.phase in ("open", "close") and (self.item is not None or self.when is not None):
             raise ConfigurationError(

@@ -8,12 +8,15 @@ from contextlib import suppress
 from random import Random
 from typing import TYPE_CHECKING, Any
 
-from npipeline import ConfigurationError, Definition, fingerprint
-from pytest_npipeline._exploration.trial import Trial, reset_fakes
-from pytest_npipeline._mocks import COLLECTOR_ID, WRAPPER_ID
-from pytest_npipeline._rendering import brief
-from pytest_npipeline._run import FinishedRun
+from npipeline import ConfigurationError, Definition
+from npipeline.extend import fingerprint
+from pytest_npipeline._comparing import same
+from pytest_npipeline._exploration.rig import Rig
+from pytest_npipeline._finished import FinishedRun
+from pytest_npipeline._ids import COLLECTOR_ID, WRAPPER_ID
+from pytest_npipeline._objects import is_client, reachable
 from pytest_npipeline._setup import Setup
+from pytest_npipeline._text import brief
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -51,7 +54,7 @@ def check_isolation(
     setup = Setup(
         definition=definition, parameters=parameters or {}, items=items or {}, shared=tuple(shared)
     )
-    check = _Check(Trial(setup), normalize, before_each)
+    check = _Check(Rig(setup, before_each), normalize)
     options = settings(
         max_examples=max_examples,
         database=None,
@@ -84,16 +87,14 @@ class _Changed(Exception):
 class _Check:
     def __init__(
         self,
-        trial: Trial,
+        rig: Rig,
         normalize: Callable[[Any], Any] | None,
-        before_each: Callable[[], object] | None,
     ) -> None:
-        self.seed = trial.seed
+        self.seed = rig.seed
         self.compared = False
         self.last_error: BaseException | None = None
-        self._trial = trial
+        self._rig = rig
         self._normalize = normalize or (lambda item: item)
-        self._before_each = before_each
         self._verdicts: dict[int, str | None] = {}
 
     def violation(self, inputs: list[Any]) -> str | None:
@@ -119,7 +120,7 @@ class _Check:
             return None  # it is meant to see all the items
         expected = [output for _, run in alone for output in self._outputs(run)]
         self.compared = self.compared or bool(expected)
-        if together.error is None and self._outputs(together) == expected:
+        if together.error is None and same(self._outputs(together), expected):
             return None
         outcome = (
             f"fail: {together.error}"
@@ -139,22 +140,24 @@ class _Check:
         return [self._normalize(copy(item)) for item in run.recording.nodes[COLLECTOR_ID].outputs]
 
     def _run(self, inputs: list[Any]) -> FinishedRun:
-        setup = self._trial.setup
-        reset_fakes(self._before_each)
+        setup = self._rig.setup
+        self._rig.reset()
         # What cannot be copied is shared without being marked, so the mappings are watched too.
         watched = [
             *((f"The shared {type(value).__name__}", value) for value in setup.shared),
             *((f"parameters[{key!r}]", value) for key, value in setup.parameters.items()),
             *((f"items[{key!r}]", value) for key, value in setup.items.items()),
         ]
-        before = [fingerprint(value, {}) for _, value in watched]
-        run = self._trial.run_as(dataclasses.replace(setup, inputs={None: inputs}))
+        # A library's client changes merely by being used, so it counts by its identity alone.
+        clients = {id(each): each for each in reachable(watched) if is_client(each)}
+        before = [fingerprint(value, clients) for _, value in watched]
+        run = self._rig.run(dataclasses.replace(setup, inputs={None: inputs})).first
         if WRAPPER_ID not in run.recording.nodes:
             raise ConfigurationError(
                 f"check_isolation() takes a sub-pipeline, and {run.graph.name} has no input node."
             )
         for (name, value), earlier in zip(watched, before, strict=True):
-            if fingerprint(value, {}) != earlier:
+            if fingerprint(value, clients) != earlier:
                 raise _Changed(
                     f"{name} was changed by a run on {brief(inputs)}, and is now {brief(value)}. Every "
                     "item's child sees that change: treat the object as read-only, or do not share it."

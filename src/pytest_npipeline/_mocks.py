@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 from unittest.mock import NonCallableMock
 
@@ -14,36 +14,44 @@ from npipeline import (
     CompositeContextConfiguration,
     CompositeContextKeys,
     ConfigurationError,
-    Edge,
+    DeadLetter,
     InMemoryDeadLetterSink,
-    NodeKind,
-    NodeSpec,
     PipelineContext,
-    PipelineDefinition,
-    PipelineDraft,
     PipelineGraph,
     SinkNode,
     SourceNode,
+    TransformNode,
     UnknownNodeError,
-    hookimpl,
 )
+from npipeline.extend import (
+    Edge,
+    NodeKind,
+    NodeSpec,
+    Participant,
+    PipelineDraft,
+    hookimpl,
+    is_node_class,
+)
+from npipeline.extend.dead_letters import check_storable
+from pytest_npipeline._definitions import is_definition
+from pytest_npipeline._ids import COLLECTOR_ID, FEEDER_ID, WRAPPER_ID, is_scaffolding
 from pytest_npipeline._per_run import PerRunPlugin
 from pytest_npipeline._setup import Setup
-
-# The parent that the harness puts around a sub-pipeline. The child keeps its own, short ids.
-FEEDER_ID, WRAPPER_ID, COLLECTOR_ID = WRAPPER_IDS = ("<input>", "<sub-pipeline>", "<output>")
 
 _STREAM_OPERATORS = (NodeKind.BATCH, NodeKind.JOIN, NodeKind.AGGREGATE)
 _WITHOUT_CODE = (NodeKind.ROUTE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
 
 
 class Mocks(PerRunPlugin):
-    def __init__(self, setup: Setup, context: PipelineContext, fault_ids: Sequence[str]) -> None:
+    """`drafting` has the sinks, real or replaced, that keep only what a run has committed."""
+
+    def __init__(self, setup: Setup, context: PipelineContext) -> None:
         self.mocked: set[str] = set()
+        self.drafting: set[str] = set()
         self._setup = setup
         self._context = context
         self._inputs = dict(setup.inputs)
-        self._fault_ids = fault_ids
+        self._resources: set[str] = set()
 
     @hookimpl
     def npipeline_rewrite(self, draft: PipelineDraft) -> None:
@@ -53,22 +61,15 @@ class Mocks(PerRunPlugin):
             return
         if is_root:
             self._choose_source(draft)
-        if setup.mock_sinks and (is_root or draft.dead_letter_sink is not None):
-            draft.dead_letter_sink = InMemoryDeadLetterSink(sys.maxsize)
+        real_sink = draft.dead_letter_sink
+        is_replaced = isinstance(real_sink, _MockLetters) or (real_sink is None and not is_root)
+        if setup.mock_sinks and not is_replaced:
+            draft.dead_letter_sink = _MockLetters(real_sink)
+        self._resources.update(draft.resources)
+        for name in draft.resources.keys() & setup.mock_resources.keys():
+            draft.resources[name] = nullcontext(setup.mock_resources[name])
         for node in list(draft.nodes.values()):
-            if node.id in self._inputs:
-                _require_kind(node, NodeKind.SOURCE, "with_input")
-                changes = _mock_node(draft, node, self._context.copy(self._inputs[node.id]))
-            elif node.id in setup.mock_composites:
-                _require_kind(node, NodeKind.COMPOSITE, "with_mock_composite")
-                changes = _mock_node(draft, node, setup.mock_composites[node.id])
-            elif node.id in setup.mock_nodes:
-                changes = _mock_node(draft, node, setup.mock_nodes[node.id])
-            elif setup.mock_sinks and node.kind is NodeKind.SINK:
-                changes = {"target": _StreamDrain() if _is_stream_sink(node.target) else _discard}
-            else:
-                changes = {}
-            if changes:
+            if changes := self._replacement(draft, node):
                 self.mocked.add(node.id)
             if node.executor is not None and (changes or not setup.real_executors):
                 changes |= {"executor": None, "concurrency": None}
@@ -77,18 +78,48 @@ class Mocks(PerRunPlugin):
 
     @hookimpl
     def npipeline_run_started(self, graph: PipelineGraph) -> None:
-        known = [node.id for node in graph.walk() if node.id not in WRAPPER_IDS]
         setup = self._setup
-        for node_id in (*self._inputs, *setup.mock_composites, *setup.mock_nodes, *self._fault_ids):
-            if node_id is None or node_id in known:
-                continue
-            error = UnknownNodeError.for_id(node_id, known)
-            for mocked in self.mocked:
-                if node_id.startswith(f"{mocked}::"):
-                    error.args = (
-                        f"{error} {mocked!r} is mocked, so its real nodes are not built.",
-                    )
-            raise error
+        for node in graph.walk():
+            if node.code is not None and _is_file_sink(node.code.instance):
+                self.drafting.add(node.id)
+        if setup.replay is not None:  # which leaves nodes out
+            return
+        known = [node.id for node in graph.walk() if not is_scaffolding(node.id)]
+        for node_id in (*self._inputs, *setup.mock_composites, *setup.mock_nodes):
+            if node_id is not None and node_id not in known:
+                raise self.unknown_node(node_id, known)
+        for name in sorted(setup.mock_resources.keys() - self._resources):
+            listing = ", ".join(map(repr, sorted(self._resources))) or "none"
+            raise ConfigurationError(
+                f"with_mock_resource({name!r}): no add_resource() has that name. The pipeline's "
+                f"resources are: {listing}."
+            )
+
+    def unknown_node(self, node_id: str, known: list[str]) -> UnknownNodeError:
+        error = UnknownNodeError.for_id(node_id, known)
+        for mocked in self.mocked:
+            if node_id.startswith(f"{mocked}::"):
+                error.args = (f"{error} {mocked!r} is mocked, so its real nodes are not built.",)
+        return error
+
+    def _replacement(self, draft: PipelineDraft, node: NodeSpec) -> dict[str, Any]:
+        setup, context = self._setup, self._context
+        if node.id in self._inputs:
+            _require_kind(node, NodeKind.SOURCE, "with_input")
+            return _mock_node(draft, node, context.copy(self._inputs[node.id]), context)
+        if node.id in setup.mock_composites:
+            _require_kind(node, NodeKind.COMPOSITE, "with_mock_composite")
+            return _mock_node(draft, node, setup.mock_composites[node.id], context)
+        if node.id in setup.mock_nodes:
+            return _mock_node(draft, node, setup.mock_nodes[node.id], context)
+        if not setup.mock_sinks or node.kind is not NodeKind.SINK:
+            return {}
+        defers = setup.checkpointing is not None and _trait(node.target, "defers_writes")
+        if defers or _is_file_sink(node.target):
+            self.drafting.add(node.id)
+        takes_stream = hasattr(_class_of(node.target), "consume")
+        target = _StreamDrain() if takes_stream else _discard
+        return {**_kept_traits(node), "target": target, "blocking": False}
 
     def _choose_source(self, draft: PipelineDraft) -> None:
         if CompositeContextKeys.INPUT_ITEM in self._setup.parameters:
@@ -129,37 +160,80 @@ class Mocks(PerRunPlugin):
         draft.nodes = {node.id: node for node in parent}
         draft.edges = [Edge(FEEDER_ID, WRAPPER_ID), Edge(WRAPPER_ID, COLLECTOR_ID)]
         draft.definition, draft.policy, draft.problems = None, None, []
-        draft.dead_letter_sink = InMemoryDeadLetterSink(sys.maxsize)
+        draft.dead_letter_sink = _MockLetters(None)
+        # What the sub-pipeline expects of its parent.
+        supplied = self._setup.mock_resources.items()
+        draft.resources = {name: nullcontext(resource) for name, resource in supplied}
+        self._resources.update(draft.resources)
 
 
-def _mock_node(draft: PipelineDraft, node: NodeSpec, replacement: Any) -> dict[str, Any]:
+class _MockLetters(InMemoryDeadLetterSink):
+    """Keeps letters in memory, and refuses one that the real sink could not store."""
+
+    def __init__(self, real: Any) -> None:
+        super().__init__(real.capacity if isinstance(real, InMemoryDeadLetterSink) else sys.maxsize)
+        self._real = real
+
+    def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
+        check_storable(self._real, letter)
+        super().handle(letter, context)
+
+
+def _mock_node(
+    draft: PipelineDraft, node: NodeSpec, replacement: Any, context: PipelineContext
+) -> dict[str, Any]:
     """The changes that make `replacement` this node's code. The node keeps its options."""
     if node.kind in _WITHOUT_CODE:
         raise ConfigurationError(
             f"{node.id!r} is a {node.kind}, which has no code to mock. Mock a node beside it."
         )
     if node.kind is NodeKind.SOURCE:
-        on_restart = node.on_restart or (
-            node.target.on_restart if _is_a(node.target, SourceNode) else None
-        )
-        return {
-            "target": replacement,
-            "on_restart": "replay" if isinstance(replacement, Sequence) else on_restart,
-        }
+        return _mock_source(node, replacement)
     if node.kind in _STREAM_OPERATORS or node.kind is NodeKind.STREAM_TRANSFORM:
         draft.edges = [
             Edge(e.source, e.target) if e.target == node.id and e.side else e for e in draft.edges
         ]
         return {"target": replacement, "kind": NodeKind.STREAM_TRANSFORM}
-    if node.kind is NodeKind.COMPOSITE and _is_definition(replacement):
+    if node.kind is NodeKind.COMPOSITE and is_definition(replacement, context):
         return {"target": replacement}
     kind = {NodeKind.COMPOSITE: NodeKind.TRANSFORM, NodeKind.UNBATCH: NodeKind.FLAT_MAP}.get(
         node.kind, node.kind
     )
     needs_adapting = isinstance(replacement, NonCallableMock) or node.timeout or node.concurrency
-    if needs_adapting and callable(replacement) and not _is_node_class(replacement):
+    if (
+        needs_adapting
+        and callable(replacement)
+        and not is_node_class(replacement)
+        and not node.blocking
+    ):
         replacement = _as_async(replacement)
-    return {"target": replacement, "kind": kind}
+    return {**_kept_traits(node), "target": replacement, "kind": kind}
+
+
+def _mock_source(node: NodeSpec, replacement: Any) -> dict[str, Any]:
+    real = node.target
+    on_restart = node.on_restart or (real.on_restart if _is_a(real, SourceNode) else None)
+    changes = {"target": replacement, "on_restart": on_restart}
+    if isinstance(replacement, Sequence):  # which is never waited for
+        changes |= {"on_restart": "replay", "timeout": None, "blocking": False}
+    # The real source was not opened, and its broker never gave these items.
+    if getattr(node.on_settled, "__self__", None) is real:
+        changes["on_settled"] = None
+    return changes
+
+
+def _kept_traits(node: NodeSpec) -> dict[str, Any]:
+    """A node's class can say that it is idempotent. That is one of the options that a mock keeps."""
+    trait = _trait(node.target, "idempotent")
+    if trait is None or "idempotent" in node.given_options:
+        return {}
+    return {"idempotent": trait, "given_options": node.given_options | {"idempotent"}}
+
+
+def _trait(target: object, name: str) -> bool | None:
+    is_node = issubclass(_class_of(target), Participant | SinkNode | TransformNode)
+    value = getattr(target, name, None) if is_node else None
+    return value if isinstance(value, bool) else None
 
 
 def _as_async(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -174,19 +248,6 @@ def _as_async(function: Callable[..., Any]) -> Callable[..., Any]:
     return mock
 
 
-def _is_definition(replacement: Any) -> bool:
-    """`(builder, context)` and `(item, context)` differ only in the first parameter's name or type."""
-    if _is_a(replacement, PipelineDefinition):
-        return True
-    try:
-        parameters = list(inspect.signature(replacement).parameters.values())
-    except (TypeError, ValueError):
-        return False
-    return len(parameters) >= 2 and (
-        parameters[0].name in ("builder", "b") or "PipelineBuilder" in str(parameters[0].annotation)
-    )
-
-
 def _class_of(target: object) -> type:
     return target if isinstance(target, type) else type(target)
 
@@ -195,15 +256,9 @@ def _is_a(target: object, base: type) -> bool:
     return issubclass(_class_of(target), base)
 
 
-def _is_node_class(target: object) -> bool:
-    """Unlike `str`, which is used as a function."""
-    return isinstance(target, type) and bool(
-        {"__call__", "transform", "consume"} & set(dir(target))
-    )
-
-
-def _is_stream_sink(target: object) -> bool:
-    return hasattr(_class_of(target), "consume")
+def _is_file_sink(target: object) -> bool:
+    """As the engine's replay knows a shipped file sink."""
+    return hasattr(_class_of(target), "file_to_replace")
 
 
 def _ids_of(draft: PipelineDraft, kind: NodeKind) -> list[str]:
@@ -222,6 +277,8 @@ async def _discard(item: object) -> None:
 
 
 class _StreamDrain(SinkNode[Any]):
+    stateless = True
+
     async def consume(self, items: AsyncIterator[Any], context: PipelineContext) -> None:
         async for _ in items:
             pass

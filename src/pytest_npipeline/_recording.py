@@ -3,35 +3,43 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from npipeline import (
-    NO_ITEM,
-    Attempt,
     CircuitState,
-    Clock,
     DeadLetter,
     Failure,
     LineageRecord,
-    NodeKind,
-    NodeSpec,
-    NodeWatcher,
+    OptimizationProfile,
     PipelineContext,
+    PipelineExecutionError,
     PipelineGraph,
-    Provenance,
     ResilienceDecision,
     Rule,
     RunReport,
+)
+from npipeline.extend import (
+    NO_ITEM,
+    Attempt,
+    NodeKind,
+    NodeSpec,
+    NodeWatcher,
+    Provenance,
+    current_delivery,
     hookimpl,
     to_seconds,
 )
+from pytest_npipeline._comparing import Bag, same
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._injection import Injector, fires_after, fires_before
+from pytest_npipeline._injection import Injector, Strike, fires_after, fires_before
 from pytest_npipeline._per_run import PerRunPlugin
+from pytest_npipeline._sharing import SharingCheck
 from pytest_npipeline._time.activity import Activity
+from pytest_npipeline._time.clocks import RunClock
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +47,8 @@ class TimelineEvent:
     """Something that happened `time` virtual seconds into a run.
 
     `kind` is "success", "fault", a decision ("retry", "restart", "split", "skip", "dead_letter",
-    "fail"), or "circuit_open", "circuit_half_open" or "circuit_closed".
+    "fail"), or "circuit_open", "circuit_half_open" or "circuit_closed". `delay` is the wait that a
+    decision or a fault began. `rule` made the decision, and `exhausted` says that its `then=` did.
     """
 
     time: float
@@ -52,6 +61,7 @@ class TimelineEvent:
     rule: Rule | None = None
     exhausted: bool = False
     provenance: Provenance | None = field(default=None, repr=False, compare=False)
+    order: int = field(default=0, repr=False, compare=False)
 
 
 class Completion(NamedTuple):
@@ -61,9 +71,17 @@ class Completion(NamedTuple):
     part: tuple[int, int] | None
     item: Any
     provenance: Provenance | None
+    delivery: tuple[int, int] | None = None
+    """The number by which a sink that defers its writes knows that it has had the item."""
+
+    @property
+    def origins(self) -> frozenset[tuple[str, int]]:
+        return frozenset() if self.provenance is None else self.provenance.origins()
 
 
 class Recording(PerRunPlugin):
+    """All that happened in one run, but its calls. `order` numbers its events and its calls."""
+
     observes_isolated_children = True
 
     def __init__(
@@ -71,13 +89,20 @@ class Recording(PerRunPlugin):
         context: PipelineContext,
         faults: Iterable[Fault],
         seed: int,
-        clock: Clock,
+        clock: RunClock,
         activity: Activity,
+        shared: Iterable[object],
     ) -> None:
         self.context = context
         self.clock = clock
         self.activity = activity
-        self.injector = Injector(faults, seed, clock, self._fault_fired)
+        self.order = itertools.count()
+        self.injector = Injector(faults, seed, clock, self.order)
+        self.injector.on_strike = self._note_strike
+        profile = context.execution_configuration.optimization_profile
+        self.sharing = (
+            SharingCheck(shared) if profile is OptimizationProfile.HIGH_THROUGHPUT else None
+        )
         self.graph: PipelineGraph | None = None
         self.report: RunReport | None = None
         self.nodes: dict[str, NodeRecord] = {}
@@ -89,7 +114,16 @@ class Recording(PerRunPlugin):
         """Every node's outputs in the order of time, as `(node id, key, item)`."""
 
     def note(self, node_id: str, kind: str, **details: Any) -> None:
-        self.timeline.append(TimelineEvent(self.clock.monotonic(), node_id, kind, **details))
+        time, order = self.clock.monotonic(), next(self.order)
+        self.timeline.append(TimelineEvent(time, node_id, kind, order=order, **details))
+
+    def decisions(self, *kinds: str) -> list[TimelineEvent]:
+        """The policies' decisions; with `kinds`, only those."""
+        return [
+            event
+            for event in self.timeline
+            if event.error is not None and (not kinds or event.kind in kinds)
+        ]
 
     @hookimpl
     def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher:
@@ -99,12 +133,18 @@ class Recording(PerRunPlugin):
     @hookimpl
     def npipeline_run_started(self, graph: PipelineGraph) -> None:
         self.graph = graph
+        for armed in self.injector.armed:
+            is_node = any(node.id == armed.fault.node_id for node in graph.walk())
+            armed.strikes_calls = armed.fault.needs_call or not is_node
+        if self.sharing is not None:
+            self.sharing.note_graph(graph)
 
     @hookimpl
     def npipeline_run_finished(self, report: RunReport, error: BaseException | None) -> None:
         self.report = report
         cause = None if error is None else error.__cause__
-        if cause is not None:
+        if cause is not None and isinstance(error, PipelineExecutionError):
+            self.injector.note_end(error.node_id, None, cause)
             self.injector.credit(cause, "fail")
             if all(cause is not known for known in self.errors):
                 self.errors.append(cause)
@@ -112,10 +152,13 @@ class Recording(PerRunPlugin):
     @hookimpl
     def npipeline_decision(self, failure: Failure, decision: ResilienceDecision) -> None:
         record = self.nodes[failure.node_id]
-        if (
-            failure.origin_node_id == failure.node_id
-        ):  # a composite only passes its child's error on
+        # A composite only passes its child's error on.
+        if failure.origin_node_id == failure.node_id:
             self.errors.append(failure.error)
+        if self.sharing is not None:
+            self.sharing.decided(failure, decision.action)
+        if decision.action.value == "restart":
+            record.restarted_at.append(len(record.inputs))
         self.note(
             failure.node_id,
             decision.action.value,
@@ -148,9 +191,10 @@ class Recording(PerRunPlugin):
         self.activity.progress += 1
         self.settled.append(record)
 
-    def _fault_fired(self, fault: Fault, attempt: Attempt, item: Any) -> None:
-        delay = to_seconds(fault.delay, "delay")
-        self.note(fault.node_id, "fault", item=item, attempt=attempt.number, delay=delay)
+    def _note_strike(self, strike: Strike) -> None:
+        record, delay = self.nodes.get(strike.node_id), to_seconds(strike.fault.delay, "delay")
+        attempt = 1 if record is None else record.last_attempt
+        self.note(strike.node_id, "fault", item=strike.item, attempt=attempt, delay=delay)
 
 
 class NodeRecord(NodeWatcher):
@@ -165,6 +209,11 @@ class NodeRecord(NodeWatcher):
         """For a sink: each item that its code took without raising, repeats included."""
         self.completions: list[Completion] = []
         """Kept for sinks, and for other nodes that are not idempotent."""
+        self.checkpointed = 0
+        """How many of the completions the last saved checkpoint covers."""
+        self.restarted_at: list[int] = []
+        """How many inputs it had at each restart."""
+        self.last_attempt = 1
         self.child_contexts: list[PipelineContext] = []
         self.recent_failures: list[BaseException] = []
         self.interruption: BaseException | None = None
@@ -175,11 +224,16 @@ class NodeRecord(NodeWatcher):
         self._is_source = spec.kind is NodeKind.SOURCE
         self._is_sink = spec.kind is NodeKind.SINK
         self._indexes: dict[Hashable, int] = {}
+        self._sharing = None if self._is_source else recording.sharing
 
     @property
     def item_count(self) -> int:
         """How many values of a fault's `item=` the node has seen."""
         return len(self.inputs if self._is_source else self._indexes)
+
+    def index_of(self, key: Hashable) -> int:
+        """The number by which a fault's `item=` names the item with this key."""
+        return self._indexes.setdefault(key, len(self._indexes))
 
     def first_completions(self) -> list[Completion]:
         return self._sorted_completions()[0]
@@ -200,6 +254,24 @@ class NodeRecord(NodeWatcher):
             spans.append((low, high))
         return first, again
 
+    def given_again(self) -> set[tuple[str, int]]:
+        """For a source that resumes: the items just after a restart that it had given before it.
+
+        A value that also comes twice with no restart in between is taken to be two items.
+        """
+        if self.spec.on_restart != "resume" or not self.restarted_at:
+            return set()
+        found, bounds = set(), [0, *self.restarted_at, len(self.inputs)]
+        stretches = [self.inputs[low:high] for low, high in itertools.pairwise(bounds)]
+        for start, stretch in zip(bounds[1:], stretches[1:], strict=False):
+            earlier = Bag(self.inputs[:start])
+            for index, item in enumerate(stretch, start):
+                comes_twice = any(_has_twice(each, item) for each in stretches)
+                if comes_twice or not earlier.take(item):
+                    break
+                found.add((self.spec.id, index))
+        return found
+
     def item_of(self, failure: Failure) -> Any:
         if failure.provenance is None:
             return NO_ITEM
@@ -212,10 +284,12 @@ class NodeRecord(NodeWatcher):
         if provenance is not None and not self._is_source:
             self.arrived[provenance.key] = item
             # By key, so that an item keeps its number when a composite's retry brings it again.
-            self._indexes.setdefault(provenance.key, len(self._indexes))
+            self.index_of(provenance.key)
 
     def emitted(self, item: Any, provenance: Provenance | None) -> None:
         self._recording.activity.progress += 1
+        if self._recording.sharing is not None:
+            self._recording.sharing.emitted(self.spec.id, item, provenance)
         if not self._is_sink:
             self._recording.activity.items.count(self.spec.id)
             self.outputs.append(item := self._copy(item))
@@ -224,10 +298,22 @@ class NodeRecord(NodeWatcher):
             )
 
     async def before(self, attempt: Attempt) -> None:
+        self.last_attempt = attempt.number
+        if attempt.phase != "close":  # a node is still exited, to free what it holds
+            self._recording.injector.raise_if_crashed()
+        if self._is_source and attempt.phase == "item":
+            self.index_of(attempt.key)
+        if self._sharing is not None:
+            self._sharing.began(attempt)
         if self._faults:
             await self._inject(attempt, fires_before)
 
     async def after(self, attempt: Attempt, error: BaseException | None) -> None:
+        # The node may have caught the crash, or raised something else on its way out.
+        self._recording.injector.raise_if_crashed()
+        self._recording.injector.note_end(self.spec.id, attempt.key, error)
+        if self._sharing is not None:
+            self._sharing.ended(attempt)
         if error is not None:
             self._note_failure(attempt, error)
             return
@@ -237,7 +323,12 @@ class NodeRecord(NodeWatcher):
         elif item is NO_ITEM:
             return  # the end of a source
         elif self._is_sink or not self.spec.idempotent:
-            self.completions.append(Completion(attempt.key, attempt.part, item, attempt.provenance))
+            delivery = current_delivery()
+            self.completions.append(
+                Completion(
+                    attempt.key, attempt.part, item, attempt.provenance, delivery and delivery[:2]
+                )
+            )
             if self._is_sink:
                 self.outputs.append(item)
         if self._faults:
@@ -270,11 +361,7 @@ class NodeRecord(NodeWatcher):
             for armed in self._faults
             if fires(armed.fault, attempt.phase, is_source=self._is_source)
         ]
-        index = (
-            self._indexes.setdefault(attempt.key, len(self._indexes))
-            if attempt.phase == "item"
-            else None
-        )
+        index = self.index_of(attempt.key) if attempt.phase == "item" else None
         try:
             await self._recording.injector.inject(faults, attempt, self._item_in(attempt), index)
         except BaseException as error:
@@ -288,3 +375,7 @@ class NodeRecord(NodeWatcher):
             self._recording.injector.note_cancelled(self.spec.id, error, attempt)
         if self.spec.circuit_breaker is not None:
             self.recent_failures.append(error)
+
+
+def _has_twice(items: list[Any], item: Any) -> bool:
+    return sum(same(item, other) for other in items) > 1

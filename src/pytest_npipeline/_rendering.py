@@ -6,16 +6,18 @@ import asyncio
 import contextlib
 import linecache
 import os
-import reprlib
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import npipeline
-from npipeline import NO_ITEM, NodeExecutionStatus, NodeReport, NodeSpec, describe_error
+from npipeline import NodeExecutionStatus, NodeReport
+from npipeline.extend import NO_ITEM, NodeSpec
+from pytest_npipeline._comparing import same
 from pytest_npipeline._current import current_test
-from pytest_npipeline._injection import chain
+from pytest_npipeline._errors import chain
 from pytest_npipeline._recording import TimelineEvent
+from pytest_npipeline._text import brief, brief_error, redact, relative
 
 _MOST_NODES = 12
 _MOST_EVENTS = 10
@@ -30,30 +32,27 @@ _HIDDEN_FILES = (
     contextlib.__file__,
     *(os.path.dirname(path) + os.sep for path in (npipeline.__file__, __file__, asyncio.__file__)),
 )
-_short = reprlib.Repr()
-_short.maxother = _short.maxstring = 70
-_short.maxdict = 6
-
-
-def brief(value: object) -> str:
-    return _short.repr(value)
-
-
-def brief_error(error: BaseException) -> str:
-    text = describe_error(error).partition("\n")[0]
-    return text if len(text) <= 120 else f"{text[:117]}..."
 
 
 def difference(actual: list[Any], expected: list[Any]) -> list[str]:
     """pytest's own comparison, when there is a pytest to ask."""
-    test = current_test()
+    test, plain = current_test(), [f"got      {brief(actual)}", f"expected {brief(expected)}"]
     if test is None:
-        return [f"got      {brief(actual)}", f"expected {brief(expected)}"]
+        return plain
     config = test.item.config
+    # pytest compares with ==, which fails on arrays and would point at a NaN.
+    left = [
+        wanted if same(got, wanted) else got for got, wanted in zip(actual, expected, strict=False)
+    ]
+    try:
+        left += actual[len(left) :]
+        bool(left == expected)
+    except (TypeError, ValueError):
+        return plain
     answers = config.hook.pytest_assertrepr_compare(
-        config=config, op="==", left=actual, right=expected
+        config=config, op="==", left=left, right=expected
     )
-    lines = [line for line in next(iter(answers), []) if line.strip()]
+    lines = [redact(line) for line in next(iter(answers), plain) if line.strip()]
     return lines if _is_verbose() else _cut(lines, _MOST_DIFF_LINES)
 
 
@@ -110,29 +109,37 @@ def describe_event(event: TimelineEvent) -> str:
         )
     if event.error is None:
         return event.kind.replace("_", " ")
-    wait = f" in {event.delay:.3g} s" if event.delay else ""
-    return f"attempt {event.attempt}, {brief_error(event.error)} -> {event.kind}{wait}"
+    return f"attempt {event.attempt}, {brief_error(event.error)} -> {describe_decision(event)}"
+
+
+def describe_decision(event: TimelineEvent) -> str:
+    return event.kind + (f" in {event.delay:.3g} s" if event.delay else "")
 
 
 def users_lines(error: BaseException, node: NodeSpec | None) -> Iterator[str]:
     """The user's frames of an error. An injected one has none, so the node's own line stands in."""
     for link in chain(error):
         frames = traceback.extract_tb(link.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(_HIDDEN_FILES)]
+        own = [frame for frame in frames if not is_hidden_file(frame.filename)]
         if not own:
             continue
         # The first frame is the node's, and the last is where it went wrong.
         for frame in (
             own if len(own) <= _MOST_FRAMES or _is_verbose() else [own[0], *own[1 - _MOST_FRAMES :]]
         ):
-            yield f"{_relative(frame.filename)}:{frame.lineno}: in {frame.name}"
+            yield f"{relative(frame.filename)}:{frame.lineno}: in {frame.name}"
             yield f"    {frame.line}"
         yield brief_error(error)
         return
     # A node that was built from data, as a document's stage is, has no line of the user's.
-    if node is not None and not node.location.file.startswith(_HIDDEN_FILES):
-        yield f"{_relative(node.location.file)}:{node.location.line}: where {node.id!r} is added"
+    if node is not None and not is_hidden_file(node.location.file):
+        yield f"{relative(node.location.file)}:{node.location.line}: where {node.id!r} is added"
         yield f"    {linecache.getline(*node.location).strip()}"
+
+
+def is_hidden_file(path: str) -> bool:
+    """Whether its frames say nothing to a user: the engine's, the plugin's and asyncio's."""
+    return path.startswith(_HIDDEN_FILES)
 
 
 def _is_news(event: TimelineEvent) -> bool:
@@ -158,7 +165,3 @@ def _cut(lines: list[str], most: int) -> list[str]:
         if len(lines) <= most
         else [*lines[:most], f"... {len(lines) - most} more lines (-v shows all)"]
     )
-
-
-def _relative(path: str) -> str:
-    return path.removeprefix(os.getcwd() + os.sep)

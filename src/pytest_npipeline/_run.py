@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from random import Random
+from typing import Any
 
 from npipeline import (
     CompositeContextKeys,
@@ -17,39 +17,42 @@ from npipeline import (
     PipelineExecutionError,
     PipelineGraph,
     PipelineRunner,
-    RunReport,
-    to_seconds,
+    replay_dead_letters_async,
+)
+from npipeline.extend import NodeKind, hookimpl, to_seconds
+from npipeline.extend.dead_letters import MemoryLetters
+from pytest_npipeline._calls.clients import adapters_in_use, all_adapters
+from pytest_npipeline._calls.engine import EngineCalls
+from pytest_npipeline._calls.fakes import watching
+from pytest_npipeline._calls.interception import CallWatcher
+from pytest_npipeline._calls.operations import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS
+from pytest_npipeline._calls.patching import (
+    Setting,
+    following_tasks,
+    following_threads,
+    shared_patch,
 )
 from pytest_npipeline._current import current_test, session_seed
-from pytest_npipeline._errors import PipelineHangError
+from pytest_npipeline._finished import FinishedRun
+from pytest_npipeline._gates import Dropping, GateWatching
+from pytest_npipeline._ids import FEEDER_ID, is_scaffolding
 from pytest_npipeline._mocks import Mocks
+from pytest_npipeline._per_run import PerRunPlugin
 from pytest_npipeline._recording import Recording
+from pytest_npipeline._report.journal import journal_of
 from pytest_npipeline._setup import Setup
 from pytest_npipeline._time.activity import Activity
 from pytest_npipeline._time.clocks import RunClock, SkippingClock
 from pytest_npipeline._time.driving import Ending, drive, drive_async
 from pytest_npipeline._time.endless import ItemLimit
 from pytest_npipeline._time.frozen import frozen_time
-from pytest_npipeline._verdict import FaultTally
+from pytest_npipeline._verdict import FaultTally, tally_of
+from pytest_npipeline.adapters import INTERCEPTOR
 
 __tracebackhide__ = True
 
-
-@dataclass(frozen=True)
-class FinishedRun:
-    recording: Recording
-    ending: Ending
-    graph: PipelineGraph
-    report: RunReport
-    error: BaseException | None
-    mocked: frozenset[str]
-    seed: int
-
-    @property
-    def failed_node_ids(self) -> tuple[str, ...]:
-        if isinstance(self.error, PipelineExecutionError):
-            return (self.error.node_id,)
-        return self.error.node_ids if isinstance(self.error, PipelineHangError) else ()
+# A task that was cancelled, or has only its last step to go, is no leak.
+_TURNS_FOR_TASKS_TO_END = 10
 
 
 def seed_of(setup: Setup) -> int:
@@ -58,6 +61,7 @@ def seed_of(setup: Setup) -> int:
 
 
 def run(setup: Setup, stall_timeout: float) -> FinishedRun:
+    """On a new loop with a virtual clock. Raises only for a mistake in the graph or the test."""
     if asyncio._get_running_loop() is not None:
         raise ConfigurationError(
             "An event loop is running here. Use `await harness.run_async()`. explore(), "
@@ -66,105 +70,222 @@ def run(setup: Setup, stall_timeout: float) -> FinishedRun:
     activity, clock = _activity(setup), RunClock()
     with _LiveRun.of(setup, clock, activity) as live:
         seconds = to_seconds(stall_timeout, "stall_timeout", positive=True)
-        return live.finish(drive(live.work, clock, activity, seconds, skips=not setup.real_time))
+        ending = drive(live.work, clock, activity, seconds, skips=not setup.real_time)
+        return live.finish(ending, ending.leaked_tasks)
 
 
 async def run_async(setup: Setup, stall_timeout: float) -> FinishedRun:
-    activity = _activity(setup)
+    """As `run`, on the caller's loop."""
+    activity, loop = _activity(setup), asyncio.get_running_loop()
     clock = RunClock() if setup.real_time else SkippingClock(activity)
-    with _LiveRun.of(setup, clock, activity) as live:
+    with (
+        _LiveRun.of(setup, clock, activity) as live,
+        shared_patch(loop, lambda: following_tasks(loop, _note_task)),
+    ):
         seconds = to_seconds(stall_timeout, "stall_timeout", positive=True)
-        return live.finish(await drive_async(live.work, clock, activity, seconds))
+        ending = await drive_async(live.work, clock, activity, seconds)
+        return live.finish(ending, await live.tasks_left())
 
 
 def _activity(setup: Setup) -> Activity:
     return Activity(ItemLimit(setup.max_items, sum(map(len, setup.inputs.values()))))
 
 
-class _LiveRun:
-    """A run that is under way."""
+def _note_task(task: asyncio.Future[Any]) -> None:
+    if (watcher := CallWatcher.current()) is not None:
+        watcher.tasks.add(task)
+        task.add_done_callback(watcher.tasks.discard)
+
+
+class _LiveRun(PerRunPlugin):
+    """A run that is under way. Everything that it patches is as it was once `of` is left."""
 
     @classmethod
     @contextmanager
     def of(cls, setup: Setup, clock: RunClock, activity: Activity) -> Iterator[_LiveRun]:
         test = current_test()
         try:
-            with frozen_time(setup.frozen_at, clock, ticks=setup.real_time):
-                yield cls(setup, clock, activity)
+            with frozen_time(setup.frozen_at, clock, ticks=setup.real_time), ExitStack() as patches:
+                yield cls(setup, clock, activity, patches)
         except BaseException:
             if test is not None and setup.faults:
-                test.tally.withdraw(setup.faults)
+                tally_of(test).withdraw(setup.faults)
             raise
 
-    def __init__(self, setup: Setup, clock: RunClock, activity: Activity) -> None:
-        self._test = test = current_test()
+    def __init__(
+        self, setup: Setup, clock: RunClock, activity: Activity, patches: ExitStack
+    ) -> None:
         self._setup = setup
         self._clock = clock
+        self._patches = patches
         self._seed = seed_of(setup)
-        marked = (
-            test.tally.marked if test is not None and setup.uses_markers and test.has_faults else ()
+        self._context = context = _new_context(setup)
+        self._mocks = Mocks(setup, context)
+        self._recording = recording = Recording(
+            context, setup.faults, self._seed, clock, activity, setup.references
         )
-        faults = (*marked, *setup.faults)
-        parameters = {
-            k: v for k, v in setup.parameters.items() if k != CompositeContextKeys.INPUT_ITEM
-        }
-        self._context = context = PipelineContext(
-            parameters,
-            dict(setup.items),
-            dict(setup.properties),
-            shared=setup.shared,
-            **setup.context_options,
-        )
-        self._mocks = Mocks(setup, context, [fault.node_id for fault in faults])
-        self._recording = Recording(context, faults, self._seed, clock, activity)
-        self._runner = PipelineRunner(
-            resolver=setup.services.__getitem__,
-            fallback_to_parameterless=True,
-            plugins=(self._recording, self._mocks, *setup.plugins),
-            clock=clock,
-            random=Random(self._seed),
-        )
+        self._watcher = CallWatcher(recording, setup.dependencies)
+        self._running: asyncio.Task[Any] | None = None
+        patches.callback(setattr, self._watcher, "is_over", True)
+        patches.enter_context(shared_patch("threads", following_threads))
+        self._patch_clients()
+        for dependency in setup.dependencies:
+            patches.enter_context(watching(dependency))
 
     async def work(self) -> None:
-        await self._runner.run_async(self._setup.definition, self._context)
+        loop, injector = asyncio.get_running_loop(), self._recording.injector
+        # The task that crashed may be one of the user's, which the engine would never hear from.
+        injector.on_crash = lambda: loop.call_soon_threadsafe(self._halt)
+        self._running = task = asyncio.current_task()
+        has_failed = True
+        try:
+            with Setting(INTERCEPTOR, self._watcher):
+                await self._run_pipeline()
+            has_failed = False
+        except BaseException as error:
+            if injector.crash is None or isinstance(error, KeyboardInterrupt):
+                raise
+        finally:
+            self._running = None
+            if injector.crash is not None and task is not None:
+                task.uncancel()
+            if injector.crash is not None or (has_failed and self._setup.is_in_trial):
+                await self._watcher.abandon()
 
-    def finish(self, ending: Ending) -> FinishedRun:
-        recording, error = self._recording, ending.error
-        if ending.hang is not None:
-            error = ending.hang
-            stuck = (recording.nodes[node_id].interruption for node_id in error.node_ids)
-            error.__cause__ = next(stuck, None)
-        elif error is not None and not isinstance(
-            error, PipelineExecutionError | PipelineCancelledError
-        ):
-            # The engine's frames say nothing about a mistake in the graph or the test.
-            raise error.with_traceback(None) if isinstance(error, NPipelineError) else error
+    async def tasks_left(self) -> list[asyncio.Future[Any]]:
+        """On the caller's loop. Those of a run that others follow end with it, as with a process."""
+        tasks = self._watcher.tasks
+        for _ in range(_TURNS_FOR_TASKS_TO_END if tasks else 0):
+            await asyncio.sleep(0)
+        left = list(tasks)
+        if left and (self._setup.is_in_trial or self._recording.injector.crash is not None):
+            for task in left:
+                task.cancel()
+            for _ in range(_TURNS_FOR_TASKS_TO_END):
+                await asyncio.sleep(0)
+        return left
+
+    def finish(self, ending: Ending, tasks_left: list[Any]) -> FinishedRun:
+        recording, error = self._recording, self._error_of(ending)
         if recording.injector.misuse is not None:
             raise recording.injector.misuse
         report = recording.report or self._context.observability.progress()
         if recording.graph is None or report is None:
-            assert error is not None
-            raise error  # it hung in `define`
+            raise error or ConfigurationError("There was nothing to run.")  # it hung in `define`
         self._judge_faults()
+        names = sorted(getattr(task.get_coro(), "__qualname__", "") for task in tasks_left)
         finished = FinishedRun(
+            self._setup,
             recording,
             ending,
             recording.graph,
             report,
             error,
+            self._watcher.calls,
+            names if recording.injector.crash is None else [],
             frozenset(self._mocks.mocked),
+            frozenset(self._mocks.drafting),
             self._seed,
         )
-        if self._test is not None:
-            self._test.journal.add(self._setup, finished, self._clock.skipped)
+        if (test := current_test()) is not None:
+            journal_of(test).add(finished, self._clock.skipped)
         return finished
 
+    @hookimpl
+    def npipeline_run_started(self, graph: PipelineGraph) -> None:
+        self._patch_clients()  # `define` may have imported one
+        kinds = {node.id: node.kind for node in graph.walk()}
+        for fault in self._setup.faults:
+            name = fault.node_id
+            if fault.drop and name in kinds and kinds[name] is not NodeKind.SOURCE:
+                raise ConfigurationError(
+                    f"drop=True takes a source, and {name!r} is a {kinds[name]}."
+                )
+            is_node = name in kinds and (name == FEEDER_ID or not is_scaffolding(name))
+            if (is_node and not fault.needs_call) or self._names_calls(name, kinds):
+                continue
+            if fault.needs_call or "." in name:
+                known = ", ".join(map(repr, self._dependency_names()))
+                raise ConfigurationError(
+                    f"inject_fault({fault.arguments()}) names no dependency. Name it with "
+                    f"with_dependency(), or use one of: {known}."
+                )
+            known_ids = [node_id for node_id in kinds if not is_scaffolding(node_id)]
+            named = [dependency.name for dependency in self._setup.dependencies]
+            raise self._mocks.unknown_node(name, [*known_ids, *named])
+
+    async def _run_pipeline(self) -> None:
+        setup, recording = self._setup, self._recording
+        # pluggy calls the last first: the user's plugins, then the mocks, and only then the rest.
+        plugins = [recording, self, EngineCalls(self._watcher, self._patches)]
+        if any(fault.drop for fault in setup.faults):
+            plugins.append(Dropping(recording.injector))
+        options: dict[str, Any] = {
+            "resolver": setup.services.__getitem__,
+            "fallback_to_parameterless": True,
+            "plugins": (*plugins, GateWatching(), self._mocks, *setup.plugins),
+            "clock": self._clock,
+            "random": Random(self._seed),
+        }
+        if setup.replay is None:
+            await PipelineRunner(**options).run_async(setup.definition, self._context)
+        else:
+            letters, allow = MemoryLetters(setup.replay.letters), setup.replay.allow
+            await replay_dead_letters_async(
+                setup.definition, letters, self._context, allow=allow, **options
+            )
+
+    def _halt(self) -> None:
+        if self._running is not None:
+            self._running.cancel()
+
+    def _patch_clients(self) -> None:
+        for adapter in adapters_in_use():
+            key = (adapter.module, adapter.dependency)
+            self._patches.enter_context(shared_patch(key, adapter.patch))
+
+    def _dependency_names(self) -> list[str]:
+        named = [dependency.name for dependency in self._setup.dependencies]
+        clients = [adapter.dependency for adapter in all_adapters()]
+        return list(dict.fromkeys([*named, *clients, DEAD_LETTERS, CHECKPOINT]))
+
+    def _names_calls(self, name: str, kinds: dict[str, NodeKind]) -> bool:
+        if kinds.get(name.removesuffix(f".{ACKNOWLEDGE}")) is NodeKind.SOURCE:
+            return name not in kinds or name in self._dependency_names()
+        dotted = f"{name}.".casefold()
+        return any(dotted.startswith(f"{each}.".casefold()) for each in self._dependency_names())
+
+    def _error_of(self, ending: Ending) -> BaseException | None:
+        recording, error = self._recording, ending.error
+        if recording.injector.crash is not None and error is None:
+            return recording.injector.crash
+        if ending.hang is not None:
+            stuck = (recording.nodes[node_id].interruption for node_id in ending.hang.node_ids)
+            ending.hang.__cause__ = next(stuck, None)
+            return ending.hang
+        if error is None:
+            return None if recording.sharing is None else recording.sharing.error
+        if not isinstance(error, PipelineExecutionError | PipelineCancelledError):
+            # The engine's frames say nothing about a mistake in the graph or the test.
+            raise error.with_traceback(None) if isinstance(error, NPipelineError) else error
+        return error
+
     def _judge_faults(self) -> None:
-        armed = self._recording.injector.armed
-        if not armed:
+        armed, test = self._recording.injector.armed, current_test()
+        if not any(each.fault.must_fire for each in armed):
             return
-        tally = FaultTally() if self._test is None else self._test.tally
-        tally.add_run(armed)
+        tally = FaultTally() if test is None else tally_of(test)
+        tally.add_run(armed, {call.name for call in self._watcher.calls})
         # Outside a test there is no later moment at which to judge.
-        if self._test is None and (complaints := list(tally.complaints())):
+        if test is None and (complaints := list(tally.complaints())):
             raise AssertionError("\n".join(complaints))
+
+
+def _new_context(setup: Setup) -> PipelineContext:
+    parameters = {k: v for k, v in setup.parameters.items() if k != CompositeContextKeys.INPUT_ITEM}
+    options = dict(setup.context_options)
+    if setup.checkpointing is not None:
+        options["checkpoint"] = setup.checkpointing.checkpoint()
+    return PipelineContext(
+        parameters, dict(setup.items), dict(setup.properties), shared=setup.references, **options
+    )

@@ -27,13 +27,11 @@ faults, and stops every call after a crash. This module imports no client librar
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
-
-import pluggy
 
 __all__ = ["Adapter", "CallPhase", "Operation", "intercept", "intercept_async"]
 
@@ -136,9 +134,10 @@ class Operation:
     def abandon(self) -> object:
         """The process has died: lose whatever this call left uncommitted.
 
-        It is called once the crashed run has ended, on that run's loop, for every operation of
-        the run and the latest first. So it must bear being called for a connection that is
-        closed, or was abandoned already. Calls made in here are not intercepted.
+        It is called once a crashed run, or a trial's failed run, has ended: on that run's loop,
+        for every operation of the run, and the latest first. So it must bear being called for a
+        connection that is closed, or was abandoned already.
+        Calls made in here are not intercepted.
         """
         return None
 
@@ -186,12 +185,3 @@ async def intercept_async(operation: Operation, proceed: Callable[[], Awaitable[
     if interceptor is None:
         return await proceed()
     return await interceptor.call_async(operation, proceed)
-
-
-class AdapterHooks:
-    """The hook that the plugin adds to pytest."""
-
-    @pluggy.HookspecMarker("pytest")
-    def pytest_npipeline_adapters(self) -> Iterable[Adapter]:
-        """Return adapters for more client libraries. Called for every run, so keep it quick."""
-        return ()

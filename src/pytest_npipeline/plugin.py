@@ -1,19 +1,38 @@
-"""pytest's entry point: options, fixture, marker, and the judging of faults. Imports the rest late."""
+"""pytest's entry point: options, the fixture, the markers, and the judging of faults.
+
+It imports the engine, and the rest of the plugin, only for a test that uses them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
-from pytest_npipeline._current import MARKER, CurrentTest, begin_session, current_test, running
+from pytest_npipeline import _hookspecs
+from pytest_npipeline._current import (
+    EXPLORE_MARKER,
+    FAULT_MARKER,
+    CurrentTest,
+    Store,
+    begin_session,
+    current_test,
+    running,
+)
 from pytest_npipeline._report.options import add_options, read_options
 from pytest_npipeline._report.session import SessionReport
 
 if TYPE_CHECKING:
     from npipeline import Definition
     from pytest_npipeline._harness import PipelineTestHarness
+    from pytest_npipeline._marker.explored import ExploredTest
+
+_T = TypeVar("_T")
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(_hookspecs)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,9 +42,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        f"{MARKER}(node_id, error=InjectedFault, times=1, after=0, item=None, when=None, "
-        "during=None, probability=1, delay=0, phase='before', expect=None): inject a fault into "
-        "the runs of the pipeline_harness fixture.",
+        f"{FAULT_MARKER}(node_id, error=InjectedFault, times=1, after=0, item=None, when=None, "
+        "during=None, probability=1, delay=0, phase='before', expect=None, call=None, status=None, "
+        "reply=False, value=None, crash=False, drop=False, run=None): inject a fault, at a node or "
+        "a call, into the runs of the pipeline_harness fixture.",
+    )
+    config.addinivalue_line(
+        "markers",
+        f"{EXPLORE_MARKER}(rerun=True, replay=True, crashes=True, only=None, allow=(), "
+        "max_trials=2000): run the test again for every fault that its pipeline can meet.",
     )
     options = read_options(config)
     begin_session(config, options)
@@ -49,33 +74,75 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup() -> Generator[None, None, None]:
+    """Each execution starts afresh: a trial, and also a new attempt by pytest-rerunfailures."""
+    __tracebackhide__ = True
+    test = current_test()
+    if test is None:
+        return (yield)
+    test.state = Store()
+    if test.item.get_closest_marker(EXPLORE_MARKER) is not None:
+        _begin_explored(test)
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef: pytest.FixtureDef[Any]) -> Generator[None, object, object]:
+    __tracebackhide__ = True
+    test = current_test()
+    if test is None or fixturedef.scope == "function" or test.in_wide_fixture:
+        return (yield)
+    test.in_wide_fixture = True
+    try:
+        return (yield)
+    finally:
+        test.in_wide_fixture = False
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_call() -> Generator[None, None, None]:
     __tracebackhide__ = True
     test = current_test()
     if test is None:  # another plugin runs the test outside the usual protocol
         return (yield)
+    _check_markers(test)
+    explored = _explored(test)
     test.in_call = True
-    if test.has_faults:
-        _check_markers(test)
     try:
         yield
     except AssertionError as error:
         for complaint in _complaints(test):
             error.add_note(complaint)
         raise
+    except pytest.skip.Exception:
+        if explored is not None:
+            explored.judge_pasted_trial()
+        raise
     finally:
         test.in_call = False
     if complaints := _complaints(test):
         pytest.fail("\n".join(complaints), pytrace=False)
+    if explored is not None:
+        explored.judge_pasted_trial()
     return None
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # outermost, so that xfail has had its say
-def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
+def pytest_runtest_makereport(
+    call: pytest.CallInfo[None],
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     test = current_test()
-    if test is not None and test.has_runs:
-        test.journal.attach(report)
+    if test is None or test.is_being_swept:
+        return (yield)
+    has_passed = call.when == "call" and call.excinfo is None and not test.in_call
+    if has_passed and (explored := _explored(test)) is not None:
+        explored.follow_up(call)
+    report = yield
+    if test.lasting:
+        from pytest_npipeline._report.journal import Journal
+
+        if (journal := test.lasting.find(Journal)) is not None:
+            journal.attach(report)
     return report
 
 
@@ -84,14 +151,46 @@ def pytest_enter_pdb() -> None:
         test.is_debugged = True
 
 
+def _begin_explored(test: CurrentTest) -> None:
+    from npipeline import ConfigurationError
+    from pytest_npipeline._marker.explored import ExploredTest
+
+    if not test.is_being_swept:
+        test.lasting.forget(ExploredTest)
+    try:
+        test.lasting.get(ExploredTest, lambda: ExploredTest(test)).begin_execution()
+    except ConfigurationError:
+        return  # the call reports it, so that the test fails and is not an error
+
+
+def _explored(test: CurrentTest) -> ExploredTest | None:
+    if test.item.get_closest_marker(EXPLORE_MARKER) is None:
+        return None
+    from pytest_npipeline._marker.explored import ExploredTest
+
+    return _failing_on_misuse(lambda: test.lasting.get(ExploredTest, lambda: ExploredTest(test)))
+
+
 def _check_markers(test: CurrentTest) -> None:
+    if test.item.get_closest_marker(FAULT_MARKER) is not None:
+        from pytest_npipeline._verdict import tally_of
+
+        _failing_on_misuse(lambda: tally_of(test))
+
+
+def _failing_on_misuse(read_markers: Callable[[], _T]) -> _T:
     from npipeline import ConfigurationError
 
     try:
-        test.tally  # noqa: B018  (reading it parses the markers)
+        return read_markers()
     except ConfigurationError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
 
 
 def _complaints(test: CurrentTest) -> list[str]:
-    return list(test.tally.complaints()) if test.has_faults else []
+    """In a trial, the test's own faults may rightly not get their turn."""
+    if not test.state or test.is_being_swept:
+        return []
+    from pytest_npipeline._verdict import tally_of
+
+    return list(tally_of(test).complaints())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,8 +10,8 @@ from hypothesis import strategies as st
 
 from npipeline import CompositeContextConfiguration
 from pytest_npipeline._error_making import ErrorLike
-from pytest_npipeline._exploration.targets import Target, targets_of
-from pytest_npipeline._exploration.trial import Trial
+from pytest_npipeline._exploration.planning import Choice, Planner, Site
+from pytest_npipeline._exploration.rig import Rig
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness import PipelineTestHarness
 
@@ -60,28 +59,35 @@ def fault_plans(
 ) -> st.SearchStrategy[tuple[Fault, ...]]:
     """Plans for `with_faults`, of the faults that `explore()` tries one at a time, and of timeouts.
 
-    Before its first draw it runs the pipeline once, to learn its nodes and items. A plan shrinks to
+    Before its first draw it runs the pipeline once, to learn its nodes and calls. A plan shrinks to
     the fewest faults, and a test is not failed for one of them that never fires.
     """
 
     def plans() -> st.SearchStrategy[tuple[Fault, ...]]:
-        targets = targets_of(Trial(harness._setup).run_without_faults(), errors, nodes)
-        faults = [strategy for target in targets for strategy in _faults_at(target)]
+        rig = Rig(harness._setup)
+        try:
+            baseline = rig.run_without_faults().first
+        finally:
+            rig.fakes.restore()
+        choice = Choice.of(errors, nodes)
+        timeouts: dict[object, float | None] = {
+            node.id: node.timeout for node in baseline.graph.walk()
+        }
+        sites = Planner(baseline, choice).sites()
+        faults = [each for site in sites for each in _faults_at(site, timeouts.get(site.key))]
         return st.lists(st.one_of(faults), max_size=max_faults).map(tuple)
 
     return st.deferred(plans)
 
 
-def _faults_at(target: Target) -> Iterable[st.SearchStrategy[Fault]]:
-    node, errors = target.node, st.sampled_from(target.errors)
-    fault = functools.partial(Fault, node.id, must_fire=False)
-    items, times = st.integers(0, max(0, target.item_count - 1)), st.sampled_from([1, 2, 3, None])
-    yield st.builds(
-        fault, error=errors, item=items, times=times, phase=st.sampled_from(["before", "after"])
-    )
-    if node.timeout is not None:
-        yield st.builds(
-            fault, error=st.none(), item=items, times=times, delay=st.just(2 * node.timeout)
-        )
-    if node.has_lifecycle:
-        yield st.builds(fault, error=errors, phase=st.sampled_from(["open", "close"]))
+def _faults_at(site: Site, timeout: float | None) -> Iterable[st.SearchStrategy[Fault]]:
+    """`timeout` is set for a site around a node that has one."""
+    indexes, times = st.integers(0, max(0, site.count - 1)), st.sampled_from([1, 2, 3, None])
+    if site.faults_at(0):
+        once = indexes.flatmap(lambda index: st.sampled_from(site.faults_at(index)))
+        yield st.builds(dataclasses.replace, once, times=times)
+    if timeout is not None:
+        too_slow = Fault(site.node_id, None, delay=2 * timeout, must_fire=False)
+        yield st.builds(dataclasses.replace, st.just(too_slow), item=indexes, times=times)
+    if site.faults_for_node:
+        yield st.sampled_from(site.faults_for_node)

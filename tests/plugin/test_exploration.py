@@ -53,7 +53,8 @@ def faults_tried(definition, **options):
 def test_each_item_gets_a_fault_once_after_and_on_every_attempt():
     report, tried = faults_tried(line(policy=SET_ASIDE))
     assert tried == [(item, "InjectedFault") for item in (1, 2, 3) for _ in range(3)]
-    assert (report.runs, report.exhaustive, report.findings) == (2 + 9, True, [])
+    # Two more strike the dead-letter write, which only a fault leads to.
+    assert (report.trials, report.runs, report.exhaustive) == (9 + 2, 2 + 11, True)
 
 
 def test_the_errors_are_those_that_policies_name_and_one_more():

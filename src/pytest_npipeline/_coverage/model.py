@@ -28,6 +28,8 @@ class Path(NamedTuple):
     line: int
     description: str
     taken: bool
+    only_around: bool = False
+    """Whether only faults around its node took it, though that node makes watched calls."""
 
 
 class Share(NamedTuple):
@@ -84,8 +86,10 @@ class Coverage:
     """(pipeline, source, target) -> label"""
     children: dict[tuple[str, str, str], tuple[()]] = field(default_factory=dict)
     """(pipeline, composite, sub-pipeline)"""
-    paths: dict[PathKey, tuple[bool, str]] = field(default_factory=dict)
-    """-> taken, description"""
+    paths: dict[PathKey, tuple[bool, bool, str]] = field(default_factory=dict)
+    """-> taken, taken other than by a fault around the node, description"""
+    callers: dict[tuple[str, str], tuple[()]] = field(default_factory=dict)
+    """(pipeline, node that makes watched calls)"""
 
     def to_json(self) -> dict[str, Any]:
         return {table.name: list(getattr(self, table.name).items()) for table in fields(self)}
@@ -104,8 +108,11 @@ class Coverage:
             found[key].edges.append((source, target, label))
         for key, node, child in sorted(self.children):
             found[key].children[node].append(found[child])
-        for (key, node, file, line, *_), (taken, description) in sorted(self.paths.items()):
-            found[key].paths.append(Path(node, file, line, description, taken))
+        for (key, node, file, line, *_), (taken, within, description) in sorted(self.paths.items()):
+            only_around = (
+                taken and not within and (node == WHOLE_PIPELINE or (key, node) in self.callers)
+            )
+            found[key].paths.append(Path(node, file, line, description, taken, only_around))
         for pipeline in found.values():
             pipeline.paths.sort(key=lambda path: (path.file, path.line))
         return list(found.values())

@@ -4,35 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import npipeline
-import pytest_npipeline
-from npipeline import (
-    Action,
-    CompositeNaming,
-    Edge,
-    Location,
-    NodeKind,
-    NodeSpec,
-    PipelineGraph,
-    RulePolicy,
-    to_seconds,
-)
+from npipeline import Action, CompositeNaming, PipelineGraph, RulePolicy
+from npipeline.extend import Edge, Location, NodeKind, NodeSpec, to_seconds
 from pytest_npipeline._coverage.model import WHOLE_PIPELINE, Coverage, PathKey, learn
-from pytest_npipeline._mocks import WRAPPER_ID
+from pytest_npipeline._ids import WRAPPER_ID
+from pytest_npipeline._rendering import is_hidden_file
 
 if TYPE_CHECKING:
     from pytest_npipeline._faults import Fault
+    from pytest_npipeline._finished import FinishedRun
     from pytest_npipeline._recording import TimelineEvent
-    from pytest_npipeline._run import FinishedRun
 
-_OWN_FOLDERS = tuple(
-    os.path.dirname(file) + os.sep for file in (npipeline.__file__, pytest_npipeline.__file__)
-)
 _NOWHERE = Location("", 0)
 _PORTS = (NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
 
@@ -61,11 +47,18 @@ class _Observation:
             # A definition that stands in for a composite is a mock, and not the user's pipeline.
             if node.child is not None and not is_mocked:
                 learn(coverage.children, (key, name, self.add(node.child)), ())
-            for path, taken, description in self._paths(key, node):
-                learn(coverage.paths, path, (taken, description))
+            if makes_calls := bool(self._run.calls_within(node.id)):
+                learn(coverage.callers, (key, name), ())
+            for path, taken, description in self._node_paths(key, node):
+                learn(coverage.paths, path, (taken, taken, description))
+            for path, events, description in self._policy_paths(key, node):
+                # A default policy's rule is in no doubt once a node with no calls has taken it.
+                is_sure = node.policy is None and not makes_calls
+                within = any(is_sure or not self._came_from_around(event) for event in events)
+                learn(coverage.paths, path, (bool(events), within, description))
         return key
 
-    def _paths(self, key: str, node: NodeSpec) -> Iterator[tuple[PathKey, bool, str]]:
+    def _node_paths(self, key: str, node: NodeSpec) -> Iterator[tuple[PathKey, bool, str]]:
         name, events, place = _short(node.id), self._events[node.id], _in_users_code(node.location)
         if node.kind not in _PORTS:
             yield PathKey(key, name, *place, 0, "node"), self._ran(node), "runs unmocked"
@@ -73,7 +66,11 @@ class _Observation:
             opened = any(event.kind == "circuit_open" for event in events)
             yield PathKey(key, name, *place, 0, "open"), opened, "circuit breaker opens"
 
-        policy = node.effective_policy
+    def _policy_paths(
+        self, key: str, node: NodeSpec
+    ) -> Iterator[tuple[PathKey, list[TimelineEvent], str]]:
+        """Each path, with the decisions that took it."""
+        name, events, policy = _short(node.id), self._events[node.id], node.effective_policy
         owner = WHOLE_PIPELINE if node.policy is None else name
         decisions = [event for event in events if event.error is not None]
         if isinstance(policy, RulePolicy):
@@ -84,14 +81,21 @@ class _Observation:
                     key, owner, *_in_users_code(rule.location), on_line[rule.location], rule.action
                 )
                 fired = [event for event in decisions if event.rule is rule]
-                yield path, bool(fired), f"{rule} fires"
+                yield path, fired, f"{rule} fires"
                 if rule.then is not Action.FAIL:
-                    reached = any(event.exhausted and event.kind == rule.then for event in fired)
+                    reached = [
+                        event for event in fired if event.exhausted and event.kind == rule.then
+                    ]
                     yield path._replace(kind=f"then {rule.then}"), reached, f"{rule} reaches then="
         elif policy is not None:  # what it may decide is unknown, so it is one path
             cls = type(policy).__name__
             path = PathKey(key, owner, *_defined_at(policy.decide), 0, f"custom {cls}")
-            yield path, bool(decisions), f"{cls} decides"
+            yield path, decisions, f"{cls} decides"
+
+    def _came_from_around(self, decision: TimelineEvent) -> bool:
+        assert decision.error is not None
+        culprits = self._run.recording.injector.culprits(decision.error)
+        return bool(culprits) and not any(armed.strikes_calls for armed in culprits)
 
     def _ran(self, node: NodeSpec) -> bool:
         """Whether an item reached its own code: not a mock, and not only a fault in front of it."""
@@ -115,7 +119,7 @@ class _Observation:
 
 def _stops_the_call(fault: Fault, node: NodeSpec) -> bool:
     times_out = node.timeout is not None and to_seconds(fault.delay, "delay") >= node.timeout
-    return fault.phase in ("before", "open") and (fault.error is not None or times_out)
+    return fault.phase in ("before", "open") and (not fault.only_delays or times_out)
 
 
 def _identify(graph: PipelineGraph) -> tuple[str, Location]:
@@ -143,7 +147,7 @@ def _defined_at(function: Any) -> Location:
 
 
 def _in_users_code(location: Location) -> Location:
-    return _NOWHERE if location.file.startswith(_OWN_FOLDERS) else location
+    return _NOWHERE if is_hidden_file(location.file) else location
 
 
 def _short(node_id: str) -> str:

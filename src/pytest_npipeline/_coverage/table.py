@@ -9,6 +9,9 @@ from fractions import Fraction
 from pytest_npipeline._coverage.model import WHOLE_PIPELINE, Path, Pipeline, total_share
 
 NOTHING_RAN = "No test ran a pipeline through the harness, so there is no recovery coverage."
+ONLY_AROUND = (
+    "Taken only by faults around a node that makes calls, so a `try` may make it dead code"
+)
 
 
 def table(pipelines: Sequence[Pipeline], folder: str) -> Iterator[str]:
@@ -25,12 +28,17 @@ def table(pipelines: Sequence[Pipeline], folder: str) -> Iterator[str]:
         yield row.rstrip()
     for pipeline in pipelines:
         missed = [path for path in pipeline.paths if not path.taken]
-        if missed:
-            yield ""
-            yield f"Not taken in {pipeline.name}:"
-        for path in missed:
-            parts = (place(path, folder), subject(path), path.description)
-            yield "  " + ": ".join(filter(None, parts))
+        yield from _listing(f"Not taken in {pipeline.name}:", missed, folder)
+        apart = [path for path in pipeline.paths if path.only_around]
+        yield from _listing(f"{ONLY_AROUND}, in {pipeline.name}:", apart, folder)
+
+
+def _listing(title: str, paths: Sequence[Path], folder: str) -> Iterator[str]:
+    if paths:
+        yield from ("", title)
+    for path in paths:
+        parts = (place(path, folder), subject(path), path.description)
+        yield "  " + ": ".join(filter(None, parts))
 
 
 def shortfall(pipelines: Sequence[Pipeline], least: float) -> str | None:

@@ -1,123 +1,184 @@
-"""Judges a run with a fault against the run without one."""
+"""Judges a trial of `explore()` against the run without a fault, where there is no test to do so."""
 
 from __future__ import annotations
 
 import inspect
-import traceback
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
-from npipeline import NO_ITEM, Fate, NodeKind
-from pytest_npipeline._errors import ExplorationError, PipelineHangError
-from pytest_npipeline._exploration.documents import steps_that_pass_their_input_on
-from pytest_npipeline._exploration.omission import Omission
+from npipeline import ConfigurationError, Fate, PipelineExecutionError
+from npipeline.extend import NO_ITEM, NodeKind
+from pytest_npipeline._calls.operations import NamedOperation
+from pytest_npipeline._comparing import same
+from pytest_npipeline._errors import ExplorationError
+from pytest_npipeline._exploration.fake_state import state_differences
 from pytest_npipeline._exploration.outputs import Comparison, Origins, sinks_of
-from pytest_npipeline._exploration.report import FindingKind
-from pytest_npipeline._exploration.trial import Trial
+from pytest_npipeline._exploration.repeats import RepeatJudge
+from pytest_npipeline._exploration.rig import Rig
+from pytest_npipeline._exploration.sweep import Verdict
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._mocks import COLLECTOR_ID
+from pytest_npipeline._finished import FinishedRun
+from pytest_npipeline._gates import Omission
+from pytest_npipeline._ids import COLLECTOR_ID
+from pytest_npipeline._job import Job
+from pytest_npipeline._operating import Remedies, require_truth
 from pytest_npipeline._recording import NodeRecord, TimelineEvent
-from pytest_npipeline._rendering import brief, brief_error
 from pytest_npipeline._result import PipelineTestResult
-from pytest_npipeline._run import FinishedRun
+from pytest_npipeline._symptoms import (
+    NEVER_FIRED,
+    Symptom,
+    failing_line,
+    fatal_symptom,
+    is_by_design,
+    side_symptoms,
+    why_unjudged,
+)
+from pytest_npipeline._text import brief, brief_error
 
 __tracebackhide__ = True
 
 
-class Symptom(NamedTuple):
-    """Symptoms of one kind and one `cause` are one finding."""
-
-    kind: FindingKind
-    cause: Hashable
-    node_id: str
-    message: str
-
-
 class Oracle:
+    """Making one runs the pipeline twice, and raises `ExplorationError` if those runs differ."""
+
     def __init__(
         self,
-        trial: Trial,
+        rig: Rig,
+        remedies: Remedies,
         check: Callable[[PipelineTestResult], object] | None,
         normalize: Callable[[Any], Any] | None,
+        *,
+        made_up_errors: bool,
     ) -> None:
-        self._trial = trial
+        self._rig = rig
+        self._remedies = remedies
         self._check = check
-        self.baseline = baseline = self._checked_baseline()
-        again = self._checked_baseline()
+        self._made_up_errors = made_up_errors
+        rig.reset()
+        at_start = self._state()
+        # The later run is the baseline: a client library may be imported only by the first.
+        earlier, earlier_state = self._checked_baseline().first, self._state()
+        self.usual = self._checked_baseline()
+        self.baseline = baseline = self.usual.first
+        self._usual_state = self._state()
         self._comparison = Comparison(baseline, normalize)
-        for sink in sinks_of(baseline):
-            if difference := self._comparison.difference(sink, again.recording.nodes[sink.spec.id]):
-                raise ExplorationError(
-                    f"Two runs with no fault differ: {_name(sink)} got {difference}. Remove ids and "
-                    "timestamps with normalize=, reset fakes with "
-                    "before_each=, and give items an __eq__."
-                )
+        self._refuse_if_unsteady(earlier, earlier_state)
         self._fates = {
             (record.source_id, record.index): record.fate for record in baseline.recording.settled
         }
         self._usual_drops = set(map(_place, _drops(baseline)))
-        self._usual_repeats = {
-            (record.spec.id, repeat.key)
-            for record in baseline.recording.nodes.values()
-            for repeat in record.repeats()
-        }
         self._usual_outputs = {
             (node_id, key): item for node_id, key, item in baseline.recording.emissions
         }
-        self._skips_nothing = steps_that_pass_their_input_on(baseline.graph)
-        self._unsteady_nodes = set(self._changed_nodes(again))
+        self._unsteady_nodes = set(self._changed_nodes(earlier))
+        self._repeats = RepeatJudge(self.usual, self._judged_nodes(at_start))
 
-    def symptoms(self, run: FinishedRun, fault: Fault) -> list[Symptom]:
-        """The likeliest cause first: what follows it may be only its consequence."""
-        if isinstance(run.error, PipelineHangError):
-            stuck = run.error.node_ids
-            return [
-                Symptom("hang", stuck[:1], stuck[0] if stuck else fault.node_id, str(run.error))
-            ]
-        found = list(self._repeated(run))
-        if run.error is None:
-            # The check goes first: judging the outputs may take another run, which resets the fakes.
-            failed_check = self._failed_check(run, fault.node_id)
-            drops = [drop for drop in _drops(run) if _place(drop) not in self._usual_drops]
-            found += [*self._lost(run, drops), *self._diverged(run, drops)]
-            found += [failed_check] if failed_check else []
-        return found
+    def judge(self, faults: tuple[Fault, ...]) -> Verdict:
+        """Make the trial. Its likeliest cause comes first: the rest may only follow from that."""
+        job = self._rig.run_trial(faults, self._remedies, self.usual)
+        if not job.was_struck:
+            return Verdict(None, [], NEVER_FIRED)
+        self._refuse_if_policy_choked(job.first, faults[0])
+        found = list(side_symptoms(job))
+        if (fatal := fatal_symptom(job, self._remedies)) is not None:
+            return Verdict(job, [*found, fatal] if fatal.kind != "hang" else [fatal], None)
+        found += self._repeats.symptoms(job)
+        unjudged = why_unjudged(job)
+        if job.last.error is None:
+            found += self._wrong_endings(job, is_judged=unjudged is None)
+        return Verdict(job, found, unjudged)
 
-    def leak(self, run: FinishedRun, fault: Fault) -> Symptom | None:
-        left = PipelineTestResult(run).leaked_tasks
-        for name in PipelineTestResult(self.baseline).leaked_tasks:
-            if name in left:
-                left.remove(name)
-        if not left or isinstance(run.error, PipelineHangError):
-            return None
-        message = (
-            f"The task {left[0]}() was still running when the run ended. "
-            "Cancel it in a finally or __aexit__."
-        )
-        return Symptom("leak", left[0], fault.node_id, message)
+    def notices(self, drop: Fault) -> bool:
+        """Whether `check` fails once this item is dropped."""
+        job = self._rig.run_trial((drop,), Remedies(), self.usual)
+        has_failed = job.last.error is not None or job.broken_invariant is not None
+        return has_failed or self._failed_check(job) is not None
 
-    def _checked_baseline(self) -> FinishedRun:
-        run = self._trial.run_without_faults()
-        if failed := self._failed_check(run, ""):
+    def _wrong_endings(self, job: Job, *, is_judged: bool) -> list[Symptom]:
+        # These go first: judging the outputs may take another run, which resets the fakes.
+        failed_check = self._failed_check(job) if is_judged else None
+        state = self._state()
+        run = job.first
+        drops = [drop for drop in _drops(run) if _place(drop) not in self._usual_drops]
+        is_whole = all(drop.kind == "dead_letter" and job.replayed for drop in drops)
+        found = list(self._lost(run, drops)) if run.error is None else []
+        if len(job.runs) == 1:
+            found += self._diverged(run, drops)
+        elif is_whole:
+            found += self._diverged_over_runs(job)
+        for place, difference in state_differences(self._usual_state, state) if is_whole else ():
+            message = f"In {place}, {difference}, and the run succeeded."
+            found.append(Symptom("diverged", place.partition("[")[0], message))
+            break
+        return [*found, failed_check] if failed_check else found
+
+    def _state(self) -> dict[str, Any]:
+        """A `check` judges the fakes itself."""
+        return self._rig.fakes.public_state() if self._check is None else {}
+
+    def _judged_nodes(self, at_start: dict[str, Any]) -> set[str]:
+        """Those whose calls `check`, or the state of a fake, can judge."""
+        stateful = {
+            name
+            for name, state in self._usual_state.items()
+            if any(state_differences({name: at_start[name]}, {name: state}))
+        }
+        return {
+            node_id
+            for node_id in self.baseline.recording.nodes
+            for call in self.baseline.calls_within(node_id)
+            if self._check is not None
+            or (isinstance(call.details.operation, NamedOperation) and call.dependency in stateful)
+        }
+
+    def _checked_baseline(self) -> Job:
+        job = self._rig.run_without_faults()
+        if failed := self._failed_check(job):
             raise ExplorationError(
                 f"With no fault injected, {failed.message}\nReset fakes with before_each=."
             )
-        return run
+        return job
 
-    def _repeated(self, run: FinishedRun) -> Iterator[Symptom]:
-        for node_id, record in run.recording.nodes.items():
-            repeats = [] if record.spec.idempotent else record.repeats()
-            for repeat in [
-                each for each in repeats if (node_id, each.key) not in self._usual_repeats
-            ][:1]:
-                message = (
-                    f"{node_id!r} did its work twice for {brief(repeat.item)}. "
-                    "Make that harmless, for example "
-                    "with an idempotency key, and say so with idempotent=True; or do not retry over it."
+    def _refuse_if_unsteady(self, earlier: FinishedRun, state: dict[str, Any]) -> None:
+        for sink in sinks_of(self.baseline):
+            if difference := self._comparison.difference(
+                earlier.recording.nodes[sink.spec.id], sink
+            ):
+                raise ExplorationError(
+                    f"Two runs with no fault differ: in {_name(sink)}, {difference}. Remove ids and "
+                    "timestamps with normalize=, reset fakes with before_each=, and give items an "
+                    "__eq__."
                 )
-                yield Symptom("repeated", node_id, node_id, message)
+        for place, difference in state_differences(state, self._usual_state):
+            raise ExplorationError(
+                f"Two runs with no fault differ: in {place}, {difference}. Give that attribute a "
+                "name that starts with an underscore, or judge the fake with check=."
+            )
+
+    def _refuse_if_policy_choked(self, run: FinishedRun, fault: Fault) -> None:
+        error = run.error
+        if not isinstance(error, PipelineExecutionError) or error.raised_by != "policy":
+            return
+        if self._made_up_errors and not fault.needs_call and error.__cause__ is not None:
+            raise ExplorationError(
+                f"A policy raised {brief_error(error.__cause__)} on the error of {fault!r}, which "
+                "the harness made up. If it needs real attributes, pass errors=[lambda: "
+                "TheError(...)]; otherwise mend the policy."
+            ) from error.__cause__
+
+    def _diverged_over_runs(self, job: Job) -> Iterator[Symptom]:
+        for sink in sinks_of(self.baseline):
+            sink_id = sink.spec.id
+            if job.knows_output_of(sink_id) and (
+                difference := self._comparison.difference_over_runs(
+                    sink_id, sink.outputs, job.output_of(sink_id)
+                )
+            ):
+                message = f"In {_name(sink)} over all the runs, {difference}."
+                yield Symptom("diverged", sink_id, message, sink_id)
+                return
 
     def _lost(self, run: FinishedRun, drops: list[TimelineEvent]) -> Iterator[Symptom]:
         usual = self.baseline.report.nodes
@@ -125,7 +186,8 @@ class Oracle:
             # The counts leave out a skip that a composite's retry undid.
             if (
                 drop.kind != "skip"
-                or drop.node_id in self._skips_nothing
+                or is_by_design(run, drop)
+                or drop.node_id in _steps_that_pass_their_input_on(run)
                 or run.report.nodes[drop.node_id].skipped <= usual[drop.node_id].skipped
             ):
                 continue
@@ -141,9 +203,8 @@ class Oracle:
                     "the run succeeded without it. Dead-letter it instead, or "
                     "skip only errors that mean a bad item."
                 )
-                yield Symptom(
-                    "lost", drop.rule.location if drop.rule else drop.node_id, drop.node_id, message
-                )
+                cause = drop.rule.location if drop.rule else drop.node_id
+                yield Symptom("lost", cause, message, drop.node_id)
                 return
 
     def _diverged(self, run: FinishedRun, drops: list[TimelineEvent]) -> Iterator[Symptom]:
@@ -164,11 +225,11 @@ class Oracle:
                 else f" The first output to change was that of {node_id!r}."
             )
             message = (
-                f"{_name(run.recording.nodes[sink_id])} got {difference}, "
+                f"In {_name(run.recording.nodes[sink_id])}, {difference}, "
                 f"and the run succeeded.{start} "
                 "Look for state that a failed attempt leaves behind."
             )
-            yield Symptom("diverged", node_id, node_id, message)
+            yield Symptom("diverged", node_id, message, node_id)
 
     def _beyond_the_drops(
         self, run: FinishedRun, drops: list[TimelineEvent], differences: dict[str, str]
@@ -185,7 +246,7 @@ class Oracle:
         ]
         if not differences and not suspects:
             return {}, []
-        without = self._trial.run(plugin=Omission(run.recording, drops))
+        without = self._rig.run_with_plugin(Omission(run.recording, drops)).first
         if without.error is not None:
             return differences, []
         confirmed = set(_new_answers(run, without))
@@ -213,27 +274,36 @@ class Oracle:
         has_drops = bool(_drops(run))
         for node_id, key, item in run.recording.emissions:
             usual = self._usual_outputs.get((node_id, key), item if has_drops else NO_ITEM)
-            if not _is_same(usual, item):
+            if not same(usual, item):
                 yield node_id
 
-    def _failed_check(self, run: FinishedRun, node_id: str) -> Symptom | None:
+    def _failed_check(self, job: Job) -> Symptom | None:
         if self._check is None:
             return None
         try:
-            verdict = self._check(PipelineTestResult(run))
+            answer = self._check(PipelineTestResult(job))
         except (Exception, pytest.fail.Exception) as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            frame = frames[min(1, len(frames) - 1)]
-            message = f"check failed at line {frame.lineno}, `{frame.line}`: {brief_error(error)}"
-            return Symptom("check", (frame.filename, frame.lineno), node_id, message)
-        if inspect.iscoroutine(verdict):
-            verdict.close()
+            place, line = failing_line(error)
+            number = f" at line {place[1]}" if isinstance(place, tuple) else ""
+            return Symptom("check", place, f"check failed{number}.\n{line}")
+        if inspect.iscoroutine(answer):
+            answer.close()
             raise ExplorationError(
                 "check= is async, so it would never run. Make it a sync function."
             )
-        return (
-            Symptom("check", None, node_id, "check returned False.") if verdict is False else None
-        )
+        try:
+            require_truth(answer, self._check, "check")
+        except ConfigurationError as error:
+            raise ExplorationError(str(error)) from None
+        except AssertionError as error:
+            return Symptom("check", None, str(error))
+        return None
+
+
+def _steps_that_pass_their_input_on(run: FinishedRun) -> set[str]:
+    """A helper composite, as documents have for `onError`, puts back what its steps skip."""
+    helpers = (node.child for node in run.graph.walk() if node.internal and node.child)
+    return {step.id for graph in helpers for step in graph.nodes if step.child is not None}
 
 
 def _new_answers(run: FinishedRun, other: FinishedRun) -> Iterator[tuple[str, Hashable]]:
@@ -243,22 +313,15 @@ def _new_answers(run: FinishedRun, other: FinishedRun) -> Iterator[tuple[str, Ha
         record = run.recording.nodes[node_id]
         if (
             record.spec.kind is NodeKind.TRANSFORM
-            and not _is_same(outputs.get((node_id, key), item), item)
+            and not same(outputs.get((node_id, key), item), item)
             and key in record.arrived
-            and _is_same(record.arrived[key], other.recording.nodes[node_id].arrived[key])
+            and same(record.arrived[key], other.recording.nodes[node_id].arrived[key])
         ):
             yield node_id, key
 
 
-def _is_same(first: Any, second: Any) -> bool:
-    try:
-        return first is second or bool(first == second)
-    except (TypeError, ValueError):  # such as an array, which has no single truth
-        return False
-
-
 def _drops(run: FinishedRun) -> list[TimelineEvent]:
-    return [event for event in run.recording.timeline if event.kind in ("skip", "dead_letter")]
+    return run.recording.decisions("skip", "dead_letter")
 
 
 def _place(drop: TimelineEvent) -> Hashable:
@@ -270,4 +333,4 @@ def _origins_of(drops: list[TimelineEvent]) -> Origins:
 
 
 def _name(sink: NodeRecord) -> str:
-    return "The output" if sink.spec.id == COLLECTOR_ID else repr(sink.spec.id)
+    return "the output" if sink.spec.id == COLLECTOR_ID else f"what {sink.spec.id!r} took"

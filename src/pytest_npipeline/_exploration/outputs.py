@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import graphlib
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from npipeline import NodeKind, NodeSpec, PipelineGraph
-from pytest_npipeline._comparing import in_order_of
+from npipeline import PipelineGraph
+from npipeline.extend import NodeKind, NodeSpec
+from pytest_npipeline._comparing import (
+    Bag,
+    describe_difference,
+    missing_and_extra,
+    same,
+    without_repeats,
+)
+from pytest_npipeline._finished import FinishedRun
 from pytest_npipeline._recording import Completion, NodeRecord
-from pytest_npipeline._rendering import brief
-from pytest_npipeline._run import FinishedRun
 
 Origins: TypeAlias = frozenset[tuple[str, int]]
 
@@ -34,6 +39,8 @@ def sinks_of(run: FinishedRun) -> list[NodeRecord]:
 
 
 class Comparison:
+    """Order counts only where the engine guarantees it, and timing may regroup batches."""
+
     def __init__(self, baseline: FinishedRun, normalize: Callable[[Any], Any] | None) -> None:
         self._normalize = normalize
         self._arrivals: dict[str, _Arrival] = {}
@@ -56,17 +63,29 @@ class Comparison:
                 [each for each in side if touched.isdisjoint(_origins(each))]
                 for side in (before, after)
             )
-        wanted, got = (self._normalized(side, flat) for side in (before, after))
-        if got != wanted and not arrival.ordered:
-            got = in_order_of(wanted, got)
-            wanted = in_order_of(got, wanted)
-        for wanted_item, got_item in itertools.zip_longest(wanted, got, fillvalue=_NOTHING):
-            if wanted_item is not got_item and wanted_item != got_item:
-                return f"{brief(got_item)} instead of {brief(wanted_item)}"
-        return None
+        wanted, got = (
+            self._normalized([each.item for each in side], flat) for side in (before, after)
+        )
+        if same(got, wanted):
+            return None
+        if actual.spec.idempotent:
+            got = without_repeats(got, wanted)
+        if same(got, wanted) if arrival.ordered else not any(missing_and_extra(wanted, got)):
+            return None
+        return describe_difference(wanted, got)
 
-    def _normalized(self, completions: list[Completion], flat: bool) -> list[Any]:
-        items = [item for each in completions for item in (each.item if flat else [each.item])]
+    def difference_over_runs(self, sink_id: str, before: list[Any], after: list[Any]) -> str | None:
+        """For a job of several runs, in which order, batches and repeats say nothing."""
+        are_lists = all(isinstance(each, list | tuple) for each in (*before, *after))
+        flat = self._arrivals[sink_id].in_batches and are_lists
+        wanted, got = self._normalized(before, flat), self._normalized(after, flat)
+        missing, extra = missing_and_extra(wanted, got)
+        known = Bag(wanted)
+        new = [item for item in extra if item not in known]
+        return describe_difference(missing, new) if missing or new else None
+
+    def _normalized(self, taken: list[Any], flat: bool) -> list[Any]:
+        items = [item for each in taken for item in (each if flat else [each])]
         if self._normalize is None:
             return items
         # Copies, since `normalize` may well delete a key, and the same outputs are compared again.
@@ -87,7 +106,7 @@ class Comparison:
                 else [leaving[each] for each in feeders[node_id]]
             )
             overlaps = (node.concurrency or 1) > 1 and (
-                node.kind is NodeKind.SINK or not node.ordered
+                node.kind is NodeKind.SINK or not node.ordered or node.order_by is not None
             )
             self._arrivals[node_id] = arrival = _Arrival(
                 ordered=len(inputs) <= 1 and not overlaps and all(each.ordered for each in inputs),
@@ -115,16 +134,8 @@ class Comparison:
         return replace(arrival, in_batches=arrival.in_batches and node.kind in _KEEPS_BATCHES)
 
 
-class _Nothing:
-    def __repr__(self) -> str:
-        return "nothing"
-
-
-_NOTHING = _Nothing()
-
-
 def _origins(completion: Completion) -> Origins:
-    return frozenset() if completion.provenance is None else completion.provenance.origins()
+    return completion.origins
 
 
 def _spread(dropped: Origins, groups: Iterable[Origins]) -> set[tuple[str, int]]:

@@ -15,13 +15,13 @@ _ERASE_TO_END = "\x1b[K"
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[int, str], None]]:
-    """Gives `show(done, node_id)`. The text goes after pytest's own, and is erased at the end."""
+def progress() -> Iterator[Callable[[int, int, str], None]]:
+    """Gives `show(done, total, place)`. The text goes after pytest's own, and is erased at the end."""
     test = current_test()
     plugins = None if test is None else test.item.config.pluginmanager
     terminal = plugins and plugins.get_plugin("terminalreporter")
     if plugins is None or terminal is None or not terminal.isatty:
-        yield lambda done, node_id: None
+        yield lambda done, total, place: None
         return
     capture = plugins.get_plugin("capturemanager")
     next_refresh, is_shown = real_seconds() + QUIET_SECONDS, False
@@ -36,11 +36,11 @@ def progress(total: int) -> Iterator[Callable[[int, str], None]]:
                 flush=True,
             )
 
-    def show(done: int, node_id: str) -> None:
+    def show(done: int, total: int, place: str) -> None:
         nonlocal next_refresh, is_shown
         if real_seconds() >= next_refresh:
             next_refresh, is_shown = real_seconds() + _REFRESH_SECONDS, True
-            write(f" exploring {done}/{total}, at {node_id!r}")
+            write(f" exploring {done}/{total}, at {place!r}")
 
     try:
         yield show

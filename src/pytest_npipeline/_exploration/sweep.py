@@ -1,152 +1,285 @@
-"""Tries every single fault in turn, and groups what goes wrong by its cause."""
+"""Tries every fault in turn, and groups what goes wrong by its cause.
+
+The `explore` marker and `explore()` share all of this. They differ only in who judges a trial.
+"""
 
 from __future__ import annotations
 
-import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import replace
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import NamedTuple
 
-from npipeline import ConfigurationError
-from pytest_npipeline._error_making import ErrorLike
-from pytest_npipeline._errors import ExplorationError, PipelineHangError
-from pytest_npipeline._exploration.oracle import Oracle, Symptom
+from pytest_npipeline._errors import ExplorationError
+from pytest_npipeline._exploration.evidence import Evidence
+from pytest_npipeline._exploration.planning import Planner, Site, site_of, spread
 from pytest_npipeline._exploration.progress import progress
 from pytest_npipeline._exploration.report import ExplorationReport, Finding
-from pytest_npipeline._exploration.targets import Target, targets_of
-from pytest_npipeline._exploration.trial import Trial
+from pytest_npipeline._exploration.story import CURES, Story
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._mocks import WRAPPER_IDS
-from pytest_npipeline._rendering import brief_error
-from pytest_npipeline._result import PipelineTestResult
-from pytest_npipeline._run import FinishedRun
-from pytest_npipeline._time.loop import NOTHING_CAN_WAKE_IT
+from pytest_npipeline._job import Job
+from pytest_npipeline._symptoms import Symptom
 
 __tracebackhide__ = True
 
+_MOST_DROPS = 25
+# An outage gets every length up to the first of these. Past it, lengths grow until the node gives up.
+_EVERY_OUTAGE_UP_TO = 6
+_LONGEST_OUTAGE = 2000
+_OUTAGE_GROWTH = 4
 
-def sweep(
-    trial: Trial,
-    errors: Iterable[ErrorLike] | None,
-    nodes: Iterable[str] | None,
-    sample: int | None,
-    check: Callable[[PipelineTestResult], object] | None,
-    normalize: Callable[[Any], Any] | None,
-) -> ExplorationReport:
-    if sample is not None and (type(sample) is not int or sample < 1):
-        raise ConfigurationError(
-            f"sample must be a whole number from 1, or None for all, not {sample!r}."
+
+class Verdict(NamedTuple):
+    """Of one trial. `job` is the one that its faults struck; None if they never fired."""
+
+    job: Job | None
+    symptoms: list[Symptom]
+    """The likeliest cause first."""
+    unjudged: str | None
+
+
+class _Spot(NamedTuple):
+    """One call of a site, or one item. `number` is None for a node's opening and closing."""
+
+    planner: Planner
+    site: Site
+    number: int | None
+
+    def faults(self) -> list[Fault]:
+        return (
+            self.site.faults_for_node if self.number is None else self.site.faults_at(self.number)
         )
-    oracle = Oracle(trial, check, normalize)
-    targets = targets_of(oracle.baseline, errors, nodes)
-    plans = [
-        (target, list(_faults(target, target.sampled_items(sample, trial.seed))))
-        for target in targets
-    ]
-    state = _Sweep(trial, oracle, made_up_errors=errors is None)
-    done, exhaustive = 0, sample is None or all(target.item_count <= sample for target in targets)
-    with progress(sum(len(faults) for _, faults in plans)) as show:
-        for target, faults in plans:
-            for fault in faults:
-                show(done := done + 1, target.node.id)
-                if not state.try_fault(target, fault):
-                    exhaustive = False
-                    break
-    return state.report(exhaustive, [target.node.id for target in targets if not target.item_count])
 
 
-def _faults(target: Target, items: list[int]) -> Iterator[Fault]:
-    """The faults that fire once."""
-    node = target.node
-    for error in target.errors:
-        for item in items:
-            yield Fault(node.id, error, item=item, must_fire=False)
-            yield Fault(node.id, error, item=item, phase="after", must_fire=False)
-        if node.has_lifecycle:
-            yield Fault(node.id, error, phase="open", must_fire=False)
-            yield Fault(node.id, error, phase="close", must_fire=False)
+@dataclass
+class _Cause:
+    """The smallest trial that showed it."""
+
+    symptom: Symptom
+    job: Job
+    faults: tuple[Fault, ...]
+    trials: int = 0
 
 
-class _Sweep:
-    def __init__(self, trial: Trial, oracle: Oracle, *, made_up_errors: bool) -> None:
-        self._trial = trial
-        self._oracle = oracle
-        self._made_up_errors = made_up_errors
-        self._findings: dict[tuple[frozenset[str], str, Hashable], Finding] = {}
-        ids = [node.id for node in oracle.baseline.graph.walk() if node.id not in WRAPPER_IDS]
-        self._survival: dict[str, Fault | bool] = dict.fromkeys(ids, False)
+class Sweep:
+    """`judge(faults)` makes a trial. There is one planner for each run that is to be struck."""
 
-    def try_fault(self, target: Target, fault: Fault) -> bool:
-        """False after a stall, since each further one at this node would cost as much real time."""
-        run = self._run(fault)
-        [armed] = run.recording.injector.armed
-        # Only faults on items count: no policy can skip or dead-letter an opening or a closing.
-        on_item = fault.phase in ("before", "after")
-        counts = armed.fired and on_item and fault.error and target.should_survive(fault.error)
-        if counts and not isinstance(self._survival[fault.node_id], Fault):
-            self._survival[fault.node_id] = run.error is None or fault
-        # If the item got no second attempt, a fault on every attempt is the run just made.
-        if fault.phase == "before" and armed.eligible > 1 and not _stalled(run):
-            run = self._run(replace(fault, times=None))
-        return not _stalled(run)
+    def __init__(
+        self, planners: Sequence[Planner], judge: Callable[[tuple[Fault, ...]], Verdict], seed: int
+    ) -> None:
+        self._planners = planners
+        self._judge = judge
+        self._seed = seed
+        self._evidence = Evidence(planners)
+        self._trials = self._planned = self._reruns = 0
+        self._unjudged: Counter[str] = Counter()
+        self._is_exhaustive = True
+        self._causes: dict[tuple[frozenset[str], str, Hashable], _Cause] = {}
+        self._blind: list[Finding] = []
+        self._stalled: set[Site] = set()
+        self._endless_loops: set[Site] = set()
+        self._second_faults_tried: set[Hashable] = set()
+        self._show: Callable[[int, int, str], None] = lambda *_: None
 
-    def report(self, exhaustive: bool, unreached: list[str]) -> ExplorationReport:
-        findings = self._findings.items()
+    def try_sample(self, sample: int | None) -> None:
+        """Up to `sample` calls or items of each site, in their order."""
+        spots = []
+        for planner, site in self._sites():
+            indexes = spread(site.count, sample, f"{self._seed} {site.name}")
+            self._is_exhaustive &= len(indexes) == site.count
+            spots += [_Spot(planner, site, index) for index in (*indexes, None)]
+        self._try_spots(spots, len(spots), 0)
+
+    def try_up_to(self, max_trials: int) -> None:
+        """Every site's first call gets every fault. Then its last and the rest, while trials remain."""
+        sites = list(self._sites())
+        required = [
+            _Spot(*each, n) for each in sites for n in (0, None) if n is None or each[1].count
+        ]
+        lasts = [_Spot(planner, site, site.count - 1) for planner, site in sites if site.count > 1]
+        rest = [
+            _Spot(planner, site, n) for planner, site in sites for n in range(1, site.count - 1)
+        ]
+        Random(self._seed).shuffle(rest)
+        self._try_spots([*required, *lasts, *rest], len(required), max_trials)
+
+    def check_for_blindness(self, notices: Callable[[Fault], bool], judge_name: str) -> None:
+        """Drop single items until `notices` says that one was missed."""
+        drops = [drop for each in self._planners for drop in each.drops(_MOST_DROPS, self._seed)]
+        if drops and not any(map(notices, drops)):
+            summary = f"{judge_name} passed whichever single item was silently dropped"
+            message = f"{judge_name.capitalize()} noticed none of {len(drops)} dropped items."
+            faults = (replace(drops[0], must_fire=True),)
+            blind = Finding("blind", drops[0].node_id, faults, message, len(drops), summary)
+            self._blind = [replace(blind, cure=CURES["blind"])]
+
+    def report(self, other_runs: int = 0) -> ExplorationReport:
+        """Raises `ExplorationError` if something that the test named was never reached."""
+        for problem in self._evidence.names_never_met():
+            raise ExplorationError(problem)
+        findings = {key: _finding(cause) for key, cause in self._causes.items()}
+        survival = self._evidence.survival
         return ExplorationReport(
-            runs=self._trial.runs,
-            exhaustive=exhaustive,
-            findings=[finding for (causes, _, _), finding in findings if not causes],
-            unprotected=[
-                node_id for node_id, outcome in self._survival.items() if isinstance(outcome, Fault)
+            runs=self._trials + other_runs,
+            exhaustive=self._is_exhaustive,
+            findings=[
+                *(each for (causes, *_), each in findings.items() if not causes),
+                *self._blind,
             ],
-            unreached=unreached,
+            unprotected=[name for name, known in survival.items() if isinstance(known, Fault)],
+            unreached=self._evidence.unreached_nodes(),
+            trials=self._trials,
+            reruns=self._reruns,
+            unjudged=dict(self._unjudged.most_common()),
+            unfired=self._evidence.unfired_rules(),
             _consequences=[
                 (causes, finding)
-                for (causes, kind, cause), finding in findings
-                if causes and (frozenset(), kind, cause) not in self._findings
+                for (causes, kind, cause), finding in findings.items()
+                if causes and (frozenset(), kind, cause) not in findings
             ],
-            _survival=self._survival,
+            _survival=survival,
         )
 
-    def _run(self, fault: Fault) -> FinishedRun:
-        run = self._trial.run(fault)
-        self._refuse_if_policy_choked(run, fault)
-        causes: frozenset[str] = frozenset()
-        for symptom in self._oracle.symptoms(run, fault):
-            self._note(symptom, causes - {symptom.kind}, fault)
-            causes |= {symptom.kind}
-        if leak := self._oracle.leak(run, fault):
-            self._note(leak, frozenset(), fault)
-        return run
+    def _sites(self) -> Iterator[tuple[Planner, Site]]:
+        return ((planner, site) for planner in self._planners for site in planner.sites())
 
-    def _note(self, symptom: Symptom, causes: frozenset[str], fault: Fault) -> None:
-        key = (causes, symptom.kind, symptom.cause)
-        finding = Finding(
-            symptom.kind, symptom.node_id, (replace(fault, must_fire=True),), symptom.message
-        )
-        if known := self._findings.get(key):
-            finding = replace(min(known, finding, key=_size), runs=known.runs + 1)
-        self._findings[key] = finding
+    def _try_spots(self, spots: list[_Spot], required: int, max_trials: int) -> None:
+        sizes: dict[Hashable, int] = {}  # the spots of a site have nearly the same faults
+        for spot in spots:
+            if (kind := (spot.site, spot.number is None)) not in sizes:
+                sizes[kind] = len(spot.faults())
+            self._planned += sizes[kind]
+        if max_trials:
+            self._planned = min(self._planned, max_trials)
+        with progress() as self._show:
+            for number, spot in enumerate(spots):
+                for fault in spot.faults():
+                    is_over = number >= required and self._trials >= max_trials
+                    if is_over or spot.site in self._stalled:
+                        self._is_exhaustive = False
+                        break
+                    self._try_fault(spot, fault)
+                if number >= required and not self._is_exhaustive and self._trials >= max_trials:
+                    return
 
-    def _refuse_if_policy_choked(self, run: FinishedRun, fault: Fault) -> None:
-        cause = run.error and run.error.__cause__
-        if not self._made_up_errors or cause is None:
+    def _try_fault(self, spot: _Spot, fault: Fault) -> None:
+        job = self._try(spot, fault)
+        if job is None:
             return
-        if any(
-            frame.f_code.co_name == "decide" for frame, _ in traceback.walk_tb(cause.__traceback__)
-        ):
-            raise ExplorationError(
-                f"A policy raised {brief_error(cause)} on the error of "
-                f"{fault!r}, which the harness made "
-                "up. If it needs real attributes, pass errors=[lambda: "
-                "TheError(...)]; otherwise mend the policy."
-            ) from cause
+        self._evidence.note_single_fault(spot.planner, spot.site.node_id, fault, job)
+        fails_before = fault.phase == "before" and not (fault.crash or fault.only_delays)
+        # If the item got no second attempt, a longer fault is the trial just made.
+        if not fails_before or not _was_outlasted(job, fault):
+            return
+        if fault.needs_call:
+            self._try_outages(spot, fault)
+        else:
+            self._try_further(spot, replace(fault, times=None))
+
+    def _try_outages(self, spot: _Spot, fault: Fault) -> None:
+        times, tried = 1, {1}
+        longest = _EVERY_OUTAGE_UP_TO if spot.site in self._endless_loops else _LONGEST_OUTAGE
+        while times < longest:
+            times = times + 1 if times < _EVERY_OUTAGE_UP_TO else times * _OUTAGE_GROWTH
+            outage = replace(fault, times=(times := min(times, longest)))
+            tried.add(times)
+            if (job := self._try_further(spot, outage)) is None:
+                return
+            if not _was_outlasted(job, outage):
+                # The other end: the longest outage that the node outlasts.
+                if (outlasted := job.first.armed(outage).fired - 1) not in tried and outlasted > 0:
+                    self._try_further(spot, replace(fault, times=outlasted))
+                return
+        self._endless_loops.add(spot.site)
+
+    def _try_second_faults(self, spot: _Spot, first: Fault, job: Job) -> None:
+        """On the calling lines that only this fault has led to."""
+        planner, start = spot.planner, job.first.strikes_of([first])[0].order
+        new = {
+            site_of(call) for call in job.first.calls if call.details.order > start
+        } - planner.usual_sites
+        for site in planner.call_sites(job.first) if new else ():
+            pair = (site.key, spot.site, first.phase, first.status, first.reply, id(first.error))
+            if site.key in new and pair not in self._second_faults_tried:
+                self._second_faults_tried.add(pair)
+                for second in site.faults_at(0):
+                    if not second.crash:
+                        self._try_further(spot, first, second)
+
+    def _try_further(self, spot: _Spot, *faults: Fault) -> Job | None:
+        """A trial that an earlier one has shown the need for."""
+        if spot.site in self._stalled:
+            return None
+        self._planned += 1
+        return self._try(spot, *faults)
+
+    def _try(self, spot: _Spot, *faults: Fault) -> Job | None:
+        self._trials += 1
+        self._show(self._trials, max(self._trials, self._planned), spot.site.name)
+        job, symptoms, unjudged = self._judge(faults)
+        if unjudged is not None and not symptoms:
+            self._unjudged[unjudged] += 1
+        if job is None:
+            return None
+        self._reruns += job.was_rerun
+        self._evidence.note_trial(job)
+        self._note_symptoms(symptoms, job, faults)
+        if any(run.ending.stalled for run in job.runs):  # each further one would cost real time too
+            self._stalled.add(spot.site)
+            self._is_exhaustive = False
+        elif len(faults) == 1:
+            self._try_second_faults(spot, faults[0], job)
+        return job
+
+    def _note_symptoms(self, symptoms: list[Symptom], job: Job, faults: tuple[Fault, ...]) -> None:
+        likelier: frozenset[str] = frozenset()
+        for symptom in symptoms:
+            cause = symptom.cause
+            # One assertion can fail for a different bug in each node. A rerun passes them all.
+            if symptom.kind in ("assertion", "replay"):
+                cause = (cause, Story(job).deciding_node)
+            causes = frozenset() if symptom.kind == "leak" else likelier - {symptom.kind}
+            known = self._causes.setdefault(
+                (causes, symptom.kind, cause), _Cause(symptom, job, faults)
+            )
+            known.trials += 1
+            if _size(faults) < _size(known.faults):
+                known.symptom, known.job, known.faults = symptom, job, faults
+            if symptom.kind != "leak":
+                likelier |= {symptom.kind}
 
 
-def _size(finding: Finding) -> tuple[bool, bool, int]:
-    [fault] = finding.faults
-    return fault.times is None, fault.phase != "before", fault.item or 0
+def _was_outlasted(job: Job, fault: Fault) -> bool:
+    """Whether the node tried again after the fault's last strike."""
+    armed = job.first.armed(fault)
+    return armed.eligible > armed.fired
 
 
-def _stalled(run: FinishedRun) -> bool:
-    return isinstance(run.error, PipelineHangError) and NOTHING_CAN_WAKE_IT not in str(run.error)
+def _size(faults: tuple[Fault, ...]) -> tuple[float, ...]:
+    """What is easiest to understand is smallest: one error, once, at a call, and early."""
+    fault = faults[0]
+    return (
+        len(faults),
+        fault.times or _LONGEST_OUTAGE,
+        fault.crash,
+        not fault.needs_call,
+        fault.only_delays,
+        fault.phase != "before",
+        fault.run or 0,
+        fault.call or fault.item or 0,
+    )
+
+
+def _finding(cause: _Cause) -> Finding:
+    symptom, story = cause.symptom, Story(cause.job)
+    return Finding(
+        symptom.kind,
+        symptom.node_id or story.struck_node,
+        tuple(replace(fault, must_fire=True) for fault in cause.faults),
+        symptom.message,
+        cause.trials,
+        story.sentence(),
+        tuple(story.steps()),
+        story.cure(symptom.kind),
+    )

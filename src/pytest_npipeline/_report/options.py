@@ -4,24 +4,13 @@ from __future__ import annotations
 
 import random
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
-from pytest_npipeline._current import DEFAULT_SEED
+from pytest_npipeline._current import DEFAULT_SEED, Options
 
 WORKER_SEED = "npipeline_seed"
-
-
-class Options(NamedTuple):
-    seed: int
-    shows_coverage: bool
-    fail_under: float | None
-    page: Path | None
-
-    @property
-    def measures_coverage(self) -> bool:
-        return self.shows_coverage or self.page is not None
 
 
 def add_options(parser: pytest.Parser) -> None:

@@ -6,14 +6,14 @@ import base64
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
 from pytest_npipeline._counting import counted
 from pytest_npipeline._coverage.model import Path, Pipeline, Share, total_share
-from pytest_npipeline._coverage.table import NOTHING_RAN, place, subject
+from pytest_npipeline._coverage.table import NOTHING_RAN, ONLY_AROUND, place, subject
 
 # Past this many nodes in one drawing, a sub-pipeline is drawn only in its own section.
 _MOST_DRAWN_NODES = 300
@@ -23,6 +23,7 @@ _LEGEND = {"all": "every path taken", "some": "some taken", "none": "none taken"
 def page(
     summary: str,
     pipelines: Sequence[Pipeline],
+    sweeps: Mapping[str, list[str]],
     failures: Sequence[dict[str, Any]],
     failed: int,
     folder: str,
@@ -42,8 +43,9 @@ def page(
         "body",
         _tag("h1", "npipeline report"),
         _tag("p", summary, class_="quiet"),
-        *_coverage(pipelines, folder),
         *_failures(failures, failed),
+        *_sweeps(sweeps),
+        *_coverage(pipelines, folder),
         _tag("script", script),
     )
     html = tostring(_tag("html", head, body, lang="en"), encoding="unicode", method="html")
@@ -60,12 +62,15 @@ def _coverage(pipelines: Sequence[Pipeline], folder: str) -> Iterator[Element]:
     for pipeline in sorted(pipelines, key=lambda pipeline: pipeline in nested):
         missed = [path for path in pipeline.paths if not path.taken]
         rows = [_cells(subject(path), path.description, place(path, folder)) for path in missed]
+        apart = [path for path in pipeline.paths if path.only_around]
+        doubts = [_cells(subject(path), path.description, place(path, folder)) for path in apart]
         where = _tag("span", place(pipeline, folder), class_="quiet")
         yield _tag(
             "section",
             _tag("h3", pipeline.name, _badge(pipeline.share()), where),
             _tag("div", class_="graph", data_graph=json.dumps(_Drawing().of(pipeline, ()))),
             *_table(("Node", "Path not taken", "Defined at"), rows),
+            *_table(("Node", ONLY_AROUND, "Defined at"), doubts),
         )
 
 
@@ -111,14 +116,42 @@ def _failures(failures: Sequence[dict[str, Any]], failed: int) -> Iterator[Eleme
         phase = "" if failure["when"] == "call" else f" (in {failure['when']})"
         headline, _, rest = failure["message"].partition("\n")
         message = _tag("details", _tag("summary", headline), _tag("pre", rest.strip("\n")))
-        if not failure["timelines"]:  # a sweep keeps none, and its findings are in the message
+        if not failure["timelines"] and not failure["findings"]:
             message.set("open", "")
         yield _tag(
             "section",
             _tag("h3", failure["test"] + phase),
             message if rest else _tag("p", headline),
+            *map(_finding, failure["findings"]),
             *(part for run in failure["timelines"] for part in _timeline(run, failure["runs"])),
         )
+
+
+def _sweeps(sweeps: Mapping[str, list[str]]) -> Iterator[Element]:
+    rows = [_cells(test, lines[0], "; ".join(lines[1:])) for test, lines in sorted(sweeps.items())]
+    if rows:
+        yield _tag("h2", "Sweeps")
+        yield _tag("section", *_table(("Test", "Result", "Notes"), rows))
+
+
+def _finding(finding: dict[str, Any]) -> Element:
+    rows = []
+    for actor, action, outcome, is_fault in finding["steps"]:
+        row = _cells(actor, action, outcome)
+        row.set("class", "struck" if is_fault else "" if outcome else "quiet")
+        rows.append(row)
+    trials = "" if finding["kind"] == "blind" else f", in {counted(finding['runs'], 'trial')}"
+    kind = _tag("span", finding["kind"] + trials, class_="badge none")
+    return _tag(
+        "div",
+        _tag("h4", kind, _tag("span", finding["summary"])),
+        *_table(("Node and item", "Call", "Outcome"), rows, "steps"),
+        _tag("pre", finding["message"]),
+        _tag("p", _tag("b", "Usual cure: "), _tag("span", finding["cure"])),
+        _tag("p", "To run only this trial, paste this above the test:", class_="quiet"),
+        _tag("pre", finding["faults"], class_="marker"),
+        class_="finding",
+    )
 
 
 def _timeline(run: dict[str, Any], runs: int) -> Iterator[Element]:

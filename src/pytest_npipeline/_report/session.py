@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_npipeline._counting import counted
-from pytest_npipeline._report.options import WORKER_SEED, Options
+from pytest_npipeline._current import Options
+from pytest_npipeline._report.options import WORKER_SEED
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -31,6 +32,7 @@ class SessionReport:
         self._runs = self._faults = self._failed = 0
         self._skipped = 0.0
         self._failures: list[dict[str, Any]] = []
+        self._sweeps: dict[str, list[str]] = {}
         self._runs_tests = False
         self._table: list[str] = []
         self._notes: list[str] = []
@@ -64,6 +66,8 @@ class SessionReport:
         self._faults += entry["faults"]
         self._skipped += entry["skipped"]
         self._coverage.merge_json(entry["coverage"])
+        if entry["sweep"]:
+            self._sweeps[report.nodeid] = entry["sweep"]
         if "failure" in entry:
             self._failed += 1
             if len(self._failures) < _MOST_FAILURES:
@@ -83,6 +87,10 @@ class SessionReport:
         if self._table:
             terminalreporter.section("recovery coverage")
             terminalreporter.line("\n".join([*self._table, ""]))
+        if self._sweeps:
+            terminalreporter.section("sweeps")
+            for test, (counts, *details) in sorted(self._sweeps.items()):
+                terminalreporter.line("\n    ".join([f"{test}: {counts}", *details]))
         if self._runs:
             terminalreporter.line(f"npipeline: {self._summary()}")
         for note in self._notes:
@@ -102,7 +110,12 @@ class SessionReport:
         from pytest_npipeline._report.page import page
 
         html = page(
-            self._summary(), self._coverage.pipelines(), self._failures, self._failed, self._folder
+            self._summary(),
+            self._coverage.pipelines(),
+            self._sweeps,
+            self._failures,
+            self._failed,
+            self._folder,
         )
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

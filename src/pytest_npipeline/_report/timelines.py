@@ -6,20 +6,21 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from npipeline import NO_ITEM
-from pytest_npipeline._mocks import WRAPPER_IDS
-from pytest_npipeline._rendering import brief, brief_error, describe_event
+from npipeline.extend import NO_ITEM
+from pytest_npipeline._ids import is_scaffolding
+from pytest_npipeline._rendering import describe_event
+from pytest_npipeline._text import brief, brief_error
 
 if TYPE_CHECKING:
+    from pytest_npipeline._finished import FinishedRun
     from pytest_npipeline._recording import TimelineEvent
-    from pytest_npipeline._run import FinishedRun
 
 _MOST_ROWS = 100
 _MOST_LETTERS = 20
 
 
 def timeline_of(run: FinishedRun, number: int) -> dict[str, Any]:
-    events = [event for event in run.recording.timeline if event.node_id not in WRAPPER_IDS]
+    events = [event for event in run.recording.timeline if not is_scaffolding(event.node_id)]
     ends = _breaker_state_ends(events, run.ending.duration)
     groups = list(_grouped(events))
     rows = [_row(group, ends) for group in groups[: _MOST_ROWS // 2]]

@@ -1,0 +1,141 @@
+"""Records one run's calls, strikes them with its faults, and stops them all after a crash."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+from npipeline.extend import NO_ITEM
+from pytest_npipeline._awaiting import awaited
+from pytest_npipeline._calls.call import ENGINE, Call, CallDetails, calling_lines
+from pytest_npipeline._calls.live import ENGINE_CALL, NO_REPLY, LiveCall
+from pytest_npipeline._calls.operations import EngineOperation, NamedOperation
+from pytest_npipeline._calls.patching import work_of_caller
+from pytest_npipeline._dependencies import Dependency
+from pytest_npipeline._recording import Recording
+from pytest_npipeline.adapters import INTERCEPTOR, Operation
+
+_T = TypeVar("_T")
+
+
+class CallWatcher:
+    """The interceptor of one run. Once the run is over it lets calls pass, unless it crashed."""
+
+    def __init__(self, recording: Recording, dependencies: Iterable[Dependency]) -> None:
+        self.calls: list[Call] = []
+        self.tasks: set[asyncio.Future[Any]] = set()
+        """The unfinished ones that the run made outside any call, if it runs on the caller's loop."""
+        self.is_over = False
+        self.recording = recording
+        self._named = {(id(each.subject), each.function): each for each in dependencies}
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def current() -> CallWatcher | None:
+        """That of the run which the caller belongs to. None inside a call."""
+        watcher = INTERCEPTOR.get()
+        if not isinstance(watcher, CallWatcher) or watcher._lets_calls_pass():
+            return None
+        return watcher
+
+    def named(self, subject: object, method: str) -> Dependency | None:
+        return self._named.get((id(subject), method)) or self._named.get((id(subject), None))
+
+    def call(
+        self,
+        operation: Operation,
+        proceed: Callable[[], _T],
+        wait_for: Callable[[Awaitable[Any]], Any] | None,
+    ) -> _T:
+        if self._lets_calls_pass():
+            return proceed()
+        live = self.begin(operation, can_wait=wait_for is not None)
+        live.wait_for = wait_for
+        with live:
+            reply: _T = live.strike_now("before")
+            if reply is not NO_REPLY:
+                return reply
+            with live.inside():
+                reply = proceed()
+            if inspect.iscoroutine(reply):  # a plain function in front of an async one
+                return live.finish_later(reply)  # type: ignore[return-value]
+            live.note_reply(reply)
+            other: _T = live.strike_now("after", reply)
+            return reply if other is NO_REPLY else other
+
+    async def call_async(self, operation: Operation, proceed: Callable[[], Awaitable[_T]]) -> _T:
+        if self._lets_calls_pass():
+            return await proceed()
+        with self.begin(operation, can_wait=True) as live:
+            reply: _T = await live.strike("before")
+            return await live.finish(proceed) if reply is NO_REPLY else reply
+
+    def begin(self, operation: Operation, *, can_wait: bool) -> LiveCall:
+        """Record a call, and claim the faults that are due on it. Raises after a crash."""
+        recording = self.recording
+        recording.injector.raise_if_crashed()
+        call, index = self._describe(operation)
+        call.details.slow_phases = ("before", "after") if can_wait else ()
+        # What `define` calls is listed, but is not numbered or struck: no policy is in force yet.
+        is_running = call.details.purpose is not None
+        with self._lock:
+            call.details.number = self._counts[call.name]
+            self._counts[call.name] += is_running
+            self.calls.append(call)
+            due = recording.injector.claim(call, index) if is_running else []
+        return LiveCall(recording, call, due)
+
+    async def abandon(self) -> None:
+        """Lose what the run's calls left uncommitted, as the death of the process would."""
+        for call in reversed(self.calls):
+            await awaited(call.details.operation.abandon())
+
+    def _lets_calls_pass(self) -> bool:
+        return self.is_over and self.recording.injector.crash is None
+
+    def _describe(self, operation: Operation) -> tuple[Call, int | None]:
+        recording, work, outer = self.recording, work_of_caller(), ENGINE_CALL.get()
+        purpose: str
+        node_id, purpose, attempt = work or ("", "open", None)
+        record, index = recording.nodes.get(node_id), None
+        item: Any = NO_ITEM
+        key: Hashable = None
+        origins: frozenset[tuple[str, int]] = frozenset()
+        if attempt is not None and record is not None and purpose in ("item", "read"):
+            key, item = attempt.key, record.arrived.get(attempt.key, NO_ITEM)
+            index = None if key is None else record.index_of(key)
+            origins = origins if attempt.provenance is None else attempt.provenance.origins()
+        if isinstance(operation, EngineOperation):
+            node_id, item, index = operation.node_id or node_id, operation.item, None
+            key, purpose = object(), ENGINE
+        elif outer is not None and outer.outcome == "unfinished":
+            outer.details.is_delegated = True
+            node_id, item, index = outer.node_id, outer.item, None
+            key, purpose = outer.details.key, ENGINE
+        details = CallDetails(
+            operation,
+            order=next(recording.order),
+            number=0,
+            purpose=None if recording.graph is None else purpose,
+            key=key,
+            origins=origins,
+            lines=calling_lines(),
+        )
+        if isinstance(operation, NamedOperation):
+            operation.keep_copies(recording.context.copy)
+        call = Call(
+            operation.dependency,
+            operation.method,
+            operation.args,
+            operation.kwargs,
+            node_id,
+            item,
+            recording.clock.monotonic(),
+            details=details,
+        )
+        return call, index

@@ -1,0 +1,269 @@
+"""Tells what happened in a trial: one sentence, the calls around the fault, and the usual cure."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from npipeline.extend import NO_ITEM, NodeKind, to_seconds
+from pytest_npipeline._calls.call import Call
+from pytest_npipeline._finished import FinishedRun
+from pytest_npipeline._injection import Strike
+from pytest_npipeline._job import Job
+from pytest_npipeline._recording import TimelineEvent
+from pytest_npipeline._rendering import describe_decision
+from pytest_npipeline._text import brief
+
+_MOST_STEPS = 10
+_MOST_LATER_STEPS = 5
+_NEIGHBOURS = 3
+_DECISIONS = {
+    "retry": "was retried",
+    "restart": "was restarted",
+    "split": "split the batch",
+    "skip": "skipped the item",
+    "dead_letter": "dead-lettered the item",
+}
+CURES = {
+    "swallowed": "Let the error reach the policy: do not swallow it, and check every reply.",
+    "skipped": "Dead-letter the item instead, or skip only errors that mean a bad item.",
+    "retried": "Make the repeated call harmless, with an idempotency key that comes from the item, "
+    "or an upsert. Or give each effect a node of its own.",
+    "stale": "Change a buffer, a cache or a 'seen' mark only once the write has succeeded, and "
+    "roll back after an error.",
+    "overtaken": "Keep the calls for one key in order with order_by=, or make the write "
+    "conditional on a version.",
+    "early": "Save a cursor, an offset or a 'done' mark only after the work, or in one "
+    "transaction with it.",
+    "rerun": "Make each write harmless to repeat, with an idempotency key or an upsert, or do "
+    "related writes in one transaction. If nobody reruns this job, pass rerun=False.",
+    "replay": "A replay runs the whole node again. Make its calls harmless to repeat, or give each "
+    "effect a node of its own.",
+    "invariant": "Do writes that belong together in one transaction, or write aside and then swap.",
+    "error": "Renew a token or a lease in each attempt, and let a rule's when= and backoff= accept "
+    "any error.",
+    "hang": "Release a lock or a connection in a finally block, or with `with`.",
+    "leak": "Cancel the task in a finally block or in __aexit__.",
+    "blind": "Assert on what was saved, item by item, and give each trial new fakes.",
+}
+
+
+class Step(NamedTuple):
+    """One line of a finding's timeline. A step with only an `action` is a heading or a gap."""
+
+    actor: str
+    action: str
+    outcome: str = ""
+    is_fault: bool = False
+
+
+class Story:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._run = job.first
+        self._strikes = job.first.strikes_of(job.faults or ())
+        start = self._strikes[0].order
+        self._decisions = [each for each in self._run.recording.decisions() if each.order > start]
+
+    @property
+    def struck_node(self) -> str:
+        return self._strikes[0].node_id
+
+    @property
+    def deciding_node(self) -> str:
+        """The node whose policy dealt with the fault, or else the one that it struck."""
+        return next((each.node_id for each in self._handled()), self.struck_node)
+
+    def sentence(self) -> str:
+        groups = [
+            list(group) for _, group in itertools.groupby(self._strikes, lambda s: id(s.fault))
+        ]
+        text = ", then ".join(_what_struck(group) for group in groups[:2])
+        first = self._strikes[0]
+        earlier = [
+            call
+            for call in self._run.calls
+            if call.details.order < first.order
+            and call is not first.call
+            and _is_related(call, first)
+            and call.took_effect
+        ]
+        if earlier and len(groups) == 1 and not first.fault.crash:
+            text += f" after {earlier[-1].name} had succeeded"
+        sequel = [f"{e.node_id!r} {_DECISIONS[e.kind]}" for e in self._handled()[-1:]]
+        if self._run.error is not None and not self._run.crashed:
+            sequel.append("the run failed")
+        sequel += ["the job was run again"] if self._job.was_rerun else []
+        sequel += ["the dead letter was replayed"] if self._job.last.is_replay else []
+        if not sequel and self._was_swallowed():
+            sequel = ["no policy heard of it"]
+        return ", ".join([text, *sequel[:-1], *(f"and {last}" for last in sequel[-1:])])
+
+    def steps(self) -> list[Step]:
+        shown = self._calls_around_fault()
+        low = min([self._strikes[0].order, *(call.details.order for call in shown)])
+        high = max([self._strikes[-1].order, *(call.details.order for call in shown)])
+        decisions = [each for each in self._run.recording.decisions() if low < each.order < high]
+        decisions += [each for each in self._decisions if each.order > high][:1]
+        steps = _shortened(_steps(self._run, shown, decisions, self._strikes), _MOST_STEPS)
+        items = {brief(call.item) for call in shown if call.has_item}
+        items |= {brief(each.item) for each in self._strikes if each.item is not NO_ITEM}
+        for run in self._job.runs[1:3]:
+            calls = [call for call in run.listed_calls if brief(call.item) in items]
+            calls = (calls or run.listed_calls)[:_MOST_LATER_STEPS]
+            title = "replay" if run.is_replay else "rerun"
+            steps.append(Step("", f"-- {title}{'' if calls else ', with no watched call'} --"))
+            steps += _steps(run, calls, run.recording.decisions("fail")[:1], [])
+        return steps
+
+    def cure(self, kind: str) -> str:
+        if kind in ("invariant", "error", "hang", "leak"):
+            return CURES[kind]
+        handled = {each.kind for each in self._handled()}
+        if "skip" in handled:
+            return CURES["skipped"]
+        if self._was_swallowed():
+            return CURES["swallowed"]
+        if not handled and len(self._job.runs) == 1:
+            return CURES["overtaken"]
+        usual = _effects(self._job.usual) if self._job.usual else Counter()
+        is_short = bool(usual - _effects(self._job))
+        if self._job.was_rerun:
+            return CURES["early" if is_short else "rerun"]
+        if is_short:
+            return CURES["stale"]
+        if self._job.replayed:
+            return CURES["replay"]
+        if _effects(self._job) - usual:
+            return CURES["retried"]
+        is_concurrent = (self._run.recording.nodes[self.deciding_node].spec.concurrency or 1) > 1
+        return CURES["overtaken" if is_concurrent else "stale"]
+
+    def _handled(self) -> list[TimelineEvent]:
+        faults = self._job.faults or ()
+        return [
+            each
+            for each in self._decisions
+            if each.kind in _DECISIONS and each.error and self._run.is_caused_by(each.error, faults)
+        ]
+
+    def _was_swallowed(self) -> bool:
+        is_failure = any(each.call is not None and each.call.injected for each in self._strikes)
+        return is_failure and not self._handled() and self._run.error is None
+
+    def _calls_around_fault(self) -> list[Call]:
+        calls, first = self._run.listed_calls, self._strikes[0]
+        related = [n for n, c in enumerate(calls) if any(_is_related(c, s) for s in self._strikes)]
+        at = sum(call.details.order < first.order for call in calls)
+        if len(related) > 1:
+            return calls[related[0] : related[-1] + 1]
+        return calls[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS - 1]
+
+
+def _is_related(call: Call, strike: Strike) -> bool:
+    if strike.call is None:
+        return bool(call.details.origins & strike.origins)
+    is_same_item = (call.node_id, call.details.key) == (strike.node_id, strike.call.details.key)
+    return is_same_item or bool(call.details.origins & strike.origins)
+
+
+def _what_struck(strikes: list[Strike]) -> str:
+    first = strikes[0]
+    fault, name = first.fault, repr(first.node_id) if first.call is None else first.call.name
+    times = f" {len(strikes)} times" if len(strikes) > 1 else ""
+    if fault.value is not None:
+        name += f", after {fault.value} of its values,"
+    if fault.crash:
+        moment = {"close": "after closing"}.get(fault.phase, fault.phase)
+        return f"the process died {'in' if fault.value else moment} {name.rstrip(',')}"
+    if fault.reply:
+        return f"{name} gave its bad reply{times}"
+    if fault.status is not None:
+        return (
+            f"{name}{' took effect but' * (fault.phase == 'after')} answered {fault.status}{times}"
+        )
+    if fault.only_delays:
+        return f"{name} took {to_seconds(fault.delay, 'delay'):g} s {fault.phase} its effect"
+    if fault.phase == "after":
+        return f"{name} took effect but then failed"
+    return f"{name} failed{'' if fault.phase == 'before' else f' to {fault.phase}'}{times}"
+
+
+def _steps(
+    run: FinishedRun, calls: list[Call], decisions: list[TimelineEvent], strikes: list[Strike]
+) -> list[Step]:
+    entries = [(call.details.order, call.node_id, _step_of_call(call)) for call in calls]
+    for strike in strikes:
+        if strike.call is None:
+            entries.append((strike.order, strike.node_id, _step_of_strike(strike)))
+    entries.sort()
+    for event in decisions:
+        decision = f" -> {describe_decision(event)}"
+        before = [n for n, (order, *_) in enumerate(entries) if order < event.order]
+        own = [n for n in before if entries[n][1] in (event.node_id, *_inner_ids(run, event))][-1:]
+        if own and "->" not in (step := entries[own[0]][2]).outcome and step.outcome != "ok":
+            entries[own[0]] = (*entries[own[0]][:2], step._replace(outcome=step.outcome + decision))
+        else:
+            step = Step(
+                _actor(event.node_id, event.item), "", type(event.error).__name__ + decision
+            )
+            entries.insert(len(before), (event.order, event.node_id, step))
+    return [step for *_, step in entries]
+
+
+def _inner_ids(run: FinishedRun, event: TimelineEvent) -> Iterator[str]:
+    child = run.recording.nodes[event.node_id].spec.child
+    return (node.id for node in (child.walk() if child else ()))
+
+
+def _step_of_call(call: Call) -> Step:
+    outcome = call.outcome
+    if call.injected and call.took_effect:
+        outcome = f"took effect, then {outcome}"
+    if call.details.delay:
+        outcome = f"slow by {call.details.delay:g} s, {outcome}"
+    if call.injected:
+        outcome += ", injected"
+    is_fault = call.injected or bool(call.details.delay)
+    return Step(_actor(call.node_id, call.item), str(call), outcome, is_fault)
+
+
+def _step_of_strike(strike: Strike) -> Step:
+    fault = strike.fault
+    place = {"before": "before its code", "after": "after its code"}.get(fault.phase, fault.phase)
+    what = "crash" if fault.crash else type(fault.make_error()).__name__
+    return Step(_actor(strike.node_id, strike.item), f"({place})", f"{what}, injected", True)
+
+
+def _actor(node_id: str, item: object) -> str:
+    return node_id if item is NO_ITEM else f"{node_id} {brief(item)}"
+
+
+def _shortened(steps: list[Step], most: int) -> list[Step]:
+    """Keeps the first fault, what led up to it, and the end."""
+    if len(steps) <= most:
+        return steps
+    at = next((n for n, step in enumerate(steps) if step.is_fault), 0)
+    start = max(at - _NEIGHBOURS, 0)
+    head = [Step("", f"... {start} earlier")] if start else []
+    if len(rest := steps[start:]) > most:
+        gap = Step("", f"... {len(rest) - most + 1} more")
+        rest = [*rest[: most - _NEIGHBOURS - 1], gap, *rest[-_NEIGHBOURS:]]
+    return head + rest
+
+
+def _effects(job: Job) -> Counter[tuple[str, str]]:
+    """For each item, the calls that took effect and the sinks that took it."""
+    found: Counter[tuple[str, str]] = Counter()
+    for run in job.runs:
+        found.update(
+            (call.name, brief(call.item))
+            for call in run.calls
+            if call.took_effect and call.details.purpose in ("item", "close")
+        )
+        for node_id, record in run.recording.nodes.items():
+            if record.spec.kind is NodeKind.SINK and not run.calls_within(node_id):
+                found.update((node_id, brief(item)) for item in record.outputs)
+    return found

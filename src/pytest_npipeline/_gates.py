@@ -1,0 +1,98 @@
+"""Engine plugins that keep some items out of a run, by putting a filter on their way."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from npipeline.extend import (
+    Edge,
+    NodeKind,
+    NodeSpec,
+    NodeWatcher,
+    PipelineDraft,
+    Provenance,
+    hookimpl,
+)
+from pytest_npipeline._ids import gate_id
+from pytest_npipeline._injection import Injector
+from pytest_npipeline._per_run import PerRunPlugin
+from pytest_npipeline._recording import Recording, TimelineEvent
+
+
+class _Gate(NodeWatcher):
+    """Both a filter and its watcher, since only a watcher learns which item this is."""
+
+    def __init__(self, stops: Callable[[Any, Hashable], bool]) -> None:
+        self._stops = stops
+        self._passes = True
+
+    def received(self, item: Any, provenance: Provenance | None) -> None:
+        self._passes = not self._stops(item, None if provenance is None else provenance.key)
+
+    def __call__(self, item: Any) -> bool:
+        return self._passes
+
+
+def _add_gate(draft: PipelineDraft, name: str, stops: Callable[[Any, Hashable], bool]) -> str:
+    node = NodeSpec(id=gate_id(name), kind=NodeKind.FILTER, target=_Gate(stops), internal=True)
+    draft.nodes[node.id] = node
+    return node.id
+
+
+class GateWatching(PerRunPlugin):
+    @hookimpl
+    def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher | None:
+        return node.target if isinstance(node.target, _Gate) else None
+
+
+class Dropping(PerRunPlugin):
+    """Carries out the faults with `drop=True`. A dropped item settles as filtered."""
+
+    def __init__(self, injector: Injector) -> None:
+        self._injector = injector
+
+    @hookimpl(trylast=True)
+    def npipeline_rewrite(self, draft: PipelineDraft) -> None:
+        named = {armed.fault.node_id for armed in self._injector.armed if armed.fault.drop}
+        for source_id in named & draft.nodes.keys():
+            gate = _add_gate(draft, source_id, self._dropper(source_id))
+            edges = [replace(e, source=gate) if e.source == source_id else e for e in draft.edges]
+            draft.edges = [*edges, Edge(source_id, gate)]
+
+    def _dropper(self, source_id: str) -> Callable[[Any, Hashable], bool]:
+        indexes = itertools.count()
+        return lambda item, key: self._injector.drops(source_id, item, next(indexes))
+
+
+class Omission(PerRunPlugin):
+    """For a run in which the items that another run skipped or dead-lettered simply never come.
+
+    A running total rightly changes once an item is dead-lettered. What the run gives without that
+    item, and without any fault, tells such a change from a corrupted one.
+    """
+
+    def __init__(self, recording: Recording, drops: Iterable[TimelineEvent]) -> None:
+        self._keys = {drop.provenance.key for drop in drops if drop.provenance is not None}
+        self._reached = {
+            node_id
+            for node_id, record in recording.nodes.items()
+            if any(key in record.arrived for key in self._keys)
+        }
+
+    @hookimpl(trylast=True)
+    def npipeline_rewrite(self, draft: PipelineDraft) -> None:
+        """A gate stands before each node that such an item reached, so that it reaches none."""
+        edges = []
+        for number, edge in enumerate(draft.edges):
+            if edge.target not in self._reached:
+                edges.append(edge)
+                continue
+            gate = _add_gate(draft, f"{edge.target} {number}", lambda _, key: key in self._keys)
+            edges += [
+                replace(edge, target=gate, side=None),
+                Edge(gate, edge.target, side=edge.side),
+            ]
+        draft.edges = edges

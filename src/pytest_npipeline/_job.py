@@ -1,0 +1,213 @@
+"""A job: one run, or in a trial also its reruns and its replay, seen as a whole."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from npipeline import DeadLetter, NodeReport
+from npipeline.extend import NodeKind
+from pytest_npipeline._calls.call import Call
+from pytest_npipeline._comparing import Bag, missing_and_extra, without_repeats
+from pytest_npipeline._faults import Fault
+from pytest_npipeline._finished import FinishedRun
+from pytest_npipeline._recording import Completion, NodeRecord
+from pytest_npipeline._text import brief
+
+_COUNTS = [each.name for each in dataclasses.fields(NodeReport) if each.name != "status"]
+
+
+class Repeat(NamedTuple):
+    """Work that was done twice for one item: a node's, or that of one of its calls."""
+
+    node_id: str
+    key: Hashable
+    item: Any
+    call: Call | None = None
+    how: str = ""
+
+    def __str__(self) -> str:
+        if self.call is None:
+            return f"{self.node_id!r} did its work twice for {brief(self.item)}{self.how}."
+        item = f" for {brief(self.item)}" if self.call.has_item else ""
+        return f"{self.call} of {self.node_id!r} reached the server twice{item}, with no Idempotency-Key."
+
+
+@dataclass(eq=False)
+class Job:
+    """`faults` is None outside a trial. `usual` is the same job with no fault, if that is known."""
+
+    runs: list[FinishedRun]
+    faults: tuple[Fault, ...] | None = None
+    usual: Job | None = None
+    replayed: list[DeadLetter] = field(default_factory=list)
+    refusal: str | None = None
+    """Why its dead letters could not be replayed."""
+    broken_invariant: BaseException | None = None
+    on_unknown_output: Callable[[str], object] = lambda sink_id: None
+    """Told when a test reads what a sink took, though nobody can know how much of it was kept."""
+
+    @property
+    def first(self) -> FinishedRun:
+        return self.runs[0]
+
+    @property
+    def last(self) -> FinishedRun:
+        return self.runs[-1]
+
+    @property
+    def main(self) -> FinishedRun:
+        """The last run that read the pipeline's own sources."""
+        return next(run for run in reversed(self.runs) if not run.is_replay)
+
+    @property
+    def was_rerun(self) -> bool:
+        return self.main is not self.first
+
+    @property
+    def was_struck(self) -> bool:
+        return bool(self.first.strikes_of(self.faults or ()))
+
+    def records_of(self, node_id: str) -> list[NodeRecord]:
+        return [run.recording.nodes[node_id] for run in self.runs if node_id in run.recording.nodes]
+
+    def output_of(self, node_id: str) -> list[Any]:
+        """What left a node, or what a sink took. In a trial, as the sink would hold it by the end."""
+        records = self.records_of(node_id)
+        spec = records[0].spec
+        if self.faults is None or spec.kind is not NodeKind.SINK:
+            return [item for record in records for item in record.outputs]
+        if not self.knows_output_of(node_id):
+            self.on_unknown_output(node_id)
+        by_run = [[each.item for each in kept] for kept in self._kept_by(node_id)]
+        items = [item for taken in by_run for item in taken]
+        if not spec.idempotent:
+            return items
+        firsts = ([each.item for each in record.first_completions()] for record in records)
+        usual = _most_of(firsts) if self.usual is None else self.usual.output_of(node_id)
+        return without_repeats(items, usual)
+
+    def knows_output_of(self, sink_id: str) -> bool:
+        """A user's context manager may have saved a failed run's items, or thrown them away."""
+        return not any(
+            run.error is not None
+            and sink_id not in run.drafting
+            and (record := run.recording.nodes.get(sink_id)) is not None
+            and record.spec.has_lifecycle
+            and record.completions
+            for run in self.runs
+        )
+
+    def dead_letters(self) -> list[DeadLetter]:
+        """Those that are left. A bad item that each rerun meets again counts once."""
+        replayed = set(map(id, self.replayed))
+        by_run = [
+            [letter for letter in run.recording.dead_letters if id(letter) not in replayed]
+            for run in self.runs
+        ]
+        letters = [letter for written in by_run for letter in written]
+        if len(self.runs) == 1:
+            return letters
+        usual = _most_of(list(map(letter_contents, written)) for written in by_run)
+        if self.usual is not None:
+            usual = _most_of([usual, list(map(letter_contents, self.usual.dead_letters()))])
+        return without_repeats(letters, usual, letter_contents)
+
+    def reports(self) -> dict[str, NodeReport]:
+        """The sum of the runs' counts, but for the dead letters, which are those that are left."""
+        if len(self.runs) == 1:
+            return dict(self.first.report.nodes)
+        left = Counter(letter.decision_node_id for letter in self.dead_letters())
+        total = {}
+        for node_id, report in self.main.report.nodes.items():
+            each = [run.report.nodes[node_id] for run in self.runs if node_id in run.report.nodes]
+            sums: Any = {name: sum(getattr(one, name) for one in each) for name in _COUNTS}
+            total[node_id] = dataclasses.replace(report, **sums | {"dead_lettered": left[node_id]})
+        return total
+
+    def could_repeat(self) -> bool:
+        """Whether it did any work that must not be done twice."""
+        return any(
+            any(r.completions and not r.spec.idempotent for r in run.recording.nodes.values())
+            or any(map(_is_unguarded_write, run.calls))
+            for run in self.runs
+        )
+
+    def repeats(self) -> Iterator[Repeat]:
+        yield from self.repeated_calls()
+        yield from self.repeated_work()
+        for run in self.runs:
+            again = {each for r in run.recording.nodes.values() for each in r.given_again()}
+            for record in run.recording.nodes.values() if again else ():
+                for done in () if record.spec.idempotent else record.completions:
+                    for source_id, _ in sorted(done.origins & again)[:1]:
+                        how = f", which {source_id!r} gave again after its restart"
+                        yield Repeat(record.spec.id, done.key, done.item, how=how)
+
+    def repeated_work(self) -> Iterator[Repeat]:
+        """At the nodes that are not idempotent. Between runs, items are known by their values."""
+        for node_id, first in self.first.recording.nodes.items():
+            if first.spec.idempotent:
+                continue
+            for record in self.records_of(node_id):
+                yield from (Repeat(node_id, each.key, each.item) for each in record.repeats())
+            by_run = [[each.item for each in kept] for kept in self._kept_by(node_id)]
+            if len(by_run) > 1:
+                usual = _most_of(by_run) if self.usual is None else self.usual._done_by(node_id)
+                items = [item for done in by_run for item in done]
+                for item in missing_and_extra(without_repeats(items, usual), items)[1]:
+                    yield Repeat(node_id, None, item, how=", in two runs")
+
+    def repeated_calls(self) -> Iterator[Repeat]:
+        """The POST and PATCH requests with no `Idempotency-Key` that took effect again."""
+        earlier_runs = Bag()
+        for run in self.runs:
+            seen: set[Hashable] = set()
+            writes = list(filter(_is_unguarded_write, run.calls))
+            for call in writes:
+                request = (call.node_id, call.details.operation.repeat_key)
+                if (request, call.details.key) in seen or earlier_runs.take((request, call.item)):
+                    yield Repeat(call.node_id, call.details.key, call.item, call)
+                seen.add((request, call.details.key))
+            for call in writes:
+                earlier_runs.add(((call.node_id, call.details.operation.repeat_key), call.item))
+
+    def _done_by(self, node_id: str) -> list[Any]:
+        return [each.item for kept in self._kept_by(node_id) for each in kept]
+
+    def _kept_by(self, node_id: str) -> Iterator[list[Completion]]:
+        """Each run's completions, less what a shipped sink discarded or knew that it had."""
+        delivered: set[Hashable] = set()
+        for run in self.runs:
+            if (record := run.recording.nodes.get(node_id)) is None:
+                continue
+            is_cut = node_id in run.drafting and run.error is not None
+            kept = []
+            for done in record.completions[: record.checkpointed if is_cut else None]:
+                if done.delivery is None or done.delivery not in delivered:
+                    delivered.add(done.delivery)
+                    kept.append(done)
+            yield kept
+
+
+def letter_contents(letter: DeadLetter) -> tuple[str, type, Any]:
+    """What two runs' letters for the same trouble have in common."""
+    return letter.decision_node_id, type(letter.error), letter.item
+
+
+def _most_of(lists: Any) -> list[Any]:
+    """Each value, as often as the list that has most of it."""
+    most: list[Any] = []
+    for values in lists:
+        most += missing_and_extra(values, most)[0]
+    return most
+
+
+def _is_unguarded_write(call: Call) -> bool:
+    # These statuses say that the server did nothing.
+    was_turned_away = call.outcome.startswith("4") or call.outcome == "503"
+    is_write = call.details.operation.repeat_key is not None
+    return is_write and call.took_effect and (call.injected or not was_turned_away)

@@ -1,0 +1,85 @@
+"""Executes a pytest item again, with new function-scoped fixtures. All that is private to pytest is here.
+
+It works between the item's call and the report of that call. So whichever plugin drives the item's
+protocol, it sees one test, with one setup, one call and one teardown.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal, NamedTuple
+
+import pytest
+
+_ENDING_THE_SESSION = (KeyboardInterrupt, pytest.exit.Exception)
+
+
+class Execution(NamedTuple):
+    """What the test raised, and what the teardown of its fixtures raised."""
+
+    error: BaseException | None
+    teardown_error: BaseException | None
+
+
+class Repeater:
+    """For an item whose call has just passed. Between its methods the item is torn down."""
+
+    def __init__(self, item: Any, first_call: pytest.CallInfo[None]) -> None:
+        self._item = item
+        self._first_call = first_call
+        self._sections = len(item._report_sections)
+        self._properties = len(item.user_properties)
+
+    def end_first_execution(self) -> BaseException | None:
+        self._item.ihook.pytest_runtest_makereport(item=self._item, call=self._first_call)
+        return self._tear_down()
+
+    def execute(self) -> Execution:
+        self._renew()
+        error = self._phase("setup") or self._phase("call")
+        return Execution(error, self._tear_down())
+
+    def prepare_for_teardown(self) -> None:
+        """Plugins expect a setup before the teardown that is still to come. No fixture is made."""
+        self._renew()
+        self._item.setup = lambda: None
+        try:
+            self._phase("setup")
+        finally:
+            del self._item.setup
+        self._item.instance  # noqa: B018  (a unittest item deletes its instance when torn down)
+
+    def _renew(self) -> None:
+        item = self._item
+        item._initrequest()
+        if item.cls is not None:
+            vars(item).pop("_instance", None)
+            item._obj = None
+
+    def _tear_down(self) -> BaseException | None:
+        # With the parent as the next item, only the item's own fixtures end.
+        error = self._phase("teardown", nextitem=self._item.parent)
+        del self._item._report_sections[self._sections :]
+        del self._item.user_properties[self._properties :]
+        return error
+
+    def _phase(
+        self, when: Literal["setup", "call", "teardown"], **arguments: Any
+    ) -> BaseException | None:
+        hooks = self._item.ihook
+        run = functools.partial(
+            getattr(hooks, f"pytest_runtest_{when}"), item=self._item, **arguments
+        )
+        call = pytest.CallInfo.from_call(run, when, reraise=_ENDING_THE_SESSION)
+        # Fixtures such as tmp_path wait for a report. That of a failure is slow to make, and unused.
+        passed = pytest.CallInfo.from_call(lambda: None, when)
+        hooks.pytest_runtest_makereport(item=self._item, call=passed)
+        failure = call.excinfo or passed.excinfo  # where pytest puts a unittest's failure
+        return None if failure is None else failure.value
+
+
+def replace_result(call: pytest.CallInfo[None], action: Any) -> None:
+    """Do `action` as part of the call, which gets its error and its time."""
+    more = pytest.CallInfo.from_call(action, "call", reraise=_ENDING_THE_SESSION)
+    call.excinfo, call.stop = more.excinfo or call.excinfo, more.stop
+    call.duration += more.duration

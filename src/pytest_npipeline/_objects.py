@@ -1,0 +1,98 @@
+"""Looks inside a user's objects, and stops at what belongs to a library."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import io
+import os
+import queue
+import site
+import sys
+import sysconfig
+import types
+from asyncio import Event, Queue
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import NonCallableMock
+
+_LIBRARY_FOLDERS = tuple(
+    folder + os.sep
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+    )
+)
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_IMMUTABLE_TYPE_FLAG = 1 << 8
+_PLAIN_HOLDERS = (types.SimpleNamespace, NonCallableMock, queue.Queue, Queue, Event)
+
+
+def is_library_file(path: str) -> bool:
+    """Whether it is part of Python, of an installed package or of this plugin."""
+    return path.startswith((*_LIBRARY_FOLDERS, _OWN_FOLDER, "<frozen "))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_library_class(cls: type) -> bool:
+    if cls.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return True
+    return is_library_file(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
+
+
+def is_immutable(cls: type) -> bool:
+    """Whether its methods cannot be replaced, as with most classes that are written in C."""
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE_FLAG)
+
+
+def has_no_equality(cls: Any) -> bool:
+    """Whether its instances are equal only to themselves."""
+    return cls.__eq__ is object.__eq__
+
+
+def is_client(value: object) -> bool:
+    """Whether it is a library's connection, pool or the like, which changes merely by being used."""
+    cls: type = type(value)
+    can_be_closed = any(hasattr(cls, name) for name in ("close", "aclose", "dispose"))
+    return can_be_closed and is_library_class(cls) and cls not in (io.StringIO, io.BytesIO)
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Its instance attributes, those in slots too."""
+    found = dict(getattr(value, "__dict__", {}))
+    for base in type(value).__mro__:
+        for name, member in vars(base).items():
+            if "__slots__" in vars(base) and inspect.ismemberdescriptor(member):
+                try:
+                    found[name] = member.__get__(value)
+                except AttributeError:  # the slot is empty
+                    continue
+    return found
+
+
+def is_open_to_view(value: object) -> bool:
+    """Whether its attributes are a user's own data."""
+    if isinstance(value, type | types.ModuleType):
+        return False
+    cls: type = type(value)
+    return isinstance(value, _PLAIN_HOLDERS) or not is_library_class(cls)
+
+
+def reachable(root: object) -> Iterator[Any]:
+    """`root`, and each object that its attributes, and the containers among them, lead to."""
+    waiting: list[Any] = [root]
+    seen = set()
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or type(value) in (str, int, float, bool, bytes, types.NoneType):
+            continue
+        seen.add(id(value))
+        yield value
+        cls = type(value)  # not isinstance: a mock with a spec claims to be of that class
+        if issubclass(cls, dict):
+            waiting += value.values()
+        elif issubclass(cls, list | tuple | set | frozenset | deque):
+            waiting += value
+        if is_open_to_view(value):
+            waiting += attributes_of(value).values()

@@ -1,0 +1,68 @@
+"""Users' values and errors as short text, without the secrets that URLs and headers hold."""
+
+from __future__ import annotations
+
+import os
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from npipeline.extend import describe_error
+
+_HIDDEN = "***"
+_SECRET_KEYWORDS = re.compile("header|cookie|auth$|authorization|password|secret|token|api_?key")
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s'\"]*@")
+_QUERY_VALUE = re.compile(r"([?&][\w.%\[\]~+-]{1,100}=)[^&#\s'\"]+")
+_MOST_ERROR = 120
+
+
+def redact(text: str) -> str:
+    """`text`, less the user, password and query values of each URL in it."""
+    return _QUERY_VALUE.sub(rf"\1{_HIDDEN}", _CREDENTIALS.sub(f"{_HIDDEN}@", text))
+
+
+class _Brief(reprlib.Repr):
+    """Redacts before it shortens, since a URL that is cut in the middle would not be recognised."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(redact(x), level)
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        try:
+            text = " ".join(redact(repr(x)).split())
+        except Exception:
+            return f"<{type(x).__name__}>"
+        half = self.maxother // 2 - 2
+        return text if len(text) <= self.maxother else f"{text[:half]}...{text[-half:]}"
+
+
+_short = _Brief()
+_short.maxother = _short.maxstring = 70
+_short.maxdict = 6
+
+
+def brief(value: object) -> str:
+    return _short.repr(value)
+
+
+def brief_error(error: BaseException) -> str:
+    text = redact(describe_error(error).partition("\n")[0])
+    return text if len(text) <= _MOST_ERROR else f"{text[: _MOST_ERROR - 3]}..."
+
+
+def brief_arguments(
+    args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str] = ()
+) -> str:
+    """A call's arguments. `names` are those of the positional ones, as far as they are known."""
+
+    def shown(name: str, value: object) -> str:
+        is_query = name in ("params", "query") and isinstance(value, Mapping)
+        return _HIDDEN if is_query or _SECRET_KEYWORDS.search(name.lower()) else brief(value)
+
+    parts = [shown(names[n] if n < len(names) else "", value) for n, value in enumerate(args)]
+    return ", ".join([*parts, *(f"{name}={shown(name, value)}" for name, value in kwargs.items())])
+
+
+def relative(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

@@ -4,9 +4,11 @@ import http.server
 import itertools
 import queue
 import signal
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from zoneinfo import ZoneInfo
 
@@ -19,6 +21,8 @@ from npipeline import (
     CircuitBreakerOptions,
     ConfigurationError,
     RateLimit,
+    ResilienceDecision,
+    ResiliencePolicy,
 )
 from pytest_npipeline import PipelineHangError
 
@@ -293,6 +297,95 @@ def test_real_work_does_not_cut_a_batch_short(pipeline_harness, how, slow_node):
     run_by(how, pipeline_harness(job)).should_output([[0, 1, 2]])
 
 
+@contextmanager
+def silent_socket():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setblocking(False)
+        yield ours
+
+
+async def one_message_then_silence():
+    with silent_socket() as connection:
+        yield 1
+        await asyncio.get_running_loop().sock_recv(connection, 1)
+
+
+async def one_message_then_polling():
+    yield 1
+    while True:
+        await asyncio.to_thread(threading.Event().wait, 0.002)
+
+
+@either_way
+@pytest.mark.parametrize("receive", [one_message_then_silence, one_message_then_polling])
+@pytest.mark.parametrize("acknowledges", [{}, {"on_settled": lambda item, fate: None}])
+def test_an_idle_source_does_not_make_backoff_real(pipeline_harness, how, receive, acknowledges):
+    def job(b, context):
+        stop = b.add_sink(
+            lambda _: context.request_stop(), "save", concurrency=4, policy=retrying(delay=HOUR)
+        )
+        b.connect(b.add_source(receive, **acknowledges), stop)
+
+    result = run_by(how, pipeline_harness(job).with_fault("save", times=2), stall_timeout=5)
+    assert result.should_output([1]).duration >= 2 * HOUR
+
+
+@either_way
+def test_an_idle_source_lets_a_batch_fall_due(pipeline_harness, how):
+    def job(b, context):
+        stop = b.add_sink(lambda _: context.request_stop())
+        b.connect(b.add_source(one_message_then_silence), b.add_batch(9, max_wait=HOUR), stop)
+
+    assert run_by(how, pipeline_harness(job), stall_timeout=1).should_output([[1]]).duration >= HOUR
+
+
+@either_way
+def test_skipped_backoff_does_not_run_out_the_timeout_of_a_real_read(pipeline_harness, how):
+    retried = threading.Event()
+
+    async def read():
+        yield 1
+        async with asyncio.timeout(20):
+            await asyncio.to_thread(retried.wait, 20)
+        yield 2
+
+    def job(b, context):
+        save = b.add_sink(
+            lambda _: retried.set(), "save", concurrency=2, policy=retrying(delay=HOUR)
+        )
+        b.connect(b.add_source(read), save)
+
+    run_by(how, pipeline_harness(job).with_fault("save")).should_output([1, 2])
+
+
+@either_way
+def test_real_work_in_an_async_policy_meets_no_false_timeout(pipeline_harness, how, port):
+    class AsksAServer(ResiliencePolicy):
+        async def decide(self, failure):
+            async with asyncio.timeout(20):
+                await status_of(port)
+            return ResilienceDecision.retry(0)
+
+    harness = pipeline_harness(parent(child(policy=AsksAServer()), [1], timeout=20))
+    run_by(how, harness.with_fault("enrich::work")).should_output([2])
+
+
+def test_blocking_nodes_meet_no_false_timeout(pipeline_harness):
+    options = {"blocking": True, "policy": retrying(delay=HOUR)}
+
+    def job(b, context):
+        b.connect(
+            b.add_source(lambda: map(work_for_a_moment, [1, 2]), blocking=True),
+            b.add_composite(child(work_for_a_moment, **options), "enrich", timeout=2 * HOUR),
+            b.add_batch(10, max_wait=2 * HOUR),
+            b.add_sink(id),
+        )
+
+    result = pipeline_harness(job).with_fault("enrich::work").run(stall_timeout=5)
+    result.should_output([[1, 2]]).should_have_retried("enrich::work", 1)
+
+
 class KeepsASocket:
     """As a client with a pooled connection does."""
 
@@ -314,6 +407,42 @@ def test_an_open_socket_does_not_make_a_nodes_own_sleep_real(pipeline_harness):
     result = pipeline_harness(line(KeepsASocket, concurrency=3)).run(stall_timeout=5)
     assert result.should_output([1, 2, 3]).duration == pytest.approx(3 * HOUR, abs=5)
     pipeline_harness(line(KeepsASocket, timeout=60)).run(stall_timeout=5).should_fail(TimeoutError)
+
+
+async def in_a_group(work):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(work)
+
+
+WAYS_TO_WAIT = [
+    lambda work: asyncio.wait_for(work, 2 * HOUR),
+    lambda work: asyncio.gather(work, asyncio.sleep(1)),
+    lambda work: asyncio.wait([asyncio.create_task(work)]),
+    asyncio.create_task,
+    asyncio.shield,
+    in_a_group,
+]
+
+
+@pytest.mark.parametrize("wait", WAYS_TO_WAIT)
+def test_a_nodes_tasks_may_sleep_or_really_work(pipeline_harness, port, wait):
+    class Sleeps(KeepsASocket):
+        async def __call__(self, item):
+            await wait(asyncio.sleep(HOUR))
+
+    async def works(item):
+        await asyncio.gather(wait(status_of(port)), asyncio.sleep(0.001))
+
+    assert pipeline_harness(line(Sleeps, [1])).run(stall_timeout=5).duration >= HOUR
+    pipeline_harness(line(works, [1], timeout=20)).run().should_be_successful()
+
+
+async def test_run_async_skips_an_engine_wait_in_a_nodes_own_task(pipeline_harness):
+    async def waits(item, context):
+        await asyncio.create_task(context.clock.sleep(HOUR))
+
+    result = await pipeline_harness(line(waits, [1])).run_async(stall_timeout=5)
+    assert result.should_be_successful().duration >= HOUR
 
 
 def test_a_node_that_polls_a_thread_meets_no_false_timeout(pipeline_harness):

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from npipeline.extend import current_work
+from npipeline.extend import Work, current_work
 from pytest_npipeline._current import current_test
 from pytest_npipeline._time.endless import ItemLimit
 
@@ -44,9 +44,15 @@ class Wait:
 
     task: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
     source: str | None = field(default_factory=reading_source)
+    work: Work | None = field(default_factory=current_work)
     began: float = field(default_factory=real_seconds)
     sleeps: int = 0
-    """For a call: how often it has slept."""
+    """For a call: how often it has slept beside real work, up to `last_sleep`."""
+    last_sleep: Wait | None = None
+
+    def is_part_of(self, call: Wait) -> bool:
+        """Whether the call's own task waits here, or one that the call has started."""
+        return self.task is call.task or (self.work is not None and self.work is call.work)
 
 
 class Activity:
@@ -90,7 +96,9 @@ class Activity:
 
     def holds_up_an_item(self, sleep: Wait) -> bool:
         """True of a backoff or a slow call; not of a timer beside the work, such as `max_wait`."""
-        return sleep.source is None and sleep.task in self._callers
+        if sleep.source is not None:
+            return False
+        return sleep.task in self._callers or any(map(sleep.is_part_of, self.calls()))
 
 
 def _is_live(call: Wait) -> bool:

@@ -81,6 +81,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             self._waits.note(future, sys._getframe(1).f_code)
         return future
 
+    def create_task(self, *args: Any, **kwargs: Any) -> asyncio.Task[Any]:
+        task: asyncio.Task[Any] = super().create_task(*args, **kwargs)
+        if self.is_running():
+            self._waits.note_task(task)
+        return task
+
     async def shutdown_default_executor(self, *timeout: Any) -> None:
         self._skips = False  # it waits for threads, under a timer of its own
         self._clock.resume()

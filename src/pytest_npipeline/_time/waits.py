@@ -14,6 +14,13 @@ from typing import Any, TypeAlias
 from pytest_npipeline._time.activity import LISTEN_SECONDS, Activity, Wait
 
 _Waits: TypeAlias = dict[asyncio.Future[Any], Wait]
+# These wait for other tasks, through a future of their own. Which function does so depends on the Python.
+_JOINS: tuple[Any, ...] = (
+    asyncio.wait_for,
+    asyncio.shield,
+    asyncio.tasks._wait,  # type: ignore[attr-defined]
+    getattr(asyncio.TaskGroup, "_aexit", asyncio.TaskGroup.__aexit__),
+)
 
 
 class Waits:
@@ -23,23 +30,27 @@ class Waits:
         self.jobs: _Waits = {}
         self.sleeps: _Waits = {}
         self._turns: _Waits = {}
+        self._joins: _Waits = {}
+        self._parents: dict[asyncio.Task[Any], asyncio.Task[Any] | None] = {}
         self._activity = activity
         self._by_maker: dict[CodeType, _Waits] = {
             asyncio.wrap_future.__code__: self.jobs,  # every executor's jobs pass through it
             asyncio.sleep.__code__: self.sleeps,
             asyncio.Lock.acquire.__code__: self._turns,
             asyncio.Semaphore.acquire.__code__: self._turns,
+            **{join.__code__: self._joins for join in _JOINS},
         }
+
+    def note_task(self, task: asyncio.Task[Any]) -> None:
+        self._parents[task] = asyncio.current_task()
+        task.add_done_callback(self._parents.pop)
 
     def note(self, future: asyncio.Future[Any], maker: CodeType) -> None:
         waits = self._by_maker.get(maker)
         if waits is None:
             return
-        waits[future] = wait = Wait()
+        waits[future] = Wait()
         future.add_done_callback(waits.pop)
-        if waits is self.sleeps:
-            for call in self._activity.calls():
-                call.sleeps += _is_part_of(wait, call)
 
     def skippable_from(self, sleep: Wait | None, last_skip: float) -> float:
         """The real moment from which the next timer may be skipped. `sleep` is its sleep, if any."""
@@ -47,32 +58,37 @@ class Waits:
         calls = activity.calls()
         jobs = [job for job in self.jobs.values() if job.source is None]
         held_up = [wait for wait in self.sleeps.values() if activity.holds_up_an_item(wait)]
-        if self._has_working_call([call for call in calls if call.source is None], bool(jobs)):
-            return math.inf
         moments = [job.began + activity.idle_after for job in jobs]
         for call in calls:
-            own_sleep = next((s for s in self.sleeps.values() if _is_part_of(s, call)), None)
-            if own_sleep is not None:
-                # A call that sleeps again and again may be polling, so it gets longer each time.
-                if call.source is None or not held_up:
-                    moments.append(own_sleep.began + LISTEN_SECONDS * 2 ** min(call.sleeps - 1, 16))
-            elif call.source is not None:
-                if not held_up:
-                    moments += [call.began + activity.idle_after, last_skip + LISTEN_SECONDS]
-                elif sleep is None or sleep in held_up:
-                    moments.append(min(wait.began for wait in held_up) + LISTEN_SECONDS)
-                else:
-                    moments.append(call.began + activity.idle_after)
+            own_sleeps = [wait for wait in self.sleeps.values() if wait.is_part_of(call)]
+            # A call that sleeps again and again may be polling, so it gets longer each time.
+            if own_sleeps and call.last_sleep not in own_sleeps:
+                call.sleeps, call.last_sleep = call.sleeps + 1, own_sleeps[-1]
+            listening = LISTEN_SECONDS * 2 ** min(call.sleeps - 1, 16)
+            if call.source is None:
+                if jobs or not self._is_asleep(call.task):
+                    return math.inf
+                moments += [wait.began + listening for wait in own_sleeps]
+            elif own_sleeps:
+                moments += [] if held_up else [wait.began + listening for wait in own_sleeps]
+            elif not held_up:
+                moments += [call.began + activity.idle_after, last_skip + LISTEN_SECONDS]
+            elif sleep is None or sleep in held_up:
+                moments.append(min(wait.began for wait in held_up) + LISTEN_SECONDS)
+            else:
+                moments.append(call.began + activity.idle_after)
         return max(moments, default=0.0)
 
-    def _has_working_call(self, calls: list[Wait], has_jobs: bool) -> bool:
-        sleepers = {sleep.task for sleep in self.sleeps.values()}
-        awake = {call.task for call in calls} - sleepers
-        if any(call.task in sleepers for call in calls):
-            awake -= {turn.task for turn in self._turns.values()}  # the sleeper may hold the lock
-        return bool(awake or (calls and has_jobs))
-
-
-def _is_part_of(sleep: Wait, call: Wait) -> bool:
-    # A source that acknowledges is read in a task of its own.
-    return sleep.task is call.task or (call.source is not None and sleep.source == call.source)
+    def _is_asleep(self, waited: object) -> bool:
+        """Whether a task or future waits for nothing but sleeps, its own or those of other tasks."""
+        if isinstance(waited, asyncio.Task):
+            return self._is_asleep(waited._fut_waiter)  # type: ignore[attr-defined]
+        if waited in self._turns:
+            # The one who has the turn is not known. It may be any that sleeps.
+            return any(map(self._activity.holds_up_an_item, self.sleeps.values()))
+        if isinstance(waited, asyncio.Future) and waited in self._joins:
+            parent = self._joins[waited].task
+            parts = [task for task, its_parent in self._parents.items() if its_parent is parent]
+        else:
+            parts = [part for part in getattr(waited, "_children", ()) if not part.done()]  # gather
+        return all(map(self._is_asleep, parts)) if parts else waited in self.sleeps

@@ -300,6 +300,7 @@ def test_a_run_time_error_names_the_stage_and_the_document(end):
     documents = [{"_id": 1, "a": 1}, {"_id": 2, "a": "x", "card": "4111"}]
     with pytest.raises(DocumentEvaluationError) as caught:
         aggregate(documents, [{"$match": {}}, {"$set": {"b": {"$abs": "$a"}}}, *end])
+    assert not isinstance(caught.value.__context__, PipelineExecutionError)  # its cause is this one
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.path, error.document) == ("stages[1].$set.b.$abs", documents[1])
     assert re.fullmatch(r"stages\[1\].* is string\..*\{'_id': 2, \.\.\.\}", str(error))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from npipeline import (
@@ -190,9 +189,13 @@ def aggregate(
         PipelineExecutionError: Reading `documents` raised an error, which is the cause.
     """
     job = _Job(documents, DocumentPipeline(stages, registry, globals, collections, **options))
-    with _own_errors():
+    try:
         PipelineRunner().run(job)
-    return job.outputs
+    except PipelineExecutionError as error:
+        failure = error
+    else:
+        return job.outputs
+    raise _unwrapped(failure)
 
 
 async def aggregate_async(
@@ -208,20 +211,22 @@ async def aggregate_async(
     The stages run on the loop itself. Cancelling the call cancels the run, between documents.
     """
     job = _Job(documents, DocumentPipeline(stages, registry, globals, collections, **options))
-    with _own_errors():
-        await PipelineRunner().run_async(job)
-    return job.outputs
-
-
-@contextmanager
-def _own_errors() -> Iterator[None]:
-    """Raises a stage's error itself: the engine's would name nodes that the caller never saw."""
     try:
-        yield
+        await PipelineRunner().run_async(job)
     except PipelineExecutionError as error:
-        if isinstance(own := error.__cause__, DocumentError):
-            raise own from own.__cause__
-        raise
+        failure = error
+    else:
+        return job.outputs
+    raise _unwrapped(failure)
+
+
+def _unwrapped(failure: PipelineExecutionError) -> Exception:
+    """A stage's own error, since the engine's names nodes that the caller never saw.
+
+    Raise it outside the `except`. Inside, each error would be in the other's chain, and libraries
+    that follow chains, as Dask's pickling does, would never come to the end.
+    """
+    return failure.__cause__ if isinstance(failure.__cause__, DocumentError) else failure
 
 
 class _Job(PipelineDefinition):

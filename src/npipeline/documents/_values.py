@@ -236,7 +236,9 @@ class _Scale:
         self.seen = 0
         """How many values it has looked at."""
 
-    def count(self, value: list[Any] | Document) -> int:
+    def count(self, value: list[Any] | Document, levels: int = 2 * MAX_DEPTH) -> int:
+        if not levels:  # `release` applies the exact limit; this one keeps the stack short
+            raise Refusal(TOO_DEEP, self._path)
         if (total := self._counts.get(id(value))) is not None:
             return total
         items, total = value.values() if isinstance(value, dict) else value, len(value)
@@ -245,7 +247,7 @@ class _Scale:
             for item in items:
                 cls = type(item)
                 if cls is list or cls is dict:
-                    total = self.allow(total + self.count(item))
+                    total = self.allow(total + self.count(item, levels - 1))
                 elif cls is str and self._counts_text:
                     total += len(item) // _CHARACTERS_PER_VALUE
         if total > 4:  # to remember a smaller one costs more than to count it again

@@ -94,6 +94,54 @@ def test_ctrl_c_that_also_ends_the_producer_is_not_the_end_of_the_input(start, s
         assert (process.wait(), (shop / "out.jsonl").read_text()) == (130, "complete")
 
 
+POOL = """
+import multiprocessing, time
+from concurrent.futures import ProcessPoolExecutor
+
+def work(item):
+    print("working", flush=True)
+    time.sleep(0.01 if item >= 0 else 60)
+    return item
+
+def Pool(builder, context):
+    pool = ProcessPoolExecutor(2, multiprocessing.get_context(context.parameters["method"]))
+    builder.connect(
+        builder.add_source(range(context.parameters["first"], 10**9), "read"),
+        builder.add_transform(work, executor=pool),
+        builder.add_sink(id, "save"),
+    )
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_one_ctrl_c_to_the_group_stops_a_process_pool_cleanly(start, shop, method):
+    (shop / "pool.py").write_text(POOL)
+    process = start("run", "pool:Pool", f"-pmethod={method}", "-pfirst:=0", process_group=0)
+    process.stdout.readline()
+
+    os.killpg(process.pid, signal.SIGINT)
+
+    _, errors = process.communicate()
+    assert (process.returncode, errors.count("Stopping")) == (130, 1)
+    assert "stopped by SIGINT" in errors
+    assert "Traceback" not in errors
+
+
+def test_the_second_ctrl_c_leaves_no_worker_behind(start, shop):
+    (shop / "pool.py").write_text(POOL)
+    process = start("run", "pool:Pool", "-pmethod=spawn", "-pfirst:=-9", process_group=0)
+    process.stdout.readline()
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.stderr.readline().startswith("Stopping")
+
+    os.killpg(process.pid, signal.SIGINT)
+
+    _, errors = process.communicate(timeout=40)  # a worker would hold the pipes open
+    assert process.returncode == 130
+    assert "was cancelled" in errors
+    assert "Traceback" not in errors
+
+
 def test_a_stopped_run_delivers_all_that_it_read(start):
     process = start("run", "shop:Endless", "--json")
     process.stderr.readline()

@@ -20,12 +20,13 @@ from npipeline import (
     PipelineRunner,
 )
 from npipeline.cli import _letters
-from npipeline.cli._display import counted, graph_tree, new_console, plain, plain_lines
+from npipeline.cli._display import counted, graph_tree, new_console, printable_lines
 from npipeline.cli._loading import MisuseError, load_definition
 from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import showing_logs
 from npipeline.cli._running import Watch
 from npipeline.cli._target import Target, is_stages
+from npipeline.extend import printable
 from npipeline.extend.dead_letters import ReplayOptions, prepare_replay, without_helpers
 
 _FAILED, _MISUSE, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141
@@ -144,7 +145,7 @@ def check(**options: Any) -> None:
     graph = _build(Target(**options))
     is_child = any(node.kind is NodeKind.COMPOSITE_INPUT for node in graph.nodes)
     kind, nodes = "sub-pipeline" if is_child else "pipeline", counted(len([*graph.walk()]), "node")
-    click.echo(plain(f"{graph.name} is a valid {kind} of {nodes}."))
+    click.echo(printable(f"{graph.name} is a valid {kind} of {nodes}."))
 
 
 @main.command()
@@ -157,7 +158,7 @@ def graph(mermaid: bool, **options: Any) -> None:
     """Print the nodes and edges of TARGET."""
     built = _build(Target(**options))
     if mermaid:
-        click.echo(plain_lines(built.to_mermaid()))
+        click.echo(printable_lines(built.to_mermaid()))
     else:
         _print(graph_tree(built))
 

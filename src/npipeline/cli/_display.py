@@ -1,8 +1,7 @@
-"""Tables and trees. Users' text goes through `plain`, so it cannot drive the terminal or forge a line."""
+"""Tables and trees. Users' text goes through `printable`, so that it forges no line."""
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import fields
@@ -14,8 +13,8 @@ from rich.text import Text
 from rich.tree import Tree
 
 from npipeline import Edge, NodeExecutionStatus, NodeReport, PipelineGraph, RunReport
+from npipeline.extend import printable
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COUNTS = [field.name for field in fields(NodeReport) if field.name != "status"]
 _STYLES = {
     NodeExecutionStatus.PENDING: "cyan",
@@ -25,14 +24,9 @@ _STYLES = {
 }
 
 
-def plain(text: str) -> str:
-    """One line, with control characters, line breaks and changes of direction written as escapes."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def plain_lines(text: str) -> str:
-    """`plain` for text whose newlines are all the program's own."""
-    return "\n".join(map(plain, text.split("\n")))
+def printable_lines(text: str) -> str:
+    """`printable` for text whose newlines are all the program's own."""
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def counted(count: int, noun: str) -> str:
@@ -65,12 +59,12 @@ def node_table(report: RunReport) -> Table:
     for node_id, node in report.nodes.items():
         status = "running" if node.status is NodeExecutionStatus.PENDING else str(node.status)
         numbers = (f"{getattr(node, name):,}" for name in counts)
-        result.add_row(plain(node_id), Text(status, _STYLES[node.status]), *numbers)
+        result.add_row(printable(node_id), Text(status, _STYLES[node.status]), *numbers)
     return result
 
 
 def graph_tree(graph: PipelineGraph) -> Tree:
-    tree = Tree(plain(graph.name))
+    tree = Tree(printable(graph.name))
     _add_nodes(tree, graph)
     return tree
 
@@ -80,9 +74,9 @@ def _add_nodes(tree: Tree, graph: PipelineGraph) -> None:
     for edge in graph.edges:
         following[edge.source].append(_edge_label(edge))
     for node in graph.nodes:
-        label = Text.assemble((plain(node.id), "bold"), (f" ({node.kind})", "dim"))
+        label = Text.assemble((printable(node.id), "bold"), (f" ({node.kind})", "dim"))
         if node.id in following:
-            label.append(plain(f" -> {', '.join(following[node.id])}"))
+            label.append(printable(f" -> {', '.join(following[node.id])}"))
         branch = tree.add(label)
         if node.child is not None:
             _add_nodes(branch, node.child)

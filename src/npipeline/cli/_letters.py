@@ -9,7 +9,8 @@ from typing import Any
 from rich.table import Table
 
 from npipeline import Fate, RecordedError, ReplayReport
-from npipeline.cli._display import counted, plain, table
+from npipeline.cli._display import counted, table
+from npipeline.extend import printable
 from npipeline.extend.dead_letters import SOURCE_LETTERS, stored_letters
 
 _MAX_MESSAGE = 200
@@ -75,7 +76,7 @@ def runs_table(runs: list[Run]) -> Table:
     result.columns[0].no_wrap = True  # it is copied into --run
     for run in runs:
         result.add_row(
-            plain(run.run_id),
+            printable(run.run_id),
             run.first_letter.replace("T", " "),
             f"{run.letters:,}",
             f"{run.replayed:,}",
@@ -96,7 +97,7 @@ def summary_table(groups: list[Group]) -> Table:
         if len(message) > _MAX_MESSAGE:
             message = message[:_MAX_MESSAGE] + "..."
         counts = f"{group.letters:,}", f"{group.replayed:,}"
-        result.add_row(plain(node), plain(group.error), *counts, plain(message))
+        result.add_row(printable(node), printable(group.error), *counts, printable(message))
     return result
 
 

@@ -16,7 +16,8 @@ import rich
 
 import npipeline
 from npipeline import NPipelineError, PipelineValidationError
-from npipeline.cli._display import plain, plain_lines
+from npipeline.cli._display import printable_lines
+from npipeline.extend import printable
 
 _PACKAGE = os.path.dirname(npipeline.__file__) + os.sep
 # Frames below these are those of a library that they call, and say no more than the message.
@@ -42,11 +43,11 @@ def explain(error: BaseException, *, verbose: bool = False, message: str = "") -
     summary = traceback.TracebackException.from_exception(error) if verbose else _users_part(error)
     lines = [] if summary is None else [*_traceback_lines(summary), ""]
     if not isinstance(error, PipelineValidationError):
-        return "\n".join([*lines, plain(f"Error: {message or error}")])
+        return "\n".join([*lines, printable(f"Error: {message or error}")])
     lines.append(f"Error: Pipeline {error.pipeline_name!r} is invalid:")
-    lines += [plain(f"  - {problem}") for problem in error.problems]
+    lines += [printable(f"  - {problem}") for problem in error.problems]
     if isinstance(cause := error.__cause__, KeyError) and cause.args:
-        lines.append(plain(f"A parameter is given as -p {cause.args[0]}=VALUE."))
+        lines.append(printable(f"A parameter is given as -p {cause.args[0]}=VALUE."))
     return "\n".join(lines)
 
 
@@ -70,7 +71,7 @@ def _traceback_lines(summary: traceback.TracebackException) -> Iterator[str]:
         # Frames and headings start with a space or a newline, and the members of a group have a
         # margin. Any other piece is an error's type and message.
         text = piece.removesuffix("\n")
-        yield plain_lines(text) if piece[0].isspace() else plain(text)
+        yield printable_lines(text) if piece[0].isspace() else printable(text)
 
 
 def _with_linked(summary: traceback.TracebackException) -> Iterator[traceback.TracebackException]:

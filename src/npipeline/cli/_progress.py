@@ -15,7 +15,8 @@ from rich.live import Live
 from rich.text import Text
 
 from npipeline import PipelineContext, RunReport, hookimpl
-from npipeline.cli._display import node_table, plain
+from npipeline.cli._display import node_table
+from npipeline.extend import printable
 
 _REFRESH_SECONDS = 0.2
 _LINES_PER_NODE = 5
@@ -65,7 +66,8 @@ class Progress:
         report = context.observability.progress()
         assert report is not None
         status = (
-            self._notice or f"{plain(report.pipeline_name)}: running for {report.duration:.0f} s"
+            self._notice
+            or f"{printable(report.pipeline_name)}: running for {report.duration:.0f} s"
         )
         view = Group(node_table(self._view(report)), Text(status, no_wrap=True))
         self._live.update(view, refresh=True)
@@ -94,7 +96,7 @@ class _LogLines(logging.Handler):
                 return  # the run's error is shown at the end
             if self._decisions[node_id] > _LINES_PER_NODE:
                 line = f"Node {node_id!r}: further errors are only counted. --verbose shows each."
-        self._console.print(plain(line), style="yellow", soft_wrap=True)
+        self._console.print(printable(line), style="yellow", soft_wrap=True)
 
 
 @contextlib.contextmanager

@@ -20,11 +20,12 @@ from npipeline import (
     RunReport,
     hookimpl,
 )
-from npipeline.cli._display import counted, new_console, node_table, plain
+from npipeline.cli._display import counted, new_console, node_table
 from npipeline.cli._drops import dropped_everything
 from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import Progress, showing_logs
 from npipeline.cli._signals import Signals
+from npipeline.extend import printable
 
 _EXIT_CODES = {"failed": 1, "invalid": 2}
 _ALL_DROPPED = 3
@@ -95,7 +96,7 @@ class Watch:
         all_dropped = self._all_dropped()
         if self._console.is_terminal and report is not None:
             self._console.print(node_table(report))
-        lines = [*map(plain, [*self._verdict(status, report, all_dropped), *(notes or ())])]
+        lines = [*map(printable, [*self._verdict(status, report, all_dropped), *(notes or ())])]
         if self._error is not None and status != "cancelled":
             message = self._describe(self._error)
             lines.append(explain(self._error, verbose=self._verbose, message=message))

@@ -1,8 +1,12 @@
 """Pipelines that would blow up are refused. Without its limit, each of these would not end."""
 
+from unittest.mock import Mock
+
 import pytest
+import regex
 
 from npipeline.documents import DocumentDefinitionError, DocumentEvaluationError, aggregate
+from npipeline.documents._regex import compile_regex
 
 MILLION = {"$range": [0, 1_000_000]}
 BACKTRACKS = {"input": "a" * 60 + "!", "regex": "^(a|a)*$"}
@@ -74,6 +78,16 @@ def test_each_document_has_the_whole_time_even_after_a_refusal(cost):
 def test_a_bad_time_limit(limit):
     with pytest.raises(DocumentDefinitionError, match=r"^time_limit: "):
         aggregate([], [], time_limit=limit)
+
+
+def test_a_search_that_timed_out_while_the_process_stood_still_is_tried_again(monkeypatch):
+    search = Mock(side_effect=[TimeoutError, regex.search("", "")])
+    monkeypatch.setattr(regex, "compile", lambda *_, **__: Mock(search=search))
+    compile_regex.cache_clear()
+    try:
+        assert evaluate({"$regexMatch": {"input": "a", "regex": "a"}}) is True
+    finally:
+        compile_regex.cache_clear()
 
 
 def test_the_classic_pattern_that_backtracks_gets_its_answer():

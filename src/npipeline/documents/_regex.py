@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import re
+import time
 from typing import NamedTuple
 
 import regex
@@ -78,13 +79,18 @@ class Pattern(NamedTuple):
         """The first match from `position` on, if it takes no more than `seconds` to find."""
         if self.repeats_a_group and len(text) > _LONG_TEXT:
             seconds *= _SHARE_FOR_REPEATED_GROUPS
-        try:
-            # Its timeout counts the whole process's time, so other threads must not run meanwhile.
-            return self.compiled.search(text, position, concurrent=False, timeout=seconds)
-        except TimeoutError:
-            raise time_left().refusal() from None
-        except MemoryError:
-            raise Unsupported("the match needs too much memory. Simplify the pattern.") from None
+        started = time.thread_time()
+        while True:
+            try:
+                # Other threads wait meanwhile, or their work would count against the timeout.
+                return self.compiled.search(text, position, concurrent=False, timeout=seconds)
+            except TimeoutError:
+                # Newer versions of `regex` go by the wall clock, which also runs while the process
+                # is suspended. A search that hardly ran is tried again.
+                if time.thread_time() - started > seconds / 10:
+                    raise time_left().refusal() from None
+            except MemoryError:
+                raise Unsupported("the match needs too much memory. Simplify it.") from None
 
 
 @functools.lru_cache(maxsize=64)

@@ -55,6 +55,12 @@ class World:
         if not condition:
             self.breaches.append(promise)
 
+    def letter_sink(self):
+        return self
+
+    def code(self, step, caught):
+        return Code(self, step, caught)
+
     def touch(self, name, items):
         for item in items:
             early = [origin for origin in item["origins"] if origin in self.fates]
@@ -90,7 +96,15 @@ class Code:
             members = {method: lambda _, item: function(item)}
         if self.step.has_lifecycle:
             members |= {"__aenter__": lambda _: self.enter(), "__aexit__": lambda *_: self.exit()}
-        return type(self.step.name, (), members)()
+        bases, own = self.members()
+        return type(self.step.name, bases, members | own)()
+
+    def members(self):
+        """The bases and further members of the node's class."""
+        return (), {}
+
+    def extra_options(self):
+        return {}
 
     async def enter(self):
         world, step = self.world, self.step
@@ -281,11 +295,11 @@ def group_to_item(group):
 def define(world, steps, builder, context, *, caught=False, nested=False):
     if not nested:
         world.context = context
-        builder.set_dead_letter_sink(world)
+        builder.set_dead_letter_sink(world.letter_sink())
     ports = {}
     for step in steps:
         inputs = [ports[port] for port in step.inputs]
-        first, lasts = add(builder, Code(world, step, caught), inputs, nested)
+        first, lasts = add(builder, world.code(step, caught), inputs, nested)
         for handle in inputs if step.kind != "join" else ():
             builder.connect(handle, first)
         ports.update(zip(step.ports, lasts, strict=True))
@@ -294,7 +308,7 @@ def define(world, steps, builder, context, *, caught=False, nested=False):
 def add(b, code, inputs, nested):
     """The step's first handle, and the handle of each of its ports."""
     step, world = code.step, code.world
-    name, kind, options = step.name, step.kind, options_of(step)
+    name, kind, options = step.name, step.kind, options_of(step) | code.extra_options()
     match kind:
         case "input":
             line = [b.add_composite_input(name, whole_stream=bool(step.variant))]
@@ -314,7 +328,7 @@ def add(b, code, inputs, nested):
         case "stream_sink":
             line = [b.add_sink(code.node("consume", code.stream_sink), name)]
         case "batch" | "batch_sink":
-            line = [b.add_batch(step.size, max_wait=(None, 0, 2)[number(name) % 3])]
+            line = [b.add_batch(step.size, f"{name} batch", max_wait=(None, 0, 2)[number(name) % 3])]
             node = code.node("__call__", code.item_call(code.batch_sink if "sink" in kind else len))
             if kind == "batch":
                 line += [b.add_filter(node, name, **options), b.add_unbatch()]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import aclosing
 
 from generated_plans import number, walk
 from plan_pipeline import Code, World
@@ -144,13 +145,15 @@ class JobCode(Code):
             yield item
 
     async def async_source(self):
-        async for item in super().async_source():
-            self.given = self.cursor
-            yield item
+        async with aclosing(super().async_source()) as items:
+            async for item in items:
+                self.given = self.cursor
+                yield item
 
     async def pages(self, position):
         self.cursor = position or 0
-        async for item in self.async_source():
-            yield item
-            if number(f"{self.choice} {self.cursor}") % 3 == 0:
-                yield Position(self.cursor)
+        async with aclosing(self.async_source()) as items:
+            async for item in items:
+                yield item
+                if number(f"{self.choice} {self.cursor}") % 3 == 0:
+                    yield Position(self.cursor)

@@ -328,7 +328,9 @@ def add(b, code, inputs, nested):
         case "stream_sink":
             line = [b.add_sink(code.node("consume", code.stream_sink), name)]
         case "batch" | "batch_sink":
-            line = [b.add_batch(step.size, f"{name} batch", max_wait=(None, 0, 2)[number(name) % 3])]
+            line = [
+                b.add_batch(step.size, f"{name} batch", max_wait=(None, 0, 2)[number(name) % 3])
+            ]
             node = code.node("__call__", code.item_call(code.batch_sink if "sink" in kind else len))
             if kind == "batch":
                 line += [b.add_filter(node, name, **options), b.add_unbatch()]

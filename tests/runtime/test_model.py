@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from schedules import KINDS, Schedule, check
 
 # The smallest schedules on which a soak has found the engine wrong.
-FOUND = [
-]
+FOUND = []
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -127,9 +127,9 @@ class NodeSpec:
             return "position"
         if code.keeps_state or (code.participant is not None and code.participant.resumes):
             return "snapshot"
-        if self.on_settled is not None:
-            return "acknowledge"
-        return "replay" if self.on_restart == "replay" and not code.one_shot else None
+        if self.on_restart == "replay" and not code.one_shot:
+            return "replay"
+        return None if self.on_settled is None else "acknowledge"
 
     @property
     def has_lifecycle(self) -> bool:

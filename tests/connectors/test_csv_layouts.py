@@ -90,8 +90,8 @@ def test_untyped_cells_stay_text(variant, read, save):
 @pytest.mark.parametrize(
     ("content", "row_type", "message"),
     [
-        ("a,b,a\n1,2,3\n", None, r"line 1, column 3: .*'a' is a duplicate.*columns="),
-        ("T\n" + HEADER[:-1] + ",Order ID\n", Order, r"line 2, column 6: .*duplicate.*columns="),
+        ("a,b,a\n1,2,3\n", None, r"line 1, column 3: .*duplicate of that in column 1.*columns="),
+        ("T\n" + HEADER[:-1] + ",order_id\n", Order, r"line 2, column 6: .*duplicate.*columns="),
         (CLEAN.replace("amount", "amout"), Order, r"line 1: .*no column for 'amount'.*'amout'"),
         (FIRST + SECOND, Order, r"line 1: .*no column for 'order_id'.*columns="),
         ("a,b\n1,2\n", Note, r"no column for 'name', 'text'"),
@@ -99,7 +99,7 @@ def test_untyped_cells_stay_text(variant, read, save):
         ("Orders\n" + SEMICOLONS, None, r"line 1: .*title.*header_line="),
         ('a,"b\n1,2\n', None, r"line 1: a quote"),
         ("a,bé\n".encode("cp1252"), None, r"line 1, column 2: .*not UTF-8.*encoding="),
-        (CLEAN.encode("utf-16"), Order, r"line 1: .*not UTF-8.*encoding="),
+        (CLEAN.encode("utf-16-le"), Order, r"line 1: .*not UTF-8.*encoding="),
         (b"PK\x03\x04\x14\0\xff", Order, r"line 1: .*workbook, save it as CSV"),
         ("", Order, r"line 1: the file is empty"),
     ],
@@ -145,7 +145,7 @@ def test_one_field_name_in_a_title_is_not_the_header(read, save):
 
 def test_a_bad_row_fails_the_run_by_default(read, save):
     path = save("Order ID,customer,code,amount,placed\n" + FIRST + SECOND.replace("2,", "x,", 1))
-    with pytest.raises(RowError, match=r"in\.csv, line 3, column 'Order ID': 'x'") as caught:
+    with pytest.raises(RowError, match=r"in\.csv, line 3, column 'Order ID': the cell") as caught:
         read(CsvSource(path, Order))
     assert (caught.value.line, caught.value.column) == (3, "Order ID")
 
@@ -153,7 +153,7 @@ def test_a_bad_row_fails_the_run_by_default(read, save):
 @pytest.mark.parametrize(
     ("raw", "message"),
     [
-        (b"3,Al,1,oops,2026-01-01", "column 'amount': 'oops' is not a number"),
+        (b"3,Al,1,oops,2026-01-01", "column 'amount': the cell is not a number"),
         (b'3,"A\nl",1,,2026-01-01', "column 'amount': the cell has no value"),
         (b"3,Al,1,2", "expected 5 cells.*found 4"),
         (b"3,Al,1,2,5,2026-01-01", "expected 5 cells.*found 6"),

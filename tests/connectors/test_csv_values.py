@@ -90,7 +90,7 @@ def test_an_unambiguous_spelling_is_read(hint, text, value, cells):
 @pytest.mark.parametrize(
     ("hint", "text", "options", "message"),
     [
-        (date, "03/04/2026", {}, "ambiguous.*day_first=True.*2026-04-03.*2026-03-04"),
+        (date, "03/04/2026", {}, "ambiguous.*day_first=True.*day_first=False"),
         (date, "14/03/26", {}, "not a date.*date_format="),
         (date, "03/14/2026", {"day_first": True}, "not a date with day_first=True"),
         (date, "14/03/2026", {"date_format": "%m/%d/%Y"}, "not a date with date_format"),
@@ -100,7 +100,7 @@ def test_an_unambiguous_spelling_is_read(hint, text, value, cells):
         (datetime, "46095", {}, "not a date"),
         (datetime, "2026-03-04 10:00 EST", {}, "not a date"),
         (time, "13:00 pm", {}, "not a time"),
-        (float, "1,234", {}, "ambiguous.*decimal='.'.* 1234,.* 1.234"),
+        (float, "1,234", {}, "ambiguous.*decimal='.' or decimal=','"),
         (float, "1,234", {"delimiter": ","}, "ambiguous"),
         (float, "1.234", {}, "ambiguous"),
         (int, "1.000", {"delimiter": ","}, "ambiguous"),
@@ -164,7 +164,7 @@ def test_pydantic_rows_use_aliases_validators_and_extras(sift, save):
 
     rows, (letter,) = sift(CsvSource(save("item no,price,x\n1,$2.50,y\n0,$1,z\n"), Item))
     assert [row.model_dump() for row in rows] == [{"number": 1, "price": Decimal("2.5"), "x": "y"}]
-    assert "line 3, column 'item no': '0' does not fit" in str(letter.error)
+    assert "line 3, column 'item no': the value does not fit" in str(letter.error)
 
 
 def test_any_error_from_the_classes_own_checks_is_one_bad_row(sift, save):
@@ -333,12 +333,12 @@ def test_known_columns_give_a_header_even_with_no_rows(written):
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        ([{"a": 1}, {"a": 1, "b": 2}], {}, "row 2, column 'b': .*not one of .*columns="),
-        (["text"], {}, "row 1: 'text' is not a row"),
+        ([{"a": 1}, {"a": 1, "b": 2}], {"columns": ["a"]}, "row 2, column 'b': .*not one of .*columns="),
+        (["text"], {}, "row 1: .*str is not a row"),
         ([{1: 2}], {}, "cannot name the columns"),
         ([{"a": object()}], {}, "column 'a': .*no form as text"),
-        ([{"a": "é"}], {"encoding": "ascii"}, "row 1: 'é' cannot be written as ascii"),
-        ([], {"encoding": "ascii", "columns": ["é"]}, "line 1: 'é' cannot be written"),
+        ([{"a": "é"}], {"encoding": "ascii"}, "row 1: a character cannot be written as ascii"),
+        ([{"a": 1}, {"é": 1}], {"encoding": "ascii"}, "row 2: a character cannot be written"),
     ],
 )
 def test_what_cannot_be_written_is_an_error(rows, options, message, written):

@@ -48,6 +48,8 @@ class Trickle(io.BytesIO):
     def read(self, size):
         return super().read(3)
 
+    read1 = read
+
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text(max_size=30),
@@ -128,7 +130,7 @@ def test_a_bad_element_is_dead_lettered_with_its_first_line(sift, save):
         ('[{"a":\n\n oops}]', "line 3: .*expecting value"),
         ("[]\n[]", "line 2: .*more after"),
         ("[" * 1_000_000, "nested too deeply"),
-        ("[]".encode("utf-16"), "encoding="),
+        ("[]".encode("utf-16-le"), "encoding="),
     ],
     ids=range(8),
 )

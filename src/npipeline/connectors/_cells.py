@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
+from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
-from npipeline.connectors._dates import read_moment, read_time
-from npipeline.connectors._errors import Unfit, brief
+from npipeline.connectors._dates import Dates, read_time
+from npipeline.connectors._errors import Unfit
 from npipeline.connectors._numbers import Numbers
 from npipeline.connectors._rows import Field, alternatives, is_row_class
 
@@ -32,26 +33,44 @@ class Spelling:
 
 
 class CellReader:
-    """Reads the rows of one file. `fields` has one entry per column: None for one to ignore."""
+    """Reads the rows of one file. `fields` has one entry per column: None for one to ignore.
 
-    def __init__(self, fields: Sequence[Field | None], spelling: Spelling, delimiter: str) -> None:
+    What the cells show of the file's spelling is added to `learned`, as plain data.
+    """
+
+    def __init__(
+        self,
+        fields: Sequence[Field | None],
+        spelling: Spelling,
+        delimiter: str,
+        learned: dict[str, Any],
+    ) -> None:
         self._spelling = spelling
-        self._numbers = Numbers(spelling.decimal, delimiter)
+        self._numbers = Numbers(spelling.decimal, delimiter, learned)
+        self._dates = Dates(spelling.day_first, spelling.date_format, learned)
+        self._number_columns: list[int] = []
+        self._date_columns: list[int] = []
         self._plan = []
         for index, field in enumerate(fields):
             if field is not None:
                 types, optional = alternatives(field.hint)
-                self._plan.append(
-                    (index, field.name, self._parser(types), optional, field.required)
-                )
+                parse = self._parser(types, index)
+                self._plan.append((index, field.name, parse, optional, field.required))
+        self.settles_dates = bool(self._date_columns) and self._dates.order_is_open
 
-    def survey(self, rows: Iterable[list[str]]) -> None:
+    def survey_numbers(self, rows: Iterable[list[str]]) -> None:
         """Learn the decimal mark from the first rows, so that their order does not matter."""
-        numeric = (self._numbers.whole, self._numbers.fractional)
-        indexes = [index for index, _, parse, *_ in self._plan if parse in numeric]
         for cells in rows:
-            for index in indexes:
+            for index in self._number_columns:
                 self._numbers.survey(cells[index].strip())
+
+    def survey_dates(self, cells: list[str]) -> bool:
+        """Learn the order of day and month. Returns whether the row has a date that could show it."""
+        texts = [(index, cells[index].strip()) for index in self._date_columns]
+        nulls = self._spelling.null_values
+        return (
+            sum(self._dates.survey(index, text) for index, text in texts if text not in nulls) > 0
+        )
 
     def read(self, cells: list[str], quoted: Sequence[bool]) -> dict[str, Any]:
         """An empty cell that is `quoted`, if that is given, is empty text and not None."""
@@ -76,7 +95,7 @@ class CellReader:
                 )
         return values
 
-    def _parser(self, types: list[Any]) -> Callable[[str], Any] | None:
+    def _parser(self, types: list[Any], column: int) -> Callable[[str], Any] | None:
         """None for text, which stays as it is."""
         classes = [get_origin(hint) or hint for hint in types]
 
@@ -87,13 +106,14 @@ class CellReader:
             return _choice_parser([choice for hint in types for choice in get_args(hint) or hint])
         if all_are(bool):
             return str
-        if all_are(int):
-            return self._numbers.whole
         if all_are(int, float, Decimal):
-            return self._numbers.fractional
+            self._number_columns.append(column)
+            return partial(
+                self._numbers.whole if all_are(int) else self._numbers.fractional, column
+            )
         if all_are(date) or all(getattr(cls, "__name__", "") in _PYDANTIC_DATES for cls in classes):
-            day_first, date_format = self._spelling.day_first, self._spelling.date_format
-            return lambda text: read_moment(text, day_first, date_format)
+            self._date_columns.append(column)
+            return partial(self._dates.read, column)
         if all_are(time):
             return read_time
         if any(cls is Any or cls is object or cls is str or cls is bytes for cls in classes):
@@ -116,6 +136,6 @@ def _read_json(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         raise Unfit(
-            f"{brief(text)} is not JSON, which is how a cell holds a list or an object. Write it "
+            "the cell is not JSON, which is how it holds a list or an object. Write it "
             'like ["a", "b"], or read it as str.'
         ) from None

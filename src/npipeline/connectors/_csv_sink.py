@@ -1,39 +1,44 @@
-"""Writes CSV files."""
+"""Writes CSV files that `CsvSource` reads back. A row is written whole or not at all."""
 
 from __future__ import annotations
 
 import codecs
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from datetime import date, datetime
-from decimal import Decimal
+import csv
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import IO, Any
 
-from npipeline.connectors._csv_layout import DELIMITERS, checked_delimiter
+from npipeline import CheckpointError, ConfigurationError
+from npipeline.connectors._csv_lines import LineMaker
+from npipeline.connectors._csv_records import Dialect, check_marks
 from npipeline.connectors._errors import Unfit, brief
-from npipeline.connectors._files import FileSink, WriteRow, checked_encoding
-from npipeline.connectors._formulas import escape
+from npipeline.connectors._files import MAX_RECORD_SIZE, FileSink
+from npipeline.connectors._formats import RowWriter
+from npipeline.connectors._formulas import unescape
 from npipeline.connectors._rows import (
     as_mapping,
     column_names,
     columns_of,
     columns_option,
-    jsonable,
     unexpected_column,
 )
 from npipeline.connectors._storage import Target
+from npipeline.connectors._text import TextReader, checked_encoding, ends_in_line_end, is_undecoded
 
-_LOOKS_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}").fullmatch
-"""Where commas do not separate cells they may be decimal marks, and 1.234 may mean 1234."""
+_SAMPLE_ROWS = 20_000
+_SAMPLE_SIZE = 64 * 1024 * 1024
+"""Characters. Very long rows end the sample early."""
 
 
 class CsvSink(FileSink):
     """Writes rows, or lists of rows, and replaces the file only when the run succeeds.
 
-    The columns are `columns`, those of `row_type`, or those of the first row.
+    The columns are `columns` or those of `row_type`. Otherwise they are all those of the first
+    20,000 rows, which are held until then. A row with another column, or with a value that cannot
+    be written, fails the run with a `RowError`. `quote` and `escape` are as for `CsvSource`.
     """
+
+    _appends = True
 
     def __init__(
         self,
@@ -42,6 +47,8 @@ class CsvSink(FileSink):
         *,
         columns: Sequence[str] | None = None,
         delimiter: str = ",",
+        quote: str | None = '"',
+        escape: str | None = None,
         encoding: str = "utf-8",
         escape_formulas: bool = True,
         storage_options: Mapping[str, Any] | None = None,
@@ -50,80 +57,129 @@ class CsvSink(FileSink):
         if columns is None and row_type is not None:
             columns = columns_of(row_type)
         self._columns = None if columns is None else columns_option("columns", columns)
-        self._delimiter = checked_delimiter(delimiter)
+        check_marks(delimiter or "", quote, escape)
+        self._dialect = Dialect(delimiter, quote, escape, padded=False)
         self._encoding = checked_encoding(encoding)
-        self._escapes = escape_formulas
-        # csv.writer cannot be told to quote padded text, or delimiters that a reader might detect.
-        special = re.escape(DELIMITERS + delimiter)
-        self._needs_quotes = re.compile(rf'["\r\n\0\ufeff{special}]').search
+        self._escapes_formulas = escape_formulas
+        self._lines = LineMaker(self._dialect, escape_formulas)
+        try:
+            _check_encodable(self._lines.header(self._columns or []), self._encoding)
+        except Unfit as unfit:
+            raise ConfigurationError(f"columns: {unfit.problem}") from None
 
-    @contextmanager
-    def _writer(self, file: IO[bytes]) -> Iterator[WriteRow]:
-        encode = codecs.getincrementalencoder(self._encoding)().encode
-        columns: dict[str, None] = {}
+    def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
+        if state is not None and (
+            state["options"] != self._options()
+            or not set(self._columns or ()) <= set(state["columns"])
+        ):
+            raise CheckpointError(
+                f"{self._storage.name} was begun with other columns, or another delimiter=, quote=, "
+                "escape= or encoding=. Put them back, or start over with `npipeline checkpoint reset`."
+            )
+        state = state or self._state(self._columns or [], self._encoding, has_header=False)
+        return _CsvWriter(file, self._lines, state)
 
-        def write_line(cells: list[str]) -> None:
-            # A row of bare delimiters would be read as an empty line, and skipped.
-            line = self._delimiter.join(cells if any(cells) else ['""'] * len(cells))
-            try:
-                file.write(encode(line + "\r\n"))
-            except UnicodeEncodeError as error:
-                raise Unfit(
-                    f"{brief(error.object[error.start : error.end])} cannot be written as "
-                    f"{self._encoding}. Remove it, or pass another encoding=."
-                ) from None
+    def _state_after(self, file: IO[bytes]) -> Any:
+        text = TextReader(file, self._encoding, None)
+        try:
+            rows = self._dialect.split(chain.from_iterable(text.lines(MAX_RECORD_SIZE)))
+            header = next(filter(None, rows), None)
+            if header is None:
+                return None
+            names = column_names(map(unescape, header) if self._escapes_formulas else header)
+        except (csv.Error, UnicodeError, Unfit):
+            names = []
+        missing = [name for name in self._columns or () if name not in names]
+        if not names or is_undecoded("".join(names)) or missing:
+            problem = (
+                f"no column {brief(missing[0])}" if names and missing else "no readable header"
+            )
+            raise CheckpointError(
+                f"Rows cannot be added to {self._storage.name}: it has {problem}. Check delimiter= "
+                "and encoding=, add the column to the file, or write to another path."
+            )
+        state = self._state(names, text.encoding, has_header=True)
+        return state | {"line_is_open": not ends_in_line_end(file, text.encoding)}
 
-        def start(names: list[str]) -> None:
-            columns.update(dict.fromkeys(names))
-            write_line([self._cell(name, name) for name in names])
+    def _options(self) -> list[Any]:
+        return [*self._dialect[:3], self._encoding]
 
-        def write(item: Any) -> None:
-            row = as_mapping(item)
-            if not columns:
-                start(self._columns or column_names(row))
-            if not row.keys() <= columns.keys():
-                raise unexpected_column(row, columns, "list every column in columns=")
-            # A dict's "" may be an empty cell that was read as text, so it stays an empty cell.
-            empty_text = "" if isinstance(item, Mapping) else '""'
-            write_line([self._cell(row.get(name), name, empty_text) for name in columns])
-
-        yield write
-        if not columns:
-            try:
-                # Never zero bytes: that is what a failed export leaves, and a typed source refuses it.
-                start(self._columns or [])
-            except Unfit as unfit:
-                raise unfit.at(self._storage.name, 1) from None
-
-    def _cell(self, value: Any, column: str, empty_text: str = "") -> str:
-        kind = type(value)
-        if kind is str:
-            if not value:
-                return empty_text
-            text: str = escape(value) if self._escapes else value
-        elif value is None:
-            return ""
-        elif kind is int or kind is float or kind is Decimal:
-            text = str(value)
-            if self._delimiter != "," and _LOOKS_GROUPED(text):
-                text += "0"
-        elif kind is bool:
-            text = "true" if value else "false"
-        elif kind is date or kind is datetime:
-            text = value.isoformat()
-        else:
-            return self._cell(_simplified(value, column), column, empty_text)
-        if self._needs_quotes(text) or text != text.strip():
-            return '"' + text.replace('"', '""') + '"'
-        return text
+    def _state(self, columns: list[str], encoding: str, has_header: bool) -> dict[str, Any]:
+        return {
+            "options": self._options(),
+            "encoding": encoding,
+            "columns": columns,
+            "has_header": has_header,
+            "line_is_open": False,
+            "held": None if columns else [],
+        }
 
 
-def _simplified(value: Any, column: str) -> object:
+class _CsvWriter:
+    def __init__(self, file: IO[bytes], lines: LineMaker, state: dict[str, Any]) -> None:
+        self._file, self._lines, self._first_state = file, lines, state
+        self._encoding: str = state["encoding"]
+        self._encoder = codecs.getincrementalencoder(self._encoding)()
+        self._columns = dict.fromkeys(state["columns"])
+        self._has_header: bool = state["has_header"]
+        self._line_is_open: bool = state["line_is_open"]
+        self._held: list[Any] | None = None if state["held"] is None else list(state["held"])
+        """While the columns are open: each row's line, and the number of cells in it."""
+        self._held_size = sum(len(line) for line, _ in self._held or ())
+        if self._has_header:
+            self._encoder.setstate(0)  # as for a text file opened to append: no second BOM
+
+    def write(self, row: Any) -> None:
+        values, columns = as_mapping(row), self._columns
+        if not values.keys() <= columns.keys():
+            if self._held is None:
+                raise unexpected_column(values, columns, "list every column in columns=")
+            added = column_names(name for name in values if name not in columns)
+            _check_encodable(self._lines.header(added), self._encoding)
+            columns = columns | dict.fromkeys(added)
+        # A dict's "" may be an empty cell that was read as text, so it stays an empty cell.
+        line = self._lines.row(values, columns, marks_empty_text=not isinstance(row, Mapping))
+        _check_encodable(line, self._encoding)
+        if self._held is None:
+            if self._line_is_open or not self._has_header:
+                self._begin()
+            self._put(line)
+            return
+        self._columns = columns
+        self._held.append([line, len(columns)])
+        self._held_size += len(line)
+        if len(self._held) >= _SAMPLE_ROWS or self._held_size >= _SAMPLE_SIZE:
+            self._begin()
+
+    def state(self) -> Any:
+        return self._first_state | {
+            "columns": list(self._columns),
+            "has_header": self._has_header,
+            "line_is_open": self._line_is_open,
+            "held": None if self._held is None else list(self._held),
+        }
+
+    def finish(self) -> None:
+        # Never zero bytes: that is what a failed export leaves, and a typed source refuses it.
+        if not self._has_header:
+            self._begin()
+
+    def _begin(self) -> None:
+        """Writes all that comes before the next row."""
+        self._put("" if self._has_header else self._lines.header(list(self._columns)))
+        for line, count in self._held or ():
+            self._put(self._lines.widened(line, count, len(self._columns)))
+        self._has_header, self._line_is_open, self._held = True, False, None
+
+    def _put(self, line: str) -> None:
+        self._file.write(self._encoder.encode(line + "\r\n"))
+
+
+def _check_encodable(text: str, encoding: str) -> None:
     try:
-        simple = jsonable(value)
-    except Unfit as unfit:
-        unfit.column = column
-        raise
-    # Through JSON, a subclass of str or float comes back as the base class.
-    text = json.dumps(simple, ensure_ascii=False)
-    return text if isinstance(simple, dict | list) else json.loads(text)
+        if not text.isascii():
+            text.encode(encoding)
+    except UnicodeEncodeError:
+        raise Unfit(
+            f"a character cannot be written as {encoding}. Remove it, or pass another encoding=."
+        ) from None

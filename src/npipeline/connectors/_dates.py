@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from datetime import date, datetime, time
+from typing import Any
 
-from npipeline.connectors._errors import Unfit, brief
+from npipeline.connectors._errors import Unfit
 
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
@@ -22,11 +23,12 @@ _SPELLINGS = [
     re.compile(rf"{spelling}(?:(?:T|,? +)(?P<time>\d.*))?", re.ASCII | re.IGNORECASE)
     for spelling in (
         rf"{_YEAR}[-/.](?P<month>\d\d?)[-/.]{_DAY}",
-        rf"(?P<first>\d\d?)[-/.](?P<second>\d\d?)[-/.]{_YEAR}",
+        rf"(?P<first>\d\d?)(?P<gap>[-/.])(?P<second>\d\d?)(?P<last_gap>[-/.]){_YEAR}",
         rf"{_DAY}\.?[- /]?(?P<month>[a-z]+)[.,]?[- /]?{_YEAR}",
         rf"(?P<month>[a-z]+)\.?[- ]{_DAY},?[- ]{_YEAR}",
     )
 ]
+_EITHER_ORDER = _SPELLINGS[1]
 # Stricter than fromisoformat, which reads 10.30 as 10:00:00.3, and a date's +02:00 as a time.
 _ISO_TIME = re.compile(r"[T ]\d\d(?::?\d\d(?::?\d\d(?:[.,]\d+)?)?)?(?:Z|[+-][\d:.]+)?").fullmatch
 _CLOCK = re.compile(
@@ -34,52 +36,86 @@ _CLOCK = re.compile(
 )
 
 
-def read_moment(text: str, day_first: bool | None, date_format: str | None) -> datetime:
-    if date_format is not None:
-        with suppress(ValueError):
-            return datetime.strptime(text, date_format)
-    is_iso = text[4:5] == "-" and (len(text) <= 10 or _ISO_TIME(text, 10))
-    if is_iso or (date_format is None and len(text) == 8):
-        try:
-            return datetime.fromisoformat(text)
-        except ValueError:
-            pass
-    for spelling in _SPELLINGS if date_format is None else ():
-        if match := spelling.fullmatch(text):
+class Dates:
+    """Reads the dates of one file. `learned` holds the order of each column and spelling."""
+
+    def __init__(
+        self, day_first: bool | None, date_format: str | None, learned: dict[str, Any]
+    ) -> None:
+        self._day_first, self._format, self._learned = day_first, date_format, learned
+        self.order_is_open = day_first is None and date_format is None
+
+    def survey(self, column: int, text: str) -> bool:
+        """Note the order that `text` proves. Returns whether it is spelled like 03/04/2026."""
+        match = _EITHER_ORDER.fullmatch(text)
+        if match is None:
+            return False
+        first, second = int(match["first"]), int(match["second"])
+        if max(first, second) > 12:
+            with suppress(ValueError):  # what is no date proves nothing
+                date(int(match["year"]), min(first, second), max(first, second))
+                key, day_first = _order_key(column, match), first > 12
+                if self._learned.setdefault(key, day_first) != day_first:
+                    self._learned[key] = None  # the column has both orders
+        return True
+
+    def read(self, column: int, text: str) -> datetime:
+        date_format = self._format
+        if date_format is not None:
             with suppress(ValueError):
-                clock = _clock(match["time"]) if match["time"] else time()
-                return datetime.combine(_day(match, day_first), clock)
-    option = f" with date_format={date_format!r}" if date_format else ""
-    option = option or ("" if day_first is None else f" with day_first={day_first}")
-    raise Unfit(
-        f"{brief(text)} is not a date{option}. Write it like 2026-03-14, or pass its spelling, "
-        "such as date_format='%d/%m/%y'."
-    )
+                return datetime.strptime(text, date_format)
+        is_iso = text[4:5] == "-" and (len(text) <= 10 or _ISO_TIME(text, 10))
+        if is_iso or (date_format is None and len(text) == 8):
+            try:
+                return datetime.fromisoformat(text)
+            except ValueError:
+                pass
+        for spelling in _SPELLINGS if date_format is None else ():
+            if match := spelling.fullmatch(text):
+                with suppress(ValueError):
+                    clock = _clock(match["time"]) if match["time"] else time()
+                    return datetime.combine(self._day(column, match), clock)
+        option = f" with date_format={date_format!r}" if date_format else ""
+        option = option or ("" if self._day_first is None else f" with day_first={self._day_first}")
+        raise Unfit(
+            f"the cell is not a date{option}. Write it like 2026-03-14, or pass its spelling, "
+            "such as date_format='%d/%m/%y'."
+        )
+
+    def _day(self, column: int, match: re.Match[str]) -> date:
+        year = int(match["year"])
+        if match.re is not _EITHER_ORDER:
+            month = _MONTHS.get(match["month"].lower()) or int(match["month"])
+            return date(year, month, int(match["day"]))
+        first, second = int(match["first"]), int(match["second"])
+        if self._day_first is not None:
+            return date(year, second, first) if self._day_first else date(year, first, second)
+        settled = self._learned.get(_order_key(column, match))
+        day_first = settled if max(first, second) <= 12 else first > 12
+        day = date(year, second, first) if day_first else date(year, first, second)
+        if day_first is None and first != second:
+            is_mixed = _order_key(column, match) in self._learned
+            raise Unfit(
+                f"the date is ambiguous{', as this column has both orders' if is_mixed else ''}. "
+                "Pass day_first=True if the day comes first, or day_first=False if the month does."
+            )
+        if settled is not None and day_first != settled:
+            raise Unfit(
+                f"the date has its {'day' if day_first else 'month'} first, unlike the first rows "
+                "of this column. Write it like 2026-03-14, or pass day_first=."
+            )
+        return day
+
+
+def _order_key(column: int, match: re.Match[str]) -> str:
+    return f"day first {column} {match['gap']}{match['last_gap']}"
 
 
 def read_time(text: str) -> time:
     try:
         return _clock(text)
     except ValueError:
-        raise Unfit(f"{brief(text)} is not a time of day. Write it like 14:30:00.") from None
-
-
-def _day(match: re.Match[str], day_first: bool | None) -> date:
-    parts = match.groupdict()
-    year = int(parts["year"])
-    if "month" in parts:
-        month = _MONTHS.get(parts["month"].lower()) or int(parts["month"])
-        return date(year, month, int(parts["day"]))
-    first, second = int(parts["first"]), int(parts["second"])
-    if day_first is None and first != second and max(first, second) <= 12:
-        raise Unfit(
-            f"{brief(match[0])} is ambiguous. Pass day_first=True to read it as "
-            f"{date(year, second, first)}, or day_first=False to read it as "
-            f"{date(year, first, second)}."
-        )
-    if day_first or (day_first is None and first > 12):
-        return date(year, second, first)
-    return date(year, first, second)
+        raise Unfit("the cell is not a time of day. Write it like 14:30:00.") from None
 
 
 def _clock(text: str) -> time:

@@ -1,18 +1,25 @@
-"""Writes JSON Lines and JSON arrays."""
+"""Writes JSON Lines and JSON arrays, in UTF-8. A row is written whole or not at all."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
-from npipeline.connectors._errors import Unfit, brief
-from npipeline.connectors._files import FileSink, WriteRow
-from npipeline.connectors._rows import jsonable
+from npipeline import CheckpointError
+from npipeline.connectors._errors import Unfit
+from npipeline.connectors._files import FileSink
+from npipeline.connectors._formats import RowWriter
+from npipeline.connectors._redaction import kind_of, without_values
+from npipeline.connectors._rows import jsonable, own_json
 from npipeline.connectors._storage import Target
+from npipeline.connectors._text import TextReader, ends_in_line_end
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=jsonable)
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=jsonable).encode
+
+
+def _dumps(row: Any) -> str:
+    return (type(row) is not dict and own_json(row)) or _encode(row)
 
 
 class _JsonSink(FileSink):
@@ -24,45 +31,77 @@ class _JsonSink(FileSink):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(path, storage_options)
-        self._dumps = dumps or _ENCODER.encode
+        self._dumps = dumps or _dumps
 
     def _encode(self, row: Any) -> bytes:
         try:
             text = self._dumps(row)
         except (TypeError, ValueError, RecursionError) as error:
             raise Unfit(
-                f"{brief(row)} cannot be written as JSON ({error}). Convert the value in a "
-                "transform, or pass dumps=."
-            ) from error
+                f"{kind_of(row)} cannot be written as JSON ({without_values(str(error), row)}). "
+                "Convert the value in a transform, or pass dumps=."
+            ) from (None if self._dumps is _dumps else error)
         # For a lone surrogate, Python's escape is also JSON's.
         return text.encode("utf-8", "backslashreplace") if isinstance(text, str) else text
 
 
 class JsonLinesSink(_JsonSink):
-    """Writes one line per row, and replaces the file only when the run succeeds."""
+    """Writes rows, or lists of rows, one on each line. The file is replaced when the run succeeds.
 
-    @contextmanager
-    def _writer(self, file: IO[bytes]) -> Iterator[WriteRow]:
-        def write(row: Any) -> None:
-            line = self._encode(row).rstrip()
-            if b"\n" in line:
-                raise Unfit("dumps= gave more than one line. Turn its indentation off.")
-            file.write(line + b"\n")
+    A pydantic model is written by its own JSON settings. `dumps` replaces the writer of one row.
+    A row that has no JSON form, such as one with NaN, fails the run with a `RowError`.
+    """
 
-        yield write
+    _appends = True
+
+    def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
+        return _LineWriter(file, self._encode, bool(state and state["line_is_open"]))
+
+    def _state_after(self, file: IO[bytes]) -> Any:
+        text = TextReader(file, "utf-8", None)
+        if text.read().lstrip().startswith(("[\n", "[\r")) or text.encoding != "utf-8":
+            raise CheckpointError(
+                f"Rows cannot be added to {self._storage.name}: it is not JSON Lines in UTF-8. "
+                "Convert it, or write to another path."
+            )
+        return {"line_is_open": not ends_in_line_end(file, "utf-8")}
 
 
 class JsonSink(_JsonSink):
-    """Writes the rows as one array, and replaces the file only when the run succeeds."""
+    """Writes rows, or lists of rows, as one array. Otherwise it is like `JsonLinesSink`."""
 
-    @contextmanager
-    def _writer(self, file: IO[bytes]) -> Iterator[WriteRow]:
-        started = False
+    def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
+        return _ArrayWriter(file, self._encode, bool(state and state["has_rows"]))
 
-        def write(row: Any) -> None:
-            nonlocal started
-            file.write((b",\n" if started else b"[\n") + self._encode(row))
-            started = True
 
-        yield write
-        file.write(b"\n]\n" if started else b"[]\n")
+class _LineWriter:
+    def __init__(self, file: IO[bytes], encode: Callable[[Any], bytes], line_is_open: bool) -> None:
+        self._file, self._encode, self._line_is_open = file, encode, line_is_open
+
+    def write(self, row: Any) -> None:
+        line = self._encode(row).rstrip()
+        if b"\n" in line or b"\r" in line:
+            raise Unfit("dumps= gave more than one line. Turn its indentation off.")
+        self._file.write(b"\n" + line + b"\n" if self._line_is_open else line + b"\n")
+        self._line_is_open = False
+
+    def state(self) -> Any:
+        return {"line_is_open": self._line_is_open}
+
+    def finish(self) -> None:
+        pass
+
+
+class _ArrayWriter:
+    def __init__(self, file: IO[bytes], encode: Callable[[Any], bytes], has_rows: bool) -> None:
+        self._file, self._encode, self._has_rows = file, encode, has_rows
+
+    def write(self, row: Any) -> None:
+        self._file.write((b",\n" if self._has_rows else b"[\n") + self._encode(row))
+        self._has_rows = True
+
+    def state(self) -> Any:
+        return {"has_rows": self._has_rows}
+
+    def finish(self) -> None:
+        self._file.write(b"\n]\n" if self._has_rows else b"[]\n")

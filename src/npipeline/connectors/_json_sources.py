@@ -1,35 +1,25 @@
-"""Reads JSON Lines and JSON arrays."""
+"""Reads JSON Lines and JSON arrays, one record at a time."""
 
 from __future__ import annotations
 
-import asyncio
-import json
-import os
-import stat
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from decimal import Decimal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import IO, Any
 
-from npipeline import FailedItem, NPipelineError, PipelineContext
-from npipeline.connectors._errors import Unfit, brief, require_positive, too_large
-from npipeline.connectors._files import (
-    MAX_RECORD_SIZE,
-    FileSource,
-    Row,
-    is_undecoded,
-    reading_encoding,
-    text_decoder,
-    wrong_encoding,
-)
+from npipeline import CheckpointError, ConfigurationError, FailedItem
+from npipeline.connectors._errors import Unfit, too_large
+from npipeline.connectors._files import MAX_RECORD_SIZE, Row
+from npipeline.connectors._formats import Bookmark
 from npipeline.connectors._json_array import ArrayScanner
-from npipeline.connectors._rows import row_builder
+from npipeline.connectors._json_records import RecordParser
 from npipeline.connectors._storage import Target
+from npipeline.connectors._text import TextReader, TextSource, is_undecoded, wrong_encoding
 
-_CHUNK = 64 * 1024
 
+class _JsonSource(TextSource[Row]):
+    _syntax_fix = "Correct the record."
+    _shape_fix = "To read other values, pass row_type=object."
 
-class _JsonSource(FileSource[Row]):
     def __init__(
         self,
         path: Target,
@@ -40,154 +30,102 @@ class _JsonSource(FileSource[Row]):
         max_record_size: int = MAX_RECORD_SIZE,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(path, storage_options)
-        self._typed = row_type is not None
-        self._build = row_builder(row_type)
-        decoder = json.JSONDecoder(
-            object_pairs_hook=_without_duplicates, parse_float=_exact if self._typed else None
-        )
-        self._loads = loads or decoder.decode
-        self._encoding = reading_encoding(encoding)
-        self._limit = require_positive("max_record_size", max_record_size)
+        super().__init__(path, encoding, max_record_size, storage_options)
+        self._row_type, self._loads = row_type, loads
+        self._parser()  # refuses an unusable row type now
 
-    def _row(self, line: int, raw: str) -> Any:
+    def _parser(self) -> RecordParser:
+        return RecordParser(self._row_type, self._loads, self._syntax_fix, self._shape_fix)
+
+    def _row(self, parser: RecordParser, text: TextReader, line: int, raw: str) -> Any:
         try:
             if is_undecoded(raw):
-                raise wrong_encoding(self._encoding)
-            return self._build(self._parse(raw))
+                raise wrong_encoding(text.encoding)
+            return parser.row(raw)
         except Unfit as unfit:
             return self._bad_row(unfit, line, raw)
 
-    def _parse(self, raw: str) -> Any:
-        try:
-            value = self._loads(raw)
-        except Unfit:
-            raise
-        except RecursionError:
-            raise Unfit("the record is nested too deeply. Flatten it.") from None
-        except Exception as error:  # whatever `loads` raises, it is about this record
-            if syntax := _syntax_error(raw):
-                raise Unfit(f"not JSON: {syntax}. {self._syntax_fix}") from None
-            problem = str(error) if isinstance(error, NPipelineError) else f"{error}. Correct it."
-            raise Unfit(f"the record cannot be read: {problem}") from error
-        if not self._typed and (value is None or isinstance(value, list | str | int | float)):
-            raise Unfit(f"{brief(value)} is not a JSON object. {self._shape_fix}")
-        return value
-
-    _syntax_fix = "Correct the record."
-    _shape_fix = "To read other values, pass row_type=object."
-
 
 class JsonSource(_JsonSource[Row]):
-    """The elements of a file that holds one JSON array: dicts, or instances of `row_type`."""
+    """The elements of one JSON array, in order: dicts, or instances of `row_type`.
 
-    def _read(self, file: IO[bytes]) -> Iterator[Row | FailedItem]:
-        scanner = ArrayScanner(file, self._storage.name, self._encoding, self._limit)
-        for line, raw in scanner.elements():
-            yield self._row(line, raw)
+    The array is the whole file, or stands under the keys in `records`: `"data.items"`, or a list
+    of keys if one has a dot in it. An element that does not fit is a bad row (`RowError`). A syntax
+    error ends the stream (`FileFormatError`), as the next element cannot be found.
+    """
+
+    def __init__(
+        self,
+        path: Target,
+        row_type: type[Row] | None = None,
+        *,
+        records: str | Sequence[str] | None = None,
+        loads: Callable[[str], Any] | None = None,
+        encoding: str = "utf-8",
+        max_record_size: int = MAX_RECORD_SIZE,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(
+            path,
+            row_type,
+            loads=loads,
+            encoding=encoding,
+            max_record_size=max_record_size,
+            storage_options=storage_options,
+        )
+        self._keys = [] if records is None else _checked_keys(records)
+
+    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+        text, parser = TextReader(file, self._encoding, bookmark), self._parser()
+        if text.saved and text.saved["records"] != self._keys:
+            raise CheckpointError(
+                f"{self._storage.name} was read in part with another records=. Put that back, or "
+                "start over with `npipeline checkpoint reset`."
+            )
+        scanner = ArrayScanner(text, self._storage.name, self._limit)
+        for count, (line, raw) in enumerate(scanner.elements(self._keys)):
+            row = self._row(parser, text, line, raw)
+            if bookmark is not None:
+                if not count:
+                    text.remember(records=self._keys)
+                scanner.mark()
+            yield row
 
 
 class JsonLinesSource(_JsonSource[Row]):
-    """One JSON record from each line: dicts, or instances of `row_type`."""
+    """One JSON record from each line, in order: dicts, or instances of `row_type`.
+
+    Empty lines are skipped. A line that is not JSON, or does not fit, is a bad row (`RowError`).
+    """
 
     _syntax_fix = "Put one whole record on each line or, for an array, use JsonSource."
     _shape_fix = "For an array of records, use JsonSource; for other values, pass row_type=object."
 
-    def open_stream(  # type: ignore[override]
-        self, context: PipelineContext
-    ) -> Iterator[Row | FailedItem] | AsyncIterator[Row | FailedItem]:
-        if _may_keep_us_waiting(self._storage.stream):
-            return self._follow(context)
-        return super().open_stream(context)
-
-    def _read(self, file: IO[bytes]) -> Iterator[Row | FailedItem]:
-        feed = self._splitter()
-        while data := file.read(_CHUNK):
-            yield from feed(data)
-        yield from feed(b"")
-
-    async def _follow(self, context: PipelineContext) -> AsyncIterator[Row | FailedItem]:
-        """Waits for a quiet pipe on the event loop, so that rows go on and the run can stop."""
-        feed = self._splitter()
-        with self._reading(context) as file:
-            read, data = getattr(file, "read1", file.read), None
-            while data != b"":
-                await _readable(file.fileno())
-                data = read(_CHUNK)
-                for row in feed(data):
-                    yield row
-
-    def _splitter(self) -> Callable[[bytes], Iterator[Any]]:
-        """A function from the next bytes, or none at the end, to the rows that they complete."""
-        decoder, limit = text_decoder(self._encoding), self._limit
-        pieces: list[str] = []
-        line, size = 1, 0
-
-        def feed(data: bytes) -> Iterator[Any]:
-            nonlocal line, size
-            *lines, rest = (
-                decoder.decode(data) if data else decoder.decode(b"", True) + "\n"
-            ).split("\n")
-            if lines:
-                lines[0], size = "".join([*pieces, lines[0]]), 0
-                pieces.clear()
-            for raw in lines:
-                if len(raw) > limit:
-                    raise too_large(self._storage.name, line, limit)
-                if raw.strip():
-                    yield self._row(line, raw)
-                line += 1
-            pieces.append(rest)
-            size += len(rest)
-            if size > limit:
-                raise too_large(self._storage.name, line, limit)
-
-        return feed
-
-
-def _may_keep_us_waiting(stream: IO[bytes] | None) -> bool:
-    if stream is None or os.name != "posix":
-        return False
-    try:
-        mode = os.fstat(stream.fileno()).st_mode
-    except OSError:  # it has no descriptor
-        return False
-    # Only a plain reader is sure to hold back nothing that the descriptor has already given.
-    is_plain = type(stream).__module__ == "_io"
-    return is_plain and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or stream.isatty())
-
-
-async def _readable(descriptor: int) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(descriptor)
-
-
-def _syntax_error(raw: str) -> str | None:
-    """In the same words for any `loads`, whose own message would call every record line 1."""
-    try:
-        json.loads(raw)
-    except json.JSONDecodeError as error:
-        return f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
-    except (ValueError, RecursionError):
-        pass
-    return None
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise Unfit(
-            "this key appears twice. Remove one, or pass loads=json.loads to keep the last.", key
+    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+        text, parser, limit = (
+            TextReader(file, self._encoding, bookmark),
+            self._parser(),
+            self._limit,
         )
-    return record
+        for line, whole in enumerate(chain.from_iterable(text.lines(limit)), text.first_line):
+            raw = whole.rstrip("\r\n")
+            if len(raw) > limit:
+                raise too_large(self._storage.name, line, limit)
+            if not raw or raw.isspace():
+                text.pass_over(whole)
+                continue
+            row = self._row(parser, text, line, raw)
+            if bookmark is not None:
+                if bookmark.state is None:
+                    text.remember()
+                text.mark(whole, line)
+            yield row
 
 
-def _exact(text: str) -> float | Decimal:
-    """A float, unless that would cost a `Decimal` field some of its digits."""
-    number, exact = float(text), Decimal(text)
-    return number if Decimal(repr(number)) == exact else exact
+def _checked_keys(records: str | Sequence[str]) -> list[str]:
+    keys = records.split(".") if isinstance(records, str) else records
+    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) and key for key in keys):
+        raise ConfigurationError(
+            f"records must be the keys that lead to the list, such as 'data.items', not {records!r}."
+        )
+    return list(keys)

@@ -1,12 +1,15 @@
-"""Rows as dicts, dataclasses, attrs classes and pydantic models."""
+"""Rows as dicts, dataclasses, attrs classes and pydantic models. No message shows a row's value."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import json
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, time, timedelta
 from enum import Enum
 from types import NoneType, UnionType
 from typing import (
@@ -24,6 +27,8 @@ from typing_extensions import TypedDict
 
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import Unfit, brief
+from npipeline.connectors._redaction import kind_of, without_values
+from npipeline.connectors._validation import refusal
 
 
 class Field(NamedTuple):
@@ -126,35 +131,42 @@ def alternatives(hint: Any) -> tuple[list[Any], bool]:
 
 
 def row_builder(row_type: Any) -> Callable[[Any], Any]:
-    """A function from plain data to a checked `row_type`. It raises `Unfit`."""
+    """A function from plain data to a checked `row_type`. It raises `Unfit`.
+
+    Strict fields convert too: a cell of a file or table cannot have every Python type.
+    """
     if row_type is None:
         return lambda data: data
-    from pydantic import PydanticUserError, TypeAdapter, ValidationError
-
-    name = getattr(row_type, "__name__", repr(row_type))
-    try:
-        validate = TypeAdapter(_with_attrs_support(row_type)).validator.validate_python
-    except (PydanticUserError, RecursionError) as error:
-        raise ConfigurationError(
-            f"{name} cannot be a row_type: {str(error).split('. ')[0]}. Use field types that "
-            "pydantic can validate, or read dicts and convert them in a transform."
-        ) from None
+    adapter = adapter_of(row_type)
+    validate = adapter.validator.validate_python
 
     def build(data: Any) -> Any:
         try:
             return validate(data, strict=False, by_name=True)
-        except ValidationError as error:
-            first = error.errors()[0]
-            found = "a value is missing" if first["type"] == "missing" else brief(first["input"])
-            reason = "" if first["type"] == "missing" else f" does not fit ({first['msg']})"
-            raise Unfit(
-                f"{found}{reason}. Correct the row, or change {name}.",
-                ".".join(map(str, first["loc"])) or None,
-            ) from error
-        except Exception as error:  # from the class's own checks
-            raise Unfit(f"{name} refused the row with {error!r}. Correct the row.") from error
+        except Exception as error:
+            unfit = refusal(error, data, type_name(row_type), adapter.core_schema)
+        raise unfit
 
     return build
+
+
+def adapter_of(row_type: Any) -> Any:
+    """pydantic's `TypeAdapter` for the row type, which may also hold attrs classes."""
+    from pydantic import PydanticUserError, TypeAdapter
+
+    try:
+        adapter: Any = TypeAdapter(_with_attrs_support(row_type))
+        adapter.validator.validate_python  # noqa: B018  (raises if an annotation is undefined)
+    except (PydanticUserError, RecursionError) as error:
+        raise ConfigurationError(
+            f"{type_name(row_type)} cannot be a row_type: {str(error).split('. ')[0]}. Use field "
+            "types that pydantic can validate, or read dicts and convert them in a transform."
+        ) from None
+    return adapter
+
+
+def type_name(row_type: Any) -> str:
+    return getattr(row_type, "__name__", repr(row_type))
 
 
 def _with_attrs_support(hint: Any) -> Any:
@@ -182,7 +194,7 @@ def as_mapping(row: Any) -> Mapping[Any, Any]:
     convert = _converter(type(row))  # type: ignore[arg-type]
     if convert is None:
         raise Unfit(
-            f"{brief(row)} is not a row. Pass a dict, a dataclass, an attrs or pydantic object, "
+            f"{kind_of(row)} is not a row. Pass a dict, a dataclass, an attrs or pydantic object, "
             "or a list of them."
         )
     return convert(row)
@@ -221,16 +233,28 @@ def columns_of(row_type: Any) -> list[str]:
     ] + list(row_type.model_computed_fields)
 
 
-def plain(value: Any) -> Any:
-    """`value`, with rows as dicts, collections as lists and enums as their values, at any depth."""
+def plain(value: Any, for_json: bool = False) -> Any:
+    """`value`, with rows as dicts, collections as lists and enums as their values, at any depth.
+
+    With `for_json`, a pydantic model is converted by its own JSON settings.
+    """
     if isinstance(value, Enum):
-        return plain(value.value)
+        return plain(value.value, for_json)
     convert = _converter(type(value))  # type: ignore[arg-type]
     if convert is not None:
-        return {key: plain(member) for key, member in convert(value).items()}
+        if for_json and (text := own_json(value)) is not None:
+            return json.loads(text)
+        return {key: plain(member, for_json) for key, member in convert(value).items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [plain(member) for member in value]
+        return [plain(member, for_json) for member in value]
+    if for_json and isinstance(value, datetime | time | timedelta) and _has_nanoseconds(value):
+        return value.isoformat()  # type: ignore[union-attr]
     return value
+
+
+def _has_nanoseconds(value: object) -> bool:
+    """pandas and `ParquetSource` give such subclasses, whose last digits pydantic would cut."""
+    return bool(getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0))
 
 
 def jsonable(value: Any) -> Any:
@@ -238,11 +262,46 @@ def jsonable(value: Any) -> Any:
     from pydantic_core import to_jsonable_python
 
     try:
-        return to_jsonable_python(plain(value), inf_nan_mode="constants")
+        return to_jsonable_python(plain(value, for_json=True), inf_nan_mode="constants")
     except (ValueError, RecursionError) as error:
         raise Unfit(
-            f"{brief(value)} has no form as text ({error}). Convert it in a transform."
-        ) from error
+            f"{kind_of(value)} has no form as text ({without_values(str(error), value)}). Convert "
+            "it in a transform."
+        ) from None
+
+
+def own_json(row: Any) -> str | None:
+    """The JSON that a pydantic model or pydantic dataclass gives itself. None for any other row.
+
+    Also None if pydantic would turn NaN or infinity into null, without the model asking for that.
+    """
+    cls = type(row)
+    if not hasattr(cls, "__pydantic_serializer__"):
+        return None
+    if _is_model(cls):
+        text: str = row.model_dump_json(fallback=jsonable)
+    else:
+        text = cls.__pydantic_serializer__.to_json(row, fallback=jsonable).decode()
+    return None if "null" in text and _loses_a_number(row, False) else text
+
+
+def _loses_a_number(value: Any, is_intended: bool) -> bool:
+    if isinstance(value, float):
+        return not (is_intended or math.isfinite(value))
+    if value is None or isinstance(value, str | int):
+        return False
+    cls = type(value)
+    if hasattr(cls, "__pydantic_serializer__"):
+        config = cls.model_config if _is_model(cls) else cls.__pydantic_config__
+        is_intended = "ser_json_inf_nan" in config
+    if _is_model(cls):
+        members = [*vars(value).values(), value.__pydantic_extra__]
+        members += [getattr(value, name) for name in cls.__pydantic_computed_fields__]
+    elif convert := _converter(cls):  # type: ignore[arg-type]
+        members = list(convert(value).values())
+    else:
+        members = list(value) if isinstance(value, list | tuple | set | frozenset) else []
+    return any(_loses_a_number(member, is_intended) for member in members)
 
 
 def column_names(names: Iterable[Any]) -> list[str]:
@@ -254,7 +313,8 @@ def column_names(names: Iterable[Any]) -> list[str]:
         or not all(isinstance(name, str) and name for name in listed)
         or len(set(listed)) < len(listed)
     ):
-        shown = brief(names if isinstance(names, str) else listed)
+        keys = [name if isinstance(name, str) else type(name) for name in listed]
+        shown = brief(names if isinstance(names, str) else keys)
         raise Unfit(f"{shown} cannot name the columns. Use a list of distinct, non-empty strings.")
     return listed
 

@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 from schedules import KINDS, Schedule, check
 
 # The smallest schedules on which a soak has found the engine wrong.
-FOUND = []
+FOUND = [
+    Schedule("job", seed=878, nodes=5, items=10, path="acknowledged", capacity=4, moment=0),
+    Schedule("job", seed=1954, nodes=4, items=3, path="harness", capacity=4, moment=15),
+]
 
 
 @pytest.mark.parametrize("kind", KINDS)

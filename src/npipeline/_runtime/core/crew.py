@@ -25,6 +25,8 @@ class Crew:
         self._tasks: dict[asyncio.Task[None], Hand | None] = {}
         self._idle = asyncio.Event()
         self._error: BaseException | None = None
+        self._ending: Hand | None = None
+        """Busy from a failure on: cancelled tasks drop their items, so no checkpoint may be taken."""
 
     def spawn(self, plan: NodePlan, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """An error that is not yet a `NodeFailure` becomes one of the node `plan`."""
@@ -45,6 +47,8 @@ class Crew:
                 cancelled = error
                 # A cancellation that is not the engine's is a composite's timeout.
                 self._cancel_all(at_once=not self._run.canceller.is_cancelling())
+        if self._ending is not None and HAND.get() is not None:
+            self._ending.finish()  # the caller is busy now. At the root, the run is over
         if self._error is not None and (cancelled is None or not self._may_be_absorbed()):
             raise self._error
         if cancelled is not None:
@@ -89,6 +93,8 @@ class Crew:
         return isinstance(self._error, NodeFailure) and not self._error.fatal
 
     def _cancel_all(self, *, at_once: bool = False) -> None:
+        if self._traffic is not None and self._ending is None:
+            self._ending = Hand(self._traffic)
         current = asyncio.current_task()
         for task in self._tasks:
             if task is not current:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Awaitable, Callable
+from itertools import islice
 from typing import Any
 
 from npipeline._errors import StateLimitError
@@ -25,21 +26,18 @@ class Pages:
         """Read before `position`, and not yet given on."""
         self.is_exhausted: bool = state.get("exhausted", False)
 
-    @property
-    def has_released_items(self) -> bool:
-        return bool(self._released)
-
     async def next(self, read: Callable[[], Awaitable[Any]]) -> Any:
         """The next item, or `NO_ITEM` at the end. An error in `read` discards the page."""
         while not self._released and not self.is_exhausted:
             await self._read_page(read)
         return self._released.popleft() if self._released else NO_ITEM
 
-    def state(self, undelivered: Any) -> dict[str, Any] | None:
-        """None while a bad item waits for the policy, since its error cannot be stored."""
+    def has_bad_item(self, undelivered: Any) -> bool:
+        """Whether one waits for the policy. Its error could not be stored."""
+        return any(type(item) is FailedItem for item in (undelivered, *islice(self._released, 1)))
+
+    def state(self, undelivered: Any) -> dict[str, Any]:
         released = [*([] if undelivered is NO_ITEM else [undelivered]), *self._released]
-        if any(type(item) is FailedItem for item in released):
-            return None
         return {"position": self.position, "released": released, "exhausted": self.is_exhausted}
 
     async def _read_page(self, read: Callable[[], Awaitable[Any]]) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import Any
 
-from npipeline._errors import ConfigurationError, describe_error
+from npipeline._errors import CheckpointError, ConfigurationError, describe_error
 from npipeline._fingerprint import fingerprint
 from npipeline._graph.nodes import Position
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
@@ -205,7 +205,8 @@ class _Source:
                 await settlement.room()
             if self._is_stale:
                 raise Reopen
-            self._raise_if_stopped()
+            if run.stop.cancelled and not self._cannot_be_saved():
+                self._raise_if_stopped()
             invocation = self._invocation
             if node.watchers:
                 invocation = Invocation(node, read, wiring.context, NO_ITEM)
@@ -231,6 +232,9 @@ class _Source:
                 item = settlement.issue(item, ledger.position - 1, wiring.context)
             try:
                 await wiring.feed((item,))
+            except StopReading:
+                if not self._cannot_be_saved():  # else the page's bad items go to the policy first
+                    raise
             except Exception as error:  # not the source's own: a restart would drop this item
                 raise fatal(node.plan, error) from None
 
@@ -278,12 +282,15 @@ class _Source:
         return fatal(self._node.plan, error)
 
     def _cannot_be_saved(self) -> bool:
-        return self._pages is not None and self._pages.state(self._undelivered) is None
+        pages = self._pages if self._resume_kind else None
+        return pages is not None and pages.has_bad_item(self._undelivered)
 
     def _state(self) -> dict[str, Any]:
         ledger = self._ledger
         if self._pages is not None:
-            return self._pages.state(self._undelivered) or {}
+            if self._cannot_be_saved():
+                raise CheckpointError("a stop came before a bad item had reached the policy.")
+            return self._pages.state(self._undelivered)
         if self._range is not None:
             skip = self._meter.total - self._counted_before
             return {"skip": skip, "range": self._range_digest(skip)}

@@ -1,7 +1,10 @@
 """A replay never saves an item twice without being told to."""
 
+import io
 import json
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -151,6 +154,16 @@ def test_a_file_sink_discards_its_draft_so_its_letters_can_come_again(shop, tmp_
     assert list(map(json.loads, out.read_text().splitlines())) == [{"n": 1}, {"n": 2}]
 
 
+def test_an_open_file_has_no_draft_so_its_letters_may_have_been_written(shop):
+    shop.wrap = lambda builder: builder.add_sink(JsonLinesSink(io.BytesIO()), "save")
+    shop.reject({"n": 1}, {"n": 2})
+    shop.check = lambda item: item if item["n"] == 1 else {"n": object()}
+    with pytest.raises(PipelineExecutionError):
+        shop.replay()
+    with pytest.raises(ReplayRefusedError, match="--interrupted"):
+        shop.replay()
+
+
 def test_a_policy_cannot_skip_a_letter_because_the_journal_failed(tmp_path, monkeypatch):
     shop = Shop(JsonLinesDeadLetterSink(tmp_path / "rejects.jsonl"))
     shop.options = {"policy": ResiliencePolicyBuilder().on_any().skip().build()}
@@ -179,6 +192,27 @@ def test_a_version_1_journal_opens_whole(tmp_path):
     )
     assert shop.replay().already_replayed == 1
     assert shop.saved == [2]
+
+
+UNLOADING = """
+import sys, npipeline
+from letter_shop import Shop
+
+for number in range(2):
+    loaded = set(sys.modules)
+    from fractions import Fraction
+    shop = Shop(npipeline.JsonLinesDeadLetterSink(f"{sys.argv[1]}/{number}"))
+    shop.reject(Fraction(1, 3))
+    shop.replay()
+    assert shop.saved == [Fraction(1, 3)]
+    for name in set(sys.modules) - loaded:
+        del sys.modules[name]
+"""
+
+
+def test_a_replay_works_after_its_modules_were_unloaded_as_pytester_does(tmp_path):
+    command = [sys.executable, "-c", UNLOADING, tmp_path]
+    assert subprocess.run(command, cwd=os.path.dirname(__file__)).returncode == 0
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,8 @@ class JsonLinesDeadLetterSink(DurableSink):
             ) from error
 
     def _records(self, *, warn: bool = True) -> Iterator[Record]:
-        from npipeline._dead_letters import lines, records
+        import npipeline._dead_letters.lines as lines
+        import npipeline._dead_letters.records as records
 
         for number, data in lines.read(self.path, self._name, warn=warn):
             yield records.from_json(f"{self._name}, line {number}", data)
@@ -102,7 +103,7 @@ class JsonLinesDeadLetterSink(DurableSink):
         return os.path.realpath(self.path) + ".replayed"
 
     def _journal(self) -> Journal:
-        from npipeline._dead_letters import lines
+        import npipeline._dead_letters.lines as lines
 
         path, journal = self._journal_path, Journal()
         for number, entry in lines.read(path, path, warn=False) if os.path.exists(path) else ():

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections import OrderedDict
 from dataclasses import replace
 
 from npipeline._context.context import PipelineContext
 from npipeline._dead_letters.sinks import OnceSink
 from npipeline._errors import DeadLetterSinkFullError, require_count
 from npipeline._resilience.dead_letters import DeadLetter
+
+# The ids of the latest letters that a commit gave to any such sink, oldest first. A resumed run
+# often has a new sink object, which must not get again what the old one has.
+_published: OrderedDict[str, None] = OrderedDict()
+_MOST_REMEMBERED = 100_000
 
 
 class InMemoryDeadLetterSink(OnceSink):
@@ -25,7 +31,6 @@ class InMemoryDeadLetterSink(OnceSink):
         self.capacity = capacity
         self.letters: list[DeadLetter] = []
         self._originals: dict[bytes, DeadLetter] = {}
-        self._published: set[bytes] = set()
 
     def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
         """Keep one letter. Raises `DeadLetterSinkFullError` if there is no room for it."""
@@ -44,11 +49,15 @@ class InMemoryDeadLetterSink(OnceSink):
             self._originals[held.lines[-1]] = letter
 
     async def _publish(self, lines: list[bytes], once_by_id: bool) -> None:
+        from npipeline._dead_letters.records import id_in
+
         for line in lines:
-            if line not in self._published:
+            if (letter_id := id_in(line)) not in _published:
                 original = self._originals.pop(line, None)
                 self.letters.append(original or _letter_in(line))
-                self._published.add(line)
+                _published[letter_id] = None
+                if len(_published) > _MOST_REMEMBERED:
+                    _published.popitem(last=False)
 
     def __deepcopy__(self, memo: object) -> InMemoryDeadLetterSink:
         # A child that inherits it in a mapping must not fill a copy that nobody reads.
@@ -56,7 +65,7 @@ class InMemoryDeadLetterSink(OnceSink):
 
 
 def _letter_in(line: bytes) -> DeadLetter:
-    from npipeline._dead_letters import records
+    import npipeline._dead_letters.records as records
     from npipeline._durable.classes import KnownClasses
 
     record = records.from_json("A letter in the checkpoint", json.loads(line))

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+import npipeline._durable.codec as codec
 from npipeline._dead_letters.errors import DeadLetterFileError, RecordedError
 from npipeline._dead_letters.lines import MAX_LINE_BYTES
-from npipeline._durable import codec
 from npipeline._durable.classes import KnownClasses
 from npipeline._durable.errors import CodecError
 from npipeline._errors import describe_error

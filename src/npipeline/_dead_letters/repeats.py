@@ -20,7 +20,11 @@ from npipeline._watching import Attempt, NodeWatcher
 
 def leaves_effects(node: NodeSpec) -> bool:
     """Whether a call, in a run that then fails, may do something that must not be done again."""
-    return not node.idempotent and file_sink_of(node) is None  # a file sink discards its draft
+    if file_sink_of(node) is None:
+        return not node.idempotent
+    # A file sink discards its draft, but has none for an open file, which has no target.
+    participant = node.code.participant if node.code is not None else None
+    return participant is not None and participant.checkpoint_target() is None
 
 
 class EqualLetters:

@@ -147,7 +147,12 @@ def prepare_replay(
 def _choosing(
     store: LetterStore, graph: PipelineGraph, context: PipelineContext, options: ReplayOptions
 ) -> Iterator[Replay]:
-    from npipeline._dead_letters import feed, plan, repeats, rewrite, selection
+    # Not `from package import module`, which gives a stale module once pytester has unloaded it.
+    import npipeline._dead_letters.feed as feed
+    import npipeline._dead_letters.plan as plan
+    import npipeline._dead_letters.repeats as repeats
+    import npipeline._dead_letters.rewrite as rewrite
+    import npipeline._dead_letters.selection as selection
     from npipeline._durable.classes import KnownClasses
 
     known = KnownClasses(options.get("types", ()), getattr(graph.definition, "__module__", ""))

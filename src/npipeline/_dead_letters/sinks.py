@@ -84,7 +84,7 @@ class OnceSink(Participant):
         return None
 
     def _line(self, letter: DeadLetter, pipeline: str, job_id: str | None) -> bytes:
-        from npipeline._dead_letters import records
+        import npipeline._dead_letters.records as records
 
         try:
             return records.to_line(letter, pipeline, job_id)

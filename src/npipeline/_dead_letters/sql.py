@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from npipeline._context.context import PipelineContext
@@ -48,7 +48,14 @@ class SqlDeadLetterSink(DurableSink):
 
     async def __aenter__(self) -> Self:
         """Find out before the first item whether letters can be stored."""
-        await self._from_loop(self._table.open)
+        with ExitStack() as if_cancelled:
+
+            def open_table() -> None:
+                self._table.open()
+                if_cancelled.callback(self._table.close)
+
+            await self._from_loop(open_table)
+            if_cancelled.pop_all()
         return self
 
     async def __aexit__(self, *details: object) -> None:

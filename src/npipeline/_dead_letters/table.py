@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from npipeline._dead_letters import records
+import npipeline._dead_letters.records as records
 from npipeline._dead_letters.errors import DeadLetterFileError, ReplayRefusedError
 from npipeline._dead_letters.store import Journal, JournalWriter
 from npipeline._durable.codec import to_json

@@ -21,7 +21,8 @@ from types import NoneType, SimpleNamespace
 from typing import Any
 from uuid import UUID
 
-from npipeline._durable import classes, moments
+import npipeline._durable.classes as classes
+import npipeline._durable.moments as moments
 from npipeline._durable.errors import CodecError
 from npipeline._errors import describe_error
 

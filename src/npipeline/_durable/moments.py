@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from npipeline._durable import classes
+import npipeline._durable.classes as classes
 
 TYPES = (dt.date, dt.time, dt.timedelta)
 TAGS = frozenset({"datetime", "date", "time", "timedelta", "nanoseconds"})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from npipeline._durable import codec
+import npipeline._durable.codec as codec
 from npipeline._durable.classes import KnownClasses
 from npipeline._durable.errors import CodecError
 

@@ -14,12 +14,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from npipeline._checkpoints import refusals
+import npipeline._checkpoints.refusals as refusals
+import npipeline._durable.codec as codec
 from npipeline._checkpoints.parameters import digest_parameters
 from npipeline._checkpoints.record import JobRecord, Phase, how_to_reset, read_record
 from npipeline._checkpoints.shapes import shapes_of
 from npipeline._context.context import PipelineContext
-from npipeline._durable import codec
 from npipeline._durable.checkpoint import Checkpoint
 from npipeline._durable.classes import KnownClasses
 from npipeline._durable.errors import CodecError
@@ -53,9 +53,7 @@ def open_job(checkpoint: Checkpoint, graph: PipelineGraph, context: PipelineCont
     A refusal is a `CheckpointError`, which leaves the store unlocked and as it was.
     """
     name = checkpoint.name or graph.name
-    _refuse(
-        f"Pipeline {graph.name!r} cannot have checkpoints", refusals.unfit_for_checkpoints(graph)
-    )
+    _refuse(f"Pipeline {graph.name!r} cannot have checkpoints", refusals.repeats_by_design(graph))
     with ExitStack() as held:
         lease = held.enter_context(checkpoint.store.lock(name))
         job = OpenJob(name, checkpoint, graph, context, lease)
@@ -214,7 +212,7 @@ class OpenJob:
 
 
 def _refuse(headline: str, problems: Iterable[str], ending: str = "") -> None:
-    if listing := "".join(f"\n  - {problem}" for problem in problems):
+    if listing := "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems)):
         raise CheckpointError(f"{headline}:{listing}{ending}")
 
 

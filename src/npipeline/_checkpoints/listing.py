@@ -62,9 +62,18 @@ def reset_job(store: StoreLike, name: str) -> None:
         lease.delete()
 
 
+def _position(state: Mapping[str, Any]) -> Any:
+    for key in ("position", "state"):
+        if state.get(key) is not None:
+            return state[key]
+    return {"items_read": state["skip"]} if "skip" in state else None
+
+
 def _summary(name: str, record: JobRecord) -> JobSummary:
     sources = [node_id for node_id, shape in record.nodes.items() if shape["kind"] == "source"]
-    known = record.carried if record.phase == "finished" else record.inherited | record.states
+    known = record.carried
+    if record.phase == "running":
+        known = {source: _position(record.states.get(source, {})) for source in sources}
     return JobSummary(
         name=name,
         id=record.id,

@@ -13,8 +13,10 @@ import types
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import npipeline._durable.classes as classes
+import npipeline._durable.codec as codec
+import npipeline._durable.moments as moments
 from npipeline._copying import copy_value, reduce_value
-from npipeline._durable import classes, codec, moments
 from npipeline._durable.errors import CodecError
 from npipeline._errors import CheckpointError, NestingLimitError
 

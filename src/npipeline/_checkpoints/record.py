@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import shlex
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from npipeline._durable import codec
+import npipeline._durable.codec as codec
 from npipeline._durable.stores import Store, newer_format
 from npipeline._errors import CheckpointError
 
@@ -66,5 +67,7 @@ def read_record(store: Store, name: str, data: bytes) -> JobRecord:
 
 def how_to_reset(store: Store, name: str) -> str:
     """The end of a sentence that gives the fix of last resort."""
-    command = shlex.join(["npipeline", "checkpoint", "reset", str(store), name])
+    # A URL is known only without its password, so it could not be pasted.
+    where = str(store) if os.path.isfile(str(store)) else "STORE"
+    command = shlex.join(["npipeline", "checkpoint", "reset", where, name])
     return f"forget the job and start from the beginning with `{command}`"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from npipeline._checkpoints.record import JobRecord
-from npipeline._checkpoints.shapes import job_nodes, saves_state
+from npipeline._checkpoints.shapes import job_nodes
 from npipeline._graph.participant import Participant
 from npipeline._graph.reach import file_sink_of, flat_edges, reach
 from npipeline._graph.specs import Edge, NodeKind, PipelineGraph
@@ -18,14 +18,8 @@ _DEAD_LETTERS = "<dead letters>"
 _OR_STOP = "End each run with a stop, so that the next one resumes the same job."
 
 
-def unfit_for_checkpoints(graph: PipelineGraph) -> Iterator[str]:
-    """Whatever the store holds."""
+def repeats_by_design(graph: PipelineGraph) -> Iterator[str]:
     for node in job_nodes(graph):
-        if node.named_by_order and saves_state(node):
-            yield (
-                f"Node {node.id!r} ({node.location}) has state, which is matched by id, but its "
-                "automatic name would change if a node were added before it. Give it a name."
-            )
         participant = node.code.participant if node.code is not None else None
         if getattr(participant, "repeats_items", False):
             way = reach([node.id], flat_edges(graph))
@@ -69,25 +63,40 @@ def changed_nodes(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> It
                 "changed. Finish the job with the old one."
             )
     for node_id, before in record.nodes.items():
-        now = shapes.get(node_id)
-        if not _is_empty(record.states.get(node_id)):
+        now, state = shapes.get(node_id), record.states.get(node_id)
+        # State that holds nothing can be dropped, but no node of another kind could read it.
+        if state is not None and (now is not None or _holds_something(state | {"ended": None})):
             yield from _cannot_take_state(node_id, before, now, "saved state")
-        elif record.waiting.get(node_id):
+        if record.waiting.get(node_id):
             yield from _cannot_take_items(node_id, before, now)
-    sinks = {"": graph._services.dead_letter_sink} | {
-        node.id: node.child._services.dead_letter_sink for node in graph.walk() if node.child
-    }
-    for key, state in record.states.items():
+    letter_keys = _letter_keys(graph)
+    for key in record.states:
         composite_id, _, last = key.rpartition(CompositeNaming.SEPARATOR)
-        if last == _DEAD_LETTERS and state and not isinstance(sinks.get(composite_id), Participant):
+        if last == _DEAD_LETTERS and key not in letter_keys:
             yield (
                 f"The checkpoint holds dead letters of {composite_id or graph.name!r}, which no "
                 "longer has the sink that they were for. Put that dead-letter sink back."
             )
 
 
-def _is_empty(state: Any) -> bool:
-    return state is None or state in ([], {})
+def _holds_something(state: Any) -> bool:
+    if isinstance(state, dict):
+        return any(_holds_something(member) for key, member in state.items() if key != "$type")
+    return state is not None and state != []
+
+
+def _letter_keys(graph: PipelineGraph) -> set[str]:
+    """Where each dead-letter sink that takes part keeps its state: at its outermost level."""
+    levels = [("", graph), *((node.id, node.child) for node in graph.walk() if node.child)]
+    keys: dict[int, str] = {}
+    for composite_id, level in sorted(levels, key=lambda each: _depth(each[0])):
+        if isinstance(sink := level._services.dead_letter_sink, Participant):
+            keys.setdefault(id(sink), CompositeNaming.join(composite_id, _DEAD_LETTERS))
+    return set(keys.values())
+
+
+def _depth(composite_id: str) -> int:
+    return len(CompositeNaming.split(composite_id)) if composite_id else 0
 
 
 def _cannot_take_state(

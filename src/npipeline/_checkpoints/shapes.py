@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from npipeline._checkpoints.parameters import salted
+from npipeline._graph.checkpoint_checks import saves_state
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
-
-_OPERATORS = (NodeKind.BATCH, NodeKind.JOIN, NodeKind.AGGREGATE)
 
 
 def job_nodes(graph: PipelineGraph) -> Iterator[NodeSpec]:
@@ -19,21 +18,6 @@ def job_nodes(graph: PipelineGraph) -> Iterator[NodeSpec]:
         yield node
         if node.child is not None and node.whole_stream:
             yield from job_nodes(node.child)
-
-
-def saves_state(node: NodeSpec) -> bool:
-    """Whether it has state of its own, besides the items that may wait at any node."""
-    if node.child is not None:
-        return node.whole_stream and any(map(saves_state, node.child.nodes))
-    if node.kind is NodeKind.SOURCE:
-        return node.resume_kind != "acknowledge"
-    if node.code is None:
-        return node.kind in _OPERATORS
-    participant = node.code.participant
-    is_sink_with_drafts = participant is not None and (
-        node.is_stream_node or participant.defers_writes
-    )
-    return node.code.keeps_state or is_sink_with_drafts
 
 
 def shapes_of(graph: PipelineGraph, salt: str) -> dict[str, dict[str, Any]]:

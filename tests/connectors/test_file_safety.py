@@ -1,16 +1,21 @@
 """What holds for every file format: storage, atomic writes, restarts."""
 
 import asyncio
+import bz2
+import errno
 import gzip
 import io
+import lzma
 import os
 import re
 import signal
 import stat
 import subprocess
 import sys
+import zipfile
 
 import fsspec
+import pyarrow as pa
 import pytest
 
 from npipeline import (
@@ -57,7 +62,7 @@ def fail_at_the_last(row):
     return row
 
 
-@pytest.mark.parametrize("template", ["{}/a [1]", "{}/a.GZ", "file://{}/a", "memory://d/a.gz"])
+@pytest.mark.parametrize("template", ["{}/a [1]", "{}/a.GZ", "file://{}/a", "memory://[d]/a*.gz"])
 def test_rows_read_back_from_paths_and_urls(template, source, sink, run, read, tmp_path, memory):
     target = template.format(tmp_path)
     run([{"old": "1"}], sink(target))
@@ -72,13 +77,45 @@ def test_no_rows_replace_the_old_file_with_a_valid_one(source, sink, run, read, 
     assert read(source(path)) == []
 
 
-def test_gz_is_real_gzip_and_damage_is_noticed(run, read, save, tmp_path):
-    run(ROWS[:1], c.CsvSink(tmp_path / "a.gz"))
-    packed = (tmp_path / "a.gz").read_bytes()
-    assert gzip.decompress(packed) == b"id\r\n0\r\n"
-    for content in (packed[:-4], b"id\n0\n"):
-        with pytest.raises(c.FileFormatError, match=r"b\.gz is cut short, damaged or not gzip"):
-            read(c.CsvSource(save(content, "b.gz")))
+UNPACKERS = {
+    "gz": gzip.decompress,
+    "bz2": bz2.decompress,
+    "xz": lzma.decompress,
+    "zst": lambda data: pa.input_stream(pa.py_buffer(data), compression="zstd").read(),
+    "zip": lambda data: zipfile.ZipFile(io.BytesIO(data)).read("a"),
+}
+
+
+@pytest.mark.parametrize("ending", UNPACKERS)
+def test_the_name_decides_the_compression_and_damage_is_noticed(ending, run, read, save, tmp_path):
+    path = tmp_path / f"a.{ending}"
+    run([], c.JsonLinesSink(path))
+    assert read(c.JsonLinesSource(path)) == []
+    run(ROWS[:1], c.CsvSink(path))
+    packed = path.read_bytes()
+    assert UNPACKERS[ending](packed) == b"id\r\n0\r\n"
+    assert read(c.CsvSource(path)) == ROWS[:1]
+    for content in (packed[:-5], b"id\n0\n", b""):
+        with pytest.raises(c.FileFormatError, match=rf"b\.{ending} is cut short, damaged or not"):
+            read(c.CsvSource(save(content, f"b.{ending}")))
+
+
+def test_a_codec_that_is_not_installed_is_never_taken_for_plain_text(monkeypatch):
+    monkeypatch.delitem(fsspec.utils.compressions, "zst")
+    with pytest.raises(c.MissingDependencyError, match=r"backports\.zstd"):
+        c.CsvSink("a.csv.zst")
+
+
+def test_an_archive_of_several_files_is_not_read_in_part(read, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "all.zip", "w") as archive:
+        archive.writestr("a.csv", "id\n0\n")
+        archive.writestr("__MACOSX/._a.csv", "noise")
+    assert read(c.CsvSource(path)) == ROWS[:1]
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("b.csv", "id\n1\n")
+    with pytest.raises(c.FileFormatError, match="holds 2 files") as caught:
+        read(c.CsvSource(path))
+    assert read(c.CsvSource(str(caught.value).split()[-1].rstrip("."))) == ROWS[:1]
 
 
 def test_a_failed_run_leaves_the_old_file_and_no_draft(sink, run, save, memory):
@@ -107,8 +144,8 @@ import os, signal, sys
 from npipeline import PipelineRunner, connectors as c
 
 def rows():
-    for number in range(30_000):
-        yield {"id": str(number)}
+    for number in range(45_000):
+        yield {"id": os.urandom(16).hex()}
     os.kill(os.getpid(), signal.SIGKILL)
 
 def define(builder, context):
@@ -144,6 +181,28 @@ def test_a_row_that_one_sink_refuses_leaves_the_other_sinks_file_too(order, save
     assert [path.read_text() for path in paths] == ["old", "old"]
 
 
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_full_disk_replaces_no_file(failing, save, tmp_path, monkeypatch):
+    paths, synced, sync = (save("old", "a"), save("old", "b")), [], os.fsync
+
+    def fill_up(descriptor):
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            synced.append(descriptor)
+            if len(synced) > failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+        sync(descriptor)
+
+    def define(builder, context):
+        rows = builder.add_source(ROWS)
+        for sink in (c.JsonSink(paths[0]), c.ParquetSink(paths[1])):
+            builder.connect(rows, builder.add_sink(sink))
+
+    monkeypatch.setattr(os, "fsync", fill_up)
+    with pytest.raises(PipelineExecutionError, match="No space left"):
+        PipelineRunner().run(define)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old", "old"]
+
+
 def test_a_file_can_be_rewritten_in_place(source, sink, run, read, tmp_path):
     path = tmp_path / "data"
     run(ROWS, sink(path))
@@ -174,14 +233,14 @@ def consume_and_stop(sink, rows, acknowledged, nested=False):
 
 
 @pytest.mark.parametrize(("scheme", "nested"), [("", False), ("", True), ("memory://", False)])
-def test_stopped_runs_keep_all_that_they_saved_and_replace_nothing(
+def test_stopped_runs_keep_all_that_they_saved_and_never_take_the_real_name(
     scheme, nested, source, sink, read, tmp_path, memory, caplog
 ):
     folder, acknowledged = f"{scheme}{tmp_path}", []
     for rows in (ROWS[:2], ROWS[2:4], ROWS[4:]):
         consume_and_stop(sink(f"{folder}/out.x.gz"), rows, acknowledged, nested)
 
-    names = ["out.x.gz", *re.findall(r"beside it, in (out\.partial-\w+\.x\.gz)", caplog.text)]
+    names = re.findall(r"beside it, in (out\.partial-\w+\.x\.gz)", caplog.text)
     assert [row for name in names for row in read(source(f"{folder}/{name}"))] == ROWS
     assert acknowledged == ROWS
     assert len([*tmp_path.iterdir(), *memory.store]) == 3
@@ -280,6 +339,74 @@ def test_a_sink_in_a_sub_pipeline_collects_every_childs_rows(source, sink, read,
     assert read(source(tmp_path / "out")) == ROWS
 
 
+@pytest.mark.parametrize("action", ["retry", "skip"])
+def test_a_failed_attempt_of_a_composite_leaves_no_rows(action, source, sink, read, tmp_path):
+    failures = [OSError()]
+
+    async def flaky(row):
+        await asyncio.sleep(0)  # the sink's turn
+        if row == ROWS[2] and failures:
+            raise failures.pop()
+        return row
+
+    def child(builder, context):
+        rows = builder.add_composite_input()
+        builder.connect(rows, builder.add_sink(sink(tmp_path / "out")))
+        builder.connect(rows, builder.add_transform(flaky), builder.add_composite_output())
+
+    rule = ResiliencePolicyBuilder().on(OSError)
+    rule = rule.skip() if action == "skip" else rule.retry(1, backoff=Backoff.fixed(0))
+
+    def define(b, context):
+        b.connect(b.add_source(ROWS), b.add_composite(child, policy=rule.build()), b.add_sink(len))
+
+    PipelineRunner().run(define)
+    assert read(source(tmp_path / "out")) == (ROWS[:2] + ROWS[3:] if action == "skip" else ROWS)
+    assert len([*tmp_path.iterdir()]) == 1
+
+
+def test_a_child_with_many_rows_does_not_hold_them_in_memory(read, tmp_path):
+    class Row(dict):
+        alive = most = 0
+
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            Row.alive += 1
+            Row.most = max(Row.most, Row.alive)
+
+        def __del__(self):
+            Row.alive -= 1
+
+        def __reduce__(self):
+            return dict, (dict(self),)
+
+    async def expand(counts):
+        async for count in counts:
+            for n in range(count):
+                yield Row({"n": n})
+
+    def child(builder, context):
+        counts, rows = builder.add_composite_input(), builder.add_stream_transform(expand)
+        builder.connect(counts, rows, builder.add_sink(c.JsonLinesSink(tmp_path / "out")))
+        builder.connect(counts, builder.add_composite_output())
+
+    def define(b, context):
+        policy = ResiliencePolicyBuilder().on(OSError).retry(1).build()
+        b.connect(b.add_source([25_000]), b.add_composite(child, policy=policy), b.add_sink(id))
+
+    PipelineRunner().run(define)
+    assert read(c.JsonLinesSource(tmp_path / "out")) == [{"n": n} for n in range(25_000)]
+    assert Row.most < 15_000
+
+
+def test_without_a_checkpoint_each_run_adds_one_part(source, sink, run, read, tmp_path):
+    for rows in (ROWS[:2], [], ROWS[2:]):
+        run(rows, sink(tmp_path / "out-{part}.x"))
+    assert [read(source(part)) for part in sorted(tmp_path.iterdir())] == [ROWS[:2], ROWS[2:]]
+    with pytest.raises(ConfigurationError, match="not in a folder's"):
+        sink(tmp_path / "{part}" / "out")
+
+
 def test_a_restarted_source_delivers_each_row_once(source, sink, run, tmp_path, pipeline_harness):
     run(ROWS, sink(tmp_path / "in"))
     policy = ResiliencePolicyBuilder().on(OSError).restart(1).build()
@@ -351,7 +478,6 @@ def test_messages_leave_out_a_urls_secrets(read):
     [
         ("pyarrow.parquet", "parquet", lambda: c.ParquetSink("a")),
         ("sqlalchemy", "sql", lambda: c.SqlSink("a.db", "t")),
-        ("fsspec.core", "remote", lambda: c.CsvSource("memory://a")),
     ],
 )
 def test_a_missing_extra_is_named_with_its_command(module, extra, use, monkeypatch):

@@ -1,4 +1,5 @@
 import io
+import traceback
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
@@ -93,14 +94,57 @@ def test_a_later_row_group_cannot_lose_data_to_the_first_ones_types(first, later
         run([{"v": first}] * 3 + [{"v": later}], ParquetSink(path, row_group_size=2))
 
 
-def test_an_unexpected_column_is_an_error(run, path):
-    with pytest.raises(RowError, match="row 2, column 'b'"):
-        run([{"a": 1}, {"a": 1, "b": 2}], ParquetSink(path))
+def test_the_first_row_group_gives_the_columns(run, read, path):
+    rows = [{}, {"a": 1}, {"b": "x"}]
+    run(rows, ParquetSink(path))
+    assert read(ParquetSource(path)) == [{"a": None, "b": None} | row for row in rows]
+    with pytest.raises(RowError, match="row 3, column 'b'"):
+        run(rows, ParquetSink(path, row_group_size=2))
+    with pytest.raises(RowError, match="row 1, column 'a'"):
+        run(rows[1:], ParquetSink(path, Point))
 
 
-def test_a_type_that_parquet_lacks_is_named(run, path):
-    with pytest.raises(RowError, match=r"struct.*schema="):
-        run([{"a": {}}], ParquetSink(path))
+@pytest.mark.parametrize(
+    "values",
+    [[{}, {}], [[{}], []], [{"in": {}}], [{1: "a"}, {2: "b"}], [{f"k{n}": n} for n in range(1001)]],
+)
+def test_dicts_that_are_no_records_become_maps(values, run, read, path):
+    rows = [{"v": value} for value in values]
+    run(rows, ParquetSink(path))
+    assert read(ParquetSource(path)) == rows
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{}, {}], "no row has a column"),
+        ([{1: 1}], "named by an int"),
+        ([{"a": None}, {"a": object()}], "row 2, column 'a': an object has no Parquet type"),
+        ([{f"k{n}": 1} for n in range(1002)], "more than 1,000 columns"),
+    ],
+)
+def test_rows_that_make_no_table_are_refused(rows, message, run, path):
+    with pytest.raises(RowError, match=message):
+        run(rows, ParquetSink(path))
+
+
+def test_numpy_numbers_are_numbers(run, read, path):
+    numpy = pytest.importorskip("numpy")
+    run([{"n": numpy.int32(1), "v": numpy.array([0.5, 2])}], ParquetSink(path))
+    assert read(ParquetSource(path)) == [{"n": 1, "v": [0.5, 2.0]}]
+
+
+def test_a_message_shows_no_value(run, path):
+    for rows in ([{"v": 1}, {"v": "4111"}], [{"v": {"a": [1]}}, {"v": {"a": ["4111"]}}]):
+        with pytest.raises(RowError) as caught:
+            run(rows, ParquetSink(path))
+        assert "4111" not in "".join(traceback.format_exception(caught.value, limit=0))
+
+
+def test_a_nested_value_that_the_schema_requires_cannot_be_missing(run, path):
+    schema = pa.schema({"v": pa.struct([pa.field("a", pa.int64(), nullable=False)])})
+    with pytest.raises(RowError, match="row 3, column 'v'"):
+        run([{"v": {"a": 1}}, {"v": None}, {"v": {}}], ParquetSink(path, schema=schema))
 
 
 def test_a_schema_is_kept_to(run, path):

@@ -1,144 +1,139 @@
-"""Python values as Arrow columns, with nothing changed on the way. Needs pyarrow."""
+"""Python values to and from Arrow columns, with nothing changed on the way. Needs pyarrow."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+from collections.abc import Callable
+from datetime import datetime, time
 from types import NoneType
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import pyarrow as pa  # type: ignore[import-untyped]
 
-from npipeline.connectors._errors import Unfit, brief
-from npipeline.connectors._rows import alternatives, fields_of, is_row_class, plain
+from npipeline.connectors._arrow_times import carrier, decoder, encoder, join_int96
+from npipeline.connectors._arrow_types import SCALARS
+from npipeline.connectors._nanoseconds import nanoseconds_of
+from npipeline.connectors._rows import plain
 
-_DECIMAL = pa.decimal128(38, 18)
-_SCALARS = {
-    str: pa.string(),
-    int: pa.int64(),
-    float: pa.float64(),
-    bool: pa.bool_(),
-    bytes: pa.binary(),
-    Decimal: _DECIMAL,
-    date: pa.date32(),
-    timedelta: pa.duration("us"),
-}
-_NATIVE = {*_SCALARS, datetime, time, NoneType}
-_REFUSALS = (pa.ArrowException, TypeError, ValueError, OverflowError)
-_FIX = "Convert the value in a transform, or give the column's type with row_type or schema=."
-
-
-class UnfitValue(Unfit):
-    index = 0
-    """Which of the column's values it is about."""
+_NATIVE = {*SCALARS, datetime, time, NoneType}
+REFUSALS = (
+    pa.ArrowException,
+    TypeError,
+    ValueError,
+    OverflowError,
+    LookupError,
+    AttributeError,
+    RecursionError,
+)
+"""What pyarrow, or a conversion around it, raises for a value that it cannot take."""
 
 
-def declared_type(hint: Any, enclosing: tuple[Any, ...] = ()) -> Any:
-    """The Arrow type of an annotation, or None if only the values can tell."""
-    types, _ = alternatives(hint)
-    if len(types) != 1 or types[0] in enclosing:
-        return None
-    hint = types[0]
-    if is_row_class(hint):
-        members = {
-            field.name: declared_type(field.hint, (*enclosing, hint)) for field in fields_of(hint)
-        }
-        return None if None in members.values() else pa.struct(members)
-    arguments = [declared_type(argument, enclosing) for argument in get_args(hint)]
-    if get_origin(hint) in (list, set, frozenset, Sequence) and None not in arguments:
-        return pa.list_(*arguments)
-    if get_origin(hint) in (dict, Mapping) and None not in arguments:
-        return pa.map_(*arguments)
-    return pa.string() if hint is UUID else _SCALARS.get(hint)
+class Unreadable(NamedTuple):
+    """Stands in a column for a value that Python cannot hold."""
+
+    problem: str
 
 
-def column_type(values: list[Any], hint: Any) -> Any:
-    """The type for a column that starts with `values`."""
-    declared = declared_type(hint)
-    if declared is not None:
-        return declared
-    values = [_storable(value) for value in values]
+def to_python(array: Any, wrapped: Any = None) -> tuple[list[Any], bool]:
+    """The values of `array`, and whether any is `Unreadable`.
+
+    For a column with INT96 timestamps, `array` has them in microseconds and `wrapped` in
+    nanoseconds.
+    """
+    arrays = (array,) if wrapped is None else (array, wrapped)
     try:
-        inferred = pa.infer_type(values) if values else pa.null()
-        if pa.types.is_null(inferred):
-            fallbacks = {datetime: pa.timestamp("us"), time: pa.time64("us")}
-            return fallbacks.get(alternatives(hint)[0][0], inferred)
-        return _widened(inferred)
-    except _REFUSALS as error:
-        raise UnfitValue(
-            f"from here on, the values have no Parquet type ({error}). {_FIX}"
-        ) from None
+        return _values(*arrays), False
+    except REFUSALS:
+        return [_value_at(arrays, index) for index in range(len(array))], True
 
 
-def _widened(kind: Any) -> Any:
-    """Leaves room for later rows, whose decimals may be longer and whose zones may differ."""
-    if pa.types.is_decimal(kind):
-        return _DECIMAL
-    if pa.types.is_timestamp(kind) and kind.tz:
-        return pa.timestamp("us", "UTC")
-    if pa.types.is_list(kind):
-        return pa.list_(_widened(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct({field.name: _widened(field.type) for field in kind})
-    return kind
+def _value_at(arrays: tuple[Any, ...], index: int) -> Any:
+    try:
+        return _values(*(array.slice(index, 1) for array in arrays))[0]
+    except REFUSALS as error:
+        # pyarrow's own words would show the value.
+        if isinstance(error, UnicodeError):
+            return Unreadable("its text is not UTF-8")
+        if isinstance(error, OverflowError):
+            return Unreadable(f"its {arrays[-1].type} is outside the range that Python has")
+        if isinstance(error, KeyError) and "map<" in str(arrays[-1].type):
+            return Unreadable("its map has a key twice")
+        return Unreadable(f"its {arrays[-1].type} has no form in Python ({type(error).__name__})")
 
 
-def to_array(values: list[Any], field: Any) -> Any:
-    """Raises `UnfitValue` for the first value that `field` would not give back as it is."""
-    array = _exact_array(values, field)
-    if array is not None:
-        return array
-    index = next(i for i, value in enumerate(values) if _exact_array([value], field) is None)
-    unfit = UnfitValue(f"{brief(values[index])} does not fit the type {field.type}. {_FIX}")
-    unfit.index = index
-    raise unfit
+def _values(array: Any, wrapped: Any = None) -> list[Any]:
+    if wrapped is None:
+        values, decode = _as_list(array, carrier(array.type)), decoder(array.type)
+    else:
+        integers = carrier(wrapped.type)
+        values = join_int96(_as_list(array, integers), _as_list(wrapped, integers))
+        decode = decoder(wrapped.type)
+    return values if decode is None else list(map(decode, values))
 
 
-def _exact_array(values: list[Any], field: Any) -> Any:
+def _as_list(array: Any, kind: Any) -> list[Any]:
+    if kind != array.type:
+        array = array.cast(kind)
+    # Asking for dicts makes pyarrow take a slower way, also where there are no maps.
+    options = {"maps_as_pydicts": "strict"} if kind.num_fields else {}
+    return array.to_pylist(**options)  # type: ignore[no-any-return]
+
+
+def to_array(values: list[Any], field: Any, *, strict: bool = False) -> Any:
+    """None unless `field` gives every value back as it is.
+
+    With `strict`, each must also keep its class: 1 may not become 1.0, nor a float be rounded.
+    """
     classes = set(map(type, values))
     if NoneType in classes and not field.nullable:
         return None
-    if not classes <= _NATIVE:
-        values = [_storable(value) for value in values]
+    kind = field.type
     try:
-        array = pa.array(values, field.type)
-    except _REFUSALS:
+        if not classes <= _NATIVE:
+            values = [storable(value, keeps_uuids=strict) for value in values]
+        encode, carried = encoder(kind), carrier(kind)
+        array = pa.array(values if encode is None else list(map(encode, values)), carried)
+        if array.type != kind:
+            array = array.cast(kind)
+        if all(SCALARS.get(cls) == kind for cls in classes - {NoneType}):
+            return array
+        # pyarrow would cut 1.5 to 1, a datetime to its date, and a dict to the keys that it knows.
+        return array if all(map(_comparer(strict), values, _values(array))) else None
+    except REFUSALS:
         return None
-    if all(_SCALARS.get(cls) == field.type for cls in classes - {NoneType}):
-        return array
-    # pyarrow would cut 1.5 to 1, a datetime to its date, and a dict to the keys that it knows.
-    return array if all(map(_same, values, to_python(array))) else None
 
 
-def to_python(data: Any) -> list[Any]:
-    return data.to_pylist(maps_as_pydicts="strict")  # type: ignore[no-any-return]
+def storable(value: Any, *, keeps_uuids: bool = False) -> Any:
+    """`value` as the lists, dicts and scalars that Arrow takes."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {visit(plain(key)): visit(member) for key, member in value.items()}
+        if isinstance(value, list):
+            return [visit(member) for member in value]
+        if type(value).__module__ == "numpy" and value.dtype.kind in "biuf":
+            return value.tolist()
+        return str(value) if isinstance(value, UUID) and not keeps_uuids else value
+
+    return value if type(value) in _NATIVE else visit(plain(value))
 
 
-def _storable(value: Any) -> Any:
-    value = plain(value)
-    if isinstance(value, dict):
-        return {key: _storable(member) for key, member in value.items()}
-    if isinstance(value, list):
-        return [_storable(member) for member in value]
-    return str(value) if isinstance(value, UUID) else value
+def _comparer(strict: bool) -> Callable[[Any, Any], bool]:
+    def same(given: Any, stored: Any) -> bool:
+        if isinstance(given, dict) and isinstance(stored, dict):
+            fits = given.keys() == stored.keys() if strict else given.keys() <= stored.keys()
+            return fits and all(same(given[key], stored[key]) for key in given)
+        if isinstance(given, list) and isinstance(stored, list):
+            return all(map(same, given, stored))
+        if isinstance(given, float) and isinstance(stored, float):
+            # Unless it is strict, a narrower float is what the schema asks for.
+            return not strict or given == stored or given != given
+        if isinstance(given, datetime) and isinstance(stored, datetime):
+            # == is false across zones in the hour that clocks repeat.
+            is_same_instant = not datetime.__sub__(given, stored)
+            return is_same_instant and nanoseconds_of(given) == nanoseconds_of(stored)
+        if nanoseconds_of(given) or nanoseconds_of(stored):
+            return bool(stored == given) and nanoseconds_of(given) == nanoseconds_of(stored)
+        return bool(given == stored) and (not strict or type(given) is type(stored))
 
-
-def _same(given: Any, stored: Any) -> bool:
-    if isinstance(given, dict) and isinstance(stored, dict):
-        return given.keys() <= stored.keys() and all(
-            _same(given[key], stored[key]) for key in given
-        )
-    if isinstance(given, list) and isinstance(stored, list):
-        return all(map(_same, given, stored))
-    if isinstance(given, float) and isinstance(stored, float):
-        return True  # NaN, or a narrower float that the schema asks for
-    if (
-        isinstance(given, datetime)
-        and isinstance(stored, datetime)
-        and given.tzinfo
-        and stored.tzinfo
-    ):
-        return not given - stored  # == is false across zones in the hour that clocks repeat
-    return bool(given == stored)
+    return same

@@ -12,7 +12,8 @@ from npipeline import CheckpointError, ConfigurationError
 from npipeline.connectors._csv_lines import LineMaker
 from npipeline.connectors._csv_records import Dialect, check_marks
 from npipeline.connectors._errors import Unfit, brief
-from npipeline.connectors._files import MAX_RECORD_SIZE, FileSink
+from npipeline.connectors._file_sink import FileSink
+from npipeline.connectors._file_source import MAX_RECORD_SIZE
 from npipeline.connectors._formats import RowWriter
 from npipeline.connectors._formulas import unescape
 from npipeline.connectors._rows import (

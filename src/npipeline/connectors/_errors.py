@@ -41,6 +41,9 @@ class MissingDependencyError(ConnectorError, ImportError):
 class Unfit(Exception):
     """What is wrong with a value. Whoever knows the place turns it into a `RowError`."""
 
+    row: int | None = None
+    """Its row in the file, from 1, if that is not the row that is being written."""
+
     def __init__(self, problem: str, column: str | None = None) -> None:
         self.problem = problem
         self.column = column
@@ -59,6 +62,14 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 _SHORT.maxlist = 30
 brief = _SHORT.repr
+
+
+def kind_of(value: object) -> str:
+    """Such as "a str", for a message that must not show the value itself."""
+    if value is None:
+        return "None"
+    name = type(value).__name__
+    return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"
 
 
 def too_large(name: str, line: int, limit: int, hint: str = "") -> RecordTooLargeError:

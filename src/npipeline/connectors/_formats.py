@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import IO, Any, Protocol, TypeAlias
+
+Conversion: TypeAlias = Callable[[IO[bytes], IO[bytes]], None]
+"""Reads a draft that is not in the final format, and writes the final file."""
 
 
 @dataclass(slots=True)
@@ -29,3 +33,15 @@ class RowWriter(Protocol):
 
     def finish(self) -> None:
         """Write the held rows, and whatever ends the file. Nothing is called afterwards."""
+
+
+class Format(Protocol):
+    """What an output needs of its sink. See `FileSink`."""
+
+    _appends: bool
+
+    def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter: ...
+
+    def _state_after(self, file: IO[bytes]) -> Any: ...
+
+    def _conversion(self, writer: Any) -> Conversion | None: ...

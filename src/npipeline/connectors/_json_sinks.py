@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from npipeline import CheckpointError
 from npipeline.connectors._errors import Unfit
-from npipeline.connectors._files import FileSink
+from npipeline.connectors._file_sink import FileSink
 from npipeline.connectors._formats import RowWriter
 from npipeline.connectors._redaction import kind_of, without_values
 from npipeline.connectors._rows import jsonable, own_json

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from npipeline import CheckpointError, ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, too_large
-from npipeline.connectors._files import MAX_RECORD_SIZE, Row
+from npipeline.connectors._file_source import MAX_RECORD_SIZE, Row
 from npipeline.connectors._formats import Bookmark
 from npipeline.connectors._json_array import ArrayScanner
 from npipeline.connectors._json_records import RecordParser

@@ -1,34 +1,38 @@
-"""Reads and writes Parquet files."""
+"""The Parquet source and sink. pyarrow is imported only when one is made."""
 
 from __future__ import annotations
 
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from typing import IO, Any
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from typing import IO, TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, FailedItem
-from npipeline.connectors._errors import FileFormatError, Unfit, import_extra, require_positive
-from npipeline.connectors._files import FileSink, FileSource, Row, WriteRow
-from npipeline.connectors._rows import (
-    as_mapping,
-    column_names,
-    columns_of,
-    fields_of,
-    is_row_class,
-    row_builder,
-    unexpected_column,
-)
+from npipeline.connectors._bytes import random_access
+from npipeline.connectors._errors import Unfit, import_extra, require_positive
+from npipeline.connectors._file_sink import FileSink
+from npipeline.connectors._file_source import MAX_RECORD_SIZE, FileSource, Row, sources_opened_in
+from npipeline.connectors._formats import Bookmark, Conversion, RowWriter
+from npipeline.connectors._needed_columns import needed_columns
+from npipeline.connectors._progress import Place, Progress
+from npipeline.connectors._rows import columns_of, row_builder
 from npipeline.connectors._storage import Target
 
+if TYPE_CHECKING:
+    from npipeline.connectors._parquet_reader import ParquetReader
 
-def _parquet() -> Any:
-    return import_extra("pyarrow.parquet", "parquet", "Parquet")
+_CODECS = ("snappy", "zstd", "gzip", "brotli", "lz4", "none")
 
 
 class ParquetSource(FileSource[Row]):
-    """The rows of a Parquet file: dicts, or instances of `row_type`."""
+    """The rows of a Parquet file, in order: dicts, or instances of `row_type`.
+
+    Only the columns that `row_type` can use are read. A row with a value that Python cannot hold,
+    such as the year 10000, is a `RowError` for the source's policy. A damaged file is a
+    `FileFormatError`, and a row of more than `max_record_size` bytes a `RecordTooLargeError`; both
+    end the stream. `batch_size` rows are decoded at once, or fewer if they are large.
+    """
 
     def __init__(
         self,
@@ -36,55 +40,79 @@ class ParquetSource(FileSource[Row]):
         row_type: type[Row] | None = None,
         *,
         batch_size: int = 1000,
+        max_record_size: int = MAX_RECORD_SIZE,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        _parquet()
+        import_extra("pyarrow.parquet", "parquet", "Parquet")
         super().__init__(path, storage_options)
         self._build = row_builder(row_type)
+        self._wanted = needed_columns(row_type)
         self._batch_size = require_positive("batch_size", batch_size)
+        self._limit = require_positive("max_record_size", max_record_size)
+        self._schema_and_rows: tuple[Any, int] | None = None
 
-    def _read(self, file: IO[bytes]) -> Iterator[Row | FailedItem]:
-        name = self._storage.name
-        with ExitStack() as stack:
-            if self._storage.compressed or not file.seekable():
-                # Parquet is read from its end, and by jumping about.
-                copy = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(file, copy)
-                file = copy
-            for number, record in enumerate(self._records(file), 1):
+    # A bookmark's offset counts rows, and its state is the columns and a checksum of their values.
+    # Bytes would not do: to mend one row of a Parquet file is to write all of it anew.
+
+    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+        name, skip = self._storage.name, bookmark.offset if bookmark else 0
+        checksum = bookmark.state[1] if bookmark and skip else 0
+        with self._reader(file, self._wanted) as reader:
+            self._schema_and_rows = reader.schema, reader.rows
+            for number, (record, unfit) in enumerate(reader.records(skip), skip + 1):
+                if bookmark is not None:
+                    checksum = _add_to_checksum(checksum, record)
                 try:
+                    if unfit is not None:
+                        raise unfit
                     row = self._build(record)
-                except Unfit as unfit:
+                except Unfit as problem:
                     item = {"file": name, "row": number, "raw": record}
-                    row = FailedItem(item, unfit.at(f"{name}, row {number}"))
+                    row = FailedItem(item, problem.at(f"{name}, row {number}"))
+                if bookmark is not None:
+                    bookmark.offset, bookmark.state = number, [reader.columns, checksum]
                 yield row
 
-    def _records(self, file: IO[bytes]) -> Iterator[dict[str, Any]]:
-        from npipeline.connectors._arrow import to_python
+    @contextmanager
+    def _reader(self, file: IO[bytes], wanted: Collection[str] | None) -> Iterator[ParquetReader]:
+        from npipeline.connectors._parquet_reader import ParquetReader
 
-        try:
-            reader = _parquet().ParquetFile(
-                file, buffer_size=64 * 1024, pre_buffer=False, page_checksum_verification=True
-            )
-            names = reader.schema_arrow.names
-            if len(set(names)) < len(names):
-                raise ValueError(f"it has duplicate columns: {names}")
-            for batch in reader.iter_batches(self._batch_size, use_threads=False):
-                yield from to_python(batch)
-        except (ValueError, KeyError, NotImplementedError, OSError) as error:
-            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
-                raise  # the storage's own, which a policy may name; pyarrow's are bare
-            raise FileFormatError(
-                f"{self._storage.name} cannot be read as Parquet: {str(error).rstrip('.')}. Check "
-                "that it is a Parquet file and was written in full."
-            ) from error
+        # Parquet is read from its end, and by jumping about.
+        with random_access(file, copy=self._storage.compression is not None) as whole:
+            yield ParquetReader(whole, self._storage.name, wanted, self._batch_size, self._limit)
+
+    def _follow(self, file: IO[bytes], progress: Progress) -> IO[bytes]:
+        return file
+
+    def _verify(self, place: Place) -> Place | None:
+        def state_of(wanted: Collection[str] | None) -> list[Any] | None:
+            count = checksum = 0
+            with self._storage.reading() as file, self._reader(file, wanted) as reader:
+                for record, _ in islice(reader.records(), place.offset):
+                    count, checksum = count + 1, _add_to_checksum(checksum, record)
+            return [reader.columns, checksum] if count == place.offset else None
+
+        state = state_of(self._wanted)
+        if state is None or state[0] == place.state[0]:
+            return place if state == place.state else None
+        # The row type has other fields by now, or the file other columns.
+        return place._replace(state=state) if state_of(place.state[0]) == place.state else None
+
+    def _describe(self, place: Place) -> str:
+        return f"up to row {place.offset:,}"
+
+
+def _add_to_checksum(checksum: int, record: dict[str, Any]) -> int:
+    return zlib.crc32(repr([*record.values()]).encode(), checksum)
 
 
 class ParquetSink(FileSink):
     """Writes rows, or lists of rows, and replaces the file only when the run succeeds.
 
-    The types are those of `schema` (a `pyarrow.Schema`), of `row_type` or the first row's class,
-    or of the values in the first row group.
+    A column's type comes from the first of these that has one: `schema` (a `pyarrow.Schema`);
+    `row_type` or the rows' class; the column of that name in a Parquet file that the run reads, if
+    the values still fit it; the values in the first `row_group_size` rows. A value that its column
+    would change is a `RowError`, which fails the run.
     """
 
     def __init__(
@@ -97,89 +125,52 @@ class ParquetSink(FileSink):
         row_group_size: int = 20_000,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        _parquet()
+        import_extra("pyarrow.parquet", "parquet", "Parquet")
         import pyarrow as pa  # type: ignore[import-untyped]
+
+        from npipeline.connectors._parquet_writer import hints_of
 
         super().__init__(path, storage_options)
         if schema is not None and not isinstance(schema, pa.Schema):
             raise ConfigurationError("schema must be a pyarrow.Schema: see pyarrow.schema().")
-        codecs = ("snappy", "zstd", "gzip", "brotli", "lz4", "none")
-        if compression not in codecs:
-            raise ConfigurationError(f"compression must be one of {codecs}, not {compression!r}.")
-        self._hints = {} if row_type is None else _hints_of(row_type)
-        self._columns = schema.names if schema else row_type and columns_of(row_type)
+        if compression not in _CODECS:
+            raise ConfigurationError(f"compression must be one of {_CODECS}, not {compression!r}.")
+        self._hints = {} if row_type is None else hints_of(row_type)
+        declared = None if row_type is None else columns_of(row_type)
+        self._columns: list[str] | None = declared if schema is None else schema.names
         self._schema, self._compression = schema, compression
         self._group_size = require_positive("row_group_size", row_group_size)
 
-    @contextmanager
-    def _writer(self, file: IO[bytes]) -> Iterator[WriteRow]:
-        columns: dict[str, list[Any]] = {name: [] for name in self._columns or ()}
-        hints, writer, written, held = self._hints, None, 0, 0
-
-        def flush() -> None:
-            nonlocal writer, written, held
-            if writer is not None and not held:
-                return
-            schema = self._schema if writer is None else writer.schema
-            table = self._table(columns, hints, schema, written)
-            if writer is None:
-                writer = stack.enter_context(closing(self._open(file, table.schema)))
-            writer.write_table(table)
-            written, held = written + held, 0
-            for values in columns.values():
-                values.clear()
-
-        def write(item: Any) -> None:
-            nonlocal hints, held
-            row = as_mapping(item)
-            if not columns:
-                columns.update({name: [] for name in column_names(row)})
-                hints = _hints_of(type(item)) if is_row_class(type(item)) else {}
-            if not row.keys() <= columns.keys():
-                raise unexpected_column(row, columns, "give all columns with row_type or schema=")
-            for name, values in columns.items():
-                values.append(row.get(name))
-            held += 1
-            if held >= self._group_size:
-                flush()
-
-        with ExitStack() as stack:
-            self._flush = flush
-            yield write
-            flush()
-
-    def _write_held_rows(self) -> None:
-        self._flush()
-
-    def _open(self, file: IO[bytes], schema: Any) -> Any:
-        try:
-            return _parquet().ParquetWriter(
-                file, schema, compression=self._compression, write_page_checksum=True
+    def checkpoint_obstacle(self) -> str | None:
+        if self._is_stream:
+            return (
+                f"{self._storage.name} is a pipe or an open file, in which Parquet cannot be "
+                "continued after a crash. Pass a path."
             )
-        except NotImplementedError as error:
-            unfit = Unfit(f"{str(error).rstrip('.')}. Give the types with row_type or schema=.")
-            raise unfit.at(self._storage.name) from error
+        return super().checkpoint_obstacle()
 
-    def _table(
-        self, columns: dict[str, list[Any]], hints: dict[str, Any], schema: Any, written: int
-    ) -> Any:
-        import pyarrow as pa
+    def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
+        from npipeline.connectors._parquet_writer import ParquetRows, Settings
 
-        from npipeline.connectors._arrow import UnfitValue, column_type, to_array
+        settings = Settings(
+            self._schema,
+            self._columns,
+            self._hints,
+            self._compression,
+            self._group_size,
+            in_pieces=self._job is not None and not self._has_parts,
+            can_merge=not self._is_stream,
+            sources=self._parquet_inputs,
+        )
+        return ParquetRows(file, settings, state)
 
-        fields, arrays = [], []
-        for name, values in columns.items():
-            try:
-                if schema is None:
-                    fields.append(pa.field(name, column_type(values, hints.get(name, Any))))
-                else:
-                    fields.append(schema.field(name))
-                arrays.append(to_array(values, fields[-1]))
-            except UnfitValue as unfit:
-                unfit.column = name
-                raise unfit.at(f"{self._storage.name}, row {written + unfit.index + 1}") from None
-        return pa.Table.from_arrays(arrays, schema=schema or pa.schema(fields))
+    def _conversion(self, writer: Any) -> Conversion | None:
+        return writer.merge if writer.needs_merging else None
 
-
-def _hints_of(row_type: type) -> dict[str, Any]:
-    return {field.name: field.hint for field in fields_of(row_type)}
+    def _parquet_inputs(self) -> list[tuple[Any, int]]:
+        sources = sources_opened_in(self._context) if self._context else []
+        return [
+            source._schema_and_rows
+            for source in sorted(sources, key=lambda source: source._storage.name)
+            if isinstance(source, ParquetSource) and source._schema_and_rows
+        ]

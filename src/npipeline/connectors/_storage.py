@@ -1,39 +1,37 @@
-"""Bytes in and out: local paths, fsspec URLs, open files and gzip."""
+"""Works out what a connector's `path` points to: a local file, a URL or an open file."""
 
 from __future__ import annotations
 
-import gzip
 import io
 import os
-import secrets
-import stat
-import threading
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import IO, Any, TypeAlias, cast
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any, TypeAlias
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import (
-    ConnectorError,
-    FileFormatError,
-    MissingFileError,
-    import_extra,
-)
+from npipeline.connectors._bytes import Relay, buffered
+from npipeline.connectors._compression import compression_of, uncompressing
+from npipeline.connectors._errors import import_extra
+from npipeline.connectors._folders import LocalFolder, RemoteFolder, without_caches
+from npipeline.connectors._pipes import Interruption, is_pipe, open_for_reading, pipe_reader
 
 Target: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
-_being_written: set[str] = set()
-_claiming = threading.Lock()
-
 
 class Storage:
-    """One file. `name` is safe to show; `identity` is equal for two spellings of one path."""
+    """One file: either an open `stream`, or `file_name` in `folder`."""
+
+    name: str
+    """Safe to show."""
+    identity: str
+    """Equal for two spellings of one path, within this process."""
+    folder: LocalFolder | RemoteFolder
 
     def __init__(self, target: Target, options: Mapping[str, Any] | None) -> None:
         self.stream: IO[bytes] | None = None
-        self._filesystem: Any = None
-        self._path = ""
+        self.compression: str | None = None
+        self.local_path: str | None = None
+        self.file_name = ""
         if isinstance(target, str | os.PathLike):
             self._locate(os.fspath(target), options or {})
         elif isinstance(target, io.TextIOBase) or not hasattr(target, "readable"):
@@ -43,172 +41,94 @@ class Storage:
             )
         else:
             self.stream = target
-            self.name = str(getattr(target, "name", "<stream>"))
+            self.name = _without_secrets(str(getattr(target, "name", "<stream>")))
             self.identity = f"<stream {id(target)}>"
-        self.compressed = self._path.lower().endswith(".gz")
 
     def _locate(self, path: str, options: Mapping[str, Any]) -> None:
         if not path:
             raise ConfigurationError("A file connector's path is empty. Name a file.")
-        self.name = path
+        self.name = _without_secrets(path)
         if "://" in path:
-            core = import_extra("fsspec.core", "remote", "A URL")
-            self.name = _without_secrets(path)
-            try:
-                filesystem, path = core.url_to_fs(path, **options)
-            except (ImportError, ValueError) as error:
-                raise ConfigurationError(
-                    f"{self.name}: {error}. Check the URL, and install the fsspec package for it."
-                ) from error
-            if not getattr(filesystem, "local_file", False) or "file" not in filesystem.protocol:
-                self._filesystem, self._path = filesystem, path
-                self.identity = f"{id(filesystem)}:{path}"
+            ends_in_slash = path.partition("::")[0].endswith("/")
+            filesystem, path = self._resolve(path, options)
+            if not _is_local(filesystem):
+                path = path.rstrip("/") + "/" * ends_in_slash
+                self.file_name = path.rpartition("/")[2]
+                self.folder = RemoteFolder(filesystem, path.removesuffix(self.file_name), self.name)
+                self.identity = f"{id(without_caches(filesystem))}:{path}"
+                self.compression = compression_of(path.partition("?")[0]) or compression_of(path)
                 return
-        self._path = os.path.expanduser(path)
-        self.identity = os.path.realpath(self._path)
+        self.local_path = os.path.abspath(os.path.expanduser(path))
+        self.identity = os.path.realpath(os.path.expanduser(path))
+        folder, self.file_name = os.path.split(self.identity)
+        self.folder = LocalFolder(folder, self.name)
+        self.compression = compression_of(path)
+
+    def _resolve(self, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+        from fsspec.core import url_to_fs  # type: ignore[import-untyped]
+
+        if url.startswith(("http://", "https://")):
+            options = _with_patience(options)
+        try:
+            return url_to_fs(url, **options)  # type: ignore[no-any-return]
+        except (ImportError, ValueError) as error:
+            raise ConfigurationError(
+                f"{self.name}: {error}. Check the URL, and install the fsspec package for it."
+            ) from error
+
+    @property
+    def address(self) -> str:
+        """Equal in every run that is given the same place. A URL's signature does not count."""
+        return self.name if self.local_path is None else self.identity
+
+    @property
+    def is_special(self) -> bool:
+        """Whether the path is a pipe or a device, which can be neither replaced nor read again."""
+        path = self.local_path or ""
+        return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether a read or a write can take long enough to hold up the event loop."""
+        if self.stream is None:
+            return self.local_path is None or self.is_special
+        raw = getattr(self.stream, "raw", self.stream)
+        return not (isinstance(raw, io.BytesIO | io.FileIO) and raw.seekable())
 
     @contextmanager
-    def reading(self) -> Iterator[IO[bytes]]:
+    def reading(self, interruption: Interruption | None = None) -> Iterator[IO[bytes]]:
+        """The uncompressed contents, with `read1`. A wait for a pipe ends at `interruption`."""
         with ExitStack() as stack:
-            file = self.stream or stack.enter_context(self._open())
-            if self.compressed:
-                file = cast(
-                    "IO[bytes]", stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb"))
-                )
-            try:
-                yield file
-            except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-                raise FileFormatError(
-                    f"{self.name} is cut short, damaged or not gzip ({error}). Fetch it again or, "
-                    "if it is not compressed, take .gz off its name."
-                ) from error
-
-    def _open(self) -> IO[bytes]:
-        opener = open if self._filesystem is None else self._filesystem.open
-        try:
-            return cast("IO[bytes]", opener(self._path, "rb"))
-        except (FileNotFoundError, IsADirectoryError):
-            where = "" if self._filesystem else f" ({self.identity})"
-            raise MissingFileError(
-                f"There is no file {self.name}{where}. Check the path."
-            ) from None
-
-    def holds_data(self) -> bool:
-        if self._filesystem is not None:
-            return bool(self._filesystem.exists(self._path))
-        return os.path.isfile(self.identity) and os.path.getsize(self.identity) > 0
-
-    def spare_name(self) -> str:
-        """A new file name with the same ending, for the same folder."""
-        path = self.identity if self._filesystem is None else self._path
-        stem, dot, ending = os.path.basename(path).partition(".")
-        return f"{stem}.partial-{secrets.token_hex(4)}{dot}{ending}"
-
-    @contextmanager
-    def writing(self, other_name: Callable[[], str | None]) -> Iterator[IO[bytes]]:
-        """A file that is kept if, and only if, the block raises nothing.
-
-        It then takes the place of the old one, unless `other_name` gives it a name of its own.
-        """
-        if self.stream is not None:
-            yield self.stream
-            self.stream.flush()
-            return
-        with ExitStack() as stack:
-            file = stack.enter_context(self._draft(stack, other_name))
-            if self.compressed:
-                # No name or time in the header, so that the same rows give the same bytes.
-                packer = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
-                file = cast("IO[bytes]", stack.enter_context(packer))
-            yield file
-
-    def _draft(
-        self, stack: ExitStack, other_name: Callable[[], str | None]
-    ) -> AbstractContextManager[IO[bytes]]:
-        if self._filesystem is None:
-            if os.path.isdir(self._path):
-                raise ConnectorError(f"{self.name} is a folder. Give the path of a file in it.")
-            if os.path.exists(self._path) and not os.path.isfile(self._path):
-                return open(self._path, "wb")  # a device or a pipe must not be replaced
-        stack.enter_context(self._claim())
-        return (self._local_draft if self._filesystem is None else self._remote_draft)(other_name)
-
-    @contextmanager
-    def _claim(self) -> Iterator[None]:
-        with _claiming:
-            if self.identity in _being_written:
-                raise ConnectorError(
-                    f"Two sinks are writing {self.name}, and one would replace the other's rows. "
-                    "Connect both branches to one sink, or give each its own file."
-                )
-            _being_written.add(self.identity)
-        try:
-            yield
-        finally:
-            _being_written.remove(self.identity)
-
-    @contextmanager
-    def _local_draft(self, other_name: Callable[[], str | None]) -> Iterator[IO[bytes]]:
-        path, (folder, name) = self.identity, os.path.split(self.identity)
-        if not os.path.isdir(folder):
-            raise MissingFileError(f"Cannot write {self.name}: create the folder {folder} first.")
-        old = os.stat(path) if os.path.exists(path) else None
-        if not os.access(folder, os.W_OK) or (old and not os.access(path, os.W_OK)):
-            raise ConnectorError(
-                f"Cannot write {self.name}: the file or its folder is read-only. Make both "
-                "writable, or choose another path."
-            )
-        draft, mode = os.path.join(folder, _draft_name()), 0o600 if old else 0o666
-        try:
-            with open(draft, "xb", opener=lambda new, flags: os.open(new, flags, mode)) as file:
-                yield file
-                file.flush()
-                if old:
-                    _copy_access(old, draft)
-                os.fsync(file.fileno())
-            os.replace(draft, os.path.join(folder, other_name() or name))
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
-        _sync_folder(folder)
-
-    @contextmanager
-    def _remote_draft(self, other_name: Callable[[], str | None]) -> Iterator[IO[bytes]]:
-        folder, slash, name = self._path.rpartition("/")
-        draft = folder + slash + _draft_name()
-        try:
-            with self._filesystem.open(draft, "wb") as file:
-                yield file
-            self._filesystem.mv(draft, folder + slash + (other_name() or name))
-        except BaseException:
-            with suppress(Exception):  # the first error is the one to report
-                self._filesystem.rm_file(draft)
-            raise
+            if self.stream is not None:
+                file = self.stream
+            elif self.is_special:
+                file = stack.enter_context(open_for_reading(self.local_path or ""))
+            else:
+                file = stack.enter_context(self.folder.open(self.file_name))
+            if interruption is not None and is_pipe(file):
+                file = pipe_reader(file, interruption)
+            elif file is self.stream or not isinstance(file, io.BufferedReader):
+                file = buffered(Relay(file))
+            yield stack.enter_context(uncompressing(file, self.compression, self.name))
 
 
-def _draft_name() -> str:
-    return f".npipeline-{secrets.token_hex(8)}.tmp"
+def _with_patience(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """aiohttp would allow five minutes for a whole reply, however slowly the pipeline reads it."""
+    aiohttp = import_extra("aiohttp", "remote", "An HTTP URL")
+    timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=300)
+    return {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
 
 
-def _copy_access(old: os.stat_result, path: str) -> None:
-    if hasattr(os, "chown"):
-        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-            with suppress(OSError):  # only root may give a file away
-                os.chown(path, owner, group)
-    os.chmod(path, stat.S_IMODE(old.st_mode))
+def _is_local(filesystem: Any) -> bool:
+    from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
 
-
-def _sync_folder(folder: str) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    return isinstance(without_caches(filesystem), LocalFileSystem)
 
 
 def _without_secrets(url: str) -> str:
-    """Drops the user, password and query, as the name ends up in logs and dead letters."""
+    """Drops a URL's user, password and query, as the name ends up in logs and dead letters."""
+    if "://" not in url:
+        return url
     parts = []
     for link in url.split("::"):
         scheme, mark, rest = link.partition("://")

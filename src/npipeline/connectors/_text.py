@@ -16,7 +16,7 @@ import webencodings  # type: ignore[import-untyped]
 
 from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, require_positive
-from npipeline.connectors._files import FileSource, Row
+from npipeline.connectors._file_source import FileSource, Row
 from npipeline.connectors._formats import Bookmark
 from npipeline.connectors._storage import Target
 

@@ -1,0 +1,213 @@
+"""Collects rows into typed Arrow tables, a row group at a time. Needs pyarrow."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable, Mapping
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa  # type: ignore[import-untyped]
+
+from npipeline.connectors import _arrow_types as types
+from npipeline.connectors._arrow import REFUSALS, storable, to_array
+from npipeline.connectors._errors import Unfit, kind_of
+from npipeline.connectors._parquet_pieces import Tables
+from npipeline.connectors._rows import as_mapping, fields_of, is_row_class, unexpected_column
+
+_FIX = "Convert the value in a transform, or give the column's type with row_type or schema=."
+_GIVE_COLUMNS = "give all columns with row_type or schema="
+
+
+class Settings(NamedTuple):
+    schema: Any
+    columns: list[str] | None
+    hints: dict[str, Any]
+    compression: str
+    group_size: int
+    in_pieces: bool
+    """Whether `state` will be asked for."""
+    can_merge: bool
+    """False for an open file, whose bytes cannot be read back."""
+    sources: Callable[[], list[tuple[Any, int]]]
+    """The schema and the row count of each Parquet file that the run reads."""
+
+
+def hints_of(row_type: Any) -> dict[str, Any]:
+    return {field.name: field.hint for field in fields_of(row_type)}
+
+
+class ParquetRows:
+    """A `RowWriter`. The first row group settles the columns and their types."""
+
+    def __init__(self, file: IO[bytes], settings: Settings, state: Any) -> None:
+        self._settings = settings
+        self._out = Tables(file, settings.compression, settings.group_size, settings.in_pieces)
+        self._columns: dict[str, list[Any]] = {name: [] for name in settings.columns or ()}
+        self._schema = settings.schema
+        self._declared = {name: _Declared.of(hint) for name, hint in settings.hints.items()}
+        self._borrowed: set[str] = set()
+        """The columns that have a source's type, which may still widen."""
+        self._written = self._held = self._late_columns = 0
+        if state is not None:
+            self._restore(state)
+
+    def write(self, item: Any) -> None:
+        row, columns = as_mapping(item), self._columns
+        if not row.keys() <= columns.keys():
+            self._add_columns(item, row)
+        for name, values in columns.items():
+            values.append(row.get(name))
+        self._held += 1
+        if self._held >= self._settings.group_size and columns:
+            self._flush()
+
+    def _add_columns(self, item: Any, row: Mapping[Any, Any]) -> None:
+        new = [name for name in row if name not in self._columns]
+        if self._schema is not None or self._settings.columns:
+            raise unexpected_column(row, self._columns, _GIVE_COLUMNS)
+        if odd := [name for name in new if not isinstance(name, str)]:
+            raise Unfit(f"a column is named by {kind_of(odd[0])}. Use strings as keys.")
+        self._late_columns += len(new) if self._columns else 0
+        if self._late_columns > types.MAX_KEYS:
+            raise Unfit(
+                f"the rows have more than {types.MAX_KEYS:,} columns that the first one lacks. Put "
+                f"such keys in a dict in one column, or {_GIVE_COLUMNS}."
+            )
+        hints = hints_of(type(item)) if is_row_class(type(item)) else {}
+        for name in new:
+            self._columns[name] = [None] * self._held
+            if name in hints:
+                self._declared[name] = _Declared.of(hints[name])
+
+    def state(self) -> Any:
+        if self._schema is not None and self._held:
+            self._flush()
+        declared = pa.schema({name: each.type for name, each in self._declared.items()})
+        return {
+            "schema": None if self._schema is None else _as_text(self._schema),
+            "declared": _as_text(declared),
+            "firm": [name for name, each in self._declared.items() if each.is_firm],
+            "borrowed": sorted(self._borrowed),
+            "columns": {
+                name: [storable(value, keeps_uuids=True) for value in values]
+                for name, values in self._columns.items()
+            },
+            "counts": [self._written, self._held, self._late_columns],
+        }
+
+    def _restore(self, state: Any) -> None:
+        self._written, self._held, self._late_columns = state["counts"]
+        if not (self._written or self._held):
+            return  # nothing binds the file yet, so a mended row_type or schema= applies
+        self._schema = state["schema"] and _from_text(state["schema"])
+        self._declared = {
+            field.name: _Declared(field.type, field.name in state["firm"])
+            for field in _from_text(state["declared"])
+        }
+        self._borrowed = set(state["borrowed"])
+        self._columns = {name: list(values) for name, values in state["columns"].items()}
+
+    def finish(self) -> None:
+        if self._held and not self._columns:
+            raise Unfit("no row has a column, and Parquet cannot count such rows. Pass schema=.")
+        if self._schema is None and not self._columns:
+            empty = [schema for schema, rows in self._settings.sources() if not rows]
+            self._schema = pa.schema(map(types.borrowed, empty[0] if len(empty) == 1 else []))
+            self._columns = {name: [] for name in self._schema.names}
+        if self._held or not self._written:
+            self._flush()
+        self._out.end_parquet()
+
+    @property
+    def needs_merging(self) -> bool:
+        return self._out.in_pieces
+
+    def merge(self, draft: IO[bytes], file: IO[bytes]) -> None:
+        """A `Conversion`."""
+        self._out.merge(draft, file, self._schema)
+
+    def _flush(self) -> None:
+        is_settled = self._schema is not None
+        fitted = [
+            (self._fit if is_settled else self._settle)(name, values)
+            for name, values in self._columns.items()
+        ]
+        metadata = self._schema.metadata if is_settled else None
+        self._schema = pa.schema([field for field, _ in fitted], metadata)
+        self._out.write(pa.Table.from_arrays([array for _, array in fitted], schema=self._schema))
+        self._written, self._held = self._written + self._held, 0
+        for values in self._columns.values():
+            values.clear()
+
+    def _settle(self, name: str, values: list[Any]) -> tuple[Any, Any]:
+        declared = self._declared.get(name)
+        if declared is None or not declared.is_firm:
+            for schema, _ in self._settings.sources():
+                if (index := schema.get_field_index(name)) >= 0:
+                    field = types.borrowed(schema.field(index))
+                    if (array := to_array(values, field, strict=True)) is not None:
+                        self._borrowed.add(name)
+                        return field, array
+        field = pa.field(name, self._type_of(name, values, declared))
+        return field, self._array(values, field)
+
+    def _type_of(self, name: str, values: list[Any], declared: _Declared | None) -> Any:
+        first = next((index for index, value in enumerate(values) if value is not None), None)
+        if declared is not None and (declared.is_firm or first is None):
+            return declared.type
+        try:
+            return types.inferred_type([storable(value) for value in values])
+        except REFUSALS:
+            raise self._unfit(name, values, first or 0, "has no Parquet type") from None
+
+    def _fit(self, name: str, values: list[Any]) -> tuple[Any, Any]:
+        field = self._schema.field(name)
+        if name in self._borrowed:
+            if (array := to_array(values, field, strict=True)) is not None:
+                return field, array
+            # A transform has changed the column. It gets the room that it would have had anyway.
+            if (wider := types.widened(field)) != field and not self._settings.can_merge:
+                self._array(values, field, strict=True)
+            field = wider
+            self._borrowed.remove(name)
+        return field, self._array(values, field)
+
+    def _array(self, values: list[Any], field: Any, strict: bool = False) -> Any:
+        array = to_array(values, field, strict=strict)
+        if array is not None:
+            return array
+        misfits = (
+            index
+            for index, value in enumerate(values)
+            if to_array([value], field, strict=strict) is None
+        )
+        raise self._unfit(
+            field.name, values, next(misfits, 0), f"does not fit the type {field.type}"
+        )
+
+    def _unfit(self, name: str, values: list[Any], index: int, problem: str) -> Unfit:
+        unfit = Unfit(f"{kind_of(values[index])} {problem}. {_FIX}", name)
+        unfit.row = self._written + index + 1
+        return unfit
+
+
+class _Declared(NamedTuple):
+    """What an annotation says. A type that is not firm serves only if there are no values."""
+
+    type: Any
+    is_firm: bool
+
+    @classmethod
+    def of(cls, hint: Any) -> _Declared:
+        declared = types.declared_type(hint)
+        return (
+            cls(types.inferred_type([], hint), False) if declared is None else cls(declared, True)
+        )
+
+
+def _as_text(schema: Any) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def _from_text(text: str) -> Any:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

@@ -1,22 +1,28 @@
-"""Converts a generated CSV to Parquet through typed rows, and prints the memory on the way.
+"""Converts a generated CSV to Parquet through typed rows, with and without a checkpoint.
+
+It prints time and peak memory at a tenth of the size and at the whole, the size of the store, and
+how soon a job that was stopped at 90% gives its first new row. Each run has a process of its own.
 
 Usage: python benchmarks/csv_to_parquet.py [MEGABYTES]   (1000 by default; needs npipeline[parquet])
 """
 
+import multiprocessing
 import random
 import resource
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from npipeline import PipelineRunner
+from npipeline import PipelineContext, PipelineRunner
 from npipeline.connectors import CsvSource, ParquetSink
 
 WORDS = ["leave", "at", "the", "door", "fragile", "gift", "wrap", "call", "before", "delivery"]
@@ -57,41 +63,80 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def convert(source, target, rows):
-    marks = {rows * percent // 100 - 1: percent for percent in (1, 10, 25, 50, 75, 100)}
+class Measures(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    first_row_seconds: float
+    megabytes: float
+
+
+def convert(source, target, store=None, stop_at=None):
+    first_row_at = None
 
     def watch(order):
-        if order.order_id in marks:
-            print(f"{marks[order.order_id]:>3}% read: peak memory {peak_megabytes():.0f} MB")
+        nonlocal first_row_at
+        first_row_at = first_row_at or time.perf_counter()
+        if order.order_id == stop_at:
+            context.request_stop()
         return order
 
     def pipeline(builder, context):
         builder.connect(
-            builder.add_source(CsvSource(source, Order)),
+            builder.add_source(CsvSource(source, Order), "read"),
             builder.add_transform(watch),
-            builder.add_sink(ParquetSink(target)),
+            builder.add_sink(ParquetSink(target), "save"),
         )
 
-    started = time.process_time()
-    PipelineRunner().run(pipeline)
-    return time.process_time() - started
+    context = PipelineContext(checkpoint=store)
+    started, cpu_started = time.perf_counter(), time.process_time()
+    PipelineRunner().run(pipeline, context)
+    seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
+    return Measures(seconds, cpu_seconds, (first_row_at or started) - started, peak_megabytes())
+
+
+def in_a_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def rows_and_total(path):
+    with pq.ParquetFile(path) as file:
+        batches = file.iter_batches(columns=["amount"])
+        return file.metadata.num_rows, sum(pc.sum(batch[0]).as_py() for batch in batches)
+
+
+def measure(folder, size):
+    source, target = Path(folder, "orders.csv"), Path(folder, "orders.parquet")
+    expected = rows, _ = generate(source, size)
+    print(f"{source.stat().st_size / 1e6:,.0f} MB of CSV, {rows:,} rows")
+
+    def run_to_the_end(label, store=None):
+        run = in_a_new_process(convert, source, target, store)
+        if (found := in_a_new_process(rows_and_total, target)) != expected:
+            sys.exit(f"{label}: the Parquet file has {found} for rows and amounts, not {expected}.")
+        target.unlink()
+        print(
+            f"  {label}: {run.seconds:.1f} s, {run.cpu_seconds:.1f} s of CPU, peak memory "
+            f"{run.megabytes:.0f} MB; row count and total match"
+        )
+        return run
+
+    plain = run_to_the_end("plain")
+    print(f"    {rows / plain.cpu_seconds:,.0f} rows per second of CPU")
+    store = Path(folder, "whole.db")
+    checkpointed = run_to_the_end("with a checkpoint", store)
+    stored = sum(file.stat().st_size for file in Path(folder).glob("whole.db*"))
+    print(f"    {checkpointed.seconds / plain.seconds - 1:+.1%} time; store {stored / 1e3:,.0f} kB")
+    store = Path(folder, "resumed.db")
+    in_a_new_process(convert, source, target, store, rows * 9 // 10)
+    resumed = run_to_the_end("resumed at 90%", store)
+    print(f"    first new row after {resumed.first_row_seconds:.2f} s")
 
 
 def main(megabytes=1000):
-    with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, "orders.csv"), Path(folder, "orders.parquet")
-        rows, total = generate(source, int(megabytes) * 10**6)
-        print(f"{source.stat().st_size / 1e6:,.0f} MB of CSV, {rows:,} rows")
-        print(f"before the run: peak memory {peak_megabytes():.0f} MB")
-        seconds = convert(source, target, rows)
-        print(f"after the run: peak memory {peak_megabytes():.0f} MB")
-        print(f"{seconds:.0f} s of CPU, {rows / seconds:,.0f} rows/s")
-        with pq.ParquetFile(target) as file:
-            batches = file.iter_batches(columns=["amount"])
-            found = file.metadata.num_rows, sum(pc.sum(batch[0]).as_py() for batch in batches)
-        if found != (rows, total):
-            sys.exit(f"The Parquet file has {found} for rows and amounts, not {(rows, total)}.")
-        print(f"{target.stat().st_size / 1e6:,.0f} MB of Parquet; row count and total match")
+    for size in (int(megabytes) * 10**5, int(megabytes) * 10**6):
+        with tempfile.TemporaryDirectory() as folder:
+            measure(folder, size)
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ LOCKS = {
 }
 
 
-@pytest.mark.parametrize("side", ["source"])
+@pytest.mark.parametrize("side", ["source", "sink"])
 async def test_the_loop_runs_while_a_table_is_locked(side, db):
     loop, waiting, rows = asyncio.get_running_loop(), asyncio.Event(), []
     engine, loop_thread = (
@@ -167,12 +167,12 @@ def test_sinks_of_one_sqlite_file_take_turns(tmp_path):
         assert plain.execute("SELECT count(*) FROM a JOIN b USING (n)").fetchone() == (30,)
 
 
-def test_a_source_that_is_cut_short_frees_its_connection(any_driver, run):
+def test_a_source_that_is_cut_short_frees_its_connection(db, run):
     def fail(row):
         raise KeyError
 
-    run([[{"id": n} for n in range(50)]], SqlSink(any_driver.url, "people"))
-    engine = sa.create_engine(any_driver.url)
+    run([[{"id": n} for n in range(50)]], SqlSink(db.url, "people"))
+    engine = sa.create_engine(db.url)
     with pytest.raises(KeyError):
         run(SqlSource(engine, table="people", batch_size=2), fail)
     assert engine.pool.checkedout() == 0

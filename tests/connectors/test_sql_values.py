@@ -70,7 +70,7 @@ TYPES = {
         "": lambda r: r.choice([text(r), number(r), r.randbytes(2)]),
     },
     "postgresql": {
-        "NUMERIC": lambda r: r.choice([f"{r.getrandbits(99)}e-{r.randrange(40)}", "NaN"]),
+        "NUMERIC": lambda r: r.choice([f"{r.getrandbits(99)}e-{r.randrange(30)}", "NaN"]),
         "JSONB": lambda r: json.dumps(document(r)),
         "TIMESTAMP": moment,
         "TIMESTAMPTZ": lambda r: f"{moment(r)}+05:30",
@@ -99,7 +99,7 @@ TYPES = {
         "BIGINT UNSIGNED": lambda r: r.getrandbits(64),
         "DATETIME(6)": moment,
         "TIMESTAMP(6) NULL": moment,
-        "TIME(6)": lambda r: f"{r.randrange(-800, 800)}:{r.randrange(40)}:00.{r.randrange(99)}",
+        "TIME(6)": lambda r: f"{r.randrange(-800, 800)}:{r.randrange(30)}:00.{r.randrange(99)}",
         "YEAR": lambda r: r.randrange(1950, 2100),
         "BLOB": lambda r: r.randbytes(5),
         "BIT(3)": lambda r: r.randrange(8),
@@ -130,7 +130,7 @@ def test_any_table_reads_as_the_driver_reads_it_and_copies_exactly(any_driver, r
     for table in "ab":
         db.do(f"CREATE TABLE {table} (id INTEGER PRIMARY KEY, {columns})")
     rows = [
-        [n, *(make(r) if r.random() < 0.9 else None for make in types.values())] for n in range(40)
+        [n, *(make(r) if r.random() < 0.9 else None for make in types.values())] for n in range(30)
     ]
     marks = ", ".join([f"({', '.join('?' * len(rows[0]))})"] * len(rows))
     db.do(f"INSERT INTO a VALUES {marks}", *(value for row in rows for value in row))

@@ -445,6 +445,20 @@ async def test_run_async_skips_an_engine_wait_in_a_nodes_own_task(pipeline_harne
     assert result.should_be_successful().duration >= HOUR
 
 
+@either_way
+def test_real_work_may_wait_for_an_item_that_sleeps(pipeline_harness, how):
+    unlocked = threading.Event()
+
+    async def write(item, context):
+        if item == 1:
+            await context.clock.sleep(HOUR / 2)
+            return unlocked.set()
+        return await asyncio.wait_for(asyncio.to_thread(unlocked.wait, 20), 20)
+
+    harness = pipeline_harness(line(write, [1, 2], concurrency=2, timeout=HOUR))
+    run_by(how, harness, stall_timeout=5).should_output([None, True])
+
+
 def test_a_node_that_polls_a_thread_meets_no_false_timeout(pipeline_harness):
     async def poll(item):
         thread = threading.Thread(target=threading.Event().wait, args=(0.3,))

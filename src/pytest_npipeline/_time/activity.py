@@ -20,6 +20,8 @@ from pytest_npipeline._time.endless import ItemLimit
 
 LISTEN_SECONDS = 0.02
 """How long a socket or thread gets to answer, before a sleep beside it is skipped."""
+OVERTAKING_SECONDS = 0.25
+"""How long another call gets to finish, before the sleep of an item beside it is skipped."""
 _LONGEST_IDLE_SECONDS = 5.0
 
 
@@ -30,7 +32,7 @@ def real_seconds() -> float:
     return seconds
 
 
-def reading_source() -> str | None:
+def _reading_source() -> str | None:
     """The source that the caller reads for, unless it is in a composite, which may have a timeout."""
     work = current_work()
     if work is None or work.purpose != "read" or "::" in work.node_id:
@@ -43,7 +45,7 @@ class Wait:
     """Who began to wait, and when. `source` is set if the wait is part of that source's read."""
 
     task: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
-    source: str | None = field(default_factory=reading_source)
+    source: str | None = field(default_factory=_reading_source)
     work: Work | None = field(default_factory=current_work)
     began: float = field(default_factory=real_seconds)
     sleeps: int = 0

@@ -14,13 +14,17 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from npipeline import Clock
-from pytest_npipeline._time.activity import LISTEN_SECONDS, Activity, Wait, real_seconds
+from pytest_npipeline._time.activity import (
+    LISTEN_SECONDS,
+    OVERTAKING_SECONDS,
+    Activity,
+    Wait,
+    real_seconds,
+)
 from pytest_npipeline._time.timers import start_real_timer
 
 # The caller's loop cannot be asked whether it is idle, so it gets this many turns to show work.
 _QUIET_TURNS = 25
-# How long the other calls get to overtake an item that sleeps.
-_OVERTAKING_SECONDS = 0.1
 
 
 class RunClock(Clock):
@@ -167,7 +171,7 @@ class SkippingClock(RunClock):
             if call.task in sleeping:
                 continue
             if call.source is None:
-                moments.append(sleep.began + _OVERTAKING_SECONDS if holds_up_an_item else math.inf)
+                moments.append(sleep.began + OVERTAKING_SECONDS if holds_up_an_item else math.inf)
             else:
                 moments.append(sleep.began + LISTEN_SECONDS)
                 if not holds_up_an_item:

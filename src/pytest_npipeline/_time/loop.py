@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from pytest_npipeline._time.activity import Activity, StallTimer, reading_source, real_seconds
+from pytest_npipeline._time.activity import Activity, StallTimer, real_seconds
 from pytest_npipeline._time.clocks import RunClock
-from pytest_npipeline._time.waits import Waits
+from pytest_npipeline._time.waits import Waits, timer_context
 
 _Events = list[tuple[selectors.SelectorKey, int]]
 
@@ -78,8 +78,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def create_future(self) -> asyncio.Future[Any]:
         future = super().create_future()
         if self.is_running():
-            self._waits.note(future, sys._getframe(1).f_code)
+            self._waits.note_future(future, sys._getframe(1).f_code)
         return future
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:  # type: ignore[override]
+        if context is None and self.is_running():
+            context = timer_context()
+        return super().call_at(when, callback, *args, context=context)
 
     def create_task(self, *args: Any, **kwargs: Any) -> asyncio.Task[Any]:
         task: asyncio.Task[Any] = super().create_task(*args, **kwargs)
@@ -132,24 +137,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         )
 
     def _wait_beside_real_work(self, timeout: float | None) -> _Events:
-        # Skipping must not run out the timeout of a read that is really under way.
-        sleeping = {sleep.source for sleep in self._waits.sleeps.values()}
-        held: list[Any] = []
-        free: list[Any] = []
-        for timer in self._scheduled:
-            if not timer.cancelled():
-                source = timer._context.run(reading_source)
-                (free if source is None or source in sleeping else held).append(timer)
-        if timeout is None or not free:
-            return self._wait_really(timeout)
-        timer = min(free)
-        awaited = timer._args[0] if timer._args else None
-        sleep = self._waits.sleeps.get(awaited) if asyncio.isfuture(awaited) else None
-        patience = self._waits.skippable_from(sleep, self._last_skip) - real_seconds()
-        if patience > 0:
-            return self._wait_really(min(timeout, patience))
-        seconds = min(timer.when() - self.time(), _LONGEST_SKIP_SECONDS)
-        for timer in held:
+        skip = self._waits.next_skip(self._scheduled, self._last_skip)
+        patience = skip.allowed_from - real_seconds()
+        if timeout is None or patience > 0:
+            return self._wait_really(timeout and min(timeout, patience))
+        seconds = min(skip.to - self.time(), _LONGEST_SKIP_SECONDS)
+        for timer in skip.held:
             timer._when += seconds
         heapq.heapify(self._scheduled)
         self._skip(seconds)

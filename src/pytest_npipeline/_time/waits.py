@@ -1,19 +1,25 @@
-"""Decides when a virtual loop may skip to its next timer although real work could be under way.
+"""Decides how a virtual loop may skip ahead although real work could be under way.
 
 The loop cannot tell a socket that is about to answer from one that is merely open. So it asks who
-waits: a call that is awake may be waiting for that socket, and one that sleeps is not.
+waits: a call that is awake may be waiting for that socket, and one that sleeps is not. No skip
+brings the timeout of a call that is awake any nearer.
 """
 
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import math
+from collections.abc import Iterable
 from types import CodeType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from pytest_npipeline._time.activity import LISTEN_SECONDS, Activity, Wait
+from pytest_npipeline._time.activity import LISTEN_SECONDS, OVERTAKING_SECONDS, Activity, Wait
 
 _Waits: TypeAlias = dict[asyncio.Future[Any], Wait]
+_Timer: TypeAlias = Any
+"""An `asyncio.TimerHandle`, whose private fields are read."""
+
 # These wait for other tasks, through a future of their own. Which function does so depends on the Python.
 _JOINS: tuple[Any, ...] = (
     asyncio.wait_for,
@@ -21,6 +27,22 @@ _JOINS: tuple[Any, ...] = (
     asyncio.tasks._wait,  # type: ignore[attr-defined]
     getattr(asyncio.TaskGroup, "_aexit", asyncio.TaskGroup.__aexit__),
 )
+_TIMER_OWNER: contextvars.ContextVar[Wait] = contextvars.ContextVar("npipeline_timer_owner")
+
+
+class Skip(NamedTuple):
+    """From the real moment `allowed_from`, time may skip to `to`, if `held` are put off as far."""
+
+    allowed_from: float
+    to: float = math.inf
+    held: Iterable[_Timer] = ()
+
+
+def timer_context() -> contextvars.Context:
+    """The context for a new timer, which remembers who set it."""
+    context = contextvars.copy_context()
+    context.run(_TIMER_OWNER.set, Wait())
+    return context
 
 
 class Waits:
@@ -28,14 +50,14 @@ class Waits:
 
     def __init__(self, activity: Activity) -> None:
         self.jobs: _Waits = {}
-        self.sleeps: _Waits = {}
+        self._sleeps: _Waits = {}
         self._turns: _Waits = {}
         self._joins: _Waits = {}
         self._parents: dict[asyncio.Task[Any], asyncio.Task[Any] | None] = {}
         self._activity = activity
         self._by_maker: dict[CodeType, _Waits] = {
             asyncio.wrap_future.__code__: self.jobs,  # every executor's jobs pass through it
-            asyncio.sleep.__code__: self.sleeps,
+            asyncio.sleep.__code__: self._sleeps,
             asyncio.Lock.acquire.__code__: self._turns,
             asyncio.Semaphore.acquire.__code__: self._turns,
             **{join.__code__: self._joins for join in _JOINS},
@@ -45,39 +67,70 @@ class Waits:
         self._parents[task] = asyncio.current_task()
         task.add_done_callback(self._parents.pop)
 
-    def note(self, future: asyncio.Future[Any], maker: CodeType) -> None:
-        waits = self._by_maker.get(maker)
-        if waits is None:
-            return
-        waits[future] = Wait()
-        future.add_done_callback(waits.pop)
+    def note_future(self, future: asyncio.Future[Any], maker: CodeType) -> None:
+        if (waits := self._by_maker.get(maker)) is not None:
+            waits[future] = Wait()
+            future.add_done_callback(waits.pop)
 
-    def skippable_from(self, sleep: Wait | None, last_skip: float) -> float:
-        """The real moment from which the next timer may be skipped. `sleep` is its sleep, if any."""
-        activity = self._activity
+    def next_skip(self, timers: Iterable[_Timer], last_skip: float) -> Skip:
+        activity, sleeps = self._activity, list(self._sleeps.values())
         calls = activity.calls()
         jobs = [job for job in self.jobs.values() if job.source is None]
-        held_up = [wait for wait in self.sleeps.values() if activity.holds_up_an_item(wait)]
-        moments = [job.began + activity.idle_after for job in jobs]
+        working = [
+            call
+            for call in calls
+            if call.source is None
+            and (not self._is_asleep(call.task) or any(job.is_part_of(call) for job in jobs))
+        ]
+        held_up = [
+            sleep
+            for sleep in sleeps
+            if activity.holds_up_an_item(sleep) and not any(map(sleep.is_part_of, working))
+        ]
+        held, free = self._sorted(timers, bool(working))
+        if not free or (working and not held_up):
+            return Skip(math.inf)
+        timer = min(free)
+        sleep = next((self._sleeps[a] for a in timer._args if self._is_sleep(a)), None)
+        # An item that is held up may keep others waiting, for a lock or a connection. A timer
+        # beside the work, such as `max_wait`, is skipped only if the work seems to have stopped.
+        is_for_an_item = bool(held_up) and (sleep is None or sleep in held_up)
+        held_up_since = min((wait.began for wait in held_up), default=0.0)
+
+        def patience_for(wait: Wait, seconds: float) -> float:
+            if is_for_an_item:
+                return held_up_since + seconds
+            return max(
+                wait.began + activity.idle_after, 0 if held_up else last_skip + LISTEN_SECONDS
+            )
+
+        moments = [
+            max(patience_for(wait, OVERTAKING_SECONDS), wait.began + OVERTAKING_SECONDS)
+            for wait in [*working, *jobs]
+        ]
         for call in calls:
-            own_sleeps = [wait for wait in self.sleeps.values() if wait.is_part_of(call)]
-            # A call that sleeps again and again may be polling, so it gets longer each time.
-            if own_sleeps and call.last_sleep not in own_sleeps:
-                call.sleeps, call.last_sleep = call.sleeps + 1, own_sleeps[-1]
-            listening = LISTEN_SECONDS * 2 ** min(call.sleeps - 1, 16)
-            if call.source is None:
-                if jobs or not self._is_asleep(call.task):
-                    return math.inf
-                moments += [wait.began + listening for wait in own_sleeps]
-            elif own_sleeps:
-                moments += [] if held_up else [wait.began + listening for wait in own_sleeps]
-            elif not held_up:
-                moments += [call.began + activity.idle_after, last_skip + LISTEN_SECONDS]
-            elif sleep is None or sleep in held_up:
-                moments.append(min(wait.began for wait in held_up) + LISTEN_SECONDS)
-            else:
-                moments.append(call.began + activity.idle_after)
-        return max(moments, default=0.0)
+            own_sleeps = [wait for wait in sleeps if wait.is_part_of(call)]
+            if call.source is not None and not own_sleeps:
+                moments.append(patience_for(call, LISTEN_SECONDS))
+            elif own_sleeps and call not in working and not (call.source and held_up):
+                moments.append(_after_listening(call, own_sleeps))
+        return Skip(max(moments, default=0.0), timer.when(), held)
+
+    def _sorted(self, timers: Iterable[_Timer], is_working: bool) -> tuple[list[Any], list[Any]]:
+        """The timers that may guard real work, and the others."""
+        sleeping_sources = {sleep.source for sleep in self._sleeps.values()}
+        held: list[_Timer] = []
+        free: list[_Timer] = []
+        for timer in timers:
+            if not timer.cancelled():
+                owner = timer._context.get(_TIMER_OWNER)
+                is_read = owner is not None and owner.source not in (None, *sleeping_sources)
+                is_awake = is_working and (owner is None or not self._is_asleep(owner.task))
+                (held if is_read or is_awake else free).append(timer)
+        return held, free
+
+    def _is_sleep(self, value: object) -> bool:
+        return isinstance(value, asyncio.Future) and value in self._sleeps
 
     def _is_asleep(self, waited: object) -> bool:
         """Whether a task or future waits for nothing but sleeps, its own or those of other tasks."""
@@ -85,10 +138,17 @@ class Waits:
             return self._is_asleep(waited._fut_waiter)  # type: ignore[attr-defined]
         if waited in self._turns:
             # The one who has the turn is not known. It may be any that sleeps.
-            return any(map(self._activity.holds_up_an_item, self.sleeps.values()))
+            return any(map(self._activity.holds_up_an_item, self._sleeps.values()))
         if isinstance(waited, asyncio.Future) and waited in self._joins:
             parent = self._joins[waited].task
             parts = [task for task, its_parent in self._parents.items() if its_parent is parent]
         else:
             parts = [part for part in getattr(waited, "_children", ()) if not part.done()]  # gather
-        return all(map(self._is_asleep, parts)) if parts else waited in self.sleeps
+        return all(map(self._is_asleep, parts)) if parts else self._is_sleep(waited)
+
+
+def _after_listening(call: Wait, own_sleeps: list[Wait]) -> float:
+    """A call that sleeps again and again may be polling, so real work gets longer each time."""
+    if call.last_sleep not in own_sleeps:
+        call.sleeps, call.last_sleep = call.sleeps + 1, own_sleeps[-1]
+    return own_sleeps[-1].began + LISTEN_SECONDS * 2.0 ** min(call.sleeps - 1, 16)

@@ -16,8 +16,7 @@ import sqlalchemy as sa
 
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import ConnectorError, brief
-from npipeline.connectors._sql import cursors
-from npipeline.connectors._sql.cursors import Place
+from npipeline.connectors._sql.cursors import Place, moved_back, require_order, storable, stretches
 from npipeline.connectors._sql.database import ExistingDatabase
 from npipeline.connectors._sql.failures import without_data
 from npipeline.connectors._sql.literals import JsonString
@@ -83,16 +82,16 @@ class Reader:
         rows, names = self._ordered_by(table, cursor)
         columns = [rows.c[name] for name in names]
         kind, place = self.database.kind, start
-        for stretch in cursors.stretches(rows, self._everything(rows), columns, start, self.lag):
+        for stretch in stretches(rows, self._everything(rows), columns, start, self.lag):
             held, before = None, None
             with closing(self._fetch(connection, stretch.statement, len(names))) as fetched:
                 for columns_read, row in _one_by_one(fetched):
-                    mark = tuple(cursors.storable(value, kind) for value in row[-len(names) :])
-                    cursors.require_order(mark, before, names)
+                    mark = tuple(storable(value, kind) for value in row[-len(names) :])
+                    require_order(mark, before, names)
                     if held is not None:
                         yield held
                     elif self.lag and mark[0] is not None:
-                        cursors.moved_back(mark[0], self.lag)  # fails now, not in the next job
+                        moved_back(mark[0], self.lag)  # fails now, not in the next job
                     if stretch.kind == "nulls":
                         place = Place(start.after, mark[1:] or None)
                     else:

@@ -19,7 +19,13 @@ from sqlalchemy.dialects import mysql, postgresql
 
 from npipeline.connectors._errors import Unfit
 from npipeline.connectors._rows import jsonable, plain
-from npipeline.connectors._sql import literals
+from npipeline.connectors._sql.literals import (
+    is_range,
+    mysql_duration,
+    postgres_array,
+    postgres_hstore,
+    postgres_range,
+)
 
 Binder: TypeAlias = Callable[[Any], Any]
 
@@ -117,22 +123,20 @@ def _array(item_type: Any, kind: str, declared: bool) -> Binder:
             raise Unfit(
                 f"the column is an array, and this is a {type(value).__name__}. Pass a list."
             )
-        return literals.postgres_array(members(value))
+        return postgres_array(members(value))
 
     return bind_array
 
 
 def _hstore(value: Any) -> Any:
-    return literals.postgres_hstore(value) if isinstance(value, Mapping) else _single(value)
+    return postgres_hstore(value) if isinstance(value, Mapping) else _single(value)
 
 
 def _range(value: Any) -> Any:
     if isinstance(value, str):
         return value
-    if literals.is_range(value) or (
-        isinstance(value, Sequence) and all(map(literals.is_range, value))
-    ):
-        return literals.postgres_range(value)
+    if is_range(value) or (isinstance(value, Sequence) and all(map(is_range, value))):
+        return postgres_range(value)
     raise Unfit(
         f"the column is a range, and this is a {type(value).__name__}. Pass a Range, or text such "
         "as '[1,5)'."
@@ -226,7 +230,7 @@ def _for_sqlite(value: Any) -> Any:
 
 def _for_mysql(value: Any) -> Any:
     if isinstance(value, timedelta):
-        return literals.mysql_duration(value)
+        return mysql_duration(value)
     if isinstance(value, float | Decimal) and not Decimal(value).is_finite():
         raise Unfit("the database has no NaN or infinity. Replace it with None.")
     return bytes(value) if isinstance(value, memoryview) else _single(value)

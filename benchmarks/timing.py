@@ -1,6 +1,5 @@
 """Times contenders side by side."""
 
-import gc
 import os
 import platform
 import time
@@ -10,26 +9,30 @@ ROUNDS = 9
 BUDGET_SECONDS = 4
 
 
-def best_times(contenders, rounds=ROUNDS):
-    """The shortest wall time of each, in turns so that a noisy moment hits all. Their outputs must agree."""
+def best_times(contenders, rounds=ROUNDS, clock=time.process_time, repeats=1):
+    """The shortest time of each, in turns so that a noisy moment hits all. Their outputs must agree.
+
+    Work of about a millisecond needs `repeats`, or the other contenders leave its caches cold. For
+    the same reason no garbage is collected before a timing.
+    """
     times = {name: [] for name in contenders}
     expected = None
     for _ in range(rounds):
         for name, work in contenders.items():
-            if sum(times[name]) < BUDGET_SECONDS:
-                gc.collect()
-                start = time.perf_counter()
-                output = work()
-                times[name].append(time.perf_counter() - start)
+            if sum(times[name]) * repeats < BUDGET_SECONDS:
+                start = clock()
+                for _ in range(repeats):
+                    output = work()
+                times[name].append((clock() - start) / repeats)
                 expected = output if expected is None else expected
                 if output != expected:
                     raise SystemExit(f"{name} gave another output than {next(iter(contenders))}")
     return {name: min(seconds) for name, seconds in times.items()}
 
 
-def compare(title, contenders, rounds=ROUNDS):
+def compare(title, contenders, rounds=ROUNDS, **options):
     """Prints each time, and its ratio to the first contender's."""
-    times = best_times(contenders, rounds)
+    times = best_times(contenders, rounds, **options)
     baseline = next(iter(times.values()))
     print(f"\n{title}")
     for name, seconds in times.items():

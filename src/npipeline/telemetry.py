@@ -8,7 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import functools
+import threading
+import weakref
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -22,11 +26,11 @@ from npipeline._report import NodeExecutionStatus, NodeReport, RunReport
 from npipeline._resilience.breaker import CircuitState
 from npipeline._resilience.dead_letters import DeadLetter
 from npipeline._resilience.decisions import Failure, ResilienceDecision
-from npipeline._watching import Attempt, NodeWatcher, Provenance
+from npipeline._watching import Attempt, NodeWatcher
 
 try:
     from opentelemetry import trace
-    from opentelemetry.metrics import Meter
+    from opentelemetry.metrics import Meter, Observation
 except ImportError as error:
     error.add_note("Tracing and metrics need OpenTelemetry. Install npipeline with its otel extra.")
     raise
@@ -177,22 +181,77 @@ class _ItemSpans(NodeWatcher):
 
 @dataclasses.dataclass
 class _Measured:
-    """One run, and how many items each of its nodes has been seen to emit."""
-
     pipeline_name: str
     scope: ExitStack
-    emitted: Counter[str] = dataclasses.field(default_factory=Counter)
+
+
+class _ItemCounts:
+    """Reads the runs' own counts when metrics are collected, so that an item costs nothing.
+
+    A meter keeps only the first instrument of a name, so all plugins on one meter share this.
+    """
+
+    def __init__(self, meter: Meter) -> None:
+        self._lock = threading.Lock()
+        self._running: dict[int, Callable[[], RunReport | None]] = {}
+        self._finished: dict[str, Counter[tuple[str, str]]] = {}
+        self._highest: dict[str, Counter[tuple[str, str]]] = {}
+        for name, description in (
+            ("received", "Items that reached a node."),
+            ("emitted", "Items passed on or saved."),
+        ):
+            self._finished[name], self._highest[name] = Counter(), Counter()
+            observe = functools.partial(self._observe, name)
+            meter.create_observable_counter(
+                f"npipeline.items.{name}", [observe], "{item}", description
+            )
+
+    def start(self, context: PipelineContext) -> None:
+        with self._lock:
+            self._running[id(context)] = context.observability.progress
+
+    def finish(self, context: PipelineContext, report: RunReport) -> None:
+        with self._lock:
+            del self._running[id(context)]
+            for name, totals in self._finished.items():
+                totals.update(_counts_of(report, name))
+
+    def _observe(self, name: str, _: object) -> list[Observation]:
+        with self._lock:
+            totals = self._finished[name].copy()
+            for progress in self._running.values():
+                totals.update(_counts_of(progress(), name))
+            # A running count may be an item ahead, and a counter must never go down.
+            self._highest[name] |= totals
+            return [
+                Observation(count, {_PIPELINE: pipeline, _NODE: node_id})
+                for (pipeline, node_id), count in self._highest[name].items()
+            ]
+
+
+def _counts_of(report: RunReport | None, name: str) -> dict[tuple[str, str], int]:
+    if report is None:
+        return {}
+    nodes = report.nodes.items()
+    return {(report.pipeline_name, node_id): getattr(node, name) for node_id, node in nodes}
+
+
+_item_counts: weakref.WeakKeyDictionary[Meter, _ItemCounts] = weakref.WeakKeyDictionary()
 
 
 class MetricsPlugin:
-    """Counts items, decisions, dead letters and breaker changes, and times attempts and runs."""
+    """Counts items, decisions, dead letters and breaker changes, and times attempts and runs.
+
+    Counts are exact. Of a node's attempts, the first 256 are timed, and then at least one in 64.
+    """
 
     observes_isolated_children = True
 
     def __init__(self, meter: Meter) -> None:
         counter, histogram = meter.create_counter, meter.create_histogram
-        self._received = counter("npipeline.items.received", "{item}", "Items that reached a node.")
-        self._emitted = counter("npipeline.items.emitted", "{item}", "Items passed on or saved.")
+        if meter not in _item_counts:
+            _item_counts[meter] = _ItemCounts(meter)
+        self._items = _item_counts[meter]
         self._decisions = counter("npipeline.decisions", "{decision}", "Decisions on errors.")
         self._letters = counter("npipeline.dead_letters", "{letter}", "Dead letters stored.")
         self._circuits = counter("npipeline.circuit.changes", "{change}", "Breaker changes.")
@@ -211,22 +270,22 @@ class MetricsPlugin:
         self._run: ContextVar[_Measured] = ContextVar("run")
 
     @hookimpl
-    def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher:
-        return _NodeMetrics(self, node)
+    def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher | None:
+        return _AttemptTimes(self, node.id) if node.is_item_node else None
 
     @hookimpl(trylast=True)
-    def npipeline_run_started(self, graph: PipelineGraph) -> None:
+    def npipeline_run_started(self, context: PipelineContext, graph: PipelineGraph) -> None:
+        self._items.start(context)
         scope = ExitStack()
         _set_within(scope, self._run, _Measured(graph.name, scope))
 
     @hookimpl(tryfirst=True)
-    def npipeline_run_finished(self, report: RunReport, error: BaseException | None) -> None:
+    def npipeline_run_finished(
+        self, context: PipelineContext, report: RunReport, error: BaseException | None
+    ) -> None:
         run = self._run.get()
         with run.scope:
-            for node_id, node in report.nodes.items():
-                # A stream sink's items count as saved only once it has ended.
-                if node.emitted > run.emitted[node_id]:
-                    self._emitted.add(node.emitted - run.emitted[node_id], self._about(node_id))
+            self._items.finish(context, report)
             attributes = {_PIPELINE: run.pipeline_name, _OUTCOME: _outcome(report, error)}
             self._runs.record(report.duration, attributes)
 
@@ -248,22 +307,16 @@ class MetricsPlugin:
         return attributes if error is None else attributes | {_ERROR: _type_name(error)}
 
 
-class _NodeMetrics(NodeWatcher):
-    def __init__(self, plugin: MetricsPlugin, node: NodeSpec) -> None:
+class _AttemptTimes(NodeWatcher):
+    sample_every = 64
+
+    def __init__(self, plugin: MetricsPlugin, node_id: str) -> None:
         self._plugin = plugin
-        self._node_id = node.id
-        self._is_timed = node.is_item_node
+        self._node_id = node_id
         self._began: dict[int, float] = {}
 
-    def received(self, item: Any, provenance: Provenance | None) -> None:
-        self._plugin._received.add(1, self._plugin._about(self._node_id))
-
-    def emitted(self, item: Any, provenance: Provenance | None) -> None:
-        self._plugin._run.get().emitted[self._node_id] += 1
-        self._plugin._emitted.add(1, self._plugin._about(self._node_id))
-
     async def before(self, attempt: Attempt) -> None:
-        if self._is_timed and attempt.phase == "item":
+        if attempt.phase == "item":
             self._began[id(attempt)] = attempt.context.clock.monotonic()
 
     async def after(self, attempt: Attempt, error: BaseException | None) -> None:

@@ -125,6 +125,8 @@ class CircuitBreaker:
         self.probe_at = 0.0
         self.give_up_at = math.inf
         self.on_change = on_change
+        self.is_at_rest = options.failure_rate is None
+        """Whether it is closed, and a success would change nothing."""
         self._window = _optional_seconds(options, "sampling_window")
         self._epoch = 0
         self._probes = self._successes = self._failures = 0
@@ -132,6 +134,8 @@ class CircuitBreaker:
 
     def admit(self, now: float) -> int | None:
         """A permit for one call, or None if the call must not be made now."""
+        if self.is_at_rest:
+            return self._epoch
         if self.state is CircuitState.OPEN:
             if now < self.probe_at:
                 return None
@@ -161,6 +165,8 @@ class CircuitBreaker:
         elif failed is not None and self._trips(failed, now):
             self.give_up_at = now + _optional_seconds(self.options, "max_open_duration")
             self._open(now)
+        is_closed = self.state is CircuitState.CLOSED
+        self.is_at_rest = is_closed and not self._failures and self.options.failure_rate is None
 
     def _trips(self, failed: bool, now: float) -> bool:
         threshold, rate = self.options.failure_threshold, self.options.failure_rate
@@ -184,4 +190,5 @@ class CircuitBreaker:
         self._epoch += 1
         self._probes = self._successes = self._failures = 0
         self._outcomes.clear()
+        self.is_at_rest = False
         self.on_change(state)

@@ -14,6 +14,8 @@ from npipeline._runtime.core.failure import NodeFailure, cause_of, fatal
 from npipeline._runtime.core.invocation import Call, Invocation
 from npipeline._runtime.core.node import Node
 
+_CLOSED = CircuitState.CLOSED  # looking up an enum's member costs as much as a cheap node
+
 
 class _PermitVoided(BaseException):
     """The breaker changed its state while an admitted call waited for its turn."""
@@ -35,10 +37,12 @@ class Circuit:
 
     def permit(self) -> int | None:
         """A permit, if the breaker is closed, so that nothing need be waited for."""
-        return self._breaker.admit(0.0) if self._breaker.state is CircuitState.CLOSED else None
+        breaker = self._breaker
+        return breaker.admit(0.0) if breaker.state is _CLOSED else None
 
     def succeeded(self, permit: int) -> None:
-        self._record(permit, False)
+        if not self._breaker.is_at_rest:
+            self._record(permit, False)
 
     def failed(self, permit: int, error: BaseException) -> None:
         counts = False

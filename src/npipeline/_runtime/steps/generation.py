@@ -11,7 +11,8 @@ For a source, a transform and a sink it is, in short:
         except BaseException as error:
             invocation = await after_error(step1, error, item, context)
             ...
-        item = result1
+        try:
+            result2 = call2(result1)
         ...
         if meter0.count >= meter0.limit:
             await meter0.pace()
@@ -25,6 +26,14 @@ from typing import NamedTuple
 from npipeline._graph.specs import NodeKind
 
 _PASSING = frozenset({NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT})
+_ACKNOWLEDGE = [
+    "try:",
+    "    reply = on_settled(given, fate)",
+    "    if reply is not None and is_awaitable(reply):",
+    "        await reply",
+    "except BaseException as error:",
+    "    await settlement.after_error(error, given, fate)",
+]
 
 
 class StepShape(NamedTuple):
@@ -56,196 +65,198 @@ def source_of(line: LineShape) -> str:
     """Defines `bind`, which gives the loop and a function that makes it forget the classes it saw."""
     numbers = range(len(line.steps))
     depths = range(1 + sum(step.expands for step in line.steps))
-    shared = [f"nonlocal plain{n}" for n in numbers]
+    checked = [n for n in numbers if _checks_result(line.steps[n])]
+    shared = [f"nonlocal plain{n}" for n in checked]
     lines = [
         "def bind(steps, meters, pacer, rest, settlement, on_settled):",
         *(f"    step{n}, plain{n} = steps[{n}], None" for n in numbers),
-        *(f"    node{n}, call{n} = step{n}.node, step{n}.function" for n in numbers),
-        *(f"    wait{n}, shortcut{n} = step{n}.wait, step{n}.shortcut" for n in numbers),
+        *(f"    call{n}, wait{n} = step{n}.function, step{n}.wait" for n in numbers),
         *(f"    meter{depth} = meters[{depth}]" for depth in depths),
         "    def forget():",
-        *_indent(_indent([*shared, *(f"plain{n} = None" for n in numbers), "return"])),
+        *_indent(_indent([*shared, *(f"plain{n} = None" for n in checked), "return"])),
         "    async def segment(entries, context, emit):",
         "        __tracebackhide__ = True",
-        *_indent(_indent([*shared, *_Writer(line).loop(0, 0, "entries")])),
+        *_indent(_indent([*shared, *_loop(line, 0, 0, "entries")])),
         "    return segment, forget",
     ]
     return "\n".join(lines) + "\n"
 
 
-class _Writer:
-    def __init__(self, line: LineShape) -> None:
-        self._line = line
+def _loop(line: LineShape, first: int, depth: int, entries: str) -> list[str]:
+    """The loop over `entries`, through the steps from `first` on."""
+    meter, item = f"meter{depth}", "item"
+    body = [f"{meter}.count += 1"]
+    ending = [f"if {meter}.count >= {meter}.limit:", f"    await {meter}.pace()"]
+    if depth == 0 and line.in_slices:
+        body, ending = [], []
+    if depth == 0 and line.acknowledges:
+        body.append("given, fate = item, FILTERED")
+        ending = [*_ACKNOWLEDGE, *ending]
+    for n in range(first, len(line.steps)):
+        shape = line.steps[n]
+        body += _StepWriter(shape, n, item, meter, [*ending, "continue"], line.acknowledges).lines()
+        if shape.kind is NodeKind.TRANSFORM and not (shape.is_general or shape.expands):
+            item = f"result{n}"
+        if shape.expands:
+            body += _loop_over_outputs(line, n, depth + 1)
+            break
+    else:
+        body += _hand_on(line, item)
+    return [f"for item in {entries}:", *_indent([*body, *ending])]
 
-    def loop(self, first: int, depth: int, entries: str) -> list[str]:
-        """The loop over `entries`, through the steps from `first` on."""
-        line, meter = self._line, f"meter{depth}"
-        body = [f"{meter}.count += 1"]
-        ending = [f"if {meter}.count >= {meter}.limit:", f"    await {meter}.pace()"]
-        if depth == 0 and line.in_slices:
-            body, ending = [], []
-        if depth == 0 and line.acknowledges:
-            body.append("given, fate = item, FILTERED")
-            ending = [*_ACKNOWLEDGE, *ending]
-        next_item = [*ending, "continue"]
-        for n in range(first, len(line.steps)):
-            step = line.steps[n]
-            write = self._general if step.is_general else self._counted_later
-            body += write(step, n, meter, next_item)
-            if step.expands:
-                body += self._loop_over_outputs(n, depth + 1)
-                break
-        else:
-            body += self._hand_on()
-        return [f"for item in {entries}:", *_indent([*body, *ending])]
 
-    def _loop_over_outputs(self, n: int, depth: int) -> list[str]:
-        if not self._line.lists_outputs:
-            return self.loop(n + 1, depth, f"result{n}")
-        return [
-            f"with Leaving(node{n}, result{n}) as outputs{n}:",
-            *_indent(self.loop(n + 1, depth, f"outputs{n}")),
-        ]
+def _loop_over_outputs(line: LineShape, n: int, depth: int) -> list[str]:
+    if not line.lists_outputs:
+        return _loop(line, n + 1, depth, f"result{n}")
+    return [
+        f"with Leaving(step{n}.node, result{n}) as outputs{n}:",
+        *_indent(_loop(line, n + 1, depth, f"outputs{n}")),
+    ]
 
-    def _hand_on(self) -> list[str]:
-        line = self._line
-        if line.continues:
-            return ["await rest((item,), context, emit)"]
-        if not line.steps or line.steps[-1].kind is not NodeKind.SINK:
-            return ["pause = emit(item)", "if pause is not None:", "    await pause"]
-        return ["if fate is FILTERED:", "    fate = SAVED"] if line.acknowledges else []
 
-    def _general(self, step: StepShape, n: int, meter: str, next_item: list[str]) -> list[str]:
-        call = [f"result{n} = await process(step{n}, item, context)"]
-        if step.expands or step.kind is NodeKind.SINK:
-            return call
-        return [*call, f"if not result{n}:", *_indent(next_item), f"[item] = result{n}"]
+def _hand_on(line: LineShape, item: str) -> list[str]:
+    if line.continues:
+        return [f"await rest(({item},), context, emit)"]
+    if not line.steps or line.steps[-1].kind is not NodeKind.SINK:
+        return [f"pause = emit({item})", "if pause is not None:", "    await pause"]
+    return ["if fate is FILTERED:", "    fate = SAVED"] if line.acknowledges else []
 
-    def _counted_later(
-        self, step: StepShape, n: int, meter: str, next_item: list[str]
-    ) -> list[str]:
-        kind = step.kind
-        if kind in _PASSING or step.is_range:
+
+def _checks_result(shape: StepShape) -> bool:
+    """Whether the step calls a sync function, which may return a coroutine."""
+    is_call = shape.kind in (NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK)
+    return is_call and shape.has_function and not shape.is_async
+
+
+class _StepWriter:
+    """The lines of step `n`, whose input is in the variable `item` and whose result in `result{n}`."""
+
+    def __init__(
+        self, shape: StepShape, n: int, item: str, meter: str, next_item: list[str], has_fate: bool
+    ) -> None:
+        self._shape = shape
+        self._n = n
+        self._item = item
+        self._meter = meter
+        self._next_item = next_item
+        self._has_fate = has_fate
+        self._step, self._node, self._result = f"step{n}", f"step{n}.node", f"result{n}"
+
+    def lines(self) -> list[str]:
+        shape, node, result = self._shape, self._node, self._result
+        if shape.is_general:
+            return self._general()
+        if shape.kind in _PASSING or shape.is_range:
             return []
-        if kind is NodeKind.SOURCE:
-            report = [
-                f"fate = await after_failed_item(node{n}, item, context)",
-                "given = item.item",
-            ]
-            return ["if type(item) is FailedItem:", *_indent([*report, *next_item])]
-        taken_up = self._take_up(step, n, next_item)
-        in_full = [f"invocation = await call_in_full(step{n}, item, context)", *taken_up]
-        if not step.has_function:
-            lines = in_full
-        elif step.has_shortcut:
-            lines = [
-                f"permit = shortcut{n}.permit()",
-                "if permit is None:",
-                *_indent(in_full),
-                "else:",
-                *_indent(_own_attempt(step, n, meter, taken_up)),
-            ]
-        else:
-            lines = _own_attempt(step, n, meter, taken_up)
-        if kind is NodeKind.TRANSFORM:
-            lines.append(f"item = result{n}")
-        elif kind is NodeKind.FILTER:
+        if shape.kind is NodeKind.SOURCE:
+            report = [f"fate = await after_failed_item({node}, item, context)", "given = item.item"]
+            return ["if item.__class__ is FailedItem:", *_indent([*report, *self._next_item])]
+        lines = self._own_attempt() if shape.has_function else self._in_full()
+        if shape.has_shortcut:
+            asking = [f"permit = {self._step}.shortcut.permit()", "if permit is None:"]
+            lines = [*asking, *_indent(self._in_full()), "else:", *_indent(lines)]
+        if shape.kind is NodeKind.FILTER:
             lines += [
-                f"if not result{n}:",
-                f"    node{n}.counts.filtered += 1",
-                *_indent(next_item),
+                f"if not {result}:",
+                *_indent([f"{node}.counts.filtered += 1", *self._next_item]),
             ]
-        elif kind is NodeKind.COMPOSITE and step.takes_context:
-            lines += ["if child._scope is not None:", f"    await commit(node{n}, child)"]
+        elif shape.kind is NodeKind.COMPOSITE and shape.takes_context:
+            lines += ["if child._scope is not None:", f"    await commit({node}, child)"]
         return lines
 
-    def _take_up(self, step: StepShape, n: int, next_item: list[str]) -> list[str]:
+    def _general(self) -> list[str]:
+        item, result = self._item, self._result
+        call = f"{result} = await process({self._step}, {item}, context)"
+        if self._shape.expands or self._shape.kind is NodeKind.SINK:
+            return [call]
+        return [call, f"if not {result}:", *_indent(self._next_item), f"[{item}] = {result}"]
+
+    def _in_full(self) -> list[str]:
+        return [
+            f"invocation = await call_in_full({self._step}, {self._item}, context)",
+            *self._take_up(),
+        ]
+
+    def _take_up(self) -> list[str]:
         """Go on from an invocation that the policy has finished with."""
-        dropped = next_item
-        if self._line.acknowledges:
-            dropped = ["if fate is not DEAD_LETTERED:", "    fate = invocation.fate", *next_item]
-        target = f"child, result{n}" if step.kind is NodeKind.COMPOSITE else f"result{n}"
-        lines = ["if invocation.fate is not None:", *_indent(dropped)]
-        lines.append(f"{target} = invocation.result")
-        return [*lines, "item = invocation.item"] if step.kind is NodeKind.FILTER else lines
+        kind, dropped = self._shape.kind, self._next_item
+        if self._has_fate:
+            dropped = ["if fate is not DEAD_LETTERED:", "    fate = invocation.fate", *dropped]
+        target = f"child, {self._result}" if kind is NodeKind.COMPOSITE else self._result
+        lines = [
+            "if invocation.fate is not None:",
+            *_indent(dropped),
+            f"{target} = invocation.result",
+        ]
+        return [*lines, f"{self._item} = invocation.item"] if kind is NodeKind.FILTER else lines
 
+    def _own_attempt(self) -> list[str]:
+        shape, arrived = self._shape, self._item
+        call = self._child_call() if shape.kind is NodeKind.COMPOSITE else self._own_call()
+        keeping = []
+        if shape.keeps_items:
+            keeping = self._if_mutable(f"kept = {self._node}.copy({self._item})")
+            arrived = f"{self._item} if {self._item}.__class__ in IMMUTABLE_TYPES else kept"
+        arguments = f"{self._step}, error, {arrived}, context{', permit' * shape.has_shortcut}"
+        lines = [
+            *keeping,
+            "try:",
+            *_indent(call),
+            "except BaseException as error:",
+            *_indent([f"invocation = await after_error({arguments})", *self._take_up()]),
+        ]
+        succeeded = ["else:", f"    {self._step}.shortcut.succeeded(permit)"]
+        return [*lines, *succeeded] if shape.has_shortcut else lines
 
-_ACKNOWLEDGE = [
-    "try:",
-    "    reply = on_settled(given, fate)",
-    "    if reply is not None and is_awaitable(reply):",
-    "        await reply",
-    "except BaseException as error:",
-    "    await settlement.after_error(error, given, fate)",
-]
+    def _child_call(self) -> list[str]:
+        item, result, child = self._item, self._result, "context"
+        lines = [f"{result}, handed = [], {item}"]
+        if self._shape.takes_context:
+            child = "child"
+            lines.append(f"child = ChildContext(context, {self._node}.spec.child._services)")
+        return [
+            *lines,
+            *self._if_mutable(f"handed = handed_to_child({self._node}, {item}, context)"),
+            self._awaiting(f"call{self._n}((handed,), {child}, {result}.append)"),
+        ]
 
+    def _own_call(self) -> list[str]:
+        shape, node, result = self._shape, self._node, self._result
+        call = f"call{self._n}({self._item}{', context' * shape.takes_context})"
+        lines = [f"{result} = {self._awaiting(call) if shape.is_async else call}"]
+        if shape.expands:
+            too_long = f"len({result}) > {node}.spec.max_state_items"
+            lines.append(f"if {result}.__class__ is not list or {too_long}:")
+            lines.append(f"    {result} = {self._awaiting(f'collect({node}, {result})')}")
+        if _checks_result(shape):
+            lines += self._await_if_needed()
+        if shape.kind is NodeKind.FILTER:
+            lines.append(f"{result} = not not {result}")
+        return lines
 
-def _own_attempt(step: StepShape, n: int, meter: str, taken_up: list[str]) -> list[str]:
-    call = _child_call(step, n) if step.kind is NodeKind.COMPOSITE else _own_call(step, n, meter)
-    if step.keeps_items:
-        call = ["arrived = item", *_if_mutable(f"arrived = node{n}.copy(item)"), *call]
-    arguments = f"step{n}, error, {'arrived' if step.keeps_items else 'item'}, context"
-    lines = [
-        "try:",
-        *_indent(call),
-        "except BaseException as error:",
-        f"    invocation = await after_error({arguments}{', permit' * step.has_shortcut})",
-        *_indent(taken_up),
-    ]
-    return [*lines, "else:", f"    shortcut{n}.succeeded(permit)"] if step.has_shortcut else lines
+    def _await_if_needed(self) -> list[str]:
+        """`plain` is a class of result that was seen not to be awaitable.
 
+        It is remembered only in mid-stride. So when items are slow, the same test lets other tasks
+        have the event loop between two nodes.
+        """
+        result, plain = self._result, f"plain{self._n}"
+        is_sink = self._shape.kind is NodeKind.SINK
+        lines = [
+            f"if {f'{result} is not None and ' * is_sink}{result}.__class__ is not {plain}:",
+            f"    if is_awaitable({result}):",
+            f"        {result} = {self._awaiting(result)}",
+            f"    elif {self._meter}.limit > 1 and type({result}) is not GeneratorType:",
+            f"        {plain} = type({result})",
+        ]
+        sharing = ["    elif pacer.is_overdue():", "        await pacer.share_loop()"]
+        return lines if is_sink else [*lines, *sharing]
 
-def _child_call(step: StepShape, n: int) -> list[str]:
-    services = f"node{n}.spec.child._services"
-    child = f"ChildContext(context, {services})" if step.takes_context else "context"
-    return [
-        f"child, result{n}, handed = {child}, [], item",
-        *_if_mutable(f"handed = handed_to_child(node{n}, item, context)"),
-        _awaiting(step, n, f"call{n}((handed,), child, result{n}.append)"),
-    ]
+    def _awaiting(self, call: str) -> str:
+        return f"await wait{self._n}({call})" if self._shape.has_wait else f"await {call}"
 
-
-def _own_call(step: StepShape, n: int, meter: str) -> list[str]:
-    result, call = f"result{n}", f"call{n}(item{', context' * step.takes_context})"
-    lines = [f"{result} = {_awaiting(step, n, call) if step.is_async else call}"]
-    if step.expands:
-        too_long = f"len({result}) > node{n}.spec.max_state_items"
-        lines.append(f"if type({result}) is not list or {too_long}:")
-        lines.append(f"    {result} = {_awaiting(step, n, f'collect(node{n}, {result})')}")
-    elif not step.is_async:
-        lines += _await_if_needed(step, n, meter)
-    if step.kind is NodeKind.FILTER:
-        lines.append(f"{result} = not not {result}")
-    return lines
-
-
-def _await_if_needed(step: StepShape, n: int, meter: str) -> list[str]:
-    """Any sync function may return a coroutine. `plain` is a class that was seen not to be one.
-
-    It is remembered only in mid-stride. So when items are slow, the same test lets other tasks have
-    the event loop between two nodes.
-    """
-    result, is_sink = f"result{n}", step.kind is NodeKind.SINK
-    lines = [
-        f"if {f'{result} is not None and ' * is_sink}type({result}) is not plain{n}:",
-        f"    if is_awaitable({result}):",
-        f"        {result} = {_awaiting(step, n, result)}",
-        f"    elif {meter}.limit > 1 and type({result}) is not GeneratorType:",
-        f"        plain{n} = type({result})",
-    ]
-    return (
-        lines
-        if is_sink
-        else [*lines, "    elif pacer.is_overdue():", "        await pacer.share_loop()"]
-    )
-
-
-def _awaiting(step: StepShape, n: int, call: str) -> str:
-    return f"await wait{n}({call})" if step.has_wait else f"await {call}"
-
-
-def _if_mutable(line: str) -> list[str]:
-    return ["if type(item) not in IMMUTABLE_TYPES:", f"    {line}"]
+    def _if_mutable(self, line: str) -> list[str]:
+        return [f"if {self._item}.__class__ not in IMMUTABLE_TYPES:", f"    {line}"]
 
 
 def _indent(lines: Iterable[str]) -> list[str]:

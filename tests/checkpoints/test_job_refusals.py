@@ -234,7 +234,7 @@ def test_a_waiting_item_needs_the_node_that_it_waits_for(jobs):
 
     async def until_it_is_saved():
         define = jobs.line(step(failing, policy=retry))
-        context = PipelineContext(checkpoint=Checkpoint(jobs.store, "nightly", every_items=1))
+        context = PipelineContext(checkpoint=Checkpoint(jobs.store, "nightly", every=0.001))
         run = asyncio.create_task(PipelineRunner().run_async(lambda b, _: define(b), context))
         while b'"waiting":{"' not in jobs.store.records().get("nightly", b""):
             assert not run.done()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections import OrderedDict
 from dataclasses import replace
 
@@ -65,6 +64,8 @@ class InMemoryDeadLetterSink(OnceSink):
 
 
 def _letter_in(line: bytes) -> DeadLetter:
+    import json
+
     import npipeline._dead_letters.records as records
     from npipeline._durable.classes import KnownClasses
 

@@ -15,13 +15,13 @@ from npipeline import (
     UnknownNodeError,
 )
 from npipeline.extend import NodeKind, NodeSpec
-from pytest_npipeline import _rendering as render
 from pytest_npipeline._calls.call import Call
 from pytest_npipeline._comparing import in_order_of, same
 from pytest_npipeline._errors import PipelineHangError
 from pytest_npipeline._ids import COLLECTOR_ID, WRAPPER_ID, is_scaffolding, is_within
 from pytest_npipeline._job import Job
 from pytest_npipeline._recording import TimelineEvent
+from pytest_npipeline._rendering import difference, node_table, timeline, users_lines
 from pytest_npipeline._text import brief, brief_error, redact
 
 __tracebackhide__ = True
@@ -177,7 +177,7 @@ class PipelineTestResult:
             order = "" if ordered else ", in any order"
             self._fail(
                 f"{place} (left) is not what was expected (right){order}.",
-                *render.difference(actual, expected),
+                *difference(actual, expected),
             )
         return self
 
@@ -255,8 +255,8 @@ class PipelineTestResult:
     def describe(self) -> str:
         """The nodes' counts, the timeline and the last error's own lines, as a failed assertion shows."""
         sections = [
-            render.node_table(self.nodes),
-            render.timeline(self.timeline),
+            node_table(self.nodes),
+            timeline(self.timeline),
             self._users_lines(),
         ]
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -301,11 +301,11 @@ class PipelineTestResult:
         run = self._job.last
         failed, error, records = run.failed_node_ids, run.error, run.recording.nodes
         if error is not None and failed and failed[0] in records:
-            return list(render.users_lines(error.__cause__ or error, records[failed[0]].spec))
+            return list(users_lines(error.__cause__ or error, records[failed[0]].spec))
         for last in run.recording.errors[-1:]:
             for event in run.recording.timeline:
                 if event.error is last:
-                    return list(render.users_lines(last, records[event.node_id].spec))
+                    return list(users_lines(last, records[event.node_id].spec))
         return []
 
     def _fail(self, *headline: str) -> NoReturn:

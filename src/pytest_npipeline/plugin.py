@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
-from pytest_npipeline import _hookspecs
+import pytest_npipeline._hookspecs as hookspecs
 from pytest_npipeline._current import (
     EXPLORE_MARKER,
     FAULT_MARKER,
@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
-    pluginmanager.add_hookspecs(_hookspecs)
+    pluginmanager.add_hookspecs(hookspecs)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 
 from npipeline import UnknownNodeError
 from npipeline.extend import NodeKind, NodeSpec
-from pytest_npipeline._calls.call import Call
-from pytest_npipeline._calls.operations import EngineOperation, NamedOperation
+from pytest_npipeline._calls.call import ENGINE, Call
+from pytest_npipeline._calls.operations import CHECKPOINT, EngineOperation, NamedOperation
 from pytest_npipeline._dependencies import listed
 from pytest_npipeline._error_making import ErrorLike
 from pytest_npipeline._errors import ExplorationError
@@ -108,6 +108,7 @@ class Planner:
         self.rules = {node.id: rules for node, rules in rules_over(baseline.graph)}
         self._fault = functools.partial(Fault, run=number, must_fire=False)
         self._errors: dict[Hashable, list[SweptError]] = {}
+        self._last_save = _last_save(baseline)
         self.usual_sites = set(map(site_of, baseline.calls))
         known = [node_id for node_id in self.rules if not is_scaffolding(node_id)]
         for node_id in choice.nodes or ():
@@ -129,7 +130,7 @@ class Planner:
         last_of_item: dict[Hashable, Call] = {}
         for call in filter(_can_be_struck, run.calls):
             last_of_item[call.node_id, call.details.key] = call
-            if self.choice.takes_call(call):
+            if self.choice.takes_call(call) and not self._follows_the_job(run, call):
                 by_line[site_of(call)].append(call)
         lasts = set(last_of_item.values())
         for key, calls in by_line.items():
@@ -161,7 +162,14 @@ class Planner:
             # Otherwise the crash before the next call leaves the same behind.
             if call in lasts and getattr(operation, "can_fail", True):
                 faults.append(fault(crash=True, phase="after"))
-        return faults
+        return [each for each in faults if call is not self._last_save or each.phase == "before"]
+
+    def _follows_the_job(self, run: FinishedRun, call: Call) -> bool:
+        """Once a checkpoint says that the job is finished, a rerun would rightly be a new job."""
+        if run is not self.baseline or self._last_save is None:
+            return False
+        is_acknowledgement = call.details.purpose == ENGINE and call.dependency != CHECKPOINT
+        return call.details.order > self._last_save.details.order and not is_acknowledgement
 
     def _errors_of(self, call: Call) -> list[SweptError]:
         operation = call.details.operation
@@ -199,6 +207,9 @@ class Planner:
         for_node = []
         if node.has_lifecycle and not calls:
             for_node = [fault(e, phase="open") for e, _ in errors]
+        # These are exited only once the checkpoint says that the job is finished.
+        exits_late = self._last_save is not None and node.code and node.code.participant
+        if node.has_lifecycle and not calls and not exits_late:
             for_node += [fault(e, phase="close") for e, _ in errors]
             for_node += [fault(phase="close", crash=True)] if crashes else []
         count = self.baseline.recording.nodes[node.id].item_count
@@ -225,6 +236,11 @@ class Planner:
 
 def site_of(call: Call) -> Hashable:
     return call.node_id, call.name, call.details.lines
+
+
+def _last_save(run: FinishedRun) -> Call | None:
+    saves = (call for call in reversed(run.all_calls) if call.name == f"{CHECKPOINT}.save")
+    return next(saves, None)
 
 
 def _can_be_struck(call: Call) -> bool:

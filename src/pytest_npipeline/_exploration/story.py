@@ -39,6 +39,8 @@ CURES = {
     "transaction with it.",
     "rerun": "Make each write harmless to repeat, with an idempotency key or an upsert, or do "
     "related writes in one transaction. If nobody reruns this job, pass rerun=False.",
+    "resumed": "Yield a Position only after the items before it, give a node that keeps state "
+    "snapshot() and restore(), and make each write harmless to repeat.",
     "replay": "A replay runs the whole node again. Make its calls harmless to repeat, or give each "
     "effect a node of its own.",
     "invariant": "Do writes that belong together in one transaction, or write aside and then swap.",
@@ -126,13 +128,15 @@ class Story:
             return CURES["skipped"]
         if self._was_swallowed():
             return CURES["swallowed"]
-        if not handled and len(self._job.runs) == 1:
+        if not handled and len(self._job.runs) == 1 and self._strikes[0].fault.only_delays:
             return CURES["overtaken"]
         usual = _effects(self._job.usual) if self._job.usual else Counter()
         is_short = bool(usual - _effects(self._job))
+        if self._job.was_rerun and self._run.setup.checkpointing is not None:
+            return CURES["resumed"]
         if self._job.was_rerun:
             return CURES["early" if is_short else "rerun"]
-        if is_short:
+        if is_short and self._job.last.error is None:
             return CURES["stale"]
         if self._job.replayed:
             return CURES["replay"]
@@ -150,8 +154,15 @@ class Story:
         ]
 
     def _was_swallowed(self) -> bool:
-        is_failure = any(each.call is not None and each.call.injected for each in self._strikes)
-        return is_failure and not self._handled() and self._run.error is None
+        """Whether a call failed, and neither a policy nor the end of the run heard of it."""
+        last = self._strikes[-1]
+        if last.call is None or not last.call.injected or self._run.error is not None:
+            return False
+        was_repeated = any(
+            call.name == last.call.name and call.details.order > last.order and _is_related(call, last)
+            for call in self._run.calls
+        )
+        return not self._run.armed(last.fault).led_to and not was_repeated
 
     def _calls_around_fault(self) -> list[Call]:
         calls, first = self._run.listed_calls, self._strikes[0]

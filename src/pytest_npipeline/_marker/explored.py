@@ -164,4 +164,5 @@ class ExploredTest:
 
 
 def _fail(text: str) -> NoReturn:
+    __tracebackhide__ = False  # or pytest would say that every frame is hidden
     pytest.fail(text, pytrace=False)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from npipeline import ConfigurationError
 from npipeline.extend import (
     Edge,
     NodeKind,
@@ -58,6 +59,10 @@ class Dropping(PerRunPlugin):
     def npipeline_rewrite(self, draft: PipelineDraft) -> None:
         named = {armed.fault.node_id for armed in self._injector.armed if armed.fault.drop}
         for source_id in named & draft.nodes.keys():
+            if (kind := draft.nodes[source_id].kind) is not NodeKind.SOURCE:
+                raise ConfigurationError(
+                    f"drop=True takes a source, and {source_id!r} is a {kind}."
+                )
             gate = _add_gate(draft, source_id, self._dropper(source_id))
             edges = [replace(e, source=gate) if e.source == source_id else e for e in draft.edges]
             draft.edges = [*edges, Edge(source_id, gate)]

@@ -197,10 +197,6 @@ class _LiveRun(PerRunPlugin):
         kinds = {node.id: node.kind for node in graph.walk()}
         for fault in self._setup.faults:
             name = fault.node_id
-            if fault.drop and name in kinds and kinds[name] is not NodeKind.SOURCE:
-                raise ConfigurationError(
-                    f"drop=True takes a source, and {name!r} is a {kinds[name]}."
-                )
             is_node = name in kinds and (name == FEEDER_ID or not is_scaffolding(name))
             if (is_node and not fault.needs_call) or self._names_calls(name, kinds):
                 continue

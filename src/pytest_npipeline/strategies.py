@@ -60,7 +60,8 @@ def fault_plans(
     """Plans for `with_faults`, of the faults that `explore()` tries one at a time, and of timeouts.
 
     Before its first draw it runs the pipeline once, to learn its nodes and calls. A plan shrinks to
-    the fewest faults, and a test is not failed for one of them that never fires.
+    the fewest faults, and a test is not failed for one of them that never fires. Each draw puts
+    the named fakes back as they were before that first run.
     """
 
     def plans() -> st.SearchStrategy[tuple[Fault, ...]]:
@@ -75,7 +76,12 @@ def fault_plans(
         }
         sites = Planner(baseline, choice).sites()
         faults = [each for site in sites for each in _faults_at(site, timeouts.get(site.key))]
-        return st.lists(st.one_of(faults), max_size=max_faults).map(tuple)
+
+        def begin_example(plan: list[Fault]) -> tuple[Fault, ...]:
+            rig.fakes.restore()
+            return tuple(plan)
+
+        return st.lists(st.one_of(faults), max_size=max_faults).map(begin_example)
 
     return st.deferred(plans)
 

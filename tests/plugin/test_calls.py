@@ -42,13 +42,19 @@ def test_calls_say_who_asked_what_when_and_how_it_went(pipeline_harness, gateway
     harness = pipeline_harness(paying(gateway, ledger, keyed=False)).with_input([7])
     harness = harness.with_dependency(gateway, "gateway").with_dependency(ledger, "ledger")
     calls = harness.with_fault("ledger", error=ConnectionError).run().calls
-    assert [(c.dependency, c.method, c.args, c.node_id, c.item, c.time, c.outcome) for c in calls] == [
+    assert [
+        (c.dependency, c.method, c.args, c.node_id, c.item, c.time, c.outcome) for c in calls
+    ] == [
         ("gateway", "charge", (7,), "pay", 7, 0, "ok"),
         ("ledger", "write", (7,), "pay", 7, 0, "ConnectionError"),
         ("gateway", "charge", (7,), "pay", 7, 1, "ok"),
         ("ledger", "write", (7,), "pay", 7, 1, "ok"),
     ]
-    assert (calls[0].kwargs, calls[1].injected, calls[1].took_effect) == ({"key": None}, True, False)
+    assert (calls[0].kwargs, calls[1].injected, calls[1].took_effect) == (
+        {"key": None},
+        True,
+        False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,7 +84,9 @@ def test_an_outage_lasts_for_one_items_next_calls(charging, gateway):
 @pytest.mark.parametrize(("phase", "writes"), [("before", 1), ("after", 2)])
 def test_a_slow_call_is_cut_off_before_or_after_its_effect(pipeline_harness, phase, writes):
     store = mock.AsyncMock()
-    job = pipeline_of(lambda n: store.put(n), [1], timeout=5, policy=on(TimeoutError).retry(1, 0).build())
+    job = pipeline_of(
+        lambda n: store.put(n), [1], timeout=5, policy=on(TimeoutError).retry(1, 0).build()
+    )
     harness = pipeline_harness(job).with_dependency(store, "store")
     result = harness.with_fault("store.put", error=None, delay=6, phase=phase, expect="retry").run()
     assert (result.duration, store.put.await_count) == (5, writes)
@@ -159,7 +167,10 @@ def test_any_object_is_watched_and_left_as_found(pipeline_harness, make):
     harness = pipeline_harness(pipeline_of(send, [1], policy=RETRY)).with_dependency(service, "it")
     harness = harness.with_parameter("service", service)
     result = harness.with_fault("it.send", phase="after", error=ConnectionError).run()
-    assert story(result.should_be_successful()) == [("it.send(1)", "ConnectionError"), ("it.send(1)", "ok")]
+    assert story(result.should_be_successful()) == [
+        ("it.send(1)", "ConnectionError"),
+        ("it.send(1)", "ok"),
+    ]
     assert dict(vars(type(service))) == before[0]
     assert getattr(service, "__dict__", {}).keys() == before[1]
 
@@ -226,7 +237,9 @@ def test_a_call_keeps_its_arguments_as_they_were_and_prints_no_secret(pipeline_h
     def post(item):
         rows = [item]
         try:
-            client.post(f"https://ann:s3cret@{'x' * 80}.test/rows?key=s3cret", rows, {"A": "s3cret"})
+            client.post(
+                f"https://ann:s3cret@{'x' * 80}.test/rows?key=s3cret", rows, {"A": "s3cret"}
+            )
         finally:
             rows.clear()
 
@@ -234,7 +247,9 @@ def test_a_call_keeps_its_arguments_as_they_were_and_prints_no_secret(pipeline_h
     assert result.calls[0].args[1:] == ([1], {"A": "s3cret"})
     with pytest.raises(AssertionError) as raised:
         result.should_be_successful()
-    printed = f"{result.calls} {result} {raised.value}".replace('client.post(f"https://ann:s3cret', "")
+    printed = f"{result.calls} {result} {raised.value}".replace(
+        'client.post(f"https://ann:s3cret', ""
+    )
     assert "s3cret" not in re.sub(r"\{'x' \* 80\}.*", "", printed)
 
 
@@ -257,11 +272,15 @@ def test_after_a_crash_no_call_takes_effect_and_no_policy_hears(pipeline_harness
     job = pipeline_of(Buffering, concurrency=3, policy=on(Exception).skip().build())
     harness = pipeline_harness(job).with_invariant(lambda: events.append("invariant"))
     harness = harness.with_dependency(gateway, on_disconnect=lambda: events.append("disconnect"))
-    result = harness.with_fault("gateway", call=1, crash=True).run().should_fail(InjectedCrash, "pay")
+    result = (
+        harness.with_fault("gateway", call=1, crash=True).run().should_fail(InjectedCrash, "pay")
+    )
     assert (gateway.charges, result.node_errors, events) == ([1], [], ["disconnect", "invariant"])
 
 
-async def test_a_crash_in_a_task_that_nobody_awaits_ends_the_run_and_its_tasks(pipeline_harness, gateway):
+async def test_a_crash_in_a_task_that_nobody_awaits_ends_the_run_and_its_tasks(
+    pipeline_harness, gateway
+):
     tasks = []
 
     async def later(seconds):
@@ -290,27 +309,46 @@ def test_a_reliable_method_gets_no_fault_but_a_crash_stops_it(pipeline_harness, 
         finally:
             gateway.refund(order)
 
-    harness = pipeline_harness(pipeline_of(pay, [1])).with_dependency(gateway, "g", reliable="refund")
-    assert story(harness.with_fault("g", times=None, phase="after").run())[1] == ("g.refund(1)", "ok")
+    harness = pipeline_harness(pipeline_of(pay, [1])).with_dependency(
+        gateway, "g", reliable="refund"
+    )
+    assert story(harness.with_fault("g", times=None, phase="after").run())[1] == (
+        "g.refund(1)",
+        "ok",
+    )
     harness.with_fault("g.charge", phase="after", crash=True).run()
     assert gateway.charges == [1]
 
 
 def test_the_engines_own_calls_are_struck_unless_they_make_watched_ones(charging, gateway):
     broker = Broker([1])
-    harness = charging(source=broker.receive, source_options={"on_settled": broker._settled}, policy=SET_ASIDE)
-    result = harness.with_fault("gateway", error=ConnectionError).with_fault("read.on_settled").run()
-    assert [call.name for call in result.calls] == ["gateway.charge", "dead_letters.handle", "read.on_settled"]
+    harness = charging(
+        source=broker.receive, source_options={"on_settled": broker._settled}, policy=SET_ASIDE
+    )
+    result = (
+        harness.with_fault("gateway", error=ConnectionError).with_fault("read.on_settled").run()
+    )
+    assert [call.name for call in result.calls] == [
+        "gateway.charge",
+        "dead_letters.handle",
+        "read.on_settled",
+    ]
     assert (result.success, broker.waiting) == (False, [1])
     calls = harness.with_dependency(broker, "broker").run().calls
-    assert [(call.name, call.node_id, call.item) for call in calls][1:] == [("broker.ack", "read", 1)]
+    assert [(call.name, call.node_id, call.item) for call in calls][1:] == [
+        ("broker.ack", "read", 1)
+    ]
 
 
 def test_a_dropped_item_is_acknowledged_as_filtered(charging, gateway):
     fates = {}
     harness = charging(source_options={"on_settled": lambda item, fate: fates.update({item: fate})})
     result = harness.with_fault("read", item=1, drop=True).run()
-    assert (gateway.charges, fates[2], list(result.nodes)) == ([1, 3], Fate.FILTERED, ["read", "pay"])
+    assert (gateway.charges, fates[2], list(result.nodes)) == (
+        [1, 3],
+        Fate.FILTERED,
+        ["read", "pay"],
+    )
 
 
 def test_run_picks_one_of_the_tests_runs(charging):

@@ -87,14 +87,16 @@ def test_a_check_that_notices_no_dropped_item_is_blind():
     saved = set()
     harness = PipelineTestHarness(pipeline_of(saved.add))
     assert kinds(harness.explore(check=lambda result: saved == {1, 2, 3})) == ["blind"]
-    harness.explore(check=lambda result: saved == {1, 2, 3}, before_each=saved.clear).should_be_safe()
+    harness.explore(
+        check=lambda result: saved == {1, 2, 3}, before_each=saved.clear
+    ).should_be_safe()
 
 
 def test_reruns_crashes_and_replay_come_only_when_asked_for():
     harness, _ = payments(keyed=False, policy=None)
     report = harness.explore().should_be_safe()
-    assert (report.judged, report.unprotected) == (4, ["read", "pay"])  # only the slow calls
-    assert str(report).endswith(f"; {report.trials - 4} not judged") or report.judged == 6
+    assert (report.judged, report.unprotected) == (6, ["read", "pay"])  # only the slow calls
+    assert str(report).endswith(f"; {report.trials - 6} not judged")
     assert kinds(harness.explore(rerun=True)) == ["diverged"]
     harness, _ = payments(keyed=False, policy=SET_ASIDE)
     harness.explore().should_be_safe()
@@ -111,8 +113,13 @@ def test_the_errors_of_a_call_follow_the_policies_and_refusals_come_only_before(
         return {(error, "after" if took_effect else "before") for _, error, took_effect in found}
 
     both = lambda *names: set(itertools.product(names, ["before", "after"]))  # noqa: E731
-    assert tried() == {("Declined", "before"), *both("TimeoutError", "BrokenPipeError", "ConnectionError")}
-    assert tried(errors=[KeyError, OSError, ConnectionRefusedError], refusals=[KeyError, EOFError]) == {
+    assert tried() == {
+        ("Declined", "before"),
+        *both("TimeoutError", "BrokenPipeError", "ConnectionError"),
+    }
+    assert tried(
+        errors=[KeyError, OSError, ConnectionRefusedError], refusals=[KeyError, EOFError]
+    ) == {
         *both("OSError"),
         *((name, "before") for name in ("KeyError", "EOFError", "ConnectionRefusedError")),
     }
@@ -144,7 +151,9 @@ def test_a_rule_behind_a_try_is_not_called_safe():
 
     harness = PipelineTestHarness(pipeline_of(pay, [1], policy=RETRY))
     report = harness.with_dependency(gateway).explore()
-    with pytest.raises(AssertionError, match=r"on\(ConnectionError\).retry\(2\) of 'pay'.*never fired"):
+    with pytest.raises(
+        AssertionError, match=r"on\(ConnectionError\).retry\(2\) of 'pay'.*never fired"
+    ):
         report.should_be_safe()
     report.should_be_safe(allow="unfired")
     harness.with_dependency(gateway, errors=[ConnectionError]).explore().should_be_safe()
@@ -188,12 +197,16 @@ def test_statuses_fire_rules_and_a_rule_that_chokes_is_a_finding():
 
 
 def test_a_rule_gets_the_clients_rarer_error_or_a_bad_item_from_the_node():
-    posting(on(httpx.ConnectTimeout).retry(1).on(Declined).skip().build()).explore().should_be_safe()
+    posting(
+        on(httpx.ConnectTimeout).retry(1).on(Declined).skip().build()
+    ).explore().should_be_safe()
     with pytest.raises(AssertionError, match="never fired"):  # httpx raises no such error
         posting(RETRY).explore().should_be_safe()
 
 
-@pytest.mark.parametrize(("action", "text"), [("retry", "twice"), ("dead_letter", "a replay would")])
+@pytest.mark.parametrize(
+    ("action", "text"), [("retry", "twice"), ("dead_letter", "a replay would")]
+)
 def test_with_nothing_to_judge_sql_idempotent_does(tmp_path, action, text):
     engine = sqlalchemy.create_engine(f"sqlite:///{tmp_path}/db", poolclass=sqlalchemy.NullPool)
     rule = on(sqlalchemy.exc.OperationalError)
@@ -214,7 +227,6 @@ def test_plans_strike_calls_and_shrink():
     harness, gateway = payments(keyed=False)
 
     def doubles(plan):
-        gateway.charges.clear()
         return harness.with_faults(plan).run().success and gateway.charges != [1, 2, 3]
 
     seeded = settings(derandomize=True, database=None, deadline=None)

@@ -79,7 +79,9 @@ def test_any_false_answer_of_a_check_fails(answer):
         found(line(), check=lambda result: answer)
 
 
-@pytest.mark.parametrize("answer", [lambda: (x for x in [False]), lambda: numpy.array([True, False])])
+@pytest.mark.parametrize(
+    "answer", [lambda: (x for x in [False]), lambda: numpy.array([True, False])]
+)
 def test_an_answer_that_is_neither_true_nor_false_is_refused(answer):
     with pytest.raises(ExplorationError, match=r"check gave a .* return"):
         found(line(), check=lambda result: answer())
@@ -89,8 +91,15 @@ def test_a_failed_check_shows_the_line_that_failed():
     def helper(result):
         assert len(result.output) == 3
 
-    report = PipelineTestHarness(line(policy=SET_ASIDE)).with_mock_sinks().explore(check=lambda r: helper(r))
-    assert f"test_honesty.py:{helper.__code__.co_firstlineno + 1}: assert 2 == 3" in report.findings[0].message
+    report = (
+        PipelineTestHarness(line(policy=SET_ASIDE))
+        .with_mock_sinks()
+        .explore(check=lambda r: helper(r))
+    )
+    assert (
+        f"test_honesty.py:{helper.__code__.co_firstlineno + 1}: assert 2 == 3"
+        in report.findings[0].message
+    )
 
 
 def test_a_rule_that_never_fired_needs_an_error():
@@ -165,7 +174,9 @@ def test_a_sweep_strikes_the_opening_and_the_closing():
 
 
 @pytest.mark.parametrize("real", ["file", "small"])
-def test_a_mocked_dead_letter_sink_refuses_what_the_real_one_would(pipeline_harness, tmp_path, real):
+def test_a_mocked_dead_letter_sink_refuses_what_the_real_one_would(
+    pipeline_harness, tmp_path, real
+):
     sink = JsonLinesDeadLetterSink(tmp_path / "l") if real == "file" else InMemoryDeadLetterSink(1)
     job = pipeline_of(id, [1, object()], letters=sink, policy=on_any().dead_letter().build())
     result = pipeline_harness(job).with_mock_sinks().with_fault("pay", times=2).run().should_fail()
@@ -188,9 +199,13 @@ def broadcasting(node):
 
 def test_high_throughput_fails_a_node_that_changes_what_others_also_get(pipeline_harness):
     def fast(job):
-        return pipeline_harness(job).with_context(optimization_profile=OptimizationProfile.HIGH_THROUGHPUT)
+        return pipeline_harness(job).with_context(
+            optimization_profile=OptimizationProfile.HIGH_THROUGHPUT
+        )
 
-    assert "other branches of 'read'" in str(fast(broadcasting(stamp)).run().should_fail(SharedItemError).error)
+    assert "other branches of 'read'" in str(
+        fast(broadcasting(stamp)).run().should_fail(SharedItemError).error
+    )
     fast(broadcasting(lambda order: order.update(own=1))).run().should_be_successful()
     pipeline_harness(broadcasting(stamp)).run().should_be_successful()
     retried = fast(line(stamp, policy=retrying())).with_input([{"lines": []}])
@@ -230,7 +245,9 @@ def test_isolation_accepts_a_shared_client_but_not_a_change_beside_it():
         service = {"client": client, "seen": []}
 
         def check(node):
-            check_isolation(child(node), st.integers(), {"service": service}, shared=[service], max_examples=3)
+            check_isolation(
+                child(node), st.integers(), {"service": service}, shared=[service], max_examples=3
+            )
 
         check(lambda n: client.get("https://rates.test").status_code)
         with pytest.raises(AssertionError, match="was changed"):

@@ -22,7 +22,15 @@ def ledger():
     return Ledger()
 """
 # Only this plugin, and not pytest's sweep for unraisable errors, which is slower than ours.
-QUIET = ("-p", "pytest_npipeline.plugin", "-p", "no:cacheprovider", "-p", "no:unraisableexception", "-rs")
+QUIET = (
+    "-p",
+    "pytest_npipeline.plugin",
+    "-p",
+    "no:cacheprovider",
+    "-p",
+    "no:unraisableexception",
+    "-rs",
+)
 
 
 @pytest.fixture
@@ -92,12 +100,19 @@ def test_a_double_charge_is_one_finding_that_tells_its_story(run):
 def test_the_mended_job_passes_and_the_summary_counts_its_reruns(run):
     result = run(one_test(PAYMENTS.format(keyed=True)))
     result.assert_outcomes(passed=1)
-    result.stdout.re_match_lines([r".*: 0 findings in (\d+) trials \(\1 judged\)", r" +\d+ trials needed a rerun"])
+    result.stdout.re_match_lines(
+        [r".*: 0 findings in (\d+) trials \(\1 judged\)", r" +\d+ trials needed a rerun"]
+    )
 
 
 def test_a_pasted_marker_runs_one_trial_and_warns_if_it_passes(run):
     source = one_test("\n    print('BODY')" + PAYMENTS.format(keyed=True))
-    result = run(f'@pytest.mark.inject_fault("ledger.write", call=1, crash=True)\n{source}', *QUIET, "-s", "-Wdefault")
+    result = run(
+        f'@pytest.mark.inject_fault("ledger.write", call=1, crash=True)\n{source}',
+        *QUIET,
+        "-s",
+        "-Wdefault",
+    )
     result.assert_outcomes(passed=1, warnings=1)
     assert result.stdout.str().count("BODY") == 1
     result.stdout.fnmatch_lines(["*The sweep is off*", "npipeline: 2 runs*"])
@@ -171,7 +186,7 @@ BUGS = {
         """,
     ),
     "a replay that charges again": (
-        "rerun replay",
+        "replay rerun",
         """
         job = paying(gateway, ledger, keyed=MENDED, policy=SET_ASIDE)
         result = pipeline_harness(job).with_dependency(ledger, "ledger").run()
@@ -371,8 +386,16 @@ def test_a_second_fault_is_two_markers_and_a_long_outage_has_both_ends(run):
         ("pass", "", "There is nothing to sweep*"),
         ("harness.without_faults().run()", "", "There is nothing to sweep*"),
         ("harness.with_input([]).run()", "", "There is nothing to sweep*"),
-        ("harness.with_dependency(Broker(), 'idle').run()", "", "The dependency 'idle' got no call*"),
-        ("run(); assert len(gateway.charges) == 3", "rerun=False, only='read'", "The sweep judged no trial*"),
+        (
+            "harness.with_dependency(Broker(), 'idle').run()",
+            "",
+            "The dependency 'idle' got no call*",
+        ),
+        (
+            "run(); assert len(gateway.charges) == 3",
+            "rerun=False, only='read'",
+            "The sweep judged no trial*",
+        ),
         ("run()", "only='gatway'", "only= names 'gatway'*gateway.charge*"),
         ("run()", "reruns=False", "@pytest.mark.explore: *'reruns'. It takes rerun, replay*"),
         ("run()", "allow=['lots']", "*allow= takes assertion, *; not 'lots'*"),
@@ -523,7 +546,11 @@ def test_the_result_describes_the_whole_job(run):
 @pytest.mark.parametrize(
     ("marker", "outcome", "line"),
     [
-        ("", "passed", "* not judged: the replay was refused: Node 'total' works on the whole stream*"),
+        (
+            "",
+            "passed",
+            "* not judged: the replay was refused: Node 'total' works on the whole stream*",
+        ),
         ("replay=['total']", "failed", "replay, in *"),
         ("replay=False", "failed", "assertion, in *'pay' dead-lettered the item"),
     ],
@@ -572,7 +599,8 @@ def test_it_sweeps_async_tests_beside_other_plugins(pytester, run, mark, argumen
 
 
 def test_a_fault_must_fire_in_each_attempt_of_rerunfailures(run):
-    result = run("""
+    result = run(
+        """
         ATTEMPTS = []
 
         @pytest.mark.flaky(reruns=1)
@@ -581,6 +609,10 @@ def test_a_fault_must_fire_in_each_attempt_of_rerunfailures(run):
             ATTEMPTS.append(1)
             if len(ATTEMPTS) == 1:
                 pipeline_harness(pipeline_of(abs)).run().should_be_successful()
-    """, *QUIET, "-p", "rerunfailures")
+    """,
+        *QUIET,
+        "-p",
+        "rerunfailures",
+    )
     assert result.parseoutcomes()["failed"] == 1
     result.stdout.fnmatch_lines(["*never fired*"])

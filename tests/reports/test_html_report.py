@@ -227,3 +227,30 @@ def test_a_browser_draws_the_graphs(report, path, tmp_path):
     assert "node all nests" in [group["class"] for group in groups]
     assert "NaN" not in "".join(group["transform"] for group in groups)
     assert "img" not in [tag for tag, _ in page.elements]
+
+
+DOUBLE_CHARGE = f"""
+    from unittest.mock import Mock
+
+    RETRY = ResiliencePolicyBuilder().on(ConnectionError).retry(1).build()
+
+    @pytest.mark.explore(rerun=False)
+    def test_charges_once(pipeline_harness):
+        bank = Mock()
+        job = lambda b, c: b.connect(b.add_source([{MARKUP!r}]), b.add_sink(bank.pay, "pay", policy=RETRY))
+        pipeline_harness(job).with_dependency(bank, "bank").run()
+        assert bank.pay.call_count == 1
+"""
+
+
+def test_a_finding_is_on_the_page_with_its_calls_cure_and_marker(suite, pytester):
+    suite(DOUBLE_CHARGE, REPORT).assert_outcomes(failed=1)
+    page = Page((pytester.path / "out/report.html").read_text(encoding="utf-8"))
+    assert {
+        "bank.pay took effect but then failed, and 'pay' was retried",
+        "Usual cure: ",
+        '@pytest.mark.inject_fault("bank.pay", call=0, error=ConnectionError, phase="after")',
+        "Sweeps",
+    } <= set(page.texts)
+    assert page.attributes("tr", "class").count("struck") == 1
+    assert "img" not in [tag for tag, _ in page.elements]

@@ -285,3 +285,25 @@ def test_fails(pipeline_harness, worker_id, n):
     assert result.stdout.lines.count(f"Repeat with --npipeline-seed={first}") == 4
     result.stdout.fnmatch_lines([f"npipeline: 8 runs, 5 faults fired, 21 s *, seed {first}"])
     assert (pytester.path / "report.html").read_text("utf-8").count("Run 1 of 1: line") == 4
+
+
+@pytest.mark.parametrize(
+    ("marker", "is_apart"), [('inject_fault("pay", error=OSError)', True), ("explore", False)]
+)
+def test_a_rule_that_only_a_fault_around_a_calling_node_took_is_shown_apart(
+    suite, marker, is_apart
+):
+    source = f"""
+        class Bank(set):
+            pass
+
+        @pytest.mark.{marker}
+        def test_it(pipeline_harness):
+            bank, policy = Bank(), ResiliencePolicyBuilder().on(OSError).retry(1).build()
+            job = lambda b, c: b.connect(b.add_source([1]), b.add_sink(bank.add, "pay", policy=policy))
+            pipeline_harness(job).with_dependency(bank).run()
+            assert bank == {{1}}
+    """
+    result = suite(source, "--npipeline-cov-fail-under=100")
+    assert result.ret == 0
+    assert ("Taken only by faults around a node" in result.stdout.str()) == is_apart

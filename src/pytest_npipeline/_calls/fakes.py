@@ -153,7 +153,7 @@ def _watching_mock(root: NonCallableMock) -> Iterator[None]:
 def _watching_calls_of_mock(mock: Any, subject: object, method: str) -> Any:
     cls = type(mock)
     call = functools.partial(cls.__call__, mock)
-    is_async = inspect.iscoroutinefunction(mock) or hasattr(cls, "assert_awaited")
+    is_async = hasattr(cls, "assert_awaited")
     wrapper = watched(call, _describer(subject, method, mock), is_async)
 
     def call_wrapper(self: object, /, *args: Any, **kwargs: Any) -> Any:

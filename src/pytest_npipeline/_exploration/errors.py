@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -39,6 +40,10 @@ class Rules(tuple[Rule, ...]):
         cls = error if isinstance(error, type) else type(made)
         is_named = cls is not Exception and cls in self.named()
         return is_named and cls not in self.named(*_REPEATING) and not is_transient(made)
+
+    def most_attempts(self) -> int:
+        """No fewer than they allow for one item, even if each rule's retries multiply the others'."""
+        return math.prod(rule.limit + 2 for rule in self)
 
     def should_handle(self, error: BaseException) -> bool:
         """Where the rules name errors to recover from, a run need survive only those."""

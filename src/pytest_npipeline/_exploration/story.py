@@ -159,7 +159,9 @@ class Story:
         if last.call is None or not last.call.injected or self._run.error is not None:
             return False
         was_repeated = any(
-            call.name == last.call.name and call.details.order > last.order and _is_related(call, last)
+            call.name == last.call.name
+            and call.details.order > last.order
+            and _is_related(call, last)
             for call in self._run.calls
         )
         return not self._run.armed(last.fault).led_to and not was_repeated

@@ -5,6 +5,7 @@ The `explore` marker and `explore()` share all of this. They differ only in who 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from random import Random
 from typing import NamedTuple
 
 from pytest_npipeline._errors import ExplorationError
+from pytest_npipeline._exploration.errors import Rules
 from pytest_npipeline._exploration.evidence import Evidence
 from pytest_npipeline._exploration.planning import Planner, Site, site_of, spread
 from pytest_npipeline._exploration.progress import progress
@@ -20,14 +22,19 @@ from pytest_npipeline._exploration.story import CURES, Story
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._job import Job
 from pytest_npipeline._symptoms import Symptom
+from pytest_npipeline._time.activity import real_seconds
 
 __tracebackhide__ = True
 
 _MOST_DROPS = 25
 # An outage gets every length up to the first of these. Past it, lengths grow until the node gives up.
 _EVERY_OUTAGE_UP_TO = 6
-_LONGEST_OUTAGE = 2000
 _OUTAGE_GROWTH = 4
+# A node that outlasts this many failures is taken to try for ever, unless its rules allow more.
+_LONGEST_OUTAGE = 500
+_LONGEST_OUTAGE_BY_RULES = 5000
+# A loop that really sleeps would make a longer outage look like a hang.
+_MOST_SECONDS_OF_OUTAGE = 1.0
 
 
 class Verdict(NamedTuple):
@@ -118,7 +125,9 @@ class Sweep:
         """Raises `ExplorationError` if something that the test named was never reached."""
         for problem in self._evidence.names_never_met():
             raise ExplorationError(problem)
-        findings = {key: _finding(cause) for key, cause in self._causes.items()}
+        # A rerun repeats everything, so its finding says least about where a bug is.
+        in_order = sorted(self._causes.items(), key=lambda entry: entry[1].symptom.kind == "rerun")
+        findings = {key: _finding(cause) for key, cause in in_order}
         survival = self._evidence.survival
         return ExplorationReport(
             runs=self._trials + other_runs,
@@ -179,10 +188,15 @@ class Sweep:
 
     def _try_outages(self, spot: _Spot, fault: Fault) -> None:
         times, tried = 1, {1}
-        longest = _EVERY_OUTAGE_UP_TO if spot.site in self._endless_loops else _LONGEST_OUTAGE
+        budget = spot.planner.rules.get(spot.site.node_id, Rules()).most_attempts()
+        longest = min(max(budget, _LONGEST_OUTAGE), _LONGEST_OUTAGE_BY_RULES)
+        if spot.site in self._endless_loops:
+            longest = _EVERY_OUTAGE_UP_TO
         while times < longest:
-            times = times + 1 if times < _EVERY_OUTAGE_UP_TO else times * _OUTAGE_GROWTH
-            outage = replace(fault, times=(times := min(times, longest)))
+            times = (
+                times + 1 if times < _EVERY_OUTAGE_UP_TO else min(times * _OUTAGE_GROWTH, longest)
+            )
+            outage, started = replace(fault, times=times), real_seconds()
             tried.add(times)
             if (job := self._try_further(spot, outage)) is None:
                 return
@@ -191,6 +205,9 @@ class Sweep:
                 if (outlasted := job.first.armed(outage).fired - 1) not in tried and outlasted > 0:
                     self._try_further(spot, replace(fault, times=outlasted))
                 return
+            is_slow = real_seconds() - started > _MOST_SECONDS_OF_OUTAGE
+            if is_slow and times >= max(budget, _EVERY_OUTAGE_UP_TO):
+                break
         self._endless_loops.add(spot.site)
 
     def _try_second_faults(self, spot: _Spot, first: Fault, job: Job) -> None:
@@ -261,7 +278,7 @@ def _size(faults: tuple[Fault, ...]) -> tuple[float, ...]:
     fault = faults[0]
     return (
         len(faults),
-        fault.times or _LONGEST_OUTAGE,
+        fault.times or math.inf,
         fault.crash,
         not fault.needs_call,
         fault.only_delays,

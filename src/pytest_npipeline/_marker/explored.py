@@ -17,7 +17,12 @@ from pytest_npipeline._exploration.sweep import Sweep, Verdict
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._job import Job
 from pytest_npipeline._marker.options import MarkerOptions
-from pytest_npipeline._marker.protocol import Execution, Repeater, replace_result
+from pytest_npipeline._marker.protocol import (
+    Execution,
+    Repeater,
+    has_hidden_failure,
+    replace_result,
+)
 from pytest_npipeline._report.journal import journal_of
 from pytest_npipeline._symptoms import NEVER_FIRED, FindingKind, Symptom, failing_line
 from pytest_npipeline._time.activity import real_seconds
@@ -51,6 +56,8 @@ class ExploredTest:
 
     def follow_up(self, call: pytest.CallInfo[None]) -> None:
         """The test has passed as written. Sweep it, and put the verdict into `call`."""
+        if has_hidden_failure(self._test.item):
+            return
         if self._pasted:
             replace_result(call, self._warn_that_sweep_is_off)
         else:

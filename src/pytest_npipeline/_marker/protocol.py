@@ -78,6 +78,11 @@ class Repeater:
         return None if failure is None else failure.value
 
 
+def has_hidden_failure(item: pytest.Item) -> bool:
+    """A unittest method's failure is kept on its item until the report is made."""
+    return bool(getattr(item, "_excinfo", None))
+
+
 def replace_result(call: pytest.CallInfo[None], action: Any) -> None:
     """Do `action` as part of the call, which gets its error and its time."""
     more = pytest.CallInfo.from_call(action, "call", reraise=_ENDING_THE_SESSION)

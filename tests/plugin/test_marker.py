@@ -86,7 +86,8 @@ def test_a_double_charge_is_one_finding_that_tells_its_story(run):
         [
             "1 finding in * trials (* judged)",
             "* not judged: the run failed, and rerun=False",
-            "assertion, in * trials: ledger.write failed after gateway.charge had succeeded, and 'pay' was retried",
+            "assertion, in * trials: ledger.write failed after gateway.charge had succeeded, "
+            "and 'pay' was retried",
             "    pay 1   gateway.charge(1, key=None)   ok",
             "            ledger.write(1)               ConnectionError, injected -> retry in 1 s",
             "            gateway.charge(1, key=None)   ok",
@@ -521,9 +522,10 @@ def test_the_result_describes_the_whole_job(run):
         @pytest.mark.explore
         @pytest.mark.parametrize("mocked", [False, True])
         @pytest.mark.parametrize("checkpoint", [False, True])
-        def test_a_file_sink_discards_a_failed_run(pipeline_harness, tmp_path, mocked, checkpoint):
+        def test_a_file_sink_discards(pipeline_harness, tmp_path, mocked, checkpoint):
             rows = [{"n": 1}, {"n": 2}]
-            harness = pipeline_harness(lambda b, c: pipeline_of(JsonLinesSink(tmp_path / "out"), rows)(b, c))
+            job = lambda b, c: pipeline_of(JsonLinesSink(tmp_path / "out"), rows)(b, c)
+            harness = pipeline_harness(job)
             harness = harness.with_mock_sinks() if mocked else harness
             (harness.with_checkpoint() if checkpoint else harness).run().should_output(rows)
 

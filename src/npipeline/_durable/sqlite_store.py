@@ -101,7 +101,7 @@ class SqliteStore:
         uri = f"{Path(self._path).as_uri()}?mode={mode}"
         try:
             with closing(
-                sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True)
+                sqlite3.connect(uri, timeout=_BUSY_SECONDS, isolation_level=None, uri=True)
             ) as connection:
                 connection.execute("PRAGMA synchronous = EXTRA")
                 yield connection

@@ -52,9 +52,16 @@ class StopReading(BaseException):
     """Ends a loop over a stream after `request_stop()`."""
 
 
+class CarriedError(Exception):
+    """Takes a node's `StopIteration` through coroutines, which would replace it."""
+
+    def __init__(self, error: StopIteration) -> None:
+        self.error = error
+
+
 def cause_of(error: BaseException) -> BaseException:
     """The exception that user code raised."""
-    return error.error if isinstance(error, NodeFailure) else error
+    return error.error if isinstance(error, NodeFailure | CarriedError) else error
 
 
 def fatal(

@@ -18,7 +18,13 @@ from npipeline._resilience.dead_letters import DeadLetter
 from npipeline._resilience.decisions import Action, Failure, History, ResilienceDecision
 from npipeline._resilience.policy import RulePolicy
 from npipeline._runtime.core.drops import Drop
-from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, fatal, set_context
+from npipeline._runtime.core.failure import (
+    STRAY_CANCELLATION,
+    NodeFailure,
+    cause_of,
+    fatal,
+    set_context,
+)
 from npipeline._runtime.core.invocation import Invocation, Subject
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.restarting import restart
@@ -111,7 +117,8 @@ def _failure_for_policy(invocation: Invocation, error: BaseException) -> Failure
     if isinstance(error, NodeFailure):
         if error.fatal or node.plan not in error.plan.ancestry():
             raise error
-        origin, error = error.plan, error.error
+        origin = error.plan
+    error = cause_of(error)
     is_cancellation = isinstance(error, asyncio.CancelledError | PipelineCancelledError)
     if not is_cancellation and not isinstance(error, Exception):
         raise error
@@ -279,7 +286,7 @@ async def _drop(invocation: Invocation, failure: Failure, action: Action) -> Non
 
 def _without_context(error: BaseException, earlier: BaseException) -> BaseException:
     """A segment follows the policy inside its `except`, which would chain each error to the first."""
-    link: BaseException | None = error.error if isinstance(error, NodeFailure) else error
+    link: BaseException | None = cause_of(error)
     seen = set()
     while link is not None and id(link) not in seen:
         seen.add(id(link))

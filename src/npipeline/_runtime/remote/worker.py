@@ -26,7 +26,7 @@ from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._resilience.breaker import CircuitBreaker
 from npipeline._runtime.binding import Binding
 from npipeline._runtime.core.drops import Drop
-from npipeline._runtime.core.failure import NodeFailure
+from npipeline._runtime.core.failure import NodeFailure, cause_of
 from npipeline._runtime.core.invocation import Invocation
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.opening import ensure_open
@@ -191,7 +191,7 @@ def _state_of(node: Node, contexts: list[PipelineContext]) -> int | None:
 
 
 def _raised(error: BaseException) -> Raised:
-    raised = Raised(error)
+    raised = Raised(cause_of(error))
     if isinstance(error, NodeFailure):
         raised = Raised(
             error.error, error.plan.id, error.note, error.fatal, raised_by=error.raised_by

@@ -10,7 +10,7 @@ from typing import Any
 
 from npipeline._errors import ConfigurationError, StateLimitError
 from npipeline._graph.specs import NodeKind
-from npipeline._runtime.core.failure import fatal
+from npipeline._runtime.core.failure import CarriedError, fatal
 from npipeline._runtime.core.invocation import Call, Invocation
 from npipeline._runtime.core.node import Node, is_awaitable
 from npipeline._runtime.core.tasks import in_thread
@@ -30,13 +30,19 @@ def own_call(node: Node, threads: Executor | None) -> Call:
     expands = kind is NodeKind.FLAT_MAP or kind is NodeKind.UNBATCH
     must_wait = node.spec.timeout is not None and not code.is_async
 
+    def call_now(invocation: Invocation) -> Any:
+        try:
+            return code.call(invocation.context, invocation.item)
+        except StopIteration as error:
+            raise CarriedError(error) from None
+
     def in_a_thread(invocation: Invocation) -> Any:
-        result = code.call(invocation.context, invocation.item)
+        result = call_now(invocation)
         return _first_outputs(node, result) if expands and isinstance(result, Iterable) else result
 
     async def call(invocation: Invocation) -> Any:
         if threads is None:
-            result = code.call(invocation.context, invocation.item)
+            result = call_now(invocation)
         else:
             result = await in_thread(threads, in_a_thread, invocation)
         if is_awaitable(result):

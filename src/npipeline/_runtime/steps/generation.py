@@ -150,7 +150,7 @@ class _StepWriter:
             return []
         if shape.kind is NodeKind.SOURCE:
             report = [f"fate = await after_failed_item({node}, item, context)", "given = item.item"]
-            return ["if item.__class__ is FailedItem:", *_indent([*report, *self._next_item])]
+            return ["if item.__class__ in NOT_ITEMS:", *_indent([*report, *self._next_item])]
         lines = self._own_attempt() if shape.has_function else self._in_full()
         if shape.has_shortcut:
             asking = [f"permit = {self._step}.shortcut.permit()", "if permit is None:"]

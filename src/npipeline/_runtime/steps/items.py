@@ -11,10 +11,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from npipeline._context.context import PipelineContext
-from npipeline._graph.nodes import FailedItem
+from npipeline._errors import ConfigurationError
+from npipeline._graph.nodes import FailedItem, Position
 from npipeline._graph.participant import DELIVERY
 from npipeline._graph.specs import NodeKind
 from npipeline._report import Fate
+from npipeline._runtime.core.failure import fatal
 from npipeline._runtime.core.invocation import Invocation
 from npipeline._runtime.core.node import Entry, Node
 from npipeline._runtime.core.recovery import attempt, follow_policy, report_bad_item
@@ -24,6 +26,7 @@ from npipeline._runtime.steps.step import Step
 from npipeline._runtime.tracking import tickets
 from npipeline._runtime.tracking.tickets import Ticket
 
+NOT_ITEMS = frozenset({FailedItem, Position})
 _PASSING = frozenset({NodeKind.SOURCE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT})
 
 
@@ -32,8 +35,8 @@ async def process(step: Step, entry: Entry, context: PipelineContext) -> list[En
     node = step.node
     item, ticket = node.receive(entry)
     kind = node.spec.kind
-    if kind is NodeKind.SOURCE and type(item) is FailedItem:
-        await report_bad_item(node, context, item.item, ticket, item.error)
+    if kind is NodeKind.SOURCE and type(item) in NOT_ITEMS:
+        await _report(node, item, ticket, context)
         return []
     if kind is NodeKind.SOURCE or (kind in _PASSING and not node.watchers):
         return [node.emit(item, ticket)]
@@ -68,11 +71,22 @@ async def after_error(
     return invocation
 
 
-async def after_failed_item(
-    node: Node, failed: FailedItem, context: PipelineContext
-) -> Fate | None:
+async def after_failed_item(node: Node, failed: Any, context: PipelineContext) -> Fate | None:
+    """For a segment that has found one of `NOT_ITEMS` among a source's items."""
     node.counts.not_passed_on += 1
-    return await report_bad_item(node, context, failed.item, None, failed.error)
+    return await _report(node, failed, None, context)
+
+
+async def _report(
+    source: Node, failed: FailedItem | Position, ticket: Ticket | None, context: PipelineContext
+) -> Fate | None:
+    if isinstance(failed, Position):
+        error = ConfigurationError(
+            "It yielded a Position, but could not be opened there. Give it a keyword-only "
+            "parameter, as in def read(*, position)."
+        )
+        raise fatal(source.plan, error)
+    return await report_bad_item(source, context, failed.item, ticket, failed.error)
 
 
 def handed_to_child(composite: Node, item: Any, parent: PipelineContext) -> Any:

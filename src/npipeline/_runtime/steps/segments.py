@@ -12,7 +12,6 @@ from typing import Any
 
 from npipeline._context.context import ChildContext
 from npipeline._copying import IMMUTABLE_TYPES
-from npipeline._graph.nodes import FailedItem
 from npipeline._report import Fate
 from npipeline._runtime.core.node import Entry, Loop, Node, is_awaitable
 from npipeline._runtime.core.pacing import Meter, SliceMeter
@@ -113,7 +112,7 @@ def _compile(line: LineShape) -> Callable[..., tuple[Loop, Callable[[], None]]]:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {
         "ChildContext": ChildContext,
-        "FailedItem": FailedItem,
+        "NOT_ITEMS": items.NOT_ITEMS,
         "GeneratorType": GeneratorType,
         "IMMUTABLE_TYPES": IMMUTABLE_TYPES,
         "Leaving": Leaving,

@@ -1,0 +1,82 @@
+"""Which HTTP errors may pass, and the wording of each. No message holds a header or a body."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from npipeline.connectors._errors import ConnectorError
+from npipeline.connectors._http.secrecy import shown
+
+if TYPE_CHECKING:
+    import httpx
+
+_CREDENTIALS = "Check the credentials: the client's auth= or headers=."
+_ADVICE = {
+    401: f"The server refused the login. {_CREDENTIALS}",
+    403: f"The server refused access. {_CREDENTIALS}",
+    404: "Check the URL.",
+    407: "The proxy refused the login. Check the credentials in the client's proxy=.",
+}
+_QUOTED_BYTES = re.compile(r":? ?(?:bytearray\()?\bb['\"].*", re.DOTALL)
+
+
+class ReplyError(ConnectorError):
+    """A server's reply cannot be used: it is too large, is no page of records, or leads astray."""
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the same httpx request may succeed later. Pass it to a policy's `when()`.
+
+    True for a transport error, and for the statuses 408, 429 and 5xx other than 501. False for a
+    request that httpx refuses to send, and for every error that is not httpx's.
+    """
+    library = sys.modules.get("httpx")
+    if library is None:
+        return False
+    if isinstance(error, library.HTTPStatusError):
+        status: int = error.response.status_code
+        return status in (408, 429) or (500 <= status < 600 and status != 501)
+    is_misuse = isinstance(error, library.UnsupportedProtocol | library.LocalProtocolError)
+    return isinstance(error, library.TransportError) and not is_misuse
+
+
+def place_of(request: httpx.Request) -> str:
+    return f"{request.method} {shown(request.url)}"
+
+
+def status_error(response: httpx.Response) -> httpx.HTTPStatusError:
+    """What `raise_for_status` would raise, but for the URL's secrets."""
+    import httpx
+
+    status, request = response.status_code, response.request
+    advice = _ADVICE.get(status, "")
+    if response.next_request is not None:
+        advice = (
+            f"It points to {shown(response.next_request.url)}, and following it would drop the "
+            "body. If the item belongs there, use that URL."
+        )
+    name = f"{status} {httpx.codes.get_reason_phrase(status)}".strip()
+    message = f"{place_of(request)}: {name}. {advice}".strip()
+    return httpx.HTTPStatusError(message, request=request, response=response)
+
+
+def reword(error: httpx.RequestError, request: httpx.Request) -> None:
+    """Name the request in `error`, whose own message is often empty. It keeps its class."""
+    import httpx
+
+    # A protocol error quotes the bytes at fault, such as a token that ends in a line break.
+    detail, quotes = _QUOTED_BYTES.subn("", str(error))
+    if quotes:
+        error.__cause__ = error.__context__ = None
+    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+        problem, fix = "cannot connect", " Check the address, and that the server is up."
+    elif isinstance(error, httpx.TimeoutException):
+        problem, fix = "timed out", " If the server is just slow, raise the client's timeout=."
+    elif isinstance(error, httpx.LocalProtocolError):
+        problem, fix = "cannot be sent", " Check the client's headers for a line break or space."
+    else:
+        problem, fix = "no whole reply came", ""
+    detail = f" ({detail.rstrip('.')})" if detail and detail != problem else ""
+    error.args = (f"{place_of(request)}: {problem}{detail}.{fix}",)

@@ -9,7 +9,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytest_npipeline._calls.call import Call
     from pytest_npipeline._errors import (
         ExplorationError,
         InjectedCrash,
@@ -21,8 +20,9 @@ if TYPE_CHECKING:
     from pytest_npipeline._faults import Fault
     from pytest_npipeline._harness import PipelineTestHarness
     from pytest_npipeline._isolation import check_isolation
-    from pytest_npipeline._recording import TimelineEvent
-    from pytest_npipeline._result import PipelineTestResult
+    from pytest_npipeline._jobs.result import PipelineTestResult
+    from pytest_npipeline._watching.call import Call
+    from pytest_npipeline._watching.recording import TimelineEvent
 
 __all__ = [
     "Call",
@@ -41,7 +41,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Call": "_calls.call",
+    "Call": "_watching.call",
     "ExplorationError": "_errors",
     "ExplorationReport": "_exploration.report",
     "Fault": "_faults",
@@ -50,9 +50,9 @@ _MODULES = {
     "InjectedFault": "_errors",
     "PipelineHangError": "_errors",
     "PipelineTestHarness": "_harness",
-    "PipelineTestResult": "_result",
+    "PipelineTestResult": "_jobs.result",
     "SharedItemError": "_errors",
-    "TimelineEvent": "_recording",
+    "TimelineEvent": "_watching.recording",
     "check_isolation": "_isolation",
 }
 

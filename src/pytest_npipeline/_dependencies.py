@@ -11,7 +11,7 @@ from unittest.mock import NonCallableMock
 
 from npipeline import ConfigurationError
 from pytest_npipeline._error_making import ErrorLike, make_error
-from pytest_npipeline._objects import is_immutable
+from pytest_npipeline._support.objects import is_immutable
 
 __tracebackhide__ = True
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, Unpack
 
 from npipeline import ConfigurationError, Definition, Duration, PipelineContext
-from pytest_npipeline._awaiting import finish_now
 from pytest_npipeline._checkpointing import Checkpointing
 from pytest_npipeline._current import current_test
 from pytest_npipeline._dependencies import Dependency
@@ -20,12 +19,13 @@ from pytest_npipeline._exploration.planning import Choice
 from pytest_npipeline._exploration.report import ExplorationReport
 from pytest_npipeline._exploration.rig import Rig
 from pytest_npipeline._faults import Fault, FaultOptions
-from pytest_npipeline._operating import Remedies
-from pytest_npipeline._result import PipelineTestResult
+from pytest_npipeline._jobs.operating import Remedies
+from pytest_npipeline._jobs.result import PipelineTestResult
+from pytest_npipeline._jobs.trial import run_for_test
+from pytest_npipeline._running.verdict import tally_of
 from pytest_npipeline._setup import Setup
+from pytest_npipeline._support.awaiting import finish_now
 from pytest_npipeline._time.frozen import Moment
-from pytest_npipeline._trial import run_for_test
-from pytest_npipeline._verdict import tally_of
 
 __tracebackhide__ = True
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, Definition
 from npipeline.extend import fingerprint
-from pytest_npipeline._comparing import same
 from pytest_npipeline._exploration.rig import Rig
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._ids import COLLECTOR_ID, WRAPPER_ID
-from pytest_npipeline._objects import is_client, reachable
 from pytest_npipeline._setup import Setup
-from pytest_npipeline._text import brief
+from pytest_npipeline._support.comparing import same
+from pytest_npipeline._support.ids import COLLECTOR_ID, WRAPPER_ID
+from pytest_npipeline._support.objects import is_client, reachable
+from pytest_npipeline._support.text import brief
+from pytest_npipeline._watching.finished import FinishedRun
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

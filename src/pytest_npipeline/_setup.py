@@ -52,6 +52,8 @@ class Setup:
     """One of the many runs that a sweep or a property makes, rather than the test's own."""
     is_in_trial: bool = False
     """Whether other runs may follow it as another process would, if it fails."""
+    may_be_replayed: bool = False
+    """Whether a replay follows it, if its faults cause dead letters."""
     replay: Replay | None = None
 
     @property

@@ -173,7 +173,7 @@ def _explored(test: CurrentTest) -> ExploredTest | None:
 
 def _check_markers(test: CurrentTest) -> None:
     if test.item.get_closest_marker(FAULT_MARKER) is not None:
-        from pytest_npipeline._verdict import tally_of
+        from pytest_npipeline._running.verdict import tally_of
 
         _failing_on_misuse(lambda: tally_of(test))
 
@@ -191,6 +191,6 @@ def _complaints(test: CurrentTest) -> list[str]:
     """In a trial, the test's own faults may rightly not get their turn."""
     if not test.state or test.is_being_swept:
         return []
-    from pytest_npipeline._verdict import tally_of
+    from pytest_npipeline._running.verdict import tally_of
 
     return list(tally_of(test).complaints())

@@ -495,8 +495,8 @@ def audited(gateway):
 def test_each_run_of_a_test_is_struck_but_one_that_fails_anyway(run):
     body = """
         pipeline_harness(pipeline_of(lambda n: 1 / 0)).run().should_fail(ZeroDivisionError)
-        pipeline_harness(pipeline_of(lambda n: gateway.charge(n, key=n))).with_dependency(gateway, "gateway").run()
-        pipeline_harness(pipeline_of(lambda n: gateway.charge(-n), [1])).with_dependency(gateway, "gateway").run()
+        pipeline_harness(pipeline_of(lambda n: gateway.charge(n, key=n))).with_dependency(gateway).run()
+        pipeline_harness(pipeline_of(lambda n: gateway.charge(-n), [1])).with_dependency(gateway).run()
         assert gateway.charges == [1, 2, 3, -1]
     """
     [(_, marker)] = findings(assert_found(run, one_test(body), "rerun"))

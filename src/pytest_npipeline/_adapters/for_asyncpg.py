@@ -9,8 +9,9 @@ from typing import Any
 
 import asyncpg  # type: ignore[import-untyped]
 
-from pytest_npipeline._adapters.patching import Method, Patch, unwatched
+from pytest_npipeline._adapters.patching import Method, Patch
 from pytest_npipeline._adapters.sql import FAILING_SQL, Statement, is_housekeeping
+from pytest_npipeline._patching import outside_the_run
 from pytest_npipeline.adapters import CallPhase, intercept_async
 
 _BROKEN = (asyncpg.PostgresConnectionError, asyncpg.AdminShutdownError, ConnectionError)
@@ -57,7 +58,7 @@ class _Statement(Statement):
     async def _end_transaction(self, text: str) -> None:
         connection = self._connection
         if not connection.is_closed() and connection.is_in_transaction():
-            with unwatched(), suppress(asyncpg.PostgresError, asyncpg.InterfaceError):
+            with outside_the_run(), suppress(asyncpg.PostgresError, asyncpg.InterfaceError):
                 await connection.execute(text)
 
 
@@ -79,7 +80,7 @@ def _watch(real: Method) -> Method:
 
 def _leave_unwatched(real: Method) -> Method:
     async def call(*args: Any, **kwargs: Any) -> Any:
-        with unwatched():
+        with outside_the_run():
             return await real(*args, **kwargs)
 
     return call

@@ -10,8 +10,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, exc, util
 
-from pytest_npipeline._adapters.patching import Method, Patch, unwatched
+from pytest_npipeline._adapters.patching import Method, Patch
 from pytest_npipeline._adapters.sql import CUT, FAILING_SQL, Statement, is_housekeeping
+from pytest_npipeline._patching import outside_the_run
 from pytest_npipeline.adapters import CallPhase, intercept
 
 _BROKEN = (exc.OperationalError, exc.InterfaceError)
@@ -67,7 +68,7 @@ class _Statement(Statement):
         elif self.method == "commit":
             self._connection.connection.rollback()
         elif self._connection.dialect.name == "postgresql":
-            with unwatched(), suppress(exc.DBAPIError):
+            with outside_the_run(), suppress(exc.DBAPIError):
                 self._connection.exec_driver_sql(FAILING_SQL)
 
     def abandon(self) -> object:
@@ -84,7 +85,7 @@ class _Statement(Statement):
             return
         pooled = connection.connection
         # An open cursor would keep SQLite's lock, even once its connection has been closed.
-        with unwatched(), suppress(Exception):
+        with outside_the_run(), suppress(Exception):
             if self._cursor is not None:
                 self._cursor.close()
             pooled.rollback()
@@ -146,7 +147,7 @@ def _watch_commit(real: Method) -> Method:
 
 def _leave_unwatched(real: Method) -> Method:
     def connect(self: Engine) -> Any:
-        with unwatched():
+        with outside_the_run():
             return real(self)
 
     return connect

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
+from pytest_npipeline._patching import replaced
 from pytest_npipeline.adapters import INTERCEPTOR
 
 Method: TypeAlias = Callable[..., Any]
@@ -21,11 +22,10 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, wrap in patches:
             if (real := vars(owner).get(name)) is not None:
-                stack.callback(setattr, owner, name, real)
                 stand_in = wrap(real)
                 if inspect.isfunction(stand_in):
                     functools.update_wrapper(stand_in, real)
-                setattr(owner, name, stand_in)
+                stack.enter_context(replaced(owner, name, stand_in))
         yield
 
 
@@ -39,16 +39,6 @@ def implementations(base: type, name: str) -> Iterator[type]:
     for cls in subclasses:
         found |= dict.fromkeys([cls] if name in vars(cls) else implementations(cls, name))
     return iter(found)
-
-
-@contextmanager
-def unwatched() -> Iterator[None]:
-    """For a library's housekeeping, which would make the number of calls differ between runs."""
-    token = INTERCEPTOR.set(None)
-    try:
-        yield
-    finally:
-        INTERCEPTOR.reset(token)
 
 
 def is_watched() -> bool:

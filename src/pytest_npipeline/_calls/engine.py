@@ -11,14 +11,14 @@ from npipeline.extend import NodeKind, NodeSpec, Participant, PipelineDraft, hoo
 from pytest_npipeline._calls.fakes import watching_method
 from pytest_npipeline._calls.interception import CallWatcher
 from pytest_npipeline._calls.live import LiveCall
-from pytest_npipeline._calls.operations import (
+from pytest_npipeline._calls.wrapping import watched
+from pytest_npipeline._support.per_run import PerRunPlugin
+from pytest_npipeline._watching.operations import (
     ACKNOWLEDGE,
     CHECKPOINT,
     DEAD_LETTERS,
     EngineOperation,
 )
-from pytest_npipeline._calls.wrapping import watched
-from pytest_npipeline._per_run import PerRunPlugin
 from pytest_npipeline.adapters import Operation
 
 

@@ -14,11 +14,11 @@ from typing import Any, TypeAlias
 from unittest.mock import NonCallableMock
 
 from pytest_npipeline._calls.interception import CallWatcher
-from pytest_npipeline._calls.operations import NamedOperation
-from pytest_npipeline._calls.patching import is_patched, replaced, shared_patch
 from pytest_npipeline._calls.wrapping import Describe, watched
 from pytest_npipeline._dependencies import Dependency
-from pytest_npipeline._objects import is_immutable
+from pytest_npipeline._patching import is_patched, replaced, shared_patch
+from pytest_npipeline._support.objects import is_immutable
+from pytest_npipeline._watching.operations import NamedOperation
 from pytest_npipeline.adapters import Operation
 
 Wrap: TypeAlias = Callable[[Any, Callable[..., Any]], Callable[..., Any]]

@@ -10,13 +10,13 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from npipeline.extend import NO_ITEM
-from pytest_npipeline._awaiting import awaited
-from pytest_npipeline._calls.call import ENGINE, Call, CallDetails, calling_lines
 from pytest_npipeline._calls.live import ENGINE_CALL, NO_REPLY, LiveCall
-from pytest_npipeline._calls.operations import EngineOperation, NamedOperation
-from pytest_npipeline._calls.patching import work_of_caller
 from pytest_npipeline._dependencies import Dependency
-from pytest_npipeline._recording import Recording
+from pytest_npipeline._patching import work_of_caller
+from pytest_npipeline._support.awaiting import awaited
+from pytest_npipeline._watching.call import ENGINE, Call, CallDetails, calling_lines
+from pytest_npipeline._watching.operations import EngineOperation, NamedOperation
+from pytest_npipeline._watching.recording import Recording
 from pytest_npipeline.adapters import INTERCEPTOR, Operation
 
 _T = TypeVar("_T")

@@ -11,15 +11,15 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from npipeline.extend import to_seconds
-from pytest_npipeline._awaiting import awaited, finish_now
-from pytest_npipeline._calls.call import Call
-from pytest_npipeline._calls.operations import EngineOperation, NamedOperation
-from pytest_npipeline._calls.patching import Setting, outside_the_run
 from pytest_npipeline._error_making import make_error
 from pytest_npipeline._errors import InjectedCrash, InjectedFault
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._injection import ArmedFault
-from pytest_npipeline._recording import Recording
+from pytest_npipeline._patching import Setting, outside_the_run
+from pytest_npipeline._support.awaiting import awaited, finish_now
+from pytest_npipeline._watching.call import Call
+from pytest_npipeline._watching.injection import ArmedFault
+from pytest_npipeline._watching.operations import EngineOperation, NamedOperation
+from pytest_npipeline._watching.recording import Recording
 from pytest_npipeline.adapters import CallPhase, Operation
 
 _T = TypeVar("_T")

@@ -1,0 +1,1 @@
+"""Recovery coverage: which nodes, rules and breakers the tests exercised."""

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from npipeline import Action, CompositeNaming, PipelineGraph, RulePolicy
 from npipeline.extend import Edge, Location, NodeKind, NodeSpec, to_seconds
 from pytest_npipeline._coverage.model import WHOLE_PIPELINE, Coverage, PathKey, learn
-from pytest_npipeline._ids import WRAPPER_ID
-from pytest_npipeline._rendering import is_hidden_file
+from pytest_npipeline._support.ids import WRAPPER_ID
+from pytest_npipeline._watching.rendering import is_hidden_file
 
 if TYPE_CHECKING:
     from pytest_npipeline._faults import Fault
-    from pytest_npipeline._finished import FinishedRun
-    from pytest_npipeline._recording import TimelineEvent
+    from pytest_npipeline._watching.finished import FinishedRun
+    from pytest_npipeline._watching.recording import TimelineEvent
 
 _NOWHERE = Location("", 0)
 _PORTS = (NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)

@@ -1,0 +1,1 @@
+"""The sweep: plans faults, makes trials, and reports findings."""

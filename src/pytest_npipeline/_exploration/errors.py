@@ -10,9 +10,9 @@ from typing import NamedTuple
 from npipeline import Action, ConfigurationError, PipelineGraph, Rule, RulePolicy
 from npipeline.extend import NodeSpec
 from pytest_npipeline._calls.clients import is_transient
-from pytest_npipeline._calls.operations import NamedOperation
 from pytest_npipeline._error_making import ErrorLike, make_error
 from pytest_npipeline._errors import ExplorationError, InjectedFault
+from pytest_npipeline._watching.operations import NamedOperation
 from pytest_npipeline.adapters import CallPhase, Operation
 
 _REPEATING = (Action.RETRY, Action.RESTART)

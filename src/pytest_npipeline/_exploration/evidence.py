@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 
 from npipeline import Rule, RulePolicy
-from pytest_npipeline._calls.operations import NamedOperation
 from pytest_npipeline._exploration.errors import matches
 from pytest_npipeline._exploration.planning import Planner, names_call
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._ids import is_scaffolding, is_within
-from pytest_npipeline._job import Job
-from pytest_npipeline._text import relative
+from pytest_npipeline._jobs.job import Job
+from pytest_npipeline._support.ids import is_scaffolding, is_within
+from pytest_npipeline._support.text import relative
+from pytest_npipeline._watching.finished import FinishedRun
+from pytest_npipeline._watching.operations import NamedOperation
 
 
 class Evidence:

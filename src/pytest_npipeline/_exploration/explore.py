@@ -12,9 +12,9 @@ from pytest_npipeline._exploration.planning import Choice, Planner
 from pytest_npipeline._exploration.report import ExplorationReport
 from pytest_npipeline._exploration.rig import Rig
 from pytest_npipeline._exploration.sweep import Sweep
-from pytest_npipeline._operating import Remedies
+from pytest_npipeline._jobs.operating import Remedies
+from pytest_npipeline._jobs.result import PipelineTestResult
 from pytest_npipeline._report.journal import journal_of
-from pytest_npipeline._result import PipelineTestResult
 
 __tracebackhide__ = True
 

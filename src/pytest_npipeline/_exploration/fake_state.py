@@ -14,16 +14,16 @@ from contextlib import suppress
 from typing import Any
 from unittest.mock import NonCallableMock
 
-from pytest_npipeline._comparing import describe_difference, missing_and_extra, same
 from pytest_npipeline._dependencies import Dependency
-from pytest_npipeline._objects import (
+from pytest_npipeline._support.comparing import describe_difference, missing_and_extra, same
+from pytest_npipeline._support.objects import (
     attributes_of,
     has_no_equality,
     is_client,
     is_open_to_view,
     reachable,
 )
-from pytest_npipeline._text import brief
+from pytest_npipeline._support.text import brief
 
 
 class Snapshot:

@@ -10,8 +10,6 @@ import pytest
 
 from npipeline import ConfigurationError, Fate, PipelineExecutionError
 from npipeline.extend import NO_ITEM, NodeKind
-from pytest_npipeline._calls.operations import NamedOperation
-from pytest_npipeline._comparing import same
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._exploration.fake_state import state_differences
 from pytest_npipeline._exploration.outputs import Comparison, Origins, sinks_of
@@ -19,14 +17,10 @@ from pytest_npipeline._exploration.repeats import RepeatJudge
 from pytest_npipeline._exploration.rig import Rig
 from pytest_npipeline._exploration.sweep import Verdict
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._gates import Omission
-from pytest_npipeline._ids import COLLECTOR_ID
-from pytest_npipeline._job import Job
-from pytest_npipeline._operating import Remedies, require_truth
-from pytest_npipeline._recording import NodeRecord, TimelineEvent
-from pytest_npipeline._result import PipelineTestResult
-from pytest_npipeline._symptoms import (
+from pytest_npipeline._jobs.job import Job
+from pytest_npipeline._jobs.operating import Remedies, require_truth
+from pytest_npipeline._jobs.result import PipelineTestResult
+from pytest_npipeline._jobs.symptoms import (
     NEVER_FIRED,
     Symptom,
     failing_line,
@@ -35,7 +29,13 @@ from pytest_npipeline._symptoms import (
     side_symptoms,
     why_unjudged,
 )
-from pytest_npipeline._text import brief, brief_error
+from pytest_npipeline._support.comparing import same
+from pytest_npipeline._support.ids import COLLECTOR_ID
+from pytest_npipeline._support.text import brief, brief_error
+from pytest_npipeline._watching.finished import FinishedRun
+from pytest_npipeline._watching.gates import Omission
+from pytest_npipeline._watching.operations import NamedOperation
+from pytest_npipeline._watching.recording import NodeRecord, TimelineEvent
 
 __tracebackhide__ = True
 

@@ -10,15 +10,15 @@ from typing import Any, TypeAlias
 
 from npipeline import PipelineGraph
 from npipeline.extend import NodeKind, NodeSpec
-from pytest_npipeline._comparing import (
+from pytest_npipeline._support.comparing import (
     Bag,
     describe_difference,
     missing_and_extra,
     same,
     without_repeats,
 )
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._recording import Completion, NodeRecord
+from pytest_npipeline._watching.finished import FinishedRun
+from pytest_npipeline._watching.recording import Completion, NodeRecord
 
 Origins: TypeAlias = frozenset[tuple[str, int]]
 

@@ -12,8 +12,6 @@ from typing import Any
 
 from npipeline import UnknownNodeError
 from npipeline.extend import NodeKind, NodeSpec
-from pytest_npipeline._calls.call import ENGINE, Call
-from pytest_npipeline._calls.operations import CHECKPOINT, EngineOperation, NamedOperation
 from pytest_npipeline._dependencies import listed
 from pytest_npipeline._error_making import ErrorLike
 from pytest_npipeline._errors import ExplorationError
@@ -25,8 +23,10 @@ from pytest_npipeline._exploration.errors import (
     rules_over,
 )
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._ids import is_scaffolding, is_within
+from pytest_npipeline._support.ids import is_scaffolding, is_within
+from pytest_npipeline._watching.call import ENGINE, Call
+from pytest_npipeline._watching.finished import FinishedRun
+from pytest_npipeline._watching.operations import CHECKPOINT, EngineOperation, NamedOperation
 
 __tracebackhide__ = True
 

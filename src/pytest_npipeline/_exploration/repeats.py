@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_npipeline._calls.call import Call
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._ids import is_within
-from pytest_npipeline._job import Job, Repeat
-from pytest_npipeline._recording import NodeRecord
-from pytest_npipeline._symptoms import Symptom
-from pytest_npipeline._text import brief
+from pytest_npipeline._jobs.job import Job, Repeat
+from pytest_npipeline._jobs.symptoms import Symptom
+from pytest_npipeline._support.ids import is_within
+from pytest_npipeline._support.text import brief
+from pytest_npipeline._watching.call import Call
+from pytest_npipeline._watching.finished import FinishedRun
+from pytest_npipeline._watching.recording import NodeRecord
 
 _ADVICE = (
     "Make that harmless, for example with an idempotency key, and say so with idempotent=True; "

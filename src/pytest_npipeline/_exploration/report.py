@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any, Self, get_args
 
 from npipeline import ConfigurationError, UnknownNodeError
-from pytest_npipeline._counting import counted
 from pytest_npipeline._dependencies import listed
 from pytest_npipeline._exploration.story import Step
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._symptoms import FindingKind
+from pytest_npipeline._jobs.symptoms import FindingKind
+from pytest_npipeline._support.counting import counted
 
 __tracebackhide__ = True
 
 _WIDTH = 96
 _WIDEST_ACTOR = 32
-_WIDEST_ALIGNED_ACTION = 48
+_WIDEST_ALIGNED_ACTION = 64
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from pytest_npipeline._awaiting import finish_now
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._exploration.fake_state import Snapshot
 from pytest_npipeline._exploration.outputs import sinks_of
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._job import Job
-from pytest_npipeline._operating import Operator, Remedies
-from pytest_npipeline._result import PipelineTestResult
-from pytest_npipeline._run import seed_of
+from pytest_npipeline._jobs.job import Job
+from pytest_npipeline._jobs.operating import Operator, Remedies
+from pytest_npipeline._jobs.result import PipelineTestResult
+from pytest_npipeline._running.run import seed_of
 from pytest_npipeline._setup import Setup
-from pytest_npipeline._text import redact
+from pytest_npipeline._support.awaiting import finish_now
+from pytest_npipeline._support.text import redact
 
 __tracebackhide__ = True
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from npipeline.extend import NO_ITEM, NodeKind, to_seconds
-from pytest_npipeline._calls.call import Call
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._injection import Strike
-from pytest_npipeline._job import Job
-from pytest_npipeline._recording import TimelineEvent
-from pytest_npipeline._rendering import describe_decision
-from pytest_npipeline._text import brief
+from pytest_npipeline._jobs.job import Job
+from pytest_npipeline._support.ids import is_within
+from pytest_npipeline._support.text import brief
+from pytest_npipeline._watching.call import Call
+from pytest_npipeline._watching.injection import Strike
+from pytest_npipeline._watching.recording import TimelineEvent
+from pytest_npipeline._watching.rendering import describe_decision
 
 _MOST_STEPS = 10
 _MOST_LATER_STEPS = 5
@@ -109,7 +108,7 @@ class Story:
         high = max([self._strikes[-1].order, *(call.details.order for call in shown)])
         decisions = [each for each in self._run.recording.decisions() if low < each.order < high]
         decisions += [each for each in self._decisions if each.order > high][:1]
-        steps = _shortened(_steps(self._run, shown, decisions, self._strikes), _MOST_STEPS)
+        steps = _shortened(_steps(shown, decisions, self._strikes), _MOST_STEPS)
         items = {brief(call.item) for call in shown if call.has_item}
         items |= {brief(each.item) for each in self._strikes if each.item is not NO_ITEM}
         for run in self._job.runs[1:3]:
@@ -117,7 +116,7 @@ class Story:
             calls = (calls or run.listed_calls)[:_MOST_LATER_STEPS]
             title = "replay" if run.is_replay else "rerun"
             steps.append(Step("", f"-- {title}{'' if calls else ', with no watched call'} --"))
-            steps += _steps(run, calls, run.recording.decisions("fail")[:1], [])
+            steps += _steps(calls, run.recording.decisions("fail")[:1], [])
         return steps
 
     def cure(self, kind: str) -> str:
@@ -172,7 +171,13 @@ class Story:
         at = sum(call.details.order < first.order for call in calls)
         if len(related) > 1:
             return calls[related[0] : related[-1] + 1]
-        return calls[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS - 1]
+        around = calls[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS - 1]
+        # From the first call for the earliest item, since that is the one which a rerun repeats.
+        origins = around[0].details.origins if around else frozenset()
+        earlier = [
+            each for each in calls[: max(at - _NEIGHBOURS, 0)] if each.details.origins & origins
+        ]
+        return [*earlier[-_NEIGHBOURS:], *around]
 
 
 def _is_related(call: Call, strike: Strike) -> bool:
@@ -204,31 +209,35 @@ def _what_struck(strikes: list[Strike]) -> str:
     return f"{name} failed{'' if fault.phase == 'before' else f' to {fault.phase}'}{times}"
 
 
-def _steps(
-    run: FinishedRun, calls: list[Call], decisions: list[TimelineEvent], strikes: list[Strike]
-) -> list[Step]:
-    entries = [(call.details.order, call.node_id, _step_of_call(call)) for call in calls]
+def _steps(calls: list[Call], decisions: list[TimelineEvent], strikes: list[Strike]) -> list[Step]:
+    """A decision goes on the line of the failure that it answers, if that is shown."""
+    lines = {call.details.order: _step_of_call(call) for call in calls}
+    failures = {
+        call.details.order: (call.node_id, call.details.origins)
+        for call in calls
+        if call.injected or call.error is not None
+    }
     for strike in strikes:
         if strike.call is None:
-            entries.append((strike.order, strike.node_id, _step_of_strike(strike)))
-    entries.sort()
+            lines[strike.order] = _step_of_strike(strike)
+            failures[strike.order] = (strike.node_id, strike.origins)
     for event in decisions:
-        decision = f" -> {describe_decision(event)}"
-        before = [n for n, (order, *_) in enumerate(entries) if order < event.order]
-        own = [n for n in before if entries[n][1] in (event.node_id, *_inner_ids(run, event))][-1:]
-        if own and "->" not in (step := entries[own[0]][2]).outcome and step.outcome != "ok":
-            entries[own[0]] = (*entries[own[0]][:2], step._replace(outcome=step.outcome + decision))
+        origins = frozenset() if event.provenance is None else event.provenance.origins()
+        answered = [
+            order
+            for order, (node_id, of_failure) in failures.items()
+            if order < event.order
+            and is_within(node_id, event.node_id)
+            and (of_failure & origins or not of_failure or not origins)
+        ]
+        if answered:
+            step = lines[order := max(answered)]
+            del failures[order]
         else:
-            step = Step(
-                _actor(event.node_id, event.item), "", type(event.error).__name__ + decision
-            )
-            entries.insert(len(before), (event.order, event.node_id, step))
-    return [step for *_, step in entries]
-
-
-def _inner_ids(run: FinishedRun, event: TimelineEvent) -> Iterator[str]:
-    child = run.recording.nodes[event.node_id].spec.child
-    return (node.id for node in (child.walk() if child else ()))
+            order = event.order
+            step = Step(_actor(event.node_id, event.item), "", type(event.error).__name__)
+        lines[order] = step._replace(outcome=f"{step.outcome} -> {describe_decision(event)}")
+    return [lines[order] for order in sorted(lines)]
 
 
 def _step_of_call(call: Call) -> Step:

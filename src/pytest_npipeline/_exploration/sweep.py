@@ -20,8 +20,8 @@ from pytest_npipeline._exploration.progress import progress
 from pytest_npipeline._exploration.report import ExplorationReport, Finding
 from pytest_npipeline._exploration.story import CURES, Story
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._job import Job
-from pytest_npipeline._symptoms import Symptom
+from pytest_npipeline._jobs.job import Job
+from pytest_npipeline._jobs.symptoms import Symptom
 from pytest_npipeline._time.activity import real_seconds
 
 __tracebackhide__ = True

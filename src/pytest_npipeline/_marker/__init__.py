@@ -1,0 +1,1 @@
+"""`@pytest.mark.explore`."""

@@ -8,14 +8,15 @@ import pytest
 
 from npipeline import NPipelineError
 from npipeline.extend import NodeKind
-from pytest_npipeline._counting import counted
 from pytest_npipeline._current import EXPLORE_MARKER, CurrentTest
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._exploration.planning import Planner
 from pytest_npipeline._exploration.report import ExplorationReport
 from pytest_npipeline._exploration.sweep import Sweep, Verdict
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._job import Job
+from pytest_npipeline._jobs.job import Job
+from pytest_npipeline._jobs.symptoms import NEVER_FIRED, FindingKind, Symptom, failing_line
+from pytest_npipeline._jobs.trial import Trial
 from pytest_npipeline._marker.options import MarkerOptions
 from pytest_npipeline._marker.protocol import (
     Execution,
@@ -24,10 +25,9 @@ from pytest_npipeline._marker.protocol import (
     replace_result,
 )
 from pytest_npipeline._report.journal import journal_of
-from pytest_npipeline._symptoms import NEVER_FIRED, FindingKind, Symptom, failing_line
+from pytest_npipeline._running.verdict import tally_of
+from pytest_npipeline._support.counting import counted
 from pytest_npipeline._time.activity import real_seconds
-from pytest_npipeline._trial import Trial
-from pytest_npipeline._verdict import tally_of
 
 __tracebackhide__ = True
 

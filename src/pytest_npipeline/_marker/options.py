@@ -13,7 +13,7 @@ from npipeline.extend import require_count, require_instance
 from pytest_npipeline._dependencies import listed
 from pytest_npipeline._exploration.planning import Choice
 from pytest_npipeline._exploration.report import checked_kinds
-from pytest_npipeline._operating import Remedies
+from pytest_npipeline._jobs.operating import Remedies
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from pytest_npipeline._coverage.model import Coverage
 from pytest_npipeline._coverage.observing import observe
 from pytest_npipeline._current import CurrentTest, Options, session_options
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._ids import is_gate
 from pytest_npipeline._report.session import ATTRIBUTE
 from pytest_npipeline._report.timelines import timeline_of
+from pytest_npipeline._support.ids import is_gate
+from pytest_npipeline._watching.finished import FinishedRun
 
 if TYPE_CHECKING:
     import pytest

@@ -11,9 +11,9 @@ from importlib.resources import files
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
-from pytest_npipeline._counting import counted
 from pytest_npipeline._coverage.model import Path, Pipeline, Share, total_share
 from pytest_npipeline._coverage.table import NOTHING_RAN, ONLY_AROUND, place, subject
+from pytest_npipeline._support.counting import counted
 
 # Past this many nodes in one drawing, a sub-pipeline is drawn only in its own section.
 _MOST_DRAWN_NODES = 300

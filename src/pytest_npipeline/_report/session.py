@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_npipeline._counting import counted
 from pytest_npipeline._current import Options
 from pytest_npipeline._report.options import WORKER_SEED
+from pytest_npipeline._support.counting import counted
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from npipeline.extend import NO_ITEM
-from pytest_npipeline._ids import is_scaffolding
-from pytest_npipeline._rendering import describe_event
-from pytest_npipeline._text import brief, brief_error
+from pytest_npipeline._support.ids import is_scaffolding
+from pytest_npipeline._support.text import brief, brief_error
+from pytest_npipeline._watching.rendering import describe_event
 
 if TYPE_CHECKING:
-    from pytest_npipeline._finished import FinishedRun
-    from pytest_npipeline._recording import TimelineEvent
+    from pytest_npipeline._watching.finished import FinishedRun
+    from pytest_npipeline._watching.recording import TimelineEvent
 
 _MOST_ROWS = 100
 _MOST_LETTERS = 20

@@ -13,11 +13,11 @@ from typing import Any
 import npipeline
 from npipeline import NodeExecutionStatus, NodeReport
 from npipeline.extend import NO_ITEM, NodeSpec
-from pytest_npipeline._comparing import same
 from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import chain
-from pytest_npipeline._recording import TimelineEvent
-from pytest_npipeline._text import brief, brief_error, redact, relative
+from pytest_npipeline._support.comparing import same
+from pytest_npipeline._support.text import brief, brief_error, redact, relative
+from pytest_npipeline._watching.recording import TimelineEvent
 
 _MOST_NODES = 12
 _MOST_EVENTS = 10
@@ -30,7 +30,10 @@ _COUNTS = (
 _HIDDEN_FILES = (
     "<npipeline ",
     contextlib.__file__,
-    *(os.path.dirname(path) + os.sep for path in (npipeline.__file__, __file__, asyncio.__file__)),
+    *(
+        os.path.dirname(path) + os.sep
+        for path in (npipeline.__file__, os.path.dirname(__file__), asyncio.__file__)
+    ),
 )
 
 

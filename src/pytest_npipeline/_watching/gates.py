@@ -17,10 +17,10 @@ from npipeline.extend import (
     Provenance,
     hookimpl,
 )
-from pytest_npipeline._ids import gate_id
-from pytest_npipeline._injection import Injector
-from pytest_npipeline._per_run import PerRunPlugin
-from pytest_npipeline._recording import Recording, TimelineEvent
+from pytest_npipeline._support.ids import gate_id
+from pytest_npipeline._support.per_run import PerRunPlugin
+from pytest_npipeline._watching.injection import Injector
+from pytest_npipeline._watching.recording import Recording, TimelineEvent
 
 
 class _Gate(NodeWatcher):

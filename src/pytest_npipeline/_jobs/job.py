@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from npipeline import DeadLetter, NodeReport
 from npipeline.extend import NodeKind
-from pytest_npipeline._calls.call import Call
-from pytest_npipeline._comparing import Bag, missing_and_extra, without_repeats
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._recording import Completion, NodeRecord
-from pytest_npipeline._text import brief
+from pytest_npipeline._support.comparing import Bag, missing_and_extra, without_repeats
+from pytest_npipeline._support.text import brief
+from pytest_npipeline._watching.call import Call
+from pytest_npipeline._watching.finished import FinishedRun
+from pytest_npipeline._watching.recording import Completion, NodeRecord
 
 _COUNTS = [each.name for each in dataclasses.fields(NodeReport) if each.name != "status"]
 

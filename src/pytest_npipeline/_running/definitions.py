@@ -11,7 +11,7 @@ from typing import Any
 
 from npipeline import PipelineBuilder, PipelineContext, PipelineDefinition
 from npipeline.extend import draft_of
-from pytest_npipeline._objects import is_library_file
+from pytest_npipeline._support.objects import is_library_file
 
 # Every sub-pipeline calls both.
 _TELLING_METHODS = frozenset({"add_composite_input", "add_composite_output"})

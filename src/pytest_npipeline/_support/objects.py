@@ -24,7 +24,7 @@ _LIBRARY_FOLDERS = tuple(
         *site.getsitepackages(),
     )
 )
-_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _IMMUTABLE_TYPE_FLAG = 1 << 8
 _PLAIN_HOLDERS = (types.SimpleNamespace, NonCallableMock, queue.Queue, Queue, Event)
 

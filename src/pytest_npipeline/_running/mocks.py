@@ -33,10 +33,10 @@ from npipeline.extend import (
     is_node_class,
 )
 from npipeline.extend.dead_letters import check_storable
-from pytest_npipeline._definitions import is_definition
-from pytest_npipeline._ids import COLLECTOR_ID, FEEDER_ID, WRAPPER_ID, is_scaffolding
-from pytest_npipeline._per_run import PerRunPlugin
+from pytest_npipeline._running.definitions import is_definition
 from pytest_npipeline._setup import Setup
+from pytest_npipeline._support.ids import COLLECTOR_ID, FEEDER_ID, WRAPPER_ID, is_scaffolding
+from pytest_npipeline._support.per_run import PerRunPlugin
 
 _STREAM_OPERATORS = (NodeKind.BATCH, NodeKind.JOIN, NodeKind.AGGREGATE)
 _WITHOUT_CODE = (NodeKind.ROUTE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)

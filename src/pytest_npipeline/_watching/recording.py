@@ -33,13 +33,13 @@ from npipeline.extend import (
     hookimpl,
     to_seconds,
 )
-from pytest_npipeline._comparing import Bag, same
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._injection import Injector, Strike, fires_after, fires_before
-from pytest_npipeline._per_run import PerRunPlugin
-from pytest_npipeline._sharing import SharingCheck
+from pytest_npipeline._support.comparing import Bag, same
+from pytest_npipeline._support.per_run import PerRunPlugin
 from pytest_npipeline._time.activity import Activity
 from pytest_npipeline._time.clocks import RunClock
+from pytest_npipeline._watching.injection import Injector, Strike, fires_after, fires_before
+from pytest_npipeline._watching.sharing import SharingCheck
 
 
 @dataclass(frozen=True, slots=True)

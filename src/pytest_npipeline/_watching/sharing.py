@@ -9,7 +9,7 @@ from typing import Any
 from npipeline import Action, Failure, PipelineGraph
 from npipeline.extend import Attempt, NodeKind, Provenance, fingerprint
 from pytest_npipeline._errors import SharedItemError
-from pytest_npipeline._text import brief
+from pytest_npipeline._support.text import brief
 
 _HANDING_ON = (Action.RETRY, Action.RESTART, Action.SPLIT, Action.DEAD_LETTER)
 

@@ -10,12 +10,12 @@ import pytest
 
 from pytest_npipeline._current import current_test
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._job import Job
-from pytest_npipeline._operating import Operator, Remedies
-from pytest_npipeline._result import PipelineTestResult
+from pytest_npipeline._jobs.job import Job
+from pytest_npipeline._jobs.operating import Operator, Remedies
+from pytest_npipeline._jobs.result import PipelineTestResult
+from pytest_npipeline._jobs.symptoms import Symptom, fatal_symptom, side_symptoms, why_unjudged
+from pytest_npipeline._running.verdict import tally_of
 from pytest_npipeline._setup import Setup
-from pytest_npipeline._symptoms import Symptom, fatal_symptom, side_symptoms, why_unjudged
-from pytest_npipeline._verdict import tally_of
 
 __tracebackhide__ = True
 

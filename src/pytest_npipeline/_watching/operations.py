@@ -10,7 +10,7 @@ from typing import Any
 
 from npipeline.extend import NO_ITEM
 from pytest_npipeline._dependencies import Dependency
-from pytest_npipeline._text import brief, brief_arguments
+from pytest_npipeline._support.text import brief, brief_arguments
 from pytest_npipeline.adapters import CallPhase, Operation
 
 DEAD_LETTERS = "dead_letters"

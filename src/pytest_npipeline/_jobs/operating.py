@@ -12,17 +12,17 @@ import pytest
 
 from npipeline import CircuitOpenError, ConfigurationError, DeadLetter, ReplayRefusedError
 from npipeline.extend import NodeKind
-from pytest_npipeline._awaiting import awaited
 from pytest_npipeline._calls.clients import is_transient
-from pytest_npipeline._comparing import Bag
 from pytest_npipeline._errors import PipelineHangError
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._ids import WRAPPER_ID
-from pytest_npipeline._job import Job, letter_contents
-from pytest_npipeline._run import run, run_async
+from pytest_npipeline._jobs.job import Job, letter_contents
+from pytest_npipeline._running.run import run, run_async
 from pytest_npipeline._setup import Replay, Setup
-from pytest_npipeline._text import brief, relative
+from pytest_npipeline._support.awaiting import awaited
+from pytest_npipeline._support.comparing import Bag
+from pytest_npipeline._support.ids import WRAPPER_ID
+from pytest_npipeline._support.text import brief, relative
+from pytest_npipeline._watching.finished import FinishedRun
 
 __tracebackhide__ = True
 
@@ -67,7 +67,9 @@ class Operator:
     ) -> Job:
         """Run with `faults` added, and then apply the remedies without them."""
         job, setup = Job([], faults, usual), replace(setup, is_in_trial=True)
-        await self._run(job, replace(setup, faults=(*faults, *setup.faults)))
+        await self._run(
+            job, replace(setup, faults=(*faults, *setup.faults), may_be_replayed=remedies.replay)
+        )
         if not job.was_struck:
             return job
         while remedies.rerun and _can_be_rerun(job):

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from npipeline import DeadLetter, PipelineExecutionError, PipelineGraph, RunReport
-from pytest_npipeline._calls.call import Call
-from pytest_npipeline._calls.operations import DEAD_LETTERS, EngineOperation
 from pytest_npipeline._errors import InjectedCrash, PipelineHangError
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._ids import is_within
-from pytest_npipeline._injection import ArmedFault, Strike
-from pytest_npipeline._recording import Recording
 from pytest_npipeline._setup import Setup
+from pytest_npipeline._support.ids import is_within
 from pytest_npipeline._time.driving import Ending
+from pytest_npipeline._watching.call import Call
+from pytest_npipeline._watching.injection import ArmedFault, Strike
+from pytest_npipeline._watching.operations import DEAD_LETTERS, EngineOperation
+from pytest_npipeline._watching.recording import Recording
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,14 +15,14 @@ from npipeline import (
     UnknownNodeError,
 )
 from npipeline.extend import NodeKind, NodeSpec
-from pytest_npipeline._calls.call import Call
-from pytest_npipeline._comparing import in_order_of, same
 from pytest_npipeline._errors import PipelineHangError
-from pytest_npipeline._ids import COLLECTOR_ID, WRAPPER_ID, is_scaffolding, is_within
-from pytest_npipeline._job import Job
-from pytest_npipeline._recording import TimelineEvent
-from pytest_npipeline._rendering import difference, node_table, timeline, users_lines
-from pytest_npipeline._text import brief, brief_error, redact
+from pytest_npipeline._jobs.job import Job
+from pytest_npipeline._support.comparing import in_order_of, same
+from pytest_npipeline._support.ids import COLLECTOR_ID, WRAPPER_ID, is_scaffolding, is_within
+from pytest_npipeline._support.text import brief, brief_error, redact
+from pytest_npipeline._watching.call import Call
+from pytest_npipeline._watching.recording import TimelineEvent
+from pytest_npipeline._watching.rendering import difference, node_table, timeline, users_lines
 
 __tracebackhide__ = True
 

@@ -8,15 +8,15 @@ from typing import Literal, NamedTuple
 
 from npipeline import Action, PipelineExecutionError
 from pytest_npipeline._calls.clients import is_transient
-from pytest_npipeline._comparing import missing_and_extra
 from pytest_npipeline._errors import InjectedFault, PipelineHangError, SharedItemError
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._job import Job
-from pytest_npipeline._objects import is_library_file
-from pytest_npipeline._operating import MOST_RERUNS, Remedies
-from pytest_npipeline._recording import TimelineEvent
-from pytest_npipeline._rendering import is_hidden_file
-from pytest_npipeline._text import brief_error, redact, relative
+from pytest_npipeline._jobs.job import Job
+from pytest_npipeline._jobs.operating import MOST_RERUNS, Remedies
+from pytest_npipeline._support.comparing import missing_and_extra
+from pytest_npipeline._support.objects import is_library_file
+from pytest_npipeline._support.text import brief_error, redact, relative
+from pytest_npipeline._watching.finished import FinishedRun
+from pytest_npipeline._watching.recording import TimelineEvent
+from pytest_npipeline._watching.rendering import is_hidden_file
 
 FindingKind = Literal[
     "assertion",

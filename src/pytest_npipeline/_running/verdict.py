@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pytest_npipeline._current import FAULT_MARKER, CurrentTest
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._injection import ArmedFault
+from pytest_npipeline._watching.injection import ArmedFault
 
 
 @dataclass

@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Any, TypeAlias
 
 from npipeline.extend import NO_ITEM
-from pytest_npipeline._objects import is_library_file
-from pytest_npipeline._text import brief_arguments
+from pytest_npipeline._support.objects import is_library_file
+from pytest_npipeline._support.text import brief_arguments
 from pytest_npipeline.adapters import CallPhase, Operation
 
 Lines: TypeAlias = tuple[tuple[str, int], ...]

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from npipeline import ConfigurationError, Failure
 from npipeline.extend import NO_ITEM, Attempt, to_seconds
-from pytest_npipeline._calls.call import Call
-from pytest_npipeline._calls.patching import outside_the_run
 from pytest_npipeline._errors import InjectedCrash, chain
 from pytest_npipeline._faults import Fault, FaultPhase
-from pytest_npipeline._ids import is_within
+from pytest_npipeline._patching import outside_the_run
+from pytest_npipeline._support.ids import is_within
 from pytest_npipeline._time.clocks import RunClock
+from pytest_npipeline._watching.call import Call
 
 
 @dataclass(eq=False)

@@ -25,28 +25,28 @@ from pytest_npipeline._calls.clients import adapters_in_use, all_adapters
 from pytest_npipeline._calls.engine import EngineCalls
 from pytest_npipeline._calls.fakes import watching
 from pytest_npipeline._calls.interception import CallWatcher
-from pytest_npipeline._calls.operations import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS
-from pytest_npipeline._calls.patching import (
+from pytest_npipeline._current import current_test, session_seed
+from pytest_npipeline._patching import (
     Setting,
     following_tasks,
     following_threads,
     shared_patch,
 )
-from pytest_npipeline._current import current_test, session_seed
-from pytest_npipeline._finished import FinishedRun
-from pytest_npipeline._gates import Dropping, GateWatching
-from pytest_npipeline._ids import FEEDER_ID, is_scaffolding
-from pytest_npipeline._mocks import Mocks
-from pytest_npipeline._per_run import PerRunPlugin
-from pytest_npipeline._recording import Recording
 from pytest_npipeline._report.journal import journal_of
+from pytest_npipeline._running.mocks import Mocks
+from pytest_npipeline._running.verdict import FaultTally, tally_of
 from pytest_npipeline._setup import Setup
+from pytest_npipeline._support.ids import FEEDER_ID, is_scaffolding
+from pytest_npipeline._support.per_run import PerRunPlugin
 from pytest_npipeline._time.activity import Activity
 from pytest_npipeline._time.clocks import RunClock, SkippingClock
 from pytest_npipeline._time.driving import Ending, drive, drive_async
 from pytest_npipeline._time.endless import ItemLimit
 from pytest_npipeline._time.frozen import frozen_time
-from pytest_npipeline._verdict import FaultTally, tally_of
+from pytest_npipeline._watching.finished import FinishedRun
+from pytest_npipeline._watching.gates import Dropping, GateWatching
+from pytest_npipeline._watching.operations import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS
+from pytest_npipeline._watching.recording import Recording
 from pytest_npipeline.adapters import INTERCEPTOR
 
 __tracebackhide__ = True
@@ -149,7 +149,7 @@ class _LiveRun(PerRunPlugin):
             self._running = None
             if injector.crash is not None and task is not None:
                 task.uncancel()
-            if injector.crash is not None or (has_failed and self._setup.is_in_trial):
+            if injector.crash is not None or self._is_followed(has_failed):
                 await self._watcher.abandon()
 
     async def tasks_left(self) -> list[asyncio.Future[Any]]:
@@ -230,6 +230,15 @@ class _LiveRun(PerRunPlugin):
             await replay_dead_letters_async(
                 setup.definition, letters, self._context, allow=allow, **options
             )
+
+    def _is_followed(self, has_failed: bool) -> bool:
+        """Whether a rerun or a replay comes next, which in production is another process."""
+        if has_failed:
+            return self._setup.is_in_trial
+        recording = self._recording
+        return self._setup.may_be_replayed and any(
+            recording.injector.culprits(letter.error) for letter in recording.dead_letters
+        )
 
     def _halt(self) -> None:
         if self._running is not None:

@@ -1,0 +1,1 @@
+"""Makes one run: its mocks, its patches, and the tally of its faults."""

@@ -333,7 +333,11 @@ def test_known_columns_give_a_header_even_with_no_rows(written):
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        ([{"a": 1}, {"a": 1, "b": 2}], {"columns": ["a"]}, "row 2, column 'b': .*not one of .*columns="),
+        (
+            [{"a": 1}, {"a": 1, "b": 2}],
+            {"columns": ["a"]},
+            "row 2, column 'b': .*not one of .*columns=",
+        ),
         (["text"], {}, "row 1: .*str is not a row"),
         ([{1: 2}], {}, "cannot name the columns"),
         ([{"a": object()}], {}, "column 'a': .*no form as text"),

@@ -124,7 +124,7 @@ def test_a_bad_element_is_dead_lettered_with_its_first_line(sift, save):
     ("content", "message"),
     [
         ('{"a": 1}\n{"a": 2}', "line 1: .*JsonLinesSource"),
-        ("", "does not start"),
+        ("", "the file is empty"),
         ('[{"a": 1},\n{"a": 2}', "line 2: .*expecting ',' or ']'"),
         ('[{"a": 1},\n{"a": "x', "line 2: .*unterminated string"),
         ('[{"a":\n\n oops}]', "line 3: .*expecting value"),

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
-from functools import partial
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeAlias, get_args, get_origin
 
 from npipeline.connectors._dates import Dates, read_time
 from npipeline.connectors._errors import Unfit
 from npipeline.connectors._numbers import Numbers
 from npipeline.connectors._rows import Field, alternatives, is_row_class
+
+_Parse: TypeAlias = Callable[[int, str], Any]
+"""From a column's index and the text of its cell to what pydantic is given."""
 
 _PYDANTIC_DATES = {
     *("AwareDatetime", "NaiveDatetime", "PastDatetime", "FutureDatetime"),
@@ -83,7 +85,7 @@ class CellReader:
                 values[name] = None if is_none else text
             elif (text := text.strip()) not in nulls:
                 try:
-                    values[name] = parse(text)
+                    values[name] = parse(index, text)
                 except Unfit as unfit:
                     raise Unfit(unfit.problem, name) from None
             elif optional:
@@ -95,7 +97,7 @@ class CellReader:
                 )
         return values
 
-    def _parser(self, types: list[Any], column: int) -> Callable[[str], Any] | None:
+    def _parser(self, types: list[Any], column: int) -> _Parse | None:
         """None for text, which stays as it is."""
         classes = [get_origin(hint) or hint for hint in types]
 
@@ -105,33 +107,35 @@ class CellReader:
         if all_are(Enum) or all(cls is Literal for cls in classes):
             return _choice_parser([choice for hint in types for choice in get_args(hint) or hint])
         if all_are(bool):
-            return str
+            return _read_text
         if all_are(int, float, Decimal):
             self._number_columns.append(column)
-            return partial(
-                self._numbers.whole if all_are(int) else self._numbers.fractional, column
-            )
+            return self._numbers.whole if all_are(int) else self._numbers.fractional
         if all_are(date) or all(getattr(cls, "__name__", "") in _PYDANTIC_DATES for cls in classes):
             self._date_columns.append(column)
-            return partial(self._dates.read, column)
+            return self._dates.read
         if all_are(time):
-            return read_time
+            return lambda _, text: read_time(text)
         if any(cls is Any or cls is object or cls is str or cls is bytes for cls in classes):
             return None
         if all(map(is_row_class, classes)) or all_are(Collection):
             return _read_json
-        return str
+        return _read_text
 
 
-def _choice_parser(choices: list[Any]) -> Callable[[str], Any] | None:
+def _choice_parser(choices: list[Any]) -> _Parse | None:
     values = [choice.value if isinstance(choice, Enum) else choice for choice in choices]
     if "" in values:
         return None
     by_text = {str(value): choice for value, choice in zip(values, choices, strict=True)}
-    return lambda text: by_text.get(text, text)
+    return lambda _, text: by_text.get(text, text)
 
 
-def _read_json(text: str) -> Any:
+def _read_text(_: int, text: str) -> str:
+    return text
+
+
+def _read_json(_: int, text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -78,20 +78,24 @@ def find_by_shape(
         text = re.sub(f"{re.escape(escape)}.", "_", text, flags=re.DOTALL)
     if quote:
         text = re.sub("{0}[^{0}]*{0}".format(re.escape(quote)), "_", text)
-    rows = [line for line in text.replace("\r", "\n").split("\n") if line.strip()][:2]
+    rows = [line for line in text.replace("\r", "\n").split("\n") if line.strip()]
     widths = {one: [row.count(one.delimiter) + 1 for row in rows] for one in dialects}
     splitting = [dialect for dialect in dialects if widths[dialect][0] > 1]
-    even = [dialect for dialect in splitting if len(set(widths[dialect])) == 1]
+    even = [dialect for dialect in splitting if len(set(widths[dialect][:2])) == 1]
     candidates = even or splitting
     if len(candidates) > 1:
         choices = " or ".join(repr(dialect.delimiter) for dialect in candidates)
         raise FileFormatError(f"{place}: the delimiter could be {choices}. Pass delimiter=.")
-    if not candidates and len(dialects) > 1 and any(row[-1] > 1 for row in widths.values()):
+    if not candidates and len(dialects) > 1 and any(map(_is_table_below, widths.values())):
         raise FileFormatError(
-            f"{place}: this line has one cell and the next has several. If it is a title, pass "
+            f"{place}: this line has one cell and lines below have several. If it is a title, pass "
             "header_line= or a row_type; if the file has one column, pass delimiter=','."
         )
     return Layout(start, (candidates or dialects)[0])
+
+
+def _is_table_below(widths: list[int]) -> bool:
+    return max(widths[:2]) > 1 or sum(width > 1 for width in widths) * 2 >= len(widths)
 
 
 def is_padded_title(cells: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:

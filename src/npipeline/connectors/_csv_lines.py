@@ -57,7 +57,7 @@ class LineMaker:
 
     def widened(self, line: str, count: int, wanted: int) -> str:
         """A line of `count` cells, with empty ones added up to `wanted`."""
-        if count < wanted and line == self._delimiter.join([self._empty_text] * count):
+        if line == self._delimiter.join([self._empty_text] * count):
             return self._delimiter.join([self._empty_text] * wanted)
         return line + self._delimiter * (wanted - count)
 
@@ -66,7 +66,13 @@ class LineMaker:
         if kind is str:
             if not value:
                 return empty_text
-            text: str = _formulas.escape(value) if self._escapes_formulas else value
+            text: str = value
+            if text[0].isalnum():  # most text, which is then no formula
+                if text[-1].isspace() or self._is_special(text):
+                    return self._protected(text, column)
+                return text
+            if self._escapes_formulas:
+                text = _formulas.escape(text)
         elif value is None:
             return ""
         elif kind is int or kind is float or kind is Decimal:

@@ -27,7 +27,7 @@ from npipeline.connectors._storage import Target
 from npipeline.connectors._text import TextReader, checked_encoding, ends_in_line_end, is_undecoded
 
 _SAMPLE_ROWS = 20_000
-_SAMPLE_SIZE = 64 * 1024 * 1024
+_SAMPLE_SIZE = 32 * 1024 * 1024
 """Characters. Very long rows end the sample early."""
 
 
@@ -139,12 +139,14 @@ class _CsvWriter:
             _check_encodable(self._lines.header(added), self._encoding)
             columns = columns | dict.fromkeys(added)
         # A dict's "" may be an empty cell that was read as text, so it stays an empty cell.
-        line = self._lines.row(values, columns, marks_empty_text=not isinstance(row, Mapping))
-        _check_encodable(line, self._encoding)
+        is_typed = values is not row and not isinstance(row, Mapping)
+        line = self._lines.row(values, columns, is_typed)
+        if not line.isascii():
+            _check_encodable(line, self._encoding)
         if self._held is None:
             if self._line_is_open or not self._has_header:
                 self._begin()
-            self._put(line)
+            self._file.write(self._encoder.encode(line + "\r\n"))
             return
         self._columns = columns
         self._held.append([line, len(columns)])
@@ -166,20 +168,18 @@ class _CsvWriter:
             self._begin()
 
     def _begin(self) -> None:
-        """Writes all that comes before the next row."""
-        self._put("" if self._has_header else self._lines.header(list(self._columns)))
+        """Writes the header and the held rows, or ends the last line of an older file."""
+        lines = ["" if self._has_header else self._lines.header(list(self._columns))]
+        width = len(self._columns)
         for line, count in self._held or ():
-            self._put(self._lines.widened(line, count, len(self._columns)))
+            lines.append(line if count == width else self._lines.widened(line, count, width))
+        self._file.write(self._encoder.encode("\r\n".join(lines) + "\r\n"))
         self._has_header, self._line_is_open, self._held = True, False, None
-
-    def _put(self, line: str) -> None:
-        self._file.write(self._encoder.encode(line + "\r\n"))
 
 
 def _check_encodable(text: str, encoding: str) -> None:
     try:
-        if not text.isascii():
-            text.encode(encoding)
+        text.encode(encoding)
     except UnicodeEncodeError:
         raise Unfit(
             f"a character cannot be written as {encoding}. Remove it, or pass another encoding=."

@@ -75,7 +75,7 @@ class ArrayScanner:
     def _no_list(self, keys: list[str], reached: list[str]) -> FileFormatError:
         line, first = self._line, self._peek()
         if not keys and first != "{":
-            return self._broken("it does not start with '['")
+            return self._broken("it does not start with '['" if first else "the file is empty")
         if not reached and first == "[":
             return FileFormatError(f"{self._name} is one array, with no keys. Leave records= out.")
         with suppress(FileFormatError):

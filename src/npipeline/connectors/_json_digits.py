@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from npipeline.connectors._validation import schema_parts
-
 _Schema: TypeAlias = Mapping[str, Any]
 _Restore: TypeAlias = Callable[[Any], Any]
 
@@ -25,10 +23,6 @@ class _Spelled(float):
 
     def __str__(self) -> str:
         return self.text
-
-
-def has_decimals(schema: _Schema) -> bool:
-    return any(part.get("type") == "decimal" for part in schema_parts(schema))
 
 
 class Digits:
@@ -65,55 +59,54 @@ class Digits:
     def _spelled_throughout(self, value: Any) -> Any:
         return _in_members(self._spelled_throughout, (list, dict))(self._spelled(value))
 
-    def _compile(self, schema: _Schema, wants_number: bool = False) -> _Restore | None:
+    def _compile(self, schema: _Schema) -> _Restore | None:
         """None if `schema` holds no `Decimal`."""
         kind = schema.get("type", "")
         if kind == "decimal":
-            return self._spelled if wants_number else self._text
+            return self._text if self._as_text else self._spelled
         if kind == "definition-ref":
             return self._compile_definition(schema["schema_ref"])
         if kind in ("union", "tagged-union"):
             choices = schema["choices"]
             choices = choices.values() if isinstance(choices, dict) else choices
             parts = [choice[0] if isinstance(choice, tuple) else choice for choice in choices]
-            if any(part["type"] in ("float", "any") for part in parts):
+            rivals = ("float", "any", "str") if self._as_text else ("float", "any")
+            if any(part["type"] in rivals for part in parts):  # that choice would get the number
                 parts = [part for part in parts if part["type"] != "decimal"]
-            # Strict fields take the digits only as text, which a str beside them would take instead.
-            is_safe = self._as_text and all(part["type"] in ("decimal", "int") for part in parts)
-            return _in_turn([self._compile(part, not is_safe) for part in parts])
+            return _in_turn([self._compile(part) for part in parts])
         if "fields" in schema and kind != "dataclass":  # that lists only their names
-            return self._compile_fields(schema["fields"], wants_number)
+            return self._compile_fields(schema["fields"])
         if kind in _SEQUENCES:
             items = schema.get("items_schema", {})
             if isinstance(items, list) and "variadic_item_index" not in schema:
-                return self._compile_fields([{"schema": item} for item in items], wants_number)
-            inner = self._compile(items[-1] if isinstance(items, list) else items, wants_number)
+                return self._compile_fields([{"schema": item} for item in items])
+            inner = self._compile(items[-1] if isinstance(items, list) else items)
             return inner and _in_members(inner, list)
         if kind == "dict":
-            inner = self._compile(schema.get("values_schema", {}), wants_number)
+            inner = self._compile(schema.get("values_schema", {}))
             return inner and _in_members(inner, dict)
         wrapped = next((schema[key] for key in _WRAPPERS if key in schema), None)
         if isinstance(wrapped, list):
-            return self._compile_fields(wrapped, wants_number)
+            return self._compile_fields(wrapped)
         if wrapped is None:
             return None
         if kind in ("function-before", "function-wrap") and not self._as_text:
             # The function may move numbers about, so any of them may reach a Decimal.
             return self._compile(wrapped) and self._spelled_throughout
-        return self._compile(wrapped, wants_number)
+        return self._compile(wrapped)
 
     def _compile_definition(self, name: str) -> _Restore | None:
         compiled = self._compiled
         if name not in compiled:
             # A recursive type meets this stand-in, which looks the result up when it is called.
             compiled[name] = lambda value: (compiled[name] or (lambda same: same))(value)
-            compiled[name] = self._compile(self._definitions[name], not self._as_text)
+            compiled[name] = self._compile(self._definitions[name])
         return compiled[name]
 
-    def _compile_fields(self, fields: Any, wants_number: bool) -> _Restore | None:
+    def _compile_fields(self, fields: Any) -> _Restore | None:
         steps = []
         for key, field in fields.items() if isinstance(fields, dict) else enumerate(fields):
-            if inner := self._compile(field["schema"], wants_number):
+            if inner := self._compile(field["schema"]):
                 alias = field.get("validation_alias", [])
                 is_choices = isinstance(alias, list) and all(isinstance(one, list) for one in alias)
                 paths = alias if is_choices else [[alias] if isinstance(alias, str) else alias]

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from npipeline import NPipelineError
-from npipeline.connectors._errors import Unfit
-from npipeline.connectors._json_digits import Digits, has_decimals
-from npipeline.connectors._redaction import kind_of, without_values
+from npipeline.connectors._errors import Unfit, kind_of
+from npipeline.connectors._json_digits import Digits
+from npipeline.connectors._redaction import without_values
 from npipeline.connectors._rows import adapter_of, type_name
 from npipeline.connectors._validation import refusal, schema_parts
 
@@ -27,8 +27,14 @@ class RecordParser:
         if row_type is not None:
             adapter = adapter_of(row_type)
             self._schema, self._validator = adapter.core_schema, adapter.validator
-            self._needs_json = any(map(_tells_json_from_python, schema_parts(self._schema)))
-            if loads is None and has_decimals(self._schema):
+            parts = list(schema_parts(self._schema))
+            kinds = [part.get("type") for part in parts]
+            # A strict date field takes a string only from JSON, and a validator may ask for the
+            # mode. Any other type judges parsed values alike, and is spared a second parse.
+            self._needs_json = any(part.get("strict") is True for part in parts) or (
+                ("with-info" in kinds or "json-or-python" in kinds) and "decimal" not in kinds
+            )
+            if loads is None and "decimal" in kinds:
                 self._digits = Digits(self._schema, as_text=self._needs_json)
         decoder = json.JSONDecoder(
             object_pairs_hook=_without_duplicates,
@@ -87,14 +93,6 @@ class RecordParser:
         unfit = Unfit(f"the record cannot be read: {problem}{fix}")
         unfit.__cause__ = error
         return unfit
-
-
-def _tells_json_from_python(part: Any) -> bool:
-    """Whether this part of a schema may judge JSON text otherwise than the same parsed values.
-
-    A strict date field, for one, takes a string only from JSON. All else is spared a second parse.
-    """
-    return part.get("strict") is True or part.get("type") in ("json-or-python", "with-info")
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

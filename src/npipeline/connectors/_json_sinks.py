@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from npipeline import CheckpointError
-from npipeline.connectors._errors import Unfit
+from npipeline.connectors._errors import Unfit, kind_of
 from npipeline.connectors._file_sink import FileSink
 from npipeline.connectors._formats import RowWriter
-from npipeline.connectors._redaction import kind_of, without_values
+from npipeline.connectors._redaction import without_values
 from npipeline.connectors._rows import jsonable, own_json
 from npipeline.connectors._storage import Target
 from npipeline.connectors._text import TextReader, ends_in_line_end
@@ -55,7 +55,8 @@ class JsonLinesSink(_JsonSink):
     _appends = True
 
     def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
-        return _LineWriter(file, self._encode, bool(state and state["line_is_open"]))
+        line_is_open = bool(state and state["line_is_open"])
+        return _LineWriter(file, self._encode, self._dumps is not _dumps, line_is_open)
 
     def _state_after(self, file: IO[bytes]) -> Any:
         text = TextReader(file, "utf-8", None)
@@ -75,12 +76,19 @@ class JsonSink(_JsonSink):
 
 
 class _LineWriter:
-    def __init__(self, file: IO[bytes], encode: Callable[[Any], bytes], line_is_open: bool) -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        encode: Callable[[Any], bytes],
+        may_break_lines: bool,
+        line_is_open: bool,
+    ) -> None:
+        self._may_break_lines = may_break_lines
         self._file, self._encode, self._line_is_open = file, encode, line_is_open
 
     def write(self, row: Any) -> None:
         line = self._encode(row).rstrip()
-        if b"\n" in line or b"\r" in line:
+        if self._may_break_lines and (b"\n" in line or b"\r" in line):
             raise Unfit("dumps= gave more than one line. Turn its indentation off.")
         self._file.write(b"\n" + line + b"\n" if self._line_is_open else line + b"\n")
         self._line_is_open = False

@@ -10,10 +10,6 @@ _WORD = re.compile(r"\w+")
 _LONG_NUMBER = re.compile(r"\d{5}")
 
 
-def kind_of(value: object) -> str:
-    return f"a value of type {type(value).__name__}"
-
-
 def without_values(message: str, data: Any) -> str:
     """A message that other code wrote about `data`, with `...` for each word of a value in it.
 

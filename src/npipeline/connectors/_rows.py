@@ -9,7 +9,8 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from enum import Enum
 from types import NoneType, UnionType
 from typing import (
@@ -26,9 +27,11 @@ from typing import (
 from typing_extensions import TypedDict
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import Unfit, brief
-from npipeline.connectors._redaction import kind_of, without_values
+from npipeline.connectors._errors import Unfit, brief, kind_of
+from npipeline.connectors._redaction import without_values
 from npipeline.connectors._validation import refusal
+
+_SCALARS = frozenset([str, int, float, bool, NoneType, Decimal, date, datetime])
 
 
 class Field(NamedTuple):
@@ -238,6 +241,8 @@ def plain(value: Any, for_json: bool = False) -> Any:
 
     With `for_json`, a pydantic model is converted by its own JSON settings.
     """
+    if type(value) in _SCALARS:
+        return value
     if isinstance(value, Enum):
         return plain(value.value, for_json)
     convert = _converter(type(value))  # type: ignore[arg-type]
@@ -279,10 +284,16 @@ def own_json(row: Any) -> str | None:
     if not hasattr(cls, "__pydantic_serializer__"):
         return None
     if _is_model(cls):
+        if _is_overridden(cls.model_dump) and not _is_overridden(cls.model_dump_json):
+            return None  # the override may keep a secret out, and model_dump_json does not call it
         text: str = row.model_dump_json(fallback=jsonable)
     else:
         text = cls.__pydantic_serializer__.to_json(row, fallback=jsonable).decode()
     return None if "null" in text and _loses_a_number(row, False) else text
+
+
+def _is_overridden(method: Any) -> bool:
+    return bool(method.__module__ != "pydantic.main")
 
 
 def _loses_a_number(value: Any, is_intended: bool) -> bool:

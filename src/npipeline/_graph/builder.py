@@ -38,7 +38,9 @@ from npipeline._graph.settings import (
     ErrorBudget,
     JoinKind,
     JoinSettings,
+    TimeSettings,
     Window,
+    finite_seconds,
 )
 from npipeline._graph.signatures import class_attribute
 from npipeline._graph.specs import NodeKind, PipelineDraft, PipelineGraph
@@ -385,12 +387,20 @@ class PipelineBuilder(Connections):
         left_key: Callable[[A], Hashable],
         right_key: Callable[[B], Hashable],
         how: JoinKind = "inner",
+        within: Duration | None = None,
+        left_timestamp: Callable[[A], datetime | float] | None = None,
+        right_timestamp: Callable[[B], datetime | float] | None = None,
+        allowed_lateness: Duration | None = None,
+        watermark_by: Callable[[Any], Hashable] | None = None,
+        idle_timeout: Duration | None = None,
+        max_ahead: Duration | None = None,
         **options: Unpack[StateOptions],
     ) -> NodeHandle[Never, tuple[Any, Any]]:
         """Add a node that emits a `(left, right)` pair for each two items with equal keys.
 
         Pairs come in no promised order. Each side is held in memory until the other has ended, and
-        only then is an item known to have no match; a stop is not such an end.
+        only then is an item known to have no match; a stop is not such an end. With `within`, an
+        item is held only until the watermark has passed it, so both sides may be endless.
 
         Args:
             left: The node that gives the left items. The join connects it.
@@ -400,14 +410,34 @@ class PipelineBuilder(Connections):
             right_key: Gives a right item's key.
             how: "inner" counts items with no match as filtered. "left", "right" and "outer" emit
                 those of that side, or of both, paired with `None`.
-            **options: `policy`, for errors in the key functions, and `max_state_items`, the most
-                items held, past which the run fails with `StateLimitError`.
+            within: Pair only items whose times are at most this far apart.
+            left_timestamp: Gives a left item's time, as a datetime or seconds.
+            right_timestamp: Gives a right item's time.
+            allowed_lateness: How far behind the watermark an item may be; by default not at all.
+                One that is further behind raises `LateItemError`.
+            watermark_by: Gives a value that has a watermark of its own, so that keys can be read
+                one after another. It must be the same for all items of a key.
+            idle_timeout: A source or partition that has had nothing to give for so long holds no
+                watermark back. While all are idle, event time goes on with the clock.
+            max_ahead: An item further ahead of the clock raises `EarlyItemError`, and moves nothing.
+            **options: `policy`, for late and early items and errors in the functions of one item,
+                and `max_state_items`, the most items held, past which the run fails with
+                `StateLimitError`.
         """
-        handle = self._add(
-            NodeKind.JOIN, JoinSettings(left_key, right_key, how), name, options, "join"
-        )
+        handle = self._add(NodeKind.JOIN, None, name, options, "join")
         with self._assembly.noting(f"Node {handle.id!r}"):
             require_choice("how", how, get_args(JoinKind))
+            settings = JoinSettings(
+                left_key,
+                right_key,
+                how,
+                finite_seconds(within, "within"),
+                left_timestamp,
+                right_timestamp,
+                finite_seconds(allowed_lateness, "allowed_lateness"),
+                TimeSettings.of(watermark_by, idle_timeout, max_ahead),
+            )
+            handle._spec = handle._spec._with(target=settings)
         self._assembly.link(left, handle, side="left")
         self._assembly.link(right, handle, side="right")
         return handle
@@ -421,12 +451,17 @@ class PipelineBuilder(Connections):
         accumulate: Callable[..., object],
         window: Window | Duration | None = None,
         timestamp: Callable[[Any], datetime | float] | None = None,
+        merge: Callable[..., object] | None = None,
+        watermark_by: Callable[[Any], Hashable] | None = None,
+        idle_timeout: Duration | None = None,
+        max_ahead: Duration | None = None,
         **options: Unpack[StateOptions],
     ) -> Handle:
         """Add a node that folds each key's items, in order, with `value = accumulate(value, item)`.
 
         It emits a `GroupResult` for each key when its input ends, and nothing if a stop cut the input
-        short. With `window`, it emits a `WindowResult` for each key as each window closes.
+        short. With `window`, it emits a `WindowResult` for each key as each window closes. The
+        watermark follows the slowest source or partition, and never overtakes an item in flight.
 
         Args:
             name: The node's name, by default "aggregate".
@@ -436,14 +471,23 @@ class PipelineBuilder(Connections):
                 left the value half changed.
             window: A `Window`, or the size of a tumbling one.
             timestamp: Gives an item's time, as a datetime or seconds. It goes with `window`.
-            **options: `policy`, for `LateItemError` and errors in `key` and `timestamp`, and
-                `max_state_items`, the most groups, past which the run fails with `StateLimitError`.
+            merge: For session windows: `merge(earlier, later)` makes one value of those of two
+                sessions that an item bridges. An error in it always fails the run.
+            watermark_by: Gives a value that has a watermark of its own, so that keys can be read
+                one after another. It must be the same for all items of a key.
+            idle_timeout: A source or partition that has had nothing to give for so long holds no
+                watermark back. While all are idle, event time goes on with the clock.
+            max_ahead: An item further ahead of the clock raises `EarlyItemError`, and moves nothing.
+            **options: `policy`, for late and early items and errors in the functions of one item,
+                and `max_state_items`, the most groups, past which the run fails with
+                `StateLimitError`.
         """
         handle = self._add(NodeKind.AGGREGATE, None, name, options, "aggregate")
         with self._assembly.noting(f"Node {handle.id!r}"):
             if window is not None and not isinstance(window, Window):
                 window = Window.tumbling(window)
-            settings = AggregateSettings(key, initial, accumulate, window, timestamp)
+            time = TimeSettings.of(watermark_by, idle_timeout, max_ahead)
+            settings = AggregateSettings(key, initial, accumulate, merge, window, timestamp, time)
             handle._spec = handle._spec._with(target=settings)
         return handle
 

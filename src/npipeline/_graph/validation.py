@@ -11,11 +11,9 @@ from npipeline._errors import ConfigurationError
 from npipeline._graph.code import adapt, as_resource, brief, has_method
 from npipeline._graph.option_checks import option_problems
 from npipeline._graph.policy_checks import node_policy_problems, policy_problems
-from npipeline._graph.settings import AggregateSettings, JoinSettings
+from npipeline._graph.settings import OperatorSettings
 from npipeline._graph.signatures import is_coroutine_function
 from npipeline._graph.specs import ENDS, STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
-
-_REQUIRED_CALLBACKS = ("left_key", "right_key", "accumulate")
 
 
 def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> Iterator[str]:
@@ -121,16 +119,12 @@ def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
     callbacks += [("on_settled", node.on_settled, 2), ("order_by", node.order_by, 1)]
     if node.order_by is not None and is_coroutine_function(node.order_by):
         yield "order_by: it is async, but an item needs its key before it can start. Make it sync."
-    if isinstance(settings, JoinSettings):
-        callbacks += [("left_key", settings.left_key, 1), ("right_key", settings.right_key, 1)]
-    elif isinstance(settings, AggregateSettings):
-        callbacks += [("key", settings.key, 1), ("timestamp", settings.timestamp, 1)]
-        callbacks.append(("accumulate", settings.accumulate, 2))
-        if (settings.window is None) != (settings.timestamp is None):
-            yield "window= and timestamp= go together. Give both, or neither for the whole stream."
+    callbacks = [callback for callback in callbacks if callback[1] is not None]
+    if isinstance(settings, OperatorSettings):
+        callbacks += settings.callbacks()
+        yield from settings.problems()
     for name, callback, arity in callbacks:
         try:
-            if callback is not None or name in _REQUIRED_CALLBACKS:
-                adapt(callback, arity)
+            adapt(callback, arity)
         except ConfigurationError as error:
             yield f"{name}: {error}"

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from npipeline._operators.event_time import EventTime
 
 Receipt: TypeAlias = Any
 """Stands for an item that is not finished. It is None in a run that does not track its items."""
@@ -28,13 +31,26 @@ class Host(Protocol):
     """Whether a checkpoint keeps what the operator holds after a stop."""
 
     @property
+    def ports_end_together(self) -> bool:
+        """Whether the same sources feed every port."""
+
+    @property
     def can_be_given_again(self) -> bool:
         """Whether every source upstream acknowledges, so that what is held back is not lost."""
 
     def now(self) -> float:
         """The run's monotonic clock, in seconds."""
 
+    def date(self) -> datetime:
+        """The run's date and time, in UTC."""
+
     def emit(self, item: Any, receipt: Receipt) -> None: ...
+
+    def emit_early(self, item: Any, receipt: Receipt) -> Callable[[], None] | None:
+        """Emit ahead of outputs with earlier times. Call the result, if any, once those are out.
+
+        Until then, the item's time moves no later node's watermark.
+        """
 
     def release(self, receipt: Receipt, *, filtered: bool = False) -> None:
         """The operator is done with an input. Every input is released once, unless it is held back."""
@@ -42,8 +58,14 @@ class Host(Protocol):
     def count_held_back(self, items: int) -> None:
         """A stop has left so many inputs unfinished."""
 
+    def let_time_pass(self, receipt: Receipt) -> None:
+        """An input that is not released keeps later watermarks behind it, until this is called."""
+
     def receipt_for(self, key: Hashable, inputs: Iterable[Receipt]) -> Receipt:
         """For an output that is made from `inputs`."""
+
+    def receipt_for_restored(self, key: Hashable) -> Receipt:
+        """For an input that `restore` takes up."""
 
     def receipt_for_batch(self, elements: Sequence[Receipt]) -> Receipt: ...
 
@@ -74,6 +96,10 @@ class Operator(ABC):
     """When `on_timer` is due, by `host.now()`."""
     failure_note = ""
     """What to tell the user if their code raises in `on_item`."""
+    time: EventTime | None = None
+    """If it keeps event time. Each place then starts with the item's timeline and its position."""
+    size = 0
+    """How many items or groups it holds. While there are any, no later node takes it for idle."""
 
     def __init__(self, settings: Any, host: Host) -> None:
         self.settings = settings
@@ -103,7 +129,7 @@ class Operator(ABC):
 
     @abstractmethod
     def snapshot(self) -> Any:
-        """The state, as plain data and the users' values."""
+        """The state, as plain data and the users' values. It is falsy if there is none."""
 
     @abstractmethod
     def restore(self, state: Any) -> None:

@@ -39,7 +39,7 @@ class Batch(Operator):
 
     def restore(self, state: list[Any]) -> None:
         for index, item in enumerate(state):
-            receipt = self.host.receipt_for(("restored", index), ())
+            receipt = self.host.receipt_for_restored(index)
             self.on_item(self.host.ports[0], item, receipt, None)
 
     def _flush(self) -> None:

@@ -1,107 +1,241 @@
-"""Pairs the items of two sides by key.
+"""Pairs the items of two sides by key, and with `within` by time too.
 
-A side's items are kept only while the other side can still bring a match, and an item is found to
-have none only against a side that really ended.
+A side's items are kept only while the other side can still bring a match. An item is found to have
+none only against a side that really ended, or once the watermark has passed it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import bisect
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
-from npipeline._errors import StateLimitError
+from npipeline._errors import LateItemError, StateLimitError
 from npipeline._graph.settings import JoinSettings
 from npipeline._operators.base import Host, Operator, Port, Receipt
+from npipeline._operators.event_time import EventTime, Timeline, microseconds
+
+_POSITION = attrgetter("position")
+
+
+def join_for(settings: JoinSettings, host: Host) -> Operator:
+    return (Join if settings.within is None else TimeJoin)(settings, host)
 
 
 @dataclass(slots=True)
 class _Row:
     item: Any
     receipt: Receipt
+    position: int = 0
     matched: bool = False
+    early: list[Callable[[], None]] | None = None
+    """From `emit_early`, for the outputs in which it is the later item."""
+
+
+_NO_MATCH = _Row(None, None)
 
 
 @dataclass(slots=True)
 class _Side:
     name: str
     rows: dict[Hashable, list[_Row]] = field(default_factory=dict)
-    size: int = 0
     ended: bool = False
 
 
 class Join(Operator):
     settings: JoinSettings
+    _limit_advice = "or filter its inputs first"
 
     def __init__(self, settings: JoinSettings, host: Host) -> None:
         super().__init__(settings, host)
-        self._left, self._right = _Side("left"), _Side("right")
+        left, right = _Side("left"), _Side("right")
+        self._sides: dict[str | None, tuple[_Side, _Side]] = {
+            "left": (left, right),
+            "right": (right, left),
+        }
+        """By a port's side: that side, and the other."""
 
     def probes(self, port: Port) -> Sequence[Callable[..., Any]]:
         return [self.settings.left_key if port.side == "left" else self.settings.right_key]
 
-    def place(self, port: Port, answers: Sequence[Any]) -> Hashable:
-        key: Hashable = answers[0]
-        hash(key)  # an unhashable key is this item's error
-        return key
+    def place(self, port: Port, answers: Sequence[Any]) -> Any:
+        hash(answers[0])  # an unhashable key is this item's error
+        return answers[0]
 
-    def on_item(self, port: Port, item: Any, receipt: Receipt, place: Hashable) -> None:
-        own, other = self._sides(port)
+    def on_item(self, port: Port, item: Any, receipt: Receipt, place: Any) -> None:
+        own, other = self._sides[port.side]
         row = _Row(item, receipt)
-        for match in other.rows.get(place, ()):
-            self._emit(own, row, match)
-            row.matched = match.matched = True
-        if other.ended:
-            self._retire(own, row)
-            return
-        self._keep(own, place, row)
-        if own.size + other.size > self.host.max_state_items:
-            raise StateLimitError(
-                f"The join holds over {self.host.max_state_items:,} items, waiting for matches. "
-                "Raise max_state_items=, or filter its inputs first."
-            )
+        if self._pair(own, other, row, other.rows.get(place, ())):
+            self._keep(own, place, row)
 
     def on_end(self, port: Port, *, cut_short: bool, is_last: bool) -> None:
-        own, other = self._sides(port)
+        own, other = self._sides[port.side]
         if not cut_short:
             own.ended = True
-            kept, other.rows, other.size = other.rows, {}, 0
+            kept, other.rows = other.rows, {}
             for rows in kept.values():
+                self.size -= len(rows)
                 for row in rows:
                     self._retire(other, row)
+            # From now on this side is a table, in which the other side's items are looked up.
+            for rows in own.rows.values() if self.time is None else ():
+                for row in rows:
+                    self.host.let_time_pass(row.receipt)
         if is_last and not self.host.saves_state:
-            self.host.count_held_back(own.size + other.size)
+            self.host.count_held_back(self.size)
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> dict[str, Any] | None:
         return {
             side.name: [
                 [key, row.item, row.matched] for key, rows in side.rows.items() for row in rows
             ]
-            for side in (self._left, self._right)
+            for side in self._sides["left"]
+            if side.rows
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        for side in (self._left, self._right):
-            for index, (key, item, matched) in enumerate(state[side.name]):
-                receipt = self.host.receipt_for(("restored", side.name, index), ())
-                self._keep(side, key, _Row(item, receipt, matched))
+        for side in self._sides["left"]:
+            for index, (key, item, matched) in enumerate(state.get(side.name, ())):
+                receipt = self.host.receipt_for_restored((side.name, index))
+                self._keep(side, key, _Row(item, receipt, matched=matched))
 
-    def _sides(self, port: Port) -> tuple[_Side, _Side]:
-        return (self._left, self._right) if port.side == "left" else (self._right, self._left)
+    def _pair(self, own: _Side, other: _Side, row: _Row, matches: Iterable[_Row]) -> bool:
+        """Returns whether the row must be kept."""
+        for match in matches:
+            self._emit(own, row, match)
+            row.matched = match.matched = True
+        if other.ended:
+            self._retire(own, row)
+            return False
+        if self.size >= self.host.max_state_items:
+            raise StateLimitError(
+                f"The join holds over {self.host.max_state_items:,} items, waiting for matches. "
+                f"Raise max_state_items=, {self._limit_advice}."
+            )
+        return True
 
     def _keep(self, side: _Side, key: Hashable, row: _Row) -> None:
         side.rows.setdefault(key, []).append(row)
-        side.size += 1
+        self.size += 1
+        if row.receipt is not None and self.host.ports_end_together:
+            self.host.let_time_pass(row.receipt)  # or no later window would close before the end
 
     def _retire(self, side: _Side, row: _Row) -> None:
         is_kept = self.settings.how in (side.name, "outer")
         if is_kept and not row.matched:
-            self._emit(side, row, _Row(None, None))
+            self._emit(side, row, _NO_MATCH)
         self.host.release(row.receipt, filtered=not (is_kept or row.matched))
 
     def _emit(self, side: _Side, row: _Row, match: _Row) -> None:
         host = self.host
-        left, right = (row, match) if side is self._left else (match, row)
+        left, right = (row, match) if side.name == "left" else (match, row)
         # Copies, since a row can be in many pairs and a later node may change one.
         pair = host.copy(left.item, again=left.matched), host.copy(right.item, again=right.matched)
-        host.emit(pair, host.receipt_for("pair", (left.receipt, right.receipt)))
+        is_later = match is _NO_MATCH or row.position >= match.position
+        receipt = host.receipt_for("pair", (left.receipt, right.receipt))
+        self._send(pair, receipt, row if is_later else match)
+
+    def _send(self, pair: tuple[Any, Any], receipt: Receipt, later: _Row) -> None:
+        self.host.emit(pair, receipt)
+
+
+class TimeJoin(Join):
+    """Each key's rows are in the order of their times."""
+
+    time: EventTime
+    _limit_advice = "shorten within=, or give idle_timeout= if one side can fall silent"
+
+    def __init__(self, settings: JoinSettings, host: Host) -> None:
+        super().__init__(settings, host)
+        self.time = EventTime(
+            settings.time_options,
+            self._expire,
+            date=host.date,
+            max_values=host.max_state_items,
+            keys_span_partitions=True,
+        )
+        self._within = microseconds(settings.within or 0)
+        self._lateness = microseconds(settings.allowed_lateness or 0)
+
+    def probes(self, port: Port) -> Sequence[Callable[..., Any]]:
+        settings = self.settings
+        timestamp = settings.left_timestamp if port.side == "left" else settings.right_timestamp
+        later = (timestamp, settings.time_options.watermark_by)
+        return [*super().probes(port), *(each for each in later if each is not None)]
+
+    def place(self, port: Port, answers: Sequence[Any]) -> tuple[Timeline, int, Hashable]:
+        time, key = self.time, answers[0]
+        hash(key)  # an unhashable key is this item's error
+        position = time.position(answers[1])
+        timeline = time.only if len(answers) == 2 else time.timeline(key, answers[2])
+        if position + self._lateness < timeline.time:
+            raise LateItemError(
+                f"An item from {answers[1]} reached {self.host.node_id!r} when its watermark was at "
+                f"{time.moment(timeline.time)}, so its matches may be gone. Raise allowed_lateness=, "
+                "or add a rule that dead-letters LateItemError."
+            )
+        return timeline, position, key
+
+    def on_item(self, port: Port, item: Any, receipt: Receipt, place: Any) -> None:
+        timeline, position, key = place
+        own, other = self._sides[port.side]
+        row, matches = _Row(item, receipt, position), other.rows.get(key, ())
+        if matches:
+            low = bisect.bisect_left(matches, position - self._within, key=_POSITION)
+            high = bisect.bisect_right(matches, position + self._within, low, key=_POSITION)
+            matches = matches[low:high]
+        if self._pair(own, other, row, matches):
+            self._hold(timeline, own, key, row)
+        elif row.early:
+            self._schedule(timeline, own, key, row)
+        else:
+            self.time.keep(timeline)
+
+    def snapshot(self) -> dict[str, Any] | None:
+        rows = [
+            [timeline.value, side.name, key, row.item, row.position, row.matched]
+            for timeline in self.time.timelines()
+            for _, _, (side, key, row) in sorted(timeline.agenda)
+            if side.rows
+        ]
+        time = self.time.snapshot()
+        return time and {"rows": rows, "time": time}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.time.restore(state["time"])
+        for index, (line, name, key, item, position, matched) in enumerate(state["rows"]):
+            row = _Row(item, self.host.receipt_for_restored((name, index)), position, matched)
+            self._hold(self.time.restored(line), self._sides[name][0], key, row)
+
+    def _hold(self, timeline: Timeline, side: _Side, key: Hashable, row: _Row) -> None:
+        if (rows := side.rows.get(key)) is None:
+            side.rows[key] = [row]
+        else:
+            bisect.insort_right(rows, row, key=_POSITION)
+        self.size += 1
+        self._schedule(timeline, side, key, row)
+
+    def _send(self, pair: tuple[Any, Any], receipt: Receipt, later: _Row) -> None:
+        # Only once its later item has expired can no output with an earlier time follow.
+        if (let_it_count := self.host.emit_early(pair, receipt)) is not None:
+            later.early = later.early or []
+            later.early.append(let_it_count)
+
+    def _schedule(self, timeline: Timeline, side: _Side, key: Hashable, row: _Row) -> None:
+        self.time.claim(key, timeline)
+        due = row.position + self._within + self._lateness + 1
+        self.time.schedule(timeline, due, (side, key, row))
+
+    def _expire(self, timeline: Timeline, held: tuple[_Side, Hashable, _Row]) -> None:
+        side, key, row = held
+        self.time.unclaim(key)
+        if rows := side.rows.get(key):  # or else the end of the other side has retired it
+            del rows[0]
+            if not rows:
+                del side.rows[key]
+            self.size -= 1
+            self._retire(side, row)
+        for let_it_count in row.early or ():
+            let_it_count()

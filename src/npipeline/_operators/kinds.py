@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from npipeline._graph.specs import NodeKind
-from npipeline._operators.aggregate import Aggregate
-from npipeline._operators.base import Operator
-from npipeline._operators.batch import Batch
-from npipeline._operators.join import Join
+from collections.abc import Callable
+from typing import Any
 
-OPERATORS: dict[NodeKind, type[Operator]] = {
-    NodeKind.AGGREGATE: Aggregate,
+from npipeline._graph.specs import NodeKind
+from npipeline._operators.aggregate import aggregate_for
+from npipeline._operators.base import Host, Operator
+from npipeline._operators.batch import Batch
+from npipeline._operators.join import join_for
+
+OPERATORS: dict[NodeKind, Callable[[Any, Host], Operator]] = {
+    NodeKind.AGGREGATE: aggregate_for,
     NodeKind.BATCH: Batch,
-    NodeKind.JOIN: Join,
+    NodeKind.JOIN: join_for,
 }

@@ -38,6 +38,7 @@ from npipeline._runtime.core.scopes import settle
 from npipeline._runtime.core.tasks import start_task
 from npipeline._runtime.core.traffic import HAND, Traffic
 from npipeline._runtime.participants import Part, parts_of
+from npipeline._runtime.timing.timing import Timing
 from npipeline._watching import WORK
 
 if TYPE_CHECKING:
@@ -407,6 +408,9 @@ def _new_run(
         or not settles_in_line(root, spec)
         for spec in settling
     )
+    progress = None if job is None else _progress_of(job)
+    timing = Timing(graph, services.clock.monotonic, progress)
+    tracked = tracked or bool(timing.frontiers)
     needs_traffic = job is not None or (tracked and any(spec.max_in_flight for spec in settling))
     return Run(
         context,
@@ -414,7 +418,9 @@ def _new_run(
         tracked=tracked,
         follows_paths=follows_paths,
         traffic=Traffic() if needs_traffic else None,
-        progress=None if job is None else _progress_of(job),
+        progress=progress,
+        only_for_stamps=not (follows_paths or settling),
+        timing=timing,
     )
 
 

@@ -18,6 +18,7 @@ from npipeline._runtime.core.pacing import Meter, Pacer
 from npipeline._runtime.core.plan import NodePlan
 from npipeline._runtime.core.progress import Progress
 from npipeline._runtime.core.traffic import Traffic
+from npipeline._runtime.timing.timing import Timing
 from npipeline._runtime.tracking.tickets import Ticket
 
 
@@ -31,6 +32,8 @@ class Run:
         *,
         tracked: bool,
         follows_paths: bool = False,
+        only_for_stamps: bool = False,
+        timing: Timing | None = None,
         traffic: Traffic | None = None,
         progress: Progress | None = None,
         sync_thread: Executor | None = None,
@@ -46,6 +49,9 @@ class Run:
         self.copies_items = services.optimization_profile is OptimizationProfile.DEFAULT
         self.tracked = tracked
         """Whether what flows between nodes is tickets, rather than bare items."""
+        self.settles = tracked and not only_for_stamps
+        """Whether anyone waits for items to settle. If not, no ticket keeps those it was made of."""
+        self.timing = timing
         self.follows_paths = follows_paths
         """Whether anyone wants to know which nodes a source item reached."""
         self.traffic = traffic

@@ -76,10 +76,11 @@ async def settle(ticket: Ticket | None, fate: Fate | None, context: PipelineCont
 def settle_on_exit(node: Node, ticket: Ticket, context: PipelineContext) -> None:
     """For a stream sink that is a context manager, whose items are safe only once it has exited."""
     scope = scope_ticket(context)
-    if scope is None:
-        node.run.saved_on_exit.append(ticket)
-    else:
+    ticket.drop_stamps()
+    if scope is not None:
         scope.saves_on_exit = True
+    elif node.run.settles:
+        node.run.saved_on_exit.append(ticket)
 
 
 async def settle_as_child_did(

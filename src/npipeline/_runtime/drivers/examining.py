@@ -27,14 +27,27 @@ class Examiner:
         self, port: Port | None, item: Any, ticket: Ticket | None
     ) -> tuple[Any, Any] | None:
         """The item and the answer, or None if the policy dropped the item."""
-        node, error = self._node, None
+        node = self._node
         arrived = node.copy(item) if node.keeps_items else item
-        if not node.watchers:
+        begun = None if node.watchers else self._question(port, item)
+        return await self.go_on(port, item, arrived, ticket, begun)
+
+    async def go_on(
+        self,
+        port: Port | None,
+        item: Any,
+        arrived: Any,
+        ticket: Ticket | None,
+        begun: Awaitable[Any] | BaseException | None,
+    ) -> tuple[Any, Any] | None:
+        """The same, for a caller that has begun the first attempt, or seen it fail."""
+        error = begun if isinstance(begun, BaseException) else None
+        if begun is not None and not isinstance(begun, BaseException):
             try:
-                return item, await self._question(port, item)
+                return item, await begun
             except BaseException as raised:
                 error = raised
-        invocation = Invocation(node, self._call, self._context, item, ticket)
+        invocation = Invocation(self._node, self._call, self._context, item, ticket)
         invocation.arrived, invocation.port = arrived, port
         await (attempt(invocation) if error is None else follow_policy(invocation, error))
         return None if invocation.fate is not None else (invocation.item, invocation.result)

@@ -217,6 +217,8 @@ class Intake:
             return True
         if self._current is not None:
             await self._finish_current()
+        if self.group is not None:
+            self.group.drop_stamps()
         hand = self._hand
         if (not inbox.entries or (hand and hand.may_overflow)) and not await self._wait_for_input():
             return False
@@ -228,7 +230,9 @@ class Intake:
         if node.spec.stateless and node.spec.child is None:
             self._current = self._next
         elif self.group is not None and ticket is not None:
-            self.group.adopt(ticket)
+            self.group.share_stamps(ticket)  # for event time, an output comes of the last input
+            if node.run.settles:
+                self.group.adopt(ticket)
             await settle(ticket, None, self._context)
         return True
 

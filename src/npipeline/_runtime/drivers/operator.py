@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from datetime import datetime
 from typing import Any
 
-from npipeline._errors import StateLimitError
+from npipeline._copying import IMMUTABLE_TYPES
+from npipeline._errors import CheckpointError, StateLimitError
 from npipeline._graph.code import NodeCode, adapt
-from npipeline._graph.specs import NodeKind
-from npipeline._operators.base import Operator, Port
+from npipeline._graph.specs import STARTS, NodeKind
+from npipeline._operators.base import Port
 from npipeline._operators.kinds import OPERATORS
 from npipeline._report import Fate
 from npipeline._runtime.core.channel import End
@@ -22,12 +24,20 @@ from npipeline._runtime.core.scopes import scope_key, settle
 from npipeline._runtime.core.tasks import start_task
 from npipeline._runtime.drivers.examining import Examiner
 from npipeline._runtime.drivers.restoring import resumed_state
+from npipeline._runtime.drivers.timekeeping import Timekeeper
 from npipeline._runtime.drivers.wiring import Driver, Wiring
+from npipeline._runtime.timing.approaches import regroups
+from npipeline._runtime.timing.timing import Timing
 from npipeline._runtime.tracking import tickets
 from npipeline._runtime.tracking.tickets import Ticket
 
+_PLAIN_TYPES = IMMUTABLE_TYPES | {tuple}
+
 
 def operator_driver(node: Node) -> Driver:
+    if node.run.timing is None:  # on a worker, whose graph is one composite
+        top = [node.plan, *node.plan.ancestry()][-1]
+        node.run.timing = Timing(top.level.graph, node.run.clock.monotonic)
     meter = Meter(node.run.pacer)
     adapted: dict[tuple[int, int], NodeCode] = {}  # shared by the children of a composite
     return lambda wiring: _OperatorDriver(node, wiring, meter, adapted).run()
@@ -54,56 +64,153 @@ class _OperatorDriver:
             Port(edge.source, edge.side) for edge in node.plan.level.incoming[node.id]
         ]
         self._operator = OPERATORS[node.spec.kind](node.spec.target, self)
-        self._probes: dict[Port, list[Callable[..., Any]]] = {}
+        self._probes = {
+            port: [self.bind(probe, 1) for probe in self._operator.probes(port)]
+            for port in self.ports
+        }
+        self._examine = Examiner(node, wiring.context, self._place)
+        self._keeper = Timekeeper(node, self._operator, self.ports)
+        self._regroups = regroups(node.spec)
+        self._open_ports = len(self.ports)
+        self._restored: list[Ticket] = []
 
     async def run(self) -> None:
-        node, operator, inbox, meter = self._node, self._operator, self._wiring.inbox, self._meter
-        if self.saves_state and node.run.progress is not None:
-            if (state := resumed_state(node).get("state")) is not None:
-                operator.restore(state)
-            node.run.progress.savers[node.id] = self._state
-        examine = Examiner(node, self._wiring.context, self._place)
-        examines = bool(node.watchers) or type(operator).place is not Operator.place
-        open_ports = len(self.ports)
-        while open_ports:
+        keeper, inbox, has_ended = self._keeper, self._wiring.inbox, False
+        try:
+            self._restore()
+            keeper.start(inbox)
+            await self._take_all()
+            has_ended = not inbox.cut_short
+        finally:
+            keeper.close(has_ended=has_ended or inbox.abandoned)
+
+    def _restore(self) -> None:
+        node, run = self._node, self._node.run
+        if not self.saves_state or run.progress is None or run.timing is None:
+            return
+        if (state := resumed_state(node).get("state")) is not None:
+            try:
+                self._operator.restore(state)
+            except CheckpointError as error:
+                raise fatal(node.plan, error) from None
+        run.timing.stamp_restored((node.id, "state"), self._restored)
+        self._restored = []
+        run.progress.savers[node.id] = self._state
+
+    async def _take_all(self) -> None:
+        keeper, inbox, meter = self._keeper, self._wiring.inbox, self._meter
+        frontier = keeper.frontier
+        while self._open_ports:
             if self._outputs or self._released:
                 await self._hand_on()
+            elif meter.count and meter.count >= meter.limit:
+                await meter.pace()
+                keeper.look_around()
+            elif frontier is not None and frontier.has_news:
+                keeper.catch_up()
             elif not inbox.entries:
                 await self._wait()
-            else:
-                port, entry = inbox.take()
-                if type(entry) is End:
-                    open_ports -= 1
-                    operator.on_end(port, cut_short=entry.cut_short, is_last=not open_ports)
-                    continue
-                item, ticket = node.receive(entry)
-                examined = await examine(port, item, ticket) if examines else (item, None)
-                if examined is not None:
-                    try:
-                        rest = operator.on_item(port, examined[0], ticket, examined[1])
-                        if rest is not None:
-                            await node.calling(rest, "item")
-                            node.run.raise_if_cancelling()
-                    except Exception as error:
-                        raise self._failure(error) from None
-                meter.count += 1
-                if meter.count >= meter.limit:
-                    await self._hand_on()
-                    await meter.pace()
+            elif (rest := self._take_some()) is not None:
+                await rest
         await self._hand_on()
 
-    async def _place(self, port: Port, item: Any) -> Any:
-        probes = self._probes.get(port)
-        if probes is None:
-            probes = self._probes[port] = [self.bind(f, 1) for f in self._operator.probes(port)]
-        answers = []
-        for probe in probes:
-            answer = probe(item)
-            if is_awaitable(answer):
-                answer = await answer
+    def _take_some(self) -> Awaitable[None] | None:
+        """Take items until there is something to hand on, or one of them needs to wait.
+
+        This loop is all that most items cost, which is why it makes the first attempt itself.
+        """
+        node, operator, keeper, meter = self._node, self._operator, self._keeper, self._meter
+        inbox, outputs, released = self._wiring.inbox, self._outputs, self._released
+        entries, probes, is_bare = inbox.entries, self._probes, not node.run.tracked
+        is_watched, keeps_items, place = bool(node.watchers), node.keeps_items, None
+        while entries:
+            port, item = inbox.take()
+            if type(item) is End:
+                self._end_port(port, item)
+                break
+            meter.count += 1
+            if is_bare and not is_watched:
+                node.counts.received += 1
+                ticket = None
+            else:
+                item, ticket = node.receive(item)
+                if is_watched:
+                    return self._after(self._examine(port, item, ticket), port, ticket)
+            if own_probes := probes[port]:
+                arrived = node.copy(item) if keeps_items else item
+                answers: list[Any] = []
+                begun: Awaitable[Any] | BaseException | None = None
+                try:
+                    for probe in own_probes:
+                        answers.append(answer := probe(item))
+                        if type(answer) not in _PLAIN_TYPES and is_awaitable(answer):
+                            begun = self._place(port, item, answers)
+                            break
+                    else:
+                        place = operator.place(port, answers)
+                except BaseException as error:
+                    begun = error
+                if begun is not None:
+                    examining = self._examine.go_on(port, item, arrived, ticket, begun)
+                    return self._after(examining, port, ticket)
+            if (rest := self._take(port, item, ticket, place)) is not None:
+                return rest
+            if outputs or released or meter.count >= meter.limit or keeper.frontier is not None:
+                break
+        return None
+
+    def _take(
+        self, port: Port, item: Any, ticket: Ticket | None, place: Any
+    ) -> Awaitable[None] | None:
+        keeper = self._keeper
+        if ticket is not None and self._regroups:
+            if keeper.frontier is not None and self._operator.time is not None:
+                keeper.frontier.arrive(ticket, place[0], place[1])
+            ticket.drop_stamps()
+        try:
+            rest = self._operator.on_item(port, item, ticket, place)
+        except Exception as error:
+            raise self._failure(error) from None
+        if rest is not None:
+            return self._finish(rest, port, place)
+        if keeper.lanes:
+            self._operator.time.note(keeper.lanes[port], place[0], place[1])  # type: ignore[union-attr]
+        return None
+
+    async def _finish(self, rest: Awaitable[None], port: Port, place: Any) -> None:
+        node, time, lanes = self._node, self._operator.time, self._keeper.lanes
+        try:
+            await node.calling(rest, "item")
+            node.run.raise_if_cancelling()
+        except Exception as error:
+            raise self._failure(error) from None
+        if time is not None and lanes:
+            time.note(lanes[port], place[0], place[1])
+
+    async def _after(
+        self, examining: Awaitable[tuple[Any, Any] | None], port: Port, ticket: Ticket | None
+    ) -> None:
+        if (examined := await examining) is not None:
+            item, place = examined
+            if (rest := self._take(port, item, ticket, place)) is not None:
+                await rest
+
+    async def _place(self, port: Port, item: Any, answers: list[Any] | None = None) -> Any:
+        """`answers` are those of the first probes, of which the last must still be awaited."""
+        answers = answers or []
+        for index, probe in enumerate(self._probes[port]):
+            if index == len(answers):
+                answers.append(probe(item))
+            if is_awaitable(answers[index]):
+                answers[index] = await answers[index]
                 self._node.run.raise_if_cancelling()  # the user's function may have swallowed it
-            answers.append(answer)
         return self._operator.place(port, answers)
+
+    def _end_port(self, port: Port, end: End) -> None:
+        self._open_ports -= 1
+        is_last = not self._open_ports
+        self._operator.on_end(port, cut_short=end.cut_short, is_last=is_last)
+        self._keeper.end_port(port, cut_short=end.cut_short, is_last=is_last)
 
     async def _hand_on(self) -> None:
         released, outputs = self._released, self._outputs
@@ -114,8 +221,13 @@ class _OperatorDriver:
             await self._wiring.feed_outputs(self._node, outputs)
 
     async def _wait(self) -> None:
-        """Until the inbox changes, or the operator's deadline has come."""
-        inbox, clock, deadline = self._wiring.inbox, self._node.run.clock, self._operator.deadline
+        """Until the inbox changes, or a deadline has come."""
+        inbox, clock, keeper = self._wiring.inbox, self._node.run.clock, self._keeper
+        keeper.look_around()
+        if self._outputs or self._released or (keeper.frontier and keeper.frontier.has_news):
+            return
+        own = self._operator.deadline
+        deadline = min(own, keeper.deadline)
         if deadline == math.inf:
             await inbox.until_changed()
             return
@@ -123,13 +235,17 @@ class _OperatorDriver:
             timer = start_task(functools.partial(clock.sleep, seconds), self.node_id)
             timer.add_done_callback(lambda _: inbox.changed.set())
             try:
-                await inbox.until_changed(is_timed=True)
+                # Looking for idleness frees no item unless a read waits, and that is timed itself.
+                await inbox.until_changed(is_timed=own < math.inf)
                 if not timer.done():
                     return
             finally:
                 timer.cancel()
                 await asyncio.wait([timer])
-        self._operator.on_timer()
+        if deadline == own:
+            self._operator.on_timer()
+        else:
+            keeper.look_around(deadline)
 
     def _failure(self, error: Exception) -> NodeFailure:
         if isinstance(error, NodeFailure | StateLimitError):
@@ -145,11 +261,42 @@ class _OperatorDriver:
         sources = [spec for spec in self._node.plan.upstream() if spec.kind is NodeKind.SOURCE]
         return all(spec.on_settled is not None for spec in sources)
 
+    @functools.cached_property
+    def ports_end_together(self) -> bool:
+        plan = self._node.plan
+        sources = [
+            {spec.id for spec in plan.upstream(port.feeder) if spec.kind in STARTS}
+            for port in self.ports
+        ]
+        return all(each == sources[0] for each in sources)
+
+    def date(self) -> datetime:
+        return self._node.run.clock.now()
+
     def now(self) -> float:
         return self._node.run.clock.monotonic()
 
     def emit(self, item: Any, receipt: Ticket | None) -> None:
+        if receipt is not None and self._keeper.feed is not None:
+            self._keeper.feed.stamp(receipt)
         self._outputs.append(self._node.emit(item, receipt))
+
+    def emit_early(self, item: Any, receipt: Ticket | None) -> Callable[[], None] | None:
+        self.emit(item, receipt)
+        if receipt is None or not (stamps := receipt.stamps):
+            return None
+        for stamp in stamps:
+            stamp.counts = False
+
+        def let_it_count() -> None:
+            for stamp in stamps:
+                stamp.count_from_now()
+
+        return let_it_count
+
+    def let_time_pass(self, receipt: Ticket | None) -> None:
+        if receipt is not None:
+            receipt.drop_stamps()
 
     def release(self, receipt: Ticket | None, *, filtered: bool = False) -> None:
         self._node.counts.filtered += filtered
@@ -166,6 +313,12 @@ class _OperatorDriver:
         keys = (each and each.key for each in inputs)
         return tickets.derive((self.node_id, key, *keys), filter(None, inputs))
 
+    def receipt_for_restored(self, key: Hashable) -> Ticket | None:
+        ticket = self.receipt_for(("restored", key), ())
+        if ticket is not None:
+            self._restored.append(ticket)
+        return ticket
+
     def receipt_for_batch(self, elements: Sequence[Ticket]) -> Ticket | None:
         return tickets.for_batch(self.node_id, elements) if elements else None
 
@@ -179,7 +332,7 @@ class _OperatorDriver:
         return group
 
     def add_to_group(self, group: Ticket | None, receipt: Ticket | None) -> None:
-        if group is not None and receipt is not None:
+        if group is not None and receipt is not None and self._node.run.settles:
             group.adopt(receipt)
 
     def copy(self, item: Any, *, again: bool) -> Any:

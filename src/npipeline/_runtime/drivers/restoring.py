@@ -81,10 +81,13 @@ def has_finished_outputs(node: Node) -> bool:
 
 def refill(node: Node, inbox: Channel) -> None:
     """Put back what waited at the node, ahead of all that will come."""
+    restored = []
     for index, (tag, stored) in enumerate(stored_at(node)):
         entry = node.run.context.copy(stored)  # a composite's restart refills again
         if node.run.tracked:
             entry = tickets.derive((node.id, "restored", index), item=entry)
+            entry.channel = inbox
+            restored.append(entry)
         if tag == DONE:
             entry = Finished(entry)
         elif inbox.by_port:
@@ -92,6 +95,8 @@ def refill(node: Node, inbox: Channel) -> None:
         elif tag is not None and tag[0] == "delivery" and defers_writes(node):
             entry = Numbered(entry, *tag[1:])
         inbox.put(entry)
+    if restored and node.run.timing is not None:
+        node.run.timing.stamp_restored((node.id, "inbox"), restored)
 
 
 def defers_writes(node: Node) -> bool:

@@ -75,6 +75,8 @@ class _Source:
         self._undelivered: Any = NO_ITEM
         """Read, but not fed: a watcher raised, or a stop had left the read behind."""
         self._is_stale = self._has_failed = False
+        self._feed = None if run.timing is None else run.timing.feeds.get(node.id)
+        """For the joins and aggregates after it, if one of them needs more than its items."""
 
         is_plain, instance = is_plain_sequence(spec), node.plan.code.instance
         self._cannot_raise = is_plain and not node.watchers
@@ -105,12 +107,19 @@ class _Source:
             progress.savers[node.id] = self._state
             progress.objections[node.id] = self._cannot_be_saved
         self._wiring.cut_short = False
+        feed, has_ended = self._feed, False
+        if feed is not None:
+            self._wiring.emit = feed.gated(self._wiring.emit)
+            node.run.on_stop.add(feed.free)
         try:
             await self._reading.run(lambda: attempt(self._invocation))
+            has_ended = not self._wiring.cut_short
         except StopReading:
             self._wiring.cut_short = True
         finally:
             settlement.steady.set()
+            if feed is not None:  # one that no node reads any more holds nothing back either
+                feed.end(cut_short=not (has_ended or self._wiring.inbox.abandoned))
         if self._wiring.cut_short:
             node.run.stopped_early = True
         elif progress is not None and self._resume_kind not in (None, "acknowledge"):
@@ -231,6 +240,8 @@ class _Source:
             if run.tracked:
                 item = settlement.issue(item, ledger.position - 1, wiring.context)
             try:
+                if run.tracked and self._feed is not None:
+                    self._feed.stamp(item, item.item)
                 await wiring.feed((item,))
             except StopReading:
                 if not self._cannot_be_saved():  # else the page's bad items go to the policy first
@@ -240,10 +251,10 @@ class _Source:
 
     async def _next_item(self, invocation: Invocation) -> None:
         # An item that was read before a watcher raised is still owed: a source that resumes is past it.
-        if self._undelivered is NO_ITEM and self._pages is None:
-            self._undelivered = await self._stream.next()
-        elif self._undelivered is NO_ITEM and self._pages is not None:
-            self._undelivered = await self._pages.next(self._next_of_page)
+        if self._undelivered is NO_ITEM:
+            pages, feed = self._pages, self._feed
+            read = self._stream.next() if pages is None else pages.next(self._next_of_page)
+            self._undelivered = await (read if feed is None else feed.reading(read))
         if invocation is not self._invocation:
             invocation.item = self._undelivered
 

@@ -24,6 +24,9 @@ class Outlet:
             (Port(edge.source, edge.side) if channel.by_port else None, channel)
             for edge, channel in branches
         ]
+        timing = node.run.timing
+        self._timing = timing if timing and timing.frontiers and not node.plan.per_item else None
+        self._targets = [edge.target for edge, _ in branches]
         self.on_unwanted: Callable[[], None] | None = None
         for _, channel in branches:
             channel.add_writer(self._check_wanted)
@@ -32,12 +35,16 @@ class Outlet:
         """Broadcast. Every branch but the first gets a copy, made before any of them runs."""
         if len(self._branches) == 1:
             port, channel = self._branches[0]
+            if self._timing is not None:
+                return self.room() if self._put(0, entry) else None
             return self.room() if channel.put(entry if port is None else (port, entry)) else None
         wanted = [n for n, (_, channel) in enumerate(self._branches) if not channel.abandoned]
         entries = [entry, *(self._copy(entry, branch) for branch in wanted[1:])]
         full = [
             branch for branch, own in zip(wanted, entries, strict=False) if self._put(branch, own)
         ]
+        if not wanted and self._timing is not None:
+            entry.drop_stamps()
         return self.room(full) if full else None
 
     def emit_to(self, branch: int, entry: Entry) -> Awaitable[None] | None:
@@ -54,6 +61,10 @@ class Outlet:
 
     def _put(self, branch: int, entry: Entry) -> bool:
         port, channel = self._branches[branch]
+        if self._timing is not None and entry.stamps:
+            entry.enter(self._targets[branch], channel)
+            if channel.abandoned:
+                entry.drop_stamps()
         return channel.put(entry if port is None else (port, entry))
 
     def _copy(self, entry: Entry, branch: int) -> Entry:
@@ -63,6 +74,8 @@ class Outlet:
         return copied if ticket is None else tickets.for_branch(ticket, node.id, branch, copied)
 
     def _check_wanted(self) -> None:
+        if self._timing is not None:
+            self._timing.drop_stranded()
         if self.on_unwanted and all(channel.abandoned for _, channel in self._branches):
             self.on_unwanted()
 

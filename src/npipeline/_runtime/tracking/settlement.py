@@ -77,6 +77,8 @@ class Settlement:
         node, scope = self.node, scope_ticket(context)
         if scope is not None:
             return tickets.derive((node.id, scope.key, index), [scope], item)
+        if not node.run.settles:
+            return tickets.derive((node.id, index), item=item)
         if len(self._unsettled) >= node.spec.max_state_items:
             error = StateLimitError(
                 f"Over {node.spec.max_state_items:,} of its items wait to settle. A file sink, a "

@@ -11,12 +11,16 @@ from collections.abc import Awaitable, Callable, Container, Hashable, Iterable, 
 from typing import Any
 
 from npipeline._report import Fate
+from npipeline._runtime.tracking.stamps import Stamp, bundled
 
 _RANK = {None: -1} | {fate: rank for rank, fate in enumerate(Fate)}
 
 
 class Ticket:
-    __slots__ = ("__weakref__", "_holds", "_parents", "fate", "item", "key", "parts", "path")
+    __slots__ = (
+        *("__weakref__", "_holds", "_parents", "channel"),
+        *("fate", "item", "key", "parts", "path", "stamps"),
+    )
 
     def __init__(self, item: Any, key: Hashable, parents: Iterable[Ticket] = ()) -> None:
         self.item = item
@@ -26,9 +30,40 @@ class Ticket:
         self.parts: Sequence[Ticket] | None = None
         """For a batch that no node has replaced: the ticket of each element."""
         self._holds = 1
-        self._parents = list(parents)
-        for parent in self._parents:
+        self.stamps: tuple[Stamp, ...] = ()
+        """For the joins and aggregates that it is on its way to, and that need to know."""
+        self.channel: Any = None
+        """While it has stamps: the last channel that it was put into."""
+        self._parents = parents = list(parents)
+        is_stamped = False
+        for parent in parents:
             parent._holds += 1
+            if parent.stamps:
+                is_stamped = True
+        if is_stamped and len(parents) == 1:
+            self.share_stamps(parents[0])
+        elif is_stamped:
+            self.channel = parents[-1].channel
+            self.stamps = bundled((stamp for each in parents for stamp in each.stamps), self)
+
+    def share_stamps(self, other: Ticket) -> None:
+        self.stamps, self.channel = other.stamps, other.channel
+        for stamp in self.stamps:
+            stamp.holders.add(self)
+
+    def drop_stamps(self) -> None:
+        """Let event time pass this item."""
+        stamps, self.stamps = self.stamps, ()
+        for stamp in stamps:
+            stamp.drop(self)
+
+    def enter(self, node_id: str, channel: object) -> None:
+        """It is put into the channel of a node, and so may turn off the way to some destinations."""
+        self.channel = channel
+        for stamp in self.stamps:
+            if node_id not in stamp.destination.way:
+                self.stamps = tuple(each for each in self.stamps if each is not stamp)
+                stamp.drop(self)
 
     def adopt(self, parent: Ticket) -> None:
         parent._holds += 1
@@ -59,6 +94,8 @@ class Ticket:
 
     def release(self, fate: Fate | None) -> list[Origin]:
         """Give up one hold. Returns the source items that this completes, which the caller settles."""
+        for stamp in self.stamps:  # it keeps them, for the element that is made of it by an unbatch
+            stamp.drop(self)
         completed, stack = [], [(self, fate)]
         while stack:
             ticket, fate = stack.pop()

@@ -1,0 +1,274 @@
+"""An operator's event time, in whole microseconds so that bounds are exact.
+
+The driver says which lanes (sources and partitions) hold time back, and how far each has come.
+The operator says what falls due when. A watermark follows the slowest lane, and never goes back.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from npipeline._errors import CheckpointError, EarlyItemError, StateLimitError
+from npipeline._graph.settings import TimeSettings
+
+NEVER = -math.inf
+_PER_SECOND = 1_000_000
+_MICROSECOND = timedelta(microseconds=1)
+_EPOCH = datetime(1970, 1, 1)
+_UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
+
+LaneKey = Any
+"""The id of a source, and a partition or None."""
+
+
+def microseconds(seconds: float) -> int:
+    return round(seconds * _PER_SECOND)
+
+
+class Timeline:
+    """One watermark: the node's, or that of one value of `watermark_by`."""
+
+    __slots__ = ("agenda", "forgotten", "idle_from", "latest", "marks", "time", "value", "windows")
+
+    def __init__(self, value: Hashable) -> None:
+        self.value = value
+        self.time: float = NEVER
+        self.latest: float = NEVER
+        """The latest position that has arrived. Only kept where idleness can need it."""
+        self.idle_from: float = NEVER
+        self.marks: dict[LaneKey, int] = {}
+        self.agenda: list[tuple[int, int, Any]] = []
+        self.windows: dict[int, Any] = {}
+        """For fixed windows: the open ones, by their start."""
+        self.forgotten: float = NEVER
+        """For sessions: the latest end of one that is no longer remembered."""
+
+
+class EventTime:
+    def __init__(
+        self,
+        settings: TimeSettings,
+        on_due: Callable[[Timeline, Any], None],
+        *,
+        date: Callable[[], datetime],
+        max_values: int,
+        keys_span_partitions: bool = False,
+    ) -> None:
+        """`on_due` gets each thing of `schedule` once its watermark has reached it, earliest first."""
+        self.idle_timeout = settings.idle_timeout
+        self.only = Timeline(None)
+        """The timeline of a node without `watermark_by`."""
+        self._by_value = settings.watermark_by is not None
+        self._timelines: dict[Hashable, Timeline] = {} if self._by_value else {None: self.only}
+        self._owners: dict[Hashable, list[Any]] = {}
+        self._max_ahead = settings.max_ahead
+        self._on_due = on_due
+        self._date = date
+        self._max_values = max_values
+        self._skips_strangers = self._by_value and not keys_span_partitions
+        self._holding: Sequence[LaneKey] = ()
+        self._serial = itertools.count()
+        self._example: Any = None
+        self._is_naive: bool | None = None
+        self._horizon: float = math.inf if settings.max_ahead is None else NEVER
+        self._next_due: list[tuple[float, int, Timeline]] = []
+        """While idle: how long after the start of that each timeline has something due."""
+
+    def position(self, timestamp: Any) -> int:
+        """Raises for a timestamp that cannot be placed among the earlier ones, or is too far ahead."""
+        is_naive = False
+        if type(timestamp) is int:
+            position = timestamp * _PER_SECOND
+        elif isinstance(timestamp, datetime):
+            is_naive = timestamp.tzinfo is None
+            position = (timestamp - (_EPOCH if is_naive else _UTC_EPOCH)) // _MICROSECOND
+        elif isinstance(timestamp, float | int) and not isinstance(timestamp, bool):
+            position = round(timestamp * _PER_SECOND)
+        else:
+            raise TypeError(f"timestamp= must give a datetime or seconds, not {timestamp!r}.")
+        if is_naive is not self._is_naive or position > self._horizon:
+            self._check(timestamp, position, is_naive)
+        return position
+
+    def moment(self, position: float) -> Any:
+        """A position as a datetime or seconds, as the timestamps are."""
+        example = self._example
+        if not isinstance(example, datetime):
+            return position / _PER_SECOND if position % _PER_SECOND else position // _PER_SECOND
+        if example.tzinfo is None:
+            return _EPOCH + position * _MICROSECOND
+        return (_UTC_EPOCH + position * _MICROSECOND).astimezone(example.tzinfo)
+
+    def timeline(self, key: Hashable, value: Hashable) -> Timeline:
+        """That of a value of `watermark_by`. Raises if the key has state under another value."""
+        timeline, owner = self._timelines.get(value), self._owners.get(key)
+        if owner is not None and owner[0] is not timeline:
+            raise ValueError(
+                f"watermark_by= gave {value!r} for an item of the key {key!r}, and "
+                f"{owner[0].value!r} for an earlier one. It must be the same for all items of a "
+                "key: make its value part of the key."
+            )
+        return timeline or Timeline(value)
+
+    def claim(self, key: Hashable, timeline: Timeline) -> None:
+        """The operator has begun to hold one more thing of the key."""
+        if not self._by_value:
+            return
+        self._owners.setdefault(key, [timeline, 0])[1] += 1
+        self.keep(timeline)
+
+    def unclaim(self, key: Hashable) -> None:
+        if self._by_value:
+            owner = self._owners[key]
+            owner[1] -= 1
+            if not owner[1]:
+                del self._owners[key]
+
+    def keep(self, timeline: Timeline) -> None:
+        """A value is never forgotten, or a late item could open a closed window again."""
+        self._timelines[timeline.value] = timeline
+        if len(self._timelines) > self._max_values:
+            raise StateLimitError(
+                f"watermark_by= has given over {self._max_values:,} values, and each keeps its "
+                "watermark for good. Raise max_state_items=, or use a coarser value."
+            )
+
+    def schedule(self, timeline: Timeline, due: int, thing: Any) -> None:
+        heapq.heappush(timeline.agenda, (due, next(self._serial), thing))
+
+    def timelines(self) -> Iterable[Timeline]:
+        return self._timelines.values()
+
+    def follow(self, holding: Sequence[LaneKey]) -> None:
+        """From now on, these lanes hold the watermarks back."""
+        if holding != self._holding:
+            self._holding = holding
+            for timeline in self._timelines.values():
+                self._advance(timeline, self._slowest(timeline))
+
+    def note(self, lane: LaneKey, timeline: Timeline, position: int) -> None:
+        """The lane has come as far as `position`, and nothing before that is on its way."""
+        marks = timeline.marks
+        before = marks.get(lane, NEVER)
+        if position > before:
+            marks[lane] = position
+            if before <= timeline.time:  # otherwise another lane is the slowest
+                holding = self._holding
+                is_alone = len(holding) == 1 and holding[0] == lane
+                self._advance(timeline, position if is_alone else self._slowest(timeline))
+
+    def time_of(self, source: str) -> float:
+        """How far the slowest partition of a source has come, if it holds anything back."""
+        marks = self.only.marks
+        own = (marks.get(lane, NEVER) for lane in self._holding if lane[0] == source)
+        return min(own, default=NEVER)
+
+    def begin_idleness(self) -> None:
+        """All lanes are idle, so each watermark goes on from the latest item that it has seen."""
+        for timeline in self._timelines.values():
+            self._advance(timeline, timeline.latest)
+            timeline.idle_from = timeline.time
+            self._plan(timeline)
+
+    def seconds_until_due(self) -> float:
+        """From the start of the idleness."""
+        return self._next_due[0][0] / _PER_SECOND if self._next_due else math.inf
+
+    def go_on(self, seconds: float) -> None:
+        """The idleness has lasted so long."""
+        elapsed, next_due = microseconds(seconds), self._next_due
+        while next_due and next_due[0][0] <= elapsed:
+            timeline = heapq.heappop(next_due)[2]
+            self._advance(timeline, timeline.idle_from + elapsed)
+            self._plan(timeline)
+
+    def end_idleness(self, seconds: float) -> None:
+        self._next_due.clear()
+        for timeline in self._timelines.values():
+            self._advance(timeline, timeline.idle_from + microseconds(seconds))
+
+    def snapshot(self) -> dict[str, Any] | None:
+        if self._example is None:
+            return None
+        timelines = [
+            [
+                each.value,
+                [None if time == NEVER else time for time in _saved_times(each)],
+                [[*lane, position] for lane, position in each.marks.items()],
+            ]
+            for each in self._timelines.values()
+        ]
+        return {"example": self._example, "by_value": self._by_value, "timelines": timelines}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state["by_value"] != self._by_value:
+            raise CheckpointError(
+                f"Its state was saved {'with' if state['by_value'] else 'without'} watermark_by=. "
+                "Change that back until the job has finished, or reset the job."
+            )
+        self._example = example = state["example"]
+        self._is_naive = isinstance(example, datetime) and example.tzinfo is None
+        for value, times, marks in state["timelines"]:
+            each = self._timelines.setdefault(value, Timeline(value))
+            each.time, each.latest, each.forgotten = (NEVER if t is None else t for t in times)
+            each.marks = {(source, partition): position for source, partition, position in marks}
+
+    def restored(self, value: Hashable) -> Timeline:
+        return self._timelines[value]
+
+    def _check(self, timestamp: Any, position: int, is_naive: bool) -> None:
+        if self._example is not None and is_naive is not self._is_naive:
+            raise TypeError(
+                f"The timestamps {self._example!r} and {timestamp!r} cannot be compared: only one "
+                "has a time zone. Give every datetime one."
+            )
+        if self._max_ahead is not None:
+            date = self._date()
+            since = (
+                date.astimezone().replace(tzinfo=None) - _EPOCH if is_naive else date - _UTC_EPOCH
+            )
+            horizon = since // _MICROSECOND + microseconds(self._max_ahead)
+            if position > horizon:
+                raise EarlyItemError(
+                    f"An item from {timestamp} is over max_ahead={self._max_ahead:g} s ahead of the "
+                    f"clock, which says {date}. Raise max_ahead=, or add a rule that dead-letters "
+                    "EarlyItemError."
+                )
+            self._horizon = horizon
+        if self._example is None:
+            self._example, self._is_naive = timestamp, is_naive
+
+    def _slowest(self, timeline: Timeline) -> float:
+        marks, lanes = timeline.marks, self._holding
+        if self._skips_strangers:
+            # A value that has come from some partitions of a source does not wait for the others.
+            known = {lane[0] for lane in marks if lane[1] is not None}
+            lanes = [
+                lane for lane in lanes if lane in marks or lane[1] is None or lane[0] not in known
+            ]
+        slowest = math.inf if lanes else NEVER
+        for lane in lanes:
+            if (mark := marks.get(lane, NEVER)) < slowest:
+                slowest = mark
+        return slowest
+
+    def _advance(self, timeline: Timeline, time: float) -> None:
+        if time > timeline.time:
+            timeline.time, agenda = time, timeline.agenda
+            while agenda and agenda[0][0] <= time:
+                self._on_due(timeline, heapq.heappop(agenda)[2])
+
+    def _plan(self, timeline: Timeline) -> None:
+        if timeline.agenda and timeline.idle_from != NEVER:
+            wait = timeline.agenda[0][0] - timeline.idle_from
+            heapq.heappush(self._next_due, (wait, next(self._serial), timeline))
+
+
+def _saved_times(timeline: Timeline) -> tuple[float, float, float]:
+    latest = max(timeline.latest, max(timeline.marks.values(), default=NEVER))
+    return timeline.time, latest, timeline.forgotten

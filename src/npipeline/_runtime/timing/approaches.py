@@ -1,0 +1,144 @@
+"""Finds, from the graph alone, how items approach each join and aggregate that keeps time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from npipeline._graph.code import defines_method
+from npipeline._graph.policy_checks import restart_obstacle
+from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
+from npipeline._resilience.decisions import Action
+from npipeline._resilience.policy import possible_actions
+
+
+@dataclass(eq=False)
+class Approach:
+    """An origin is a source, or a node that `regroups`."""
+
+    origins: dict[str, list[NodeSpec]] = field(default_factory=dict)
+    """By the id of the node before this one, through which their items come."""
+    way: set[str] = field(default_factory=set)
+    """The ids of the nodes from the origins on, this one included and they not."""
+    is_in_order: bool = True
+    """Whether each edge into the node brings one origin's items, in their order."""
+    obstacle: str | None = None
+    """A composite that stamps cannot pass, since it runs per item or may be restarted."""
+    method: Literal["edges", "stamps", "end"] = "edges"
+    """What the watermark follows: each edge's latest item, stamps, or only the end of the input."""
+
+    @property
+    def all_origins(self) -> dict[str, NodeSpec]:
+        return {spec.id: spec for specs in self.origins.values() for spec in specs}
+
+
+def regroups(spec: NodeSpec) -> bool:
+    """Whether its outputs are a new stream, with an order of their own, where stamps end and begin."""
+    return spec.kind is NodeKind.AGGREGATE or _keeps_time(spec)
+
+
+def has_partitions(spec: NodeSpec) -> bool:
+    return spec.code is not None and defines_method(spec.code.instance, "partition_of")
+
+
+class Approaches:
+    """The graph as one level, in which each whole-stream composite is replaced by its nodes."""
+
+    def __init__(self, graph: PipelineGraph) -> None:
+        self._specs = {spec.id: spec for spec in graph.walk()}
+        self._feeders: dict[str, list[str]] = defaultdict(list)
+        self._parents: dict[str, NodeSpec] = {}
+        self.by_node: dict[str, Approach] = {}
+        timed = [spec for spec in self._specs.values() if _keeps_time(spec)]
+        if not timed:
+            return
+        for edge in graph.edges:
+            self._feeders[edge.target].append(edge.source)
+        for spec in self._specs.values():
+            if spec.child is not None:
+                self._parents |= {inner.id: spec for inner in spec.child.nodes}
+                for edge in spec.child.edges:
+                    self._feeders[edge.target].append(edge.source)
+        for spec in timed:
+            self._add(spec, watches_idleness=spec.target.time.idle_timeout is not None)
+
+    def composites_around(self, node_id: str) -> list[NodeSpec]:
+        parent = self._parents.get(node_id)
+        return [] if parent is None else [parent, *self.composites_around(parent.id)]
+
+    def sources_behind(self, origin: NodeSpec) -> set[str]:
+        found, seen, stack = set(), {origin.id}, [origin]
+        while stack:
+            spec = stack.pop()
+            if not regroups(spec):
+                found.add(spec.id)
+                continue
+            earlier = self.approach_to(spec).all_origins
+            stack += (each for each in earlier.values() if each.id not in seen)
+            seen.update(earlier)
+        return found
+
+    def approach_to(self, spec: NodeSpec) -> Approach:
+        approach = Approach(way={spec.id})
+        for feeder in self._feeders[spec.id]:
+            approach.origins[feeder] = self._trace(feeder, approach)
+        origins = approach.all_origins
+        if len(origins) < len(self._feeders[spec.id]) or any(
+            has_partitions(each) or each.kind is NodeKind.JOIN for each in origins.values()
+        ):
+            approach.is_in_order = False
+        for node_id in (*origins, *approach.way):
+            for composite in self.composites_around(node_id):
+                if not composite.whole_stream or _may_restart(composite):
+                    approach.obstacle = composite.id
+        return approach
+
+    def _add(self, spec: NodeSpec, *, watches_idleness: bool) -> None:
+        approach = self.by_node.get(spec.id) or self.approach_to(spec)
+        self.by_node[spec.id] = approach
+        if approach.obstacle is not None:
+            approach.method = "edges" if approach.is_in_order else "end"
+        elif watches_idleness or not approach.is_in_order:
+            approach.method = "stamps"
+            # An earlier join or aggregate is idle only if nothing is on its way there.
+            for origin in approach.all_origins.values() if watches_idleness else ():
+                if regroups(origin):
+                    self._add(origin, watches_idleness=True)
+
+    def _trace(self, feeder: str, approach: Approach) -> list[NodeSpec]:
+        origins, seen, stack = [], {feeder}, [feeder]
+        while stack:
+            spec = self._specs[stack.pop()]
+            earlier = self._before(spec, approach)
+            if not earlier:
+                origins.append(spec)
+                continue
+            approach.way.add(spec.id)
+            overlaps = (spec.concurrency or 1) > 1 or spec.executor is not None
+            if len(earlier) > 1 or (overlaps and not spec.ordered):
+                approach.is_in_order = False
+            stack += (node_id for node_id in earlier if node_id not in seen)
+            seen.update(earlier)
+        return origins
+
+    def _before(self, spec: NodeSpec, approach: Approach) -> list[str]:
+        if regroups(spec):
+            return []
+        if spec.child is not None and spec.whole_stream:
+            return [each.id for each in spec.child.nodes if each.kind is NodeKind.COMPOSITE_OUTPUT]
+        if spec.kind is NodeKind.COMPOSITE_INPUT and spec.whole_stream:
+            composite = self._parents.get(spec.id)
+            if composite is not None:
+                approach.way.add(composite.id)
+                return self._feeders[composite.id]
+        return self._feeders[spec.id]
+
+
+def _keeps_time(spec: NodeSpec) -> bool:
+    return spec.kind in (NodeKind.JOIN, NodeKind.AGGREGATE) and spec.target.time is not None
+
+
+def _may_restart(composite: NodeSpec) -> bool:
+    is_allowed = Action.RESTART in possible_actions(composite.effective_policy)
+    return is_allowed and restart_obstacle(composite) is None

@@ -1,7 +1,7 @@
 """A streaming pipeline engine that never loses or repeats an item silently."""
 
 from npipeline._cancellation import CancellationToken
-from npipeline._clock import Clock, Duration, to_seconds
+from npipeline._clock import Clock, Duration
 from npipeline._context.configuration import CompositeContextConfiguration, CompositeContextKeys
 from npipeline._context.context import PipelineContext
 from npipeline._context.members import (
@@ -44,9 +44,7 @@ from npipeline._errors import (
     StateLimitError,
     UnknownNodeError,
     UnmatchedRouteError,
-    describe_error,
 )
-from npipeline._fingerprint import fingerprint
 from npipeline._graph.assembly import NodeHandle
 from npipeline._graph.builder import PipelineBuilder
 from npipeline._graph.nodes import (
@@ -170,11 +168,8 @@ __all__ = [
     "UnmatchedRouteError",
     "Window",
     "WindowResult",
-    "describe_error",
-    "fingerprint",
     "hookimpl",
     "read_dead_letters",
     "replay_dead_letters",
     "replay_dead_letters_async",
-    "to_seconds",
 ]

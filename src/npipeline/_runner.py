@@ -86,7 +86,9 @@ class PipelineRunner:
             try:
                 return await Execution(graph, context, self._random, job).execute()
             finally:
-                if job is not None:
+                if job is not None and context.checkpoint and context.checkpoint.store.blocks:
+                    await in_thread(job.close)
+                elif job is not None:
                     job.close()
 
     def build(

@@ -130,17 +130,21 @@ class Checkpointer:
         elif saved is not None:
             await self._commit(finished=False)
 
-    async def keep_taking(self) -> None:
-        """Take checkpoints until `end` is called. An idle run takes none."""
+    async def keep_taking(self, abandon_flow: Callable[[], None]) -> None:
+        """Take checkpoints until `end` is called. An idle run takes none.
+
+        A stop does not wait out a backoff: once a checkpoint holds what waits, the flow is abandoned.
+        """
         traffic, requested = self._traffic, self._progress.requested
+        self._run.on_stop.add(requested.set)
         while not self._is_over:
             if not requested.is_set():
                 await _first_of(traffic.moved.wait, requested.wait)
-            if not requested.is_set():
+            if not requested.is_set() and not self._run.stop.cancelled:
                 interval = functools.partial(self._run.clock.sleep, self._checkpoint.every)
                 await _first_of(interval, requested.wait)
             if not self._is_over:
-                await self._pause_and_take()
+                await self._pause_and_take(abandon_flow)
 
     def end(self) -> None:
         self._is_over = True
@@ -182,7 +186,7 @@ class Checkpointer:
         self._traffic.moved.set()
         return _ANY_STRIDE if every is None else every - self._items_since
 
-    async def _pause_and_take(self) -> None:
+    async def _pause_and_take(self, abandon_flow: Callable[[], None]) -> None:
         traffic = self._traffic
         self._sources_may_go.clear()
         self._run.pacer.interrupt()
@@ -194,7 +198,11 @@ class Checkpointer:
             if self._is_over or any(check() for check in self._progress.objections.values()):
                 return
             traffic.freeze()
+            is_last = self._run.stop.cancelled and traffic.parked > 0
             await self._take(self._capture("running"))
+            if is_last:
+                traffic.is_abandoned = self._is_over = self._run.stopped_early = True
+                abandon_flow()
         finally:
             traffic.thaw()
             self._sources_may_go.set()

@@ -9,36 +9,31 @@ import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from random import Random
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from npipeline._context.context import RUNNING, PipelineContext
 from npipeline._errors import (
     CheckpointError,
     PipelineCancelledError,
     PipelineExecutionError,
-    StateLimitError,
     describe_error,
 )
-from npipeline._graph.code import as_resource, awaited
-from npipeline._graph.nodes import StatefulNode
 from npipeline._graph.participant import DELIVERY
 from npipeline._graph.specs import NodeKind, PipelineGraph
-from npipeline._report import Fate, NodeExecutionStatus, RunReport
-from npipeline._runtime.binding import Binding, Remote, settles_in_line
+from npipeline._report import Fate, NodeExecutionStatus, Resumed, RunReport
+from npipeline._runtime.binding import Binding
 from npipeline._runtime.core import opening, restarting
-from npipeline._runtime.core.budget import Budget
 from npipeline._runtime.core.crew import Crew
 from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, cause_of, fatal
-from npipeline._runtime.core.life import Entered
 from npipeline._runtime.core.node import Node
-from npipeline._runtime.core.plan import Level, NodePlan
-from npipeline._runtime.core.progress import Progress
-from npipeline._runtime.core.run import Run
+from npipeline._runtime.core.plan import NodePlan
 from npipeline._runtime.core.scopes import settle
 from npipeline._runtime.core.tasks import start_task
-from npipeline._runtime.core.traffic import HAND, Traffic
+from npipeline._runtime.core.traffic import HAND
+from npipeline._runtime.equipping import dispatcher_for, new_run, set_budgets
+from npipeline._runtime.outlasting import outlasting_of, register_stateful
 from npipeline._runtime.participants import Part, parts_of
-from npipeline._runtime.timing.timing import Timing
+from npipeline._runtime.tracking.settlement import refuse_endless_waits
 from npipeline._watching import WORK
 
 if TYPE_CHECKING:
@@ -55,8 +50,8 @@ class Execution:
     ) -> None:
         self._graph = graph
         self._job = job
-        self._run = run = _new_run(graph, context, random, job)
-        self._binding = Binding(run, graph, _dispatcher)
+        self._run = run = new_run(graph, context, random, job)
+        self._binding = Binding(run, graph, dispatcher_for)
         self._nodes = self._binding.nodes
         self._root = self._binding.roots[0].plan
         self._parts = parts_of(self._nodes.values())
@@ -67,16 +62,19 @@ class Execution:
             self._checkpointer = Checkpointer(
                 context.checkpoint, job, run, self._binding, self._parts
             )
-        self._outlasting: list[tuple[Node, Entered]] = []
-        """Resources and dead-letter sinks, in the order of entering."""
+        self._outlasting = list(outlasting_of(self._nodes.values()))
         self._started_at = run.clock.monotonic()
         self._ended_at: float | None = None
         self._error: BaseException | None = None
         self._interruptible: asyncio.Task[None] | None = None
         self._halted = self._has_flowed = False
-        self._set_budgets()
+        set_budgets(run, graph, self._resumed)
         for node in self._nodes.values():
             node.services.progress = self.report
+
+    @property
+    def _resumed(self) -> Resumed | None:
+        return None if self._checkpointer is None else self._checkpointer.resumed
 
     def report(self) -> RunReport:
         run = self._run
@@ -88,7 +86,7 @@ class Execution:
             nodes={spec.id: self._nodes[spec.id].report() for spec in self._graph.walk()},
             duration=now - self._started_at,
             stopped=run.stopped_early,
-            resumed=None if self._checkpointer is None else self._checkpointer.resumed,
+            resumed=self._resumed,
             already_finished=self._job is not None and self._job.already_finished,
         )
 
@@ -171,7 +169,10 @@ class Execution:
             await self._join_job(part)
         if checkpointer is not None:
             await checkpointer.restore()
-        await self._enter_outlasting()
+        for node in self._nodes.values():
+            await register_stateful(node)
+        for each in self._outlasting:
+            await each.enter()
         publishers = [part.node for part in self._parts if part.key == part.node.id]
         for node in publishers if only_publishes else reversed(self._binding.roots):
             await opening.start(node)
@@ -180,45 +181,33 @@ class Execution:
             await checkpointer.commit_again()
         if not only_publishes:
             await self._flow()
-            self._has_flowed = True
 
     async def _flow(self) -> None:
         run, checkpointer = self._run, self._checkpointer
-        flow = functools.partial(self._binding.flow.run, run.context, _no_parent, _no_parent)
+
+        async def flow() -> None:
+            await self._binding.flow.run(run.context, _no_parent, _no_parent)
+            self._has_flowed = True
+            if checkpointer is not None:
+                checkpointer.end()
+            elif run.traffic is not None:
+                run.cancel(companion)
+
+        def abandon_flow() -> None:
+            run.canceller.stop_giving_grace()
+            run.cancel(flowing)
+
         if run.traffic is None:
             await flow()
             return
-
-        async def flow_then_end() -> None:
-            await flow()
-            if checkpointer is None:
-                run.cancel(beside)
-            else:
-                checkpointer.end()
-
         crew = Crew(run, has_hands=False)
-        crew.spawn(self._root, flow_then_end)
-        beside = crew.spawn(
-            self._root, checkpointer.keep_taking if checkpointer else self._watch_room
-        )
+        flowing = crew.spawn(self._root, flow)
+        if checkpointer is None:
+            work = functools.partial(refuse_endless_waits, run.traffic, self._binding.settlements)
+        else:
+            work = functools.partial(checkpointer.keep_taking, abandon_flow)
+        companion = crew.spawn(self._root, work)
         await crew.join()
-
-    async def _watch_room(self) -> None:
-        """Fail if a source waits for its items to settle, and only more input could settle one."""
-        traffic = self._run.traffic
-        assert traffic is not None
-        while True:
-            await traffic.moved.wait()
-            await traffic.until_still()
-            traffic.moved.clear()
-            for settlement in () if traffic.timed_rests else self._binding.settlements:
-                if settlement.is_waiting_for_room:
-                    error = StateLimitError(
-                        f"Its max_in_flight of {settlement.node.spec.max_in_flight:,} items all wait "
-                        "for more input: in a larger batch, a window, a join or a stream node. Give "
-                        "the batch a max_wait=, raise max_in_flight=, or run with a checkpoint."
-                    )
-                    raise fatal(settlement.node.plan, error)
 
     async def _join_job(self, part: Part) -> None:
         checkpointer = self._checkpointer
@@ -237,51 +226,6 @@ class Execution:
             await node.invoke("checkpoint", method, *arguments, is_own=part.key == node.id)
         except Exception as error:
             raise fatal(node.plan, error, raised_by="node") from None
-
-    async def _enter_outlasting(self) -> None:
-        """Enter what is open before any node is, and stays open until all have closed."""
-        levels: set[Level] = set()
-        letter_sinks: set[int] = set()
-        for node in self._nodes.values():
-            level, services = node.plan.level, node.services
-            for name, manager in () if level in levels else level.graph.resources.items():
-                value = await self._enter(node, manager, f"The resource {name!r}")
-                services.resources[name] = self._run.context.share(value)
-            levels.add(level)
-            await self._register(node)
-            sink = services.dead_letter_sink
-            if sink is not None and id(sink) not in letter_sinks:
-                letter_sinks.add(id(sink))
-                await self._enter(node, sink, "The dead-letter sink")
-
-    async def _enter(self, node: Node, manager: object, name: str) -> object:
-        entered = Entered(as_resource(manager))
-        self._outlasting.append((node, entered))
-        is_letter_sink = manager is node.services.dead_letter_sink
-        try:
-            return await node.calling(entered.enter(), "dead_letter" if is_letter_sink else "open")
-        except Exception as error:
-            culprit = "dead_letter_sink" if is_letter_sink else "node"
-            raise fatal(node.plan, error, f"{name} could not be opened.", culprit) from None  # type: ignore[arg-type]
-
-    async def _register(self, node: Node) -> None:
-        registry, instance = node.services.stateful_registry, node.plan.code.instance
-        if registry is not None and isinstance(instance, StatefulNode):
-            try:
-                await awaited(registry.register(node.id, instance))
-            except Exception as error:
-                note = "The stateful registry refused it, so the run did not start."
-                raise fatal(node.plan, error, note, "plugin") from None
-
-    def _set_budgets(self) -> None:
-        graphs = [self._graph, *(spec.child for spec in self._graph.walk() if spec.child)]
-        resumed = self._checkpointer and self._checkpointer.resumed
-        for graph in graphs:
-            if graph.error_budget is not None:
-                ids = {spec.id for spec in graph.walk()}
-                earlier = [n for name, n in resumed.nodes.items() if name in ids] if resumed else []
-                spent = sum(node.skipped + node.dead_lettered for node in earlier)
-                Budget(self._run, graph.error_budget, ids, spent)
 
     async def _close(self) -> None:
         """Sinks that publish wait until all else has closed, and acknowledgements until those have."""
@@ -312,9 +256,9 @@ class Execution:
         for plan, finalize in run.finalizers:
             await self._do(plan, finalize)
         await self._exit([node for node in nodes if node in acknowledging])
-        for node, entered in reversed(self._outlasting):
-            leave = functools.partial(self._exit_outlasting, node, entered)
-            await self._do(node.plan, leave)
+        for each in reversed(self._outlasting):
+            if each.entered.is_entered:
+                await self._do(each.node.plan, functools.partial(each.exit, self._cause))
         for settlement in self._binding.settlements:
             for origin in settlement.unfinished():
                 publish = functools.partial(settlement.publish_unfinished, origin)
@@ -335,10 +279,6 @@ class Execution:
     async def _exit(self, nodes: list[Node]) -> None:
         for node in nodes:
             await self._do(node.plan, functools.partial(restarting.close, node, self._cause))
-
-    async def _exit_outlasting(self, node: Node, entered: Entered) -> None:
-        is_letter_sink = entered.resource is node.services.dead_letter_sink
-        await node.calling(entered.exit(self._cause), "dead_letter" if is_letter_sink else "close")
 
     async def _settle_saved(self) -> None:
         for ticket in self._run.saved_on_exit:
@@ -390,57 +330,6 @@ class Execution:
         public = cls(message, error.plan.id, report, error.raised_by)
         public.__cause__ = error.error
         return public
-
-
-def _new_run(
-    graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
-) -> Run:
-    """A run pays for tickets, and for knowing where its items lie, only if something needs that."""
-    services, root = context._services, Level(graph)
-    follows_paths = services.lineage_sink is not None or services.observer.implements(
-        "npipeline_item_settled"
-    )
-    settling = [spec for spec in graph.walk() if spec.on_settled is not None or spec.max_in_flight]
-    tracked = follows_paths or any(
-        job is not None
-        or services.observer.implements("npipeline_watch_node")
-        or spec.id not in root.specs
-        or not settles_in_line(root, spec)
-        for spec in settling
-    )
-    progress = None if job is None else _progress_of(job)
-    timing = Timing(graph, services.clock.monotonic, progress)
-    tracked = tracked or bool(timing.frontiers)
-    needs_traffic = job is not None or (tracked and any(spec.max_in_flight for spec in settling))
-    return Run(
-        context,
-        random,
-        tracked=tracked,
-        follows_paths=follows_paths,
-        traffic=Traffic() if needs_traffic else None,
-        progress=progress,
-        only_for_stamps=not (follows_paths or settling),
-        timing=timing,
-    )
-
-
-def _progress_of(job: OpenJob) -> Progress:
-    """What the drivers start from. A carried position is a state like any other."""
-    states: dict[str, dict[str, Any]] = {
-        node_id: {"position": value, "state": value} for node_id, value in job.carried.items()
-    }
-    if job.saved is None:
-        return Progress(states, {})
-    states |= {node_id: state for node_id, state in job.saved.states.items() if state}
-    return Progress(states, job.saved.waiting)
-
-
-def _dispatcher(node: Node) -> Remote:
-    from npipeline._runtime.remote.dispatch import (
-        Dispatcher,  # it imports cloudpickle, which is slow
-    )
-
-    return Dispatcher(node)
 
 
 def _no_parent(_: object) -> NoReturn:

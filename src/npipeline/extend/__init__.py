@@ -13,6 +13,7 @@ from npipeline._graph.signatures import signature_of
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
 from npipeline._hooks import Hooks, hookimpl
 from npipeline._location import Location
+from npipeline._resilience.retry_after import requested_wait
 from npipeline._runtime.core.scopes import when_committed
 from npipeline._runtime.drivers.intake import was_cut_short
 from npipeline._watching import NO_ITEM, Attempt, NodeWatcher, Provenance, Work, current_work
@@ -42,6 +43,7 @@ __all__ = [
     "is_reference",
     "parent_of",
     "printable",
+    "requested_wait",
     "require_choice",
     "require_count",
     "require_instance",

@@ -101,8 +101,12 @@ class Invocation:
             listing = list if is_read else None
         if listing is None:
             return await wait
-        with Holding(listing):
-            return await hand.rest(wait, is_timed=True)
+        hand.traffic.parked += 1
+        try:
+            with Holding(listing):
+                return await hand.rest(wait, is_timed=True)
+        finally:
+            hand.traffic.parked -= 1
 
     async def acquire(self, lock: asyncio.Lock | asyncio.Semaphore) -> None:
         """Take `lock`, and be parked while another item has it."""

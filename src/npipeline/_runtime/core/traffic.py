@@ -35,6 +35,10 @@ class Traffic:
         self.hands: dict[Hand, None] = {}
         self.timed_rests = 0
         """Rests that end with no help from another task: a read, a backoff, a timer."""
+        self.parked = 0
+        """Items and reads that wait between two attempts."""
+        self.is_abandoned = False
+        """Whether a checkpoint holds what is in flight, so that no timed rest may end any more."""
         self.moved = asyncio.Event()
         self._busy = self._moves = 0
         self._still = asyncio.Event()
@@ -58,6 +62,10 @@ class Traffic:
 
     def thaw(self) -> None:
         self._thawed.set()
+
+    async def _until_thawed(self) -> None:
+        while not self._thawed.is_set():
+            await self._thawed.wait()
 
     def _wake(self) -> None:
         self._busy += 1
@@ -84,23 +92,26 @@ class Hand:
         self.may_overflow = False
         """Whether it may put items into full channels, so as to reach the end of that step."""
         self.room: asyncio.Future[None] | None = None
-        self._traffic = traffic
+        self.traffic = traffic
         self._rests = 0
         traffic.hands[self] = None
         traffic._wake()
 
     async def rest(self, wait: Awaitable[T], *, is_timed: bool = False) -> T:
-        traffic = self._traffic
+        traffic = self.traffic
         self._rests += 1
         traffic.timed_rests += is_timed
         if self._rests == 1 and self in traffic.hands:
             traffic._settle_down()
         try:
-            return await wait
+            result = await wait
+            await traffic._until_thawed()
+            if is_timed and traffic.is_abandoned:
+                await asyncio.get_running_loop().create_future()  # until it is cancelled
+            return result
         finally:
             try:
-                while not traffic._thawed.is_set():
-                    await traffic._thawed.wait()
+                await traffic._until_thawed()
             finally:
                 self._rests -= 1
                 traffic.timed_rests -= is_timed
@@ -119,10 +130,10 @@ class Hand:
         return [waiting for holding in holdings for waiting in holding()]
 
     def finish(self) -> None:
-        del self._traffic.hands[self]
-        self._traffic._moves += 1
+        del self.traffic.hands[self]
+        self.traffic._moves += 1
         if not self._rests:
-            self._traffic._settle_down()
+            self.traffic._settle_down()
 
 
 HAND: ContextVar[Hand | None] = ContextVar("npipeline.hand", default=None)

@@ -24,7 +24,7 @@ from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.opening import start
 from npipeline._runtime.core.recovery import follow_policy
 from npipeline._runtime.core.scopes import scope_ticket
-from npipeline._runtime.core.traffic import resting
+from npipeline._runtime.core.traffic import Traffic, resting
 from npipeline._runtime.tracking import tickets
 from npipeline._runtime.tracking.tickets import Origin, Ticket
 
@@ -195,3 +195,19 @@ class Settlement:
         except Exception as error:
             note = "The lineage sink, or a plugin, raised this."
             raise fatal(node.plan, error, note, "plugin") from None
+
+
+async def refuse_endless_waits(traffic: Traffic, settlements: list[Settlement]) -> None:
+    """Fail once a source waits for its items to settle, and only more input could settle one."""
+    while True:
+        await traffic.moved.wait()
+        await traffic.until_still()
+        traffic.moved.clear()
+        for settlement in () if traffic.timed_rests else settlements:
+            if settlement.is_waiting_for_room:
+                error = StateLimitError(
+                    f"Its max_in_flight of {settlement.node.spec.max_in_flight:,} items all wait "
+                    "for more input: in a larger batch, a window, a join or a stream node. Give "
+                    "the batch a max_wait=, raise max_in_flight=, or run with a checkpoint."
+                )
+                raise fatal(settlement.node.plan, error)

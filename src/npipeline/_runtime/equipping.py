@@ -1,0 +1,83 @@
+"""Decides what a run needs: tickets, traffic, budgets, executors. It pays for nothing else."""
+
+from __future__ import annotations
+
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+from npipeline._context.context import PipelineContext
+from npipeline._graph.specs import PipelineGraph
+from npipeline._report import Resumed
+from npipeline._runtime.binding import Remote, settles_in_line
+from npipeline._runtime.core.budget import Budget
+from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.plan import Level
+from npipeline._runtime.core.progress import Progress
+from npipeline._runtime.core.run import Run
+from npipeline._runtime.core.traffic import Traffic
+from npipeline._runtime.timing.timing import Timing
+
+if TYPE_CHECKING:
+    from npipeline._checkpoints.job import OpenJob
+
+
+def new_run(
+    graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
+) -> Run:
+    """A run pays for tickets, and for knowing where its items lie, only if something needs that."""
+    services, root = context._services, Level(graph)
+    follows_paths = services.lineage_sink is not None or services.observer.implements(
+        "npipeline_item_settled"
+    )
+    settling = [spec for spec in graph.walk() if spec.on_settled is not None or spec.max_in_flight]
+    tracked = follows_paths or any(
+        job is not None
+        or services.observer.implements("npipeline_watch_node")
+        or spec.id not in root.specs
+        or not settles_in_line(root, spec)
+        for spec in settling
+    )
+    progress = None if job is None else _progress_of(job)
+    timing = Timing(graph, services.clock.monotonic, progress)
+    tracked = tracked or bool(timing.frontiers)
+    needs_traffic = job is not None or (tracked and any(spec.max_in_flight for spec in settling))
+    return Run(
+        context,
+        random,
+        tracked=tracked,
+        follows_paths=follows_paths,
+        traffic=Traffic() if needs_traffic else None,
+        progress=progress,
+        only_for_stamps=not (follows_paths or settling),
+        timing=timing,
+    )
+
+
+def _progress_of(job: OpenJob) -> Progress:
+    """What the drivers start from. A carried position is a state like any other."""
+    states: dict[str, dict[str, Any]] = {
+        node_id: {"position": value, "state": value} for node_id, value in job.carried.items()
+    }
+    if job.saved is None:
+        return Progress(states, {})
+    states |= {node_id: state for node_id, state in job.saved.states.items() if state}
+    return Progress(states, job.saved.waiting)
+
+
+def dispatcher_for(node: Node) -> Remote:
+    from npipeline._runtime.remote.dispatch import (
+        Dispatcher,  # it imports cloudpickle, which is slow
+    )
+
+    return Dispatcher(node)
+
+
+def set_budgets(run: Run, root: PipelineGraph, resumed: Resumed | None) -> None:
+    for graph in (root, *(spec.child for spec in root.walk() if spec.child)):
+        if graph.error_budget is not None:
+            ids = {spec.id for spec in graph.walk()}
+            earlier = (
+                [node for name, node in resumed.nodes.items() if name in ids] if resumed else []
+            )
+            spent = sum(node.skipped + node.dead_lettered for node in earlier)
+            Budget(run, graph.error_budget, ids, spent)

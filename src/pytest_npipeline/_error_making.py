@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import inspect
 import json
+import linecache
 import pkgutil
 import re
 import sys
@@ -113,14 +115,31 @@ def spell_error(error: Any) -> str:
     name = getattr(error, "__name__", None)
     if name is None:
         return spell(error)
-    if name == "<lambda>":
-        with suppress(ConfigurationError):
-            return repr(make_error(error, ""))
     test = current_test()
     module = getattr(test and test.item, "module", None)
+    if name == "<lambda>":
+        with suppress(ConfigurationError):
+            made = make_error(error, "")
+            is_whole = type(made).__module__ == "builtins" and not vars(made)
+            return repr(made) if is_whole else _source_of_lambda(error, module) or repr(made)
     if all(getattr(scope, name, None) is not error for scope in (builtins, module)):
         path = f"{error.__module__}.{error.__qualname__}"
         with suppress(ValueError, ImportError, AttributeError):
             if pkgutil.resolve_name(path) is error:
                 return spell(path)
     return spell(error)
+
+
+def _source_of_lambda(function: Any, module: object) -> str | None:
+    """Its text, if that means the same at the top of `module`. An error's repr often loses parts."""
+    code = function.__code__
+    if code.co_freevars or function.__globals__ is not getattr(module, "__dict__", None):
+        return None
+    # Several lambdas can share a line. This one's body starts where one of its instructions does.
+    starts = {(line, column) for line, _, column, _ in code.co_positions()}
+    for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
+        if not isinstance(node, ast.Lambda) or node.lineno != code.co_firstlineno:
+            continue
+        if (node.body.lineno, node.body.col_offset) in starts:
+            return None if node.args.defaults else ast.unparse(node)
+    return None

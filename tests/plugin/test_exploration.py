@@ -329,6 +329,8 @@ def test_a_marker_names_its_error_so_that_it_can_be_pasted():
     assert error_in(RateLimited) == "RateLimited)"
     assert error_in(sqlite3.IntegrityError) == '"sqlite3.IntegrityError")'
     assert error_in(json.JSONDecodeError) == '"json.decoder.JSONDecodeError")'
+    factories = [lambda: RateLimited(5, service="a"), lambda: RateLimited(9, service="b")]
+    assert error_in(factories[1]) == "lambda: RateLimited(9, service='b'))"
     assert error_in(lambda: OSError(5, "I/O")) == "OSError(5, 'I/O'))"
 
 

@@ -162,15 +162,15 @@ def test_a_sweep_strikes_the_opening_and_the_closing():
         def __call__(self, item):
             pass
 
-    seen = set()
+    faults = []
 
     class Spy:
         @hookimpl
         def npipeline_run_finished(self, report, error):
-            seen.add((report.nodes["pay"].emitted, error is None))
+            faults.append((report.nodes["pay"].received, report.nodes["pay"].emitted, bool(error)))
 
-    PipelineTestHarness(pipeline_of(Session, [1, 2])).with_plugin(Spy()).explore(nodes="pay")
-    assert seen == {(2, True), (0, False), (1, False), (2, False)}
+    PipelineTestHarness(pipeline_of(Session, [1])).with_plugin(Spy()).explore(nodes="pay")
+    assert faults[-2:] == [(0, 0, True), (1, 1, True)]
 
 
 @pytest.mark.parametrize("real", ["file", "small"])

@@ -119,5 +119,6 @@ def _made(error: ErrorLike) -> BaseException:
             raise
         raise ExplorationError(
             f"A policy names {error.__name__}, and the harness cannot make one. Pass "
-            f"errors=[lambda: {error.__name__}(...)]."
+            f"errors=[lambda: {error.__name__}(...)] to explore() or with_dependency(), or leave "
+            "the node out of the sweep."
         ) from problem

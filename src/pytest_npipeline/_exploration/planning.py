@@ -140,7 +140,7 @@ class Planner:
     def drops(self, most: int, seed: int) -> Iterator[Fault]:
         """Faults that each drop one item of a source."""
         for node_id, record in self.baseline.recording.nodes.items():
-            if record.spec.kind is NodeKind.SOURCE and not record.spec.internal:
+            if record.spec.kind is NodeKind.SOURCE:
                 for item in spread(len(record.outputs), most, f"{seed} {node_id}"):
                     yield self._fault(node_id, item=item, drop=True)
 

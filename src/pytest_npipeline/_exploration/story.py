@@ -7,6 +7,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from npipeline.extend import NO_ITEM, NodeKind, to_seconds
+from pytest_npipeline._errors import SharedItemError
 from pytest_npipeline._jobs.job import Job
 from pytest_npipeline._support.ids import is_within
 from pytest_npipeline._support.text import brief
@@ -43,8 +44,10 @@ CURES = {
     "replay": "A replay runs the whole node again. Make its calls harmless to repeat, or give each "
     "effect a node of its own.",
     "invariant": "Do writes that belong together in one transaction, or write aside and then swap.",
-    "error": "Renew a token or a lease in each attempt, and let a rule's when= and backoff= accept "
-    "any error.",
+    "error": "Let the node bear a long wait or a repeat: renew a token or a lease in each attempt, "
+    "and accept 'already done' as success.",
+    "policy": "Let a rule's when= and backoff= accept any error: test its class before its attributes.",
+    "shared": "Build a new item in the node, or use the default profile.",
     "hang": "Release a lock or a connection in a finally block, or with `with`.",
     "leak": "Cancel the task in a finally block or in __aexit__.",
     "blind": "Assert on what was saved, item by item, and give each trial new fakes.",
@@ -104,6 +107,8 @@ class Story:
 
     def steps(self) -> list[Step]:
         shown = self._calls_around_fault()
+        fatal = self._run.error and self._run.error.__cause__
+        shown += [c for c in self._run.calls if fatal and c.error is fatal and c not in shown][:1]
         low = min([self._strikes[0].order, *(call.details.order for call in shown)])
         high = max([self._strikes[-1].order, *(call.details.order for call in shown)])
         decisions = [each for each in self._run.recording.decisions() if low < each.order < high]
@@ -120,6 +125,11 @@ class Story:
         return steps
 
     def cure(self, kind: str) -> str:
+        error = self._run.error
+        if kind == "error" and isinstance(error, SharedItemError):
+            return CURES["shared"]
+        if kind == "error" and getattr(error, "raised_by", None) == "policy":
+            return CURES["policy"]
         if kind in ("invariant", "error", "hang", "leak"):
             return CURES[kind]
         handled = {each.kind for each in self._handled()}
@@ -192,10 +202,10 @@ def _what_struck(strikes: list[Strike]) -> str:
     fault, name = first.fault, repr(first.node_id) if first.call is None else first.call.name
     times = f" {len(strikes)} times" if len(strikes) > 1 else ""
     if fault.value is not None:
-        name += f", after {fault.value} of its values,"
+        name += f" (after {fault.value} of its values)"
     if fault.crash:
         moment = {"close": "after closing"}.get(fault.phase, fault.phase)
-        return f"the process died {'in' if fault.value else moment} {name.rstrip(',')}"
+        return f"the process died {'in' if fault.value else moment} {name}"
     if fault.reply:
         return f"{name} gave its bad reply{times}"
     if fault.status is not None:

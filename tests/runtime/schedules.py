@@ -12,6 +12,7 @@ from random import Random
 from typing import NamedTuple
 from unittest.mock import patch
 
+import timed_plans
 from generated_plans import Planner, walk
 from plan_jobs import Crash, JobWorld
 from plan_model import Model, TooBig, Unhandled
@@ -22,7 +23,7 @@ from npipeline import Checkpoint, LateItemError, PipelineCancelledError, Pipelin
 from npipeline.extend.checkpoints import MemoryStore
 from pytest_npipeline import PipelineTestHarness
 
-KINDS = ("line", "graph", "stop", "cancel", "early", "job")
+KINDS = ("line", "graph", "stop", "cancel", "early", "job", "timed")
 
 
 class Schedule(NamedTuple):
@@ -40,7 +41,7 @@ class Schedule(NamedTuple):
     def drawn(cls, seed):
         random = Random(seed)
         return cls(
-            random.choice([*KINDS, "job"]),
+            random.choice(KINDS),
             seed,
             random.randint(1, 7),
             random.randint(1, 10),
@@ -133,6 +134,9 @@ def compare(plan, model, world, nodes, error):
 
 def check(schedule):
     """Returns False, having checked nothing, for a plan that makes too many items."""
+    if schedule.kind == "timed":  # windows and joins in event time have a model of their own
+        timed_plans.check(schedule.seed)
+        return True
     plan, kind = schedule.plan(), schedule.kind
     try:
         model = predict(plan)

@@ -151,10 +151,12 @@ async def test_a_resume_within_the_first_rows_can_still_settle_the_dates(save):
     assert [row.day.day for row in rows] == [2, 15]
 
 
-async def test_another_list_cannot_be_resumed(save):
-    _, state = await read_on(JsonSource(save(ARRAY), records="r"), None, 1)
-    with pytest.raises(CheckpointError, match="records="):
-        await read_on(JsonSource(save(ARRAY), records="x"), state)
+def test_another_list_cannot_be_resumed(save):
+    store, path = MemoryStore(), save(ARRAY)
+    with pytest.raises(Crash):
+        run_job(store, JsonSource(path, object, records="r"), id, crash_at=3)
+    with pytest.raises(CheckpointError, match="'read'"):
+        run_job(store, JsonSource(path, object, records="x"), id)
 
 
 def test_an_encoding_with_shift_states_is_refused(save):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import IO, Any
 
-from npipeline import CheckpointError, ConfigurationError, FailedItem
+from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, too_large
 from npipeline.connectors._file_source import MAX_RECORD_SIZE, Row
 from npipeline.connectors._formats import Bookmark
@@ -75,19 +75,18 @@ class JsonSource(_JsonSource[Row]):
         )
         self._keys = [] if records is None else _checked_keys(records)
 
+    def checkpoint_target(self) -> str:
+        """The file and the keys of its list, as a place in one list means nothing in another."""
+        return f"{super().checkpoint_target()} {self._keys!r}"
+
     def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
         text, parser = TextReader(file, self._encoding, bookmark), self._parser()
-        if text.saved and text.saved["records"] != self._keys:
-            raise CheckpointError(
-                f"{self._storage.name} was read in part with another records=. Put that back, or "
-                "start over with `npipeline checkpoint reset`."
-            )
         scanner = ArrayScanner(text, self._storage.name, self._limit)
-        for count, (line, raw) in enumerate(scanner.elements(self._keys)):
+        for line, raw in scanner.elements(self._keys):
             row = self._row(parser, text, line, raw)
             if bookmark is not None:
-                if not count:
-                    text.remember(records=self._keys)
+                if bookmark.state is None:
+                    text.remember()
                 scanner.mark()
             yield row
 

@@ -151,6 +151,14 @@ async def test_a_resume_within_the_first_rows_can_still_settle_the_dates(save):
     assert [row.day.day for row in rows] == [2, 15]
 
 
+async def test_what_later_rows_taught_survives_a_resume(save):
+    path = save("name,price,day\na,1,2026-01-01\nb,$1,15/04/2026\nc,1,02/04/2026\nd,€1,2026-01-01")
+    _, state = await read_on(CsvSource(path, Sale), None, 2)
+    (row, bad), _ = await read_on(CsvSource(path, Sale), state)
+    assert row.day == date(2026, 4, 2)
+    assert "the currency is €" in bad
+
+
 def test_another_list_cannot_be_resumed(save):
     store, path = MemoryStore(), save(ARRAY)
     with pytest.raises(Crash):

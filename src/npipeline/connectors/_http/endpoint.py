@@ -38,6 +38,8 @@ class Endpoint:
             raise ConfigurationError(f"client must be an httpx.AsyncClient, not {kind_of(client)}.")
         self._given = client
         self.url = with_params(_absolute(url, client), params or {})
+        self._added_by_auth: dict[str, None] = {}
+        """The query parameters that the client's `auth` has been seen to add."""
 
     @property
     def target(self) -> str:
@@ -77,6 +79,7 @@ class Endpoint:
                 f"{place_of(request)}: the reply points to {shown(url)}, which is another origin, "
                 "so the credentials are not sent there. If the service has moved, use its new URL."
             )
+        url = with_params(url, self._added_by_auth)  # an echo of a token, which may be stale
         return url.copy_with(userinfo=self.url.userinfo, fragment=None)
 
     async def send(
@@ -95,11 +98,13 @@ class Endpoint:
         """
         for _ in range(_MOST_REDIRECTS + 1):
             request = client.build_request(method, url, content=content, headers=headers)
-            request.url = self.with_client_params(url)
+            request.url = url = self.with_client_params(url)
             request.headers["Accept-Encoding"] = "gzip"
             if request.headers.get("Accept", "*/*") == "*/*":
                 request.headers["Accept"] = "application/json"
             response = await _exchange(client, request, limit)
+            added = (name for name in response.request.url.params if name not in url.params)
+            self._added_by_auth.update(dict.fromkeys(added))
             if response.is_success:
                 return response
             may_follow = method == "GET" or response.status_code in _REDIRECTS_THAT_KEEP_THE_BODY

@@ -1,0 +1,137 @@
+"""Reads a reply as a page of records. No message shows a value of the body.
+
+The page is parsed with its numbers left as text, so that a token keeps every digit. Each record
+is also cut out as text, so that it is judged alone, as a line of JSON Lines is.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any
+
+from npipeline import ConfigurationError
+from npipeline.connectors._errors import brief
+from npipeline.connectors._http.failures import ReplyError, place_of
+
+if TYPE_CHECKING:
+    import httpx
+
+DIGEST_SIZE = 8
+MISSING: Any = object()
+
+_NO_CONTENT = (204, 205)
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_BETWEEN_VALUES = re.compile(r"[ \t\r\n,:]*")
+
+
+class Page:
+    """Raises `ReplyError` unless the reply is JSON with a list, or null, at the path `records`."""
+
+    def __init__(self, response: httpx.Response, records: str | None) -> None:
+        self.response = response
+        self.place = place_of(response.request)
+        self.data: Any = None
+        self.records: list[Any] = []
+        self._text, self._keys = "", list[str]()
+        if response.status_code not in _NO_CONTENT:
+            self._parse(response.content)
+            self._find_records(records)
+
+    def texts(self) -> Iterator[str]:
+        """The text of each of `records`."""
+        if not self.records:
+            return
+        text = self._text
+        start = _skip(text, 0)
+        for key in self._keys:
+            spans = _spans(text, start)
+            # Of two equal keys, the parser has kept the last.
+            starts = {json.loads(text[slice(*name)]): next(spans)[0] for name in spans}
+            start = starts[key]
+        yield from (text[slice(*span)] for span in _spans(text, start))
+
+    def _parse(self, body: bytes) -> None:
+        try:
+            self._text = body.decode(json.detect_encoding(body))
+            self.data = _DECODER.decode(self._text)
+            return
+        except UnicodeDecodeError as error:
+            problem = f"is not UTF-8, at byte {error.start + 1}"
+        except RecursionError:
+            problem = "is nested too deeply"
+        except json.JSONDecodeError as error:
+            problem = f"is not JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
+            if not self._text.strip():
+                problem = "is empty, which only the status 204 may be"
+            elif self._text.lstrip().startswith("<"):
+                problem = "is HTML or XML, such as a login page, and not JSON"
+        raise ReplyError(f"{self.place}: the reply {problem}. Check the URL and the credentials.")
+
+    def _find_records(self, path: str | None) -> None:
+        self._keys, found = ([], self.data) if path is None else _walk(self.data, path)
+        if isinstance(found, list):
+            self.records = found
+        elif found is not None:
+            where = "is not a list" if path is None else f"has no list at {path!r}"
+            lists = [name for name, value in members_of(self.data) if isinstance(value, list)]
+            fix = "Check the URL and the credentials."
+            if isinstance(self.data, list):
+                fix = "It is a list itself, so leave records= out."
+            elif lists:
+                fix = f"Pass the path to the records as records=. It has lists at {brief(lists)}."
+            elif isinstance(self.data, dict):
+                fix = f"Its keys are {brief(list(self.data))}. Check records=, and the URL."
+            raise ReplyError(f"{self.place}: the reply {where}. {fix}")
+
+
+def value_at(data: Any, path: str) -> Any:
+    """The value at a path such as "meta.next", or `MISSING`."""
+    return _walk(data, path)[1]
+
+
+def members_of(data: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """The path and value of each member of an object, and of the objects in it."""
+    for key, value in data.items() if isinstance(data, dict) and depth else ():
+        yield key, value
+        yield from ((f"{key}.{path}", inner) for path, inner in members_of(value, depth - 1))
+
+
+def digest(data: Any) -> bytes:
+    """The same in any process, whatever the order of keys. Checkpoints store these."""
+    return blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=DIGEST_SIZE).digest()
+
+
+def require_name(option: str, name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise ConfigurationError(f"{option} must be text that is not empty, not {brief(name)}.")
+    return name
+
+
+def _walk(data: Any, path: str) -> tuple[list[str], Any]:
+    keys = []
+    while path:
+        if not isinstance(data, dict):
+            return keys, MISSING
+        # A key may have dots of its own, as "@odata.nextLink" has.
+        key, _, path = (path, "", "") if path in data else path.partition(".")
+        keys.append(key)
+        data = data.get(key, MISSING)
+    return keys, data
+
+
+def _spans(text: str, opening: int) -> Iterator[tuple[int, int]]:
+    """Where each key and value lies, in the valid object or array that starts at `opening`."""
+    start = _skip(text, opening + 1)
+    while text[start] not in "]}":
+        end = _DECODER.raw_decode(text, start)[1]
+        yield start, end
+        start = _skip(text, end)
+
+
+def _skip(text: str, start: int) -> int:
+    match = _BETWEEN_VALUES.match(text, start)
+    assert match is not None
+    return match.end()

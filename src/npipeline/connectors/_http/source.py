@@ -1,0 +1,188 @@
+"""The source that reads the records of a paged JSON API."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import astuple
+from itertools import count
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+from npipeline import ConfigurationError, FailedItem, PipelineContext, Position, SourceNode
+from npipeline._resilience.retry_after import requested_wait
+from npipeline.connectors._errors import Unfit, kind_of, require_positive
+from npipeline.connectors._http.endpoint import Endpoint, with_params
+from npipeline.connectors._http.failures import is_transient
+from npipeline.connectors._http.increments import Increment, carried
+from npipeline.connectors._http.page import Page, require_name
+from npipeline.connectors._http.paging import Pages, first_url, next_url, refuse_if_there_is_more
+from npipeline.connectors._http.secrecy import shown
+from npipeline.connectors._http.trail import Trail
+from npipeline.connectors._json_records import RecordParser
+from npipeline.extend import Job, Participant, require_count
+
+if TYPE_CHECKING:
+    import httpx
+
+Row = TypeVar("Row")
+
+_FIRST_WAIT, _LONGEST_OWN_WAIT, _LONGEST_ASKED_WAIT = 0.25, 60, 3600
+
+
+class HttpSource(SourceNode[Row], Participant, Generic[Row]):
+    """Reads the records of a JSON API, page by page, in the server's order.
+
+    It yields a `Position` after each page, so a restart or a resume goes on at the next one. A
+    record that does not fit is one `RowError`, for the policy. A status other than 2xx raises
+    `httpx.HTTPStatusError`, a failed connection one of httpx's transport errors, and a reply that
+    is no page, repeats one or points to another origin a `ReplyError`. A stop ends a request or a
+    wait at once. No message holds a header, user info or a query value.
+
+    Args:
+        url: The first page: absolute, or a path under the client's `base_url`.
+        row_type: What each record is checked against and made into. By default, a dict.
+        records: The path to the list in a reply, such as "data.items". By default, the reply is it.
+        paginate: How to find the next page. By default, the `Link` header.
+        params: Added to the query of `url`.
+        cursor: A field and a query parameter, such as `("updated_at", "since")`. Under a
+            checkpoint, a job sends the last finished job's highest value, which the server must
+            treat as inclusive, and gives only the records that are new or changed.
+        client: An `httpx.AsyncClient`, for authentication, timeouts, proxies and TLS. It is left
+            open.
+        retries: How often a page is asked for again after an error that `is_transient`. It waits
+            as `Retry-After` says, up to an hour, or else 0.25 s and twice as long each time.
+        max_reply_size: The most bytes in one reply, once it is decompressed.
+        max_state_items: The most records that may share the highest value of the cursor field.
+        loads: Replaces the parser of one record's text.
+    """
+
+    @overload
+    def __init__(
+        self: HttpSource[dict[str, Any]], url: str | httpx.URL, row_type: None = None, **options: Any
+    ) -> None: ...
+
+    @overload
+    def __init__(self, url: str | httpx.URL, row_type: type[Row], **options: Any) -> None: ...
+
+    def __init__(  # type: ignore[misc]
+        self,
+        url: str | httpx.URL,
+        row_type: Any = None,
+        *,
+        records: str | None = None,
+        paginate: Pages | None = None,
+        params: Mapping[str, Any] | None = None,
+        cursor: tuple[str, str] | None = None,
+        client: httpx.AsyncClient | None = None,
+        retries: int = 5,
+        max_reply_size: int = 64 << 20,
+        max_state_items: int = 1_000_000,
+        loads: Callable[[str], Any] | None = None,
+    ) -> None:
+        if params is not None and not isinstance(params, Mapping):
+            raise ConfigurationError(f"params must be a dict, not {kind_of(params)}.")
+        if paginate is not None and not isinstance(paginate, Pages):
+            raise ConfigurationError(
+                'paginate takes the result of a method of Pages, such as Pages.numbered("page"), '
+                f"not {kind_of(paginate)}."
+            )
+        require_count("retries", retries, 0)
+        self._endpoint = Endpoint(url, client, params)
+        self._records = None if records is None else require_name("records", records)
+        self._pages, self._paging_is_assumed = paginate or Pages.link(), paginate is None
+        self._cursor = None if cursor is None else _checked_cursor(cursor, self._pages)
+        self._retries = retries
+        self._max_reply_size = require_positive("max_reply_size", max_reply_size)
+        self._max_state_items = require_positive("max_state_items", max_state_items)
+        self._parser = RecordParser(
+            row_type, loads, "Correct it.", "For other values, pass row_type=object."
+        )
+        self._has_next_job = False
+
+    def __repr__(self) -> str:
+        return f"HttpSource({shown(self._endpoint.url)!r})"
+
+    async def open_stream(
+        self, context: PipelineContext, *, position: dict[str, Any] | None = None
+    ) -> AsyncIterator[Row | FailedItem | Position]:
+        position, url, increment = position or {}, self._endpoint.url, None
+        if self._cursor is not None:
+            field, param = self._cursor
+            most = self._max_state_items if self._has_next_job else None
+            increment = Increment(field, most, position)
+            if increment.since is not None:
+                url = with_params(url, {param: increment.since})
+        trail = Trail(self._endpoint, first_url(self._pages, url), position)
+        async with self._endpoint.client() as client:
+            while trail.url is not None:
+                page, number = await self._fetch(client, trail.url, context), trail.number
+                trail.go_on(page, self._following(trail.url, page))
+                for item in self._items(page, number, increment):
+                    yield item
+                yield Position(trail.state() | (increment.state() if increment else {}))
+
+    def checkpoint_target(self) -> str:
+        return json.dumps([self._endpoint.target, self._records, astuple(self._pages), self._cursor])
+
+    def join_job(self, job: Job | None, state: Any) -> None:
+        self._has_next_job = job is not None
+
+    def carry_over(self, state: Any) -> Any:
+        return carried(state or {})
+
+    async def _fetch(
+        self, client: httpx.AsyncClient, url: httpx.URL, context: PipelineContext
+    ) -> Page:
+        tries, own_wait = count(1), _FIRST_WAIT
+        while True:
+            try:
+                reply = await self._endpoint.send(client, "GET", url, limit=self._max_reply_size)
+                return Page(reply, self._records)
+            except Exception as error:
+                if not is_transient(error):
+                    raise
+                if (tried := next(tries)) > self._retries:
+                    if self._retries:
+                        error.args = (f"{error} It was tried {tried} times.",)
+                    raise
+                asked = requested_wait(error, context.clock.now())
+                wait = own_wait if asked is None else min(asked, _LONGEST_ASKED_WAIT)
+                context.observability.logger.info("%s Trying again in %g s.", error, wait)
+            await context.clock.sleep(wait)
+            own_wait = min(2 * own_wait, _LONGEST_OWN_WAIT)
+
+    def _following(self, url: httpx.URL, page: Page) -> httpx.URL | None:
+        following = next_url(self._pages, self._endpoint, url, page)
+        if following is None and self._paging_is_assumed:
+            refuse_if_there_is_more(
+                page,
+                "it has no Link header",
+                "Pass paginate=, such as Pages.next_url(path) or Pages.cursor(path, param). "
+                "Pages.link() takes this page as the last",
+            )
+        return following
+
+    def _items(
+        self, page: Page, number: int, increment: Increment | None
+    ) -> Iterator[Row | FailedItem]:
+        for index, (record, text) in enumerate(zip(page.records, page.texts(), strict=True), 1):
+            try:
+                if increment is not None and not increment.is_new(record):
+                    continue
+                item = self._parser.row(text)
+            except Unfit as unfit:
+                error = unfit.at(f"{page.place}, page {number:,}, record {index:,}")
+                item = FailedItem({"page": number, "record": index, "raw": text}, error)
+            yield item
+
+
+def _checked_cursor(cursor: object, pages: Pages) -> tuple[str, str]:
+    if not isinstance(cursor, tuple | list) or len(cursor) != 2:
+        raise ConfigurationError(
+            'cursor takes a field and a query parameter, such as ("updated_at", "since"). For a '
+            "page token, pass paginate=Pages.cursor(path, param)."
+        )
+    field, param = (require_name("each part of cursor", name) for name in cursor)
+    if param in (pages.param, pages.size_param):
+        raise ConfigurationError(f"cursor= and paginate= both set {param!r}. Only one of them can.")
+    return field, param

@@ -6,11 +6,11 @@ import json
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import astuple
 from itertools import count
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, FailedItem, PipelineContext, Position, SourceNode
-from npipeline._resilience.retry_after import requested_wait
 from npipeline.connectors._errors import Unfit, kind_of, require_positive
+from npipeline.connectors._file_source import Row
 from npipeline.connectors._http.endpoint import Endpoint, with_params
 from npipeline.connectors._http.failures import is_transient
 from npipeline.connectors._http.increments import Increment, carried
@@ -19,17 +19,15 @@ from npipeline.connectors._http.paging import Pages, first_url, next_url, refuse
 from npipeline.connectors._http.secrecy import shown
 from npipeline.connectors._http.trail import Trail
 from npipeline.connectors._json_records import RecordParser
-from npipeline.extend import Job, Participant, require_count
+from npipeline.extend import Job, Participant, requested_wait, require_count
 
 if TYPE_CHECKING:
     import httpx
 
-Row = TypeVar("Row")
-
 _FIRST_WAIT, _LONGEST_OWN_WAIT, _LONGEST_ASKED_WAIT = 0.25, 60, 3600
 
 
-class HttpSource(SourceNode[Row], Participant, Generic[Row]):
+class HttpSource(SourceNode[Row], Participant):
     """Reads the records of a JSON API, page by page, in the server's order.
 
     It yields a `Position` after each page, so a restart or a resume goes on at the next one. A
@@ -56,18 +54,10 @@ class HttpSource(SourceNode[Row], Participant, Generic[Row]):
         loads: Replaces the parser of one record's text.
     """
 
-    @overload
     def __init__(
-        self: HttpSource[dict[str, Any]], url: str | httpx.URL, row_type: None = None, **options: Any
-    ) -> None: ...
-
-    @overload
-    def __init__(self, url: str | httpx.URL, row_type: type[Row], **options: Any) -> None: ...
-
-    def __init__(  # type: ignore[misc]
         self,
         url: str | httpx.URL,
-        row_type: Any = None,
+        row_type: type[Row] | None = None,
         *,
         records: str | None = None,
         paginate: Pages | None = None,
@@ -116,13 +106,15 @@ class HttpSource(SourceNode[Row], Participant, Generic[Row]):
         async with self._endpoint.client() as client:
             while trail.url is not None:
                 page, number = await self._fetch(client, trail.url, context), trail.number
-                trail.go_on(page, self._following(trail.url, page))
+                trail.go_on(page, self._following(trail.url, page, number))
                 for item in self._items(page, number, increment):
                     yield item
                 yield Position(trail.state() | (increment.state() if increment else {}))
 
     def checkpoint_target(self) -> str:
-        return json.dumps([self._endpoint.target, self._records, astuple(self._pages), self._cursor])
+        return json.dumps(
+            [self._endpoint.target, self._records, astuple(self._pages), self._cursor]
+        )
 
     def join_job(self, job: Job | None, state: Any) -> None:
         self._has_next_job = job is not None
@@ -151,9 +143,9 @@ class HttpSource(SourceNode[Row], Participant, Generic[Row]):
             await context.clock.sleep(wait)
             own_wait = min(2 * own_wait, _LONGEST_OWN_WAIT)
 
-    def _following(self, url: httpx.URL, page: Page) -> httpx.URL | None:
+    def _following(self, url: httpx.URL, page: Page, number: int) -> httpx.URL | None:
         following = next_url(self._pages, self._endpoint, url, page)
-        if following is None and self._paging_is_assumed:
+        if following is None and number == 1 and self._paging_is_assumed:
             refuse_if_there_is_more(
                 page,
                 "it has no Link header",

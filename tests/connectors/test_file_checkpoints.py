@@ -479,6 +479,26 @@ def test_a_restart_after_a_resume_repeats_nothing(store, run, tmp_path):
     assert (rows, failures) == (ROWS, [])
 
 
+def test_a_source_that_is_reading_again_stays_at_the_last_row_that_it_delivered(store, save):
+    path, rows, passes = save("id\n0\n1\n2\n3\n"), [], itertools.count()
+
+    class Flaky(c.CsvSource):
+        def open_stream(self, context):
+            number = next(passes)
+            for row in super().open_stream(context):
+                yield row
+                if (number, row) == (0, ROWS[2]):
+                    raise OSError
+                if number == 1:
+                    context.request_stop()
+                    return
+
+    policy = ResiliencePolicyBuilder().on(OSError).restart(1, backoff=Backoff.fixed(0)).build()
+    for _ in range(2):
+        run_job(store, Flaky(path), rows.append, policy=policy)
+    assert rows == ROWS[:4]
+
+
 def test_a_file_that_is_rewritten_in_place_survives_a_crash_after_its_rename(store, read, save):
     path, replace = save("id\n0\n"), os.replace
     rename_then_fail = mock.patch("os.replace", lambda *names: replace(*names) or 1 / 0)

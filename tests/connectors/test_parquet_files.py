@@ -95,9 +95,9 @@ def test_a_later_row_group_cannot_lose_data_to_the_first_ones_types(first, later
 
 
 def test_the_first_row_group_gives_the_columns(run, read, path):
-    rows = [{}, {"a": 1}, {"b": "x"}]
+    rows = [{}, {"a": 1}, {"b": "x"}, {"b": "y", "a": 2}, {"a": 3, "c": 4}]
     run(rows, ParquetSink(path))
-    assert read(ParquetSource(path)) == [{"a": None, "b": None} | row for row in rows]
+    assert read(ParquetSource(path)) == [dict.fromkeys("abc") | row for row in rows]
     with pytest.raises(RowError, match="row 3, column 'b'"):
         run(rows, ParquetSink(path, row_group_size=2))
     with pytest.raises(RowError, match="row 1, column 'a'"):

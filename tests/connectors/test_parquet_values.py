@@ -289,3 +289,20 @@ def test_a_huge_record_is_refused_before_it_is_decoded(read, original):
     original.write_bytes(content)
     with pytest.raises(RecordTooLargeError, match="row 1"):
         read(ParquetSource(original, max_record_size=1000))
+
+
+@pytest.mark.parametrize("shape", ["text", "list", "struct", "map"])
+def test_a_long_value_that_every_row_repeats_is_not_decoded_all_at_once(shape, run, original):
+    column, offsets = pa.DictionaryArray.from_arrays([0] * 64, ["x" * 2**20]), [*range(65)]
+    column = {
+        "text": column,
+        "list": pa.ListArray.from_arrays(offsets, column),
+        "struct": pa.StructArray.from_arrays([column], ["in"]),
+        "map": pa.MapArray.from_arrays(offsets, ["k"] * 64, column),
+    }[shape]
+    table = pa.table({"n": [1] * 64, "v": column})
+    pq.write_table(table, original, store_schema=False, dictionary_pagesize_limit=2**30)
+    before, held = pa.total_allocated_bytes(), []
+    run(ParquetSource(original), lambda row: held.append(pa.total_allocated_bytes() - before))
+    assert len(held) == 64
+    assert max(held) < 48 * 2**20

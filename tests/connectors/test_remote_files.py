@@ -13,7 +13,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 from moto.server import ThreadedMotoServer
 
-from npipeline import Backoff, ResiliencePolicyBuilder
+from npipeline import Backoff, Checkpoint, PipelineContext, PipelineRunner, ResiliencePolicyBuilder
 from npipeline import connectors as c
 
 ROWS = [{"id": str(number)} for number in range(300)]
@@ -86,6 +86,32 @@ def test_a_failed_upload_leaves_the_old_object_alone(bucket, run):
             c.JsonLinesSink(f"{bucket.url}/out", **bucket.options),
         )
     assert bucket.contents() == {"out": b"old"}
+
+
+def test_a_job_resumes_from_one_object_into_another(bucket, tmp_path):
+    bucket.put("in.csv.gz", gzip.compress(CSV))
+    seen = []
+
+    def watch(row, context):
+        seen.append(row)
+        if len(seen) == 150:
+            context.request_stop()
+        return row
+
+    def job(builder, context):
+        builder.connect(
+            builder.add_source(c.CsvSource(f"{bucket.url}/in.csv.gz", **bucket.options), "read"),
+            builder.add_transform(watch),
+            builder.add_sink(c.CsvSink(f"{bucket.url}/[new]/out.csv", **bucket.options), "save"),
+        )
+
+    checkpoint = Checkpoint(tmp_path / "store.db", every_items=100)
+    reports = [PipelineRunner().run(job, PipelineContext(checkpoint=checkpoint)) for _ in range(2)]
+    assert [report.stopped for report in reports] == [True, False]
+    assert seen == ROWS
+    contents = bucket.contents()
+    assert contents.keys() == {"in.csv.gz", "[new]/out.csv"}
+    assert contents["[new]/out.csv"] == CSV.replace(b"\n", b"\r\n")
 
 
 @pytest.mark.parametrize("cache", ["filecache", "simplecache"])

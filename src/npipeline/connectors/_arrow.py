@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 from types import NoneType
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -95,12 +95,19 @@ def to_array(values: list[Any], field: Any, *, strict: bool = False) -> Any:
         array = pa.array(values if encode is None else list(map(encode, values)), carried)
         if array.type != kind:
             array = array.cast(kind)
-        if all(SCALARS.get(cls) == kind for cls in classes - {NoneType}):
+        if all(_always_fits(cls, kind) for cls in classes - {NoneType}):
             return array
         # pyarrow would cut 1.5 to 1, a datetime to its date, and a dict to the keys that it knows.
         return array if all(map(_comparer(strict), values, _values(array))) else None
     except REFUSALS:
         return None
+
+
+def _always_fits(cls: type, kind: Any) -> bool:
+    """Whether pyarrow stores every value of `cls` unchanged, or else raises."""
+    if cls is int:
+        return bool(pa.types.is_integer(kind))
+    return bool(SCALARS.get(cls) == kind or (cls is str and pa.types.is_large_string(kind)))
 
 
 def storable(value: Any, *, keeps_uuids: bool = False) -> Any:
@@ -132,7 +139,7 @@ def _comparer(strict: bool) -> Callable[[Any, Any], bool]:
             # == is false across zones in the hour that clocks repeat.
             is_same_instant = not datetime.__sub__(given, stored)
             return is_same_instant and nanoseconds_of(given) == nanoseconds_of(stored)
-        if nanoseconds_of(given) or nanoseconds_of(stored):
+        if isinstance(given, time | timedelta):
             return bool(stored == given) and nanoseconds_of(given) == nanoseconds_of(stored)
         return bool(given == stored) and (not strict or type(given) is type(stored))
 

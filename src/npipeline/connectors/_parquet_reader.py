@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from itertools import islice, repeat
 from typing import IO, Any
 
+import pyarrow as pa  # type: ignore[import-untyped]
+import pyarrow.compute as pc  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from npipeline.connectors._arrow import Unreadable, to_python
@@ -28,6 +30,9 @@ class ParquetReader:
         limit: int,
     ) -> None:
         self._name, self._batch_size, self._limit = name, batch_size, limit
+        self._bytes = file
+        self._coded: Any = None
+        """Gives text as a dictionary and its indices."""
         with self._damage_explained():
             self._file = _open(file, "us")
             self._in_nanoseconds = _open(file, "ns", self._file.metadata)
@@ -72,7 +77,8 @@ class ParquetReader:
         average = max(1, size // group.num_rows)
         if average > 2 * self._limit + _BATCH_BYTES:  # with room for headers and statistics
             raise self._too_large(before + 1, before + group.num_rows)
-        batch_size = max(1, min(self._batch_size, _BATCH_BYTES // average))
+        expected = average + sum(self._longest_repeated(index, leaf) for leaf in self._leaves)
+        batch_size = max(1, min(self._batch_size, _BATCH_BYTES // expected))
 
         def batches(file: Any, columns: list[str]) -> Iterator[Any]:
             with self._damage_explained():
@@ -85,6 +91,19 @@ class ParquetReader:
             before += fitting
             if fitting < batch.num_rows:
                 raise self._too_large(before + 1, before + 1)
+
+    def _longest_repeated(self, index: int, leaf: int) -> int:
+        """The size of the longest value in a column's dictionary, which every row may repeat."""
+        metadata = self._file.metadata
+        chunk = metadata.row_group(index).column(leaf)
+        if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
+            return 0
+        if chunk.total_uncompressed_size * self._batch_size <= _BATCH_BYTES // len(self._leaves):
+            return 0
+        with self._damage_explained():
+            self._coded = self._coded or _open(self._bytes, "us", metadata, self._leaves)
+            batches = self._coded.reader.iter_batches(1, [index], [leaf], use_threads=False)
+            return _longest_entry(next(batches).column(0))
 
     def _rows_within_limit(self, batch: Any) -> int:
         """How many rows come before the first that is too large."""
@@ -123,15 +142,26 @@ class ParquetReader:
             ) from error
 
 
-def _open(file: IO[bytes], int96_unit: str, metadata: Any = None) -> Any:
+def _open(file: IO[bytes], int96_unit: str, metadata: Any = None, coded: Any = None) -> Any:
     return pq.ParquetFile(
         file,
         metadata=metadata,
+        read_dictionary=coded,
         buffer_size=64 * 1024,
         pre_buffer=False,
         page_checksum_verification=True,
         coerce_int96_timestamp_unit=int96_unit,
     )
+
+
+def _longest_entry(array: Any) -> int:
+    if pa.types.is_struct(array.type):
+        return max((_longest_entry(member) for member in array.flatten()), default=0)
+    if array.type.num_fields:
+        return _longest_entry(array.values)
+    if not pa.types.is_dictionary(array.type):
+        return 0
+    return pc.max(pc.binary_length(array.dictionary)).as_py() or 0
 
 
 def _take_out_unreadable(record: dict[str, Any]) -> Unfit | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa  # type: ignore[import-untyped]
@@ -42,45 +43,43 @@ class ParquetRows:
     def __init__(self, file: IO[bytes], settings: Settings, state: Any) -> None:
         self._settings = settings
         self._out = Tables(file, settings.compression, settings.group_size, settings.in_pieces)
-        self._columns: dict[str, list[Any]] = {name: [] for name in settings.columns or ()}
+        self._held = _Columns({name: [] for name in settings.columns or ()})
         self._schema = settings.schema
         self._declared = {name: _Declared.of(hint) for name, hint in settings.hints.items()}
         self._borrowed: set[str] = set()
         """The columns that have a source's type, which may still widen."""
-        self._written = self._held = self._late_columns = 0
+        self._written = self._late_columns = 0
         if state is not None:
             self._restore(state)
 
     def write(self, item: Any) -> None:
-        row, columns = as_mapping(item), self._columns
-        if not row.keys() <= columns.keys():
-            self._add_columns(item, row)
-        for name, values in columns.items():
-            values.append(row.get(name))
-        self._held += 1
-        if self._held >= self._settings.group_size and columns:
+        row = as_mapping(item)
+        if not self._held.add(row):
+            if not row.keys() <= self._held.names.keys():
+                self._add_columns(item, row)
+            self._held.add_sparse(row)
+        if self._held.count >= self._settings.group_size and self._held.names:
             self._flush()
 
     def _add_columns(self, item: Any, row: Mapping[Any, Any]) -> None:
-        new = [name for name in row if name not in self._columns]
+        new = [name for name in row if name not in self._held.names]
         if self._schema is not None or self._settings.columns:
-            raise unexpected_column(row, self._columns, _GIVE_COLUMNS)
+            raise unexpected_column(row, self._held.names, _GIVE_COLUMNS)
         if odd := [name for name in new if not isinstance(name, str)]:
             raise Unfit(f"a column is named by {kind_of(odd[0])}. Use strings as keys.")
-        self._late_columns += len(new) if self._columns else 0
+        self._late_columns += len(new) if self._held.names else 0
         if self._late_columns > types.MAX_KEYS:
             raise Unfit(
                 f"the rows have more than {types.MAX_KEYS:,} columns that the first one lacks. Put "
                 f"such keys in a dict in one column, or {_GIVE_COLUMNS}."
             )
         hints = hints_of(type(item)) if is_row_class(type(item)) else {}
-        for name in new:
-            self._columns[name] = [None] * self._held
-            if name in hints:
-                self._declared[name] = _Declared.of(hints[name])
+        self._declared |= {name: _Declared.of(hints[name]) for name in new if name in hints}
+        count = self._held.count
+        self._held = _Columns(self._held.lists() | {name: [None] * count for name in new}, count)
 
     def state(self) -> Any:
-        if self._schema is not None and self._held:
+        if self._schema is not None and self._held.count:
             self._flush()
         declared = pa.schema({name: each.type for name, each in self._declared.items()})
         return {
@@ -90,14 +89,14 @@ class ParquetRows:
             "borrowed": sorted(self._borrowed),
             "columns": {
                 name: [storable(value, keeps_uuids=True) for value in values]
-                for name, values in self._columns.items()
+                for name, values in self._held.lists().items()
             },
-            "counts": [self._written, self._held, self._late_columns],
+            "counts": [self._written, self._held.count, self._late_columns],
         }
 
     def _restore(self, state: Any) -> None:
-        self._written, self._held, self._late_columns = state["counts"]
-        if not (self._written or self._held):
+        self._written, count, self._late_columns = state["counts"]
+        if not (self._written or count):
             return  # nothing binds the file yet, so a mended row_type or schema= applies
         self._schema = state["schema"] and _from_text(state["schema"])
         self._declared = {
@@ -105,16 +104,16 @@ class ParquetRows:
             for field in _from_text(state["declared"])
         }
         self._borrowed = set(state["borrowed"])
-        self._columns = {name: list(values) for name, values in state["columns"].items()}
+        self._held = _Columns({name: [*values] for name, values in state["columns"].items()}, count)
 
     def finish(self) -> None:
-        if self._held and not self._columns:
+        if self._held.count and not self._held.names:
             raise Unfit("no row has a column, and Parquet cannot count such rows. Pass schema=.")
-        if self._schema is None and not self._columns:
+        if self._schema is None and not self._held.names:
             empty = [schema for schema, rows in self._settings.sources() if not rows]
             self._schema = pa.schema(map(types.borrowed, empty[0] if len(empty) == 1 else []))
-            self._columns = {name: [] for name in self._schema.names}
-        if self._held or not self._written:
+            self._held = _Columns({name: [] for name in self._schema.names})
+        if self._held.count or not self._written:
             self._flush()
         self._out.end_parquet()
 
@@ -130,14 +129,13 @@ class ParquetRows:
         is_settled = self._schema is not None
         fitted = [
             (self._fit if is_settled else self._settle)(name, values)
-            for name, values in self._columns.items()
+            for name, values in self._held.lists().items()
         ]
         metadata = self._schema.metadata if is_settled else None
         self._schema = pa.schema([field for field, _ in fitted], metadata)
         self._out.write(pa.Table.from_arrays([array for _, array in fitted], schema=self._schema))
-        self._written, self._held = self._written + self._held, 0
-        for values in self._columns.values():
-            values.clear()
+        self._written += self._held.count
+        self._held = _Columns({name: [] for name in self._held.names})
 
     def _settle(self, name: str, values: list[Any]) -> tuple[Any, Any]:
         declared = self._declared.get(name)
@@ -189,6 +187,38 @@ class ParquetRows:
         unfit = Unfit(f"{kind_of(values[index])} {problem}. {_FIX}", name)
         unfit.row = self._written + index + 1
         return unfit
+
+
+class _Columns:
+    """The values of the rows that are held. Their names never change."""
+
+    def __init__(self, lists: dict[str, list[Any]], count: int = 0) -> None:
+        self.names = self._lists = lists
+        self.count = count
+        # Row after row. To slice this later is much faster than to append to each column now.
+        self._recent: list[Any] = []
+        self._values_of = itemgetter(*lists) if len(lists) > 1 else None
+
+    def add(self, row: Mapping[Any, Any]) -> bool:
+        """The quick way, for a row with exactly these columns. Returns whether it took the row."""
+        if self._values_of is None or len(row) != len(self._lists):
+            return False
+        try:
+            self._recent += self._values_of(row)
+        except KeyError:
+            return False
+        self.count += 1
+        return True
+
+    def add_sparse(self, row: Mapping[Any, Any]) -> None:
+        self._recent += map(row.get, self._lists)
+        self.count += 1
+
+    def lists(self) -> dict[str, list[Any]]:
+        for index, values in enumerate(self._lists.values()):
+            values += self._recent[index :: len(self._lists)]
+        self._recent = []
+        return self._lists
 
 
 class _Declared(NamedTuple):

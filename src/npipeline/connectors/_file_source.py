@@ -44,7 +44,6 @@ class FileSource(SourceNode[Row], Participant):
         self._opened_in: NodeEnvironment | None = None
         self._finished = False
         self._start: Place | None = None
-        self._furthest = Place()
         self._progress: Progress | None = None
         with _sources_lock:
             _sources.add(self)
@@ -64,7 +63,6 @@ class FileSource(SourceNode[Row], Participant):
             raise ConnectorError(f"{storage.name} can be read only once. Pass a path instead.")
         self._opened_in, self._finished = root_of(context).node_environment, False
         if self._start is not None:
-            self._furthest = self._place()
             self._progress = Progress(self._start)
         if storage.may_wait:
             return self._rows_from_a_thread(self._progress)
@@ -133,15 +131,10 @@ class FileSource(SourceNode[Row], Participant):
                     "mended or added to. To start over, use npipeline checkpoint reset."
                 )
             place = verified
-        self._start, self._furthest, self._progress = job and place, place, None
+        self._start, self._progress = None if job is None else place, None
 
     def snapshot(self) -> dict[str, Any]:
-        return self._place()._asdict()
-
-    def _place(self) -> Place:
-        # After a restart, the rows up to the furthest place are read again, but not delivered.
-        place = self._progress.place() if self._progress else self._furthest
-        return place if place.offset > self._furthest.offset else self._furthest
+        return (self._progress.place() if self._progress else self._start or Place())._asdict()
 
     # A format whose offsets are not bytes overrides the next three.
 

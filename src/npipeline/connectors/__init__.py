@@ -1,5 +1,6 @@
 """Sources and sinks for files and databases."""
 
+from npipeline import SqlDeadLetterSink
 from npipeline.connectors._csv_sink import CsvSink
 from npipeline.connectors._csv_source import CsvSource
 from npipeline.connectors._errors import (
@@ -10,6 +11,7 @@ from npipeline.connectors._errors import (
     RecordTooLargeError,
     RowError,
 )
+from npipeline.connectors._http import HttpSink, ReplyError, is_transient
 from npipeline.connectors._json_sinks import JsonLinesSink, JsonSink
 from npipeline.connectors._json_sources import JsonLinesSource, JsonSource
 from npipeline.connectors._parquet import ParquetSink, ParquetSource
@@ -20,6 +22,7 @@ __all__ = [
     "CsvSink",
     "CsvSource",
     "FileFormatError",
+    "HttpSink",
     "JsonLinesSink",
     "JsonLinesSource",
     "JsonSink",
@@ -29,7 +32,10 @@ __all__ = [
     "ParquetSink",
     "ParquetSource",
     "RecordTooLargeError",
+    "ReplyError",
     "RowError",
+    "SqlDeadLetterSink",
     "SqlSink",
     "SqlSource",
+    "is_transient",
 ]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import threading
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Generator, Iterator, Mapping
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping
 from contextlib import aclosing, closing
 from dataclasses import replace
-from typing import IO, Any
+from typing import IO, Any, Generic
 from weakref import WeakSet
 
 from typing_extensions import TypeVar
@@ -54,19 +54,20 @@ class FileSource(SourceNode[Row], Participant):
     def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
         """The rows from `bookmark` on, where `file` stands. It is None without a checkpoint."""
 
-    def open_stream(
-        self, context: PipelineContext
-    ) -> Iterator[Row | FailedItem] | AsyncIterator[Row | FailedItem]:
-        """The file's rows, in order. A bad row goes to the source's policy as a `RowError`."""
+    def open_stream(self, context: PipelineContext) -> Iterable[Row | FailedItem]:
+        """The file's rows, in order. A bad row goes to the source's policy as a `RowError`.
+
+        The rows of a URL or a pipe can also be read with `async for`, as the engine does.
+        """
         storage = self._storage
         if self._opened_in is not None and storage.stream is not None:
             raise ConnectorError(f"{storage.name} can be read only once. Pass a path instead.")
         self._opened_in, self._finished = root_of(context).node_environment, False
         if self._start is not None:
             self._progress = Progress(self._start)
-        if storage.may_wait:
-            return self._rows_from_a_thread(self._progress)
-        return self._rows(self._progress, self._progress.delivered if self._progress else None)
+        progress = self._progress
+        rows = self._rows(progress, progress.delivered if progress else None)
+        return _SlowRows(rows, self._rows_from_a_thread(progress)) if storage.may_wait else rows
 
     def _rows(
         self,
@@ -148,6 +149,19 @@ class FileSource(SourceNode[Row], Participant):
 
     def _describe(self, place: Place) -> str:
         return f"before line {place.line:,}"
+
+
+class _SlowRows(Generic[Row]):
+    """Two ways to one reading. Only the way that is taken opens the file."""
+
+    def __init__(self, blocking: Iterator[Row], waiting: AsyncIterator[Row]) -> None:
+        self._blocking, self._waiting = blocking, waiting
+
+    def __iter__(self) -> Iterator[Row]:
+        return self._blocking
+
+    def __aiter__(self) -> AsyncIterator[Row]:
+        return self._waiting
 
 
 def sources_opened_in(context: PipelineContext) -> list[FileSource[Any]]:

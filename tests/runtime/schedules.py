@@ -39,15 +39,17 @@ class Schedule(NamedTuple):
 
     @classmethod
     def drawn(cls, seed):
+        """Most are small: they cost a third as much, and a fault seldom needs many nodes to show."""
         random = Random(seed)
+        is_small = random.random() < 0.85
         return cls(
-            random.choice(KINDS),
+            random.choices(KINDS, weights=[10, 20, 20, 16, 15, 16, 3])[0],
             seed,
-            random.randint(1, 7),
-            random.randint(1, 10),
-            random.choice(["direct", "direct", "acknowledged", "acknowledged", "harness"]),
+            random.randint(1, 3 if is_small else 7),
+            random.randint(1, 4 if is_small else 10),
+            random.choices(["direct", "acknowledged", "harness"], weights=[9, 9, 2])[0],
             random.choice([2, 4, 64]),
-            random.randint(0, 30),
+            random.randint(0, 8 if is_small else 30),
         )
 
     def plan(self):

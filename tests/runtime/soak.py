@@ -4,6 +4,8 @@ Each failure is shrunk, and printed as a line for `FOUND` in test_model.py.
 """
 
 import argparse
+import gc
+import logging
 import os
 import signal
 import sys
@@ -44,6 +46,12 @@ def shrunk(schedule):
     return schedule
 
 
+def start_worker():
+    logging.disable()
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 def run_chunk(seeds, kind):
     counts, failures = Counter(), []
     for seed in seeds:
@@ -67,12 +75,14 @@ def main():
     seeds = range(options.start, options.start + options.count)
     chunks = [seeds[start : start + CHUNK] for start in range(0, len(seeds), CHUNK)]
     totals, failed, started = Counter(), 0, time.monotonic()
-    with ProcessPoolExecutor(options.workers) as pool:
+    with ProcessPoolExecutor(options.workers, initializer=start_worker) as pool:
         for counts, failures in pool.map(run_chunk, chunks, [options.kind] * len(chunks)):
             totals += counts
             failed += len(failures)
             for line in failures:
                 print(line, flush=True)
+            if totals.total() % 10_000 == 0:
+                print(f"{totals.total():,} drawn, {failed} failed", file=sys.stderr, flush=True)
     skipped = totals.pop("too big", 0)
     print(f"{totals.total():,} schedules in {time.monotonic() - started:.0f} s: {dict(totals)}")
     print(f"{failed:,} failed; {skipped:,} more were too big to run")

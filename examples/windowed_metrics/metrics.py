@@ -1,12 +1,16 @@
-"""Joins requests with their responses, and reports each minute's slowest success and error count.
+"""Follows live requests and responses, and reports each minute's figures and each user's visits.
+
+Both streams may be endless: a request is forgotten once its response can no longer come.
 
 python metrics.py
 """
 
+import operator
 from datetime import UTC, datetime, timedelta
 from operator import itemgetter
 
 from npipeline import (
+    EarlyItemError,
     JsonLinesDeadLetterSink,
     LateItemError,
     PipelineContext,
@@ -15,33 +19,34 @@ from npipeline import (
     Window,
 )
 
-MINUTES = Window.tumbling(timedelta(minutes=1), allowed_lateness=timedelta(seconds=30))
+GATEWAY_TIMEOUT = timedelta(seconds=45)
+IDLE_TIMEOUT = timedelta(seconds=10)
 
 
 def to_call(pair):
     request, response = pair
+    response = response or {"status": 504, "at": request["at"] + GATEWAY_TIMEOUT}
     seconds = (response["at"] - request["at"]).total_seconds()
-    return {
-        "path": request["path"],
-        "at": response["at"],
-        "status": response["status"],
-        "seconds": seconds,
-    }
+    return {**request, "status": response["status"], "seconds": seconds}
+
+
+def count(total, call):
+    return total + 1
 
 
 def metrics(builder, context):
-    late = ResiliencePolicyBuilder().on(LateItemError).dead_letter().build()
     builder.set_dead_letter_sink(JsonLinesDeadLetterSink(context.parameters["rejects"]))
 
-    def per_path_and_minute(name, accumulate):
+    def report(name, key, window, accumulate, **options):
         aggregate = builder.add_aggregate(
             name,
-            key=itemgetter("path"),
+            key=itemgetter(key),
+            timestamp=itemgetter("at"),
+            window=window,
             initial=0,
             accumulate=accumulate,
-            window=MINUTES,
-            timestamp=itemgetter("at"),
-            policy=late,
+            idle_timeout=IDLE_TIMEOUT,
+            **options,
         )
         builder.connect(aggregate, builder.add_sink(lambda row: print(name, row), f"save_{name}"))
         return aggregate
@@ -51,34 +56,48 @@ def metrics(builder, context):
         builder.add_source(context.parameters["responses"], "responses"),
         left_key=itemgetter("id"),
         right_key=itemgetter("id"),
+        how="left",
+        within=GATEWAY_TIMEOUT,
+        left_timestamp=itemgetter("at"),
+        right_timestamp=itemgetter("at"),
+        idle_timeout=IDLE_TIMEOUT,
+        max_ahead=timedelta(minutes=5),  # a host with a wrong clock must not make the others late
+        policy=ResiliencePolicyBuilder().on(LateItemError, EarlyItemError).dead_letter().build(),
     )
-    by_status = builder.add_route("by_status")
-    builder.connect(pairs, builder.add_transform(to_call), by_status)
-    errors = per_path_and_minute("errors", lambda count, call: count + 1)
-    slowest = per_path_and_minute("slowest", lambda worst, call: max(worst, call["seconds"]))
+    calls, by_status = builder.add_transform(to_call), builder.add_route("by_status")
+    builder.connect(pairs, calls, by_status)
+
+    minute = Window.tumbling(timedelta(minutes=1))
+    errors = report("errors", "path", minute, count)
+    slowest = report("slowest", "path", minute, lambda worst, call: max(worst, call["seconds"]))
     builder.connect_when(by_status, errors, lambda call: call["status"] >= 500)
     builder.connect_otherwise(by_status, slowest)
 
+    visit = Window.session(timedelta(seconds=30))
+    builder.connect(calls, report("visits", "user", visit, count, merge=operator.add))
+
 
 def at(seconds):
-    return datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds)
+    return datetime(2024, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds)
 
 
 def traffic(*calls):
-    """Parameters for the calls, each given as (path, start, end, status)."""
-    numbered = list(enumerate(calls))
-    return {
-        "requests": [
-            {"id": n, "path": path, "at": at(start)} for n, (path, start, _, _) in numbered
-        ],
-        "responses": [
-            {"id": n, "status": status, "at": at(end)} for n, (_, _, end, status) in numbered
-        ],
-        "rejects": "late.jsonl",
-    }
+    """Parameters for the calls, each given as (user, path, start, end, status). `end` may be None."""
+    requests, responses = [], []
+    for number, (user, path, start, end, status) in enumerate(calls):
+        requests.append({"id": number, "user": user, "path": path, "at": at(start)})
+        if end is not None:
+            responses.append({"id": number, "status": status, "at": at(end)})
+    responses.sort(key=itemgetter("at"))
+    return {"requests": requests, "responses": responses, "rejects": "rejects.jsonl"}
 
 
-SAMPLE = [("/pay", 0, 2, 200), ("/pay", 5, 12, 200), ("/pay", 20, 21, 503), ("/pay", 70, 71, 200)]
+SAMPLE = [
+    ("ada", "/pay", 0, 2, 200),
+    ("bob", "/pay", 5, 12, 200),
+    ("ada", "/pay", 20, 21, 503),
+    ("ada", "/pay", 70, 71, 200),
+]
 
 if __name__ == "__main__":
     PipelineRunner().run(metrics, PipelineContext(traffic(*SAMPLE)))

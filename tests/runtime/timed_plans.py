@@ -37,8 +37,8 @@ class Events(Participant):
 
     resumes = True
 
-    def __init__(self, events, delays, before_each):
-        self.events, self.delays, self.before_each = events, delays, before_each
+    def __init__(self, events, trial):
+        self.events, self.trial = events, trial
         self.given = 0
 
     def join_job(self, job, state):
@@ -50,11 +50,14 @@ class Events(Participant):
     async def open_stream(self, context):
         while self.given < len(self.events):
             event = self.events[self.given]
-            if delay := self.delays[ID(event)]:
+            if delay := self.trial.plan.delays[ID(event)]:
                 await asyncio.sleep(delay)
-            self.before_each(context)
+            self.trial.before_read(context)
             self.given += 1
             yield event
+        if self.trial.plan.ending == "silence":
+            await asyncio.sleep(100_000)
+            context.request_stop()
 
 
 class PartitionedEvents(Events):
@@ -87,7 +90,7 @@ class Plan:
         self.kind = random.choice(["tumbling", "sliding", "session", "join", "join", "chain"])
         self.size, self.lateness = random.randint(2, 9), random.choice([0, 0, 3, 8])
         self.how = random.choice(["inner", "left", "right", "outer"])
-        self.ending = random.choice(["end", "end", "stop", "resume", "resume"])
+        self.ending = random.choice(["end", "stop", "resume", "resume", "silence", "silence"])
         self.idle_timeout = random.choice([None, None, None, 5, 10_000])
         self.by_key = self.kind != "chain" and random.random() < 0.2
         self.acknowledges = random.random() < 0.5
@@ -102,6 +105,7 @@ class Plan:
             random.choices(list(_WAYS), k=random.choice([0, 0, 1, 2])) for _ in self.sources
         ]
         self.shared_way = random.choices(list(_WAYS), k=random.choice([0, 0, 1, 2]))
+        self.kinds = {kind for way in (*self.ways, self.shared_way) for kind in way}
         self.interruptions = sorted(random.sample(range(1, len(self.events) + 4), 3))
         self.every_items = random.choice([1, 3, 10])
         self.is_partitioned = [any(map(PARTITION, events)) for events in self.sources]
@@ -187,20 +191,49 @@ def _side_branch(plan):
     return add
 
 
-async def _passing(events):
-    async for event in events:
-        yield event
+def _lookup(plan):
+    def add(b, first, name):
+        table = b.add_source(list("abc"), f"{name}_table")
+        join = b.add_join(first, table, f"{name}_join", left_key=KEY, right_key=_same)
+        return _line(_node("transform", operator.itemgetter(0)))(b, join, name)
+
+    return add
 
 
-class _Passing:
-    def transform_stream(self, events, context):
-        return _passing(events)
+class _Nothing:
+    """Stops reading at once, so that what is bound for it is stranded."""
+
+    async def transform_stream(self, events, context):
+        await asyncio.sleep(2)
+        return
+        yield
 
     def snapshot(self):
         return None
 
     def restore(self, state):
         pass
+
+
+def _dead_end(plan):
+    def add(b, first, name):
+        meet = b.add_transform(_same, f"{name}_meet")
+        b.connect(first, meet)
+        slow = _node("transform", _jitter(plan), concurrency=2)
+        b.connect(_line(slow, _node("stream_transform", _Nothing()))(b, first, name), meet)
+        return meet
+
+    return add
+
+
+async def _passing(events):
+    async for event in events:
+        yield event
+
+
+class _Passing(_Nothing):
+    def transform_stream(self, events, context):
+        return _passing(events)
 
 
 def _same(item):
@@ -234,6 +267,8 @@ _WAYS = {
     "stream": lambda p: _line(_node("stream_transform", _Passing())),
     "stateless": lambda p: _line(_node("stream_transform", _passing, stateless=True)),
     "diamond": _diamond,
+    "dead end": _dead_end,
+    "lookup": _lookup,
     "side branch": _side_branch,
 }
 
@@ -285,9 +320,9 @@ class Trial:
                 if not (report.stopped and checkpoint):
                     return report
 
-    def _before_read(self, context):
+    def before_read(self, context):
         self.reads += 1
-        if self.plan.ending != "end" and self.reads in self.plan.interruptions:
+        if self.plan.ending in ("stop", "resume") and self.reads in self.plan.interruptions:
             if self.plan.ending == "resume" and self.reads % 3:
                 self.has_crashed = True
                 raise Crash
@@ -301,7 +336,7 @@ class Trial:
         )
         for index, events in enumerate(plan.sources):
             kind = PartitionedEvents if plan.is_partitioned[index] else Events
-            source = kind(events, plan.delays, self._before_read)
+            source = kind(events, self)
             handle = b.add_source(source, f"source{index}", on_settled=acknowledge)
             handles.append(_along(plan, b, handle, plan.ways[index], f"source{index}"))
         last = self._join(b, handles) if plan.is_join else self._aggregate(b, handles)
@@ -417,10 +452,19 @@ def _expected(plan, late):
     return Counter((*place, *sorted(ids, key=repr)) for place, ids in groups.items())
 
 
+def _overdue(plan, expected):
+    """The windows that the slowest source has passed. None for a plan whose watermark may lag."""
+    if plan.is_join or plan.by_key or any(plan.is_partitioned) or "bulk call" in plan.kinds:
+        return Counter()
+    lanes = [plan.reaching([index], plan.shared_way) for index in range(len(plan.sources))]
+    watermark = min(max(map(TIME, events), default=-1000) for events in lanes)
+    return Counter(window for window in expected if window[2] + plan.lateness <= watermark)
+
+
 def check(seed):
     """Raises `AssertionError` if the pipeline of this seed differs from the batch computation."""
     plan = Plan(seed)
-    if plan.idle_timeout == 5 and plan.ending != "end":
+    if plan.idle_timeout == 5 and plan.ending in ("stop", "resume"):
         plan.idle_timeout = 10_000  # what is late would depend on the moment of the interruption
     trial = Trial(plan)
     report = trial.run()
@@ -432,7 +476,9 @@ def check(seed):
         complete = [window for window in outputs if not window.partial]
         outputs = [(w.key, w.start, w.end, *sorted(w.value, key=repr)) for w in complete]
     expected = _expected(plan, late)
-    if report.stopped:
+    if plan.ending == "silence" and plan.idle_timeout is None:
+        assert not _overdue(plan, expected) - Counter(outputs), "a window did not close in time"
+    if report.stopped and not (plan.ending == "silence" and plan.idle_timeout):
         assert not Counter(outputs) - expected, "a stop passed off a part as complete"
     else:
         assert Counter(outputs) == expected, (
@@ -440,6 +486,6 @@ def check(seed):
             expected - Counter(outputs),
         )
     acknowledged = Counter(trial.acknowledged)
-    if plan.acknowledges and not (report.stopped or trial.has_crashed):
+    if plan.acknowledges and not (report.stopped or trial.has_crashed or "dead end" in plan.kinds):
         assert acknowledged == Counter(plan.events)
     assert max(acknowledged.values(), default=1) == 1

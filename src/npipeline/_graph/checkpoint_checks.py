@@ -9,9 +9,8 @@ from collections.abc import Iterator
 
 from npipeline._graph.code import NodeCode, defines_method
 from npipeline._graph.participant import Participant
+from npipeline._graph.settings import OperatorSettings
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
-
-_OPERATORS_WITH_STATE = frozenset({NodeKind.BATCH, NodeKind.JOIN, NodeKind.AGGREGATE})
 
 
 def checkpoint_problems(graph: PipelineGraph, inherited_sink: object) -> Iterator[str]:
@@ -84,7 +83,7 @@ def saves_state(node: NodeSpec) -> bool:
     if node.child is not None:  # its name is part of the ids of the nodes in it
         return node.whole_stream and any(map(saves_state, node.child.nodes))
     if node.code is None:
-        return node.kind in _OPERATORS_WITH_STATE
+        return isinstance(node.target, OperatorSettings)
     participant = node.code.participant
     if participant is None:
         return node.code.keeps_state

@@ -38,6 +38,9 @@ class Host(Protocol):
     def can_be_given_again(self) -> bool:
         """Whether every source upstream acknowledges, so that what is held back is not lost."""
 
+    def is_sure_to_end(self, port: Port) -> bool:
+        """Whether all that feeds the port is lists, tuples and ranges."""
+
     def now(self) -> float:
         """The run's monotonic clock, in seconds."""
 

@@ -79,8 +79,7 @@ class Join(Operator):
                 self.size -= len(rows)
                 for row in rows:
                     self._retire(other, row)
-            # From now on this side is a table, in which the other side's items are looked up.
-            for rows in own.rows.values() if self.time is None else ():
+            for rows in own.rows.values() if self._is_table(own) else ():
                 for row in rows:
                     self.host.let_time_pass(row.receipt)
         if is_last and not self.host.saves_state:
@@ -100,6 +99,16 @@ class Join(Operator):
             for index, (key, item, matched) in enumerate(state.get(side.name, ())):
                 receipt = self.host.receipt_for_restored((side.name, index))
                 self._keep(side, key, _Row(item, receipt, matched=matched))
+
+    def _is_table(self, ended: _Side) -> bool:
+        """Whether its rows are only looked up from now on, by a side that may never end.
+
+        Later watermarks cannot wait for such rows. They do wait where the other side must end.
+        """
+        if self.settings.how in (ended.name, "outer"):
+            return False
+        right = next(port for port in self.host.ports if port.side == "right")
+        return ended.name == "right" or not self.host.is_sure_to_end(right)
 
     def _pair(self, own: _Side, other: _Side, row: _Row, matches: Iterable[_Row]) -> bool:
         """Returns whether the row must be kept."""

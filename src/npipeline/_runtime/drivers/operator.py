@@ -20,6 +20,7 @@ from npipeline._runtime.core.channel import End
 from npipeline._runtime.core.failure import NodeFailure, fatal
 from npipeline._runtime.core.node import Entry, Node, is_awaitable
 from npipeline._runtime.core.pacing import Meter
+from npipeline._runtime.core.plan import is_plain_sequence
 from npipeline._runtime.core.scopes import scope_key, settle
 from npipeline._runtime.core.tasks import start_task
 from npipeline._runtime.drivers.examining import Examiner
@@ -269,6 +270,10 @@ class _OperatorDriver:
             for port in self.ports
         ]
         return all(each == sources[0] for each in sources)
+
+    def is_sure_to_end(self, port: Port) -> bool:
+        upstream = self._node.plan.upstream(port.feeder)
+        return all(is_plain_sequence(spec) for spec in upstream if spec.kind is NodeKind.SOURCE)
 
     def date(self) -> datetime:
         return self._node.run.clock.now()

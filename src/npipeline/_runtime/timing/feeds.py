@@ -20,7 +20,7 @@ class Follower(Protocol):
     def stamp(self, feed: Feed, partition: Hashable, ticket: Ticket) -> None: ...
 
     def stir(self) -> None:
-        """The feed has ended, or was stopped."""
+        """The feed has ended or failed, or was stopped."""
 
 
 class Feed:
@@ -52,13 +52,15 @@ class Feed:
         self._waiting_since = self._now()
         try:
             return await read
+        except BaseException:
+            self._stir()  # a source that is down is not idle: its items are piling up
+            raise
         finally:
             self._waiting_since = None
 
     def end(self, *, cut_short: bool) -> None:
         self.has_ended, self._waiting_since = not cut_short, None
-        for follower in self.followers:
-            follower.stir()
+        self._stir()
 
     def gated(self, emit: _Emit) -> _Emit:
         """The source's `emit`, which now also counts, and waits while the source is held."""
@@ -85,6 +87,10 @@ class Feed:
         self.can_be_held = False
         self._held_by.clear()
         self._may_go.set()
+
+    def _stir(self) -> None:
+        for follower in self.followers:
+            follower.stir()
 
     async def _wait(self, pause: Awaitable[None] | None) -> None:
         if pause is not None:

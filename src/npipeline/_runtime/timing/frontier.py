@@ -136,7 +136,8 @@ class Frontier:
         for feed in self._lanes:
             if not feed.has_ended:
                 waiting = feed.quiet_since()
-                if waiting is None or (feed.partitioned and any(_partitions(feed).values())):
+                is_partitioned = feed.partitioned is not None
+                if waiting is None or (is_partitioned and any(_partitions(feed).values())):
                     return None
                 since = max(since, waiting)
         return since
@@ -193,22 +194,29 @@ class Frontier:
 
     def _review(self, now: float) -> bool:
         """Mark the idle lanes, and plan the next review. Returns whether all feeds are idle."""
-        timeout, self._review_at = self._timeout, now + self._timeout
+        self._review_at = now + self._timeout
         all_are_idle = not self._restored.stamps
         for feed, lanes in self._lanes.items():
-            waiting = feed.quiet_since()
-            all_are_idle &= feed.has_ended or waiting is not None
-            for partition, lane in lanes.items():
-                # A partition can be idle while its source is busy with the others.
-                since = lane.active_at if partition is not None else waiting
-                due = math.inf if since is None else max(since, lane.active_at) + timeout
-                is_idle = due <= now + 1e-9
-                if not is_idle:
-                    self._review_at = min(self._review_at, due)
+            has_waited = self._has_lasted(feed.quiet_since(), now)
+            all_are_idle &= feed.has_ended or has_waited
+            are_silent = [self._has_lasted(lane.active_at, now) for lane in lanes.values()]
+            # A partition can be idle while its source is busy with the others.
+            is_working = has_waited or (len(lanes) > 1 and not all(are_silent))
+            for lane, is_silent in zip(lanes.values(), are_silent, strict=True):
+                is_idle = is_silent and is_working
                 self._lanes_differ |= is_idle != lane.is_idle
                 lane.is_idle = is_idle
                 all_are_idle &= not _holds_back(lane)
         return all_are_idle and not all(feed.has_ended for feed in self._lanes)
+
+    def _has_lasted(self, since: float | None, now: float) -> bool:
+        """Whether the timeout has passed. If it is still to, the next review is no later."""
+        if since is None:
+            return False
+        if since + self._timeout > now:
+            self._review_at = min(self._review_at, since + self._timeout)
+            return False
+        return True
 
     def _end_idleness(self, moment: float) -> None:
         assert self._time is not None

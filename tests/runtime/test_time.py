@@ -173,6 +173,19 @@ def test_the_watermark_waits_for_an_item_in_backoff_and_no_longer():
     assert (outcome.values, outcome.moments) == ([[2, 1], [15]], [30, 100])
 
 
+def test_windows_close_on_the_way_behind_mixed_batches_that_lose_most_items():
+    def source(key):
+        return live(*itertools.chain.from_iterable(((key, n), 0.01) for n in range(300)), 100)
+
+    keep_one = step("transform", lambda batch: batch[:1])
+
+    outcome = Outcome(
+        [source("a"), source("b")], step("batch", 4), keep_one, step("unbatch"), windows()
+    )
+
+    assert (outcome.moments[0] < 1, outcome.late) == (True, [])
+
+
 class Partitions:
     """Each key is a partition. `backlog` says which there are."""
 
@@ -207,7 +220,7 @@ def test_a_partition_is_idle_beside_a_busy_one_unless_it_has_a_backlog(has_backl
 
 def test_an_error_in_partitions_fails_the_run_and_names_the_source():
     def pipeline(b, context):
-        source = b.add_source(Partitions(None, *at(1)), "topic")
+        source = b.add_source(Partitions(None, *at(1), 1), "topic")
         b.connect(source, windows(policy=None)(b), b.add_sink(print))
 
     assert "partitions() of the source 'topic'" in str(run_failing(pipeline, TypeError, "window"))

@@ -3,7 +3,10 @@
 import pytest
 from timed_plans import check
 
+# Seeds that once failed, and fail again without their mend.
+FOUND = [1374, 1403, 1632]
 
-@pytest.mark.parametrize("seed", range(120))
+
+@pytest.mark.parametrize("seed", [*range(120), *FOUND])
 def test_a_generated_pipeline_agrees_with_the_batch_computation(seed):
     check(seed)

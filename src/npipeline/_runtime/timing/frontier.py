@@ -118,6 +118,7 @@ class Frontier:
         timeline.latest = max(timeline.latest, position)
         for stamp in ticket.stamps:
             if stamp.destination is self:
+                stamp.arrivals += 1
                 stamp.note(timeline, position)
 
     def end_edge(self, feeder: str) -> None:

@@ -7,9 +7,14 @@ timestamp counts only once nothing that was read before it can still come.
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Container, Hashable, Iterable
 from typing import Any, Protocol
+
+# If none of so many items of a lane arrives, it is taken to give the node none, and so to lose none.
+_DOUBTS_BEFORE_TRUST = 64
+_numbers = itertools.count()
 
 
 class Destination(Protocol):
@@ -25,21 +30,38 @@ class Destination(Protocol):
 class Lane:
     """The items of one source or partition, which are taken to be in the order of their times."""
 
-    __slots__ = ("active_at", "has_ended", "is_idle", "key", "stamps")
+    __slots__ = ("_doubted", "_doubts", "active_at", "has_ended", "is_idle", "key", "stamps")
 
     def __init__(self, key: Hashable, now: float) -> None:
         self.key = key
         self.stamps: deque[Stamp] = deque()
         self.active_at = now
         self.has_ended = self.is_idle = False
+        self._doubted: dict[Any, int] = {}
+        self._doubts = 0
+
+    def doubt(self, times: dict[Any, int], items: int) -> dict[Any, int]:
+        """These times came of a batch with so many of its items, which may all have been dropped.
+
+        Returns the times to go by: none, or the earliest of enough such batches.
+        """
+        for timeline, position in times.items():
+            self._doubted[timeline] = min(position, self._doubted.get(timeline, position))
+        self._doubts += items
+        if self._doubts < _DOUBTS_BEFORE_TRUST:
+            return {}
+        times, self._doubted, self._doubts = self._doubted, {}, 0
+        return times
 
 
 class Stamp:
-    __slots__ = ("counts", "destination", "holders", "lane", "times")
+    __slots__ = ("arrivals", "counts", "destination", "holders", "lane", "number", "times")
 
     def __init__(self, destination: Destination, lane: Lane | None, holder: object) -> None:
         self.destination = destination
         self.lane = lane
+        self.number = next(_numbers)
+        self.arrivals = 0
         self.holders: set[Any] = {holder}
         self.times: dict[Any, int] = {}
         """The latest time that has arrived with it, for each timeline."""
@@ -74,19 +96,24 @@ class Stamp:
 
 
 class Bundle(Stamp):
-    """A batch's stamp, which stands for those of its elements. Its lane is None if theirs differ."""
+    """The stamp of a batch or a pair, which stands for those of its members.
 
-    __slots__ = ("_members",)
+    Its lane is None if theirs differ. Nobody then knows which lane an output came from, so each
+    gets the earliest time, and only once an output is sure or likely to have come from it.
+    """
 
-    def __init__(self, members: list[Stamp], holder: object) -> None:
+    __slots__ = ("_is_batch", "_members")
+
+    def __init__(self, members: list[Stamp], holder: object, *, is_batch: bool) -> None:
         lanes = {member.lane for member in members}
         super().__init__(members[0].destination, lanes.pop() if len(lanes) == 1 else None, holder)
+        self.number = max(member.number for member in members)
         self._members = members
+        self._is_batch = is_batch
         for member in members:
             member.holders.add(self)
 
     def note(self, timeline: object, position: int) -> None:
-        # Nobody knows which lane an output of a mixed batch came from, so each gets the earliest.
         choose = min if self.lane is None else max
         self.times[timeline] = choose(position, self.times.get(timeline, position))
 
@@ -95,16 +122,26 @@ class Bundle(Stamp):
         if self.holders:
             return
         members, self._members = self._members, []
-        for member in {member.lane or member: member for member in members}.values():
-            for timeline, position in self.times.items():
-                member.note(timeline, position)
+        missing = max(0, len(members) - self.arrivals) if self._is_batch else 0
+        shares: dict[object, list[Stamp]] = {}
+        for member in members if self.times else ():
+            shares.setdefault(member.lane or member, []).append(member)
+        for share in shares.values():
+            last = max(share, key=lambda member: member.number)
+            sure = max(0, len(share) - missing) if self._is_batch else self.arrivals
+            last.arrivals += sure
+            times = self.times
+            if not sure and self.lane is None and last.lane is not None:
+                times = last.lane.doubt(times, len(share))
+            for timeline, position in times.items():
+                last.note(timeline, position)
         for member in members:
             member.drop(self)
 
 
-def bundled(stamps: Iterable[Stamp], holder: object) -> tuple[Stamp, ...]:
+def bundled(stamps: Iterable[Stamp], holder: object, *, is_batch: bool) -> tuple[Stamp, ...]:
     """One stamp for each destination, so that what is made of a batch costs no more than one item."""
     by_destination: dict[Destination, list[Stamp]] = {}
     for stamp in stamps:
         by_destination.setdefault(stamp.destination, []).append(stamp)
-    return tuple(Bundle(members, holder) for members in by_destination.values())
+    return tuple(Bundle(each, holder, is_batch=is_batch) for each in by_destination.values())

@@ -22,7 +22,9 @@ class Ticket:
         *("fate", "item", "key", "parts", "path", "stamps"),
     )
 
-    def __init__(self, item: Any, key: Hashable, parents: Iterable[Ticket] = ()) -> None:
+    def __init__(
+        self, item: Any, key: Hashable, parents: Iterable[Ticket] = (), is_batch: bool = False
+    ) -> None:
         self.item = item
         self.key = key
         self.fate: Fate | None = None
@@ -44,7 +46,8 @@ class Ticket:
             self.share_stamps(parents[0])
         elif is_stamped:
             self.channel = parents[-1].channel
-            self.stamps = bundled((stamp for each in parents for stamp in each.stamps), self)
+            stamps = (stamp for parent in parents for stamp in parent.stamps)
+            self.stamps = bundled(stamps, self, is_batch=is_batch)
 
     def share_stamps(self, other: Ticket) -> None:
         self.stamps, self.channel = other.stamps, other.channel
@@ -179,7 +182,7 @@ def for_branch(ticket: Ticket, node_id: str, branch: int, copied: Any) -> Ticket
 
 
 def for_batch(node_id: str, elements: Sequence[Ticket]) -> Ticket:
-    batch = Ticket(None, (node_id, elements[0].key, len(elements)), elements)
+    batch = Ticket(None, (node_id, elements[0].key, len(elements)), elements, is_batch=True)
     batch.parts = elements
     return batch
 
@@ -189,7 +192,7 @@ def for_slice(batch: Ticket, length: int, low: int, high: int) -> Ticket:
     key = (batch.key, low, high)
     if batch.parts is None or len(batch.parts) != length:
         return Ticket(None, key, [batch])
-    half = Ticket(None, key, batch.parts[low:high])
+    half = Ticket(None, key, batch.parts[low:high], is_batch=True)
     half.parts = batch.parts[low:high]
     return half
 

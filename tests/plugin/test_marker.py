@@ -356,6 +356,23 @@ def test_each_kind_of_bug_is_found_and_its_cure_passes(run, name):
     run("MENDED = True\n" + one_test(body)).assert_outcomes(passed=1)
 
 
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        (
+            "a call that is overtaken",
+            ["*ledger.write took 1 s before its effect", "*pay 3 *ledger.write*"],
+        ),
+        (
+            "a token that expires in the backoff",
+            ["*(in its code) *PermissionError -> fail", "*Renew a token*"],
+        ),
+    ],
+)
+def test_a_finding_shows_what_else_took_part(run, name, lines):
+    run("MENDED = False\n" + one_test(BUGS[name][1], "crashes=False")).stdout.fnmatch_lines(lines)
+
+
 def test_a_second_fault_is_two_markers_and_a_long_outage_has_both_ends(run):
     source = "MENDED = False\n" + one_test(BUGS["a dead letter that is lost in its write"][1])
     [(_, markers)] = findings(run(source))

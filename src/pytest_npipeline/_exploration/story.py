@@ -12,7 +12,9 @@ from pytest_npipeline._jobs.job import Job
 from pytest_npipeline._support.ids import is_within
 from pytest_npipeline._support.text import brief
 from pytest_npipeline._watching.call import Call
+from pytest_npipeline._watching.finished import FinishedRun
 from pytest_npipeline._watching.injection import Strike
+from pytest_npipeline._watching.operations import CHECKPOINT
 from pytest_npipeline._watching.recording import TimelineEvent
 from pytest_npipeline._watching.rendering import describe_decision
 
@@ -44,8 +46,9 @@ CURES = {
     "replay": "A replay runs the whole node again. Make its calls harmless to repeat, or give each "
     "effect a node of its own.",
     "invariant": "Do writes that belong together in one transaction, or write aside and then swap.",
-    "error": "Let the node bear a long wait or a repeat: renew a token or a lease in each attempt, "
-    "and accept 'already done' as success.",
+    "expired": "Renew a token or a lease in each attempt.",
+    "done already": "Take the answer to a repeat, such as 409 or a duplicate key, for success.",
+    "left broken": "After an error, roll back and release what the attempt held, with `with` or finally.",
     "policy": "Let a rule's when= and backoff= accept any error: test its class before its attributes.",
     "shared": "Build a new item in the node, or use the default profile.",
     "hang": "Release a lock or a connection in a finally block, or with `with`.",
@@ -94,7 +97,7 @@ class Story:
             and _is_related(call, first)
             and call.took_effect
         ]
-        if earlier and len(groups) == 1 and not first.fault.crash:
+        if earlier and len(groups) == 1 and not (first.fault.crash or first.fault.only_delays):
             text += f" after {earlier[-1].name} had succeeded"
         sequel = [f"{e.node_id!r} {_DECISIONS[e.kind]}" for e in self._handled()[-1:]]
         if self._run.error is not None and not self._run.crashed:
@@ -112,25 +115,24 @@ class Story:
         low = min([self._strikes[0].order, *(call.details.order for call in shown)])
         high = max([self._strikes[-1].order, *(call.details.order for call in shown)])
         decisions = [each for each in self._run.recording.decisions() if low < each.order < high]
-        decisions += [each for each in self._decisions if each.order > high][:1]
+        later = [each for each in self._decisions if each.order > high]
+        decisions += later[:1] + [each for each in later[1:] if each.kind == "fail"][-1:]
         steps = _shortened(_steps(shown, decisions, self._strikes), _MOST_STEPS)
         items = {brief(call.item) for call in shown if call.has_item}
         items |= {brief(each.item) for each in self._strikes if each.item is not NO_ITEM}
         for run in self._job.runs[1:3]:
-            calls = [call for call in run.listed_calls if brief(call.item) in items]
-            calls = (calls or run.listed_calls)[:_MOST_LATER_STEPS]
+            telling = _telling_calls(run)
+            calls = [call for call in telling if brief(call.item) in items]
+            calls = (calls or telling)[:_MOST_LATER_STEPS]
             title = "replay" if run.is_replay else "rerun"
             steps.append(Step("", f"-- {title}{'' if calls else ', with no watched call'} --"))
             steps += _steps(calls, run.recording.decisions("fail")[:1], [])
         return steps
 
     def cure(self, kind: str) -> str:
-        error = self._run.error
-        if kind == "error" and isinstance(error, SharedItemError):
-            return CURES["shared"]
-        if kind == "error" and getattr(error, "raised_by", None) == "policy":
-            return CURES["policy"]
-        if kind in ("invariant", "error", "hang", "leak"):
+        if kind == "error":
+            return CURES[self._cause_of_error()]
+        if kind in ("invariant", "hang", "leak"):
             return CURES[kind]
         handled = {each.kind for each in self._handled()}
         if "skip" in handled:
@@ -154,6 +156,17 @@ class Story:
         is_concurrent = (self._run.recording.nodes[self.deciding_node].spec.concurrency or 1) > 1
         return CURES["overtaken" if is_concurrent else "stale"]
 
+    def _cause_of_error(self) -> str:
+        error, fault = self._run.error, self._strikes[0].fault
+        if isinstance(error, SharedItemError):
+            return "shared"
+        if getattr(error, "raised_by", None) == "policy":
+            return "policy"
+        # This is the smallest fault that shows it, so one failure alone did no harm.
+        if fault.delay or (len(self._strikes) > 1 and self._run.ending.duration):
+            return "expired"
+        return "done already" if fault.phase == "after" else "left broken"
+
     def _handled(self) -> list[TimelineEvent]:
         faults = self._job.faults or ()
         return [
@@ -176,7 +189,11 @@ class Story:
         return not self._run.armed(last.fault).led_to and not was_repeated
 
     def _calls_around_fault(self) -> list[Call]:
-        calls, first = self._run.listed_calls, self._strikes[0]
+        calls, first = _telling_calls(self._run), self._strikes[0]
+        if first.call is not None and first.fault.only_delays:  # with those that overtook it
+            start = min(call.details.order for call in calls if _is_related(call, first))
+            until = first.call.time + first.call.details.delay
+            return [call for call in calls if call.details.order >= start and call.time <= until]
         related = [n for n, c in enumerate(calls) if any(_is_related(c, s) for s in self._strikes)]
         at = sum(call.details.order < first.order for call in calls)
         if len(related) > 1:
@@ -188,6 +205,19 @@ class Story:
             each for each in calls[: max(at - _NEIGHBOURS, 0)] if each.details.origins & origins
         ]
         return [*earlier[-_NEIGHBOURS:], *around]
+
+
+def _telling_calls(run: FinishedRun) -> list[Call]:
+    """Of several checkpoints with no other call between them, only the last."""
+    calls = run.listed_calls
+    return [
+        call
+        for call, following in itertools.pairwise([*calls, None])
+        if call is not None
+        and (
+            call.injected or not following or {call.name, following.name} != {f"{CHECKPOINT}.save"}
+        )
+    ]
 
 
 def _is_related(call: Call, strike: Strike) -> bool:
@@ -245,7 +275,9 @@ def _steps(calls: list[Call], decisions: list[TimelineEvent], strikes: list[Stri
             del failures[order]
         else:
             order = event.order
-            step = Step(_actor(event.node_id, event.item), "", type(event.error).__name__)
+            step = Step(
+                _actor(event.node_id, event.item), "(in its code)", type(event.error).__name__
+            )
         lines[order] = step._replace(outcome=f"{step.outcome} -> {describe_decision(event)}")
     return [lines[order] for order in sorted(lines)]
 

@@ -279,6 +279,7 @@ def _size(faults: tuple[Fault, ...]) -> tuple[float, ...]:
     return (
         len(faults),
         fault.times or math.inf,
+        not (fault.needs_call or fault.crash),
         fault.crash,
         not fault.needs_call,
         fault.only_delays,

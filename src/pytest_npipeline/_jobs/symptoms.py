@@ -118,8 +118,12 @@ def failing_line(error: BaseException) -> tuple[Hashable, str]:
         for frame in traceback.extract_tb(error.__traceback__)
         if not is_hidden_file(frame.filename) and not is_library_file(frame.filename)
     ]
-    is_assertion = isinstance(error, AssertionError) and str(error)
-    text = redact(str(error).partition("\n")[0]) if is_assertion else brief_error(error)
+    text = brief_error(error)
+    if isinstance(error, AssertionError) and str(error):
+        # A message of the test's own, or of a `should_` method, has the values on its second line.
+        text, *more = redact(str(error)).splitlines()
+        if not text.startswith("assert "):
+            text = "\n    ".join([text, *filter(None, more[:1])])
     if not frames:
         return text, text
     frame = frames[-1]

@@ -30,8 +30,8 @@ _PLAIN_HOLDERS = (types.SimpleNamespace, NonCallableMock, queue.Queue, Queue, Ev
 
 
 def is_library_file(path: str) -> bool:
-    """Whether it is part of Python, of an installed package or of this plugin."""
-    return path.startswith((*_LIBRARY_FOLDERS, _OWN_FOLDER, "<frozen "))
+    """Whether it is part of Python, of an installed package or of this plugin, or is generated."""
+    return path.startswith((*_LIBRARY_FOLDERS, _OWN_FOLDER, "<"))
 
 
 @functools.lru_cache(maxsize=1024)

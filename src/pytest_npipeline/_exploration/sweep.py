@@ -23,6 +23,7 @@ from pytest_npipeline._faults import Fault
 from pytest_npipeline._jobs.job import Job
 from pytest_npipeline._jobs.symptoms import Symptom
 from pytest_npipeline._time.activity import real_seconds
+from pytest_npipeline._watching.operations import CHECKPOINT
 
 __tracebackhide__ = True
 
@@ -274,11 +275,12 @@ def _was_outlasted(job: Job, fault: Fault) -> bool:
 
 
 def _size(faults: tuple[Fault, ...]) -> tuple[float, ...]:
-    """What is easiest to understand is smallest: one error, once, at a call, and early."""
+    """What is easiest to understand is smallest: one error, once, at a user's call, and early."""
     fault = faults[0]
     return (
         len(faults),
         fault.times or math.inf,
+        fault.node_id.startswith(f"{CHECKPOINT}."),
         not (fault.needs_call or fault.crash),
         fault.crash,
         not fault.needs_call,

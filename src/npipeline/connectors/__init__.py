@@ -11,7 +11,7 @@ from npipeline.connectors._errors import (
     RecordTooLargeError,
     RowError,
 )
-from npipeline.connectors._http import HttpSink, ReplyError, is_transient
+from npipeline.connectors._http import HttpSink, HttpSource, Pages, ReplyError, is_transient
 from npipeline.connectors._json_sinks import JsonLinesSink, JsonSink
 from npipeline.connectors._json_sources import JsonLinesSource, JsonSource
 from npipeline.connectors._parquet import ParquetSink, ParquetSource
@@ -23,12 +23,14 @@ __all__ = [
     "CsvSource",
     "FileFormatError",
     "HttpSink",
+    "HttpSource",
     "JsonLinesSink",
     "JsonLinesSource",
     "JsonSink",
     "JsonSource",
     "MissingDependencyError",
     "MissingFileError",
+    "Pages",
     "ParquetSink",
     "ParquetSource",
     "RecordTooLargeError",

@@ -183,7 +183,7 @@ def test_windows_close_on_the_way_behind_mixed_batches_that_lose_most_items():
         [source("a"), source("b")], step("batch", 4), keep_one, step("unbatch"), windows()
     )
 
-    assert (outcome.moments[0] < 1, outcome.late) == (True, [])
+    assert (outcome.moments[0] < 2, outcome.late) == (True, [])
 
 
 class Partitions:

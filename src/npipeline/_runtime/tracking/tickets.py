@@ -78,6 +78,12 @@ class Ticket:
         """The other parents stay held, and so never complete."""
         self._parents = [parent for parent in self._parents if parent in kept]
 
+    def release_parents(self, fate: Fate) -> None:
+        """Be done with all that it came of, which a checkpoint holds. Nobody is told."""
+        parents, self._parents = self._parents, []
+        for parent in parents:
+            parent.release(fate)
+
     @property
     def is_complete(self) -> bool:
         return not self._holds

@@ -30,7 +30,7 @@ class Broker:
             await asyncio.sleep(0.1)
 
     async def acknowledge(self, message, fate):
-        self.unacknowledged.remove(message["id"])
+        self.unacknowledged.discard(message["id"])  # a restart may acknowledge it again
 
 
 def parse(message):

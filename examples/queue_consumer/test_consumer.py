@@ -27,7 +27,8 @@ def stopping_after(last_id, harness):
 def test_stopping_saves_and_acknowledges_the_batch_that_is_half_full(harness, broker):
     result = stopping_after(14, harness).run()
 
-    result.should_lose_nothing().should_output([list(range(10)), list(range(10, 15))])
+    result.should_lose_nothing(allow_stop=True)
+    result.should_output([list(range(10)), list(range(10, 15))])
     assert broker.unacknowledged == set()
 
 
@@ -58,5 +59,6 @@ def test_no_single_fault_does_harm(harness, broker):
 
     def all_acknowledged(result):
         assert broker.unacknowledged == set()
+        assert sum(map(len, result.output)) + len(result.dead_letters) == 12
 
     harness.explore(before_each=refill, check=all_acknowledged, sample=4).should_be_safe()

@@ -5,6 +5,7 @@ import gc
 import itertools
 import math
 import operator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -184,6 +185,60 @@ def test_windows_close_on_the_way_behind_mixed_batches_that_lose_most_items():
     )
 
     assert (outcome.moments[0] < 2, outcome.late) == (True, [])
+
+
+class Drain(SinkNode):
+    async def consume(self, items, context):
+        async for _ in items:
+            pass
+
+
+class DrainUntilExit(Drain):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        pass
+
+
+def held_in_a_side_branch(b, context):
+    first = b.add_composite_input(whole_stream=True)
+    b.connect(first, b.add_composite_output())
+    b.connect(first, b.add_batch(1000), b.add_sink(len))
+
+
+def held_until_a_sink_exits(b, context):
+    first = b.add_composite_input()
+    b.connect(first, b.add_composite_output())
+    b.connect(first, b.add_sink(DrainUntilExit()))
+
+
+@pytest.mark.parametrize("child", [held_in_a_side_branch, held_until_a_sink_exits])
+def test_an_item_that_is_unfinished_elsewhere_holds_no_watermark_back(child):
+    sources = live(*at(1, 15), 100), live(*at(15), 100)
+
+    outcome = Outcome(sources, step("composite", child), windows(), on_settled=lambda *_: None)
+
+    assert outcome.moments == [0, 100]
+
+
+def test_a_source_whose_way_to_the_node_has_ended_holds_nothing_back():
+    moments = []
+
+    async def only_the_first(events):
+        yield await anext(events)
+
+    def pipeline(b, context):
+        source, window = b.add_source(live(*at(1), 100)), windows(policy=None, idle_timeout=999)(b)
+        b.connect(source, b.add_sink(len))
+        b.connect(source, b.add_stream_transform(only_the_first), window)
+        b.connect(
+            b.add_source(live(1, *at(15), 100)), window, b.add_sink(lambda _: moments.append(now()))
+        )
+
+    run(pipeline)
+
+    assert moments == [1, 101]
 
 
 class Partitions:
@@ -404,6 +459,18 @@ def test_one_source_can_feed_both_sides_of_a_join_and_a_rare_side_holds_nothing_
     assert moments == {0: 0, 20: 100}
 
 
+def test_a_window_after_a_join_in_time_closes_once_the_join_can_add_nothing_to_it():
+    left = live(*at(8, key="b"), *at(12), 1, *at(30), 1, *at(50), 100)
+    right = live(*at(12), 1, *at(30), 1, *at(50), 100)
+    left_one = step("transform", operator.itemgetter(0))
+
+    outcome = Outcome(
+        [left, right], left_one, windows(), join={**IN_TIME, "within": 5, "how": "left"}
+    )
+
+    assert (outcome.values, outcome.moments) == ([[8], [12], [30], [50]], [1, 2, 102, 102])
+
+
 ORDERS = [("a", 1), ("b", 15), ("a", 25), ("b", 35)]
 ITS_ORDER = step("transform", operator.itemgetter(0))
 
@@ -459,11 +526,6 @@ def test_nothing_piles_up_on_a_long_stream(kind, by, acknowledges):
                 sizes.append(len(gc.get_objects()))
             yield (n % 3 if by else n // 2, n)
 
-    class Drain(SinkNode):
-        async def consume(self, items, context):
-            async for _ in items:
-                pass
-
     async def same(event):
         return event
 
@@ -496,6 +558,23 @@ def test_a_child_that_runs_per_item_closes_no_window_early():
     child = sub_pipeline(step("unbatch"), mix, windows())
 
     assert Outcome([[at(1, 15, 25)]], step("composite", child)).values == [[1], [15], [25]]
+
+
+def sessions_of_a_list(b, context):
+    session = windows(Window.session(5), policy=None)
+    sub_pipeline(step("unbatch"), session)(b, context)
+
+
+def test_a_child_keeps_time_on_an_executor_too():
+    def pipeline(b, context):
+        child = b.add_composite(sessions_of_a_list, executor=pool)
+        b.connect(b.add_source([at(1, 2, 30)]), child, b.add_sink(saved.append))
+
+    saved = []
+    with ThreadPoolExecutor(1) as pool:
+        PipelineRunner().run(pipeline)
+
+    assert saved == [("a", [1, 2], 1, 7), ("a", [30], 30, 35)]
 
 
 def test_behind_a_composite_that_may_restart_mixed_sources_wait_for_the_end(caplog):

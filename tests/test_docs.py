@@ -14,7 +14,12 @@ ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(
     r"(?:<!-- (?P<note>[^\n]*?) -->\n+)?^```(?P<language>\w*)\n(?P<body>.*?)^```$", re.M | re.S
 )
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def blocks(page):
@@ -25,8 +30,8 @@ def has_code(page):
     return any(block["language"] == "python" and not block["note"] for block in blocks(page))
 
 
-@pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, pytester):
+def lay_out(page, pytester):
+    """Saves the page's files. Returns its code, and the outputs that it shows."""
     code, expected = [], []
     for block in blocks(page):
         note = block["note"] or ""
@@ -38,15 +43,37 @@ def test_examples_run(page, pytester):
             expected.append(block["body"])
         elif block["language"] == "python":
             code.append(block["body"])
+    return code, expected
+
+
+def assert_printed(expected, result):
+    for text in expected:
+        pattern = ".*?".join(map(re.escape, text.strip().split("...")))
+        assert re.search(pattern, result.stdout.str(), re.S), text
+
+
+@pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: page.name)
+def test_examples_run(page, pytester):
+    code, expected = lay_out(page, pytester)
     pytester.makepyfile(test_page="\n\n".join([*code, "def test_page_ran(): pass"]))
     pytester.makeini("[pytest]\nasyncio_mode=auto\nasyncio_default_fixture_loop_scope=function")
 
     result = pytester.runpytest_subprocess("-s", "-Werror", "test_page.py")
 
     assert result.ret == 0
-    for text in expected:
-        pattern = ".*?".join(map(re.escape, text.strip().split("...")))
-        assert re.search(pattern, result.stdout.str(), re.S), text
+    assert_printed(expected, result)
+
+
+def test_the_readmes_bug_is_found_and_its_fix_passes(pytester):
+    _, expected = lay_out(ROOT / "README.md", pytester)
+    found = pytester.runpytest_subprocess()
+    found.assert_outcomes(failed=1)
+    assert_printed(expected, found)
+
+    test = pytester.path / "test_pay.py"
+    fixed = 'content=order, headers={"Idempotency-Key": order})'
+    test.write_text(test.read_text().replace("content=order)", fixed))
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -11,9 +11,9 @@ from npipeline.connectors._csv_records import RecordReader, check_marks
 from npipeline.connectors._csv_rows import RowReader, TypedRowReader
 from npipeline.connectors._csv_table import Table, TableOptions, find_table, stray_quotes
 from npipeline.connectors._errors import Unfit, require_positive
-from npipeline.connectors._file_source import MAX_RECORD_SIZE, Row
+from npipeline.connectors._file_source import MAX_RECORD_SIZE
 from npipeline.connectors._formats import Bookmark
-from npipeline.connectors._rows import columns_option, fields_of, row_builder
+from npipeline.connectors._rows import Row, columns_option, fields_of, row_builder
 from npipeline.connectors._storage import Target
 from npipeline.connectors._text import TextReader, TextSource
 

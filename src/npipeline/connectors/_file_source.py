@@ -11,18 +11,15 @@ from dataclasses import replace
 from typing import IO, Any, Generic
 from weakref import WeakSet
 
-from typing_extensions import TypeVar
-
 from npipeline import CheckpointError, FailedItem, NodeEnvironment, PipelineContext, SourceNode
 from npipeline.connectors._errors import ConnectorError, FileFormatError, MissingFileError
 from npipeline.connectors._formats import Bookmark
 from npipeline.connectors._pipes import Interruption
 from npipeline.connectors._progress import Place, Progress, still_leads_to
 from npipeline.connectors._read_ahead import read_ahead
+from npipeline.connectors._rows import Row
 from npipeline.connectors._storage import Storage, Target
 from npipeline.extend import Job, Participant, root_of
-
-Row = TypeVar("Row", default=dict[str, Any])
 
 MAX_RECORD_SIZE = 16 * 1024 * 1024
 

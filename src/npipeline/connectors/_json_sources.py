@@ -8,10 +8,11 @@ from typing import IO, Any
 
 from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, too_large
-from npipeline.connectors._file_source import MAX_RECORD_SIZE, Row
+from npipeline.connectors._file_source import MAX_RECORD_SIZE
 from npipeline.connectors._formats import Bookmark
 from npipeline.connectors._json_array import ArrayScanner
 from npipeline.connectors._json_records import RecordParser
+from npipeline.connectors._rows import Row
 from npipeline.connectors._storage import Target
 from npipeline.connectors._text import TextReader, TextSource, is_undecoded, wrong_encoding
 

@@ -12,11 +12,11 @@ from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._bytes import random_access
 from npipeline.connectors._errors import Unfit, import_extra, require_positive
 from npipeline.connectors._file_sink import FileSink
-from npipeline.connectors._file_source import MAX_RECORD_SIZE, FileSource, Row, sources_opened_in
+from npipeline.connectors._file_source import MAX_RECORD_SIZE, FileSource, sources_opened_in
 from npipeline.connectors._formats import Bookmark, Conversion, RowWriter
 from npipeline.connectors._needed_columns import needed_columns
 from npipeline.connectors._progress import Place, Progress
-from npipeline.connectors._rows import columns_of, row_builder
+from npipeline.connectors._rows import Row, columns_of, row_builder
 from npipeline.connectors._storage import Target
 
 if TYPE_CHECKING:

@@ -24,12 +24,14 @@ from typing import (
     get_type_hints,
 )
 
-from typing_extensions import TypedDict
+from typing_extensions import TypedDict, TypeVar
 
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import Unfit, brief, kind_of
 from npipeline.connectors._redaction import without_values
 from npipeline.connectors._validation import refusal
+
+Row = TypeVar("Row", default=dict[str, Any])
 
 _SCALARS = frozenset([str, int, float, bool, NoneType, Decimal, date, datetime])
 

@@ -16,8 +16,9 @@ import webencodings  # type: ignore[import-untyped]
 
 from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, require_positive
-from npipeline.connectors._file_source import FileSource, Row
+from npipeline.connectors._file_source import FileSource
 from npipeline.connectors._formats import Bookmark
+from npipeline.connectors._rows import Row
 from npipeline.connectors._storage import Target
 
 UNDECODED = re.compile("[\udc80-\udcff]")

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_origin
 from npipeline import ConfigurationError, FailedItem, PipelineContext, SourceNode
 from npipeline.connectors._errors import Unfit, import_extra, require_positive
 from npipeline.connectors._rows import (
+    Row,
     alternatives,
     columns_option,
     fields_of,
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from npipeline.connectors._sql.cursors import Place
     from npipeline.extend.databases import DatabaseLike
 
-Row = TypeVar("Row")
 T = TypeVar("T")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from dataclasses import asdict
 from typing import Any, Literal, NoReturn
 
 import click
-from rich.console import Group, RenderableType
+from rich.console import Group
 
 from npipeline import (
     NodeKind,
@@ -20,7 +21,15 @@ from npipeline import (
     PipelineRunner,
 )
 from npipeline.cli import _letters
-from npipeline.cli._display import counted, graph_tree, new_console, printable_lines
+from npipeline.cli._checkpoints import checkpoint_group, checkpoint_options
+from npipeline.cli._display import (
+    counted,
+    graph_tree,
+    new_console,
+    print_out,
+    printable_lines,
+    without_passwords,
+)
 from npipeline.cli._loading import MisuseError, load_definition
 from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import showing_logs
@@ -46,6 +55,10 @@ def _exit_codes() -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+    except click.ClickException as error:
+        error.show(text := io.StringIO())
+        click.echo(without_passwords(text.getvalue()), err=True, nl=False)  # it quotes arguments
+        sys.exit(error.exit_code)
     except (NPipelineError, OSError) as error:
         code = _FAILED if isinstance(error, OSError) else _MISUSE
         if is_closed_output(error):
@@ -87,6 +100,8 @@ _registry = click.option("--registry", metavar="FILE", help="For stages: the nam
 _dead_letters = click.option(
     "--dead-letters", metavar="FILE", help="Append dead letters here, whatever the pipeline says."
 )
+_table = click.option("--table", metavar="NAME", help="LETTERS is a database, with this table.")
+_schema = click.option("--schema", metavar="NAME", help="The table's schema.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 _verbose = click.option(
     "-v", "--verbose", is_flag=True, help="Log every decision, and show whole tracebacks."
@@ -96,12 +111,12 @@ _verbose = click.option(
 @click.group(cls=_Main, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="npipeline")
 def main() -> None:
-    """Run, check and draw pipelines, and replay their dead letters.
+    """Run, check and draw pipelines, and look after their checkpoints and dead letters.
 
     A TARGET is file.py:Name, package.module:Name or stages.json.
 
-    Exits with 0 for success, 1 for a failed run, 2 for misuse or an invalid pipeline, and 3 for a
-    run that dead-lettered or skipped every item.
+    Exits with 0 for success, 1 for a failed run, 2 for misuse, an invalid pipeline or a refused
+    checkpoint, and 3 for a run that dead-lettered or skipped every item.
     """
 
 
@@ -112,6 +127,7 @@ def main() -> None:
 @click.option("--output", "output_path", metavar="FILE", help="For stages: not standard output.")
 @_registry
 @_dead_letters
+@checkpoint_options
 @_json
 @_verbose
 def run(as_json: bool, verbose: bool, **options: Any) -> int:
@@ -128,6 +144,7 @@ def run(as_json: bool, verbose: bool, **options: Any) -> int:
         live=not target.uses_terminal,
         owns_stdout=target.writes_stdout,
         describe=target.describe,
+        checkpoint=target.checkpoint,
     )
     with watch.running():
         runner = PipelineRunner(plugins=[*watch.plugins, *target.plugins()])
@@ -140,8 +157,12 @@ def run(as_json: bool, verbose: bool, **options: Any) -> int:
 @_parameters
 @_registry
 @_dead_letters
+@checkpoint_options
 def check(**options: Any) -> None:
-    """Validate TARGET, without opening or running any node."""
+    """Validate TARGET, without opening or running any node.
+
+    With --checkpoint, also that each node can be resumed. The store is not opened.
+    """
     graph = _build(Target(**options))
     is_child = any(node.kind is NodeKind.COMPOSITE_INPUT for node in graph.nodes)
     kind, nodes = "sub-pipeline" if is_child else "pipeline", counted(len([*graph.walk()]), "node")
@@ -160,34 +181,44 @@ def graph(mermaid: bool, **options: Any) -> None:
     if mermaid:
         click.echo(printable_lines(built.to_mermaid()))
     else:
-        _print(graph_tree(built))
+        print_out(graph_tree(built))
+
+
+main.add_command(checkpoint_group)
 
 
 @main.group("dead-letters")
 def dead_letters_group() -> None:
-    """Look into a dead-letter file, or replay it."""
+    """Look into dead letters, or replay them.
+
+    LETTERS is a file or, with --table, a database: a URL or a SQLite file.
+    """
 
 
 @dead_letters_group.command()
-@click.argument("file")
+@click.argument("letters")
+@_table
+@_schema
 @_json
-def show(file: str, as_json: bool) -> None:
-    """Summarise the letters in FILE by node and error."""
+def show(letters: str, table: str | None, schema: str | None, as_json: bool) -> None:
+    """Summarise LETTERS, a file or a database, by node and error."""
     with showing_logs(new_console(stderr=True)):
-        summary = _letters.summarise(file)
+        summary = _letters.summarise(_letters.letters_in(letters, table, schema))
     if as_json:
         click.echo(json.dumps(asdict(summary)))
         return
     if summary.letters:
-        _print(
+        print_out(
             Group(_letters.summary_table(summary.groups), "", _letters.runs_table(summary.runs), "")
         )
     click.echo(f"{counted(summary.letters, 'letter')}, {summary.replayed:,} replayed.")
 
 
 @dead_letters_group.command()
-@click.argument("file")
+@click.argument("letters")
 @_target
+@_table
+@_schema
 @_parameters
 @click.option("--node", "nodes", multiple=True, metavar="ID", help="Only this node's letters.")
 @click.option("--run", "runs", multiple=True, metavar="ID", help="Only this run's letters.")
@@ -202,10 +233,13 @@ def show(file: str, as_json: bool) -> None:
 )
 @click.option("--written-by", metavar="NAME", help="The pipeline's name when it wrote the letters.")
 @_dead_letters
+@checkpoint_options
 @_json
 @_verbose
 def replay(
-    file: str,
+    letters: str,
+    table: str | None,
+    schema: str | None,
     nodes: tuple[str, ...],
     runs: tuple[str, ...],
     allow: tuple[str, ...],
@@ -216,15 +250,17 @@ def replay(
     verbose: bool,
     **options: Any,
 ) -> int:
-    """Send the letters in FILE back into their nodes of TARGET.
+    """Send LETTERS, a file or a database, back into their nodes of TARGET.
 
-    FILE loses nothing: FILE.replayed lists the letters that are done.
+    No letter is removed: LETTERS.replayed, or a column of the table, marks those that are done.
+    With --checkpoint, the replay is refused while that job is unfinished.
     """
     target, ready = Target(**options), None
     watch = Watch(as_json=as_json, verbose=verbose, view=without_helpers)
     with watch.running():
-        if ".py:" in file or target.target.endswith(".jsonl"):
-            raise MisuseError(f"The file comes first: replay {target.target} {file}")
+        if ".py:" in letters or target.target.endswith(".jsonl") or "://" in target.target:
+            first = "file" if table is None else "database"
+            raise MisuseError(f"The {first} comes first: replay {target.target} {letters}")
         if is_stages(target.target):
             raise MisuseError(
                 "The letters of stages are input lines that could not be read. Mend those lines, "
@@ -241,7 +277,8 @@ def replay(
             written_by=written_by,
             plugins=plugins,
         )
-        with prepare_replay(definition, file, context, **chosen) as ready:
+        stored = _letters.letters_in(letters, table, schema)
+        with prepare_replay(definition, stored, context, **chosen) as ready:
             if ready.runner is not None:
                 watch.report = ready.runner.run(definition, context)
     if ready is None:
@@ -253,10 +290,3 @@ def replay(
 def _build(target: Target) -> PipelineGraph:
     with redirect_stdout(sys.stderr):  # a print in the module must not spoil the output
         return PipelineRunner(plugins=target.plugins()).build(target.load(), target.context())
-
-
-def _print(renderable: RenderableType) -> None:
-    console = new_console()
-    with console.capture() as captured:
-        console.print(renderable)
-    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import fields
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields
+from typing import Any
 
+import click
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 from rich.tree import Tree
@@ -15,13 +18,24 @@ from rich.tree import Tree
 from npipeline import Edge, NodeExecutionStatus, NodeReport, PipelineGraph, RunReport
 from npipeline.extend import printable
 
-_COUNTS = [field.name for field in fields(NodeReport) if field.name != "status"]
+COUNTS = [field.name for field in fields(NodeReport) if field.name != "status"]
 _STYLES = {
     NodeExecutionStatus.PENDING: "cyan",
     NodeExecutionStatus.COMPLETED: "green",
     NodeExecutionStatus.FAILED: "red",
     NodeExecutionStatus.CANCELLED: "yellow",
 }
+# A path that was made from a URL has one slash. Digits and then a slash are a port.
+_PASSWORD = re.compile(
+    r"(\w:/{1,2}[^\s/:]{0,200}:)(?!\d{1,5}/)\S{1,500}(?=@)"
+    r"|([?&;]\w{0,20}(?:password|passwd|pwd)=)[^&\s'\"\\]+",
+    re.IGNORECASE,
+)
+
+
+def without_passwords(text: str) -> str:
+    """`text` with `***` for the password of each URL in it, whoever wrote the text."""
+    return _PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", text)
 
 
 def printable_lines(text: str) -> str:
@@ -33,11 +47,24 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def shortened(text: str, most: int = 200) -> str:
+    """One line of at most about `most` characters, for a table."""
+    line = " ".join(text.split())
+    return printable(line if len(line) <= most else line[:most] + "...")
+
+
 def new_console(*, stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000  # a line that is not wrapped can be searched for
     return console
+
+
+def print_out(renderable: RenderableType) -> None:
+    console = new_console()
+    with console.capture() as captured:
+        console.print(renderable)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def table(columns: Iterable[str], numeric: Iterable[str]) -> Table:
@@ -51,7 +78,7 @@ def node_table(report: RunReport) -> Table:
     """Each node's counts. A column of nothing but zeros is left out, so that it fits a terminal."""
     counts = [
         name
-        for name in _COUNTS
+        for name in COUNTS
         if name in ("received", "emitted") or any(getattr(n, name) for n in report.nodes.values())
     ]
     headings = [name.replace("_", " ") for name in counts]
@@ -61,6 +88,10 @@ def node_table(report: RunReport) -> Table:
         numbers = (f"{getattr(node, name):,}" for name in counts)
         result.add_row(printable(node_id), Text(status, _STYLES[node.status]), *numbers)
     return result
+
+
+def counts_as_json(nodes: Mapping[str, NodeReport]) -> dict[str, dict[str, Any]]:
+    return {node_id: asdict(node) for node_id, node in nodes.items()}
 
 
 def graph_tree(graph: PipelineGraph) -> Tree:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from enum import Enum, auto
 
 from npipeline import NodeKind, NodeReport, NodeSpec, PipelineGraph, RunReport
+from npipeline.cli._display import COUNTS
 
 _STARTS = (NodeKind.SOURCE, NodeKind.COMPOSITE_INPUT)
 
@@ -26,9 +28,13 @@ class _Best(Enum):
 
 def dropped_everything(graph: PipelineGraph, report: RunReport) -> bool:
     """False for a run that read nothing. An item that was filtered out was not dropped."""
-    return (
-        any(map(_drops, report.nodes.values())) and _in_graph(graph, report.nodes) is _Best.DROPPED
-    )
+    counts = dict(report.nodes)
+    for node_id, earlier in report.resumed.nodes.items() if report.resumed else ():
+        if node_id in counts:  # a resumed run is judged with the rest of its job
+            counts[node_id] = replace(
+                earlier, **{n: getattr(earlier, n) + getattr(counts[node_id], n) for n in COUNTS}
+            )
+    return any(map(_drops, counts.values())) and _in_graph(graph, counts) is _Best.DROPPED
 
 
 def _in_graph(graph: PipelineGraph, counts: Mapping[str, NodeReport]) -> _Best:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from rich.table import Table
 
-from npipeline import Fate, RecordedError, ReplayReport
-from npipeline.cli._display import counted, table
+from npipeline import Fate, RecordedError, ReplayReport, SqlDeadLetterSink
+from npipeline.cli._display import counted, shortened, table, without_passwords
+from npipeline.cli._loading import MisuseError
 from npipeline.extend import printable
 from npipeline.extend.dead_letters import SOURCE_LETTERS, stored_letters
-
-_MAX_MESSAGE = 200
 
 
 @dataclass(slots=True)
@@ -46,10 +46,26 @@ class Summary:
     runs: list[Run]
 
 
-def summarise(path: str) -> Summary:
+def letters_in(place: str, table: str | None, schema: str | None) -> str | SqlDeadLetterSink:
+    """What the command line names: a file, or a table of a database."""
+    if table is not None:
+        return SqlDeadLetterSink(place, table, schema=schema)
+    if schema is not None or "://" in place or _is_sqlite(place):
+        raise MisuseError("For letters in a database, name their table with --table.")
+    return place
+
+
+def _is_sqlite(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
+def summarise(letters: str | SqlDeadLetterSink) -> Summary:
     groups: dict[tuple[str, str, str, str], Group] = {}
     runs: dict[str, Run] = {}
-    for record in stored_letters(path):
+    for record in stored_letters(letters):
         letter, when = record.letter, record.letter.timestamp.isoformat(timespec="seconds")
         assert isinstance(letter.error, RecordedError)
         key = (
@@ -59,7 +75,7 @@ def summarise(path: str) -> Summary:
             letter.error.type_name,
         )
         group = groups.setdefault(key, Group(*key))
-        group.latest, group.message = when, str(letter.error)
+        group.latest, group.message = when, without_passwords(str(letter.error))
         for tally in (group, runs.setdefault(letter.run_id, Run(letter.run_id, when))):
             tally.letters += 1
             tally.replayed += record.replayed
@@ -93,11 +109,8 @@ def summary_table(groups: list[Group]) -> Table:
         node = f"{group.pipeline}: {group.node_id}" if several else group.node_id
         if group.origin_node_id != group.node_id:
             node += f" (from {group.origin_node_id})"
-        message = " ".join(group.message.split())
-        if len(message) > _MAX_MESSAGE:
-            message = message[:_MAX_MESSAGE] + "..."
         counts = f"{group.letters:,}", f"{group.replayed:,}"
-        result.add_row(printable(node), printable(group.error), *counts, printable(message))
+        result.add_row(printable(node), printable(group.error), *counts, shortened(group.message))
     return result
 
 

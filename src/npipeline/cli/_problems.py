@@ -16,7 +16,7 @@ import rich
 
 import npipeline
 from npipeline import NPipelineError, PipelineValidationError
-from npipeline.cli._display import printable_lines
+from npipeline.cli._display import printable_lines, without_passwords
 from npipeline.extend import printable
 
 _PACKAGE = os.path.dirname(npipeline.__file__) + os.sep
@@ -43,12 +43,12 @@ def explain(error: BaseException, *, verbose: bool = False, message: str = "") -
     summary = traceback.TracebackException.from_exception(error) if verbose else _users_part(error)
     lines = [] if summary is None else [*_traceback_lines(summary), ""]
     if not isinstance(error, PipelineValidationError):
-        return "\n".join([*lines, printable(f"Error: {message or error}")])
+        return without_passwords("\n".join([*lines, printable(f"Error: {message or error}")]))
     lines.append(f"Error: Pipeline {error.pipeline_name!r} is invalid:")
     lines += [printable(f"  - {problem}") for problem in error.problems]
     if isinstance(cause := error.__cause__, KeyError) and cause.args:
         lines.append(printable(f"A parameter is given as -p {cause.args[0]}=VALUE."))
-    return "\n".join(lines)
+    return without_passwords("\n".join(lines))
 
 
 def _users_part(error: BaseException | None) -> traceback.TracebackException | None:

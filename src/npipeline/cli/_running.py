@@ -7,12 +7,12 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import asdict
 from typing import Any
 
 import click
 
 from npipeline import (
+    Checkpoint,
     NPipelineError,
     PipelineCancelledError,
     PipelineExecutionError,
@@ -20,7 +20,13 @@ from npipeline import (
     RunReport,
     hookimpl,
 )
-from npipeline.cli._display import counted, new_console, node_table
+from npipeline.cli._display import (
+    counted,
+    counts_as_json,
+    new_console,
+    node_table,
+    without_passwords,
+)
 from npipeline.cli._drops import dropped_everything
 from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import Progress, showing_logs
@@ -36,7 +42,7 @@ class Watch:
 
     Inside `running()`, run the pipeline with `plugins` and set `report`. Then call `finish()`.
     `owns_stdout` says that standard output carries the pipeline's data. `view` gives the part of a
-    report to show, and `describe` the message of an error.
+    report to show, and `describe` the message of an error. `checkpoint` is the one that the run saves.
     """
 
     def __init__(
@@ -48,7 +54,9 @@ class Watch:
         owns_stdout: bool = False,
         view: Callable[[RunReport], RunReport] = lambda report: report,
         describe: Callable[[BaseException], str] = str,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
+        self._checkpoint = checkpoint
         self._as_json = as_json
         self._verbose = verbose
         self._owns_stdout = owns_stdout
@@ -130,6 +138,11 @@ class Watch:
         if report is None:
             return
         name, took, first = report.pipeline_name, f"{report.duration:.1f} s", self._signals.first
+        if report.already_finished and self._checkpoint is not None:
+            yield f"{name} had already finished the job {self._checkpoint.job!r}, so nothing ran."
+            return
+        if report.resumed is not None:
+            yield f"{name} resumed its unfinished job from the last checkpoint."
         if status == "stopped":
             by = f" by {signal.Signals(first).name}" if first else ""
             yield f"{name} was stopped{by} after {took}: the input was not finished."
@@ -142,6 +155,12 @@ class Watch:
         for count, what in (("dead_lettered", "dead-lettered"), ("skipped", "skipped")):
             if total := sum(getattr(node, count) for node in report.nodes.values()):
                 yield f"{counted(total, 'item')} {what}."
+        for node_id, node in report.nodes.items():
+            if node.held_back:
+                fate = "left out of the output" if self._checkpoint is None else "in the checkpoint"
+                yield f"The stop held back {counted(node.held_back, 'item')} in {node_id!r}: {fate}."
+        if self._checkpoint is not None and status in ("stopped", "cancelled"):
+            yield "Give the same command again to resume."
 
     def _error_as_json(self) -> dict[str, Any] | None:
         error = self._error
@@ -151,7 +170,7 @@ class Watch:
         node_id = getattr(error, "node_id", None)
         return {
             "type": type(original).__name__,
-            "message": self._describe(error),
+            "message": without_passwords(self._describe(error)),
             "node_id": node_id,
         }
 
@@ -162,10 +181,17 @@ class _Exited(NPipelineError):
 
 def _report_as_json(report: RunReport | None) -> dict[str, Any]:
     if report is None:
-        return {"pipeline": None, "run_id": None, "duration": None, "nodes": {}}
+        nothing = dict.fromkeys(("pipeline", "run_id", "duration", "resumed"))
+        return nothing | {"already_finished": False, "nodes": {}}
     return {
         "pipeline": report.pipeline_name,
         "run_id": report.run_id,
         "duration": report.duration,
-        "nodes": {node_id: asdict(node) for node_id, node in report.nodes.items()},
+        "resumed": report.resumed
+        and {
+            "may_repeat": report.resumed.may_repeat,
+            "nodes": counts_as_json(report.resumed.nodes),
+        },
+        "already_finished": report.already_finished,
+        "nodes": counts_as_json(report.nodes),
     }

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-import click
-
 from npipeline import (
+    Checkpoint,
     Definition,
     JsonLinesDeadLetterSink,
     NPipelineError,
@@ -42,6 +41,7 @@ class Target:
     registry: str | None = None
     input_path: str | None = None
     output_path: str | None = None
+    checkpoint: Checkpoint | None = None
 
     @property
     def writes_stdout(self) -> bool:
@@ -54,7 +54,7 @@ class Target:
         return (reads_stdin and os.isatty(0)) or (self.writes_stdout and os.isatty(1))
 
     def context(self) -> PipelineContext:
-        return PipelineContext(self.parameters)
+        return PipelineContext(self.parameters, checkpoint=self.checkpoint)
 
     def plugins(self) -> list[object]:
         return [] if self.dead_letters is None else [_DeadLettersTo(self.dead_letters)]
@@ -121,12 +121,7 @@ class _Stages(PipelineDefinition):
 
 
 def _input(path: str | None) -> str | IO[bytes]:
-    if path is None or path == "-":
-        return _bytes_of(sys.stdin, "input")
-    if Path(path).is_fifo() and not path.lower().endswith(".gz"):
-        # Given an open pipe, the source waits without blocking, so that Ctrl-C can stop it.
-        return click.get_current_context().with_resource(Path(path).open("rb"))
-    return path
+    return _bytes_of(sys.stdin, "input") if path is None or path == "-" else path
 
 
 def _output(path: str | None) -> str | IO[bytes]:

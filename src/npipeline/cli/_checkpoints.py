@@ -1,0 +1,114 @@
+"""The options that give a run its checkpoint, and the `checkpoint` commands."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from npipeline import Checkpoint
+from npipeline.cli._display import counts_as_json, shortened, without_passwords
+from npipeline.extend import printable
+from npipeline.extend.checkpoints import JobSummary, list_jobs, reset_job
+
+_OPTIONS = (
+    click.option(
+        "--checkpoint",
+        "store",
+        metavar="STORE",
+        help="Where progress is saved and resumed from: a SQLite file, or a PostgreSQL URL.",
+    ),
+    click.option(
+        "--job", metavar="NAME", help="Names the job. Once finished, it is not run again."
+    ),
+    click.option("--name", metavar="NAME", help="The name in the store, if not the pipeline's."),
+    click.option(
+        "--every", type=float, metavar="SECONDS", help="Between checkpoints. [default: 5]"
+    ),
+    click.option(
+        "--ignore", multiple=True, metavar="KEY", help="A parameter that may differ in a resume."
+    ),
+)
+_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
+
+
+def checkpoint_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the options, and passes them to `command` as one: `checkpoint`."""
+
+    @functools.wraps(command)
+    def with_checkpoint(store: str | None, **options: Any) -> Any:
+        values = {name: options.pop(name) for name in ("job", "name", "every", "ignore")}
+        given = {name: value for name, value in values.items() if value not in (None, ())}
+        if store is None and given:
+            raise click.UsageError(f"--{next(iter(given))} needs --checkpoint STORE.")
+        return command(checkpoint=None if store is None else Checkpoint(store, **given), **options)
+
+    return functools.reduce(lambda function, add: add(function), _OPTIONS[::-1], with_checkpoint)
+
+
+@click.group("checkpoint")
+def checkpoint_group() -> None:
+    """Look into a checkpoint store, or forget a job.
+
+    A STORE is a SQLite file, or a PostgreSQL URL.
+    """
+
+
+@checkpoint_group.command()
+@click.argument("store")
+@click.option("--json", "as_json", is_flag=True, help="Print the jobs as JSON.")
+def show(store: str, as_json: bool) -> None:
+    """Print the latest job under each name in STORE, with its age and its sources' positions."""
+    jobs = list_jobs(store)
+    if as_json:
+        click.echo(without_passwords(json.dumps({"jobs": [*map(_as_json, jobs)]})))
+    else:
+        click.echo("\n\n".join("\n".join(_lines(job)) for job in jobs) or "No jobs.")
+
+
+@checkpoint_group.command()
+@click.argument("store")
+@click.argument("name")
+def reset(store: str, name: str) -> None:
+    """Forget NAME in STORE: its progress, its positions and its finished jobs.
+
+    Its next run starts from the beginning. What it has written stays.
+    """
+    reset_job(store, name)
+    click.echo(f"{name!r} is forgotten. Its next run starts from the beginning.")
+
+
+def _lines(job: JobSummary) -> Iterator[str]:
+    is_finished = job.phase == "finished"
+    named = "" if job.job is None else f" {job.job!r}"
+    yield printable(f"{job.name}: {'finished' if is_finished else 'unfinished'} job{named}")
+    yield f"  started {_when(job.started_at)}"
+    yield f"  saved {_when(job.saved_at)}"
+    for source, position in job.positions.items():
+        verb = "resumes at" if job.phase == "running" else "starts the next job at"
+        text = without_passwords(json.dumps(position, ensure_ascii=False))
+        yield f"  {source!r} {verb} {shortened(text)}"
+
+
+def _when(moment: datetime) -> str:
+    seconds = max(0, int((datetime.now(UTC) - moment).total_seconds()))
+    size, unit = next((each for each in _UNITS if seconds >= 2 * each[0]), (1, "s"))
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC, {seconds // size} {unit} ago"
+
+
+def _as_json(job: JobSummary) -> dict[str, Any]:
+    return {
+        "name": job.name,
+        "id": job.id,
+        "job": job.job,
+        "finished": job.phase == "finished",
+        "started_at": job.started_at.isoformat(),
+        "saved_at": job.saved_at.isoformat(),
+        "positions": dict(job.positions),
+        "nodes": counts_as_json(job.counts),
+        "earlier_jobs": job.earlier_jobs,
+    }

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from npipeline import ResiliencePolicyBuilder
-from npipeline.connectors._http import HttpSink, HttpSource, Pages, ReplyError, is_transient
+from npipeline.connectors import HttpSink, HttpSource, Pages, ReplyError, is_transient
 
 SECRET = "hunter2"
 
@@ -29,7 +29,7 @@ def test_what_is_transient():
 def test_httpx_is_loaded_only_when_it_is_needed():
     code = (
         "import sys; sys.modules['httpx'] = None\n"
-        "from npipeline.connectors._http import *\n"
+        "from npipeline.connectors import *\n"
         "print(is_transient(OSError()), Pages.link().kind); HttpSink('http://127.0.0.1')"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -154,3 +154,18 @@ def test_nothing_is_sent_to_another_origin(run, told, origin, status, header):
     assert isinstance(result.error, ReplyError)
     assert "another origin" in told(result)
     assert len(sent) == 1
+
+
+def test_a_stop_ends_a_wait(server, pipeline_harness):
+    server.replies((429, b"", {"Retry-After": "900"}))
+
+    async def stopping(context):
+        await context.clock.sleep(100)
+        context.request_stop()
+        yield "stopped"
+
+    def load(builder, context):
+        builder.connect(builder.add_source(HttpSource(server.url)), builder.add_sink(print))
+        builder.connect(builder.add_source(stopping), builder.add_sink(repr))
+
+    assert 100 <= pipeline_harness(load).run().should_be_successful().duration < 900

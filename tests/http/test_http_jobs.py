@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from npipeline import CheckpointError, ResiliencePolicyBuilder, StateLimitError
-from npipeline.connectors._http import HttpSink, HttpSource, Pages, is_transient
+from npipeline.connectors import HttpSink, HttpSource, Pages, is_transient
 from npipeline.extend.checkpoints import list_jobs
 
 NUMBERED = Pages.numbered("p")

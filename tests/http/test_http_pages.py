@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from npipeline import ConfigurationError, ResiliencePolicyBuilder
-from npipeline.connectors._http import HttpSource, Pages, ReplyError
+from npipeline.connectors import HttpSource, Pages, ReplyError
 
 
 def rows(*ids):

@@ -11,8 +11,7 @@ from npipeline import (
     JsonLinesDeadLetterSink,
     ResiliencePolicyBuilder,
 )
-from npipeline.connectors import ConnectorError, RowError
-from npipeline.connectors._http import HttpSink, is_transient
+from npipeline.connectors import ConnectorError, HttpSink, RowError, is_transient
 
 RETRY = ResiliencePolicyBuilder().when(is_transient).retry(2, backoff=Backoff.retry_after()).build()
 

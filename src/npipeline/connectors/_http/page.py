@@ -111,7 +111,7 @@ def require_name(option: str, name: object) -> str:
 
 
 def _walk(data: Any, path: str) -> tuple[list[str], Any]:
-    keys = []
+    keys: list[str] = []
     while path:
         if not isinstance(data, dict):
             return keys, MISSING

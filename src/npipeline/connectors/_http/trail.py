@@ -84,7 +84,7 @@ class Trail:
         return {"path": None if url.path == self._own.path else path, "query": query}
 
     def _restored(self, stored: dict[str, Any]) -> httpx.URL:
-        fields = []
+        fields: list[str] = []
         for field in stored["query"]:
             is_own = not isinstance(field, str)
             fields += self._own_fields(field[0])[field[1] :][:1] if is_own else [field]

@@ -87,7 +87,9 @@ class Dependency:
             return method == self.function
         if method == self.name and callable(self.subject):
             return True
-        found = getattr(self.subject, method.partition(".")[0], None)
+        found = self.subject
+        for name in method.split("."):
+            found = getattr(found, name, None)
         return not method.startswith("_") and callable(found)
 
 

@@ -111,7 +111,8 @@ def pytest_runtest_call() -> Generator[None, None, None]:
     try:
         yield
     except AssertionError as error:
-        for complaint in _complaints(test):
+        symptoms = [] if explored is None else explored.side_symptoms_of_pasted_trial()
+        for complaint in [*_complaints(test), *symptoms]:
             error.add_note(complaint)
         raise
     except pytest.skip.Exception:

@@ -441,3 +441,28 @@ def test_a_plugin_can_add_an_adapter(request):
     harness = PipelineTestHarness(pipeline_of(lambda order: gateway.charge(order)))
     harness.with_fault("bus.publish", call=2).run().should_fail(BrokenPipeError)
     assert gateway.charges == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "holder", [types.SimpleNamespace, dataclasses.make_dataclass("Sdk", ["v1"])]
+)
+def test_an_object_with_no_methods_stands_for_its_parts(pipeline_harness, gateway, holder):
+    ledger = Ledger()
+    sdk = holder(v1=types.SimpleNamespace(charges=gateway, books=ledger))
+    sdk.v1.parent = sdk
+    harness = pipeline_harness(paying(gateway, ledger, keyed=False)).with_input([7])
+    harness = harness.with_dependency(ledger, "ledger")
+    harness = harness.with_dependency(sdk, "sdk", reliable=["v1.charges.refund"])
+    result = harness.with_fault("sdk.v1.charges.charge", error=ConnectionError).run()
+    assert [(call.name, call.outcome) for call in result.calls] == [
+        ("sdk.v1.charges.charge", "ConnectionError"),
+        ("sdk.v1.charges.charge", "ok"),
+        ("ledger.write", "ok"),
+    ]
+
+
+def test_the_helper_of_an_object_with_methods_is_not_watched(pipeline_harness, gateway):
+    gateway.books = ledger = Ledger()
+    harness = pipeline_harness(paying(gateway, ledger, keyed=False)).with_input([7])
+    calls = harness.with_dependency(gateway, "gateway").run().calls
+    assert [call.name for call in calls] == ["gateway.charge"]

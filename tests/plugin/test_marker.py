@@ -635,3 +635,34 @@ def test_a_fault_must_fire_in_each_attempt_of_rerunfailures(run):
     )
     assert result.parseoutcomes()["failed"] == 1
     result.stdout.fnmatch_lines(["*never fired*"])
+
+
+@pytest.mark.parametrize(("assertion", "kinds"), [("assert result.success", []), ("", ["blind"])])
+def test_a_drop_that_fails_the_run_is_left_for_the_test_to_notice(run, assertion, kinds):
+    body = f"""
+        def pairs(builder, context):
+            unpack = builder.add_sink(lambda pair: (pair[0], pair[1]))
+            builder.connect(builder.add_source([1, 2]), builder.add_batch(2), unpack)
+
+        result = pipeline_harness(pairs).run()
+        {assertion}
+    """
+    result = run(one_test(body))
+    assert [kind for kind, _ in findings(result)] == kinds
+    result.assert_outcomes(passed=not kinds, failed=len(kinds))
+
+
+def test_a_finding_names_the_effect_on_another_service_and_a_swallowed_error_in_a_batch(run):
+    body = """
+        async def pay(order):
+            gateway.charge(order, key=order)
+            await ledger.write("head")
+            await asyncio.gather(ledger.write(order), ledger.write("tail"), return_exceptions=True)
+
+        harness = pipeline_harness(pipeline_of(pay, [1], policy=RETRY))
+        harness.with_dependency(gateway, "gateway").with_dependency(ledger, "ledger").run()
+        assert 1 in ledger.rows
+    """
+    run(one_test(body)).stdout.fnmatch_lines(
+        ["*: ledger.write failed after gateway.charge had succeeded, and no policy heard of it"]
+    )

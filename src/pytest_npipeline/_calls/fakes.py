@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeAlias
 from unittest.mock import NonCallableMock
@@ -17,7 +18,7 @@ from pytest_npipeline._calls.interception import CallWatcher
 from pytest_npipeline._calls.wrapping import Describe, watched
 from pytest_npipeline._dependencies import Dependency
 from pytest_npipeline._patching import is_patched, replaced, shared_patch
-from pytest_npipeline._support.objects import is_immutable
+from pytest_npipeline._support.objects import attributes_of, is_immutable, is_open_to_view
 from pytest_npipeline._watching.operations import NamedOperation
 from pytest_npipeline.adapters import Operation
 
@@ -26,36 +27,60 @@ Wrap: TypeAlias = Callable[[Any, Callable[..., Any]], Callable[..., Any]]
 
 
 @contextmanager
-def watching(dependency: Dependency) -> Iterator[None]:
+def watching(dependency: Dependency, others: Iterable[Dependency]) -> Iterator[None]:
+    """`others` are those of the same run. One that is a part of this keeps its own name."""
     subject, function = dependency.subject, dependency.function
     with ExitStack() as stack:
         if function is not None and isinstance(subject, type):
             stack.enter_context(_watching_class(subject, function))
         elif function is not None:
-            stack.enter_context(_watching_attribute(subject, function))
+            stack.enter_context(_watching_attribute(subject, function, subject))
         elif isinstance(subject, NonCallableMock):
             stack.enter_context(
                 shared_patch((id(subject), "mock"), lambda: _watching_mock(subject))
             )
         else:
-            _watch_object(subject, stack)
+            _watch_object(subject, others, stack)
         yield
 
 
-def _watch_object(subject: Any, stack: ExitStack) -> None:
-    cls, own = type(subject), getattr(subject, "__dict__", {})
+def _watch_object(root: Any, others: Iterable[Dependency], stack: ExitStack) -> None:
+    """An object with no method of its own stands for its parts, as in `client.charges.create`.
+
+    Beside methods, a part is more likely a helper, such as a clock, which must get no fault.
+    """
+    waiting, seen = deque([(root, "")]), {id(root), *(id(each.subject) for each in others)}
+    while waiting:
+        part, prefix = waiting.popleft()
+        if _watch_methods(part, root, prefix, stack):
+            continue
+        for name, value in attributes_of(part).items():
+            is_part = is_open_to_view(value) and not isinstance(value, NonCallableMock)
+            if is_part and not name.startswith("_") and id(value) not in seen:
+                seen.add(id(value))
+                waiting.append((value, f"{prefix}{name}."))
+
+
+def _watch_methods(part: Any, root: object, prefix: str, stack: ExitStack) -> bool:
+    """Whether it has any."""
+    cls, own, patches = type(part), getattr(part, "__dict__", {}), []
     for name, value in list(own.items()):
-        is_foreign = inspect.ismodule(subject) and inspect.getmodule(value) is not subject
+        is_foreign = inspect.ismodule(part) and inspect.getmodule(value) is not part
         if not name.startswith("_") and _is_function(value) and not is_foreign:
-            stack.enter_context(_watching_attribute(subject, name))
+            patches.append(_watching_attribute(part, name, root, prefix))
     for name in dir(cls):
         is_public = name == "__call__" or not name.startswith("_")
         if not is_public or name in own or not _is_method(inspect.getattr_static(cls, name)):
             continue
         if is_immutable(cls):
-            stack.enter_context(_watching_attribute(subject, name))
+            patches.append(_watching_attribute(part, name, root, prefix))
         else:
-            stack.enter_context(watching_method(subject, name, "dependency", _wrap_named(name)))
+            method = prefix.removesuffix(".") if name == "__call__" else prefix + name
+            reason = f"{prefix} of dependency {id(root)}"
+            patches.append(watching_method(part, name, reason, _wrap_named(root, method)))
+    for patch in patches:
+        stack.enter_context(patch)
+    return bool(patches)
 
 
 @contextmanager
@@ -89,19 +114,18 @@ class _Method:
         return method
 
 
-def _wrap_named(name: str) -> Wrap:
-    method = "" if name == "__call__" else name
-    return lambda instance, bound: watched(bound, _describer(instance, method, bound))
+def _wrap_named(root: object, method: str) -> Wrap:
+    return lambda instance, bound: watched(bound, _describer(root, method, bound))
 
 
-def _watching_attribute(subject: Any, name: str) -> Any:
+def _watching_attribute(part: Any, name: str, root: object, prefix: str = "") -> Any:
     def patch() -> Any:
-        function = getattr(subject, name)
+        function, method = getattr(part, name), prefix + name
         if isinstance(function, NonCallableMock):  # which a test may still configure or question
-            return _watching_calls_of_mock(function, subject, name)
-        return replaced(subject, name, watched(function, _describer(subject, name, function)))
+            return _watching_calls_of_mock(function, root, method)
+        return replaced(part, name, watched(function, _describer(root, method, function)))
 
-    return shared_patch((id(subject), name), patch)
+    return shared_patch((id(part), name), patch)
 
 
 def _watching_class(cls: type, name: str) -> Any:
@@ -142,7 +166,7 @@ def _watching_mock(root: NonCallableMock) -> Iterator[None]:
             if name.startswith("_"):
                 continue
             if mock is root and inspect.isfunction(value):
-                stack.enter_context(_watching_attribute(root, name))
+                stack.enter_context(_watching_attribute(root, name, root))
             watch(value, prefix + name)
 
     with ExitStack() as stack:

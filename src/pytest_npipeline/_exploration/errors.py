@@ -87,6 +87,12 @@ def errors_of_call(
     errors = given if named.errors is None else named.errors
     if errors is None:
         errors = (*(error for error in rules.named() if error is not Exception), ConnectionError)
+        # A when= names no error, but can be asked about the other one that any service can give.
+        unfired = (
+            rule for rule in rules if not any(matches(rule, error) for error in errors or ())
+        )
+        if any(not rule.errors and matches(rule, TimeoutError) for rule in unfired):
+            errors += (TimeoutError,)
     distinct = {id(error): error for error in (*errors, *named.refusals)}
     return [rules.with_phases(error, named.refusals) for error in distinct.values()]
 

@@ -46,7 +46,7 @@ CURES = {
     "replay": "A replay runs the whole node again. Make its calls harmless to repeat, or give each "
     "effect a node of its own.",
     "invariant": "Do writes that belong together in one transaction, or write aside and then swap.",
-    "expired": "Renew a token or a lease in each attempt.",
+    "expired": "Renew a token or a lease in each attempt, and release what a failed attempt held.",
     "done already": "Take the answer to a repeat, such as 409 or a duplicate key, for success.",
     "left broken": "After an error, roll back and release what the attempt held, with `with` or finally.",
     "policy": "Let a rule's when= and backoff= accept any error: test its class before its attributes.",
@@ -98,7 +98,10 @@ class Story:
             and call.took_effect
         ]
         if earlier and len(groups) == 1 and not (first.fault.crash or first.fault.only_delays):
-            text += f" after {earlier[-1].name} had succeeded"
+            # An effect on another service is the one that no rollback undoes.
+            struck = first.call and first.call.dependency
+            elsewhere = [call for call in earlier if call.dependency != struck]
+            text += f" after {(elsewhere or earlier)[-1].name} had succeeded"
         sequel = [f"{e.node_id!r} {_DECISIONS[e.kind]}" for e in self._handled()[-1:]]
         if self._run.error is not None and not self._run.crashed:
             sequel.append("the run failed")
@@ -180,11 +183,11 @@ class Story:
         last = self._strikes[-1]
         if last.call is None or not last.call.injected or self._run.error is not None:
             return False
-        was_repeated = any(
-            call.name == last.call.name
-            and call.details.order > last.order
-            and _is_related(call, last)
-            for call in self._run.calls
+        namesakes = [call for call in self._run.calls if call.name == last.call.name]
+        usual = self._job.usual.first.calls if self._job.usual else []
+        # With no more calls than usual, the later ones are for the rest of a batch.
+        was_repeated = len(namesakes) > sum(call.name == last.call.name for call in usual) and any(
+            call.details.order > last.order and _is_related(call, last) for call in namesakes
         )
         return not self._run.armed(last.fault).led_to and not was_repeated
 

@@ -115,7 +115,10 @@ class Sweep:
     def check_for_blindness(self, notices: Callable[[Fault], bool], judge_name: str) -> None:
         """Drop single items until `notices` says that one was missed."""
         drops = [drop for each in self._planners for drop in each.drops(_MOST_DROPS, self._seed)]
-        if drops and not any(map(notices, drops)):
+        # Where a test runs its job twice, one run makes up for an item that the other lost.
+        in_every_run = {(each.node_id, each.item): replace(each, run=None) for each in drops}
+        further = in_every_run.values() if len(self._planners) > 1 else ()
+        if drops and not any(map(notices, [*drops, *further])):
             summary = f"{judge_name} passed whichever single item was silently dropped"
             message = f"{judge_name.capitalize()} noticed none of {len(drops)} dropped items."
             faults = (replace(drops[0], must_fire=True),)

@@ -60,7 +60,8 @@ class Trial:
             if job.broken_invariant is not None:
                 raise job.broken_invariant
             raise AssertionError(f"{symptom.message}\n\n{PipelineTestResult(job).describe()}")
-        if (reason := why_unjudged(job)) is not None:
+        # A drop asks whether the test notices, so the test must see how the run ended.
+        if not any(fault.drop for fault in faults) and (reason := why_unjudged(job)) is not None:
             self._leave_unjudged(reason)
         return job
 

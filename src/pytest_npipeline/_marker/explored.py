@@ -15,6 +15,7 @@ from pytest_npipeline._exploration.report import ExplorationReport
 from pytest_npipeline._exploration.sweep import Sweep, Verdict
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._jobs.job import Job
+from pytest_npipeline._jobs.operating import Remedies
 from pytest_npipeline._jobs.symptoms import NEVER_FIRED, FindingKind, Symptom, failing_line
 from pytest_npipeline._jobs.trial import Trial
 from pytest_npipeline._marker.options import MarkerOptions
@@ -48,11 +49,17 @@ class ExploredTest:
     def begin_execution(self) -> None:
         self._test.state.get(Trial, lambda: self._trial)
 
+    def side_symptoms_of_pasted_trial(self) -> list[str]:
+        """What the test's own assertions cannot see."""
+        kinds = {"error", "leak"} - self._options.allowed if self._pasted else set()
+        return [
+            f"{each.kind}: {each.message}" for each in self._trial.symptoms if each.kind in kinds
+        ]
+
     def judge_pasted_trial(self) -> None:
-        """For what the test's own assertions cannot see. Call it unless they have failed."""
-        symptoms = [each for each in self._trial.symptoms if each.kind not in self._options.allowed]
-        if self._pasted and symptoms:
-            raise AssertionError(f"{symptoms[0].kind}: {symptoms[0].message}")
+        """Call it unless the test's own assertions have failed."""
+        if symptoms := self.side_symptoms_of_pasted_trial():
+            raise AssertionError("\n".join(symptoms))
 
     def follow_up(self, call: pytest.CallInfo[None]) -> None:
         """The test has passed as written. Sweep it, and put the verdict into `call`."""
@@ -111,7 +118,7 @@ class ExploredTest:
 
     def _run_without_faults(self) -> None:
         started = real_seconds()
-        trial, execution = self._execute(())
+        trial, execution = self._execute((), Remedies())
         if (error := execution.error or execution.teardown_error) is not None:
             raise ExplorationError(
                 "The test passed, and then failed when it was run again with no fault, so some "
@@ -121,7 +128,7 @@ class ExploredTest:
         self._usual, self._usual_seconds = trial.jobs, real_seconds() - started
 
     def _make_trial(self, faults: tuple[Fault, ...]) -> Verdict:
-        trial, execution = self._execute(faults)
+        trial, execution = self._execute(faults, self._options.remedies)
         job = trial.struck
         if job is None:
             return Verdict(None, [], NEVER_FIRED)
@@ -136,11 +143,12 @@ class ExploredTest:
         return Verdict(job, [*trial.symptoms, failure], None)
 
     def _notices(self, drop: Fault) -> bool:
-        return any(self._execute((drop,))[1])
+        # If the drop fails the run, a rerun would bring the item back before the test looks.
+        return any(self._execute((drop,), Remedies())[1])
 
-    def _execute(self, faults: tuple[Fault, ...]) -> tuple[Trial, Execution]:
+    def _execute(self, faults: tuple[Fault, ...], remedies: Remedies) -> tuple[Trial, Execution]:
         seconds = self._usual_seconds if self._usual else None
-        self._trial = trial = Trial(faults, self._options.remedies, self._usual, seconds)
+        self._trial = trial = Trial(faults, remedies, self._usual, seconds)
         return trial, self._repeater.execute()
 
     def _judge_report(self, report: ExplorationReport) -> None:

@@ -130,7 +130,7 @@ class _LiveRun(PerRunPlugin):
         patches.enter_context(shared_patch("threads", following_threads))
         self._patch_clients()
         for dependency in setup.dependencies:
-            patches.enter_context(watching(dependency))
+            patches.enter_context(watching(dependency, setup.dependencies))
 
     async def work(self) -> None:
         loop, injector = asyncio.get_running_loop(), self._recording.injector

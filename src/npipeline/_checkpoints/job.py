@@ -53,12 +53,21 @@ def open_job(checkpoint: Checkpoint, graph: PipelineGraph, context: PipelineCont
     A refusal is a `CheckpointError`, which leaves the store unlocked and as it was.
     """
     name = checkpoint.name or graph.name
-    _refuse(f"Pipeline {graph.name!r} cannot have checkpoints", refusals.repeats_by_design(graph))
+    _refuse(f"Pipeline {graph.name!r} cannot have checkpoints", refusals.unfit_graph(graph))
     with ExitStack() as held:
         lease = held.enter_context(checkpoint.store.lock(name))
         job = OpenJob(name, checkpoint, graph, context, lease)
         job._held = held.pop_all()
     return job
+
+
+def can_store(value: object) -> bool:
+    """Whether a checkpoint could hold it."""
+    try:
+        codec.encode(value)
+    except CodecError:
+        return False
+    return True
 
 
 class OpenJob:

@@ -7,10 +7,14 @@ from typing import Any
 
 from npipeline._checkpoints.record import JobRecord
 from npipeline._checkpoints.shapes import job_nodes
+from npipeline._graph.code import defines_method
 from npipeline._graph.participant import Participant
+from npipeline._graph.policy_checks import restart_obstacle
 from npipeline._graph.reach import file_sink_of, flat_edges, reach
-from npipeline._graph.specs import Edge, NodeKind, PipelineGraph
+from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._naming import CompositeNaming
+from npipeline._resilience.decisions import Action
+from npipeline._resilience.policy import possible_actions
 
 Shapes = Mapping[str, Mapping[str, Any]]
 
@@ -18,7 +22,42 @@ _DEAD_LETTERS = "<dead letters>"
 _OR_STOP = "End each run with a stop, so that the next one resumes the same job."
 
 
-def repeats_by_design(graph: PipelineGraph) -> Iterator[str]:
+def unfit_graph(graph: PipelineGraph) -> Iterator[str]:
+    """Why no job of this pipeline could keep its promises."""
+    yield from _repeats_by_design(graph)
+    for node in graph.walk():
+        yield from _out_of_reach_of_flush(node)
+    for node in job_nodes(graph):
+        yield from _numbered_twice(node)
+
+
+def _out_of_reach_of_flush(node: NodeSpec) -> Iterator[str]:
+    if node.executor is None:
+        return
+    for sink in node.child.walk() if node.child else [node]:
+        code = sink.code if sink.kind is NodeKind.SINK else None
+        if code is not None and not code.participant and defines_method(code.instance, "flush"):
+            yield (
+                f"Each worker of {node.id!r} has a copy of the sink {sink.id!r}, whose flush() a "
+                "checkpoint cannot call, so a crash would lose what they hold. Remove executor=, "
+                "or put add_batch() before a sink that holds nothing."
+            )
+
+
+def _numbered_twice(node: NodeSpec) -> Iterator[str]:
+    if node.child is None or not node.whole_stream:
+        return
+    if Action.RESTART in possible_actions(node.effective_policy) and not restart_obstacle(node):
+        for sink in job_nodes(node.child):
+            if sink.code and sink.code.participant and sink.code.participant.defers_writes:
+                yield (
+                    f"A restart of {node.id!r} gives the sink {sink.id!r} its rows again, so it "
+                    "could not write each once. Move the sink out of the composite, give a SqlSink "
+                    "upsert_on=, or take restart() out of the composite's policy."
+                )
+
+
+def _repeats_by_design(graph: PipelineGraph) -> Iterator[str]:
     for node in job_nodes(graph):
         participant = node.code.participant if node.code is not None else None
         if getattr(participant, "repeats_items", False):

@@ -57,7 +57,7 @@ class Execution:
         self._parts = parts_of(self._nodes.values())
         self._checkpointer: Checkpointer | None = None
         if job is not None and context.checkpoint is not None:
-            from npipeline._runtime.checkpointing import Checkpointer  # slow to import
+            from npipeline._runtime.checkpointing.checkpointer import Checkpointer  # slow to import
 
             self._checkpointer = Checkpointer(
                 context.checkpoint, job, run, self._binding, self._parts
@@ -158,9 +158,8 @@ class Execution:
         run.raise_if_cancelling()
         if self._job is not None and self._job.already_finished:
             logger = run.context.observability.logger
-            logger.warning(
-                "The job %r has finished before, so it was not run again", self._job.name
-            )
+            name = run.context.checkpoint and run.context.checkpoint.job
+            logger.warning("The job %r has finished before, so it was not run again", name)
             return
         only_publishes = checkpointer is not None and checkpointer.is_publishing
         if only_publishes:
@@ -173,7 +172,7 @@ class Execution:
             await register_stateful(node)
         for each in self._outlasting:
             await each.enter()
-        publishers = [part.node for part in self._parts if part.key == part.node.id]
+        publishers = [part.node for part in self._parts if part.is_node]
         for node in publishers if only_publishes else reversed(self._binding.roots):
             await opening.start(node)
             run.raise_if_cancelling()
@@ -189,7 +188,7 @@ class Execution:
             await self._binding.flow.run(run.context, _no_parent, _no_parent)
             self._has_flowed = True
             if checkpointer is not None:
-                checkpointer.end()
+                checkpointer.pauser.end()
             elif run.traffic is not None:
                 run.cancel(companion)
 
@@ -205,7 +204,7 @@ class Execution:
         if checkpointer is None:
             work = functools.partial(refuse_endless_waits, run.traffic, self._binding.settlements)
         else:
-            work = functools.partial(checkpointer.keep_taking, abandon_flow)
+            work = functools.partial(checkpointer.pauser.keep_taking, abandon_flow)
         companion = crew.spawn(self._root, work)
         await crew.join()
 
@@ -223,7 +222,7 @@ class Execution:
     async def _ask(self, part: Part, method: Callable[..., object], *arguments: object) -> None:
         node = part.node
         try:
-            await node.invoke("checkpoint", method, *arguments, is_own=part.key == node.id)
+            await node.invoke("checkpoint", method, *arguments, is_own=part.is_node)
         except Exception as error:
             raise fatal(node.plan, error, raised_by="node") from None
 
@@ -231,25 +230,26 @@ class Execution:
         """Sinks that publish wait until all else has closed, and acknowledgements until those have."""
         run, checkpointer = self._run, self._checkpointer
         nodes = list(restarting.closing_order(self._binding.roots))
-        publishers = {part.node for part in self._parts if part.key == part.node.id}
+        publishers = {part.node for part in self._parts if part.is_node}
         publishers = {node for node in publishers if node.spec.kind is NodeKind.SINK}
         acknowledging = {node for node in nodes if node.spec.on_settled is not None}
         last_snapshot = None
 
-        async def prepare() -> None:
+        async def wind_up() -> None:
             nonlocal last_snapshot
-            for part in self._parts:
-                await self._ask(part, part.participant.prepare)
-            if checkpointer is not None and run.stopped_early:
-                await checkpointer.take_at_stop()
-            elif checkpointer is not None:
-                last_snapshot = await checkpointer.capture_at_end()
+            await self._prepare(sources=True)
+            if checkpointer is None:
+                await self._prepare(sources=False)
+            else:
+                last_snapshot = await checkpointer.capture_last()
 
         if self._error is None and self._has_flowed:
-            await self._do(self._root, prepare)
+            await self._do(self._root, wind_up)
         await self._exit([node for node in nodes if node not in publishers | acknowledging])
         if self._error is None and checkpointer is not None and last_snapshot is not None:
-            await self._do(self._root, functools.partial(checkpointer.finish, last_snapshot))
+            prepare = functools.partial(self._prepare, sources=False)
+            save = functools.partial(checkpointer.save_last, last_snapshot, prepare)
+            await self._do(self._root, save)
         await self._exit([node for node in nodes if node in publishers])
         if self._error is None and run.saved_on_exit:
             await self._do(self._root, self._settle_saved)
@@ -271,6 +271,11 @@ class Execution:
                     await self._do(
                         node.plan, functools.partial(self._announce_finished, node, report)
                     )
+
+    async def _prepare(self, *, sources: bool) -> None:
+        for part in self._parts:
+            if part.is_source == sources:
+                await self._ask(part, part.participant.prepare)
 
     @property
     def _cause(self) -> BaseException | None:

@@ -95,18 +95,17 @@ class Flow:
     def _stage(self, line: list[Step]) -> _Stage:
         run, first, node = self._run, line[0], line[0].node
         drive: Driver | None
+        steps, meter = line, None
         if node.spec.kind is NodeKind.SOURCE:
             meter = meter_for(first)
-            drive, segment = (
-                functools.partial(drive_source, first, meter),
-                Segment(run, line, meter),
-            )
+            drive = functools.partial(drive_source, first, meter)
         elif node.spec.kind is NodeKind.COMPOSITE_INPUT:
-            drive, segment = None, Segment(run, line)
+            drive = None
         elif _is_step(node) and not _needs_own_driver(first):
-            drive, segment = drain, Segment(run, line)
+            drive = drain
         else:
-            drive, segment = self._driver(first), Segment(run, line[1:])
+            drive, steps = self._driver(first), line[1:]
+        segment = Segment(run, steps, meter, gated=bool(run.progress) and not node.plan.per_item)
         nodes = [step.node for step in line]
         return _Stage(nodes, drive, segment.loop, node.plan.level.outgoing[nodes[-1].id])
 

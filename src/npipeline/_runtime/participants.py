@@ -19,8 +19,12 @@ class Part(NamedTuple):
     """For a dead-letter sink, the first node that may use it."""
 
     @property
+    def is_node(self) -> bool:
+        return self.key == self.node.id
+
+    @property
     def is_source(self) -> bool:
-        return self.key == self.node.id and self.node.spec.kind is NodeKind.SOURCE
+        return self.is_node and self.node.spec.kind is NodeKind.SOURCE
 
 
 def parts_of(nodes: Iterable[Node]) -> list[Part]:

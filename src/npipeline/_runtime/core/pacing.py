@@ -100,6 +100,7 @@ class Meter:
         "_pacer",
         "_stoppable",
         "count",
+        "gate",
         "limit",
         "on_interrupt",
     )
@@ -110,6 +111,8 @@ class Meter:
         self.count = 0
         self.limit = 1
         self.on_interrupt: Callable[[], None] | None = None
+        self.gate: Callable[[], Awaitable[None]] | None = None
+        """Where the loop can be kept waiting for a checkpoint."""
         self._pacer = pacer
         self._stoppable = stoppable or is_source
         self._is_source = is_source
@@ -138,6 +141,8 @@ class Meter:
         if self._is_source:
             for hook in pacer.source_hooks:
                 stride = min(stride, await hook(done))
+        elif self.gate is not None:
+            await self.gate()
         # Set before the flags are read, so that an interrupt from another thread is not lost.
         if stride > 1 and pacer._items > _ITEMS_BEFORE_STRIDES:
             self.limit = stride

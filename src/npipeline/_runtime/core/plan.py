@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from npipeline._context.context import Services
 from npipeline._graph.code import NodeCode
 from npipeline._graph.policy_checks import restart_obstacle
+from npipeline._graph.reach import flat_edges, reach
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._resilience.decisions import Action
 from npipeline._resilience.policy import possible_actions
@@ -105,6 +106,12 @@ class NodePlan:
             elif spec.child is not None and spec.whole_stream and spec is not self.spec:
                 found += spec.child.walk()
         return found
+
+    def downstream(self) -> list[NodeSpec]:
+        """Every other node, at any depth, that this one's items can reach."""
+        root = [self, *self.ancestry()][-1].level.graph
+        reached = reach([self.id], flat_edges(root)) - {self.id}
+        return [spec for spec in root.walk() if spec.id in reached]
 
 
 def is_plain_sequence(spec: NodeSpec) -> bool:

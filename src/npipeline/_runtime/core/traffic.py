@@ -44,6 +44,9 @@ class Traffic:
         self._still = asyncio.Event()
         self._thawed = asyncio.Event()
         self._thawed.set()
+        self.is_gate_closed = False
+        """Whether tasks rest before their next item, so that a checkpoint need not wait for all."""
+        self._gate_opened = asyncio.Event()
 
     async def until_still(self) -> None:
         """Return when every task rests, and none is about to wake."""
@@ -62,6 +65,20 @@ class Traffic:
 
     def thaw(self) -> None:
         self._thawed.set()
+
+    def close_gate(self) -> None:
+        self.is_gate_closed = True
+        self._gate_opened.clear()
+
+    def open_gate(self) -> None:
+        self.is_gate_closed = False
+        self._gate_opened.set()
+
+    async def pass_gate(self) -> None:
+        """Call it between two items, where all that the task holds can be listed."""
+        hand = HAND.get()
+        if self.is_gate_closed and hand is not None and not hand.in_mid_step:
+            await hand.rest(self._gate_opened.wait(), is_timed=True)
 
     async def _until_thawed(self) -> None:
         while not self._thawed.is_set():

@@ -137,7 +137,9 @@ class Intake:
         """Call `read_to_end`, again after each restart."""
         await attempt(self.stream)
         await self._finish_current()
-        if self._progress is not None and not self.was_cut_short:
+        # A participant's input may end many times in a job, as it does at each stop.
+        reads_on = self._node.plan.code.participant is not None and self._inbox.ended
+        if self._progress is not None and not (self.was_cut_short or reads_on):
             self._progress.ended.add(self._node.id)
 
     async def __aenter__(self) -> None:
@@ -220,7 +222,8 @@ class Intake:
         if self.group is not None:
             self.group.drop_stamps()
         hand = self._hand
-        if (not inbox.entries or (hand and hand.may_overflow)) and not await self._wait_for_input():
+        must_rest = hand and (hand.may_overflow or hand.traffic.is_gate_closed)
+        if (must_rest or not inbox.entries) and not await self._wait_for_input():
             return False
         item, ticket = node.receive(inbox.take())
         self.taken += 1
@@ -243,9 +246,12 @@ class Intake:
             has_more = await self._inbox.ready()
         else:
             hand.in_mid_step = hand.may_overflow = False
-            await self._wiring.outlet.room()
-            has_more = await self._inbox.ready()
-            hand.in_mid_step = True
+            try:
+                await hand.traffic.pass_gate()
+                await self._wiring.outlet.room()
+                has_more = await self._inbox.ready()
+            finally:  # the node may cancel its read, as `asyncio.timeout` does, and go on
+                hand.in_mid_step = True
         if not has_more and self._inbox.cut_short:
             self._wiring.cut_short = True
             if self._is_kept_at_stop and self._progress is not None:

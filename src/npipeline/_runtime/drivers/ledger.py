@@ -18,6 +18,7 @@ class Ledger:
         self._node = node
         self._checks = checks
         self._resumed_at = 0
+        self._knows_digest = True
         self.position = self.delivered = 0
         self._running_digest = self.digest = 0
 
@@ -25,10 +26,11 @@ class Ledger:
     def is_behind(self) -> bool:
         return self.position < self.delivered
 
-    def resume(self, delivered: int, digest: int = 0) -> None:
-        """An earlier run has delivered so many."""
+    def resume(self, delivered: int, digest: int | None) -> None:
+        """An earlier run has delivered so many. With no `digest`, nothing is known of them."""
         self._resumed_at = self.delivered = delivered
-        self.digest = digest
+        self.digest = digest or 0
+        self._knows_digest = digest is not None or not delivered
 
     def rewind(self) -> None:
         self.position = self._running_digest = 0
@@ -51,7 +53,9 @@ class Ledger:
             self.delivered, self.digest = self.position, self._running_digest
             return True
         if self.position == self.delivered and self._checks and self._running_digest != self.digest:
-            raise self.diverged()
+            if self._knows_digest:
+                raise self.diverged()
+            self.digest, self._knows_digest = self._running_digest, True
         return False
 
     def finish(self) -> None:

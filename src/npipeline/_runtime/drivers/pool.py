@@ -102,6 +102,9 @@ class _Pool:
         if hand is not None:
             hand.is_listed_by_pool = True
         while self._startable() > 0 and self._workers <= self._slots():
+            if hand is not None and hand.traffic.is_gate_closed:
+                await hand.traffic.pass_gate()
+                continue
             turn = self._take_in()
             if self._needs_worker():
                 self._inbox.changed.set()  # the inbox signals only its first entry
@@ -113,6 +116,8 @@ class _Pool:
                 queue = self._behind[turn.key] = deque([turn])
                 while queue:
                     await self._do(queue.popleft(), hand)
+                    if hand is not None:
+                        await hand.traffic.pass_gate()
                 del self._behind[turn.key]
         self._workers -= 1
 

@@ -19,6 +19,8 @@ def route_driver(node: Node) -> Driver:
     ]
     otherwise = next((n for n, edge in enumerate(edges) if edge.otherwise), None)
     meter = Meter(node.run.pacer)
+    if node.run.traffic is not None and not node.plan.per_item:
+        meter.gate = node.run.traffic.pass_gate
 
     async def drive(wiring: Wiring) -> None:
         async def choose(_: None, item: Any) -> int:

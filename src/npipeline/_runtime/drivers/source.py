@@ -1,4 +1,4 @@
-"""Reads a source to its end, through restarts, and knows its place for a checkpoint.
+"""Reads a source to its end, through restarts.
 
 Each item is fed once. A source that ends after a stop was asked for, however it ends, was cut short.
 """
@@ -8,8 +8,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import Any
 
-from npipeline._errors import CheckpointError, ConfigurationError, describe_error
-from npipeline._fingerprint import fingerprint
+from npipeline._errors import ConfigurationError, describe_error
 from npipeline._graph.nodes import Position
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
 from npipeline._runtime.core.invocation import Invocation, Subject, watched
@@ -20,10 +19,8 @@ from npipeline._runtime.core.plan import is_plain_sequence
 from npipeline._runtime.core.recovery import attempt
 from npipeline._runtime.core.scopes import scope_key
 from npipeline._runtime.core.traffic import resting
-from npipeline._runtime.drivers.ledger import Ledger
-from npipeline._runtime.drivers.pages import Pages
+from npipeline._runtime.drivers.bookmark import Bookmark
 from npipeline._runtime.drivers.reading import Reading, Reopen
-from npipeline._runtime.drivers.restoring import resumed_state
 from npipeline._runtime.drivers.source_stream import SourceStream
 from npipeline._runtime.drivers.wiring import Wiring
 from npipeline._runtime.steps.options import wait_for_turn
@@ -72,40 +69,24 @@ class _Source:
         self._invocation = Invocation(node, self._read_to_end, wiring.context, NO_ITEM)
         self._invocation.subject = Subject.STREAM
         self._timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
-        self._undelivered: Any = NO_ITEM
-        """Read, but not fed: a watcher raised, or a stop had left the read behind."""
-        self._is_stale = self._has_failed = False
+        self._is_stale = False
+        """Whether a restart for an acknowledgement's sake has closed the source under its stream."""
         self._feed = None if run.timing is None else run.timing.feeds.get(node.id)
         """For the joins and aggregates after it, if one of them needs more than its items."""
-
-        is_plain, instance = is_plain_sequence(spec), node.plan.code.instance
-        self._cannot_raise = is_plain and not node.watchers
+        self._cannot_raise = is_plain_sequence(spec) and not node.watchers
         self._restarts = node.plan.may_restart and not self._cannot_raise
-        self._resume_kind = None if run.progress is None or node.plan.per_item else spec.resume_kind
-        self._saved = resumed_state(node)
-        self._range = instance if type(instance) is range else None
-        self._pages = Pages(node, self._saved) if node.plan.code.takes_position else None
-        self._replays = self._pages is None and spec.on_restart == "replay"
-        # For a restart, a list gives the same objects again, which later nodes may have changed.
-        checks = self._restarts and self._replays and not is_plain
-        if self._resume_kind == "replay":
-            checks = self._range is None
-        elif self._saved.get("skip"):
-            checks = False  # nothing is known of the items to skip
-        self._ledger = Ledger(node, checks=checks)
-        self._ledger.resume(self._saved.get("skip", 0), self._saved.get("digest", 0))
-        self._counted_before = meter.total - self._ledger.delivered
-        self._delivered_at_snapshot = 0
+        self._bookmark = Bookmark(node, meter, restarts=self._restarts)
+        self._pages, self._ledger = self._bookmark.pages, self._bookmark.ledger
 
     async def run(self) -> None:
-        node, settlement = self._node, self._settlement
+        node, settlement, bookmark = self._node, self._settlement, self._bookmark
         if self._acknowledges:
             node.run.finalizers.append((node.plan, self._finalize))
             settlement.before_restart = self._mark_stale
         progress = node.run.progress
-        if progress is not None and self._resume_kind not in (None, "acknowledge"):
-            progress.savers[node.id] = self._state
-            progress.objections[node.id] = self._cannot_be_saved
+        if progress is not None and bookmark.kind not in (None, "acknowledge"):
+            progress.savers[node.id] = bookmark.state
+            progress.objections[node.id] = bookmark.cannot_be_saved
         self._wiring.cut_short = False
         feed, has_ended = self._feed, False
         if feed is not None:
@@ -118,11 +99,13 @@ class _Source:
             self._wiring.cut_short = True
         finally:
             settlement.steady.set()
+            if progress is not None:  # no item will be fed any more, so nobody may wait for one
+                progress.objections.pop(node.id, None)
             if feed is not None:  # one that no node reads any more holds nothing back either
                 feed.end(cut_short=not (has_ended or self._wiring.inbox.abandoned))
         if self._wiring.cut_short:
             node.run.stopped_early = True
-        elif progress is not None and self._resume_kind not in (None, "acknowledge"):
+        elif progress is not None and bookmark.is_final_at_its_end:
             progress.ended.add(node.id)
 
     async def _read_to_end(self, invocation: Invocation) -> None:
@@ -138,7 +121,8 @@ class _Source:
                 raise
             if self._cannot_raise:  # so it came from a plugin, and a restart would repeat items
                 raise node.plugin_failure(error) from None
-            self._has_failed = True
+            if self._restarts and self._bookmark.replays:
+                self._bookmark.is_stream_in_step = False
             if self._reading.is_left_behind or (node.run.stop.cancelled and not node.plan.per_item):
                 self._wiring.cut_short = True
                 message = "Node %r raised %s after its reading had been stopped"
@@ -177,23 +161,18 @@ class _Source:
             or self._restarts
             or self._pages
             or self._ledger.delivered
-            or self._resume_kind == "replay"
+            or self._bookmark.kind == "replay"
             or _paces_reads(self._node)
         )
 
     async def _open(self) -> None:
-        context, pages, ledger = self._wiring.context, self._pages, self._ledger
+        context, pages = self._wiring.context, self._pages
         if pages is None:
             await self._stream.open(context)
         elif not pages.is_exhausted:
             await self._stream.open(context, position=context.copy(pages.position))
-        self._is_stale = self._has_failed = False
-        if self._replays:
-            ledger.rewind()
-            self._undelivered = NO_ITEM
-        digest = self._saved.get("range") if self._range is not None else None
-        if digest is not None and digest != self._range_digest(self._saved["skip"]):
-            raise ledger.diverged()
+        self._is_stale = False
+        self._bookmark.note_opened()
 
     async def _finalize(self) -> None:
         await self._reading.end()
@@ -206,15 +185,16 @@ class _Source:
 
     async def _feed_one_by_one(self) -> None:
         node, wiring, ledger, settlement = self._node, self._wiring, self._ledger, self._settlement
-        run, scope = node.run, scope_key(wiring.context)
+        run, scope, bookmark = node.run, scope_key(wiring.context), self._bookmark
         read = watched(node, self._next_item, "read")
         catching_up = Meter(run.pacer, stoppable=not node.plan.per_item)
         while True:
-            if run.tracked and settlement.is_full:
+            # Room comes with a checkpoint, so the items that stand in the way of one go first.
+            if run.tracked and settlement.is_full and not bookmark.cannot_be_saved():
                 await settlement.room()
             if self._is_stale:
                 raise Reopen
-            if run.stop.cancelled and not self._cannot_be_saved():
+            if run.stop.cancelled and not bookmark.cannot_be_saved():
                 self._raise_if_stopped()
             invocation = self._invocation
             if node.watchers:
@@ -224,7 +204,7 @@ class _Source:
             await (read(invocation) if self._pages else self._waiting(lambda: read(invocation)))  # noqa: B023
             if self._reading.is_left_behind:
                 raise StopReading
-            item, self._undelivered = self._undelivered, NO_ITEM
+            item, bookmark.undelivered = bookmark.undelivered, NO_ITEM
             if item is NO_ITEM:
                 self._raise_if_stopped()
                 ledger.finish()
@@ -244,19 +224,22 @@ class _Source:
                     self._feed.stamp(item, item.item)
                 await wiring.feed((item,))
             except StopReading:
-                if not self._cannot_be_saved():  # else the page's bad items go to the policy first
+                if (
+                    not bookmark.cannot_be_saved()
+                ):  # else the page's bad items go to the policy first
                     raise
             except Exception as error:  # not the source's own: a restart would drop this item
                 raise fatal(node.plan, error) from None
 
     async def _next_item(self, invocation: Invocation) -> None:
         # An item that was read before a watcher raised is still owed: a source that resumes is past it.
-        if self._undelivered is NO_ITEM:
+        bookmark = self._bookmark
+        if bookmark.undelivered is NO_ITEM:
             pages, feed = self._pages, self._feed
             read = self._stream.next() if pages is None else pages.next(self._next_of_page)
-            self._undelivered = await (read if feed is None else feed.reading(read))
+            bookmark.undelivered = await (read if feed is None else feed.reading(read))
         if invocation is not self._invocation:
-            invocation.item = self._undelivered
+            invocation.item = bookmark.undelivered
 
     async def _next_of_page(self) -> Any:
         self._raise_if_stopped()
@@ -270,12 +253,19 @@ class _Source:
         return item
 
     def _waiting(self, read: Any) -> Awaitable[Any]:
-        """One read, under the rate limit and the timeout. A stop can end an async one."""
+        """One read, under the rate limit and the timeout. A stop can end an async one.
+
+        A checkpoint does not wait for it, since the next item may be hours away.
+        """
         wait = self._paced(read) if _paces_reads(self._node) else read()
-        if not self._stream.is_async or self._node.plan.per_item:
+        node = self._node
+        if node.plan.per_item:
             return wait
-        wait = self._reading.read(wait)
-        return wait if self._node.run.traffic is None else resting(wait, is_timed=True)
+        if self._stream.is_async:
+            wait = self._reading.read(wait)
+        elif node.thread is None or self._bookmark.kind in (None, "snapshot"):
+            return wait  # snapshot() could not be called while a thread is inside the source
+        return wait if node.run.traffic is None else resting(wait, is_timed=True)
 
     async def _paced(self, read: Any) -> Any:
         await wait_for_turn(self._invocation)
@@ -291,32 +281,3 @@ class _Source:
             "parameter, as in def read(*, position)."
         )
         return fatal(self._node.plan, error)
-
-    def _cannot_be_saved(self) -> bool:
-        pages = self._pages if self._resume_kind else None
-        return pages is not None and pages.has_bad_item(self._undelivered)
-
-    def _state(self) -> dict[str, Any]:
-        ledger = self._ledger
-        if self._pages is not None:
-            if self._cannot_be_saved():
-                raise CheckpointError("a stop came before a bad item had reached the policy.")
-            return self._pages.state(self._undelivered)
-        if self._range is not None:
-            skip = self._meter.total - self._counted_before
-            return {"skip": skip, "range": self._range_digest(skip)}
-        if self._resume_kind == "replay":
-            return {"skip": ledger.delivered, "digest": ledger.digest}
-        delivered = self._meter.total - self._counted_before
-        is_elsewhere = ledger.is_behind or (self._has_failed and self._restarts and self._replays)
-        if is_elsewhere or self._undelivered is not NO_ITEM or self._stream.iterator is None:
-            # Its own idea of its place is not the engine's, so count on from the last one that was.
-            return {**self._saved, "skip": delivered - self._delivered_at_snapshot}
-        state = self._wiring.context.copy(self._node.plan.code.instance.snapshot())
-        self._saved, self._delivered_at_snapshot = {"state": state}, delivered
-        return self._saved
-
-    def _range_digest(self, length: int) -> int:
-        assert self._range is not None
-        first = self._range[:length]
-        return fingerprint([len(first), *first[:2]], {}, lasting=True)

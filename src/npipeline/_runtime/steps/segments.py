@@ -31,11 +31,16 @@ _serial_numbers = itertools.count(1)
 class Segment:
     """`loop(entries, context, emit)` takes each entry through the steps. Calls may overlap."""
 
-    def __init__(self, run: Run, steps: Sequence[Step], meter: Meter | None = None) -> None:
-        """`meter` counts the entries. A `SliceMeter` does so outside the loop."""
+    def __init__(
+        self, run: Run, steps: Sequence[Step], meter: Meter | None = None, *, gated: bool = False
+    ) -> None:
+        """`meter` counts the entries. A `SliceMeter` does so outside the loop.
+
+        With `gated`, a checkpoint may keep the loop waiting between two entries.
+        """
         expanding = [index for index, step in enumerate(steps) if step.may_expand]
         cut = expanding[MAX_INNER_LOOPS] if len(expanding) > MAX_INNER_LOOPS else len(steps)
-        rest = Segment(run, steps[cut:]).loop if cut < len(steps) else None
+        rest = Segment(run, steps[cut:], gated=gated).loop if cut < len(steps) else None
         self._steps = steps = steps[:cut]
         self._meters = [meter or Meter(run.pacer)]
         self._meters += [Meter(run.pacer) for _ in expanding[:MAX_INNER_LOOPS]]
@@ -52,6 +57,8 @@ class Segment:
         self.loop: Loop = loop
         for each in self._meters:
             each.on_interrupt = forget
+            if gated and run.traffic is not None:
+                each.gate = run.traffic.pass_gate
         run.tallies.append(self.tally)
 
     def tally(self) -> None:

@@ -93,13 +93,41 @@ class Settlement:
         self._unsettled[origin] = None
         return origin
 
-    def cover(self) -> None:
-        """A checkpoint holds all that was read. What still lies in a node counts as saved there."""
+    def cover(self, *, is_last: bool) -> None:
+        """A checkpoint holds all that was read. What still lies in a node counts as saved there.
+
+        Lineage alone can wait for such an item's real fate, unless that would hold up the source.
+        """
+        lying = {origin: None for origin in self._unsettled if not origin.is_complete}
+        if is_last or self.on_settled is not None or len(lying) > self._limit / 2:
+            lying = {}
         for origin in self._unsettled:
-            default = Fate.FILTERED if origin.is_complete else Fate.SAVED
-            fate = origin.fate or default
-            self._covered.append((origin, default if fate is Fate.FILTERED else fate))
-        self._unsettled.clear()
+            if origin not in lying:
+                default = Fate.FILTERED if origin.is_complete else Fate.SAVED
+                fate = origin.fate or default
+                self._covered.append((origin, default if fate is Fate.FILTERED else fate))
+        self._unsettled = lying
+
+    def owed(self) -> list[list[Any]]:
+        """`[item, fate]` for each covered item that a resumed run would not be given again."""
+        spec = self.node.spec
+        is_given_again = spec.resume_kind == "acknowledge"
+        # A participant goes on from its own state, and knows nothing of an earlier run's items.
+        if self.on_settled is None or is_given_again or self.node.plan.code.participant:
+            return []
+        return [[origin.source_item, fate.value] for origin, fate in self._covered]
+
+    async def acknowledge_again(self, owed: list[list[Any]]) -> None:
+        """Before any is read: what `owed` gave in a run that ended while it acknowledged them."""
+        if not owed:
+            self.node.services.logger.warning(
+                "The last run ended while it acknowledged items of %r, which a checkpoint cannot "
+                "store. They were processed, but on_settled may never hear of some.",
+                self.node.id,
+            )
+        self.steady.set()
+        for item, fate in owed if self.on_settled is not None else ():
+            await self.acknowledge(item, Fate(fate))
 
     async def settle_covered(self) -> None:
         while self._covered:

@@ -1,0 +1,1 @@
+"""Takes checkpoints: `pausing` says when, `capturing` what, and `checkpointer` in which steps."""

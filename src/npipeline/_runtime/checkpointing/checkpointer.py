@@ -1,0 +1,348 @@
+"""The steps of taking a checkpoint, of finishing a job, and of resuming one.
+
+All state is saved in one write. Only after that write do sinks publish and sources hear of their
+items, so a crash at any moment goes back to a state that the outside world has not run ahead of.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from npipeline._checkpoints.job import OpenJob, Snapshot, can_store
+from npipeline._copying import without_references
+from npipeline._durable.checkpoint import Checkpoint
+from npipeline._durable.threads import in_thread
+from npipeline._graph.code import defines_method
+from npipeline._graph.participant import Job
+from npipeline._graph.specs import NodeKind
+from npipeline._report import NodeReport, Resumed
+from npipeline._runtime.binding import Binding
+from npipeline._runtime.checkpointing import capturing
+from npipeline._runtime.checkpointing.pausing import Pauser
+from npipeline._runtime.core.failure import NodeFailure, fatal
+from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.run import Run
+from npipeline._runtime.drivers import restoring
+from npipeline._runtime.participants import Part
+
+
+class Checkpointer:
+    def __init__(
+        self, checkpoint: Checkpoint, job: OpenJob, run: Run, binding: Binding, parts: list[Part]
+    ) -> None:
+        assert run.progress is not None
+        self._store_blocks = checkpoint.store.blocks
+        self._job = job
+        self._run = run
+        self._progress = run.progress
+        self._binding = binding
+        self._nodes = binding.nodes
+        self._parts = parts
+        self._root = binding.roots[0]
+        self._stateful = [node for node in self._nodes.values() if _has_own_state(node)]
+        self._flushing = [node for node in self._nodes.values() if _has_flush(node)]
+        self._pinned: dict[str, Any] = {}
+        """The states of the stream nodes whose calls a stop has ended."""
+        self._once_acknowledged: object = None
+        """The last checkpoint, encoded without the acknowledgements that it lists as owed."""
+        self._progress.pin = self._pin
+        self.pauser = Pauser(checkpoint, run, self)
+
+    @property
+    def is_publishing(self) -> bool:
+        """Whether the job only has its sinks' drafts left to publish."""
+        return self._job.saved is not None and self._job.saved.phase == "publishing"
+
+    @functools.cached_property
+    def resumed(self) -> Resumed | None:
+        if self._job.saved is None:
+            return None
+        may_repeat = tuple(
+            node.id
+            for node in self._nodes.values()
+            if not (node.spec.idempotent or self.is_publishing or _writes_once(node))
+        )
+        return Resumed(self._job.saved.counts, may_repeat)
+
+    def job_for(self, part: Part) -> Job | None:
+        node, job = part.node, self._job
+        if part.is_node and node.plan.per_item and not node.spec.is_stream_node:
+            return None
+        is_sink = part.is_node and node.spec.kind is NodeKind.SINK
+        carried_over = node.id in job.carried_into if is_sink else job.carried_over
+        return Job(job.name, job.id, part.key, job.saved is not None, carried_over)
+
+    def state_for(self, part: Part) -> Any:
+        name = "position" if part.is_node and part.node.plan.code.takes_position else "state"
+        return self._run.context.copy(self._progress.resumed.get(part.key, {}).get(name))
+
+    async def restore(self) -> None:
+        """Before any node opens."""
+        saved, resumed = self._job.saved, self.resumed
+        if saved is None or resumed is None:
+            # So that even a crash before the first checkpoint leaves a job to resume.
+            states = dict(self._progress.resumed)
+            await self._save(Snapshot("running", states, {}, {}, self._items(), self._counts()))
+            return
+        _restore_items(self._run.context.items, saved.items)
+        for node in () if self.is_publishing else self._stateful:
+            if "state" in (state := restoring.resumed_state(node)):
+                await self._step("restore", node, node.plan.code.instance.restore, state["state"])
+        logger = self._root.services.logger
+        if resumed.may_repeat:
+            logger.warning(
+                "Resuming the job %r. These nodes are not idempotent, and may see again the items "
+                "since its last checkpoint: %s",
+                *(self._job.name, ", ".join(map(repr, resumed.may_repeat))),
+            )
+        else:
+            logger.info("Resuming the job %r", self._job.name)
+
+    async def commit_again(self) -> None:
+        """After the nodes have opened: do what may not have followed the last checkpoint."""
+        saved = self._job.saved
+        if saved is not None and self.is_publishing:
+            await self._publish(saved)
+        elif saved is not None:
+            await self._commit(finished=False)
+            for settlement in self._binding.settlements:
+                state = self._progress.resumed.get(settlement.node.id, {})
+                if (owed := state.pop("unacknowledged", None)) is not None:
+                    self._announce("acknowledge", settlement.node.id)
+                    await settlement.acknowledge_again(owed)
+
+    def can_store_queues(self) -> bool:
+        return can_store(capturing.items_in_flight(self._run, self._nodes))
+
+    async def take(self, *, is_last: bool) -> None:
+        """While the flow is frozen."""
+        snapshot = self._capture(is_last=is_last)
+        await self._add_users_states(snapshot)
+        await self._save_and_commit(snapshot)
+
+    async def acknowledge(self) -> None:
+        """After each checkpoint. The flow may go on meanwhile."""
+        for settlement in self._binding.settlements:
+            if settlement.has_covered_items:
+                self._announce("acknowledge", settlement.node.id)
+                await settlement.settle_covered()
+        encoded, self._once_acknowledged = self._once_acknowledged, None
+        if encoded is not None:
+            await self._write(encoded, "save")
+        self._announce("done", "")
+
+    async def capture_last(self) -> Snapshot:
+        """Once the flow has ended, while the nodes are still open."""
+        snapshot = self._capture(is_last=True)
+        if self._run.stopped_early or self._owes_acknowledgements:
+            await self._add_users_states(snapshot)
+            # A node may change either as it closes.
+            snapshot.states, snapshot.items = self._run.context.copy(
+                (snapshot.states, snapshot.items)
+            )
+        else:
+            await self._flush()
+        return snapshot
+
+    async def save_last(self, snapshot: Snapshot, prepare: Callable[[], Awaitable[None]]) -> None:
+        """Once the users' nodes have closed, so that it covers nothing that one failed to save."""
+        if self._run.stopped_early:
+            await prepare()
+            await self._save_and_commit(snapshot)
+            await self.acknowledge()
+            return
+        if self._owes_acknowledgements:
+            # Or a broker would give these items to the next job, whose files replace this one's.
+            await self._save_and_commit(snapshot)
+            await self.acknowledge()
+        await prepare()
+        last = Snapshot(
+            "publishing", {}, {}, self._carried(snapshot), self._items(), self._counts()
+        )
+        await self._add_participants(last)
+        await self._save(last)
+        await self._publish(last)
+        await self.acknowledge()
+
+    @property
+    def _owes_acknowledgements(self) -> bool:
+        settlements = self._binding.settlements
+        return any(each.on_settled is not None and each.has_covered_items for each in settlements)
+
+    def _capture(self, *, is_last: bool) -> Snapshot:
+        states = capturing.driver_states(self._progress, self._nodes)
+        waiting = capturing.items_in_flight(self._run, self._nodes)
+        capturing.cover_source_items(self._run, self._binding, is_last=is_last)
+        return Snapshot("running", states, waiting, {}, self._items(), {})
+
+    async def _add_users_states(self, snapshot: Snapshot) -> None:
+        """Sinks come last, after their flush. A source's state is part of its driver's."""
+
+        async def add(*, of_sinks: bool) -> None:
+            for node in self._stateful:
+                kind = node.spec.kind
+                if kind is not NodeKind.SOURCE and (kind is NodeKind.SINK) == of_sinks:
+                    is_pinned = node.id in self._pinned
+                    state = self._pinned[node.id] if is_pinned else await self._snapshot(node)
+                    snapshot.states.setdefault(node.id, {})["state"] = state
+
+        await add(of_sinks=False)
+        for commit_drops in reversed(self._progress.before_saving.values()):  # the outermost last
+            await commit_drops()
+        await self._flush()
+        await add(of_sinks=True)
+
+    async def _pin(self, node_id: str) -> None:
+        """A stop has reached a stream node, whose call is about to be ended: this is its state."""
+        node = self._nodes[node_id]
+        if node in self._flushing:
+            self._flushing.remove(node)
+            await self._step("flush", node, node.plan.code.instance.flush)
+        if node in self._stateful:
+            self._pinned[node_id] = await self._snapshot(node)
+
+    async def _flush(self) -> None:
+        for node in tuple(self._flushing):
+            if node.life.is_open:
+                await self._step("flush", node, node.plan.code.instance.flush)
+
+    async def _snapshot(self, node: Node) -> Any:
+        state = await self._step("snapshot", node, node.plan.code.instance.snapshot)
+        # A stream node has its own task, in which a timer of its own may wake it before the save.
+        return self._run.context.copy(state) if node.spec.is_stream_node else state
+
+    async def _add_participants(self, snapshot: Snapshot) -> None:
+        for part in self._parts:
+            if not part.is_source and self.job_for(part) is not None:
+                state = await self._step("snapshot", part, part.participant.snapshot)
+                if state is not None:
+                    snapshot.states.setdefault(part.key, {})["state"] = state
+
+    async def _save_and_commit(self, snapshot: Snapshot) -> None:
+        snapshot.counts = self._counts()
+        await self._add_participants(snapshot)
+        if owed := self._owed():
+            self._once_acknowledged = self._encode(snapshot)
+        for node_id, items in owed.items():
+            snapshot.states.setdefault(node_id, {})["unacknowledged"] = items
+        await self._save(snapshot)
+        await self._commit(finished=False)
+        for release in self._progress.after_saving.values():
+            release()
+
+    def _owed(self) -> dict[str, list[Any]]:
+        """The acknowledgements that follow this checkpoint, of items that will not be read again.
+
+        The list is empty for items that cannot be stored, which a resumed run can only warn of.
+        """
+        owed = {each.node.id: each.owed() for each in self._binding.settlements}
+        return {key: items if can_store(items) else [] for key, items in owed.items() if items}
+
+    async def _save(self, snapshot: Snapshot, step: str = "save") -> None:
+        await self._write(self._encode(snapshot), step)
+
+    def _encode(self, snapshot: Snapshot) -> object:
+        snapshot.states = {key: state for key, state in snapshot.states.items() if state}
+        try:
+            return self._job.encode(snapshot)
+        except Exception as error:
+            raise self._store_failure(error) from None
+
+    async def _write(self, encoded: object, step: str) -> None:
+        self._announce(step, "")
+        try:
+            if self._store_blocks:
+                await self._root.calling(in_thread(self._job.save, encoded), "checkpoint")
+            else:
+                await self._root.invoke("checkpoint", self._job.save, encoded, is_own=False)
+        except Exception as error:
+            raise self._store_failure(error) from None
+
+    def _store_failure(self, error: Exception) -> NodeFailure:
+        failure = fatal(self._root.plan, error)
+        failure.is_the_stores = True
+        return failure
+
+    async def _commit(self, *, finished: bool) -> None:
+        for part in self._parts:
+            is_open = not part.is_node or part.node.life.is_open
+            if is_open and self.job_for(part) is not None:
+                await self._step("commit", part, part.participant.commit, finished)
+
+    async def _publish(self, snapshot: Snapshot) -> None:
+        await self._commit(finished=True)
+        await self._save(dataclasses.replace(snapshot, phase="finished", states={}), "finish")
+
+    async def _step(
+        self, step: str, owner: Node | Part, function: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        node, key = (owner, owner.id) if isinstance(owner, Node) else (owner.node, owner.key)
+        self._announce(step, key)
+        try:
+            return await node.invoke("checkpoint", function, *arguments, is_own=key == node.id)
+        except Exception as error:
+            raise fatal(node.plan, error, capturing.IN_A_CHECKPOINT, "node") from None
+
+    def _announce(self, step: str, node_id: str) -> None:
+        try:
+            self._run.plugins.call("npipeline_checkpoint_step", step=step, node_id=node_id)
+        except Exception as error:
+            raise self._root.plugin_failure(error) from None
+
+    def _carried(self, snapshot: Snapshot) -> dict[str, Any]:
+        """By source id, where the next job starts."""
+        carried = {
+            node.id: _carried_by(node, snapshot.states.get(node.id, {}))
+            for node in self._nodes.values()
+            if node.spec.kind is NodeKind.SOURCE and not node.plan.per_item
+        }
+        return {node_id: value for node_id, value in carried.items() if value is not None}
+
+    def _items(self) -> dict[str, Any]:
+        return without_references(self._run.context.items, self._run.shared)
+
+    def _counts(self) -> dict[str, NodeReport]:
+        earlier = {} if self._job.saved is None else self._job.saved.counts
+        return capturing.counts_of_job(self._run, self._nodes, earlier)
+
+
+def _restore_items(items: Any, saved: dict[str, Any]) -> None:
+    """A container is filled in place, since the definition may have handed it to a node."""
+    for name, value in saved.items():
+        present = items.get(name)
+        if type(present) is type(value) and isinstance(present, list | deque):
+            present.clear()
+            present.extend(value)
+        elif type(present) is type(value) and isinstance(present, dict | set):
+            present.clear()
+            present.update(value)
+        else:
+            items[name] = value
+
+
+def _carried_by(source: Node, state: dict[str, Any]) -> Any:
+    code = source.plan.code
+    value = state.get("position" if code.takes_position else "state")
+    if code.participant is not None:
+        return code.participant.carry_over(value)
+    return value if code.takes_position else None
+
+
+def _has_own_state(node: Node) -> bool:
+    return node.plan.code.keeps_state and not (node.plan.per_item or node.plan.on_worker)
+
+
+def _has_flush(node: Node) -> bool:
+    code = node.plan.code
+    is_here = not node.plan.on_worker and node.spec.executor is None
+    is_users_sink = node.spec.kind is NodeKind.SINK and code.participant is None
+    return is_here and is_users_sink and defines_method(code.instance, "flush")
+
+
+def _writes_once(node: Node) -> bool:
+    is_participant = node.plan.code.participant is not None
+    return restoring.defers_writes(node) or (is_participant and node.spec.is_stream_node)

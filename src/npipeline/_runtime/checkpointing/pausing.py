@@ -1,0 +1,138 @@
+"""Decides when a checkpoint is due, and keeps the flow still while one is taken.
+
+The sources pause first, and the items under way move on until each is finished, lies in a node's
+state, or waits behind a backoff. So a checkpoint seldom has to store an item. If that takes long,
+every task stops after its current item, and the checkpoint stores those that are queued.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from npipeline._durable.checkpoint import Checkpoint
+from npipeline._runtime.core.run import Run
+from npipeline._runtime.core.tasks import start_task
+from npipeline._runtime.core.traffic import resting
+
+_ANY_STRIDE = 1 << 30
+# How much of the interval a checkpoint that is due by the clock waits for the queues to empty.
+_SHARE_FOR_DRAINING = 0.1
+
+
+class Taker(Protocol):
+    def can_store_queues(self) -> bool: ...
+
+    async def take(self, *, is_last: bool) -> None: ...
+
+    async def acknowledge(self) -> None: ...
+
+
+class Pauser:
+    def __init__(self, checkpoint: Checkpoint, run: Run, taker: Taker) -> None:
+        assert run.progress is not None
+        assert run.traffic is not None
+        self._checkpoint = checkpoint
+        self._run = run
+        self._taker = taker
+        self._progress = run.progress
+        self._traffic = run.traffic
+        self._items_since = 0
+        self._sources_may_go = asyncio.Event()
+        self._sources_may_go.set()
+        self._is_over = False
+        run.pacer.source_hooks.append(self._hold_source)
+
+    async def keep_taking(self, abandon_flow: Callable[[], None]) -> None:
+        """Take checkpoints until `end` is called. An idle run takes none.
+
+        A stop does not wait out a backoff: once a checkpoint holds what waits, the flow is abandoned.
+        """
+        run, requested, every = self._run, self._progress.requested, self._checkpoint.every
+        run.on_stop.add(requested.set)
+        while not self._is_over:
+            patience = every
+            if not requested.is_set():
+                await _first_of(self._traffic.moved.wait, requested.wait)
+            if not requested.is_set() and not run.stop.cancelled:
+                await _first_of(functools.partial(run.clock.sleep, every), requested.wait)
+                patience = every if requested.is_set() else every * _SHARE_FOR_DRAINING
+            if not self._is_over and await self._pause_and_take(patience, abandon_flow):
+                await self._taker.acknowledge()
+
+    def end(self) -> None:
+        self._is_over = True
+        self._progress.requested.set()
+
+    async def _hold_source(self, items: int) -> int:
+        """A source hook: count its last `items`, and keep it waiting during a checkpoint."""
+        self._items_since += items
+        every = self._checkpoint.every_items
+        if every is not None and self._items_since >= every:
+            self._sources_may_go.clear()
+            self._progress.requested.set()
+        if not self._sources_may_go.is_set():
+            await resting(self._sources_may_go.wait(), is_timed=True)
+        self._traffic.moved.set()
+        return _ANY_STRIDE if every is None else every - self._items_since
+
+    async def _pause_and_take(self, patience: float, abandon_flow: Callable[[], None]) -> bool:
+        """Returns whether a checkpoint was taken."""
+        run, traffic, progress = self._run, self._traffic, self._progress
+        self._sources_may_go.clear()
+        run.pacer.interrupt()
+        try:
+            await self._bring_to_rest(patience)
+            progress.requested.clear()
+            traffic.moved.clear()
+            self._items_since = 0
+            if self._is_over or any(objects() for objects in progress.objections.values()):
+                return False
+            traffic.freeze()
+            is_last = run.stop.cancelled and traffic.parked > 0
+            await self._taker.take(is_last=is_last)
+            if is_last:
+                traffic.is_abandoned = self._is_over = run.stopped_early = True
+                abandon_flow()
+            return True
+        finally:
+            traffic.thaw()
+            traffic.open_gate()
+            self._sources_may_go.set()
+
+    async def _bring_to_rest(self, patience: float) -> None:
+        """Nothing is awaited between the moment of rest and the return."""
+        run, traffic = self._run, self._traffic
+
+        async def close_gate_in_time() -> None:
+            await run.clock.sleep(patience)
+            traffic.close_gate()
+            run.pacer.interrupt()
+
+        await _first_of(self._until_at_rest, close_gate_in_time)
+        await self._until_at_rest()
+        if traffic.is_gate_closed and not self._taker.can_store_queues():
+            traffic.open_gate()
+            await self._until_at_rest()
+
+    async def _until_at_rest(self) -> None:
+        """Until every task rests, and no stream node is in the middle of a step."""
+        while True:
+            await self._traffic.until_still()
+            hands = [hand for hand in self._traffic.hands if hand.in_mid_step]
+            if not hands:
+                return
+            for hand in hands:
+                hand.hurry()
+
+
+async def _first_of(*waits: Callable[[], Awaitable[object]]) -> None:
+    tasks = [start_task(wait, "checkpoint") for wait in waits]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

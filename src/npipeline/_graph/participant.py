@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from npipeline._graph.specs import NodeSpec
 
 
 class Job(NamedTuple):
@@ -39,6 +42,13 @@ class Participant:
 
     def checkpoint_target(self) -> str | None:
         """The path, query or URL. A job is not resumed once it differs. Only a digest is stored."""
+        return None
+
+    def note_place(self, node: NodeSpec, downstream: Sequence[NodeSpec]) -> None:
+        """For a source, before `join_job`: its own spec, and the nodes that its items can reach.
+
+        A composite that runs per item is one node.
+        """
         return None
 
     def join_job(self, job: Job | None, state: Any) -> Awaitable[None] | None:

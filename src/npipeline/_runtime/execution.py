@@ -209,6 +209,15 @@ class Execution:
         await crew.join()
 
     async def _join_job(self, part: Part) -> None:
+        if part.is_source:
+            source = part.node.plan
+            plans = (node.plan for node in self._nodes.values() if node is not part.node)
+            downstream = [
+                plan.spec
+                for plan in plans
+                if plan.per_item == source.per_item and source.spec in plan.upstream()
+            ]
+            await self._ask(part, part.participant.note_place, source.spec, downstream)
         checkpointer = self._checkpointer
         job = checkpointer and checkpointer.job_for(part)
         state = checkpointer.state_for(part) if checkpointer and job else None

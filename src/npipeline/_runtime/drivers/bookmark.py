@@ -10,6 +10,7 @@ The place is always just after the last item that was fed to the pipeline. It is
 from __future__ import annotations
 
 import inspect
+from contextlib import suppress
 from typing import Any
 
 from npipeline._errors import CheckpointError
@@ -46,6 +47,7 @@ class Bookmark:
         """Whether the source has been opened, and is not about to start over."""
         self._counted_before = meter.total - self.ledger.delivered
         self._fed_at_snapshot = 0
+        self._pinned: dict[str, Any] | None = None
 
     def note_opened(self) -> None:
         self.is_stream_in_step = True
@@ -64,7 +66,15 @@ class Bookmark:
         may_reorder = self._node.plan.code.participant is not None and not self.replays
         return self.kind == "snapshot" and may_reorder and self.undelivered is not NO_ITEM
 
+    def pin(self) -> None:
+        """A stop leaves a read waiting. Its item will not be fed, so this is the last place."""
+        if self.kind == "snapshot":
+            with suppress(Exception):  # the checkpoint asks again, and reports the error
+                self._pinned = self.state()
+
     def state(self) -> dict[str, Any]:
+        if self._pinned is not None:
+            return self._pinned
         if self.cannot_be_saved():
             raise CheckpointError("the stop came between the reading of an item and its delivery.")
         fed = self._meter.total - self._counted_before
@@ -84,7 +94,7 @@ class Bookmark:
     def is_final_at_its_end(self) -> bool:
         """Whether a resumed run must leave the source alone, once it has ended.
 
-        A broker may have more to give by then. That can go to items' nodes and file sinks, but not
+        A broker may have more to give by then. That can go to item nodes and file sinks, but not
         to a node that has acted on the end of its input: it waits for the next job.
         """
         if self.kind != "acknowledge":

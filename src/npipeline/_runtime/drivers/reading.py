@@ -31,6 +31,7 @@ class Reading:
         self._is_waiting = False
         self._interruption: type[BaseException] | None = None
         self._left_behind: asyncio.Future[None] | None = None
+        self.on_left_behind: Callable[[], None] = lambda: None
 
     @property
     def is_left_behind(self) -> bool:
@@ -78,6 +79,7 @@ class Reading:
         if not self._leaves_reads_alone:
             self.interrupt(StopReading)
         elif self._is_waiting:
+            self.on_left_behind()
             self._leave_behind()
 
     def _leave_behind(self) -> None:

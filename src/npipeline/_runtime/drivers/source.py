@@ -77,6 +77,7 @@ class _Source:
         self._restarts = node.plan.may_restart and not self._cannot_raise
         self._bookmark = Bookmark(node, meter, restarts=self._restarts)
         self._pages, self._ledger = self._bookmark.pages, self._bookmark.ledger
+        self._reading.on_left_behind = self._bookmark.pin
 
     async def run(self) -> None:
         node, settlement, bookmark = self._node, self._settlement, self._bookmark

@@ -138,6 +138,14 @@ def test_a_refusal_exits_with_2_and_changes_nothing(npipeline, command, message)
     assert npipeline(RUN).stdout == "2\n3\n"
 
 
+def test_the_advice_in_an_error_has_a_line_of_its_own(npipeline):
+    stop(npipeline)
+    for command in (f"{RUN} -p count=9", "run jobs.py:Broken -p url=x"):
+        said = npipeline(command).stderr
+        assert "\n  | " in said
+        assert "\\n" not in said
+
+
 def test_a_connectors_refusal_exits_with_2(npipeline):
     Path("in.jsonl").write_text('{"a": 1}\n' * 5000)
     assert "was stopped" in npipeline("run jobs.py:Copy --checkpoint jobs.db").stderr

@@ -111,6 +111,8 @@ def test_a_server_that_ignores_the_page_number(server, run):
 @pytest.mark.parametrize("restarts", [False, True])
 def test_links_that_go_round_end_even_with_restarts(server, run, back_to, restarts):
     def answer(request):
+        if len(server.requests) > 50:
+            return 410, b""  # so that a loop fails the test, and does not hang it
         page = int(request.query["p"])
         return linked([], f"?p={page + 1 if page < 6 else back_to}")
 

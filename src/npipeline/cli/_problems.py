@@ -15,10 +15,18 @@ import click
 import rich
 
 import npipeline
-from npipeline import NPipelineError, PipelineValidationError
+from npipeline import (
+    CheckpointError,
+    NPipelineError,
+    PipelineExecutionError,
+    PipelineValidationError,
+    ReplayRefusedError,
+)
 from npipeline.cli._display import printable_lines, without_passwords
 from npipeline.extend import printable
 
+_MARGIN = "  | "
+_OF_SEVERAL_LINES = (PipelineExecutionError, CheckpointError, ReplayRefusedError)
 _PACKAGE = os.path.dirname(npipeline.__file__) + os.sep
 # Frames below these are those of a library that they call, and say no more than the message.
 _BUILT_IN_NODES = (_PACKAGE + "connectors" + os.sep, _PACKAGE + "documents" + os.sep)
@@ -43,7 +51,10 @@ def explain(error: BaseException, *, verbose: bool = False, message: str = "") -
     summary = traceback.TracebackException.from_exception(error) if verbose else _users_part(error)
     lines = [] if summary is None else [*_traceback_lines(summary), ""]
     if not isinstance(error, PipelineValidationError):
-        return without_passwords("\n".join([*lines, printable(f"Error: {message or error}")]))
+        text = f"Error: {message or error}"
+        parts = text.split("\n") if isinstance(error, _OF_SEVERAL_LINES) else [text]
+        lines.append(f"\n{_MARGIN}".join(map(printable, parts)))
+        return without_passwords("\n".join(lines))
     lines.append(f"Error: Pipeline {error.pipeline_name!r} is invalid:")
     lines += [printable(f"  - {problem}") for problem in error.problems]
     if isinstance(cause := error.__cause__, KeyError) and cause.args:
@@ -66,7 +77,7 @@ def _traceback_lines(summary: traceback.TracebackException) -> Iterator[str]:
     for each in _with_linked(summary):
         if isinstance(notes := getattr(each, "__notes__", None), list):
             # A note may have many lines, such as a worker's frames. The margin marks them all.
-            each.__notes__ = [f"  | {line}" for note in notes for line in str(note).split("\n")]
+            each.__notes__ = [_MARGIN + line for note in notes for line in str(note).split("\n")]
     for piece in summary.format():
         # Frames and headings start with a space or a newline, and the members of a group have a
         # margin. Any other piece is an error's type and message.

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, FailedItem, PipelineContext, Position, SourceNode
 from npipeline.connectors._errors import Unfit, kind_of, require_positive
-from npipeline.connectors._file_source import Row
 from npipeline.connectors._http.endpoint import Endpoint, with_params
 from npipeline.connectors._http.failures import is_transient
 from npipeline.connectors._http.increments import Increment, carried
@@ -19,6 +18,7 @@ from npipeline.connectors._http.paging import Pages, first_url, next_url, refuse
 from npipeline.connectors._http.secrecy import shown
 from npipeline.connectors._http.trail import Trail
 from npipeline.connectors._json_records import RecordParser
+from npipeline.connectors._rows import Row
 from npipeline.extend import Job, Participant, requested_wait, require_count
 
 if TYPE_CHECKING:

@@ -38,6 +38,10 @@ _PYDANTIC_INPUT = re.compile(
     r"(?:\n +For further information visit \S+)?"
 )
 
+# HTTP clients quote the whole URL, or urllib3 its path, and keys often travel in it.
+_URL_USER = re.compile(r"(?<=://)[^\s/?#'\"]{1,500}@")
+_URL_QUERY = re.compile(r"((?:://|\burl: /)[^\s?#'\"]{0,2000})\?[^\s\"]*?(?='?[),.]?(?:\s|\"|$))")
+
 
 def printable(text: str) -> str:
     """`text` with its control characters escaped, so that it cannot forge a line of output."""
@@ -45,8 +49,9 @@ def printable(text: str) -> str:
 
 
 def without_rows(message: str, error_class: type) -> str:
-    """An error's message, less the data that SQLAlchemy, a database or pydantic put in it."""
-    cleaned, inputs = _PYDANTIC_INPUT.subn("]", message)
+    """An error's message, less the data that SQLAlchemy, a database, pydantic or a URL put in it."""
+    cleaned = _URL_QUERY.sub(r"\1?...", _URL_USER.sub("", message))
+    cleaned, inputs = _PYDANTIC_INPUT.subn("]", cleaned)
     if inputs:
         cleaned = cleaned.replace("\n  ", ": ").replace("\n", "; ")
     if row := _ROW_FOLLOWS.search(cleaned):

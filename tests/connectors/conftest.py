@@ -65,6 +65,12 @@ def save(tmp_path):
     return save
 
 
+@pytest.fixture
+def short_sample(monkeypatch):
+    """Lets a Parquet sink's first row group settle its types, so a few rows reach what follows."""
+    monkeypatch.setattr("npipeline.connectors._parquet_writer._SAMPLE_ROWS", 1)
+
+
 class Database:
     """An empty database but for the table `people`, with a way in that bypasses the connectors."""
 

@@ -148,6 +148,7 @@ def leftovers(tmp_path, memory):
         ("Parquet", "memory://d/out", True),
     ],
 )
+@pytest.mark.usefixtures("short_sample")
 def test_a_crash_at_any_step_gives_the_uninterrupted_file(
     name, target, has_failed_before, crash_everywhere, run, tmp_path, memory
 ):
@@ -383,6 +384,7 @@ def test_a_sink_in_a_composite_writes_each_row_once(store, read, tmp_path):
     assert read(c.CsvSource(tmp_path / "out")) == ROWS
 
 
+@pytest.mark.usefixtures("short_sample")
 def test_a_parquet_copy_keeps_its_types_across_resumes(store, tmp_path):
     fields = {"n": pa.int8(), "at": pa.timestamp("ns"), "map": pa.map_(pa.string(), pa.int16())}
     rows = [{"n": n, "at": n + 1, "map": {str(n): n}} for n in range(6)]

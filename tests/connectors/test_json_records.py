@@ -278,3 +278,13 @@ def test_what_is_written_is_read_by_the_json_module(run, rows):
     run(rows, JsonLinesSink(lines := io.BytesIO()))
     assert repr(json.loads(array.getvalue())) == repr(rows)
     assert repr([json.loads(line) for line in lines.getvalue().splitlines()]) == repr(rows)
+
+
+def test_a_number_beyond_a_floats_range_is_a_bad_row(sift, read, save):
+    lines = ['{"n": 1e400}', '{"n": [-2.5E-400, 1]}', '{"n": 0e999}', '{"n": "1e400 "}']
+    path = save("\n".join(lines))
+    rows, letters = sift(JsonLinesSource(path))
+    assert rows == [{"n": 0.0}, {"n": "1e400 "}]
+    assert ["range of a float" in str(letter.error) for letter in letters] == [True, True]
+    exact = make_dataclass("Exact", [("n", Decimal)])
+    assert read(JsonLinesSource(save(lines[0]), exact)) == [exact(Decimal("1e400"))]

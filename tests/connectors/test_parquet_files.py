@@ -58,6 +58,7 @@ def test_a_class_gives_the_types_whatever_the_first_rows_hold(run, read, path):
     assert read(ParquetSource(path, Reading)) == rows
 
 
+@pytest.mark.usefixtures("short_sample")
 def test_inferred_types_leave_room_for_later_rows(run, read, path):
     east = timezone(timedelta(hours=2))
     rows = [
@@ -82,6 +83,7 @@ def test_inferred_types_leave_room_for_later_rows(run, read, path):
         (["a"], "abc"),
     ],
 )
+@pytest.mark.usefixtures("short_sample")
 def test_a_value_is_never_changed_to_fit(first, second, group_size, run, path):
     with pytest.raises(RowError, match=r"row \d, column 'v': .*schema="):
         run([{"v": first}, {"v": second}], ParquetSink(path, row_group_size=group_size))
@@ -90,18 +92,39 @@ def test_a_value_is_never_changed_to_fit(first, second, group_size, run, path):
 
 @pytest.mark.parametrize(("first", "later"), [(1, 1.5), ({"a": 1}, {"a": 1, "b": 2}), (None, 1)])
 def test_a_later_row_group_cannot_lose_data_to_the_first_ones_types(first, later, run, path):
-    with pytest.raises(RowError, match="row 4, column 'v'"):
-        run([{"v": first}] * 3 + [{"v": later}], ParquetSink(path, row_group_size=2))
+    with pytest.raises(RowError, match="row 20001, column 'v'"):
+        run([[{"v": first}] * 20_000, {"v": later}], ParquetSink(path))
 
 
-def test_the_first_row_group_gives_the_columns(run, read, path):
+def test_the_first_rows_give_the_columns(run, read, path):
     rows = [{}, {"a": 1}, {"b": "x"}, {"b": "y", "a": 2}, {"a": 3, "c": 4}]
     run(rows, ParquetSink(path))
     assert read(ParquetSource(path)) == [dict.fromkeys("abc") | row for row in rows]
-    with pytest.raises(RowError, match="row 3, column 'b'"):
-        run(rows, ParquetSink(path, row_group_size=2))
     with pytest.raises(RowError, match="row 1, column 'a'"):
         run(rows[1:], ParquetSink(path, Point))
+
+
+def test_small_row_groups_do_not_settle_the_columns_sooner(run, path):
+    early = [{"a": 1}] * 19_999
+    run([early, {"a": 1.5, "b": "x"}, {"a": 2}], ParquetSink(path, row_group_size=5000))
+    assert pq.read_table(path).slice(19_999).to_pydict() == {"a": [1.5, 2], "b": ["x", None]}
+    assert pq.read_metadata(path).num_row_groups == 5
+    with pytest.raises(RowError, match="row 20001, column 'b'"):
+        run([early, {"a": 1}, {"b": "x"}], ParquetSink(path, row_group_size=5000))
+
+
+def test_very_large_rows_are_not_held_beyond_their_row_group(run, path):
+    rows = [{"a": {"nested": [bytes(17 * 2**20)]}} for _ in range(2)]
+    with pytest.raises(RowError, match="row 3, column 'b'"):
+        run([*rows, {"b": 1}], ParquetSink(path, row_group_size=1))
+
+
+def test_rows_with_no_columns_keep_their_number(run, read, path, tmp_path):
+    run([{}, {}], ParquetSink(path))
+    run(ParquetSource(path), ParquetSink(tmp_path / "copy"))
+    assert read(ParquetSource(tmp_path / "copy")) == [{}, {}]
+    run([{"empty": None}], ParquetSink(path))
+    assert read(ParquetSource(path)) == [{"empty": None}]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +140,6 @@ def test_dicts_that_are_no_records_become_maps(values, run, read, path):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{}, {}], "no row has a column"),
         ([{1: 1}], "named by an int"),
         ([{"a": None}, {"a": object()}], "row 2, column 'a': an object has no Parquet type"),
         ([{f"k{n}": 1} for n in range(1002)], "more than 1,000 columns"),

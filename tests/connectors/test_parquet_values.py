@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pydantic
 import pytest
 
-from npipeline.connectors import ParquetSink, ParquetSource, RecordTooLargeError, RowError
+from npipeline.connectors import CsvSink, ParquetSink, ParquetSource, RecordTooLargeError, RowError
 
 DAY = 86_400
 LEAVES = {
@@ -72,6 +72,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.usefixtures("short_sample")
 def test_an_untyped_copy_keeps_every_type_and_value(seed, run, original, path):
     rng = random.Random(seed)
     columns = [draw_type(rng) for _ in range(8)]
@@ -110,6 +111,7 @@ def test_columns_that_a_copy_keeps_as_they_are(run, original, path):
 
 @pytest.mark.parametrize("group_size", [1, 99])
 @pytest.mark.parametrize("name", ["out.parquet", "out.parquet.gz"])
+@pytest.mark.usefixtures("short_sample")
 def test_a_sources_type_never_narrows_what_a_transform_makes(
     group_size, name, run, read, original, tmp_path
 ):
@@ -188,6 +190,7 @@ def test_nanoseconds_count_and_survive_copies(read, fine_times):
     )
 
 
+@pytest.mark.usefixtures("short_sample")
 def test_nanoseconds_are_never_cut_to_fit(run, read, fine_times, path):
     pandas = pytest.importorskip("pandas")
     fine = {"at": pandas.Timestamp(1001, tz="UTC"), "span": pandas.Timedelta(1001)}
@@ -306,3 +309,39 @@ def test_a_long_value_that_every_row_repeats_is_not_decoded_all_at_once(shape, r
     run(ParquetSource(original), lambda row: held.append(pa.total_allocated_bytes() - before))
     assert len(held) == 64
     assert max(held) < 48 * 2**20
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda times: pa.array([[1, 2]], pa.list_view(times.type)),
+        lambda times: pa.array([[1, 2]], pa.large_list_view(times.type)),
+        lambda times: pa.opaque(pa.list_(times.type), "pair", "test").wrap_array(
+            pa.array([[1, 2]], pa.list_(times.type))
+        ),
+    ],
+)
+def test_nanoseconds_in_views_and_extension_types_are_read_as_elsewhere(wrap, run, read, tmp_path):
+    times = pa.array([1, 2], pa.timestamp("ns"))
+    pq.write_table(pa.table({"v": wrap(times)}), tmp_path / "in")
+    (row,) = read(ParquetSource(tmp_path / "in"))
+    assert [repr(each) for each in row["v"]] == [
+        f"<NanoDatetime 1970-01-01 00:00:00.00000000{digit}>" for digit in (1, 2)
+    ]
+    run(ParquetSource(tmp_path / "in"), ParquetSink(tmp_path / "out"))
+    assert pq.read_table(tmp_path / "out") == pq.read_table(tmp_path / "in")
+
+
+def test_a_tensor_column_is_copied(run, tmp_path):
+    kind = pa.fixed_shape_tensor(pa.int8(), [1, 2], permutation=[1, 0])
+    tensors = kind.wrap_array(pa.array([[1, 2]], kind.storage_type))
+    pq.write_table(pa.table({"v": tensors}), tmp_path / "in")
+    run(ParquetSource(tmp_path / "in"), ParquetSink(tmp_path / "out"))
+    assert pq.read_table(tmp_path / "out") == pq.read_table(tmp_path / "in")
+
+
+def test_keys_that_differ_by_a_nanosecond_stay_apart_as_text(run, tmp_path):
+    pairs = pa.array([[(1, "a"), (2, "b")]], pa.map_(pa.timestamp("ns"), pa.string()))
+    pq.write_table(pa.table({"v": pairs}), tmp_path / "in")
+    run(ParquetSource(tmp_path / "in"), CsvSink(tmp_path / "out"))
+    assert '001"": ""a"", ""1970-01-01T00:00:00.000000002' in (tmp_path / "out").read_text()

@@ -139,6 +139,8 @@ class Site(BaseHTTPRequestHandler):
             status, body = 206, body[first : last + 1]
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
+        if "labelled" in self.path:
+            self.send_header("Content-Encoding", "gzip")
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body[: site.hangs_up_at])
@@ -233,3 +235,9 @@ def test_no_call_to_a_remote_store_is_made_on_the_event_loop(name, run, read, mo
         MemoryFileSystem.store.clear()
     assert len(threads) == 5
     assert threading.current_thread() not in set().union(*threads.values())
+
+
+@pytest.mark.parametrize("path", ["labelled.csv.gz", "labelled.csv", "a.gz#top", "a.gz?id=a::b"])
+def test_a_download_is_unpacked_once_however_its_url_ends(path, site, read):
+    site.body = gzip.compress(CSV)
+    assert read(c.CsvSource(f"{site.url}/{path}")) == ROWS

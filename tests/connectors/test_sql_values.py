@@ -315,3 +315,19 @@ def test_each_database_has_its_own_literals(postgres, mariadb, read):
     query = r"""SELECT '\' :a' AS a, " :b" AS ` :c`, :n AS n # :d"""
     expected = {"a": "' :a", ":c": " :b", "n": 1}
     assert read(SqlSource(mariadb.url, query, parameters={"n": 1})) == [expected]
+
+
+def test_a_list_in_an_array_of_json_is_one_value(any_postgres, run):
+    any_postgres.do("CREATE TABLE t (v jsonb[])")
+    run([{"v": [[1, 2], [3, 4]]}, {"v": ["a", [1]]}], SqlSink(any_postgres.url, "t"))
+    seconds = any_postgres.do("SELECT v[2]::text AS v FROM t")
+    assert seconds == [{"v": "[3, 4]"}, {"v": "[1]"}]
+
+
+@pytest.mark.parametrize("driver", ["postgres", "psycopg2"])
+def test_a_value_of_the_wrong_type_is_set_aside(driver, request, run):
+    db, letters = request.getfixturevalue(driver), InMemoryDeadLetterSink()
+    policy = ResiliencePolicyBuilder().on(*BAD_ROW).split(then="dead_letter").build()
+    run([[{"id": 2}, {"id": True}]], SqlSink(db.url, "people"), policy=policy, letters=letters)
+    assert db.do("SELECT id FROM people") == [{"id": 2}]
+    assert ['"id" is of type integer' in str(each.error) for each in letters.letters] == [True]

@@ -72,11 +72,17 @@ def _values(array: Any, wrapped: Any = None) -> list[Any]:
 
 
 def _as_list(array: Any, kind: Any) -> list[Any]:
-    if kind != array.type:
-        array = array.cast(kind)
     # Asking for dicts makes pyarrow take a slower way, also where there are no maps.
     options = {"maps_as_pydicts": "strict"} if kind.num_fields else {}
-    return array.to_pylist(**options)  # type: ignore[no-any-return]
+    return _retyped(array, kind).to_pylist(**options)  # type: ignore[no-any-return]
+
+
+def _retyped(array: Any, kind: Any) -> Any:
+    """`array` as its carrier type, or the other way round."""
+    try:
+        return array if array.type == kind else array.cast(kind)
+    except pa.ArrowNotImplementedError:  # pyarrow cannot cast a list view
+        return array.view(kind)
 
 
 def to_array(values: list[Any], field: Any, *, strict: bool = False) -> Any:
@@ -93,8 +99,7 @@ def to_array(values: list[Any], field: Any, *, strict: bool = False) -> Any:
             values = [storable(value, keeps_uuids=strict) for value in values]
         encode, carried = encoder(kind), carrier(kind)
         array = pa.array(values if encode is None else list(map(encode, values)), carried)
-        if array.type != kind:
-            array = array.cast(kind)
+        array = _retyped(array, kind)
         if all(_always_fits(cls, kind) for cls in classes - {NoneType}):
             return array
         # pyarrow would cut 1.5 to 1, a datetime to its date, and a dict to the keys that it knows.

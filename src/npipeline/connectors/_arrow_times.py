@@ -26,13 +26,21 @@ def _is_ours(kind: Any) -> bool:
     return bool(pa.types.is_time(kind)) or getattr(kind, "unit", None) == "ns"
 
 
-def carrier(kind: Any, is_ours: Callable[[Any], bool] = _is_ours) -> Any:
+def _crosses_as_storage(kind: Any) -> bool:
+    """True for an extension type that may hold times, or is defined in Python, as pandas' are."""
+    return isinstance(kind, pa.ExtensionType) or (
+        isinstance(kind, pa.BaseExtensionType)
+        and (kind.storage_type.num_fields > 0 or _is_ours(kind.storage_type))
+    )
+
+
+def carrier(kind: Any) -> Any:
     """`kind`, with integers in place of the times that are converted here."""
 
     def leaf(kind: Any) -> Any:
-        if isinstance(kind, pa.ExtensionType):  # defined in Python, as pandas' periods are
-            return carrier(kind.storage_type, is_ours)
-        return pa.type_for_alias(f"int{kind.bit_width}") if is_ours(kind) else kind
+        if _crosses_as_storage(kind):
+            return carrier(kind.storage_type)
+        return pa.type_for_alias(f"int{kind.bit_width}") if _is_ours(kind) else kind
 
     return with_leaves(kind, leaf)
 
@@ -97,6 +105,8 @@ def _deep(kind: Any, leaf: Callable[[Any], Convert], checks_nulls: bool) -> Conv
             return convert
         return lambda value: (convert or _unchanged)(_required(value))
 
+    if _crosses_as_storage(kind):
+        return _deep(kind.storage_type, leaf, checks_nulls)
     convert: Convert | None = None
     if _is_ours(kind):
         convert = leaf(kind)

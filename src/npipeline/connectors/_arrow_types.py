@@ -24,12 +24,15 @@ SCALARS = {
     date: pa.date32(),
     timedelta: pa.duration("us"),
 }
+_LIST_VIEWS = pa.ListViewType | pa.LargeListViewType
+PLACEHOLDER = pa.field("empty", pa.null(), metadata={"npipeline": "placeholder"})
+"""The one column of a file whose rows have none, as Parquet counts rows by their columns."""
 MAX_KEYS = 1000
 """Dicts with more keys than this between them are keyed by data, and not by field names."""
 
 
 def is_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | _LIST_VIEWS)
 
 
 def with_leaves(kind: Any, change: Callable[[Any], Any], *, loosen: bool = False) -> Any:
@@ -43,6 +46,9 @@ def with_leaves(kind: Any, change: Callable[[Any], Any], *, loosen: bool = False
         return pa.map_(field(kind.key_field).with_nullable(False), field(kind.item_field))
     if pa.types.is_large_list(kind):
         return pa.large_list(field(kind.value_field))
+    if isinstance(kind, _LIST_VIEWS):
+        view = pa.list_view if pa.types.is_list_view(kind) else pa.large_list_view
+        return view(field(kind.value_field))
     if is_list(kind):
         return pa.list_(field(kind.value_field), -1 if loosen else getattr(kind, "list_size", -1))
     if pa.types.is_struct(kind):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +15,9 @@ from npipeline.connectors._json_digits import Digits
 from npipeline.connectors._redaction import without_values
 from npipeline.connectors._rows import adapter_of, type_name
 from npipeline.connectors._validation import refusal, schema_parts
+
+
+_LONG_EXPONENT = re.compile(r"[eE][-+]?[0-9]{3,}(?![^\s,\]}])").search
 
 
 class RecordParser:
@@ -41,6 +46,8 @@ class RecordParser:
             parse_float=self._digits.parse_float if self._digits else None,
         )
         self._loads = loads or decoder.decode
+        # A Decimal has room for any exponent, and `loads` has rules of its own.
+        self._checks_range = loads is None and self._digits is None
 
     def row(self, raw: str) -> Any:
         """Raises `Unfit` for a bad row."""
@@ -49,6 +56,8 @@ class RecordParser:
             digits.forget()
         try:
             data = self._loads(raw)
+            if self._checks_range and _LONG_EXPONENT(raw):
+                json.loads(raw, parse_float=_require_float_range)
         except Unfit:
             raise
         except RecursionError:
@@ -93,6 +102,13 @@ class RecordParser:
         unfit = Unfit(f"the record cannot be read: {problem}{fix}")
         unfit.__cause__ = error
         return unfit
+
+
+def _require_float_range(text: str) -> None:
+    """`float` would make infinity of 1e400, and zero of 1e-400."""
+    number = float(text)
+    if math.isinf(number) or (not number and float(text.lower().partition("e")[0])):
+        raise Unfit("a number is beyond the range of a float. Read it into a Decimal field.")
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -111,7 +111,7 @@ class ParquetSink(FileSink):
 
     A column's type comes from the first of these that has one: `schema` (a `pyarrow.Schema`);
     `row_type` or the rows' class; the column of that name in a Parquet file that the run reads, if
-    the values still fit it; the values in the first `row_group_size` rows. A value that its column
+    the values still fit it; the values in the first 20,000 rows. A value that its column
     would change is a `RowError`, which fails the run.
     """
 

@@ -13,6 +13,7 @@ import pyarrow.compute as pc  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from npipeline.connectors._arrow import Unreadable, to_python
+from npipeline.connectors._arrow_types import PLACEHOLDER
 from npipeline.connectors._errors import FileFormatError, RecordTooLargeError, Unfit, brief
 
 _BATCH_BYTES = 16 * 1024 * 1024
@@ -38,6 +39,11 @@ class ParquetReader:
             self._in_nanoseconds = _open(file, "ns", self._file.metadata)
             self.schema = self._in_nanoseconds.schema_arrow
         self.rows: int = self._file.metadata.num_rows
+        if (
+            self.schema.equals(pa.schema([PLACEHOLDER]))
+            and self.schema[0].metadata == PLACEHOLDER.metadata
+        ):
+            wanted = ()
         self.columns = [name for name in self.schema.names if wanted is None or name in wanted]
         if twice := [name for name, count in Counter(self.columns).items() if count > 1]:
             raise FileFormatError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import sys
 from collections.abc import Callable, Mapping
 from operator import itemgetter
 from typing import IO, Any, NamedTuple
@@ -14,6 +15,10 @@ from npipeline.connectors._arrow import REFUSALS, storable, to_array
 from npipeline.connectors._errors import Unfit, kind_of
 from npipeline.connectors._parquet_pieces import Tables
 from npipeline.connectors._rows import as_mapping, fields_of, is_row_class, unexpected_column
+
+_SAMPLE_ROWS = 20_000
+_SAMPLE_BYTES = 32 * 1024 * 1024
+"""Very large rows end the sample early, at the end of a row group."""
 
 _FIX = "Convert the value in a transform, or give the column's type with row_type or schema=."
 _GIVE_COLUMNS = "give all columns with row_type or schema="
@@ -38,7 +43,7 @@ def hints_of(row_type: Any) -> dict[str, Any]:
 
 
 class ParquetRows:
-    """A `RowWriter`. The first row group settles the columns and their types."""
+    """A `RowWriter`. The rows that it holds at its first write settle the columns and types."""
 
     def __init__(self, file: IO[bytes], settings: Settings, state: Any) -> None:
         self._settings = settings
@@ -49,6 +54,7 @@ class ParquetRows:
         self._borrowed: set[str] = set()
         """The columns that have a source's type, which may still widen."""
         self._written = self._late_columns = 0
+        self._weighed_rows = self._weight = 0
         if state is not None:
             self._restore(state)
 
@@ -58,8 +64,19 @@ class ParquetRows:
             if not row.keys() <= self._held.names.keys():
                 self._add_columns(item, row)
             self._held.add_sparse(row)
-        if self._held.count >= self._settings.group_size and self._held.names:
+        if self._held.count % self._settings.group_size == 0 and self._has_seen_enough():
             self._flush()
+
+    def _has_seen_enough(self) -> bool:
+        """Whether the held rows may settle the columns and types, if those are still open."""
+        held = self._held
+        if not held.names:
+            return False
+        if self._schema is not None or self._settings.columns or held.count >= _SAMPLE_ROWS:
+            return True
+        self._weight += sum(_weight(each[self._weighed_rows :]) for each in held.lists().values())
+        self._weighed_rows = held.count
+        return self._weight >= _SAMPLE_BYTES
 
     def _add_columns(self, item: Any, row: Mapping[Any, Any]) -> None:
         new = [name for name in row if name not in self._held.names]
@@ -107,8 +124,9 @@ class ParquetRows:
         self._held = _Columns({name: [*values] for name, values in state["columns"].items()}, count)
 
     def finish(self) -> None:
-        if self._held.count and not self._held.names:
-            raise Unfit("no row has a column, and Parquet cannot count such rows. Pass schema=.")
+        if (count := self._held.count) and not self._held.names:
+            self._schema = pa.schema([types.PLACEHOLDER])
+            self._held = _Columns({types.PLACEHOLDER.name: [None] * count}, count)
         if self._schema is None and not self._held.names:
             empty = [schema for schema, rows in self._settings.sources() if not rows]
             self._schema = pa.schema(map(types.borrowed, empty[0] if len(empty) == 1 else []))
@@ -233,6 +251,21 @@ class _Declared(NamedTuple):
         return (
             cls(types.inferred_type([], hint), False) if declared is None else cls(declared, True)
         )
+
+
+def _weight(values: list[Any]) -> int:
+    """Roughly the bytes of memory that `values` take, with all that is nested in them."""
+    total, seen = 0, {}
+    pending = [*values]
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen[id(value)] = value  # held, so that no other value gets its id
+            total += sys.getsizeof(value)
+            if isinstance(value, Mapping) or is_row_class(type(value)):
+                pending += as_mapping(value).values()
+            elif isinstance(value, list | tuple | set | frozenset):
+                pending += value
+    return total
 
 
 def _as_text(schema: Any) -> str:

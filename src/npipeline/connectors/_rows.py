@@ -28,6 +28,7 @@ from typing_extensions import TypedDict, TypeVar
 
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import Unfit, brief, kind_of
+from npipeline.connectors._nanoseconds import nanoseconds_of
 from npipeline.connectors._redaction import without_values
 from npipeline.connectors._validation import refusal
 
@@ -251,17 +252,23 @@ def plain(value: Any, for_json: bool = False) -> Any:
     if convert is not None:
         if for_json and (text := own_json(value)) is not None:
             return json.loads(text)
-        return {key: plain(member, for_json) for key, member in convert(value).items()}
+        members = convert(value).items()
+        if for_json:  # a key may be a time too
+            return {
+                plain(key, True) if _has_nanoseconds(key) else key: plain(member, True)
+                for key, member in members
+            }
+        return {key: plain(member) for key, member in members}
     if isinstance(value, list | tuple | set | frozenset):
         return [plain(member, for_json) for member in value]
-    if for_json and isinstance(value, datetime | time | timedelta) and _has_nanoseconds(value):
-        return value.isoformat()  # type: ignore[union-attr]
+    if for_json and _has_nanoseconds(value):
+        return value.isoformat()
     return value
 
 
 def _has_nanoseconds(value: object) -> bool:
     """pandas and `ParquetSource` give such subclasses, whose last digits pydantic would cut."""
-    return bool(getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0))
+    return isinstance(value, datetime | time | timedelta) and nanoseconds_of(value) > 0
 
 
 def jsonable(value: Any) -> Any:

@@ -17,6 +17,8 @@ from npipeline.connectors._pipes import Interruption, is_pipe, open_for_reading,
 
 Target: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
+_WEB = ("http://", "https://")
+
 
 class Storage:
     """One file: either an open `stream`, or `file_name` in `folder`."""
@@ -50,7 +52,8 @@ class Storage:
         self.name = _without_secrets(path)
         if "://" in path:
             ends_in_slash = path.partition("::")[0].endswith("/")
-            filesystem, path = self._resolve(path, options)
+            locate = _on_the_web if path.startswith(_WEB) else self._resolve
+            filesystem, path = locate(path, options)
             if not _is_local(filesystem):
                 path = path.rstrip("/") + "/" * ends_in_slash
                 self.file_name = path.rpartition("/")[2]
@@ -67,8 +70,6 @@ class Storage:
     def _resolve(self, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
-        if url.startswith(("http://", "https://")):
-            options = _with_patience(options)
         try:
             return url_to_fs(url, **options)  # type: ignore[no-any-return]
         except (ImportError, ValueError) as error:
@@ -112,11 +113,19 @@ class Storage:
             yield stack.enter_context(uncompressing(file, self.compression, self.name))
 
 
-def _with_patience(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """aiohttp would allow five minutes for a whole reply, however slowly the pipeline reads it."""
+def _on_the_web(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """As `url_to_fs`, which would take a `::` in the URL for a chain of file systems."""
+    import fsspec  # type: ignore[import-untyped]
+
     aiohttp = import_extra("aiohttp", "remote", "An HTTP URL")
-    timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=300)
-    return {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
+    url = url.partition("#")[0]
+    # aiohttp would allow five minutes for a whole reply, however slowly the pipeline reads it.
+    client = {"timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=300)}
+    if compression_of(url.partition("?")[0]):
+        # Stores often label a .gz file with Content-Encoding: gzip. It must be unpacked only once.
+        client |= {"auto_decompress": False, "skip_auto_headers": ["Accept-Encoding"]}
+    client |= options.get("client_kwargs", {})
+    return fsspec.filesystem("http", **{**options, "client_kwargs": client}), url
 
 
 def _is_local(filesystem: Any) -> bool:
@@ -130,7 +139,7 @@ def _without_secrets(url: str) -> str:
     if "://" not in url:
         return url
     parts = []
-    for link in url.split("::"):
+    for link in [url] if url.startswith(_WEB) else url.split("::"):
         scheme, mark, rest = link.partition("://")
         host, slash, path = rest.partition("?")[0].partition("/")
         parts.append(scheme + mark + host.rpartition("@")[2] + slash + path)

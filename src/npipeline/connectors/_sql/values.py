@@ -17,7 +17,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql
 
-from npipeline.connectors._errors import Unfit
+from npipeline.connectors._errors import Unfit, kind_of
 from npipeline.connectors._rows import jsonable, plain
 from npipeline.connectors._sql.literals import (
     is_range,
@@ -109,21 +109,20 @@ def _json_unless_text(value: Any) -> str:
 
 
 def _array(item_type: Any, kind: str, declared: bool) -> Binder:
-    bind = _json if isinstance(item_type, sa.JSON) else binder(item_type, kind, declared)
+    is_json = isinstance(item_type, sa.JSON)  # then an inner list is a value, not a dimension
+    bind = _json if is_json else binder(item_type, kind, declared)
 
-    def members(values: Any) -> Any:
-        if isinstance(values, list | tuple | set | frozenset):
-            return [members(value) for value in values]
-        return None if values is None else bind(values)
+    def member(value: Any) -> Any:
+        if isinstance(value, list | tuple | set | frozenset) and not is_json:
+            return list(map(member, value))
+        return None if value is None else bind(value)
 
     def bind_array(value: Any) -> Any:
         if isinstance(value, str):
             return value
         if not isinstance(value, list | tuple | set | frozenset):
-            raise Unfit(
-                f"the column is an array, and this is a {type(value).__name__}. Pass a list."
-            )
-        return postgres_array(members(value))
+            raise Unfit(f"the column is an array, and this is {kind_of(value)}. Pass a list.")
+        return postgres_array(list(map(member, value)))
 
     return bind_array
 
@@ -138,7 +137,7 @@ def _range(value: Any) -> Any:
     if is_range(value) or (isinstance(value, Sequence) and all(map(is_range, value))):
         return postgres_range(value)
     raise Unfit(
-        f"the column is a range, and this is a {type(value).__name__}. Pass a Range, or text such "
+        f"the column is a range, and this is {kind_of(value)}. Pass a Range, or text such "
         "as '[1,5)'."
     )
 
@@ -214,7 +213,7 @@ def _truth(value: Any) -> Any:
 def _single(value: Any) -> Any:
     if isinstance(value, list | dict):
         raise Unfit(
-            f"the column takes a single value, and this is a {type(value).__name__}. Convert it "
+            f"the column takes a single value, and this is {kind_of(value)}. Convert it "
             "to text in a transform, or make the column JSON."
         )
     return str(value) if isinstance(value, str) else value

@@ -110,6 +110,8 @@ def _refusing_what_cannot_be_sent(connection: sa.Connection) -> Iterator[None]:
         yield
     except (sa.exc.StatementError, ValueError, OverflowError, TypeError) as error:
         cause = getattr(error, "orig", error)
+        if isinstance(error, sa.exc.DBAPIError) and _is_type_mismatch(connection, error):
+            raise sa.exc.DataError(None, None, cause) from None
         is_of_unknown_type = isinstance(error, sa.exc.ProgrammingError) and any(
             words in str(cause)[:100] for words in ("Error binding parameter", "t adapt type")
         )
@@ -121,6 +123,11 @@ def _refusing_what_cannot_be_sent(connection: sa.Connection) -> Iterator[None]:
             f"the driver cannot send one of the values ({type(cause).__name__}). Look for a NUL or "
             "a lone surrogate in text, a number that is too large, or an object of another type."
         ) from None
+
+
+def _is_type_mismatch(connection: sa.Connection, error: sa.exc.DBAPIError) -> bool:
+    """PostgreSQL blames the statement for `True` in an integer column, but it is one row's fault."""
+    return connection.dialect.name == "postgresql" and sqlstate(error) == "42804"
 
 
 class PostgresWriter(Writer):

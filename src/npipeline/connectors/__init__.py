@@ -1,4 +1,4 @@
-"""Sources and sinks for files and databases."""
+"""Sources and sinks for files, databases, HTTP and brokers."""
 
 from npipeline import SqlDeadLetterSink
 from npipeline.connectors._csv_sink import CsvSink
@@ -14,10 +14,15 @@ from npipeline.connectors._errors import (
 from npipeline.connectors._http import HttpSink, HttpSource, Pages, ReplyError, is_transient
 from npipeline.connectors._json_sinks import JsonLinesSink, JsonSink
 from npipeline.connectors._json_sources import JsonLinesSource, JsonSource
+from npipeline.connectors._kafka import KafkaSink, KafkaSource
+from npipeline.connectors._messages import BrokerError, BrokerUnavailableError, Message
 from npipeline.connectors._parquet import ParquetSink, ParquetSource
+from npipeline.connectors._redis import RedisStreamSink, RedisStreamSource
 from npipeline.connectors._sql import SqlSink, SqlSource
 
 __all__ = [
+    "BrokerError",
+    "BrokerUnavailableError",
     "ConnectorError",
     "CsvSink",
     "CsvSource",
@@ -28,12 +33,17 @@ __all__ = [
     "JsonLinesSource",
     "JsonSink",
     "JsonSource",
+    "KafkaSink",
+    "KafkaSource",
+    "Message",
     "MissingDependencyError",
     "MissingFileError",
     "Pages",
     "ParquetSink",
     "ParquetSource",
     "RecordTooLargeError",
+    "RedisStreamSink",
+    "RedisStreamSource",
     "ReplyError",
     "RowError",
     "SqlDeadLetterSink",

@@ -1,0 +1,144 @@
+"""A Kafka cluster's address and settings, and its errors in our words. No message shows a setting."""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from npipeline import ConfigurationError
+from npipeline.connectors._errors import import_extra
+from npipeline.connectors._messages import BrokerError, BrokerUnavailableError
+
+ANSWER_SECONDS = 10.0
+# A name may have a second address, which the client tries only after it has given up on the first.
+_SECONDS_AFTER_ALL_DOWN = 2.0
+_ASKING_SECONDS = 0.5
+_TOPIC_NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
+_PASSING = frozenset(
+    {
+        *("_TRANSPORT", "_ALL_BROKERS_DOWN", "_RESOLVE", "_TIMED_OUT", "_TIMED_OUT_QUEUE"),
+        *("_MSG_TIMED_OUT", "_WAIT_COORD", "REQUEST_TIMED_OUT", "NETWORK_EXCEPTION"),
+        *("LEADER_NOT_AVAILABLE", "NOT_LEADER_FOR_PARTITION", "BROKER_NOT_AVAILABLE"),
+        *("COORDINATOR_LOAD_IN_PROGRESS", "COORDINATOR_NOT_AVAILABLE", "NOT_COORDINATOR"),
+        *("NOT_ENOUGH_REPLICAS", "NOT_ENOUGH_REPLICAS_AFTER_APPEND"),
+    }
+)
+_REFUSED_LOGIN = ("_AUTHENTICATION", "SASL_AUTHENTICATION_FAILED")
+MISSING_TOPIC = ("UNKNOWN_TOPIC_OR_PART", "_UNKNOWN_TOPIC")
+
+
+def require_topic(topic: object) -> str:
+    if not isinstance(topic, str) or not _TOPIC_NAME.fullmatch(topic):
+        raise ConfigurationError(
+            f"{topic!r} is no topic's name, which has up to 249 letters, digits, dots, dashes and "
+            "underscores. Pass several topics as a list."
+        )
+    return topic
+
+
+def is_passing(error: Any) -> bool:
+    return bool(error.retriable()) or error.name() in _PASSING
+
+
+def explain(place: str, error: Any) -> BrokerError:
+    """For a `KafkaError`."""
+    name, text = error.name(), error.str().rstrip(".")
+    if name in MISSING_TOPIC:
+        return BrokerError(f"{place}: there is no such topic. Check its name, or create it.")
+    if name in _REFUSED_LOGIN:
+        return BrokerError(
+            f"{place}: the login was refused ({text}). Check the sasl.* settings in config=."
+        )
+    if is_passing(error):
+        return BrokerUnavailableError(
+            f"{place}: the cluster is not available ({text}). Check the address, that Kafka is "
+            "running, and security.protocol in config=."
+        )
+    return BrokerError(f"{place}: {text} ({name}).")
+
+
+class Cluster:
+    """`fixed` has the settings that a connector's promises rest on, so that `config` may not differ."""
+
+    def __init__(
+        self,
+        servers: str | Sequence[str],
+        config: Mapping[str, Any] | None,
+        fixed: Mapping[str, Any],
+    ) -> None:
+        self.library = import_extra("confluent_kafka", "kafka", "A Kafka connector")
+        listed = servers.split(",") if isinstance(servers, str) else servers
+        if (
+            not isinstance(listed, list | tuple)
+            or not listed
+            or not all(
+                isinstance(each, str) and each.strip() and "@" not in each for each in listed
+            )
+        ):
+            raise ConfigurationError(
+                'servers must look like "host:9092,other:9092", or be a list of such addresses. A '
+                "login goes in config=, as sasl.username and sasl.password."
+            )
+        address = ",".join(sorted(each.strip() for each in listed))
+        self.name = f"Kafka at {address}"
+        self.config = dict(config or {})
+        for setting, value in fixed.items():
+            if str(self.config.get(setting, value)).lower() != str(value).lower():
+                raise ConfigurationError(
+                    f"config= cannot change {setting!r}, which the connector sets to {value!r}. "
+                    "Remove it."
+                )
+        self.config |= {**fixed, "bootstrap.servers": address}
+
+
+class Connection:
+    """A consumer or producer, and what it has reported. One thread at a time may poll it."""
+
+    def __init__(self, cluster: Cluster, kind: str, settings: Mapping[str, Any]) -> None:
+        self._cluster = cluster
+        self._refusal = self._trouble = None
+        self._all_down_at = math.inf
+        self._users_callback = settings.get("error_cb")
+        settings = {"logger": logging.getLogger("npipeline.kafka"), **settings}
+        try:
+            self.client = getattr(cluster.library, kind)({**settings, "error_cb": self._note})
+        except cluster.library.KafkaException as error:
+            raise ConfigurationError(f"{cluster.name}, config=: {error.args[0].str()}") from None
+
+    def partitions_of(self, topic: str, gives_up: Callable[[], bool] = bool) -> list[int]:
+        """Waits a bounded time for the cluster. Only for a client that is not reading yet."""
+        place, began = f"{self._cluster.name}, topic {topic!r}", time.monotonic()
+        while True:
+            try:
+                # Short at first, to notice a refusal or a stop; then longer, for a distant cluster.
+                seconds = max(_ASKING_SECONDS, (time.monotonic() - began) / 4)
+                found = self.client.list_topics(topic, timeout=seconds).topics[topic]
+                if found.error is None:
+                    return sorted(found.partitions)
+                error = found.error
+            except self._cluster.library.KafkaException as raised:
+                self.client.poll(0)  # which reports why
+                error = self._refusal or self._trouble or raised.args[0]
+            deadline = min(began + ANSWER_SECONDS, self._all_down_at + _SECONDS_AFTER_ALL_DOWN)
+            is_final = error.name() in (*MISSING_TOPIC, *_REFUSED_LOGIN) or not is_passing(error)
+            if is_final or gives_up() or time.monotonic() >= deadline:
+                raise explain(place, error)
+            time.sleep(0.05)
+
+    def raise_if_refused(self, place: str) -> None:
+        if self._refusal is not None:
+            raise explain(place, self._refusal)
+
+    def _note(self, error: Any) -> None:
+        if error.fatal() or error.name() in _REFUSED_LOGIN:
+            self._refusal = error
+        elif error.name() == "_ALL_BROKERS_DOWN":
+            self._all_down_at = min(self._all_down_at, time.monotonic())
+        else:
+            self._trouble = error
+        if self._users_callback is not None:
+            self._users_callback(error)

@@ -1,0 +1,335 @@
+"""The thread that owns a Kafka consumer: it alone polls, commits and hears of rebalances.
+
+It polls whatever the pipeline does, with the partitions paused if nothing is taken, so the group
+never drops a worker that is only slow. It commits no offset past a message that has not settled.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from npipeline import PipelineContext
+from npipeline.connectors._consuming import TICK_SECONDS, Session
+from npipeline.connectors._kafka.cluster import (
+    ANSWER_SECONDS,
+    Cluster,
+    Connection,
+    explain,
+    is_passing,
+)
+from npipeline.connectors._kafka.partitions import Key, Offsets, Partition
+from npipeline.connectors._messages import BrokerError
+
+_FETCH = 500
+_POLL_SECONDS = 0.05
+# A pause throws away what the client has fetched, so a short wait is sat out without polling.
+_SECONDS_BEFORE_PAUSING = 0.5
+_SECONDS_BETWEEN_LOOKS = 30.0
+_LAST_COMMIT_ATTEMPTS = 4
+_REBALANCING = (
+    *("REBALANCE_IN_PROGRESS", "ILLEGAL_GENERATION", "UNKNOWN_MEMBER_ID", "_ASSIGNMENT_LOST"),
+    *("STALE_MEMBER_EPOCH", "FENCED_MEMBER_EPOCH", "_STATE"),
+)
+
+
+@dataclass
+class Subscription:
+    """What one run reads, and what it remembers over restarts."""
+
+    cluster: Cluster
+    topics: list[str]
+    until_end: bool
+    starts_at_latest: bool
+    keeper_of_state: str | None
+    """A join or aggregate that the messages reach, if no checkpoint saves it."""
+    positions: Offsets | None
+    """Under a checkpoint: where each partition goes on."""
+    ends: Offsets | None = None
+    lost: BrokerError | None = None
+    checkpointed: Offsets = field(default_factory=dict)
+    """The positions that the last checkpoint holds."""
+    given_up: dict[Key, Partition] = field(default_factory=dict)
+    """What a restart has left. Until the next session joins, it can commit what settles of them."""
+
+    def note_loss(self, place: str, partitions: list[Partition], how: str) -> None:
+        """Fail the run if a join or aggregate has seen messages of these, which will come again."""
+        used = next((each for each in partitions if each.given), None)
+        if used is not None and self.keeper_of_state is not None:
+            self.lost = BrokerError(
+                f"{place}: {how} partition {used.key[1]} of {used.key[0]!r}, and what "
+                f"{self.keeper_of_state!r} holds of it cannot follow, so messages would be "
+                "counted twice. Nothing is lost: run again, as the only worker of the group, and "
+                "best with a checkpoint."
+            )
+
+
+class KafkaSession(Session):
+    def __init__(self, subscription: Subscription, place: str, context: PipelineContext) -> None:
+        super().__init__(place, context)
+        self.fetched: deque[tuple[dict[Key, Partition], list[Any]]] = deque()
+        """Messages and ends of partitions, with the assignment under which they came."""
+        self.assigned: dict[Key, Partition] = {}
+        """Replaced, never changed."""
+        self.others_have_finished = False
+        self._wants_commit = self._commit_failed = self._is_backed_up = False
+        self._subscription = subscription
+        self._kafka = subscription.cluster.library
+        self._connection: Connection | None = None
+        self._consumer: Any = None
+        self._paused: set[Key] = set()
+        self._polled_at = self._committed_at = self._looked_at = time.monotonic()
+        self._reported: Offsets = {}
+        self._last_warning = ""
+
+    def ask_for_commit(self) -> None:
+        """Have what has settled committed now, and not at the next tick."""
+        if not self._wants_commit and self.owes_acknowledgements():
+            self._wants_commit = True
+            self.nudge.set()
+
+    def _work(self) -> None:
+        try:
+            self._connect()
+            while not self._closing.is_set():
+                self.nudge.clear()
+                self._take_turn()
+        except self._kafka.KafkaException as error:
+            if not self._closing.is_set():
+                raise explain(self.place, error.args[0]) from error
+        except BrokerError:
+            if not self._closing.is_set():
+                raise
+
+    def _finish(self) -> None:
+        for attempt in range(_LAST_COMMIT_ATTEMPTS):
+            time.sleep(attempt * 0.02)
+            error = self._commit(self._owned())
+            if error is None or not is_passing(error):
+                return
+        if self.owes_acknowledgements():
+            raise self._unacknowledged(error.str()) from self._kafka.KafkaException(error)
+
+    def _disconnect(self) -> None:
+        self.assigned = {}  # closing revokes them, and must not commit again
+        if self._consumer is not None:
+            self._consumer.close()
+
+    def owes_acknowledgements(self) -> bool:
+        return any(each.settled.count > each.committed for each in self._owned())
+
+    def _owned(self) -> list[Partition]:
+        return list((self.assigned or self._subscription.given_up).values())
+
+    def _connect(self) -> None:
+        subscription = self._subscription
+        cluster = subscription.cluster
+        # The client would jump over an offset that retention has removed, unless told to fail.
+        settings = cluster.config | {"auto.offset.reset": "error"}
+        self._connection = Connection(cluster, "Consumer", settings)
+        self._consumer = self._connection.client
+        if self._closing.is_set():
+            return
+        self._commit(self._owned())
+        subscription.given_up = {}
+        keys = [
+            (topic, number)
+            for topic in subscription.topics
+            for number in self._connection.partitions_of(topic, self._closing.is_set)
+        ]
+        if subscription.until_end and subscription.ends is None:
+            subscription.ends = {key: self._log_of(key)[1] for key in keys}
+        if subscription.positions is not None:
+            self._take(keys, subscription.starts_at_latest)
+            return
+        self._consumer.subscribe(
+            subscription.topics,
+            on_assign=self._on_assign,
+            on_revoke=self._on_revoke,
+            on_lost=self._on_lost,
+        )
+
+    def _take_turn(self) -> None:
+        now = time.monotonic()
+        is_due = now - self._committed_at >= TICK_SECONDS
+        if is_due or (self._wants_commit and not self._commit_failed):
+            self._wants_commit = False
+            self._commit_failed = self._commit(list(self.assigned.values())) is not None
+            self._look_around()
+            self._committed_at = time.monotonic()
+            self._wake()
+        is_full = len(self.fetched) >= 2
+        if is_full and not self._is_backed_up and now - self._polled_at < _SECONDS_BEFORE_PAUSING:
+            self.nudge.wait(TICK_SECONDS)
+            return
+        self._is_backed_up = is_full
+        self._pause({key for key, each in self.assigned.items() if is_full or each.has_ended})
+        self._poll(waits=self.is_wanted and not self.fetched)
+        self._polled_at = time.monotonic()
+
+    def _poll(self, *, waits: bool) -> None:
+        assert self._connection is not None
+        records = self._consumer.consume(_FETCH, 0)
+        if not records and not waits:
+            self.nudge.wait(_POLL_SECONDS)
+        elif not records and (record := self._consumer.poll(_POLL_SECONDS)) is not None:
+            records = [record]
+        self._connection.raise_if_refused(self.place)
+        if self._subscription.lost is not None:
+            raise self._subscription.lost
+        if records := [each for each in records if each.error() is None or self._is_end(each)]:
+            self.fetched.append((self.assigned, records))
+            self._wake()
+
+    def _is_end(self, record: Any) -> bool:
+        """Whether an event says that a partition has no more for now. Raises what cannot pass."""
+        error = record.error()
+        name = error.name()
+        if name == "_PARTITION_EOF":
+            return True
+        if name in ("_AUTO_OFFSET_RESET", "OFFSET_OUT_OF_RANGE"):
+            fix = "move the group's offsets with kafka-consumer-groups --reset-offsets"
+            if self._subscription.positions is not None:
+                fix = "reset the checkpoint"
+            raise BrokerError(
+                f"{self.place}: partition {record.partition()} of {record.topic()!r} no longer has "
+                f"the next offset to read ({error.str()}). Retention has removed messages that were "
+                f"never read, or the topic was made again. To go on without them, {fix}."
+            )
+        if not is_passing(error) and name not in (*_REBALANCING, "_MAX_POLL_EXCEEDED"):
+            raise self._kafka.KafkaException(error)
+        self._warn(error.str())
+        return False
+
+    def _pause(self, keys: set[Key]) -> None:
+        if paused := keys - self._paused:
+            self._consumer.pause([self._kafka.TopicPartition(*key) for key in paused])
+        if resumed := self._paused - keys:
+            self._consumer.resume([self._kafka.TopicPartition(*key) for key in resumed])
+        self._paused = keys
+
+    def _commit(self, partitions: list[Partition]) -> Any:
+        """The error, if it is one that a later commit may not meet. Raises any other."""
+        subscription = self._subscription
+        marks = {each: mark for each in partitions if (mark := each.settled).count > each.committed}
+        offsets = {each.key: mark.offset for each, mark in marks.items()}
+        if subscription.positions is not None and subscription.checkpointed != self._reported:
+            offsets = subscription.checkpointed
+        if not offsets or self._consumer is None:
+            return None
+        places = [self._kafka.TopicPartition(*key, offset) for key, offset in offsets.items()]
+        try:
+            replies = self._consumer.commit(offsets=places, asynchronous=False)
+            error = next((each.error for each in replies if each.error is not None), None)
+        except self._kafka.KafkaException as raised:
+            error = raised.args[0]
+        if error is None:
+            self._reported = offsets
+            for partition, mark in marks.items():
+                partition.committed = mark.count
+        elif subscription.positions is not None:
+            self._warn(f"the offsets for monitoring were not committed ({error.str()})")
+        elif is_passing(error) or error.name() in _REBALANCING:
+            self._warn(f"a commit failed, so some messages may come again ({error.str()})")
+        else:
+            raise explain(self.place, error) from self._kafka.KafkaException(error)
+        return error
+
+    def _look_around(self) -> None:
+        subscription = self._subscription
+        for key, partition in self.assigned.items():
+            if partition.is_caught_up:
+                place = self._kafka.TopicPartition(*key)
+                partition.high = self._consumer.get_watermark_offsets(place, cached=True)[1]
+        waited = time.monotonic() - self._looked_at
+        try:
+            if subscription.ends is not None:
+                # A worker with no partition may be about to get one, unless all has been read.
+                if not self.assigned and waited >= 1:
+                    self._looked_at += waited
+                    ends = subscription.ends
+                    offsets = self._committed(list(ends))
+                    self.others_have_finished = all(max(offsets[k], 0) >= ends[k] for k in ends)
+            elif subscription.positions is not None and waited >= _SECONDS_BETWEEN_LOOKS:
+                # No group tells this worker of a partition that was added.
+                self._looked_at += waited
+                for topic in subscription.topics:
+                    found = self._consumer.list_topics(topic, timeout=1).topics[topic]
+                    self._take([(topic, number) for number in found.partitions], False)
+        except self._kafka.KafkaException as error:
+            self._warn(error.args[0].str())
+
+    def _take(self, keys: list[Key], at_latest: bool) -> None:
+        """Under a checkpoint: read these partitions, without the group."""
+        positions = self._subscription.positions
+        assert positions is not None
+        keys = [key for key in keys if key not in self.assigned]
+        at_latest = at_latest and not positions  # or else a partition was added, and all is new
+        positions.update(
+            {key: self._log_of(key)[at_latest] for key in keys if key not in positions}
+        )
+        if keys:
+            places = [self._kafka.TopicPartition(*key, positions[key]) for key in keys]
+            self._consumer.incremental_assign(places)
+            self._add(keys)
+
+    def _on_assign(self, consumer: Any, places: list[Any]) -> None:
+        if self._closing.is_set():
+            return
+        config, kafka = self._subscription.cluster.config, self._kafka
+        keys = [(place.topic, place.partition) for place in places]
+        first = kafka.OFFSET_END if self._subscription.starts_at_latest else kafka.OFFSET_BEGINNING
+        offsets = self._committed(keys)
+        places = [kafka.TopicPartition(*k, offsets[k] if offsets[k] >= 0 else first) for k in keys]
+        is_incremental = config.get("group.protocol") == "consumer" or "cooperative" in str(
+            config.get("partition.assignment.strategy")
+        )
+        (consumer.incremental_assign if is_incremental else consumer.assign)(places)
+        consumer.resume(places)  # a pause outlasts a rebalance
+        self._paused -= set(keys)
+        self._add(keys)
+
+    def _on_revoke(self, consumer: Any, places: list[Any]) -> None:
+        self._commit(self._drop(places))
+
+    def _on_lost(self, consumer: Any, places: list[Any]) -> None:
+        self._drop(places)
+
+    def _add(self, keys: list[Key]) -> None:
+        ends = self._subscription.ends
+        added = {key: Partition(key, None if ends is None else ends.get(key, 0)) for key in keys}
+        self.assigned = self.assigned | added
+        self._wake()
+
+    def _drop(self, places: list[Any]) -> list[Partition]:
+        keys = {(place.topic, place.partition) for place in places}
+        dropped = [each for key, each in self.assigned.items() if key in keys]
+        for partition in dropped:
+            partition.is_revoked = True
+        self.assigned = {key: each for key, each in self.assigned.items() if key not in keys}
+        self._paused -= keys
+        self._subscription.note_loss(self.place, dropped, "the group has moved")
+        self._wake()
+        return dropped
+
+    def _committed(self, keys: list[Key]) -> Offsets:
+        """The group's offsets: below 0 where it has none."""
+        places = [self._kafka.TopicPartition(*key) for key in keys]
+        replies = self._consumer.committed(places, timeout=ANSWER_SECONDS) if places else []
+        for reply in replies:
+            if reply.error is not None:
+                raise self._kafka.KafkaException(reply.error)
+        return {(reply.topic, reply.partition): reply.offset for reply in replies}
+
+    def _log_of(self, key: Key) -> tuple[int, int]:
+        """A partition's first offset, and the one after its last."""
+        place = self._kafka.TopicPartition(*key)
+        low, high = self._consumer.get_watermark_offsets(place, timeout=ANSWER_SECONDS)
+        return low, high
+
+    def _warn(self, problem: str) -> None:
+        if problem != self._last_warning:
+            self._last_warning = problem
+            self.logger.warning("%s: %s", self.place, problem)

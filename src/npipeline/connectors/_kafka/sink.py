@@ -1,0 +1,176 @@
+"""The sink that produces to a Kafka topic."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+from uuid import UUID
+
+from npipeline import ConfigurationError, PipelineContext
+from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
+from npipeline.connectors._kafka.cluster import Cluster, Connection, explain, require_topic
+from npipeline.connectors._messages import Message, encode
+from npipeline.connectors._rows import rows_of
+from npipeline.extend import Participant
+
+_POLL_SECONDS = 0.1
+_DEFAULT_MAX_BYTES = 1_000_000
+_RECORD_OVERHEAD = 36  # as librdkafka counts it
+_DEFAULTS = {
+    "enable.idempotence": True,  # or the client's own retries could repeat and reorder messages
+    "linger.ms": 0,  # each call waits for its messages, so nothing would join them
+    "message.timeout.ms": 30_000,
+}
+
+
+class KafkaSink(Participant):
+    """Produces a value, a `Message` with its key and headers, or a list of them, in order.
+
+    Bytes are sent as they are, and anything else as JSON. A `Message` with a key and the value None
+    is a tombstone. One that is too large or has no JSON form is a `RowError`, and nothing of its
+    batch is sent. A call runs in a thread, and returns once the cluster has all of its messages.
+    After 30 s without that it raises `BrokerUnavailableError`. Some may have arrived, so a
+    policy's retry can send them twice.
+
+    Args:
+        servers: Such as `"host:9092,other:9092"`, or a list.
+        topic: It must exist, unless the cluster creates topics by itself.
+        key: Given each value or `Message`, returns its key: bytes, text, a whole number or None.
+        config: librdkafka's settings, such as those for a login.
+    """
+
+    blocking = True
+    idempotent = False
+
+    def __init__(
+        self,
+        servers: str | Sequence[str],
+        topic: str,
+        *,
+        key: Callable[[Any], Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._cluster = Cluster(servers, config, {"delivery.report.only.error": False})
+        self._topic = require_topic(topic)
+        if key is not None and not callable(key):
+            raise ConfigurationError(
+                f"key must be a function, such as lambda order: order['id'], not {key!r}."
+            )
+        self._key = key
+        self._settings = self._with_defaults(self._cluster.config)
+        self._max_bytes = int(self._settings.get("message.max.bytes", _DEFAULT_MAX_BYTES))
+        self._place = f"{self._cluster.name}, topic {topic!r}"
+        self._connections: list[Connection] = []
+        self._polling = threading.Lock()
+
+    @staticmethod
+    def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+        acks = str(config.get("acks", config.get("request.required.acks", "all")))
+        if acks == "0":
+            raise ConfigurationError(
+                "With acks=0 in config=, nothing says that the cluster has a message. Remove it."
+            )
+        # The defaults come first, so that another name for one of them in `config` wins.
+        return {**_DEFAULTS, "enable.idempotence": acks in ("all", "-1"), **config}
+
+    def __enter__(self) -> Self:
+        connection = Connection(self._cluster, "Producer", self._settings)
+        try:
+            connection.partitions_of(self._topic, _is_cancelled)
+        except BaseException:
+            _close(connection)
+            raise
+        self._connections.append(connection)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _close(self._connections.pop())
+
+    def __call__(self, item: Any) -> None:
+        if not self._connections:
+            raise ConnectorError(
+                "This KafkaSink is not open. Pass it to add_sink() itself, or call it inside `with`."
+            )
+        try:
+            records = [self._record(each) for each in rows_of(item)]
+        except Unfit as unfit:
+            raise unfit.at(self._place) from None
+        try:
+            errors = self._send(self._connections[0].client, records)
+        except self._cluster.library.KafkaException as raised:
+            errors = [raised.args[0]]
+        if (error := next((each for each in errors if each is not None), None)) is None:
+            return
+        if error.name() in ("MSG_SIZE_TOO_LARGE", "INVALID_RECORD"):
+            raise Unfit(f"the topic refused a message ({error.str()}). Check its settings.").at(
+                self._place
+            )
+        raise explain(self._place, error) from self._cluster.library.KafkaException(error)
+
+    def checkpoint_target(self) -> str:
+        return self._place
+
+    def _send(self, producer: Any, records: list[dict[str, Any]]) -> list[Any]:
+        """Each record's error, or None."""
+        reports: list[Any] = []
+
+        def report(error: Any, _: object) -> None:
+            reports.append(error)
+
+        def wait() -> None:
+            if _is_cancelled():
+                raise ConnectorError(f"{self._place}: the run ended before the cluster answered.")
+            with self._polling:  # whoever polls serves the reports of all concurrent calls
+                if len(reports) < len(records):
+                    producer.poll(_POLL_SECONDS)
+
+        sent = 0
+        while sent < len(records):
+            try:
+                producer.produce(topic=self._topic, **records[sent], on_delivery=report)
+                sent += 1
+            except BufferError:
+                wait()
+        while len(reports) < len(records):
+            wait()
+        return reports
+
+    def _record(self, item: Any) -> dict[str, Any]:
+        message = item if isinstance(item, Message) else Message(item)
+        key = _as_bytes("a key", message.key if self._key is None else self._key(item))
+        is_tombstone = message is item and message.value is None and key is not None
+        value = None if is_tombstone else encode(message.value)
+        headers = [
+            (name, _as_bytes("a header", each))
+            for name, values in message.headers.items()
+            for each in rows_of(values)
+        ]
+        size = len(key or b"") + len(value or b"") + _RECORD_OVERHEAD
+        size += sum(len(name) + len(each or b"") for name, each in headers)
+        if size > self._max_bytes:
+            raise Unfit(
+                f"a message of {size:,} bytes is over the limit of {self._max_bytes:,}. Make it "
+                "smaller, or raise message.max.bytes in config= and on the topic."
+            )
+        return {"value": value, "key": key, "headers": headers}
+
+
+def _as_bytes(what: str, value: Any) -> bytes | None:
+    if value is None or isinstance(value, bytes):
+        return value
+    if isinstance(value, str | int | UUID):
+        return str(value).encode("utf-8", "backslashreplace")
+    raise Unfit(f"{kind_of(value)} cannot be {what}. Use bytes, text or a whole number.")
+
+
+def _is_cancelled() -> bool:
+    context = PipelineContext.current()
+    return context is not None and context.cancellation_token.cancelled
+
+
+def _close(connection: Connection) -> None:
+    """Drop what a failed call has left unsent. The client ends with its last reference."""
+    connection.client.purge()
+    connection.client.poll(0)
+    del connection.client

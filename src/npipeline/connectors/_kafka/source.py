@@ -1,0 +1,238 @@
+"""The source that reads Kafka topics: in a consumer group, or alone under a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any
+
+from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
+from npipeline.connectors._consuming import MOST_REPEATS, GroupSource
+from npipeline.connectors._errors import Unfit
+from npipeline.connectors._kafka.cluster import Cluster, require_topic
+from npipeline.connectors._kafka.partitions import Key, Offsets, Partition
+from npipeline.connectors._kafka.session import KafkaSession, Subscription
+from npipeline.connectors._messages import Message, decoder, require_name
+from npipeline.extend import Job, NodeKind, NodeSpec
+
+
+class KafkaSource(GroupSource[KafkaSession]):
+    """Gives the messages of topics as `Message`s, each partition in order.
+
+    Workers with the same `group` share the partitions, and delivery is at least once: an offset is
+    committed when all before it has settled. Reading waits while 1,000 finished messages are
+    uncommitted or, with `max_in_flight=n` on the node, while `n` of any kind are. Losing a
+    partition that feeds a join or an aggregate fails the run.
+
+    Under a checkpoint it takes all partitions and goes on from the saved offsets, so each message
+    counts once. The group's offsets are then written for monitoring, and never read.
+
+    A message that cannot be decoded is a `RowError` for the node's policy, and a tombstone has the
+    value None. A missing topic, a refused login or an offset that retention has removed is a
+    `BrokerError`. Once it has reached the cluster, the client reconnects by itself.
+
+    Args:
+        servers: Such as `"host:9092,other:9092"`, or a list.
+        topics: A name, or a list of names.
+        group: The consumer group. A new one starts at the earliest message.
+        row_type: A class to build and check each value as.
+        config: librdkafka's settings, such as those for a login. `auto.offset.reset` says only
+            where a new group starts.
+        loads: Decodes a message's bytes, in place of JSON.
+        until_end: End where this worker's partitions ended at the start.
+    """
+
+    resumes = True
+
+    def __init__(
+        self,
+        servers: str | Sequence[str],
+        topics: str | Sequence[str],
+        group: str,
+        row_type: Any = None,
+        *,
+        config: Mapping[str, Any] | None = None,
+        loads: Callable[[bytes], Any] | None = None,
+        until_end: bool = False,
+    ) -> None:
+        super().__init__()
+        fixed = {
+            "group.id": require_name("group", group),
+            "enable.auto.commit": False,
+            "enable.partition.eof": True,
+        }
+        self._cluster = Cluster(servers, config, fixed)
+        self._topics = sorted(
+            set(map(require_topic, [topics] if isinstance(topics, str) else topics))
+        )
+        if not self._topics:
+            raise ConfigurationError("topics is empty. Name at least one.")
+        self._until_end = until_end
+        self._decode = decoder(row_type, loads)
+        self._place = f"{self._cluster.name}, group {group!r}"
+        self._is_held_up = False
+        self._keeper_of_state: str | None = None
+        self.join_job(None, None)
+
+    def note_place(self, node: NodeSpec, downstream: Sequence[NodeSpec]) -> None:
+        super().note_place(node, downstream)
+        keepers = (
+            each.id for each in downstream if each.kind in (NodeKind.JOIN, NodeKind.AGGREGATE)
+        )
+        self._keeper_of_state = next(keepers, None)
+
+    def checkpoint_target(self) -> str:
+        return f"{self._cluster.name}, topics {self._topics}"
+
+    def join_job(self, job: Job | None, state: Any) -> None:
+        state = state or {}
+        start = self._cluster.config.get("auto.offset.reset")
+        self._subscription = Subscription(
+            self._cluster,
+            self._topics,
+            self._until_end,
+            starts_at_latest=start in ("latest", "largest", "end"),
+            keeper_of_state=self._keeper_of_state if job is None else None,
+            positions=None if job is None else _from_rows(state.get("offsets", ())),
+            ends=_from_rows(state["ends"]) if self._until_end and "ends" in state else None,
+        )
+        self._snapshot: Offsets = {}
+
+    def snapshot(self) -> Any:
+        subscription = self._subscription
+        self._snapshot = dict(subscription.positions or {})
+        state = {"offsets": _as_rows(self._snapshot)}
+        return state if subscription.ends is None else state | {"ends": _as_rows(subscription.ends)}
+
+    def commit(self, finished: bool) -> None:
+        self._subscription.checkpointed = self._snapshot
+
+    def carry_over(self, state: Any) -> Any:
+        return state and {"offsets": state["offsets"]}
+
+    def partition_of(self, message: Message) -> tuple[str | None, int | None]:
+        """For watermarks: the topic and the partition's number."""
+        return message.topic, message.partition
+
+    def partitions(self) -> dict[Key, bool]:
+        """For watermarks: those that are assigned and not ended, and whether each has a backlog."""
+        assigned = {} if self._session is None else self._session.assigned
+        return {key: each.has_backlog for key, each in assigned.items() if not each.has_ended}
+
+    def on_settled(self, message: Message, fate: Fate) -> None:
+        """Let the message's offset be committed, once those before it have settled too."""
+        session = self._session
+        partitions: Any = self._subscription.given_up if session is None else session.assigned
+        if (partition := partitions.get((message.topic, message.partition))) is not None:
+            partition.settle(message.offset)
+            if self._is_held_up and session is not None:
+                session.ask_for_commit()
+
+    async def __aexit__(self, error_type: Any, *_: object) -> None:
+        subscription = self._subscription
+        if self._session is not None and self._session.assigned:
+            subscription.given_up = self._session.assigned
+        await super().__aexit__(error_type)
+        partitions = list(subscription.given_up.values())
+        # Only an `open_stream` of the same run would raise this.
+        subscription.note_loss(self._place, partitions, "a restart has given up")
+
+    async def open_stream(self, context: PipelineContext) -> AsyncIterator[Message | FailedItem]:
+        subscription = self._subscription
+        if subscription.lost is not None:
+            raise subscription.lost
+        session = await self._begin(context)
+        positions, room = subscription.positions, 0
+        while True:
+            while not session.fetched:
+                if self._has_ended(session):
+                    return
+                session.is_wanted = True
+                await session.until_changed()
+            session.is_wanted = False
+            session.raise_if_failed()
+            assigned, records = session.fetched.popleft()
+            session.nudge.set()
+            if len(records) > MOST_REPEATS // 4:  # at this pace the cap comes before the next tick
+                session.ask_for_commit()
+            for record in records:
+                key, offset = (record.topic(), record.partition()), record.offset()
+                partition = assigned.get(key)
+                if partition is None or partition.has_ended:
+                    continue
+                end = partition.end
+                if record.error() is not None or (end is not None and offset >= end):
+                    partition.position = offset if end is None else min(offset, end)
+                    partition.is_caught_up, partition.has_ended = True, end is not None
+                    continue
+                if room <= 0 and positions is None:
+                    room = await self._room(session)
+                if partition.is_revoked or subscription.lost is not None:
+                    continue
+                if positions is None:
+                    room -= 1
+                    partition.give(offset)
+                else:
+                    positions[key] = offset + 1
+                    partition.is_caught_up = False
+                yield self._item(record, key, offset)
+                if offset + 1 == end:
+                    partition.has_ended = True
+
+    def _new_session(self, context: PipelineContext) -> KafkaSession:
+        return KafkaSession(self._subscription, self._place, context)
+
+    def _has_ended(self, session: KafkaSession) -> bool:
+        if self._subscription.lost is not None:
+            raise self._subscription.lost
+        partitions = session.assigned.values()
+        return session.others_have_finished or (
+            bool(partitions) and all(each.has_ended for each in partitions)
+        )
+
+    async def _room(self, session: KafkaSession) -> int:
+        """Wait until a kill would repeat fewer messages than the cap. How many more may be given."""
+        cap = self._max_in_flight or MOST_REPEATS
+        try:
+            while (room := cap - sum(map(self._at_risk, session.assigned.values()))) <= 0:
+                self._is_held_up = True
+                session.ask_for_commit()
+                await session.until_changed()
+        finally:
+            self._is_held_up = False
+        return room
+
+    def _at_risk(self, partition: Partition) -> int:
+        if self._may_need_more_to_settle:
+            return partition.settled.count - partition.committed
+        uncommitted = partition.given - partition.committed
+        return uncommitted if self._max_in_flight else uncommitted - len(partition.unsettled)
+
+    def _item(self, record: Any, key: Key, offset: int) -> Message | FailedItem:
+        value, problem = record.value(), None
+        try:
+            value = None if value is None else self._decode(value)
+        except Unfit as unfit:
+            problem = unfit
+        pairs, (kind, milliseconds) = record.headers(), record.timestamp()
+        headers = _grouped(pairs) if pairs else {}
+        timestamp = milliseconds / 1000 if kind else None
+        message = Message(value, record.key(), headers, key[0], key[1], offset, timestamp)
+        if problem is None:
+            return message
+        place = f"{self._cluster.name}, topic {key[0]!r}, partition {key[1]}, offset {offset}"
+        return FailedItem(message, problem.at(place))
+
+
+def _grouped(pairs: list[tuple[str, bytes | None]]) -> dict[str, Any]:
+    grouped: dict[str, list[bytes | None]] = {}
+    for name, value in pairs:
+        grouped.setdefault(name, []).append(value)
+    return {name: values if values[1:] else values[0] for name, values in grouped.items()}
+
+
+def _as_rows(offsets: Offsets) -> list[list[Any]]:
+    return [[*key, offset] for key, offset in sorted(offsets.items())]
+
+
+def _from_rows(rows: Any) -> Offsets:
+    return {(topic, number): offset for topic, number, offset in rows}

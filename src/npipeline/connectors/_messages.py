@@ -1,0 +1,134 @@
+"""What the brokers' connectors share: the message, its encoding, and their errors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from npipeline import ConfigurationError
+from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
+from npipeline.connectors._json_records import RecordParser
+from npipeline.connectors._json_sinks import _dumps
+from npipeline.connectors._redaction import without_values
+
+
+class BrokerError(ConnectorError):
+    """A broker refused something, such as a login or a topic. Trying again will not help."""
+
+
+class BrokerUnavailableError(BrokerError, ConnectionError):
+    """A broker cannot be reached or did not answer. A write may or may not have taken effect."""
+
+
+@dataclass(frozen=True, init=False)
+class Message:
+    """One message of a broker. A source sets the fields that its broker has; the rest are None.
+
+    For a sink or a test, `Message(value)` is enough. In a `RowError`'s dead letter, `value` is the
+    bytes that could not be decoded.
+
+    Attributes:
+        value: The decoded payload.
+        key: Kafka's key, as bytes. A sink also takes text or a whole number.
+        headers: Kafka's headers as bytes, with a list for a name that repeats. From Redis, any
+            fields of the entry beside `value`.
+        timestamp: Seconds since 1970: the record's time in Kafka, or the time in Redis's id.
+    """
+
+    value: Any
+    key: Any = None
+    headers: dict[str, Any] = field(default_factory=dict)
+    topic: str | None = None
+    partition: int | None = None
+    offset: int | None = None
+    timestamp: float | None = None
+    stream: str | None = None
+    id: str | None = None
+
+    def __init__(
+        self,
+        value: Any,
+        key: Any = None,
+        headers: dict[str, Any] | None = None,
+        topic: str | None = None,
+        partition: int | None = None,
+        offset: int | None = None,
+        timestamp: float | None = None,
+        stream: str | None = None,
+        id: str | None = None,
+    ) -> None:
+        # The generated one sets frozen fields one by one, which takes longer than decoding.
+        fields = {
+            "value": value,
+            "key": key,
+            "headers": headers or {},
+            "topic": topic,
+            "partition": partition,
+            "offset": offset,
+            "timestamp": timestamp,
+            "stream": stream,
+            "id": id,
+        }
+        object.__setattr__(self, "__dict__", fields)
+
+
+def require_name(option: str, name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise ConfigurationError(f"{option} must be a string that is not empty, not {name!r}.")
+    return name
+
+
+def decoder(row_type: Any, loads: Callable[[bytes], Any] | None) -> Callable[[bytes], Any]:
+    """A function from a payload to its value. It raises `Unfit`."""
+    from pydantic_core import from_json as parse_quickly
+
+    fix = "For another format pass loads=, such as loads=bytes."
+    # `loads` is not left to the parser, which would call a binary payload bad JSON.
+    after_loads = None if loads is None else lambda data: data
+    row = RecordParser(Any if row_type is None else row_type, after_loads, fix, "").row
+
+    def from_json(payload: bytes) -> Any:
+        try:
+            return row(payload.decode().removeprefix("\ufeff"))
+        except UnicodeDecodeError:
+            raise Unfit(f"not JSON: it is not UTF-8 text. {fix}") from None
+
+    def from_plain_json(payload: bytes) -> Any:
+        """The quick parser misses a repeated key, so it serves only where keys can be counted."""
+        if payload.count(b"{") < 2 and b" :" not in payload:
+            try:
+                value = parse_quickly(payload)
+            except ValueError:
+                return from_json(payload)
+            if payload.count(b'":') == (len(value) if type(value) is dict else 0):
+                return value
+        return from_json(payload)
+
+    def through_loads(payload: bytes) -> Any:
+        assert loads is not None
+        try:
+            return row(loads(payload))
+        except Unfit:
+            raise
+        except Exception as error:
+            problem = without_values(str(error), payload)
+            raise Unfit(f"loads= raised {type(error).__name__}: {problem}") from error
+
+    if loads is not None:
+        return through_loads
+    return from_plain_json if row_type is None else from_json
+
+
+def encode(value: Any) -> bytes:
+    """Bytes as they are, and anything else as JSON. Raises `Unfit`."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    try:
+        # For a lone surrogate, Python's escape is also JSON's.
+        return _dumps(value).encode("utf-8", "backslashreplace")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Unfit(
+            f"{kind_of(value)} cannot be sent as JSON ({without_values(str(error), value)}). "
+            "Convert it in a transform; bytes are sent as they are."
+        ) from None

@@ -1,0 +1,142 @@
+"""The source that reads a Redis stream in a consumer group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Callable
+from datetime import timedelta
+from typing import Any
+
+from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
+from npipeline.connectors._consuming import GroupSource
+from npipeline.connectors._errors import Unfit
+from npipeline.connectors._messages import Message, decoder, require_name
+from npipeline.connectors._redis.server import Server
+from npipeline.connectors._redis.session import Entry, Member, RedisSession
+from npipeline.extend import Job, require_count, to_seconds
+
+
+class RedisStreamSource(GroupSource[RedisSession]):
+    """Gives a stream's entries as `Message`s, and acknowledges each once it has settled.
+
+    Delivery is at least once, also under a checkpoint. Workers with the same `group` share the
+    entries; a new group starts at the first. An entry that cannot be decoded is a `RowError` for
+    the node's policy. A lost connection is made again, for about ten seconds; after that, or if
+    the first cannot be made, the stream ends with `BrokerUnavailableError` and can be restarted.
+
+    Args:
+        url: Such as `redis://:password@host:6379/0`. Its query can hold redis-py's options.
+        stream: The key. A missing stream is made, or with `until_end` is a `BrokerError`.
+        group: The consumer group, which is made if it is missing.
+        row_type: A class to build and check each value as.
+        consumer: This worker's name in the group; by default one that is unique to the run. A
+            worker with a lasting name takes up what it left pending without waiting.
+        claim_after: Seconds after which the entries of a worker that has died are taken over. A
+            living worker keeps its own, however long they take.
+        max_deliveries: An entry on its last delivery is processed alone. After that it is a
+            `RowError`, so one that kills its worker cannot do so for ever.
+        loads: Decodes the bytes of the field `value`, in place of JSON.
+        until_end: End after the entries that were there at the start, and can be claimed by then.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        stream: str,
+        group: str,
+        row_type: Any = None,
+        *,
+        consumer: str | None = None,
+        claim_after: float | timedelta = 60,
+        max_deliveries: int | None = None,
+        loads: Callable[[bytes], Any] | None = None,
+        until_end: bool = False,
+    ) -> None:
+        super().__init__()
+        self._server = Server(url)
+        self._stream, self._group = require_name("stream", stream), require_name("group", group)
+        self._consumer = None if consumer is None else require_name("consumer", consumer)
+        self._claim_after = to_seconds(claim_after, "claim_after")
+        if math.isinf(self._claim_after):
+            raise ConfigurationError(
+                "claim_after must be finite, or a dead worker's messages are lost."
+            )
+        if max_deliveries is not None:
+            require_count("max_deliveries", max_deliveries)
+        self._max_deliveries, self._until_end = max_deliveries, until_end
+        self._decode = decoder(row_type, loads)
+        self._place = f"{self._server.name}, stream {stream!r}"
+        self._member = self._new_member(None)
+
+    def checkpoint_target(self) -> str:
+        return f"{self._place}, group {self._group!r}"
+
+    def join_job(self, job: Job | None, state: Any) -> None:
+        self._member = self._new_member(job)
+
+    async def open_stream(self, context: PipelineContext) -> AsyncIterator[Message | FailedItem]:
+        session = await self._begin(context)
+        entries = session.entries
+        while True:
+            while entries:
+                yield self._item(session.give())
+            session.is_wanted = True
+            while not (entries or session.has_ended):
+                await session.until_changed()
+            if not entries:
+                return
+
+    def on_settled(self, message: Message, fate: Fate) -> None:
+        """Have the entry acknowledged: in a moment, and before the node closes."""
+        member, entry_id = self._member, message.id
+        if entry_id in member.in_flight:
+            member.settled.add(entry_id)
+            member.in_flight.remove(entry_id)
+            if member.is_waiting_for_items and self._session is not None:
+                self._session.nudge.set()
+
+    def _new_session(self, context: PipelineContext) -> RedisSession:
+        return RedisSession(self._member, self._place, context)
+
+    def _new_member(self, job: Job | None) -> Member:
+        return Member(
+            self._server,
+            self._stream,
+            self._group,
+            self._consumer,
+            claim_after=self._claim_after,
+            max_deliveries=self._max_deliveries,
+            until_end=self._until_end,
+            max_in_flight=self._max_in_flight,
+            # A checkpoint settles whatever a node holds.
+            can_wait_for_items=job is not None or not self._may_need_more_to_settle,
+        )
+
+    def _item(self, entry: Entry) -> Message | FailedItem:
+        entry_id, fields, deliveries = entry
+        value = None if fields is None else fields.pop(b"value", None)
+        problem = None
+        if fields is None:
+            problem = Unfit(
+                "it was deleted before any worker had finished it. Trim the stream less eagerly."
+            )
+        elif value is None:
+            problem = Unfit("it has no field 'value'. Have the producer put the payload there.")
+        else:
+            try:
+                value = self._decode(value)
+            except Unfit as unfit:
+                problem = unfit
+        if deliveries and problem is None and deliveries >= (self._max_deliveries or math.inf):
+            problem = Unfit(
+                f"it was delivered {deliveries} times and never finished, and max_deliveries is "
+                f"{self._max_deliveries}. It may be what ends its worker: dead-letter it."
+            )
+        headers = {}
+        if fields:
+            headers = {name.decode(errors="backslashreplace"): v for name, v in fields.items()}
+        timestamp = int(entry_id.partition("-")[0]) / 1000
+        message = Message(value, None, headers, None, None, None, timestamp, self._stream, entry_id)
+        if problem is None:
+            return message
+        return FailedItem(message, problem.at(f"{self._place}, entry {entry_id}"))

@@ -10,7 +10,7 @@ import linecache
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar, cast, get_type_hints
 
@@ -27,7 +27,7 @@ _NUMERIC = re.compile(r"\b(int|float)\b|after|delay|seconds|wait|code|status|\bp
 
 def make_error(error: ErrorLike, message: str) -> BaseException:
     try:
-        found = pkgutil.resolve_name(error) if isinstance(error, str) else error
+        found = error_named(error) if isinstance(error, str) else error
         if isinstance(found, BaseException):
             return found.with_traceback(None)
         made = instance_of(found, message) if isinstance(found, type) else found()
@@ -39,6 +39,47 @@ def make_error(error: ErrorLike, message: str) -> BaseException:
     if not isinstance(made, BaseException):
         raise ConfigurationError(f"error={spell(error)} gave {made!r}, which is not an exception.")
     return made
+
+
+def error_named(path: str) -> Any:
+    """A class that a function defines is made anew by each call, so the latest one is meant."""
+    if not is_local_name(path):
+        return pkgutil.resolve_name(path)
+    classes: list[type] = [BaseException]
+    for cls in classes:
+        classes += type.__subclasses__(cls)
+    for cls in reversed(classes):
+        if _path_of(cls) == path:
+            return cls
+    raise LookupError("no such class has been defined")
+
+
+def renewed(error: Any, listed: Sequence[ErrorLike] = ()) -> Any:
+    """The same error for this execution of a swept test. `listed` are those that it gave.
+
+    A sweep plans with the classes and functions of one execution, and strikes another. If the test
+    defines them itself, that one has new ones, and its rules would not match the old.
+    """
+    test = current_test()
+    if test is None or not test.is_being_swept:
+        return error
+    if isinstance(error, type) and is_local_name(path := _path_of(error)):
+        return error_named(path)
+    twins = [
+        each
+        for each in listed
+        if inspect.isfunction(each) and each.__code__ is getattr(error, "__code__", None)
+    ]
+    return twins[0] if len(twins) == 1 else error
+
+
+def _path_of(definition: Any) -> str:
+    return f"{definition.__module__}.{definition.__qualname__}"
+
+
+def is_local_name(error: object) -> bool:
+    """Whether it names a class inside a function, which does not exist until that has run."""
+    return isinstance(error, str) and ".<locals>." in error
 
 
 def instance_of(cls: type[_E], message: str, **known: Any) -> _E:
@@ -123,9 +164,10 @@ def spell_error(error: Any) -> str:
             is_whole = type(made).__module__ == "builtins" and not vars(made)
             return repr(made) if is_whole else _source_of_lambda(error, module) or repr(made)
     if all(getattr(scope, name, None) is not error for scope in (builtins, module)):
-        path = f"{error.__module__}.{error.__qualname__}"
+        path = _path_of(error)
         with suppress(ValueError, ImportError, AttributeError):
-            if pkgutil.resolve_name(path) is error:
+            is_local_class = isinstance(error, type) and is_local_name(path)
+            if is_local_class or pkgutil.resolve_name(path) is error:
                 return spell(path)
     return spell(error)
 

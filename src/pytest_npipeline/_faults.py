@@ -11,7 +11,14 @@ from typing import Any, Literal, TypedDict, get_args
 
 from npipeline import ConfigurationError, Duration
 from npipeline.extend import to_seconds
-from pytest_npipeline._error_making import ErrorLike, make_error, spell, spell_error
+from pytest_npipeline._error_making import (
+    ErrorLike,
+    is_local_name,
+    make_error,
+    renewed,
+    spell,
+    spell_error,
+)
 from pytest_npipeline._errors import InjectedFault
 
 FaultPhase = Literal["before", "after", "open", "close"]
@@ -134,7 +141,9 @@ class Fault:
 
     def make_error(self) -> BaseException | None:
         return (
-            None if self.error is None else make_error(self.error, f"injected at {self.node_id!r}")
+            None
+            if self.error is None
+            else make_error(renewed(self.error), f"injected at {self.node_id!r}")
         )
 
     def identity(self) -> Hashable:
@@ -226,5 +235,6 @@ class Fault:
             raise ConfigurationError(
                 f"there is no item in phase={self.phase!r}: remove item= and when=."
             )
-        if isinstance(self.error, type) or not callable(self.error):
+        is_factory = callable(self.error) and not isinstance(self.error, type)
+        if not (is_factory or is_local_name(self.error)):
             self.make_error()

@@ -35,6 +35,12 @@ class Table:
     def insert(self, number):
         return f"INSERT INTO {self.name} VALUES ({number})"
 
+    def kill_writers(self):
+        self._connection.execute(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE relation = %s::regclass",
+            [self.name],
+        )
+
     def take_rows(self):
         return sorted(
             n for (n,) in self._connection.execute(f"DELETE FROM {self.name} RETURNING id")
@@ -117,6 +123,14 @@ def test_a_fault_is_what_a_cut_connection_gives(driver, table, step, call, phase
     assert table.take_rows() == rows
     assert outcome(story(driver, table, step), f"sql.{step}", call=call, phase=phase) == real
     assert table.take_rows() == rows
+
+
+@each_driver
+def test_a_fault_leaves_what_a_killed_backend_leaves(driver, table):
+    real = outcome(story(driver, table, "commit", table.kill_writers))
+    assert table.take_rows() == []
+    assert outcome(story(driver, table, "commit"), "sql.commit", call=0, error=real[0]) == real
+    assert table.take_rows() == []
 
 
 @each_driver

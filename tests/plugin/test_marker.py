@@ -187,7 +187,7 @@ BUGS = {
         """,
     ),
     "a replay that charges again": (
-        "replay rerun",
+        "replay",
         """
         job = paying(gateway, ledger, keyed=MENDED, policy=SET_ASIDE)
         result = pipeline_harness(job).with_dependency(ledger, "ledger").run()
@@ -520,6 +520,7 @@ def test_each_run_of_a_test_is_struck_but_one_that_fails_anyway(run):
     assert "run=2" in marker
 
 
+@pytest.mark.slow
 def test_the_result_describes_the_whole_job(run):
     result = run("""
         from npipeline.connectors import JsonLinesSink
@@ -665,4 +666,69 @@ def test_a_finding_names_the_effect_on_another_service_and_a_swallowed_error_in_
     """
     run(one_test(body)).stdout.fnmatch_lines(
         ["*: ledger.write failed after gateway.charge had succeeded, and no policy heard of it"]
+    )
+
+
+def test_one_bug_is_one_finding_and_allowing_its_kind_uncovers_the_next(run):
+    body = """
+        harness = pipeline_harness(paying(gateway, ledger, keyed=False))
+        harness.with_dependency(gateway, "gateway").with_dependency(ledger, "ledger").run()
+        assert gateway.charges == ORDERS
+    """
+    result = assert_found(run, one_test(body), "assertion")
+    result.stdout.fnmatch_lines(["    The same happens after a rerun, in * more trials."])
+    assert_found(run, one_test(body, "allow='assertion'"), "rerun")
+
+
+def test_a_loss_and_a_repeat_at_one_assertion_are_two_findings(run):
+    body = """
+        def pay(order):
+            with contextlib.suppress(ConnectionError):
+                gateway.charge(order)
+
+        pipeline_harness(pipeline_of(pay)).with_dependency(gateway, "gateway").run()
+        assert gateway.charges == ORDERS
+    """
+    assert_found(run, "import contextlib\n" + one_test(body), "assertion", "rerun")
+
+
+def test_the_marker_for_an_error_class_of_the_test_itself_can_be_pasted(run):
+    body = """
+        class Busy(Exception):
+            pass
+
+        job = pipeline_of(lambda order: gateway.charge(order), policy=on(Busy).retry(1).build())
+        pipeline_harness(job).with_dependency(gateway, "gateway").run()
+        assert gateway.charges == ORDERS
+    """
+    result = assert_found(run, one_test(body, "rerun=False"), "assertion")
+    assert 'error="test_it.test_it.<locals>.Busy"' in findings(result)[0][1]
+
+
+@pytest.mark.parametrize(
+    "watch", ["", ".with_dependency(gateway, errors=[lambda: Busy(5)])"], ids=["node", "factory"]
+)
+def test_a_trial_gets_the_error_class_that_its_own_execution_defined(run, watch):
+    body = f"""
+        class Busy(Exception):
+            pass
+
+        job = pipeline_of(lambda order: gateway.charge(order), policy=on(Busy).retry(1).build())
+        pipeline_harness(job){watch}.run()
+        assert gateway.charges == ORDERS
+    """
+    assert [kind for kind, _ in findings(run(one_test(body, "rerun=False")))] == ["assertion"]
+
+
+def test_a_finding_shows_no_address_and_no_half_of_an_assertion(run):
+    body = """
+        job = pipeline_of(lambda order: gateway.charge(order, key=object()), policy=RETRY)
+        pipeline_harness(job).with_dependency(gateway, "gateway").run()
+        assert ORDERS == [1, 2, 3] and gateway.charges == ORDERS
+    """
+    run(one_test(body, "rerun=False")).stdout.fnmatch_lines(
+        [
+            "*gateway.charge(1, key=<object>)*",
+            "*.py:*: assert ORDERS == * and gateway.charges == ORDERS",
+        ]
     )

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import pkgutil
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from npipeline.extend import to_seconds
-from pytest_npipeline._error_making import make_error
+from pytest_npipeline._error_making import error_named, make_error, renewed
 from pytest_npipeline._errors import InjectedCrash, InjectedFault
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._patching import Setting, outside_the_run
@@ -175,11 +174,12 @@ class LiveCall:
 
     def _make_error(self, fault: Fault, phase: CallPhase) -> BaseException | None:
         operation = self._operation
-        error: Any = fault.error
+        named = operation.named if isinstance(operation, NamedOperation) else None
+        error = renewed(fault.error, [*(named.errors or ()), *named.refusals] if named else ())
         if error is InjectedFault and not isinstance(operation, EngineOperation):
             error = next(iter(operation.errors(phase)), error)
         if isinstance(error, str):
-            error = pkgutil.resolve_name(error)
+            error = error_named(error)
         real = operation.make_error(error, phase) if isinstance(error, type) else None
         return real if real is not None else make_error(error, f"injected at {self.call.name}")
 

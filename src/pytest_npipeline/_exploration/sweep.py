@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._exploration.errors import Rules
@@ -22,12 +22,14 @@ from pytest_npipeline._exploration.story import CURES, Story
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._jobs.job import Job
 from pytest_npipeline._jobs.symptoms import Symptom
+from pytest_npipeline._support.counting import counted
 from pytest_npipeline._time.activity import real_seconds
 from pytest_npipeline._watching.operations import CHECKPOINT
 
 __tracebackhide__ = True
 
 _MOST_DROPS = 25
+_REMEDIES = ("replay", "rerun")
 # An outage gets every length up to the first of these. Past it, lengths grow until the node gives up.
 _EVERY_OUTAGE_UP_TO = 6
 _OUTAGE_GROWTH = 4
@@ -68,6 +70,12 @@ class _Cause:
     job: Job
     faults: tuple[Fault, ...]
     trials: int = 0
+    messages: set[str] = field(default_factory=set)
+    """Those of all its trials."""
+
+
+_CauseKey: TypeAlias = tuple[frozenset[str], str, Hashable]
+"""The likelier kinds that its trials also showed, its own kind, and the symptom's cause."""
 
 
 class Sweep:
@@ -83,7 +91,7 @@ class Sweep:
         self._trials = self._planned = self._reruns = 0
         self._unjudged: Counter[str] = Counter()
         self._is_exhaustive = True
-        self._causes: dict[tuple[frozenset[str], str, Hashable], _Cause] = {}
+        self._causes: dict[_CauseKey, _Cause] = {}
         self._blind: list[Finding] = []
         self._stalled: set[Site] = set()
         self._endless_loops: set[Site] = set()
@@ -129,9 +137,7 @@ class Sweep:
         """Raises `ExplorationError` if something that the test named was never reached."""
         for problem in self._evidence.names_never_met():
             raise ExplorationError(problem)
-        # A rerun repeats everything, so its finding says least about where a bug is.
-        in_order = sorted(self._causes.items(), key=lambda entry: entry[1].symptom.kind == "rerun")
-        findings = {key: _finding(cause) for key, cause in in_order}
+        findings = _findings_of(self._causes)
         survival = self._evidence.survival
         return ExplorationReport(
             runs=self._trials + other_runs,
@@ -265,6 +271,7 @@ class Sweep:
                 (causes, symptom.kind, cause), _Cause(symptom, job, faults)
             )
             known.trials += 1
+            known.messages.add(symptom.message)
             if _size(faults) < _size(known.faults):
                 known.symptom, known.job, known.faults = symptom, job, faults
             if symptom.kind != "leak":
@@ -292,6 +299,24 @@ def _size(faults: tuple[Fault, ...]) -> tuple[float, ...]:
         fault.run or 0,
         fault.call or fault.item or 0,
     )
+
+
+def _findings_of(causes: dict[_CauseKey, _Cause]) -> dict[_CauseKey, Finding]:
+    """A failure after a rerun or a replay goes under a plainer one that has the very same values."""
+    findings: dict[_CauseKey, Finding] = {}
+    heads: list[_CauseKey] = []
+    # A rerun repeats everything, so its finding says least about where a bug is.
+    for key in sorted(causes, key=lambda key: (key[1] == "rerun", key[1] == "replay")):
+        (likelier, kind, place), cause = key, causes[key]
+        alike = (h for h in heads if h[1] != kind and cause.symptom.message in causes[h].messages)
+        if not likelier and kind in _REMEDIES and (head := next(alike, None)):
+            note = f"The same happens after a {kind}, in {counted(cause.trials, 'more trial')}."
+            findings[head] = replace(findings[head], message=f"{findings[head].message}\n{note}")
+            key = (frozenset([head[1]]), kind, place)
+        elif not likelier and kind in ("assertion", *_REMEDIES):
+            heads.append(key)
+        findings[key] = _finding(cause)
+    return findings
 
 
 def _finding(cause: _Cause) -> Finding:

@@ -127,7 +127,10 @@ def failing_line(error: BaseException) -> tuple[Hashable, str]:
     if not frames:
         return text, text
     frame = frames[-1]
-    if not text.startswith("assert "):
+    # pytest spreads `a == b and c == d` over many lines, of which the first alone would mislead.
+    if text.startswith("assert (") and text.count("(") > text.count(")"):
+        text = frame.line or text
+    elif not text.startswith("assert "):
         text = f"{frame.line}\n    {text}"
     return (frame.filename, frame.lineno), f"{relative(frame.filename)}:{frame.lineno}: {text}"
 

@@ -173,8 +173,10 @@ class ExploredTest:
                 f"calls were sampled by the seed, as max_trials={self._options.max_trials} was "
                 "reached or a run stalled"
             )
-        if allowed := sorted({each.kind for each in report.findings} & self._options.allowed):
-            lines.append(f"found, and allowed: {', '.join(allowed)}")
+        allowed = self._options.allowed
+        found = {each.kind for kind in allowed for each in report.findings_beyond(allowed - {kind})}
+        if found & allowed:
+            lines.append(f"found, and allowed: {', '.join(sorted(found & allowed))}")
         return "\n".join(lines)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import reprlib
@@ -29,6 +30,9 @@ class _Brief(reprlib.Repr):
         return super().repr_str(redact(x), level)
 
     def repr_instance(self, x: Any, level: int) -> str:
+        # The default shows an address, which differs from run to run.
+        if inspect.getattr_static(type(x), "__repr__") is object.__repr__:
+            return f"<{type(x).__name__}>"
         try:
             text = " ".join(redact(repr(x)).split())
         except Exception:

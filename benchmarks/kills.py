@@ -37,7 +37,9 @@ from npipeline.connectors import CsvSource, JsonLinesSink, ParquetSink, RowError
 from npipeline.extend.checkpoints import list_jobs
 
 # Each run is forked from a process that has these loaded, so that the kills hit the job itself.
-LIBRARIES = ["npipeline.connectors", "pyarrow.parquet", "sqlalchemy.dialects.postgresql", "psycopg"]
+# PyArrow imports pandas, if that is installed, as it writes its first row.
+LIBRARIES = ["npipeline.connectors", "pyarrow.parquet", "pandas", "psycopg"]
+LIBRARIES += ["sqlalchemy.dialects.postgresql", "npipeline._checkpoints.job"]
 TABLE = "CREATE TABLE totals (shop text, start bigint, cents bigint CHECK (cents % 97 <> 0))"
 
 

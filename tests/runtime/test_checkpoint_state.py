@@ -18,7 +18,6 @@ from npipeline import (
     PipelineExecutionError,
     PipelineRunner,
     Position,
-    Position,
     ReplayDivergedError,
     SinkNode,
     hookimpl,

@@ -6,6 +6,7 @@ Each item is fed once. A source that ends after a stop was asked for, however it
 from __future__ import annotations
 
 from collections.abc import Awaitable
+from itertools import chain
 from typing import Any
 
 from npipeline._errors import ConfigurationError, describe_error
@@ -189,6 +190,8 @@ class _Source:
         run, scope, bookmark = node.run, scope_key(wiring.context), self._bookmark
         read = watched(node, self._next_item, "read")
         catching_up = Meter(run.pacer, stoppable=not node.plan.per_item)
+        is_each_seen = self._step.is_general or node.watchers or self._acknowledges
+        rest = None if self._pages is None or is_each_seen else self._pages.rest_of_page
         while True:
             # Room comes with a checkpoint, so the items that stand in the way of one go first.
             if run.tracked and settlement.is_full and not bookmark.cannot_be_saved():
@@ -223,7 +226,7 @@ class _Source:
             try:
                 if run.tracked and self._feed is not None:
                     self._feed.stamp(item, item.item)
-                await wiring.feed((item,))
+                await wiring.feed((item,) if rest is None else chain((item,), rest()))
             except StopReading:
                 if (
                     not bookmark.cannot_be_saved()
@@ -237,16 +240,18 @@ class _Source:
         bookmark = self._bookmark
         if bookmark.undelivered is NO_ITEM:
             pages, feed = self._pages, self._feed
-            read = self._stream.next() if pages is None else pages.next(self._next_of_page)
+            read = self._stream.next() if pages is None else pages.next(self._read_into)
             bookmark.undelivered = await (read if feed is None else feed.reading(read))
         if invocation is not self._invocation:
             invocation.item = bookmark.undelivered
 
-    async def _next_of_page(self) -> Any:
+    async def _read_into(self, page: list[Any]) -> Any:
+        node = self._node
         self._raise_if_stopped()
-        if self._node.run.pacer.is_overdue():
-            await self._node.run.pacer.share_loop()
-        item = await self._waiting(self._stream.next)
+        if node.run.pacer.is_overdue():
+            await node.run.pacer.share_loop()
+        most = 1 if _paces_reads(node) else node.spec.max_state_items + 1 - len(page)
+        item = await self._waiting(lambda: self._stream.read_into(page, most))
         if self._reading.is_left_behind:
             raise StopReading
         if type(item) is Position:

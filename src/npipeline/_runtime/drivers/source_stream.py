@@ -10,6 +10,7 @@ from typing import Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._errors import ConfigurationError, ReplayDivergedError
+from npipeline._graph.nodes import Position
 from npipeline._runtime.core.failure import fatal
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.tasks import in_thread
@@ -86,6 +87,19 @@ class SourceStream:
         if self.is_async and not self._was_read_before:
             return anext(self.iterator, NO_ITEM)
         return self._next()
+
+    async def read_into(self, page: list[Any], most: int) -> Any:
+        """A `ReadInto` for at most so many items. It returns early if other tasks need the loop."""
+        run, iterator = self._node.run, self.iterator
+        is_plain, is_overdue, stop = self.is_plain_iterator, run.pacer.is_overdue, run.stop
+        for _ in range(most):
+            item = next(iterator, NO_ITEM) if is_plain else await self.next()
+            if item is NO_ITEM or type(item) is Position:
+                return item
+            page.append(item)
+            if stop.cancelled or is_overdue():
+                break
+        return None
 
     async def close(self) -> None:
         node = self._node

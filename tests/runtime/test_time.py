@@ -187,6 +187,37 @@ def test_windows_close_on_the_way_behind_mixed_batches_that_lose_most_items():
     assert (outcome.moments[0] < 2, outcome.late) == (True, [])
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("length", [3, 150])
+def test_a_mixed_batch_moves_a_value_only_for_the_sources_that_gave_it(length, copies):
+    def one_key_then(first, second):
+        events = [*at(*range(0, 10 * length, 10), key=first), *at(0, key=second)]
+        return live(*(each for event in events for each in (event, 1)))
+
+    outcome = Outcome(
+        [one_key_then("a", "b"), one_key_then("b", "a")],
+        step("batch", 2),
+        step("transform", lambda events: events * copies, "bulk_call"),
+        step("unbatch"),
+        windows(watermark_by=KEY),
+    )
+
+    assert outcome.late == []
+    assert sum(map(len, outcome.values)) == 2 * (length + 1) * copies
+
+
+def test_a_mixed_batch_of_one_value_moves_it_for_all_its_sources():
+    outcome = Outcome(
+        [live(("a", 0), 1, ("a", 10), 100), live(("a", 1), 1, ("a", 11), 100)],
+        step("batch", 2),
+        step("transform", lambda events: events[::-1], "bulk_call"),
+        step("unbatch"),
+        windows(watermark_by=KEY),
+    )
+
+    assert outcome.moments == [1, 101]
+
+
 class Drain(SinkNode):
     async def consume(self, items, context):
         async for _ in items:

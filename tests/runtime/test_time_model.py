@@ -4,7 +4,7 @@ import pytest
 from timed_plans import check
 
 # Seeds that once failed, and fail again without their mend.
-FOUND = [1374, 1403, 1632]
+FOUND = [191, 921, 1374, 1403, 1632, 2672]
 
 
 @pytest.mark.parametrize("seed", [*range(120), *FOUND])

@@ -119,7 +119,10 @@ class Plan:
                 time += random.choice([0, 1, 1, 2, 5, 12])
                 behind = random.randint(0, self.lateness)
                 lane.append((next(self.ids), random.choice("abc"), time - behind, partition))
-            lanes.append(sorted(lane, key=KEY) if self.by_key else lane)
+            if self.by_key:  # one key after another, and each source in an order of its own
+                order = random.sample("abc", 3)
+                lane.sort(key=lambda event: order.index(KEY(event)))
+            lanes.append(lane)
         turns = [lane for lane in lanes for _ in lane]
         if random.random() < 0.7:
             random.shuffle(turns)

@@ -63,14 +63,14 @@ class EventTime:
         self.idle_timeout = settings.idle_timeout
         self.only = Timeline(None)
         """The timeline of a node without `watermark_by`."""
-        self._by_value = settings.watermark_by is not None
-        self._timelines: dict[Hashable, Timeline] = {} if self._by_value else {None: self.only}
+        self.is_by_value = settings.watermark_by is not None
+        self._timelines: dict[Hashable, Timeline] = {} if self.is_by_value else {None: self.only}
         self._owners: dict[Hashable, list[Any]] = {}
         self._max_ahead = settings.max_ahead
         self._on_due = on_due
         self._date = date
         self._max_values = max_values
-        self._skips_strangers = self._by_value and not keys_span_partitions
+        self._skips_strangers = self.is_by_value and not keys_span_partitions
         self._holding: Sequence[LaneKey] = ()
         self._serial = itertools.count()
         self._example: Any = None
@@ -117,13 +117,13 @@ class EventTime:
 
     def claim(self, key: Hashable, timeline: Timeline) -> None:
         """The operator has begun to hold one more thing of the key."""
-        if not self._by_value:
+        if not self.is_by_value:
             return
         self._owners.setdefault(key, [timeline, 0])[1] += 1
         self.keep(timeline)
 
     def unclaim(self, key: Hashable) -> None:
-        if self._by_value:
+        if self.is_by_value:
             owner = self._owners[key]
             owner[1] -= 1
             if not owner[1]:
@@ -203,10 +203,10 @@ class EventTime:
             ]
             for each in self._timelines.values()
         ]
-        return {"example": self._example, "by_value": self._by_value, "timelines": timelines}
+        return {"example": self._example, "by_value": self.is_by_value, "timelines": timelines}
 
     def restore(self, state: dict[str, Any]) -> None:
-        if state["by_value"] != self._by_value:
+        if state["by_value"] != self.is_by_value:
             raise CheckpointError(
                 f"Its state was saved {'with' if state['by_value'] else 'without'} watermark_by=. "
                 "Change that back until the job has finished, or reset the job."

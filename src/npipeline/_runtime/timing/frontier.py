@@ -19,7 +19,8 @@ from npipeline._runtime.tracking.tickets import Ticket
 Place: TypeAlias = tuple[str, Literal["inbox", "state"]]
 """A node's id, and where at that node a checkpoint found items."""
 
-# A review that comes this late was kept from the loop, and so were the reads that it would judge.
+# If a review comes this late, something blocked the event loop. The sources could not read either,
+# so they get this long to do it before they are taken for idle.
 _GRACE_SECONDS = 0.05
 
 
@@ -30,6 +31,7 @@ class PartitionsError(Exception):
 class Frontier:
     def __init__(self, approach: Approach, feeds: list[Feed], now: Callable[[], float]) -> None:
         self.way: Container[str] = approach.way
+        self.is_by_value = False
         self.wake: Callable[[], None] = lambda: None
         self.has_news = True
         """Whether `catch_up` has something to do."""
@@ -59,6 +61,7 @@ class Frontier:
     def attach(self, time: EventTime | None, wake: Callable[[], None]) -> None:
         """Once the node has taken up its saved state."""
         self._time, self.wake = time, wake
+        self.is_by_value = time is not None and time.is_by_value
         if time is not None and time.idle_timeout is not None:
             self._timeout = time.idle_timeout
             self._review_at = self._now() + self._timeout
@@ -118,7 +121,6 @@ class Frontier:
         timeline.latest = max(timeline.latest, position)
         for stamp in ticket.stamps:
             if stamp.destination is self:
-                stamp.arrivals += 1
                 stamp.note(timeline, position)
 
     def end_edge(self, feeder: str) -> None:

@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Container, Hashable, Iterable
 from typing import Any, Protocol
 
-# If none of so many items of a lane arrives, it is taken to give the node none, and so to lose none.
-_DOUBTS_BEFORE_TRUST = 64
+# Of so many items of a lane, either one arrived, or the lane gives the node nothing that could be late.
+_ITEMS_BEFORE_A_GUESS = 64
 _numbers = itertools.count()
 
 
@@ -22,6 +22,8 @@ class Destination(Protocol):
 
     way: Container[str]
     """The ids of the nodes at which an item is on its way there."""
+    is_by_value: bool
+    """Whether each value of `watermark_by` has its own timeline there."""
 
     def note_clear(self, lane: Lane) -> None:
         """Nothing holds the lane's oldest stamp."""
@@ -30,38 +32,40 @@ class Destination(Protocol):
 class Lane:
     """The items of one source or partition, which are taken to be in the order of their times."""
 
-    __slots__ = ("_doubted", "_doubts", "active_at", "has_ended", "is_idle", "key", "stamps")
+    __slots__ = (
+        *("_earliest_unsure", "_unsure_items"),
+        *("active_at", "has_ended", "is_idle", "key", "stamps"),
+    )
 
     def __init__(self, key: Hashable, now: float) -> None:
         self.key = key
         self.stamps: deque[Stamp] = deque()
         self.active_at = now
         self.has_ended = self.is_idle = False
-        self._doubted: dict[Any, int] = {}
-        self._doubts = 0
+        self._earliest_unsure: int | None = None
+        self._unsure_items = 0
 
-    def doubt(self, times: dict[Any, int], items: int) -> dict[Any, int]:
-        """These times came of a batch with so many of its items, which may all have been dropped.
+    def guess(self, position: int, items: int) -> int | None:
+        """`position` came of a mixed batch, in which all of the lane's `items` may have been dropped.
 
-        Returns the times to go by: none, or the earliest of enough such batches.
+        Returns the earliest such position once enough items have gone that way, and None till then.
         """
-        for timeline, position in times.items():
-            self._doubted[timeline] = min(position, self._doubted.get(timeline, position))
-        self._doubts += items
-        if self._doubts < _DOUBTS_BEFORE_TRUST:
-            return {}
-        times, self._doubted, self._doubts = self._doubted, {}, 0
-        return times
+        earliest = self._earliest_unsure
+        self._earliest_unsure = position if earliest is None else min(position, earliest)
+        self._unsure_items += items
+        if self._unsure_items < _ITEMS_BEFORE_A_GUESS:
+            return None
+        earliest, self._earliest_unsure, self._unsure_items = self._earliest_unsure, None, 0
+        return earliest
 
 
 class Stamp:
-    __slots__ = ("arrivals", "counts", "destination", "holders", "lane", "number", "times")
+    __slots__ = ("counts", "destination", "holders", "lane", "number", "times")
 
     def __init__(self, destination: Destination, lane: Lane | None, holder: object) -> None:
         self.destination = destination
         self.lane = lane
         self.number = next(_numbers)
-        self.arrivals = 0
         self.holders: set[Any] = {holder}
         self.times: dict[Any, int] = {}
         """The latest time that has arrived with it, for each timeline."""
@@ -76,7 +80,8 @@ class Stamp:
         self.lane.stamps.append(echo)
         echo.drop(self)
 
-    def note(self, timeline: object, position: int) -> None:
+    def note(self, timeline: object, position: int, arrivals: int = 1) -> None:
+        """Outputs made from its item have arrived. Only a bundle needs to know how many."""
         if position >= self.times.get(timeline, position):
             self.times[timeline] = position
 
@@ -98,11 +103,11 @@ class Stamp:
 class Bundle(Stamp):
     """The stamp of a batch or a pair, which stands for those of its members.
 
-    Its lane is None if theirs differ. Nobody then knows which lane an output came from, so each
-    gets the earliest time, and only once an output is sure or likely to have come from it.
+    Its lane is None if theirs differ. Nobody then knows which lane an output came from, so a lane
+    gets a timeline's earliest time, and only if an output on that timeline must have come from it.
     """
 
-    __slots__ = ("_is_batch", "_members")
+    __slots__ = ("_arrivals", "_is_batch", "_members")
 
     def __init__(self, members: list[Stamp], holder: object, *, is_batch: bool) -> None:
         lanes = {member.lane for member in members}
@@ -110,33 +115,42 @@ class Bundle(Stamp):
         self.number = max(member.number for member in members)
         self._members = members
         self._is_batch = is_batch
+        self._arrivals: dict[Any, int] = {}
+        """How many outputs have arrived on each timeline."""
         for member in members:
             member.holders.add(self)
 
-    def note(self, timeline: object, position: int) -> None:
+    def note(self, timeline: object, position: int, arrivals: int = 1) -> None:
         choose = min if self.lane is None else max
         self.times[timeline] = choose(position, self.times.get(timeline, position))
+        self._arrivals[timeline] = self._arrivals.get(timeline, 0) + arrivals
 
     def drop(self, holder: object) -> None:
         self.holders.discard(holder)
         if self.holders:
             return
         members, self._members = self._members, []
-        missing = max(0, len(members) - self.arrivals) if self._is_batch else 0
         shares: dict[object, list[Stamp]] = {}
         for member in members if self.times else ():
             shares.setdefault(member.lane or member, []).append(member)
+        outputs_and_losses = max(len(members), sum(self._arrivals.values()))
         for share in shares.values():
-            last = max(share, key=lambda member: member.number)
-            sure = max(0, len(share) - missing) if self._is_batch else self.arrivals
-            last.arrivals += sure
-            times = self.times
-            if not sure and self.lane is None and last.lane is not None:
-                times = last.lane.doubt(times, len(share))
-            for timeline, position in times.items():
-                last.note(timeline, position)
+            self._pass_times_to(share, from_others=outputs_and_losses - len(share))
         for member in members:
             member.drop(self)
+
+    def _pass_times_to(self, share: list[Stamp], from_others: int) -> None:
+        """`share` is one lane's members. The other lanes explain at most `from_others` outputs."""
+        last = max(share, key=lambda member: member.number)
+        for timeline, position in self.times.items():
+            arrivals = self._arrivals[timeline]
+            sure = max(0, arrivals - from_others) if self._is_batch else arrivals
+            if sure or self.lane is not None or last.lane is None:
+                last.note(timeline, position, sure)
+            elif not self.destination.is_by_value:
+                # With watermark_by there is no guessing: the lane may not have reached this value.
+                if (guess := last.lane.guess(position, len(share))) is not None:
+                    last.note(timeline, guess, 0)
 
 
 def bundled(stamps: Iterable[Stamp], holder: object, *, is_batch: bool) -> tuple[Stamp, ...]:

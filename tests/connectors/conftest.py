@@ -68,7 +68,7 @@ def save(tmp_path):
 @pytest.fixture
 def short_sample(monkeypatch):
     """Lets a Parquet sink's first row group settle its types, so a few rows reach what follows."""
-    monkeypatch.setattr("npipeline.connectors._parquet_writer._SAMPLE_ROWS", 1)
+    monkeypatch.setattr("npipeline.connectors._parquet.writer._SAMPLE_ROWS", 1)
 
 
 class Database:

@@ -1,8 +1,7 @@
 """Sources and sinks for files, databases, HTTP and brokers."""
 
 from npipeline import SqlDeadLetterSink
-from npipeline.connectors._csv_sink import CsvSink
-from npipeline.connectors._csv_source import CsvSource
+from npipeline.connectors._csv import CsvSink, CsvSource
 from npipeline.connectors._errors import (
     ConnectorError,
     FileFormatError,
@@ -12,8 +11,7 @@ from npipeline.connectors._errors import (
     RowError,
 )
 from npipeline.connectors._http import HttpSink, HttpSource, Pages, ReplyError, is_transient
-from npipeline.connectors._json_sinks import JsonLinesSink, JsonSink
-from npipeline.connectors._json_sources import JsonLinesSource, JsonSource
+from npipeline.connectors._json import JsonLinesSink, JsonLinesSource, JsonSink, JsonSource
 from npipeline.connectors._kafka import KafkaSink, KafkaSource
 from npipeline.connectors._messages import BrokerError, BrokerUnavailableError, Message
 from npipeline.connectors._parquet import ParquetSink, ParquetSource

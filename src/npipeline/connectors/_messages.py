@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
-from npipeline.connectors._json_records import RecordParser
-from npipeline.connectors._json_sinks import _dumps
+from npipeline.connectors._errors import ConnectorError, Unfit
+from npipeline.connectors._json import RecordParser, to_json
 from npipeline.connectors._redaction import without_values
 
 
@@ -124,11 +123,4 @@ def encode(value: Any) -> bytes:
     """Bytes as they are, and anything else as JSON. Raises `Unfit`."""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
-    try:
-        # For a lone surrogate, Python's escape is also JSON's.
-        return _dumps(value).encode("utf-8", "backslashreplace")
-    except (TypeError, ValueError, RecursionError) as error:
-        raise Unfit(
-            f"{kind_of(value)} cannot be sent as JSON ({without_values(str(error), value)}). "
-            "Convert it in a transform; bytes are sent as they are."
-        ) from None
+    return to_json(value, fix="Convert it in a transform; bytes are sent as they are.")

@@ -12,8 +12,7 @@ from npipeline import ConfigurationError
 from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
 from npipeline.connectors._http.endpoint import Endpoint
 from npipeline.connectors._http.secrecy import shown
-from npipeline.connectors._json_sinks import _dumps
-from npipeline.connectors._redaction import without_values
+from npipeline.connectors._json import to_json
 from npipeline.extend import Participant, require_choice
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ class HttpSink(Participant):
             )
         url, headers = self._endpoint.url, {"Content-Type": "application/json"}
         try:
-            content = _as_json(item)
+            content = to_json(item)
             if self._key_of is not None:
                 headers["Idempotency-Key"] = _as_header(self._key_of(item))
         except Unfit as unfit:
@@ -97,16 +96,6 @@ class HttpSink(Participant):
 
     def checkpoint_target(self) -> str:
         return f"{self._method} {self._endpoint.target}"
-
-
-def _as_json(item: Any) -> bytes:
-    try:
-        return _dumps(item).encode("utf-8", "backslashreplace")
-    except (TypeError, ValueError, RecursionError) as error:
-        raise Unfit(
-            f"{kind_of(item)} cannot be sent as JSON ({without_values(str(error), item)}). "
-            "Convert the value in a transform."
-        ) from None
 
 
 def _as_header(key: object) -> str:

@@ -17,7 +17,7 @@ from npipeline.connectors._http.page import Page, require_name
 from npipeline.connectors._http.paging import Pages, first_url, next_url, refuse_if_there_is_more
 from npipeline.connectors._http.secrecy import shown
 from npipeline.connectors._http.trail import Trail
-from npipeline.connectors._json_records import RecordParser
+from npipeline.connectors._json import RecordParser
 from npipeline.connectors._rows import Row
 from npipeline.extend import Job, Participant, requested_wait, require_count
 

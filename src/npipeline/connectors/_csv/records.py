@@ -1,0 +1,179 @@
+"""Splits CSV text into records. Every line of the file belongs to exactly one record."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple, TypeAlias
+
+from npipeline import ConfigurationError
+from npipeline.connectors._errors import FileFormatError, Unfit, too_large
+from npipeline.connectors._files.text import TextReader, split_lines
+
+_HEAD_LINES = 100
+_HEAD_SIZE = 1024 * 1024
+
+Record: TypeAlias = tuple[int, int, str, "list[str] | Unfit"]
+"""Its first line, its last line, its text, and its cells or why it has none."""
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    quote: str | None
+    escape: str | None
+    padded: bool = True
+    """Whether spaces after a delimiter are dropped, so that a quote after them opens a cell."""
+
+    def split(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quotechar=self.quote,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            escapechar=self.escape,
+            skipinitialspace=self.padded,
+            strict=True,
+        )
+
+    def in_quotes(self, cells: list[str], raw: str) -> list[bool]:
+        """Whether each cell was quoted, which the csv module does not tell."""
+        if self.quote is None:
+            return [False] * len(cells)
+        return list(map(bool, _opening_quotes(self)(raw)[: len(cells)]))
+
+    def is_blank(self, cells: list[str], raw: str) -> bool:
+        """Quoted empty cells are a row: that is how a sink writes one that has no values."""
+        return not "".join(cells).strip() and not (self.quote and self.quote in raw)
+
+    def swallows_rows(self, cells: list[str], raw: str, width: int) -> bool:
+        """Whether a record of several lines looks like rows between two stray quotes.
+
+        Most programs that separate cells with tabs never quote. One that quotes every cell does.
+        """
+        if self.delimiter != "\t" or width < 2:
+            return False
+        lines = [line for line in split_lines(raw) if line.strip("\r\n ")]
+        if len(lines) < 2 or any(line.count("\t") < width - 1 for line in lines):
+            return False
+        quoted = self.in_quotes(cells, raw)
+        has_bare_text = any(cell and not flag for cell, flag in zip(cells, quoted, strict=True))
+        return any(quoted) and (has_bare_text or sum(quoted) < 2)
+
+
+@functools.lru_cache(maxsize=16)
+def _opening_quotes(dialect: Dialect) -> Callable[[str], list[str]]:
+    """A function from a well-formed record to each cell's opening quote, or "" if it has none."""
+    delimiter, quote, escape = (re.escape(mark or "") for mark in dialect[:3])
+    escaped = f"{escape}.|" if escape else ""
+    quoted = f"({quote})(?:{escaped}[^{quote}{escape}]++|{quote}{quote})*+{quote}"
+    bare = f"(?:{escaped}[^{delimiter}{escape}]++)*+"
+    padding = " *+" if dialect.padded else ""
+    return re.compile(f"{padding}(?:{quoted})?{bare}{delimiter}?", re.DOTALL).findall
+
+
+def check_marks(delimiter: str | None, quote: str | None, escape: str | None) -> None:
+    """Raises `ConfigurationError` unless each is None or a character of its own."""
+    examples = {"delimiter": "';' or '\\t'", "quote": "'\"'", "escape": "'\\\\'"}
+    taken = ["\r", "\n", " "]
+    for option, mark in (("quote", quote), ("escape", escape), ("delimiter", delimiter)):
+        if mark is None:
+            continue
+        if not isinstance(mark, str) or len(mark) != 1 or mark in taken:
+            raise ConfigurationError(
+                f"{option} must be one character, such as {examples[option]}, not {mark!r}. It "
+                "cannot be a space or a line break, and delimiter, quote and escape must differ."
+            )
+        taken.append(mark)
+
+
+def trim(cells: list[str], quoted: Sequence[bool]) -> list[str]:
+    """The cells without the spaces around them, unless those stand inside quotes."""
+    return [cell if keep else cell.strip() for cell, keep in zip(cells, quoted, strict=True)]
+
+
+class RecordReader:
+    def __init__(self, text: TextReader, name: str, limit: int) -> None:
+        self._text, self._name, self._limit = text, name, limit
+        self._unread = text.lines(limit)
+        self._pending: deque[str] = deque()
+        self._record: list[str] = []
+        self._room = limit
+        self.line = text.first_line
+        """The number of the next line."""
+        # The csv module has one limit for the whole process. Ours is checked before it.
+        csv.field_size_limit(max(csv.field_size_limit(), min(limit, 2**31 - 1)))
+
+    def head(self) -> list[str]:
+        """The next lines, which `records` will read again."""
+        pending = self._pending
+        while len(pending) < _HEAD_LINES and sum(map(len, pending)) < _HEAD_SIZE and self._fill():
+            pass
+        head = list(islice(pending, _HEAD_LINES))
+        for index, line in enumerate(head):
+            if len(line) > self._limit:
+                if not index:
+                    raise too_large(self._name, self.line, self._limit)
+                return head[:index]  # it is refused in its turn, after the rows before it
+        return head
+
+    def skip(self, count: int) -> None:
+        for _ in range(count):
+            self._room = self._limit
+            if next(self._lines(), None) is None:
+                break
+            self._text.pass_over(self._record.pop())
+            self.line += 1
+
+    def records(self, dialect: Dialect) -> Iterator[Record]:
+        record, reread_until = self._record, 0
+        reader = dialect.split(self._lines())
+        while True:
+            record.clear()
+            self._room, line = self._limit, self.line
+            cells: list[str] | Unfit
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                cells = _misquoted(dialect, error)
+                if len(record) > 1:
+                    # The open quote swallowed later rows. They get one more reading, not endless ones.
+                    if line < reread_until:
+                        raise FileFormatError(str(cells.at(self._name, line))) from None
+                    reread_until = line + len(record) - 1
+                    self._pending.extendleft(reversed(record[1:]))
+                    del record[1:]
+                reader = dialect.split(self._lines())
+            self.line = after = line + len(record)
+            yield line, after - 1, "".join(record), cells
+
+    def _fill(self) -> bool:
+        lines = next(self._unread, [])
+        self._pending.extend(lines)
+        return bool(lines)
+
+    def _lines(self) -> Iterator[str]:
+        pending, record = self._pending, self._record
+        while pending or self._fill():
+            line = pending.popleft()
+            self._room -= len(line)
+            if self._room < 0:
+                hint = "Look for a quote that is never closed. " if record else ""
+                raise too_large(self._name, self.line, self._limit, hint)
+            record.append(line)
+            yield line
+
+
+def _misquoted(dialect: Dialect, error: csv.Error) -> Unfit:
+    if dialect.quote is None:
+        return Unfit(f"the row ends in the escape character ({error}). Check escape=.")
+    return Unfit(
+        f"a quote is out of place or never closed ({error}). Close the quote, and write a quote "
+        f"inside a cell as {dialect.quote * 2}. If quotes are ordinary text in this file, pass "
+        "quote=None; if a backslash protects them, pass escape='\\\\'."
+    )

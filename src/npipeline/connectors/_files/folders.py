@@ -1,0 +1,274 @@
+"""The folder that a file lies in, on the local disk or behind an fsspec URL.
+
+Files are named without their folder, and a name is never taken for a pattern. All calls block.
+"""
+
+from __future__ import annotations
+
+import glob
+import io
+import os
+import stat
+from contextlib import suppress
+from typing import IO, Any, cast
+
+from npipeline.connectors._errors import ConnectorError, MissingFileError
+from npipeline.connectors._files.adapters import Forward, Relay
+
+
+class LocalFolder:
+    """`shown` is how messages name the connector's file."""
+
+    def __init__(self, path: str, shown: str) -> None:
+        self._path, self._shown = path, shown
+
+    def path_of(self, name: str) -> str:
+        return os.path.join(self._path, name)
+
+    def open(self, name: str) -> IO[bytes]:
+        try:
+            return open(self.path_of(name), "rb")
+        except IsADirectoryError:
+            raise _is_a_folder(self._shown) from None
+        except (FileNotFoundError, NotADirectoryError):
+            raise MissingFileError(
+                f"There is no file {self._shown} ({self.path_of(name)}). Check the path."
+            ) from None
+
+    def size(self, name: str) -> int | None:
+        """None if there is no such file."""
+        path = self.path_of(name)
+        return os.path.getsize(path) if os.path.isfile(path) else None
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        """Of the files whose names start with `prefix`."""
+        names = os.listdir(self._path) if os.path.isdir(self._path) else []
+        found = {}
+        for name in names:
+            if name.startswith(prefix):
+                with suppress(FileNotFoundError):  # its reader has just taken it away
+                    found[name] = os.lstat(self.path_of(name)).st_size
+        return found
+
+    def require_writable(self, name: str) -> None:
+        path = self.path_of(name)
+        if os.path.isdir(path):
+            raise _is_a_folder(self._shown)
+        if not os.path.isdir(self._path):
+            raise MissingFileError(
+                f"Cannot write {self._shown}: create the folder {self._path} first."
+            )
+        if not os.access(self._path, os.W_OK) or (
+            os.path.exists(path) and not os.access(path, os.W_OK)
+        ):
+            raise ConnectorError(
+                f"Cannot write {self._shown}: the file or its folder is read-only. Make both "
+                "writable, or choose another path."
+            )
+
+    def create(self, name: str, like: str) -> IO[bytes]:
+        """A new file, with the owner and permissions of the file `like` if that exists."""
+        path, model = self.path_of(name), self.path_of(like)
+        old = os.stat(model) if os.path.exists(model) else None
+        mode = 0o600 if old else 0o666
+        file = open(path, "xb", opener=lambda new, flags: os.open(new, flags, mode))  # noqa: SIM115
+        try:
+            if old:
+                _copy_access(old, path)
+        except BaseException:
+            file.close()
+            raise
+        return file
+
+    def sync(self, file: IO[bytes]) -> bool:
+        """Make what was written durable. Returns whether the file can still be written to."""
+        file.flush()
+        os.fsync(file.fileno())
+        self._sync_names()
+        return True
+
+    def abandon(self, file: IO[bytes]) -> None:
+        with suppress(OSError):  # on a full disk, closing fails as the write did
+            file.close()
+
+    def rename(self, old: str, new: str) -> None:
+        os.replace(self.path_of(old), self.path_of(new))
+        self._sync_names()
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path_of(name))
+
+    def _sync_names(self) -> None:
+        with suppress(OSError):  # Windows and some network file systems cannot
+            descriptor = os.open(self._path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+class RemoteFolder:
+    """Has the methods of `LocalFolder`. `prefix` is the folder's path with its last slash."""
+
+    def __init__(self, filesystem: Any, prefix: str, shown: str) -> None:
+        self._reader, self._prefix, self._shown = filesystem, prefix, shown
+        self._filesystem = without_caches(filesystem)
+        self._is_web = "http" in self._filesystem.protocol
+
+    def path_of(self, name: str) -> str:
+        return self._prefix + name
+
+    def open(self, name: str) -> IO[bytes]:
+        path = self.path_of(name)
+        try:
+            if self._is_web and self._reader is self._filesystem:
+                return self._download(path)
+            if not self._is_web:
+                self._refuse_a_folder(name)
+            return cast("IO[bytes]", self._reader.open(path, "rb"))
+        except IsADirectoryError:
+            raise _is_a_folder(self._shown) from None
+        except Exception as error:
+            real = self._explain(error)
+            raise real from (error.__cause__ if real is error else None)
+
+    def _explain(self, error: Exception) -> Exception:
+        """The error of a read as a policy needs it, and without the URL's secrets."""
+        # fsspec reports every failure of an HTTP request as a missing file, caused by the real one.
+        if self._is_web and isinstance(error, FileNotFoundError):
+            error = error.__cause__ if isinstance(error.__cause__, Exception) else error
+        if isinstance(error, ConnectorError):
+            return error
+        if isinstance(error, FileNotFoundError) or getattr(error, "status", None) in (404, 410):
+            return MissingFileError(f"There is no file {self._shown}. Check the path.")
+        if self._is_web and hasattr(error, "request_info"):
+            _hide_secrets(error)
+        return error
+
+    def size(self, name: str) -> int | None:
+        info = self._info(name)
+        return None if info is None or info["type"] == "directory" else int(info["size"] or 0)
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        self._filesystem.invalidate_cache(self._prefix)
+        try:
+            entries = self._filesystem.ls(self._prefix, detail=True)
+        except FileNotFoundError:  # an object store has no empty folders
+            return {}
+        sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
+        return {name: size for name, size in sizes.items() if name.startswith(prefix)}
+
+    def require_writable(self, name: str) -> None:
+        if self._is_web:
+            raise ConnectorError(
+                f"Cannot write {self._shown}: an HTTP URL can only be read. Write a local file, "
+                "or use the store's own scheme, such as s3://."
+            )
+        self._refuse_a_folder(name)
+
+    def create(self, name: str, like: str) -> IO[bytes]:
+        return cast("IO[bytes]", self._filesystem.open(self.path_of(name), "wb"))
+
+    def sync(self, file: IO[bytes]) -> bool:
+        file.close()  # an object exists only once it is whole
+        return False
+
+    def abandon(self, file: Any) -> None:
+        # The error that led here is the one to report.
+        with suppress(Exception):
+            file.discard()
+        with suppress(Exception):
+            file.close()
+
+    def rename(self, old: str, new: str) -> None:
+        old, new = self.path_of(old), self.path_of(new)
+        if glob.has_magic(old + new):  # `mv` would expand it
+            self._filesystem.cp_file(old, new)
+            self._filesystem.rm_file(old)
+        else:
+            self._filesystem.mv(old, new)
+        if self._reader is not self._filesystem:
+            self._reader.pop_from_cache(new)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._filesystem.rm_file(self.path_of(name))
+
+    def _info(self, name: str) -> Any:
+        self._filesystem.invalidate_cache(self.path_of(name))
+        try:
+            return self._filesystem.info(self.path_of(name))
+        except FileNotFoundError:
+            return None
+
+    def _refuse_a_folder(self, name: str) -> None:
+        """An object store would read a prefix as an empty file, and write a file into it."""
+        with suppress(PermissionError):  # a key that may only write cannot look
+            if not name or (self._info(name) or {}).get("type") == "directory":
+                raise _is_a_folder(self._shown)
+
+    def _download(self, url: str) -> IO[bytes]:
+        """In ranges if the server gives them, as it may hang up on a slow reader of one reply."""
+        from fsspec.implementations.http import HTTPFile  # type: ignore[import-untyped]
+
+        web = self._filesystem
+        file = web.open(url, "rb")
+        if isinstance(file, HTTPFile):
+            if file.size <= file.blocksize or _serves_ranges(web, url, file.size):
+                return _Closing(Relay(file, self._explain), file)
+            file.close()
+            file = web.open(url, "rb", block_size=0, size=file.size)
+        return _Closing(Forward(file, self._explain), file)
+
+
+class _Closing(io.BufferedReader):
+    """Reads through a relay, and closes the file under it."""
+
+    def __init__(self, relay: Relay, file: IO[bytes]) -> None:
+        super().__init__(relay)
+        self._file = file
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def without_caches(filesystem: Any) -> Any:
+    """The file system behind `filecache::` and its like."""
+    from fsspec.implementations.cached import CachingFileSystem  # type: ignore[import-untyped]
+
+    while isinstance(filesystem, CachingFileSystem):
+        filesystem = filesystem.fs
+    return filesystem
+
+
+def _serves_ranges(web: Any, url: str, size: int) -> bool:
+    with web.open(url, "rb", size=size, cache_type="none") as probe:
+        probe.seek(1)
+        try:
+            probe.read(1)
+        except ValueError:
+            return False
+    return True
+
+
+def _hide_secrets(error: Any) -> None:
+    """aiohttp's message holds the whole URL, with its signature, and its repr the headers."""
+    request = error.request_info
+    url = request.url.with_user(None).with_query(None)
+    error.request_info = type(request)(url, request.method, {}, url)
+    error.history = ()
+    error.args = (error.request_info, ())
+
+
+def _is_a_folder(shown: str) -> MissingFileError:
+    return MissingFileError(f"{shown} is a folder. Give the path of a file in it.")
+
+
+def _copy_access(old: os.stat_result, path: str) -> None:
+    if hasattr(os, "chown"):
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with suppress(OSError):  # only root may give a file away
+                os.chown(path, owner, group)
+    os.chmod(path, stat.S_IMODE(old.st_mode))

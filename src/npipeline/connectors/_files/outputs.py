@@ -1,0 +1,181 @@
+"""Where a sink's bytes go in one run. This module has the base, and the output to an open file.
+
+Rows become bytes in a buffer, on the event loop. Whatever can wait happens in a thread.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import IO, Any, TypeVar
+
+from npipeline import PipelineContext
+from npipeline.connectors._errors import ConnectorError, Unfit
+from npipeline.connectors._files import pipes
+from npipeline.connectors._files.adapters import CHUNK
+from npipeline.connectors._files.compression import compressing
+from npipeline.connectors._files.formats import Format, RowWriter
+from npipeline.connectors._files.storage import Storage
+
+T = TypeVar("T")
+
+
+class Output(ABC):
+    """The calls come in the order of `Participant`'s. `state` is the last snapshot, or None."""
+
+    drains_at = CHUNK
+
+    def __init__(self, storage: Storage, format: Format, state: Any) -> None:
+        self._storage, self._format = storage, format
+        self._saved = state
+        self._turn = asyncio.Lock()
+        self._busy = threading.Lock()
+        self._failure: BaseException | None = None
+        self.rows = 0
+        """How many the current file has been given."""
+
+    async def check(self) -> None:  # noqa: B027
+        """Raise `CheckpointError` if the job cannot go on here. Changes nothing."""
+
+    @abstractmethod
+    async def open(self, context: PipelineContext | None) -> None: ...
+
+    def add(self, rows: Iterable[Any]) -> bool:
+        """Turn `rows` into bytes, and return whether it is time to `drain`."""
+        write = self._writer.write
+        try:
+            for row in rows:
+                self.rows += 1
+                write(row)
+        except Unfit as unfit:
+            raise self._placed(unfit) from unfit.__cause__
+        return self._buffer.tell() >= self.drains_at
+
+    @abstractmethod
+    async def drain(self) -> None: ...
+
+    @abstractmethod
+    async def snapshot(self) -> Any: ...
+
+    @abstractmethod
+    async def prepare(self, context: PipelineContext | None, is_whole: bool) -> None:
+        """Write all that is held. `is_whole` is false if the input was cut short."""
+
+    async def commit(self, finished: bool) -> None:  # noqa: B027
+        """Only under a checkpoint."""
+
+    @abstractmethod
+    async def close(self, succeeded: bool) -> None: ...
+
+    def _start_writer(self, state: Any = None, rows: int = 0) -> None:
+        self._buffer = io.BytesIO()
+        self._writer: RowWriter = self._format._open_writer(self._buffer, state)
+        self.rows = rows
+
+    def _ask_writer(self, method: Callable[[], T]) -> T:
+        try:
+            return method()
+        except Unfit as unfit:
+            raise self._placed(unfit) from unfit.__cause__
+
+    def _placed(self, unfit: Unfit) -> Exception:
+        row = unfit.row or self.rows
+        return unfit.at(self._storage.name + (f", row {row}" if row else ""))
+
+    def _take_bytes(self) -> bytes:
+        data = self._buffer.getvalue()
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        return data
+
+    @asynccontextmanager
+    async def _step(self) -> AsyncIterator[None]:
+        """Steps take turns. One that fails may have lost bytes, so none may follow it."""
+        async with self._turn:
+            if self._failure is not None:
+                raise ConnectorError(
+                    f"{self._storage.name} cannot be completed, as an earlier write to it failed "
+                    "or was cancelled. Run the pipeline again."
+                ) from self._failure
+            try:
+                yield
+            except BaseException as error:
+                self._failure = error
+                raise
+
+    async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        def call() -> T:
+            with self._busy:  # a call that was cancelled may still be running
+                return function(*arguments)
+
+        return await asyncio.to_thread(call)
+
+
+class StreamOutput(Output):
+    """An open file, a named pipe or a device. Each item is passed on at once, and for good."""
+
+    drains_at = 1
+    _has_ended = False
+
+    async def open(self, context: PipelineContext | None) -> None:
+        storage, saved = self._storage, self._saved or {}
+        self._start_writer(saved.get("writer"), saved.get("rows", 0))
+        self._owned, self._packing, self._packed = ExitStack(), ExitStack(), bytearray()
+        if storage.stream is None:
+            file = await pipes.open_for_writing(
+                storage.local_path or "",
+                storage.name,
+                lambda: context is not None and context.stop_requested,
+            )
+            self._file: IO[bytes] = self._owned.enter_context(file)
+        else:
+            self._file = storage.stream
+        self._is_pipe, self._may_wait = pipes.is_pipe(self._file), storage.may_wait
+        self._packer = self._packing.enter_context(
+            compressing(self._packed.extend, storage.compression, storage.file_name)
+        )
+
+    async def drain(self) -> None:
+        async with self._step():
+            self._packer.write(self._take_bytes())
+            await self._send()
+
+    async def _send(self) -> None:
+        data = bytes(self._packed)
+        self._packed.clear()
+        if self._is_pipe:
+            await pipes.send(self._file, data)
+        elif self._may_wait:
+            await self._in_thread(self._write, data)
+        else:
+            self._write(data)
+
+    def _write(self, data: bytes) -> None:
+        while data:  # a raw file may take only a part
+            taken = self._file.write(data)
+            data = data[taken:] if taken is not None else b""
+        self._file.flush()
+
+    async def snapshot(self) -> Any:
+        if self._has_ended:
+            return None  # after a stop, the next run writes a whole document of its own
+        state = {"writer": self._ask_writer(self._writer.state), "rows": self.rows}
+        await self.drain()
+        return state
+
+    async def prepare(self, context: PipelineContext | None, is_whole: bool) -> None:
+        self._ask_writer(self._writer.finish)
+        self._has_ended = True
+        async with self._step():
+            self._packer.write(self._take_bytes())
+            self._packing.close()
+            await self._send()
+
+    async def close(self, succeeded: bool) -> None:
+        self._packing.close()
+        with suppress(OSError):  # all was flushed, unless the run is failing with this very error
+            self._owned.close()

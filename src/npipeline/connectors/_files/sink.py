@@ -1,0 +1,191 @@
+"""What all file sinks share: choosing an output, and feeding it only rows that are final."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Mapping
+from types import TracebackType
+from typing import IO, Any, Self
+
+from npipeline import ConfigurationError, JsonLinesDeadLetterSink, PipelineContext, SinkNode
+from npipeline.connectors._errors import ConnectorError
+from npipeline.connectors._files.formats import Conversion, RowWriter
+from npipeline.connectors._files.held_rows import HeldRows
+from npipeline.connectors._files.outputs import Output, StreamOutput
+from npipeline.connectors._files.parts import PART, Parts
+from npipeline.connectors._files.storage import Storage, Target
+from npipeline.connectors._files.whole_file import ResumableFile, WholeFile
+from npipeline.connectors._rows import rows_of
+from npipeline.extend import Job, Participant, parent_of, root_of, when_committed
+
+
+class FileSink(SinkNode[Any], Participant):
+    """The base of the file sinks. A subclass only turns rows into bytes, in `_open_writer`.
+
+    The rows go to a draft, which takes the file's name only once it is complete.
+    """
+
+    _appends = False
+    """Whether the format has `_state_after`."""
+
+    def __init__(self, path: Target, storage_options: Mapping[str, Any] | None) -> None:
+        self._storage = storage = Storage(path, storage_options)
+        self._has_parts = PART in storage.file_name
+        if storage.stream is None and PART in storage.folder.path_of(""):
+            raise ConfigurationError(
+                f"{storage.name}: {PART} must be in the file's name, not in a folder's."
+            )
+        self._job: Job | None = None
+        self._next_output: Output | None = None
+
+    @abstractmethod
+    def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
+        """A writer for a new file, or one that goes on from an earlier writer's `state()`."""
+
+    def _state_after(self, file: IO[bytes]) -> Any:
+        """The state of a writer that adds to `file`, or None if that holds nothing to keep.
+
+        Raises `CheckpointError` if no writer can add to it.
+        """
+        raise NotImplementedError
+
+    def _conversion(self, writer: Any) -> Conversion | None:
+        """What turns the bytes of `writer`, which has finished, into the file, if they are not."""
+        return None
+
+    @property
+    def _is_stream(self) -> bool:
+        return self._storage.stream is not None or self._storage.is_special
+
+    def file_to_replace(self) -> str | None:
+        """The name of the file whose contents a run would replace, if there is one."""
+        storage = self._storage
+        if self._is_stream or self._has_parts or not storage.folder.size(storage.file_name):
+            return None
+        return storage.name
+
+    def checkpoint_obstacle(self) -> str | None:
+        if self._storage.compression == "zip" and not self._has_parts:
+            return (
+                f"{self._storage.name} is a zip archive, which cannot be continued after a crash. "
+                f"End its name in .gz instead, or put {PART} in it."
+            )
+        return None
+
+    def checkpoint_target(self) -> str | None:
+        return None if self._is_stream else self._storage.address
+
+    async def join_job(self, job: Job | None, state: Any) -> None:
+        """Raises `CheckpointError` if a draft is missing, or an earlier job's rows are at risk."""
+        self._job, self._next_output = job, None
+        if job is not None:
+            output = self._new_output(job, state)
+            await output.check()
+            self._next_output = output
+
+    def _new_output(self, job: Job | None, state: Any) -> Output:
+        if self._is_stream:
+            return StreamOutput(self._storage, self, state)
+        if self._has_parts:
+            return Parts(self._storage, self, state, job)
+        if job is None:
+            return WholeFile(self._storage, self, state)
+        return ResumableFile(self._storage, self, state, job)
+
+    async def __aenter__(self) -> Self:
+        output, self._next_output = self._next_output or self._new_output(None, None), None
+        context = PipelineContext.current()
+        await output.open(context)
+        self._output, self._context = output, context and root_of(context)
+        self._has_begun = self._is_prepared = self._broke_off = False
+        self._writing = asyncio.Lock()
+        return self
+
+    async def consume(self, items: AsyncIterator[Any], context: PipelineContext) -> None:
+        """Write each item: a row, or a list of rows. A row that cannot be written is a `RowError`.
+
+        Inside a composite, rows wait until its attempt has succeeded.
+        """
+        if not self._has_begun:
+            self._has_begun, self._context = True, root_of(context)
+            self._refuse_to_replace_dead_letters(context.dead_letter_sink)
+        if parent_of(context) is None:
+            await self._write_at_once(items)
+        else:
+            await self._write_when_committed(items, context)
+
+    async def _write_at_once(self, items: AsyncIterator[Any]) -> None:
+        output = self._output
+        try:
+            async for item in items:
+                if output.add(rows_of(item)):
+                    await output.drain()
+        except BaseException:
+            self._broke_off = True
+            raise
+
+    async def _write_when_committed(
+        self, items: AsyncIterator[Any], context: PipelineContext
+    ) -> None:
+        held: HeldRows | None = None
+        has_written = False
+
+        async def write_held() -> None:
+            nonlocal held, has_written
+            rows, held = held, None
+            if rows is None:
+                return
+            has_written = True
+            async with self._writing:  # so that the rows of two children do not mingle
+                for batch in rows.batches():
+                    if self._output.add(batch):
+                        await self._output.drain()
+
+        try:
+            async for item in items:
+                is_first, held = held is None, held or HeldRows()
+                held.extend(rows_of(item))
+                if is_first:
+                    await when_committed(context, write_held)
+        except BaseException:
+            held = None
+            self._broke_off |= has_written
+            raise
+
+    async def snapshot(self) -> Any:
+        return await self._output.snapshot()
+
+    async def prepare(self) -> None:
+        report = self._context and self._context.observability.progress()
+        is_cut_short = self._broke_off or bool(report and report.stopped)
+        await self._output.prepare(self._context, not is_cut_short)
+        self._is_prepared = True
+
+    async def commit(self, finished: bool) -> None:
+        await self._output.commit(finished)
+
+    async def __aexit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        succeeded = False
+        try:
+            if error is None and not self._is_prepared and self._job is None:
+                await self.prepare()  # a node of the user's that wraps this one does not call it
+            succeeded = error is None
+        finally:
+            await self._output.close(succeeded)
+
+    def _refuse_to_replace_dead_letters(self, letters: object) -> None:
+        if (
+            isinstance(letters, JsonLinesDeadLetterSink)
+            and os.path.realpath(letters.path) == self._storage.identity
+        ):
+            raise ConnectorError(
+                f"{self._storage.name} also keeps this run's dead letters, and the output would "
+                "replace them. Give each its own file."
+            )

@@ -1,0 +1,146 @@
+"""Works out what a connector's `path` points to: a local file, a URL or an open file."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any, TypeAlias
+
+from npipeline import ConfigurationError
+from npipeline.connectors._errors import import_extra
+from npipeline.connectors._files.adapters import Relay, buffered
+from npipeline.connectors._files.compression import compression_of, uncompressing
+from npipeline.connectors._files.folders import LocalFolder, RemoteFolder, without_caches
+from npipeline.connectors._files.pipes import Interruption, is_pipe, open_for_reading, pipe_reader
+
+Target: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+_WEB = ("http://", "https://")
+
+
+class Storage:
+    """One file: either an open `stream`, or `file_name` in `folder`."""
+
+    name: str
+    """Safe to show."""
+    identity: str
+    """Equal for two spellings of one path, within this process."""
+    folder: LocalFolder | RemoteFolder
+
+    def __init__(self, target: Target, options: Mapping[str, Any] | None) -> None:
+        self.stream: IO[bytes] | None = None
+        self.compression: str | None = None
+        self.local_path: str | None = None
+        self.file_name = ""
+        if isinstance(target, str | os.PathLike):
+            self._locate(os.fspath(target), options or {})
+        elif isinstance(target, io.TextIOBase) or not hasattr(target, "readable"):
+            raise ConfigurationError(
+                "A file connector takes a path, a URL or a binary file, such as sys.stdin.buffer "
+                f"or open(path, 'rb'), not a {type(target).__name__}."
+            )
+        else:
+            self.stream = target
+            self.name = _without_secrets(str(getattr(target, "name", "<stream>")))
+            self.identity = f"<stream {id(target)}>"
+
+    def _locate(self, path: str, options: Mapping[str, Any]) -> None:
+        if not path:
+            raise ConfigurationError("A file connector's path is empty. Name a file.")
+        self.name = _without_secrets(path)
+        if "://" in path:
+            ends_in_slash = path.partition("::")[0].endswith("/")
+            locate = _on_the_web if path.startswith(_WEB) else self._resolve
+            filesystem, path = locate(path, options)
+            if not _is_local(filesystem):
+                path = path.rstrip("/") + "/" * ends_in_slash
+                self.file_name = path.rpartition("/")[2]
+                self.folder = RemoteFolder(filesystem, path.removesuffix(self.file_name), self.name)
+                self.identity = f"{id(without_caches(filesystem))}:{path}"
+                self.compression = compression_of(path.partition("?")[0]) or compression_of(path)
+                return
+        self.local_path = os.path.abspath(os.path.expanduser(path))
+        self.identity = os.path.realpath(os.path.expanduser(path))
+        folder, self.file_name = os.path.split(self.identity)
+        self.folder = LocalFolder(folder, self.name)
+        self.compression = compression_of(path)
+
+    def _resolve(self, url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+        from fsspec.core import url_to_fs  # type: ignore[import-untyped]
+
+        try:
+            return url_to_fs(url, **options)  # type: ignore[no-any-return]
+        except (ImportError, ValueError) as error:
+            raise ConfigurationError(
+                f"{self.name}: {error}. Check the URL, and install the fsspec package for it."
+            ) from error
+
+    @property
+    def address(self) -> str:
+        """Equal in every run that is given the same place. A URL's signature does not count."""
+        return self.name if self.local_path is None else self.identity
+
+    @property
+    def is_special(self) -> bool:
+        """Whether the path is a pipe or a device, which can be neither replaced nor read again."""
+        path = self.local_path or ""
+        return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether a read or a write can take long enough to hold up the event loop."""
+        if self.stream is None:
+            return self.local_path is None or self.is_special
+        raw = getattr(self.stream, "raw", self.stream)
+        return not (isinstance(raw, io.BytesIO | io.FileIO) and raw.seekable())
+
+    @contextmanager
+    def reading(self, interruption: Interruption | None = None) -> Iterator[IO[bytes]]:
+        """The uncompressed contents, with `read1`. A wait for a pipe ends at `interruption`."""
+        with ExitStack() as stack:
+            if self.stream is not None:
+                file = self.stream
+            elif self.is_special:
+                file = stack.enter_context(open_for_reading(self.local_path or ""))
+            else:
+                file = stack.enter_context(self.folder.open(self.file_name))
+            if interruption is not None and is_pipe(file):
+                file = pipe_reader(file, interruption)
+            elif file is self.stream or not isinstance(file, io.BufferedReader):
+                file = buffered(Relay(file))
+            yield stack.enter_context(uncompressing(file, self.compression, self.name))
+
+
+def _on_the_web(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """As `url_to_fs`, which would take a `::` in the URL for a chain of file systems."""
+    import fsspec  # type: ignore[import-untyped]
+
+    aiohttp = import_extra("aiohttp", "remote", "An HTTP URL")
+    url = url.partition("#")[0]
+    # aiohttp would allow five minutes for a whole reply, however slowly the pipeline reads it.
+    client = {"timeout": aiohttp.ClientTimeout(sock_connect=30, sock_read=300)}
+    if compression_of(url.partition("?")[0]):
+        # Stores often label a .gz file with Content-Encoding: gzip. It must be unpacked only once.
+        client |= {"auto_decompress": False, "skip_auto_headers": ["Accept-Encoding"]}
+    client |= options.get("client_kwargs", {})
+    return fsspec.filesystem("http", **{**options, "client_kwargs": client}), url
+
+
+def _is_local(filesystem: Any) -> bool:
+    from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
+
+    return isinstance(without_caches(filesystem), LocalFileSystem)
+
+
+def _without_secrets(url: str) -> str:
+    """Drops a URL's user, password and query, as the name ends up in logs and dead letters."""
+    if "://" not in url:
+        return url
+    parts = []
+    for link in [url] if url.startswith(_WEB) else url.split("::"):
+        scheme, mark, rest = link.partition("://")
+        host, slash, path = rest.partition("?")[0].partition("/")
+        parts.append(scheme + mark + host.rpartition("@")[2] + slash + path)
+    return "::".join(parts)

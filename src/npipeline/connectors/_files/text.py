@@ -1,0 +1,172 @@
+"""Turns a file's bytes into text, and keeps a bookmark at the end of the last row in it.
+
+A byte that cannot be decoded stays in the text as a surrogate, so that it spoils only its own row.
+Line ends are never translated, so the size of a piece of text tells how many bytes it came from.
+"""
+
+from __future__ import annotations
+
+import codecs
+import io
+import re
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import webencodings  # type: ignore[import-untyped]
+
+from npipeline import ConfigurationError, FailedItem
+from npipeline.connectors._errors import Unfit, require_positive
+from npipeline.connectors._files.formats import Bookmark
+from npipeline.connectors._files.source import FileSource
+from npipeline.connectors._files.storage import Target
+from npipeline.connectors._rows import Row
+
+UNDECODED = re.compile("[\udc80-\udcff]")
+"""What the error handler `surrogateescape` leaves for a byte that it cannot decode."""
+
+_CHUNK = 64 * 1024
+_CANNOT_BOOKMARK = re.compile(
+    r"iso2022.*|hz|utf-7|utf-32|euc_(?:j.*|kr)|.*unicode-escape"
+).fullmatch
+"""Encodings that need earlier bytes, or that can spell one character in two lengths."""
+
+
+class TextSource(FileSource[Row]):
+    """A source whose file is text."""
+
+    def __init__(
+        self,
+        path: Target,
+        encoding: str,
+        max_record_size: int,
+        storage_options: Mapping[str, Any] | None,
+    ) -> None:
+        super().__init__(path, storage_options)
+        self._encoding = checked_encoding(encoding)
+        self._limit = require_positive("max_record_size", max_record_size)
+
+    def checkpoint_obstacle(self) -> str | None:
+        if _CANNOT_BOOKMARK(self._encoding):
+            return f"a file in {self._encoding} cannot be read from the middle. Save it as UTF-8"
+        return super().checkpoint_obstacle()
+
+    def _bad_row(self, unfit: Unfit, line: int, raw: str) -> FailedItem:
+        name = self._storage.name
+        shown = UNDECODED.sub(lambda byte: f"\\x{ord(byte[0]) - 0xDC00:02x}", raw.rstrip("\r\n"))
+        return FailedItem({"file": name, "line": line, "raw": shown}, unfit.at(name, line))
+
+
+class TextReader:
+    """The text of `file`, from its start or, on a resume, from `bookmark`.
+
+    With a bookmark, the caller hands all text back in order: to `pass_over`, or to `mark`.
+    """
+
+    def __init__(self, file: IO[bytes], encoding: str, bookmark: Bookmark | None) -> None:
+        self._read = getattr(file, "read1", file.read)
+        self._bookmark = bookmark
+        self._offset = bookmark.offset if bookmark else 0
+        self.first_line = bookmark.line if bookmark else 1
+        self.saved: dict[str, Any] | None = bookmark.state if bookmark and self._offset else None
+        """What was given to `remember` before the resume."""
+        self.encoding = encoding.removesuffix("-sig")
+        self._marked_encoding: str | None = self.saved["bom"] if self.saved else None
+        self._use(self._marked_encoding or self.encoding)
+        self._given = webencodings.Encoding(self.encoding, codecs.lookup(self.encoding))
+        # The library would take UTF-32's byte order mark for UTF-16's.
+        if self._offset or self.encoding.startswith("utf-32"):
+            self._decoder = codecs.getincrementaldecoder(self.encoding)("surrogateescape")
+        else:
+            self._decoder = webencodings.IncrementalDecoder(self._given, "surrogateescape")
+        self._keep_crlf_whole = io.IncrementalNewlineDecoder(None, translate=False).decode
+
+    def read(self, size: int = _CHUNK) -> str:
+        """The text of up to about `size` bytes, as soon as there is some. Empty at the end."""
+        while True:
+            data = self._read(size)
+            text = self._decoder.decode(data, not data)
+            found = getattr(self._decoder, "encoding", None)
+            if found not in (None, self._given) and self._marked_encoding is None:
+                self._marked_encoding = found.codec_info.name
+                self._use(found.codec_info.name)
+                self._offset = self._size("\ufeff")
+            if (text := self._keep_crlf_whole(text, not data)) or not data:
+                return text
+
+    def lines(self, limit: int) -> Iterator[list[str]]:
+        """The lines with their ends, some at a time. The last may be cut, once it is over `limit`."""
+        pieces: list[str] = []
+        size = 0
+        while size <= limit and (text := self.read()):
+            lines = split_lines(text)
+            rest = "" if text.endswith(("\n", "\r")) else lines.pop()
+            if lines:
+                lines[0], size = "".join([*pieces, lines[0]]), 0
+                pieces.clear()
+                yield lines
+            pieces.append(rest)
+            size += len(rest)
+        if size:
+            yield ["".join(pieces)]
+
+    def pass_over(self, text: str) -> None:
+        """Count text that is no row, such as a header."""
+        if self._bookmark is not None:
+            self._offset += self._size(text)
+
+    def mark(self, text: str, line: int) -> None:
+        """Move the bookmark past `text`, whose last character is in `line`."""
+        bookmark = self._bookmark
+        assert bookmark is not None
+        self._offset += len(text) if self._ascii_is_bytes and text.isascii() else self._size(text)
+        bookmark.offset = self._offset
+        if text[-1] == "\n":
+            line += 1
+        elif text[-1] == "\r":  # a line feed may yet be added, and the two are one line end
+            bookmark.offset -= self._size("\r")
+        bookmark.line = line
+
+    def remember(self, **learned: Any) -> None:
+        """Keep plain data with the bookmark. It must be called before the first `mark`."""
+        if self._bookmark is not None:
+            self._bookmark.state = {"bom": self._marked_encoding, **learned}
+
+    def _use(self, encoding: str) -> None:
+        self.encoding = encoding
+        self._ascii_is_bytes = len("a".encode(encoding)) == 1
+
+    def _size(self, text: str) -> int:
+        return len(text.encode(self.encoding, "surrogateescape"))
+
+
+def split_lines(text: str) -> list[str]:
+    """The lines with their ends. Unlike `str.splitlines`, only CR and LF end a line."""
+    return io.StringIO(text, newline="").readlines()
+
+
+def ends_in_line_end(file: IO[bytes], encoding: str) -> bool:
+    """Whether a row can be added to the seekable `file` as it is."""
+    file.seek(max(0, file.seek(0, io.SEEK_END) - 4))
+    return file.read().endswith(("\n".encode(encoding), "\r".encode(encoding)))
+
+
+def checked_encoding(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+        return codecs.lookup(encoding).name
+    except LookupError:
+        raise ConfigurationError(
+            f"encoding={encoding!r} is unknown. Use a name such as 'utf-8', 'cp1252' or 'utf-16'."
+        ) from None
+
+
+def is_undecoded(text: str) -> bool:
+    return not text.isascii() and UNDECODED.search(text) is not None
+
+
+def wrong_encoding(encoding: str, column: str | None = None) -> Unfit:
+    return Unfit(
+        f"it has bytes that are not {encoding.upper()}. Pass the file's encoding=, such as "
+        "'cp1252' or 'utf-16-le', or save it as UTF-8.",
+        column,
+    )

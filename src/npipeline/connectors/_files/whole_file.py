@@ -1,0 +1,251 @@
+"""Outputs that replace one file, or add to it, in a single rename when all rows are there."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+import threading
+from abc import abstractmethod
+from contextlib import suppress
+from typing import Any
+
+from npipeline import CheckpointError, PipelineContext
+from npipeline.connectors._errors import ConnectorError
+from npipeline.connectors._files.drafts import Draft, Naming, Sealed
+from npipeline.connectors._files.formats import Format
+from npipeline.connectors._files.outputs import Output
+from npipeline.connectors._files.source import is_unread_input
+from npipeline.connectors._files.storage import Storage
+from npipeline.extend import Job
+
+_being_written: set[str] = set()
+_claiming = threading.Lock()
+
+
+class DraftOutput(Output):
+    """An output that writes a draft. While it is open, no other sink may have its target."""
+
+    _naming = Naming()
+    _draft: Draft
+
+    async def open(self, context: PipelineContext | None) -> None:
+        storage = self._storage
+        await self._in_thread(storage.folder.require_writable, storage.file_name)
+        self._begin()
+        with _claiming:
+            if storage.identity in _being_written:
+                raise ConnectorError(
+                    f"Two sinks are writing {storage.name}, and one would replace the other's "
+                    "rows. Connect both branches to one sink, or give each its own file."
+                )
+            _being_written.add(storage.identity)
+
+    def _begin(self) -> None:
+        self._draft = Draft(self._storage, self._naming)
+        self._start_writer()
+
+    async def drain(self) -> None:
+        async with self._step():
+            await self._write_out()
+
+    async def close(self, succeeded: bool) -> None:
+        try:
+            await self._in_thread(self._close, succeeded)
+        finally:
+            _being_written.discard(self._storage.identity)
+
+    @abstractmethod
+    def _close(self, succeeded: bool) -> None: ...
+
+    async def _write_out(self) -> None:
+        if data := self._take_bytes():
+            await self._in_thread(self._draft.write, data)
+
+    async def _seal(self, after: str | None = None) -> Sealed:
+        self._ask_writer(self._writer.finish)
+        await self._write_out()
+        if conversion := self._format._conversion(self._writer):
+            return await self._in_thread(self._draft.convert, conversion)
+        return await self._in_thread(self._draft.seal, after)
+
+
+class WholeFile(DraftOutput):
+    """Without a checkpoint. Rows that were cut short get a name of their own."""
+
+    _sealed: Sealed | None = None
+
+    async def snapshot(self) -> None:
+        return None
+
+    async def prepare(self, context: PipelineContext | None, is_whole: bool) -> None:
+        self._context, self._name = context, self._storage.file_name
+        if is_whole:
+            _refuse_to_replace_unread_input(self._storage, context)
+        else:
+            stem, dot, ending = self._name.partition(".")
+            self._name = f"{stem}.partial-{secrets.token_hex(4)}{dot}{ending}"
+        async with self._step():
+            self._sealed = await self._seal()
+
+    def _close(self, succeeded: bool) -> None:
+        storage, sealed = self._storage, self._sealed
+        published = None
+        try:
+            if succeeded and sealed:
+                storage.folder.rename(sealed.name, self._name)
+                published = sealed.name
+        finally:
+            if [published] != self._draft.names():
+                self._draft.discard()
+            if sealed and not published:
+                with suppress(Exception):  # the error that led here is the one to report
+                    storage.folder.remove(sealed.name)
+        if published and self._name != storage.file_name and self._context:
+            self._context.observability.logger.warning(
+                "%s was left as it was, as the run was stopped before the end of its input. "
+                "This run's rows are beside it, in %s.",
+                *(storage.name, self._name),
+            )
+
+
+class ResumableFile(DraftOutput):
+    """Under a checkpoint. The draft outlives the run, and is published when the job finishes.
+
+    A snapshot holds the draft, the writer's state, the number of rows, whether and at what size
+    the old file is added to, and in the end the whole file that waits for its name (`sealed`).
+    """
+
+    def __init__(self, storage: Storage, format: Format, state: Any, job: Job) -> None:
+        super().__init__(storage, format, state)
+        self._job = job
+        # Without the job's id, so that the next job clears away the drafts of one that was reset.
+        self._naming = job_naming(job.name, job.node_id, storage.file_name)
+        self._has_swept = False
+
+    async def check(self) -> None:
+        await self._in_thread(self._check_new_job if self._saved is None else self._check_drafts)
+        self._start_writer(self._saved["writer"])  # which refuses options that have changed
+
+    def _check_new_job(self) -> None:
+        storage, state, size = self._storage, None, None
+        if self._job.carried_over and (size := storage.folder.size(storage.file_name)):
+            if not self._format._appends or storage.local_path is None:
+                raise CheckpointError(
+                    f"The job {self._job.name!r} goes on from where an earlier one ended, and "
+                    f"would replace the rows in {storage.name}. Only a local CSV or JSON Lines "
+                    "file can be added to. Put {part} in the file's name, or give a new path."
+                )
+            with storage.reading() as file:
+                has_rows = bool(file.read(1))
+                file.seek(0)
+                state = self._format._state_after(file) if has_rows else None
+        self._saved = {
+            "draft": [],
+            "writer": state,
+            "rows": 0,
+            "old_size": size or 0,
+            "appends": state is not None,
+            "sealed": None,
+        }
+
+    def _check_drafts(self) -> None:
+        storage, saved = self._storage, self._saved
+        sizes = storage.folder.sizes(self._naming.prefix)
+        sealed = saved["sealed"] and Sealed(*saved["sealed"])
+        if sealed and sealed.is_at(storage, storage.file_name):
+            return  # it was published just before the crash
+        if sealed and sizes.get(sealed.name) != sealed.size:
+            raise missing_draft(storage, self._job, self._naming)
+        if not Draft(storage, self._naming, saved["draft"]).is_whole(sizes):
+            raise missing_draft(storage, self._job, self._naming)
+        self._check_old_file()
+
+    def _check_old_file(self) -> None:
+        storage, size = self._storage, self._saved["old_size"]
+        if self._job.carried_over and (storage.folder.size(storage.file_name) or 0) != size:
+            raise CheckpointError(
+                f"{storage.name} has changed since the job {self._job.name!r} began to add to it, "
+                f"when it had {size:,} bytes. Put it back as it was, and run the job again."
+            )
+
+    def _begin(self) -> None:
+        self._draft = Draft(self._storage, self._naming, self._saved["draft"])
+        self._start_writer(self._saved["writer"], self._saved["rows"])
+
+    async def snapshot(self) -> Any:
+        async with self._step():
+            await self._save()
+        return self._saved
+
+    async def _save(self) -> None:
+        if self._saved["sealed"] and self.rows == self._saved["rows"]:
+            return
+        state = {"writer": self._ask_writer(self._writer.state), "rows": self.rows, "sealed": None}
+        await self._write_out()
+        self._saved = {**self._saved, **state, "draft": await self._in_thread(self._draft.save)}
+
+    async def prepare(self, context: PipelineContext | None, is_whole: bool) -> None:
+        async with self._step():
+            await self._save()
+            if is_whole and not self._saved["sealed"]:
+                _refuse_to_replace_unread_input(self._storage, context)
+                await self._seal_and_remember()
+
+    async def _seal_and_remember(self) -> None:
+        await self._in_thread(self._check_old_file)
+        sealed = await self._seal(self._storage.file_name if self._saved["appends"] else None)
+        self._saved = {**self._saved, "sealed": list(sealed)}
+
+    async def commit(self, finished: bool) -> None:
+        async with self._step():
+            if finished:
+                await self._in_thread(self._publish)
+            elif not self._has_swept:
+                await self._in_thread(self._sweep)
+
+    def _publish(self) -> None:
+        storage, folder = self._storage, self._storage.folder
+        if not self._saved["sealed"]:
+            raise ConnectorError(
+                f"{storage.name} was left as it was, as its sink did not get all of its input. "
+                "Start the job over with npipeline checkpoint reset."
+            )
+        sealed = Sealed(*self._saved["sealed"])
+        if folder.size(sealed.name) is not None:
+            folder.rename(sealed.name, storage.file_name)
+        elif not sealed.is_at(storage, storage.file_name):
+            raise missing_draft(storage, self._job, self._naming)
+        for name in folder.sizes(self._naming.prefix):
+            folder.remove(name)
+
+    def _sweep(self) -> None:
+        """Removes what earlier runs wrote and no checkpoint came to cover."""
+        self._has_swept = True
+        needed = {*self._draft.names(), *(self._saved["sealed"] or ())[:1]}
+        for name in self._storage.folder.sizes(self._naming.prefix).keys() - needed:
+            self._storage.folder.remove(name)
+
+    def _close(self, succeeded: bool) -> None:
+        self._draft.abandon()
+
+
+def job_naming(*identifiers: str) -> Naming:
+    """Names that every run of a job can find again, and that do not look like rubbish to delete."""
+    digest = hashlib.sha256(repr(identifiers).encode()).hexdigest()
+    return Naming(f".npipeline-{digest[:16]}-", ".draft")
+
+
+def missing_draft(storage: Storage, job: Job, naming: Naming) -> CheckpointError:
+    return CheckpointError(
+        f"A draft of {storage.name} is missing or cut short. It holds rows that the job "
+        f"{job.name!r} has saved. Put the files {naming.prefix}* back in that folder, or start "
+        "over with npipeline checkpoint reset."
+    )
+
+
+def _refuse_to_replace_unread_input(storage: Storage, context: PipelineContext | None) -> None:
+    if is_unread_input(storage, context):
+        raise ConnectorError(
+            f"{storage.name} is also this run's input, and was not read to its end, so it was "
+            "left as it was. To keep a partial result, write to another path."
+        )

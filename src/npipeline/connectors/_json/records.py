@@ -1,0 +1,120 @@
+"""Turns the text of one JSON record into a row. The row type's own strictness and settings hold."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from npipeline import NPipelineError
+from npipeline.connectors._errors import Unfit, kind_of
+from npipeline.connectors._json.digits import Digits
+from npipeline.connectors._redaction import without_values
+from npipeline.connectors._rows import adapter_of, type_name
+from npipeline.connectors._validation import refusal, schema_parts
+
+_LONG_EXPONENT = re.compile(r"[eE][-+]?[0-9]{3,}(?![^\s,\]}])").search
+
+
+class RecordParser:
+    """Reads the records of one stream. `syntax_fix` and `shape_fix` end its messages."""
+
+    def __init__(
+        self, row_type: Any, loads: Callable[[str], Any] | None, syntax_fix: str, shape_fix: str
+    ) -> None:
+        self._syntax_fix, self._shape_fix = syntax_fix, shape_fix
+        self._row_type, self._has_own_loads = row_type, loads is not None
+        self._digits = None
+        if row_type is not None:
+            adapter = adapter_of(row_type)
+            self._schema, self._validator = adapter.core_schema, adapter.validator
+            parts = list(schema_parts(self._schema))
+            kinds = [part.get("type") for part in parts]
+            # A strict date field takes a string only from JSON, and a validator may ask for the
+            # mode. Any other type judges parsed values alike, and is spared a second parse.
+            self._needs_json = any(part.get("strict") is True for part in parts) or (
+                ("with-info" in kinds or "json-or-python" in kinds) and "decimal" not in kinds
+            )
+            if loads is None and "decimal" in kinds:
+                self._digits = Digits(self._schema, as_text=self._needs_json)
+        decoder = json.JSONDecoder(
+            object_pairs_hook=_without_duplicates,
+            parse_float=self._digits.parse_float if self._digits else None,
+        )
+        self._loads = loads or decoder.decode
+        # A Decimal has room for any exponent, and `loads` has rules of its own.
+        self._checks_range = loads is None and self._digits is None
+
+    def row(self, raw: str) -> Any:
+        """Raises `Unfit` for a bad row."""
+        digits = self._digits
+        if digits:
+            digits.forget()
+        try:
+            data = self._loads(raw)
+            if self._checks_range and _LONG_EXPONENT(raw):
+                json.loads(raw, parse_float=_require_float_range)
+        except Unfit:
+            raise
+        except RecursionError:
+            raise Unfit("the record is nested too deeply. Flatten it.") from None
+        except Exception as error:  # whatever `loads` raises, it is about this record
+            unfit = self._unreadable(raw, error)
+            raise unfit from unfit.__cause__
+        if self._row_type is None:
+            if type(data) is not dict and isinstance(data, list | str | int | float | None):
+                raise Unfit(f"{kind_of(data)} is not a JSON object. {self._shape_fix}")
+            return data
+        try:
+            if digits:
+                data = digits.restore(data)
+            if self._needs_json and (text := self._as_json(data, raw)):
+                return self._validator.validate_json(text, by_name=True)
+            return self._validator.validate_python(data, by_name=True)
+        except Exception as error:
+            unfit = refusal(error, data, type_name(self._row_type), self._schema)
+        raise unfit
+
+    def _as_json(self, data: Any, raw: str) -> str | None:
+        """None if `loads` has made values that JSON does not have, such as dates."""
+        if not self._digits and not self._has_own_loads:
+            return raw
+        try:
+            return json.dumps(data)
+        except TypeError:
+            return None
+
+    def _unreadable(self, raw: str, error: Exception) -> Unfit:
+        """Bad syntax gets the same words for any `loads`, which would call every record line 1."""
+        try:
+            data = json.loads(raw)
+        except json.JSONDecodeError as syntax:
+            problem = f"{syntax.msg.removesuffix(' at')} at character {syntax.pos + 1}"
+            return Unfit(f"not JSON: {problem}. {self._syntax_fix}")
+        except (ValueError, RecursionError):
+            data = raw
+        problem = without_values(str(error), data)
+        fix = "" if isinstance(error, NPipelineError) else ". Correct it."
+        unfit = Unfit(f"the record cannot be read: {problem}{fix}")
+        unfit.__cause__ = error
+        return unfit
+
+
+def _require_float_range(text: str) -> None:
+    """`float` would make infinity of 1e400, and zero of 1e-400."""
+    number = float(text)
+    if math.isinf(number) or (not number and float(text.lower().partition("e")[0])):
+        raise Unfit("a number is beyond the range of a float. Read it into a Decimal field.")
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise Unfit(
+            "this key appears twice. Remove one, or pass loads=json.loads to keep the last.", key
+        )
+    return record

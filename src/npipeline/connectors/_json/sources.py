@@ -1,0 +1,131 @@
+"""Reads JSON Lines and JSON arrays, one record at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import IO, Any
+
+from npipeline import ConfigurationError, FailedItem
+from npipeline.connectors._errors import Unfit, too_large
+from npipeline.connectors._files.formats import Bookmark
+from npipeline.connectors._files.source import MAX_RECORD_SIZE
+from npipeline.connectors._files.storage import Target
+from npipeline.connectors._files.text import TextReader, TextSource, is_undecoded, wrong_encoding
+from npipeline.connectors._json.array import ArrayScanner
+from npipeline.connectors._json.records import RecordParser
+from npipeline.connectors._rows import Row
+
+
+class _JsonSource(TextSource[Row]):
+    _syntax_fix = "Correct the record."
+    _shape_fix = "To read other values, pass row_type=object."
+
+    def __init__(
+        self,
+        path: Target,
+        row_type: type[Row] | None = None,
+        *,
+        loads: Callable[[str], Any] | None = None,
+        encoding: str = "utf-8",
+        max_record_size: int = MAX_RECORD_SIZE,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(path, encoding, max_record_size, storage_options)
+        self._row_type, self._loads = row_type, loads
+        self._parser()  # refuses an unusable row type now
+
+    def _parser(self) -> RecordParser:
+        return RecordParser(self._row_type, self._loads, self._syntax_fix, self._shape_fix)
+
+    def _row(self, parser: RecordParser, text: TextReader, line: int, raw: str) -> Any:
+        try:
+            if is_undecoded(raw):
+                raise wrong_encoding(text.encoding)
+            return parser.row(raw)
+        except Unfit as unfit:
+            return self._bad_row(unfit, line, raw)
+
+
+class JsonSource(_JsonSource[Row]):
+    """The elements of one JSON array, in order: dicts, or instances of `row_type`.
+
+    The array is the whole file, or stands under the keys in `records`: `"data.items"`, or a list
+    of keys if one has a dot in it. An element that does not fit is a bad row (`RowError`). A syntax
+    error ends the stream (`FileFormatError`), as the next element cannot be found.
+    """
+
+    def __init__(
+        self,
+        path: Target,
+        row_type: type[Row] | None = None,
+        *,
+        records: str | Sequence[str] | None = None,
+        loads: Callable[[str], Any] | None = None,
+        encoding: str = "utf-8",
+        max_record_size: int = MAX_RECORD_SIZE,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(
+            path,
+            row_type,
+            loads=loads,
+            encoding=encoding,
+            max_record_size=max_record_size,
+            storage_options=storage_options,
+        )
+        self._keys = [] if records is None else _checked_keys(records)
+
+    def checkpoint_target(self) -> str:
+        """The file and the keys of its list, as a place in one list means nothing in another."""
+        return f"{super().checkpoint_target()} {self._keys!r}"
+
+    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+        text, parser = TextReader(file, self._encoding, bookmark), self._parser()
+        scanner = ArrayScanner(text, self._storage.name, self._limit)
+        for line, raw in scanner.elements(self._keys):
+            row = self._row(parser, text, line, raw)
+            if bookmark is not None:
+                if bookmark.state is None:
+                    text.remember()
+                scanner.mark()
+            yield row
+
+
+class JsonLinesSource(_JsonSource[Row]):
+    """One JSON record from each line, in order: dicts, or instances of `row_type`.
+
+    Empty lines are skipped. A line that is not JSON, or does not fit, is a bad row (`RowError`).
+    """
+
+    _syntax_fix = "Put one whole record on each line or, for an array, use JsonSource."
+    _shape_fix = "For an array of records, use JsonSource; for other values, pass row_type=object."
+
+    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+        text, parser, limit = (
+            TextReader(file, self._encoding, bookmark),
+            self._parser(),
+            self._limit,
+        )
+        for line, whole in enumerate(chain.from_iterable(text.lines(limit)), text.first_line):
+            raw = whole.rstrip("\r\n")
+            if len(raw) > limit:
+                raise too_large(self._storage.name, line, limit)
+            if not raw or raw.isspace():
+                text.pass_over(whole)
+                continue
+            row = self._row(parser, text, line, raw)
+            if bookmark is not None:
+                if bookmark.state is None:
+                    text.remember()
+                text.mark(whole, line)
+            yield row
+
+
+def _checked_keys(records: str | Sequence[str]) -> list[str]:
+    keys = records.split(".") if isinstance(records, str) else records
+    if not isinstance(keys, list | tuple) or not all(isinstance(key, str) and key for key in keys):
+        raise ConfigurationError(
+            f"records must be the keys that lead to the list, such as 'data.items', not {records!r}."
+        )
+    return list(keys)

@@ -1,0 +1,176 @@
+"""The Parquet source and sink. pyarrow is imported only when one is made."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from typing import IO, TYPE_CHECKING, Any
+
+from npipeline import ConfigurationError, FailedItem
+from npipeline.connectors._errors import Unfit, import_extra, require_positive
+from npipeline.connectors._files.adapters import random_access
+from npipeline.connectors._files.formats import Bookmark, Conversion, RowWriter
+from npipeline.connectors._files.progress import Place, Progress
+from npipeline.connectors._files.sink import FileSink
+from npipeline.connectors._files.source import MAX_RECORD_SIZE, FileSource, sources_opened_in
+from npipeline.connectors._files.storage import Target
+from npipeline.connectors._parquet.needed_columns import needed_columns
+from npipeline.connectors._rows import Row, columns_of, row_builder
+
+if TYPE_CHECKING:
+    from npipeline.connectors._parquet.reader import ParquetReader
+
+_CODECS = ("snappy", "zstd", "gzip", "brotli", "lz4", "none")
+
+
+class ParquetSource(FileSource[Row]):
+    """The rows of a Parquet file, in order: dicts, or instances of `row_type`.
+
+    Only the columns that `row_type` can use are read. A row with a value that Python cannot hold,
+    such as the year 10000, is a `RowError` for the source's policy. A damaged file is a
+    `FileFormatError`, and a row of more than `max_record_size` bytes a `RecordTooLargeError`; both
+    end the stream. `batch_size` rows are decoded at once, or fewer if they are large.
+    """
+
+    def __init__(
+        self,
+        path: Target,
+        row_type: type[Row] | None = None,
+        *,
+        batch_size: int = 1000,
+        max_record_size: int = MAX_RECORD_SIZE,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        import_extra("pyarrow.parquet", "parquet", "Parquet")
+        super().__init__(path, storage_options)
+        self._build = row_builder(row_type)
+        self._wanted = needed_columns(row_type)
+        self._batch_size = require_positive("batch_size", batch_size)
+        self._limit = require_positive("max_record_size", max_record_size)
+        self._schema_and_rows: tuple[Any, int] | None = None
+
+    # A bookmark's offset counts rows, and its state is the columns and a checksum of their values.
+    # Bytes would not do: to mend one row of a Parquet file is to write all of it anew.
+
+    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+        name, skip = self._storage.name, bookmark.offset if bookmark else 0
+        checksum = bookmark.state[1] if bookmark and skip else 0
+        with self._reader(file, self._wanted) as reader:
+            self._schema_and_rows = reader.schema, reader.rows
+            for number, (record, unfit) in enumerate(reader.records(skip), skip + 1):
+                if bookmark is not None:
+                    checksum = _add_to_checksum(checksum, record)
+                try:
+                    if unfit is not None:
+                        raise unfit
+                    row = self._build(record)
+                except Unfit as problem:
+                    item = {"file": name, "row": number, "raw": record}
+                    row = FailedItem(item, problem.at(f"{name}, row {number}"))
+                if bookmark is not None:
+                    bookmark.offset, bookmark.state = number, [reader.columns, checksum]
+                yield row
+
+    @contextmanager
+    def _reader(self, file: IO[bytes], wanted: Collection[str] | None) -> Iterator[ParquetReader]:
+        from npipeline.connectors._parquet.reader import ParquetReader
+
+        # Parquet is read from its end, and by jumping about.
+        with random_access(file, copy=self._storage.compression is not None) as whole:
+            yield ParquetReader(whole, self._storage.name, wanted, self._batch_size, self._limit)
+
+    def _follow(self, file: IO[bytes], progress: Progress) -> IO[bytes]:
+        return file
+
+    def _verify(self, place: Place) -> Place | None:
+        def state_of(wanted: Collection[str] | None) -> list[Any] | None:
+            count = checksum = 0
+            with self._storage.reading() as file, self._reader(file, wanted) as reader:
+                for record, _ in islice(reader.records(), place.offset):
+                    count, checksum = count + 1, _add_to_checksum(checksum, record)
+            return [reader.columns, checksum] if count == place.offset else None
+
+        state = state_of(self._wanted)
+        if state is None or state[0] == place.state[0]:
+            return place if state == place.state else None
+        # The row type has other fields by now, or the file other columns.
+        return place._replace(state=state) if state_of(place.state[0]) == place.state else None
+
+    def _describe(self, place: Place) -> str:
+        return f"up to row {place.offset:,}"
+
+
+def _add_to_checksum(checksum: int, record: dict[str, Any]) -> int:
+    return zlib.crc32(repr([*record.values()]).encode(), checksum)
+
+
+class ParquetSink(FileSink):
+    """Writes rows, or lists of rows, and replaces the file only when the run succeeds.
+
+    A column's type comes from the first of these that has one: `schema` (a `pyarrow.Schema`);
+    `row_type` or the rows' class; the column of that name in a Parquet file that the run reads, if
+    the values still fit it; the values in the first 20,000 rows. A value that its column
+    would change is a `RowError`, which fails the run.
+    """
+
+    def __init__(
+        self,
+        path: Target,
+        row_type: type | None = None,
+        *,
+        schema: Any = None,
+        compression: str = "snappy",
+        row_group_size: int = 20_000,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        import_extra("pyarrow.parquet", "parquet", "Parquet")
+        import pyarrow as pa  # type: ignore[import-untyped]
+
+        from npipeline.connectors._parquet.writer import hints_of
+
+        super().__init__(path, storage_options)
+        if schema is not None and not isinstance(schema, pa.Schema):
+            raise ConfigurationError("schema must be a pyarrow.Schema: see pyarrow.schema().")
+        if compression not in _CODECS:
+            raise ConfigurationError(f"compression must be one of {_CODECS}, not {compression!r}.")
+        self._hints = {} if row_type is None else hints_of(row_type)
+        declared = None if row_type is None else columns_of(row_type)
+        self._columns: list[str] | None = declared if schema is None else schema.names
+        self._schema, self._compression = schema, compression
+        self._group_size = require_positive("row_group_size", row_group_size)
+
+    def checkpoint_obstacle(self) -> str | None:
+        if self._is_stream:
+            return (
+                f"{self._storage.name} is a pipe or an open file, in which Parquet cannot be "
+                "continued after a crash. Pass a path."
+            )
+        return super().checkpoint_obstacle()
+
+    def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
+        from npipeline.connectors._parquet.writer import ParquetRows, Settings
+
+        settings = Settings(
+            self._schema,
+            self._columns,
+            self._hints,
+            self._compression,
+            self._group_size,
+            in_pieces=self._job is not None and not self._has_parts,
+            can_merge=not self._is_stream,
+            sources=self._parquet_inputs,
+        )
+        return ParquetRows(file, settings, state)
+
+    def _conversion(self, writer: Any) -> Conversion | None:
+        return writer.merge if writer.needs_merging else None
+
+    def _parquet_inputs(self) -> list[tuple[Any, int]]:
+        sources = sources_opened_in(self._context) if self._context else []
+        return [
+            source._schema_and_rows
+            for source in sorted(sources, key=lambda source: source._storage.name)
+            if isinstance(source, ParquetSource) and source._schema_and_rows
+        ]

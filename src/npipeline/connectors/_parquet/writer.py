@@ -1,0 +1,276 @@
+"""Collects rows into typed Arrow tables, a row group at a time. Needs pyarrow."""
+
+from __future__ import annotations
+
+import base64
+import sys
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa  # type: ignore[import-untyped]
+
+from npipeline.connectors._errors import Unfit, kind_of
+from npipeline.connectors._parquet import arrow_types as types
+from npipeline.connectors._parquet.arrow_values import REFUSALS, storable, to_array
+from npipeline.connectors._parquet.pieces import Tables
+from npipeline.connectors._rows import as_mapping, fields_of, is_row_class, unexpected_column
+
+_SAMPLE_ROWS = 20_000
+_SAMPLE_BYTES = 32 * 1024 * 1024
+"""Very large rows end the sample early, at the end of a row group."""
+
+_FIX = "Convert the value in a transform, or give the column's type with row_type or schema=."
+_GIVE_COLUMNS = "give all columns with row_type or schema="
+
+
+class Settings(NamedTuple):
+    schema: Any
+    columns: list[str] | None
+    hints: dict[str, Any]
+    compression: str
+    group_size: int
+    in_pieces: bool
+    """Whether `state` will be asked for."""
+    can_merge: bool
+    """False for an open file, whose bytes cannot be read back."""
+    sources: Callable[[], list[tuple[Any, int]]]
+    """The schema and the row count of each Parquet file that the run reads."""
+
+
+def hints_of(row_type: Any) -> dict[str, Any]:
+    return {field.name: field.hint for field in fields_of(row_type)}
+
+
+class ParquetRows:
+    """A `RowWriter`. The rows that it holds at its first write settle the columns and types."""
+
+    def __init__(self, file: IO[bytes], settings: Settings, state: Any) -> None:
+        self._settings = settings
+        self._out = Tables(file, settings.compression, settings.group_size, settings.in_pieces)
+        self._held = _Columns({name: [] for name in settings.columns or ()})
+        self._schema = settings.schema
+        self._declared = {name: _Declared.of(hint) for name, hint in settings.hints.items()}
+        self._borrowed: set[str] = set()
+        """The columns that have a source's type, which may still widen."""
+        self._written = self._late_columns = 0
+        self._weighed_rows = self._weight = 0
+        if state is not None:
+            self._restore(state)
+
+    def write(self, item: Any) -> None:
+        row = as_mapping(item)
+        if not self._held.add(row):
+            if not row.keys() <= self._held.names.keys():
+                self._add_columns(item, row)
+            self._held.add_sparse(row)
+        if self._held.count % self._settings.group_size == 0 and self._has_seen_enough():
+            self._flush()
+
+    def _has_seen_enough(self) -> bool:
+        """Whether the held rows may settle the columns and types, if those are still open."""
+        held = self._held
+        if not held.names:
+            return False
+        if self._schema is not None or self._settings.columns or held.count >= _SAMPLE_ROWS:
+            return True
+        self._weight += sum(_weight(each[self._weighed_rows :]) for each in held.lists().values())
+        self._weighed_rows = held.count
+        return self._weight >= _SAMPLE_BYTES
+
+    def _add_columns(self, item: Any, row: Mapping[Any, Any]) -> None:
+        new = [name for name in row if name not in self._held.names]
+        if self._schema is not None or self._settings.columns:
+            raise unexpected_column(row, self._held.names, _GIVE_COLUMNS)
+        if odd := [name for name in new if not isinstance(name, str)]:
+            raise Unfit(f"a column is named by {kind_of(odd[0])}. Use strings as keys.")
+        self._late_columns += len(new) if self._held.names else 0
+        if self._late_columns > types.MAX_KEYS:
+            raise Unfit(
+                f"the rows have more than {types.MAX_KEYS:,} columns that the first one lacks. Put "
+                f"such keys in a dict in one column, or {_GIVE_COLUMNS}."
+            )
+        hints = hints_of(type(item)) if is_row_class(type(item)) else {}
+        self._declared |= {name: _Declared.of(hints[name]) for name in new if name in hints}
+        count = self._held.count
+        self._held = _Columns(self._held.lists() | {name: [None] * count for name in new}, count)
+
+    def state(self) -> Any:
+        if self._schema is not None and self._held.count:
+            self._flush()
+        declared = pa.schema({name: each.type for name, each in self._declared.items()})
+        return {
+            "schema": None if self._schema is None else _as_text(self._schema),
+            "declared": _as_text(declared),
+            "firm": [name for name, each in self._declared.items() if each.is_firm],
+            "borrowed": sorted(self._borrowed),
+            "columns": {
+                name: [storable(value, keeps_uuids=True) for value in values]
+                for name, values in self._held.lists().items()
+            },
+            "counts": [self._written, self._held.count, self._late_columns],
+        }
+
+    def _restore(self, state: Any) -> None:
+        self._written, count, self._late_columns = state["counts"]
+        if not (self._written or count):
+            return  # nothing binds the file yet, so a mended row_type or schema= applies
+        self._schema = state["schema"] and _from_text(state["schema"])
+        self._declared = {
+            field.name: _Declared(field.type, field.name in state["firm"])
+            for field in _from_text(state["declared"])
+        }
+        self._borrowed = set(state["borrowed"])
+        self._held = _Columns({name: [*values] for name, values in state["columns"].items()}, count)
+
+    def finish(self) -> None:
+        if (count := self._held.count) and not self._held.names:
+            self._schema = pa.schema([types.PLACEHOLDER])
+            self._held = _Columns({types.PLACEHOLDER.name: [None] * count}, count)
+        if self._schema is None and not self._held.names:
+            empty = [schema for schema, rows in self._settings.sources() if not rows]
+            self._schema = pa.schema(map(types.borrowed, empty[0] if len(empty) == 1 else []))
+            self._held = _Columns({name: [] for name in self._schema.names})
+        if self._held.count or not self._written:
+            self._flush()
+        self._out.end_parquet()
+
+    @property
+    def needs_merging(self) -> bool:
+        return self._out.in_pieces
+
+    def merge(self, draft: IO[bytes], file: IO[bytes]) -> None:
+        """A `Conversion`."""
+        self._out.merge(draft, file, self._schema)
+
+    def _flush(self) -> None:
+        is_settled = self._schema is not None
+        fitted = [
+            (self._fit if is_settled else self._settle)(name, values)
+            for name, values in self._held.lists().items()
+        ]
+        metadata = self._schema.metadata if is_settled else None
+        self._schema = pa.schema([field for field, _ in fitted], metadata)
+        self._out.write(pa.Table.from_arrays([array for _, array in fitted], schema=self._schema))
+        self._written += self._held.count
+        self._held = _Columns({name: [] for name in self._held.names})
+
+    def _settle(self, name: str, values: list[Any]) -> tuple[Any, Any]:
+        declared = self._declared.get(name)
+        if declared is None or not declared.is_firm:
+            for schema, _ in self._settings.sources():
+                if (index := schema.get_field_index(name)) >= 0:
+                    field = types.borrowed(schema.field(index))
+                    if (array := to_array(values, field, strict=True)) is not None:
+                        self._borrowed.add(name)
+                        return field, array
+        field = pa.field(name, self._type_of(name, values, declared))
+        return field, self._array(values, field)
+
+    def _type_of(self, name: str, values: list[Any], declared: _Declared | None) -> Any:
+        first = next((index for index, value in enumerate(values) if value is not None), None)
+        if declared is not None and (declared.is_firm or first is None):
+            return declared.type
+        try:
+            return types.inferred_type([storable(value) for value in values])
+        except REFUSALS:
+            raise self._unfit(name, values, first or 0, "has no Parquet type") from None
+
+    def _fit(self, name: str, values: list[Any]) -> tuple[Any, Any]:
+        field = self._schema.field(name)
+        if name in self._borrowed:
+            if (array := to_array(values, field, strict=True)) is not None:
+                return field, array
+            # A transform has changed the column. It gets the room that it would have had anyway.
+            if (wider := types.widened(field)) != field and not self._settings.can_merge:
+                self._array(values, field, strict=True)
+            field = wider
+            self._borrowed.remove(name)
+        return field, self._array(values, field)
+
+    def _array(self, values: list[Any], field: Any, strict: bool = False) -> Any:
+        array = to_array(values, field, strict=strict)
+        if array is not None:
+            return array
+        misfits = (
+            index
+            for index, value in enumerate(values)
+            if to_array([value], field, strict=strict) is None
+        )
+        raise self._unfit(
+            field.name, values, next(misfits, 0), f"does not fit the type {field.type}"
+        )
+
+    def _unfit(self, name: str, values: list[Any], index: int, problem: str) -> Unfit:
+        unfit = Unfit(f"{kind_of(values[index])} {problem}. {_FIX}", name)
+        unfit.row = self._written + index + 1
+        return unfit
+
+
+class _Columns:
+    """The values of the rows that are held. Their names never change."""
+
+    def __init__(self, lists: dict[str, list[Any]], count: int = 0) -> None:
+        self.names = self._lists = lists
+        self.count = count
+        # Row after row. To slice this later is much faster than to append to each column now.
+        self._recent: list[Any] = []
+        self._values_of = itemgetter(*lists) if len(lists) > 1 else None
+
+    def add(self, row: Mapping[Any, Any]) -> bool:
+        """The quick way, for a row with exactly these columns. Returns whether it took the row."""
+        if self._values_of is None or len(row) != len(self._lists):
+            return False
+        try:
+            self._recent += self._values_of(row)
+        except KeyError:
+            return False
+        self.count += 1
+        return True
+
+    def add_sparse(self, row: Mapping[Any, Any]) -> None:
+        self._recent += map(row.get, self._lists)
+        self.count += 1
+
+    def lists(self) -> dict[str, list[Any]]:
+        for index, values in enumerate(self._lists.values()):
+            values += self._recent[index :: len(self._lists)]
+        self._recent = []
+        return self._lists
+
+
+class _Declared(NamedTuple):
+    """What an annotation says. A type that is not firm serves only if there are no values."""
+
+    type: Any
+    is_firm: bool
+
+    @classmethod
+    def of(cls, hint: Any) -> _Declared:
+        declared = types.declared_type(hint)
+        return (
+            cls(types.inferred_type([], hint), False) if declared is None else cls(declared, True)
+        )
+
+
+def _weight(values: list[Any]) -> int:
+    """Roughly the bytes of memory that `values` take, with all that is nested in them."""
+    total, seen = 0, {}
+    pending = [*values]
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen[id(value)] = value  # held, so that no other value gets its id
+            total += sys.getsizeof(value)
+            if isinstance(value, Mapping) or is_row_class(type(value)):
+                pending += as_mapping(value).values()
+            elif isinstance(value, list | tuple | set | frozenset):
+                pending += value
+    return total
+
+
+def _as_text(schema: Any) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def _from_text(text: str) -> Any:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

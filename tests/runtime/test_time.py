@@ -406,6 +406,11 @@ def failing(events, cause, **options):
     return str(run_failing(pipeline, cause, "window"))
 
 
+@pytest.mark.parametrize("time", [math.nan, math.inf])
+def test_a_timestamp_that_is_not_finite_is_an_error(time):
+    assert "timestamp must be finite" in failing(at(time), ValueError)
+
+
 def test_a_key_with_two_values_of_watermark_by_is_an_error():
     assert "same for all items of a key" in failing(at(1, 2), ValueError, watermark_by=TIME)
 
@@ -644,6 +649,10 @@ WINDOW = {**FOLD, "window": 5, "timestamp": TIME}
         ({**WINDOW, "window": Window.session(5), "merge": 3}, "merge: "),
         ({**WINDOW, "merge": max}, r"Give window=Window.session\(gap\)"),
         ({**WINDOW, "window": math.inf}, "leave out window="),
+        ({**WINDOW, "window": "5m"}, "the window's size must be seconds"),
+        ({**WINDOW, "allowed_lateness": 5}, "an aggregate has no .* Give it to the window"),
+        ({**WINDOW, "idle_timout": 5}, "Did you mean idle_timeout="),
+        ({**IN_TIME, "whithin": 5}, "Did you mean within="),
         ({**WINDOW, "watermark_by": KEY}, "Give key="),
         ({**WINDOW, "key": KEY, "watermark_by": "id"}, "watermark_by: "),
         ({**WINDOW, "idle_timeout": 0}, "idle_timeout must be seconds or a timedelta, above zero"),

@@ -485,7 +485,7 @@ class PipelineBuilder(Connections):
         handle = self._add(NodeKind.AGGREGATE, None, name, options, "aggregate")
         with self._assembly.noting(f"Node {handle.id!r}"):
             if window is not None and not isinstance(window, Window):
-                window = Window.tumbling(window)
+                window = Window.tumbling(to_seconds(window, "the window's size", positive=True))
             time = TimeSettings.of(watermark_by, idle_timeout, max_ahead)
             settings = AggregateSettings(key, initial, accumulate, merge, window, timestamp, time)
             handle._spec = handle._spec._with(target=settings)

@@ -11,7 +11,7 @@ from npipeline._clock import Duration, to_seconds
 from npipeline._context.configuration import CompositeContextConfiguration
 from npipeline._context.context import PipelineContext
 from npipeline._errors import ConfigurationError, require_choice, require_count, require_instance
-from npipeline._graph.settings import OnRestart
+from npipeline._graph.settings import AggregateSettings, BatchSettings, JoinSettings, OnRestart
 from npipeline._graph.specs import NodeKind
 from npipeline._report import Fate
 from npipeline._resilience.breaker import CircuitBreakerOptions
@@ -82,6 +82,11 @@ _OPTIONS: dict[NodeKind, Any] = {
     NodeKind.JOIN: StateOptions,
     NodeKind.AGGREGATE: StateOptions,
 }
+_OPERATOR_KEYWORDS = {
+    NodeKind.BATCH: BatchSettings.keywords(),
+    NodeKind.JOIN: JoinSettings.keywords(),
+    NodeKind.AGGREGATE: AggregateSettings.keywords(),
+}
 _OPTION_TYPES: dict[str, type] = {
     "circuit_breaker": CircuitBreakerOptions,
     "rate_limit": RateLimit,
@@ -115,6 +120,9 @@ def checked_option(kind: NodeKind, option: str, value: Any) -> Any:
 
 
 def _unknown_option(option: str, kind: NodeKind, allowed: frozenset[str]) -> str:
-    nearest = difflib.get_close_matches(option, allowed, n=1)
-    hint = f"Did you mean {nearest[0]}=?" if nearest else f"It takes {', '.join(sorted(allowed))}."
-    return f"a {kind} has no option {option}=. {hint}"
+    known = {*allowed, *_OPERATOR_KEYWORDS.get(kind, ())}
+    nearest = difflib.get_close_matches(option, known, n=1)
+    hint = f"Did you mean {nearest[0]}=?" if nearest else f"It takes {', '.join(sorted(known))}."
+    if kind is NodeKind.AGGREGATE and option == "allowed_lateness":
+        hint = "Give it to the window, as in window=Window.tumbling(60, allowed_lateness=5)."
+    return f"{'an' if kind[0] in 'aeiou' else 'a'} {kind} has no option {option}=. {hint}"

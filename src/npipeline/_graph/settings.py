@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
@@ -138,6 +139,14 @@ class OperatorSettings:
     """What a builder method was given for an operator. Validation asks it what is wrong."""
 
     __slots__ = ()
+
+    @classmethod
+    def keywords(cls) -> set[str]:
+        """The names under which the builder method takes these settings."""
+        names = set(inspect.get_annotations(cls))
+        if "time_options" in names:
+            names = names - {"time_options"} | {each.name for each in fields(TimeSettings)}
+        return names
 
     def callbacks(self) -> Iterator[Callback]:
         """Each function that must be callable."""

@@ -42,7 +42,9 @@ class Timeline:
         """The latest position that has arrived. Only kept where idleness can need it."""
         self.idle_from: float = NEVER
         self.marks: dict[LaneKey, int] = {}
+        """How far each lane has come."""
         self.agenda: list[tuple[int, int, Any]] = []
+        """A heap of when something is due, a serial number, and that thing."""
         self.windows: dict[int, Any] = {}
         """For fixed windows: the open ones, by their start."""
         self.forgotten: float = NEVER
@@ -66,18 +68,20 @@ class EventTime:
         self.is_by_value = settings.watermark_by is not None
         self._timelines: dict[Hashable, Timeline] = {} if self.is_by_value else {None: self.only}
         self._owners: dict[Hashable, list[Any]] = {}
+        """With `watermark_by`, for each key that has state: its timeline, and how many things."""
         self._max_ahead = settings.max_ahead
         self._on_due = on_due
         self._date = date
         self._max_values = max_values
-        self._skips_strangers = self.is_by_value and not keys_span_partitions
+        self._waits_only_for_givers = self.is_by_value and not keys_span_partitions
         self._holding: Sequence[LaneKey] = ()
         self._serial = itertools.count()
         self._example: Any = None
+        """The first timestamp. Results get its type and time zone."""
         self._is_naive: bool | None = None
         self._horizon: float = math.inf if settings.max_ahead is None else NEVER
         self._next_due: list[tuple[float, int, Timeline]] = []
-        """While idle: how long after the start of that each timeline has something due."""
+        """While idle: for each timeline, how far into the idleness its next thing is due."""
 
     def position(self, timestamp: Any) -> int:
         """Raises for a timestamp that cannot be placed among the earlier ones, or is too far ahead."""
@@ -87,10 +91,14 @@ class EventTime:
         elif isinstance(timestamp, datetime):
             is_naive = timestamp.tzinfo is None
             position = (timestamp - (_EPOCH if is_naive else _UTC_EPOCH)) // _MICROSECOND
-        elif isinstance(timestamp, float | int) and not isinstance(timestamp, bool):
+        elif not isinstance(timestamp, float | int) or isinstance(timestamp, bool):
+            raise TypeError(
+                f"An item's timestamp must be a datetime or seconds, not {timestamp!r}."
+            )
+        elif math.isfinite(timestamp):
             position = round(timestamp * _PER_SECOND)
         else:
-            raise TypeError(f"timestamp= must give a datetime or seconds, not {timestamp!r}.")
+            raise ValueError(f"An item's timestamp must be finite, not {timestamp!r}.")
         if is_naive is not self._is_naive or position > self._horizon:
             self._check(timestamp, position, is_naive)
         return position
@@ -245,7 +253,7 @@ class EventTime:
 
     def _slowest(self, timeline: Timeline) -> float:
         marks, lanes = timeline.marks, self._holding
-        if self._skips_strangers:
+        if self._waits_only_for_givers:
             # A value that has come from some partitions of a source does not wait for the others.
             known = {lane[0] for lane in marks if lane[1] is not None}
             lanes = [

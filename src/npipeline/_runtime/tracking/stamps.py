@@ -142,15 +142,14 @@ class Bundle(Stamp):
     def _pass_times_to(self, share: list[Stamp], from_others: int) -> None:
         """`share` is one lane's members. The other lanes explain at most `from_others` outputs."""
         last = max(share, key=lambda member: member.number)
+        may_guess = not self.destination.is_by_value  # or the lane may reach the value only later
         for timeline, position in self.times.items():
             arrivals = self._arrivals[timeline]
             sure = max(0, arrivals - from_others) if self._is_batch else arrivals
             if sure or self.lane is not None or last.lane is None:
                 last.note(timeline, position, sure)
-            elif not self.destination.is_by_value:
-                # With watermark_by there is no guessing: the lane may not have reached this value.
-                if (guess := last.lane.guess(position, len(share))) is not None:
-                    last.note(timeline, guess, 0)
+            elif may_guess and (guess := last.lane.guess(position, len(share))) is not None:
+                last.note(timeline, guess, 0)
 
 
 def bundled(stamps: Iterable[Stamp], holder: object, *, is_batch: bool) -> tuple[Stamp, ...]:

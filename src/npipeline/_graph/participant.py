@@ -49,7 +49,6 @@ class Participant:
 
         A composite that runs per item is one node.
         """
-        return None
 
     def join_job(self, job: Job | None, state: Any) -> Awaitable[None] | None:
         """Get ready for a run, changing nothing outside. Raise `CheckpointError` to refuse it.

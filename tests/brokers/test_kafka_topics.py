@@ -237,6 +237,37 @@ def test_partitions_are_known_with_their_backlog_until_they_end(topic):
         topic.send([3, 4], partition=3)
 
 
+def test_a_window_waits_for_the_slowest_partition(topic):
+    for partition in (0, 1):
+        topic.send(range(30), partition)
+    windows = []
+
+    def count(builder):
+        return builder.add_aggregate(
+            initial=0, accumulate=lambda n, _: n + 1, window=10, timestamp=lambda m: m.value
+        )
+
+    run(line(topic.source(), windows.append, count))
+
+    assert [window.value for window in windows] == [20, 20, 20]
+
+
+@pytest.mark.slow
+def test_a_revoke_commits_what_has_settled(topic, monkeypatch):
+    monkeypatch.setattr("npipeline.connectors._kafka.session.TICK_SECONDS", 3600)
+    spread(topic, range(8))
+    seen = []
+
+    with running(line(topic.source(until_end=False), seen.append)):
+        until(lambda: len(seen) == 8)
+        with topic.consumer() as joiner:
+            joiner.subscribe([topic.name])
+            until(lambda: [joiner.poll(0.01)] and joiner.assignment())
+            committed = topic.committed()
+
+            assert {committed[place.partition] for place in joiner.assignment()} == {2}
+
+
 @pytest.mark.slow
 def test_losing_a_partition_that_feeds_an_aggregate_fails_the_run_past_any_restart(topic):
     spread(topic, range(8))

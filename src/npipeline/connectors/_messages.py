@@ -58,18 +58,10 @@ class Message:
         id: str | None = None,
     ) -> None:
         # The generated one sets frozen fields one by one, which takes longer than decoding.
-        fields = {
-            "value": value,
-            "key": key,
-            "headers": headers or {},
-            "topic": topic,
-            "partition": partition,
-            "offset": offset,
-            "timestamp": timestamp,
-            "stream": stream,
-            "id": id,
-        }
-        object.__setattr__(self, "__dict__", fields)
+        fields = self.__dict__
+        fields["value"], fields["key"], fields["headers"] = value, key, headers or {}
+        fields["topic"], fields["partition"], fields["offset"] = topic, partition, offset
+        fields["timestamp"], fields["stream"], fields["id"] = timestamp, stream, id
 
 
 def require_name(option: str, name: object) -> str:
@@ -95,13 +87,13 @@ def decoder(row_type: Any, loads: Callable[[bytes], Any] | None) -> Callable[[by
 
     def from_plain_json(payload: bytes) -> Any:
         """The quick parser misses a repeated key, so it serves only where keys can be counted."""
-        if payload.count(b"{") < 2 and b" :" not in payload:
-            try:
-                value = parse_quickly(payload)
-            except ValueError:
-                return from_json(payload)
-            if payload.count(b'":') == (len(value) if type(value) is dict else 0):
-                return value
+        try:
+            value = parse_quickly(payload)
+        except ValueError:
+            return from_json(payload)
+        keys = len(value) if type(value) is dict else 0
+        if payload.count(b":") == keys or (payload.count(b'":') == keys and b" :" not in payload):
+            return value
         return from_json(payload)
 
     def through_loads(payload: bytes) -> Any:

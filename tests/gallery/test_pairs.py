@@ -21,6 +21,8 @@ THEMES = [
     for path in sorted(PAIRS.glob("*.py"))
     if path.stem not in ("conftest", "gallery_kit")
 ]
+# The search for unraisable errors collects garbage for longer than a sweep takes.
+OPTIONS = [f"--confcutdir={PAIRS}", "--tb=short", "-pno:cacheprovider", "-pno:unraisableexception"]
 MARKER = re.compile(r"^ +@(pytest\.mark\.inject_fault\(.*\))$", re.M)
 SUMMARY = re.compile(r"(\d+) findings? in \d+ trials")
 
@@ -61,8 +63,7 @@ def run(pytester, monkeypatch, theme):
     def run(variants_of):
         variants = Variants(variants_of)
         plugins = [variants, npipeline_plugin, asyncio_plugin]
-        options = [f"--confcutdir={PAIRS}", "--tb=short", "-p", "no:cacheprovider"]
-        pytester.inline_run(theme, *options, plugins=plugins)
+        pytester.inline_run(theme, *OPTIONS, plugins=plugins)
         assert list(variants.reports) == re.findall(r"def (test_\w+)", theme.read_text())
         return variants.reports
 

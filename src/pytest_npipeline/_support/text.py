@@ -51,7 +51,7 @@ def brief(value: object) -> str:
 
 
 def brief_error(error: BaseException) -> str:
-    text = redact(describe_error(error).partition("\n")[0])
+    text = redact(describe_error(error))
     return text if len(text) <= _MOST_ERROR else f"{text[: _MOST_ERROR - 3]}..."
 
 

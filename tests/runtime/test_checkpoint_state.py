@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from job_kit import Crash, Job, Once, crash_on
-from runtime_kit import Failing, discard, line, on, step, sub_pipeline
+from runtime_kit import Failing, discard, line, on, slow, step, sub_pipeline
 
 from npipeline import (
     Backoff,
@@ -163,6 +163,20 @@ def test_a_restart_after_a_resume_goes_back_to_the_saved_state():
     assert once.items == KEPT["item node"][1]
 
 
+@pytest.mark.parametrize("stateless", [False, True])
+def test_a_stream_node_that_restarts_counts_no_item_twice(stateless):
+    class Flaky(Stateful):
+        async def __call__(self, items):
+            async for item in items:
+                self.state += failing.check(item)
+                yield self.state
+
+    failing, saved = Failing(3), []
+    flaky = step("stream_transform", Flaky(), "sum", policy=RESTART, stateless=stateless)
+    Job(line(range(5), flaky, sink=saved.append)).run()
+    assert saved == [0, 1, 3, 6, 10]
+
+
 def test_saved_items_win_and_references_are_left_out():
     def count(item, context):
         context.items["count"] += 1
@@ -310,6 +324,22 @@ def test_the_error_budget_counts_over_the_whole_job(caplog):
     assert type(raised.value.__cause__) is ErrorBudgetError
 
 
+def test_a_rate_is_judged_though_no_single_run_reads_enough_items(caplog):
+    caplog.set_level(logging.CRITICAL, "npipeline")
+
+    def define(b, context):
+        b.set_error_budget(rate=0.5, min_items=10)
+        parse = step("transform", int, policy=on(ValueError).skip().build())
+        line(list("abcdefghijklmnop"), step("transform", stop_on("h")), parse, sink=discard)(
+            b, context
+        )
+
+    job = Job(define)
+    job.run()
+    with pytest.raises(PipelineExecutionError, match="6 of the last 10"):
+        job.run()
+
+
 @pytest.mark.parametrize("second", [[1, 9, 3, 4], [1], range(2, 9)], ids=str)
 def test_a_replay_that_differs_fails_before_any_item_moves(second):
     items, saved = [range(1, 5) if type(second) is range else [1, 2, 3, 4]], []
@@ -337,6 +367,37 @@ def test_a_source_whose_snapshot_is_async_is_told_so():
 
     with pytest.raises(CheckpointError, match="not async def"):
         Job(line(Awaiting(), sink=discard, on_restart="resume")).run()
+
+
+def test_a_stop_saves_the_place_before_a_read_that_it_leaves_waiting():
+    once, stops = Once(), [1.5]
+
+    class Messages(Participant):
+        resumes = True
+
+        def join_job(self, job, state):
+            self.given = state or 0
+
+        async def __call__(self):
+            while self.given < 3:
+                await asyncio.sleep(1)
+                self.given += 1
+                yield self.given
+
+        def snapshot(self):
+            return self.given
+
+    def define(b, context):
+        if stops:
+            asyncio.get_running_loop().call_later(stops.pop(), context.request_stop)
+        slowly = step("transform", slow(5), concurrency=2)
+        options = {"on_restart": "resume", "on_settled": lambda item, fate: None}
+        line(Messages(), slowly, sink=once.sink(), **options)(b, context)
+
+    job = Job(define, every=60)
+    assert job.run().stopped
+    job.run()
+    assert once.items == [1, 2, 3]
 
 
 def test_a_page_may_differ_on_its_second_reading():

@@ -344,7 +344,7 @@ def test_a_stop_ends_the_restarts_of_a_source_that_cannot_be_opened():
 
     report = run(pipeline, context)
 
-    assert (report.stopped, report.duration) == (True, 30)
+    assert (report.stopped, report.duration) == (True, 25)
 
 
 def test_a_stop_before_the_run_reads_nothing_and_does_not_reach_the_next_run():

@@ -6,7 +6,7 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from npipeline._context.context import PipelineContext
-from npipeline._graph.specs import PipelineGraph
+from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._report import Resumed
 from npipeline._runtime.binding import Remote, settles_in_line
 from npipeline._runtime.core.budget import Budget
@@ -73,11 +73,12 @@ def dispatcher_for(node: Node) -> Remote:
 
 
 def set_budgets(run: Run, root: PipelineGraph, resumed: Resumed | None) -> None:
+    counts = {} if resumed is None else resumed.nodes
+    sources = [spec.id for spec in root.nodes if spec.kind is NodeKind.SOURCE]
+    read = sum(counts[name].received for name in sources if name in counts)
     for graph in (root, *(spec.child for spec in root.walk() if spec.child)):
         if graph.error_budget is not None:
             ids = {spec.id for spec in graph.walk()}
-            earlier = (
-                [node for name, node in resumed.nodes.items() if name in ids] if resumed else []
-            )
+            earlier = [node for name, node in counts.items() if name in ids]
             spent = sum(node.skipped + node.dead_lettered for node in earlier)
-            Budget(run, graph.error_budget, ids, spent)
+            Budget(run, graph.error_budget, ids, spent, read)

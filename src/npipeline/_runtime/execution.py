@@ -196,6 +196,8 @@ class Execution:
             run.canceller.stop_giving_grace()
             run.cancel(flowing)
 
+        if checkpointer is not None:
+            await checkpointer.note_start()
         if run.traffic is None:
             await flow()
             return

@@ -115,6 +115,15 @@ class Checkpointer:
                     self._announce("acknowledge", settlement.node.id)
                     await settlement.acknowledge_again(owed)
 
+    async def note_start(self) -> None:
+        """Just before the first item moves."""
+        for node in self._stateful:
+            around = any(composite.may_restart for composite in node.plan.ancestry())
+            if around or (node.spec.is_stream_node and node.plan.may_restart):
+                self._progress.at_start[node.id] = self._run.context.copy(
+                    await self._snapshot(node)
+                )
+
     def can_store_queues(self) -> bool:
         return can_store(capturing.items_in_flight(self._run, self._nodes))
 

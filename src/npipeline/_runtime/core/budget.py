@@ -16,8 +16,11 @@ _ANY_STRIDE = 1 << 30
 class Budget:
     """Counts the drops of one pipeline, and of those inside it. The drop that breaks it is stored."""
 
-    def __init__(self, run: Run, budget: ErrorBudget, node_ids: set[str], spent: int) -> None:
-        """`spent` is what earlier runs of the job dropped."""
+    def __init__(
+        self, run: Run, budget: ErrorBudget, node_ids: set[str], spent: int, read: int
+    ) -> None:
+        """Earlier runs of the job have dropped `spent` items, and `read` so many."""
+        self._read_before = read
         self._run = run
         self._budget = budget
         self._node_ids = node_ids
@@ -63,7 +66,7 @@ class Budget:
             )
 
     def _items_read(self) -> int:
-        return sum(meter.total for meter in self._run.source_meters)
+        return self._read_before + sum(meter.total for meter in self._run.source_meters)
 
     def _items_on_the_way(self, plan: NodePlan) -> int:
         """About how far the sources are ahead of the node. A list in a channel is taken for a batch."""

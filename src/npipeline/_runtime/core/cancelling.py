@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from npipeline._cancellation import CancellationToken
@@ -28,16 +28,22 @@ class Canceller:
         self._gives_grace = True
         self._told: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
         self._protected: dict[asyncio.Task[Any] | None, float] = {}
-        self._finishing: dict[asyncio.Task[Any], asyncio.TimerHandle] = {}
+        self.stepping: dict[asyncio.Task[Any] | None, Callable[[], bool]] = {}
+        """The tasks of stream nodes, each with a test of whether it is at work on an item."""
+        self.finishing: dict[asyncio.Task[Any], asyncio.TimerHandle] = {}
+        """The tasks that will be told to end once their protected call has."""
 
     def cancel(self, task: asyncio.Task[Any], *, at_once: bool = False) -> None:
         """End `task`: after its protected call, if it is in one, unless `at_once`."""
-        if task in self._protected and self._gives_grace and not at_once:
-            if task not in self._finishing:
-                timer = task.get_loop().call_later(self._protected[task], self._end_grace, task)
-                self._finishing[task] = timer
+        seconds = self._protected.get(task)
+        if seconds is None and task in self.stepping and self.stepping[task]():
+            seconds = None if task in self._told else GRACE_SECONDS
+        if seconds is not None and self._gives_grace and not at_once:
+            if task not in self.finishing:
+                timer = task.get_loop().call_later(seconds, self._end_grace, task)
+                self.finishing[task] = timer
                 task.add_done_callback(self._forget)
-        elif task in self._finishing:
+        elif task in self.finishing:
             if at_once:
                 self._end_grace(task)
         elif self.is_forced or task not in self._told:  # a second one would cut its cleanup short
@@ -47,13 +53,13 @@ class Canceller:
     def stop_giving_grace(self) -> None:
         """From now on every cancellation is immediate, those under way included."""
         self._gives_grace = False
-        for task in tuple(self._finishing):
+        for task in tuple(self.finishing):
             self._end_grace(task)
 
     @property
     def waits_for_calls(self) -> bool:
         """Whether a protected call keeps some task from ending."""
-        return bool(self._finishing)
+        return bool(self.finishing)
 
     def is_cancelling(self) -> bool:
         """Whether the current task has been told to end."""
@@ -76,11 +82,28 @@ class Canceller:
             result = await call
         finally:
             del self._protected[task]
-            if task is not None and task in self._finishing:
+            if task is not None and task in self.finishing:
                 self._told.add(task)
-        if self._finishing and not is_last:
+        if self.finishing and not is_last:
             self.raise_if_cancelling()
         return result
+
+    async def finishing_first(self, call: Awaitable[T]) -> T:
+        """As `protecting`, for a call that records an item's fate. It may follow a protected one."""
+        if self.is_cancelling():
+            return await call
+        return await self.protecting(call, GRACE_SECONDS, is_last=False)
+
+    def end_step(self, task: asyncio.Task[Any] | None) -> None:
+        """The stream node of `task` is done with its item, so a cancellation waits no longer."""
+        if task is None or task not in self.finishing:
+            return
+        if task is not asyncio.current_task():
+            self._end_grace(task)
+            return
+        self._forget(task)
+        self._told.add(task)
+        raise asyncio.CancelledError
 
     def _end_grace(self, task: asyncio.Task[Any]) -> None:
         self._forget(task)
@@ -88,5 +111,5 @@ class Canceller:
         task.cancel()
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
-        if timer := self._finishing.pop(task, None):
+        if timer := self.finishing.pop(task, None):
             timer.cancel()

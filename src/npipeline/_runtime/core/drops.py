@@ -28,7 +28,9 @@ class Drop:
             sink = node.services.dead_letter_sink
             assert sink is not None
             try:
-                await node.invoke("dead_letter", sink.handle, letter, self.context, is_own=False)
+                await node.run.canceller.finishing_first(
+                    node.invoke("dead_letter", sink.handle, letter, self.context, is_own=False)
+                )
             except Exception as error:
                 note = "Its dead letter could not be stored, so the run ends rather than lose the item."
                 raise fatal(node.plan, error, note, "dead_letter_sink") from None

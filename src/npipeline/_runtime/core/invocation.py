@@ -53,6 +53,8 @@ class Invocation:
     restart_error: Exception | None = None
     """Set once a restart has become impossible."""
     before_restart: Callable[[], None] | None = None
+    around_waits: Callable[[Awaitable[Any]], Awaitable[Any]] | None = None
+    """Wraps each wait between two attempts."""
     earlier_outputs: Callable[[], Iterable[Waiting]] = list
     """For part of a batch: lists what the parts before it gave."""
     behind = 0
@@ -90,6 +92,8 @@ class Invocation:
     async def park(self, wait: Awaitable[T]) -> T:
         """Wait between attempts, without holding up a checkpoint where that can be."""
         hand, node = HAND.get(), self.node
+        if self.around_waits is not None:
+            wait = self.around_waits(wait)
         if hand is None:
             return await wait
         if node.plan.per_item:

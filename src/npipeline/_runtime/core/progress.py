@@ -19,6 +19,8 @@ class Progress:
     resumed: dict[str, dict[str, Any]]
     waiting: dict[str, list[Any]]
     """The items that were in flight, as `[tag, item]`."""
+    at_start: dict[str, Any] = field(default_factory=dict)
+    """The state in which this run found each node whose input a restart may replay."""
     savers: dict[str, Callable[[], dict[str, Any]]] = field(default_factory=dict)
     """Called while nothing moves. A node that has none keeps the state that it resumed with."""
     ended: set[str] = field(default_factory=set)

@@ -115,6 +115,9 @@ class Intake:
             self._progress is not None and spec.child is None and node.plan.code.participant is None
         )
         wiring.cut_short = False
+        self.is_at_work = False
+        """Whether the node's own code runs on an item, which a failure elsewhere lets it finish."""
+        self._canceller, self._task = run.canceller, asyncio.current_task()
 
     @property
     def can_replay(self) -> bool:
@@ -135,7 +138,13 @@ class Intake:
 
     async def run(self) -> None:
         """Call `read_to_end`, again after each restart."""
-        await attempt(self.stream)
+        spec = self._node.spec
+        if not (spec.idempotent or spec.child or self._node.plan.code.participant):
+            self._canceller.stepping[self._task] = lambda: self.is_at_work
+        try:
+            await attempt(self.stream)
+        finally:
+            self._canceller.stepping.pop(self._task, None)
         await self._finish_current()
         # A participant's input may end many times in a job, as it does at each stop.
         reads_on = self._node.plan.code.participant is not None and self._inbox.ended
@@ -150,6 +159,9 @@ class Intake:
             self._hand.in_mid_step = True
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        was_at_work, self.is_at_work = self.is_at_work, False
+        if was_at_work and not isinstance(error, asyncio.CancelledError):
+            self._canceller.end_step(self._task)
         if self.is_suspended and not isinstance(error, asyncio.CancelledError):
             return True
         if isinstance(self._error, Exception) and (error is None or isinstance(error, Exception)):
@@ -162,11 +174,14 @@ class Intake:
     async def take(self) -> _Taken | None:
         """The next item and its ticket, or None at the end. Loses nothing if it is cancelled."""
         node = self._node
-        self.raise_if_broken()
+        if self.is_at_work and self._canceller.finishing:  # so that a last payment is acknowledged
+            await self._finish_current()
+        self.end_work()
         try:
             if self.attempt is not None:
                 await self._end_attempt(None)
             if self._next is None and not await self._fetch():
+                self.is_at_work = True
                 return None
             assert self._next is not None
             item, ticket = taken = self._next
@@ -179,10 +194,14 @@ class Intake:
         except (Exception, StopReading) as error:
             self._error = error
             raise
-        self._next = None
+        self._next, self.is_at_work = None, True
         return taken
 
-    def raise_if_broken(self) -> None:
+    def end_work(self) -> None:
+        """The node asks for an item, or gives one. Raises if it may not go on."""
+        self.is_at_work = False
+        if self._canceller.finishing:
+            self._canceller.end_step(self._task)
         if self._error is not None:
             raise self._error
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from npipeline._runtime.core.failure import StopReading
@@ -18,7 +18,7 @@ class Reopen(BaseException):
 
 
 class Reading:
-    """Runs a source's loop, and interrupts it only while it waits in `read`.
+    """Runs a source's loop, and interrupts it only while it waits in `read` or `sleep`.
 
     With `leaves_reads_alone`, the loop has a task of its own, and a waiting read is left behind
     and not cancelled: that would close the connection, which acknowledgements still need.
@@ -28,7 +28,7 @@ class Reading:
         self._node = node
         self._leaves_reads_alone = leaves_reads_alone
         self._task: asyncio.Task[Any] | None = None
-        self._is_waiting = False
+        self._is_waiting = self._is_sleeping = False
         self._interruption: type[BaseException] | None = None
         self._left_behind: asyncio.Future[None] | None = None
         self.on_left_behind: Callable[[], None] = lambda: None
@@ -55,19 +55,44 @@ class Reading:
         try:
             return await wait
         except asyncio.CancelledError:
-            if self._interruption is None or self._node.run.canceller.is_cancelling():
-                raise
-            raise self._interruption from None
+            self._raise_interruption()
+            raise
         finally:
             self._is_waiting = False
-            if self._interruption is not None and self._task is not None:
-                self._interruption = None
-                self._task.uncancel()
+            self._forget_interruption()
+
+    async def sleep(self, wait: Awaitable[T]) -> T:
+        """For a backoff or a rate limit. After a stop no read follows, so it is not waited out."""
+        if self._is_waiting or self._node.plan.per_item:
+            return await wait
+        if self._node.run.stop.cancelled:
+            if isinstance(wait, Coroutine):
+                wait.close()
+            raise StopReading
+        self._is_sleeping = True
+        try:
+            return await wait
+        except asyncio.CancelledError:
+            self._raise_interruption()
+            raise
+        finally:
+            self._is_sleeping = False
+            self._forget_interruption()
 
     def interrupt(self, reason: type[BaseException]) -> None:
-        if self._is_waiting and self._task is not None and self._interruption is None:
+        may_be_ended = self._is_waiting or (self._is_sleeping and reason is StopReading)
+        if may_be_ended and self._task is not None and self._interruption is None:
             self._interruption = reason
             self._task.cancel()
+
+    def _raise_interruption(self) -> None:
+        if self._interruption is not None and not self._node.run.canceller.is_cancelling():
+            raise self._interruption from None
+
+    def _forget_interruption(self) -> None:
+        if self._interruption is not None and self._task is not None:
+            self._interruption = None
+            self._task.uncancel()
 
     async def end(self) -> None:
         """Cancel a read that was left behind."""
@@ -76,7 +101,7 @@ class Reading:
             await asyncio.wait([self._task])
 
     def _stop(self) -> None:
-        if not self._leaves_reads_alone:
+        if self._is_sleeping or not self._leaves_reads_alone:
             self.interrupt(StopReading)
         elif self._is_waiting:
             self.on_left_behind()

@@ -69,6 +69,7 @@ class _Source:
         self._reading = Reading(node, leaves_reads_alone=self._acknowledges and run.tracked)
         self._invocation = Invocation(node, self._read_to_end, wiring.context, NO_ITEM)
         self._invocation.subject = Subject.STREAM
+        self._invocation.around_waits = self._reading.sleep
         self._timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
         self._is_stale = False
         """Whether a restart for an acknowledgement's sake has closed the source under its stream."""

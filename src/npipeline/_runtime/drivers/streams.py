@@ -13,7 +13,6 @@ from npipeline._runtime.core.recovery import report_bad_item
 from npipeline._runtime.core.scopes import settle, settle_on_exit
 from npipeline._runtime.drivers.intake import Intake, Items
 from npipeline._runtime.drivers.ledger import Ledger
-from npipeline._runtime.drivers.restoring import resumed_state
 from npipeline._runtime.drivers.wiring import Wiring
 from npipeline._runtime.steps.calls import close_iterator
 from npipeline._watching import NO_ITEM
@@ -21,9 +20,10 @@ from npipeline._watching import NO_ITEM
 
 async def restore_for_replay(node: Node) -> None:
     """A restart replays this run's input, so a node must be again as this run found it."""
-    state = resumed_state(node)
-    if "state" in state and node.plan.code.keeps_state:
-        await node.invoke("checkpoint", node.plan.code.instance.restore, state["state"])
+    progress = node.run.progress
+    if progress is not None and node.id in progress.at_start:
+        state = node.run.context.copy(progress.at_start[node.id])
+        await node.invoke("checkpoint", node.plan.code.instance.restore, state)
 
 
 async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
@@ -43,7 +43,7 @@ async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
     async def read_to_end(invocation: Invocation) -> None:
         nonlocal passes
         ledger.rewind()
-        if (passes := passes + 1) > 1:
+        if (passes := passes + 1) > 1 and not node.spec.stateless:  # that replays only one item
             await restore_for_replay(node)
         async with intake:
             stream = await node.invoke("item", node.plan.code.call, context, Items(node, intake))
@@ -58,9 +58,10 @@ async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
                     item = await node.calling(anext(outputs, NO_ITEM), "item", intake.attempt)
                     if item is NO_ITEM:
                         break
-                    intake.raise_if_broken()
+                    intake.end_work()
                     if ledger.is_new(item):
                         await deliver(item)
+                    intake.is_at_work = True
             finally:
                 await node.calling(close_iterator(outputs), "item")
         ledger.finish()

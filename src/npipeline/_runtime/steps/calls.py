@@ -117,7 +117,7 @@ def _first_outputs(node: Node, outputs: Iterable[Any]) -> list[Any]:
         else:
             fix = f"For one output, return [value]; if you mean the {pieces}, return list(value)."
         error = TypeError(
-            f"A {node.spec.kind} gives each element of a list, but got a {name}, which it would "
+            f"The {node.spec.kind} gives each element of a list, but got a {name}, which it would "
             f"take apart into its {pieces}. {fix}"
         )
         raise fatal(node.plan, error)

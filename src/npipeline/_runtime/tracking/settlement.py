@@ -17,6 +17,7 @@ from npipeline._context.context import PipelineContext
 from npipeline._errors import StateLimitError
 from npipeline._graph.code import adapt, defines_method
 from npipeline._graph.nodes import FailedItem
+from npipeline._graph.specs import STARTS
 from npipeline._report import Fate, LineageRecord
 from npipeline._runtime.core.failure import NodeFailure, fatal
 from npipeline._runtime.core.invocation import Invocation, Subject
@@ -162,7 +163,12 @@ class Settlement:
             return None
         if self.node.thread is not None:
             return self._acknowledge_once
-        return functools.partial(code.call, context) if code.takes_context else code.function
+        call = functools.partial(code.call, context) if code.takes_context else code.function
+        finishing_first = self.node.run.canceller.finishing_first
+        has_other_tasks = sum(spec.kind in STARTS for spec in self.node.plan.level.graph.nodes) > 1
+        if code.is_async and has_other_tasks:  # whose failure could cut it short
+            return lambda item, fate: finishing_first(call(item, fate))
+        return call
 
     async def after_error(self, error: BaseException, item: Any, fate: Fate) -> None:
         """`on_settled` raised: retry it or restart the source, as the policy says."""
@@ -195,7 +201,9 @@ class Settlement:
             invocation.generation = node.life.generation
         extra = (node.run.context,) if code.takes_context else ()
         with node.life:
-            await node.invoke("acknowledge", code.function, item, fate, *extra)
+            call = node.invoke("acknowledge", code.function, item, fate, *extra)
+            is_instant = not code.is_async and node.thread is None
+            await (call if is_instant else node.run.canceller.finishing_first(call))
 
     async def _completed(self, origin: Origin) -> None:
         waits_for_checkpoint = self.node.run.progress is not None and self.on_settled is not None

@@ -157,6 +157,7 @@ PipelineRunner().run(define)
 """
 
 
+@pytest.mark.slow
 def test_kill_9_in_mid_write_leaves_the_old_files_whole(run, read, save, tmp_path):
     paths = [save("old", name) for name in FORMATS]
     killed = subprocess.run([sys.executable, "-c", KILLED_RUN, *FORMATS], cwd=tmp_path, timeout=60)

@@ -137,6 +137,24 @@ def test_a_stop_saves_an_item_in_its_backoff_and_ends_the_run():
     assert saved == [0, 1, 2]
 
 
+@pytest.mark.parametrize("branches", [False, True])
+def test_such_a_stop_lets_a_payment_in_another_branch_of_the_child_finish(branches):
+    paid = []
+
+    def fail(item, context):
+        asyncio.get_running_loop().call_at(1, context.request_stop)
+        raise OSError
+
+    def child(b, context):
+        first, retry = b.add_composite_input(), on(OSError).retry(3, Backoff.fixed(3600)).build()
+        if branches:
+            b.connect(first, b.add_sink(slow(5, paid.append), "pay"))
+        b.connect(first, b.add_transform(fail, policy=retry), b.add_composite_output())
+
+    report = Job(line([1], step("composite", child, idempotent=False), sink=discard)).run()
+    assert (report.stopped, report.duration, paid) == (True, *((5, [1]) if branches else (1, [])))
+
+
 def test_it_does_not_wait_for_a_blocking_source_that_is_idle():
     saved, is_saved = [], threading.Event()
 

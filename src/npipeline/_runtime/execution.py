@@ -193,7 +193,8 @@ class Execution:
                 run.cancel(companion)
 
         def abandon_flow() -> None:
-            run.canceller.stop_giving_grace()
+            assert run.traffic is not None
+            run.canceller.unprotected = run.traffic.waiting_tasks
             run.cancel(flowing)
 
         if checkpointer is not None:

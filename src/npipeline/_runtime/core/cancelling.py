@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from typing import Any, TypeVar
 
 from npipeline._cancellation import CancellationToken
@@ -24,6 +24,8 @@ class Canceller:
     def __init__(self, token: CancellationToken) -> None:
         self.is_forced = False
         """Whether the caller has cancelled twice, so that even cleaning up is interrupted."""
+        self.unprotected: Container[asyncio.Task[Any]] = ()
+        """These get no time to finish, though they are in a composite's protected call."""
         self._token = token
         self._gives_grace = True
         self._told: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
@@ -35,7 +37,7 @@ class Canceller:
 
     def cancel(self, task: asyncio.Task[Any], *, at_once: bool = False) -> None:
         """End `task`: after its protected call, if it is in one, unless `at_once`."""
-        seconds = self._protected.get(task)
+        seconds = None if task in self.unprotected else self._protected.get(task)
         if seconds is None and task in self.stepping and self.stepping[task]():
             seconds = None if task in self._told else GRACE_SECONDS
         if seconds is not None and self._gives_grace and not at_once:

@@ -40,6 +40,8 @@ class Crew:
     async def join(self) -> None:
         """Returns, or raises, only when every task has ended."""
         cancelled: BaseException | None = None
+        waiting = set() if self._run.traffic is None else self._run.traffic.waiting_tasks
+        waiting.add(task := asyncio.current_task())
         while self._tasks:
             try:
                 await (self._idle.wait() if self._traffic is None else resting(self._idle.wait()))
@@ -47,6 +49,7 @@ class Crew:
                 cancelled = error
                 # A cancellation that is not the engine's is a composite's timeout.
                 self._cancel_all(at_once=not self._run.canceller.is_cancelling())
+        waiting.discard(task)
         if self._ending is not None and HAND.get() is not None:
             self._ending.finish()  # the caller is busy now. At the root, the run is over
         if self._error is not None and (cancelled is None or not self._may_be_absorbed()):

@@ -106,11 +106,13 @@ class Invocation:
         if listing is None:
             return await wait
         hand.traffic.parked += 1
+        hand.traffic.waiting_tasks.add(task := asyncio.current_task())
         try:
             with Holding(listing):
                 return await hand.rest(wait, is_timed=True)
         finally:
             hand.traffic.parked -= 1
+            hand.traffic.waiting_tasks.discard(task)
 
     async def acquire(self, lock: asyncio.Lock | asyncio.Semaphore) -> None:
         """Take `lock`, and be parked while another item has it."""

@@ -37,6 +37,8 @@ class Traffic:
         """Rests that end with no help from another task: a read, a backoff, a timer."""
         self.parked = 0
         """Items and reads that wait between two attempts."""
+        self.waiting_tasks: set[asyncio.Task[Any] | None] = set()
+        """Those that are parked, or wait for a crew: no call of a node is under way in them."""
         self.is_abandoned = False
         """Whether a checkpoint holds what is in flight, so that no timed rest may end any more."""
         self.moved = asyncio.Event()

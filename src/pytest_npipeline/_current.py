@@ -44,6 +44,7 @@ class CurrentTest:
         self.in_wide_fixture = False
         self.is_being_swept = False
         self.is_debugged = False
+        self.has_failed_subtest = False
         self.lasting = Store()
         self.state = Store()
 

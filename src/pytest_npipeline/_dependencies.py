@@ -15,7 +15,7 @@ from pytest_npipeline._support.objects import is_immutable
 
 __tracebackhide__ = True
 
-_ALWAYS_RELIABLE = frozenset({"close", "aclose", "release", "rollback"})
+ALWAYS_RELIABLE = frozenset({"close", "aclose", "release", "rollback"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,13 +61,13 @@ class Dependency:
         return dependency
 
     def is_reliable(self, method: str) -> bool:
-        return method in self.reliable or method.rpartition(".")[2] in _ALWAYS_RELIABLE
+        return method in self.reliable or method.rpartition(".")[2] in ALWAYS_RELIABLE
 
     def _check(self) -> None:
         place = f"with_dependency({self.name!r})"
         for error in (*(self.errors or ()), *self.refusals):
             make_error(error, "")
-        for method in (*self.reliable - _ALWAYS_RELIABLE, *self.replies):
+        for method in (*self.reliable - ALWAYS_RELIABLE, *self.replies):
             if not self._has_method(method):
                 raise ConfigurationError(
                     f"{place}: reliable= and replies= name its public methods, and it has no "

@@ -80,7 +80,7 @@ def pytest_runtest_setup() -> Generator[None, None, None]:
     test = current_test()
     if test is None:
         return (yield)
-    test.state = Store()
+    test.state, test.has_failed_subtest = Store(), False
     if test.item.get_closest_marker(EXPLORE_MARKER) is not None:
         _begin_explored(test)
     return (yield)
@@ -133,10 +133,12 @@ def pytest_runtest_makereport(
     call: pytest.CallInfo[None],
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     test = current_test()
+    if test is not None and test.in_call:
+        _note_subtest(test, call)
     if test is None or test.is_being_swept:
         return (yield)
     has_passed = call.when == "call" and call.excinfo is None and not test.in_call
-    if has_passed and (explored := _explored(test)) is not None:
+    if has_passed and not test.has_failed_subtest and (explored := _explored(test)) is not None:
         explored.follow_up(call)
     report = yield
     if test.lasting:
@@ -150,6 +152,16 @@ def pytest_runtest_makereport(
 def pytest_enter_pdb() -> None:
     if (test := current_test()) is not None:
         test.is_debugged = True
+
+
+def _note_subtest(test: CurrentTest, call: pytest.CallInfo[None]) -> None:
+    """A subtest is reported while its test runs. In a trial, its failure must be the trial's."""
+    error = None if call.excinfo is None else call.excinfo.value
+    if error is None or isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
+        return
+    if test.is_being_swept:
+        raise error
+    test.has_failed_subtest = True
 
 
 def _begin_explored(test: CurrentTest) -> None:

@@ -732,3 +732,18 @@ def test_a_finding_shows_no_address_and_no_half_of_an_assertion(run):
             "*.py:*: assert ORDERS == * and gateway.charges == ORDERS",
         ]
     )
+
+
+@pytest.mark.skipif(not hasattr(pytest, "Subtests"), reason="pytest has them from version 9")
+def test_a_subtest_judges_a_trial_and_stops_a_sweep_if_it_fails_as_written(run):
+    body = """
+        harness = pipeline_harness(paying(gateway, ledger, keyed=False)).with_input([1])
+        harness.with_dependency(gateway, "gateway").run()
+        with subtests.test("once"):
+            assert gateway.charges == [1]
+    """
+    source = one_test(body, "only='gateway', rerun=False", ", subtests")
+    result = run(source)
+    result.assert_outcomes(failed=1)
+    assert [kind for kind, _ in findings(result)] == ["assertion"]
+    run(source.replace("== [1]", "== []")).stdout.no_fnmatch_line("*state outlives*")

@@ -16,7 +16,7 @@ from unittest.mock import NonCallableMock
 
 from pytest_npipeline._calls.interception import CallWatcher
 from pytest_npipeline._calls.wrapping import Describe, watched
-from pytest_npipeline._dependencies import Dependency
+from pytest_npipeline._dependencies import ALWAYS_RELIABLE, Dependency
 from pytest_npipeline._patching import is_patched, replaced, shared_patch
 from pytest_npipeline._support.objects import attributes_of, is_immutable, is_open_to_view
 from pytest_npipeline._watching.operations import NamedOperation
@@ -45,14 +45,14 @@ def watching(dependency: Dependency, others: Iterable[Dependency]) -> Iterator[N
 
 
 def _watch_object(root: Any, others: Iterable[Dependency], stack: ExitStack) -> None:
-    """An object with no method of its own stands for its parts, as in `client.charges.create`.
+    """An object with no method but `close` stands for its parts, as in `client.charges.create`.
 
-    Beside methods, a part is more likely a helper, such as a clock, which must get no fault.
+    Beside other methods, a part is more likely a helper, such as a clock, which must get no fault.
     """
     waiting, seen = deque([(root, "")]), {id(root), *(id(each.subject) for each in others)}
     while waiting:
         part, prefix = waiting.popleft()
-        if _watch_methods(part, root, prefix, stack):
+        if _watch_methods(part, root, prefix, stack) - ALWAYS_RELIABLE:
             continue
         for name, value in attributes_of(part).items():
             is_part = is_open_to_view(value) and not isinstance(value, NonCallableMock)
@@ -61,26 +61,26 @@ def _watch_object(root: Any, others: Iterable[Dependency], stack: ExitStack) -> 
                 waiting.append((value, f"{prefix}{name}."))
 
 
-def _watch_methods(part: Any, root: object, prefix: str, stack: ExitStack) -> bool:
-    """Whether it has any."""
-    cls, own, patches = type(part), getattr(part, "__dict__", {}), []
+def _watch_methods(part: Any, root: object, prefix: str, stack: ExitStack) -> set[str]:
+    """Returns their names."""
+    cls, own, patches = type(part), getattr(part, "__dict__", {}), {}
     for name, value in list(own.items()):
         is_foreign = inspect.ismodule(part) and inspect.getmodule(value) is not part
         if not name.startswith("_") and _is_function(value) and not is_foreign:
-            patches.append(_watching_attribute(part, name, root, prefix))
+            patches[name] = _watching_attribute(part, name, root, prefix)
     for name in dir(cls):
         is_public = name == "__call__" or not name.startswith("_")
         if not is_public or name in own or not _is_method(inspect.getattr_static(cls, name)):
             continue
         if is_immutable(cls):
-            patches.append(_watching_attribute(part, name, root, prefix))
+            patches[name] = _watching_attribute(part, name, root, prefix)
         else:
             method = prefix.removesuffix(".") if name == "__call__" else prefix + name
             reason = f"{prefix} of dependency {id(root)}"
-            patches.append(watching_method(part, name, reason, _wrap_named(root, method)))
-    for patch in patches:
+            patches[name] = watching_method(part, name, reason, _wrap_named(root, method))
+    for patch in patches.values():
         stack.enter_context(patch)
-    return bool(patches)
+    return set(patches)
 
 
 @contextmanager

@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 
 from npipeline.extend import NO_ITEM
 from pytest_npipeline._calls.live import ENGINE_CALL, NO_REPLY, LiveCall
+from pytest_npipeline._calls.streams import followed
 from pytest_npipeline._dependencies import Dependency
 from pytest_npipeline._patching import work_of_caller
 from pytest_npipeline._support.awaiting import awaited
+from pytest_npipeline._time.loop import time_left
 from pytest_npipeline._watching.call import ENGINE, Call, CallDetails, calling_lines
 from pytest_npipeline._watching.operations import EngineOperation, NamedOperation
 from pytest_npipeline._watching.recording import Recording
@@ -66,21 +68,23 @@ class CallWatcher:
                 return live.finish_later(reply)  # type: ignore[return-value]
             live.note_reply(reply)
             other: _T = live.strike_now("after", reply)
-            return reply if other is NO_REPLY else other
+            return followed(live, reply) if other is NO_REPLY else other
 
     async def call_async(self, operation: Operation, proceed: Callable[[], Awaitable[_T]]) -> _T:
         if self._lets_calls_pass():
             return await proceed()
         with self.begin(operation, can_wait=True) as live:
             reply: _T = await live.strike("before")
-            return await live.finish(proceed) if reply is NO_REPLY else reply
+            return followed(live, await live.finish(proceed)) if reply is NO_REPLY else reply
 
     def begin(self, operation: Operation, *, can_wait: bool) -> LiveCall:
         """Record a call, and claim the faults that are due on it. Raises after a crash."""
         recording = self.recording
         recording.injector.raise_if_crashed()
         call, index = self._describe(operation)
-        call.details.slow_phases = ("before", "after") if can_wait else ()
+        if can_wait:
+            call.details.slow_phases = ("before", "after")
+            call.details.time_left = time_left()
         # What `define` calls is listed, but is not numbered or struck: no policy is in force yet.
         is_running = call.details.purpose is not None
         with self._lock:

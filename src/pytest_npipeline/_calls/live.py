@@ -96,8 +96,13 @@ class LiveCall:
             with self:
                 return await self.finish(lambda: coroutine)
 
-        self._goes_on_later, self.call.details.slow_phases = True, ("after",)
+        self.go_on_later()
+        self.call.details.slow_phases = ("after",)
         return rest()
+
+    def go_on_later(self) -> None:
+        """The call outlasts the present `with` block, and ends with the next."""
+        self._goes_on_later = True
 
     def strike_now(self, moment: CallPhase | int, reply: Any = None) -> Any:
         """`strike`, for a sync call."""

@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import Any, TypeAlias
 
 from pytest_npipeline._calls.interception import CallWatcher
-from pytest_npipeline._calls.live import NO_REPLY, LiveCall
+from pytest_npipeline._calls.streams import async_stream, stream
 from pytest_npipeline.adapters import Operation
 
 Describe: TypeAlias = Callable[[CallWatcher, tuple[Any, ...], dict[str, Any]], Operation | None]
@@ -36,12 +36,12 @@ def watched(function: Callable[..., Any], describe: Describe, is_async: bool = F
         values = function(*args, **kwargs)
         if (found := operation_for(args, kwargs)) is None:
             return (yield from values)
-        return (yield from _stream(found[0].begin(found[1], can_wait=False), values))
+        return (yield from stream(found[0].begin(found[1], can_wait=False), values))
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         values = function(*args, **kwargs)
         if (found := operation_for(args, kwargs)) is not None:
-            values = _async_stream(found[0].begin(found[1], can_wait=True), values)
+            values = async_stream(found[0].begin(found[1], can_wait=True), values)
         async with aclosing(values):
             async for value in values:
                 yield value
@@ -54,58 +54,3 @@ def watched(function: Callable[..., Any], describe: Describe, is_async: bool = F
     elif inspect.isasyncgenfunction(function):
         wrapper = async_generator
     return functools.wraps(function, updated=())(wrapper)
-
-
-def _stream(live: LiveCall, values: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    with live:
-        try:
-            if (reply := live.strike_now("before")) is not NO_REPLY:
-                return (yield from reply)
-            sent = None
-            while True:
-                live.raise_if_crashed()
-                live.strike_now(live.call.details.values)
-                try:
-                    with live.inside():
-                        value = values.send(sent)
-                except StopIteration as end:
-                    live.note_reply(None)
-                    live.strike_now("after")
-                    return end.value
-                live.note_value()
-                sent = yield value
-        finally:
-            with live.inside():
-                values.close()
-
-
-async def _async_stream(
-    live: LiveCall, values: AsyncGenerator[Any, None]
-) -> AsyncGenerator[Any, None]:
-    with live:
-        try:
-            if (reply := await live.strike("before")) is not NO_REPLY:
-                values = _as_async(reply)
-            while True:
-                await live.strike(live.call.details.values)
-                live.raise_if_crashed()
-                with live.inside():
-                    value = await anext(values, NO_REPLY)
-                if value is NO_REPLY:
-                    live.call.took_effect = True
-                    await live.strike("after")
-                    return
-                live.note_value()
-                yield value
-        finally:
-            with live.inside():
-                await values.aclose()
-
-
-async def _as_async(values: Any) -> AsyncGenerator[Any, None]:
-    if hasattr(values, "__aiter__"):
-        async for value in values:
-            yield value
-    else:
-        for value in values:
-            yield value

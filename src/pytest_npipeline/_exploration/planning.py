@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -155,7 +156,7 @@ class Planner:
             faults.append(fault(reply=True))
         between = [k + 1 for k in spread(details.values - 1, _MOST_VALUES, call.name)]
         faults += [fault(error, value=k) for error, at in errors if "after" in at for k in between]
-        for delay in self._delays(call.node_id):
+        for delay in self._delays(call):
             faults += [fault(None, delay=delay, phase=phase) for phase in details.slow_phases]
         if self.choice.crashes:
             faults += [fault(crash=True), *(fault(crash=True, value=k) for k in between)]
@@ -181,12 +182,14 @@ class Planner:
             )
         return self._errors[key]
 
-    def _delays(self, node_id: str) -> list[float]:
-        """One that lets other calls overtake, and one past each timeout over the node."""
-        nodes = (node for node in self.baseline.graph.walk() if is_within(node_id, node.id))
+    def _delays(self, call: Call) -> list[float]:
+        """One that lets other calls overtake, and one past each timeout over the call."""
+        nodes = (node for node in self.baseline.graph.walk() if is_within(call.node_id, node.id))
         timeouts = sorted({node.timeout for node in nodes if node.timeout is not None})
         delays = [min([_SLOW_SECONDS, *(each / 2 for each in timeouts)])]
         delays += [timeout + _SLOW_SECONDS for timeout in timeouts]
+        if (left := call.details.time_left) is not None and max(delays) <= left:
+            delays.append(math.ceil(left) + _SLOW_SECONDS)
         return [int(delay) if delay == int(delay) else delay for delay in delays]
 
     def _node_site(self, node: NodeSpec) -> Site | None:

@@ -142,7 +142,9 @@ class Story:
             return CURES["skipped"]
         if self._was_swallowed():
             return CURES["swallowed"]
-        if not handled and len(self._job.runs) == 1 and self._strikes[0].fault.only_delays:
+        first = self._strikes[0]
+        was_only_slow = first.fault.only_delays and not (first.call and first.call.injected)
+        if not handled and len(self._job.runs) == 1 and was_only_slow:
             return CURES["overtaken"]
         usual = _effects(self._job.usual) if self._job.usual else Counter()
         is_short = bool(usual - _effects(self._job))

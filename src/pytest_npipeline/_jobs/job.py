@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from npipeline import DeadLetter, NodeReport
-from npipeline.extend import NodeKind
+from npipeline.extend import NodeKind, NodeSpec
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._support.comparing import Bag, missing_and_extra, without_repeats
 from pytest_npipeline._support.text import brief
@@ -97,6 +97,7 @@ class Job:
             and sink_id not in run.drafting
             and (record := run.recording.nodes.get(sink_id)) is not None
             and record.spec.has_lifecycle
+            and not _is_shipped(record.spec)
             and record.completions
             for run in self.runs
         )
@@ -140,7 +141,7 @@ class Job:
         yield from self.repeated_calls()
         yield from self.repeated_work()
         for run in self.runs:
-            again = {each for r in run.recording.nodes.values() for each in r.given_again()}
+            again = {each for r in run.recording.nodes.values() for each in self._given_again(r)}
             for record in run.recording.nodes.values() if again else ():
                 for done in () if record.spec.idempotent else record.completions:
                     for source_id, _ in sorted(done.origins & again)[:1]:
@@ -175,6 +176,15 @@ class Job:
             for call in writes:
                 earlier_runs.add(((call.node_id, call.details.operation.repeat_key), call.item))
 
+    def _given_again(self, source: NodeRecord) -> set[tuple[str, int]]:
+        """Equal items on both sides of a restart are no repeat if they come with no fault too."""
+        again = source.given_again()
+        if not again or self.usual is None:
+            return again
+        usual = self.usual.first.recording.nodes[source.spec.id]
+        extra = Bag(missing_and_extra(usual.inputs, source.inputs)[1])
+        return {each for each in sorted(again) if extra.take(source.inputs[each[1]])}
+
     def _done_by(self, node_id: str) -> list[Any]:
         return [each.item for kept in self._kept_by(node_id) for each in kept]
 
@@ -204,6 +214,11 @@ def _most_of(lists: Any) -> list[Any]:
     for values in lists:
         most += missing_and_extra(values, most)[0]
     return most
+
+
+def _is_shipped(sink: NodeSpec) -> bool:
+    """Those that write no file save each item in its call, and discard nothing when they close."""
+    return sink.code is not None and type(sink.code.instance).__module__.startswith("npipeline.")
 
 
 def _is_unguarded_write(call: Call) -> bool:

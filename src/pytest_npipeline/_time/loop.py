@@ -13,7 +13,7 @@ from typing import Any
 
 from pytest_npipeline._time.activity import Activity, StallTimer, real_seconds
 from pytest_npipeline._time.clocks import RunClock
-from pytest_npipeline._time.waits import Waits, timer_context
+from pytest_npipeline._time.waits import Waits, nearest_deadline, timer_context
 
 _Events = list[tuple[selectors.SelectorKey, int]]
 
@@ -29,6 +29,18 @@ NOTHING_CAN_WAKE_IT = (
     "it waits for something that nothing can bring about: there is no timer, open socket or "
     "thread. Look for a lock that is never released, or an event or queue that is never set."
 )
+
+
+def time_left() -> float | None:
+    """The seconds until the nearest `asyncio.timeout` or `wait_for` of the caller's work expires.
+
+    None if there is none, or if the loop is not virtual: no delay that is skipped could trip it.
+    """
+    loop = asyncio._get_running_loop()
+    if not isinstance(loop, VirtualLoop):
+        return None
+    deadline = nearest_deadline(loop._scheduled)
+    return None if deadline is None else deadline - loop.time()
 
 
 class _Selector(selectors.DefaultSelector):

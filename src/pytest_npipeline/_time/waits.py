@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
 
+from npipeline.extend import current_work
 from pytest_npipeline._time.activity import LISTEN_SECONDS, OVERTAKING_SECONDS, Activity, Wait
 
 _Waits: TypeAlias = dict[asyncio.Future[Any], Wait]
@@ -27,6 +28,8 @@ _JOINS: tuple[Any, ...] = (
     asyncio.tasks._wait,  # type: ignore[attr-defined]
     getattr(asyncio.TaskGroup, "_aexit", asyncio.TaskGroup.__aexit__),
 )
+# Those of `asyncio.timeout`, and of `wait` and Python 3.11's `wait_for`.
+_TIMEOUT_CALLBACKS = ("_on_timeout", "_release_waiter")
 _TIMER_OWNER: contextvars.ContextVar[Wait] = contextvars.ContextVar("npipeline_timer_owner")
 
 
@@ -43,6 +46,19 @@ def timer_context() -> contextvars.Context:
     context = contextvars.copy_context()
     context.run(_TIMER_OWNER.set, Wait())
     return context
+
+
+def nearest_deadline(timers: Iterable[_Timer]) -> float | None:
+    """When the first of the timeouts expires that were set for the caller's own work."""
+    work = current_work()
+    deadlines = (
+        timer.when()
+        for timer in timers
+        if getattr(timer._callback, "__name__", None) in _TIMEOUT_CALLBACKS
+        and (owner := timer._context.get(_TIMER_OWNER)) is not None
+        and owner.work is work
+    )
+    return None if work is None else min(filter(math.isfinite, deadlines), default=None)
 
 
 class Waits:

@@ -102,6 +102,8 @@ class CallDetails:
     """The user's lines that led to it, innermost first."""
     slow_phases: tuple[CallPhase, ...] = ()
     """Where the caller can be kept waiting while other tasks go on."""
+    time_left: float | None = None
+    """The seconds until a timeout around it, such as the node's own `wait_for`, would cancel it."""
     values: int = 0
     """How many values it gave, if it is a generator."""
     is_delegated: bool = False

@@ -24,7 +24,7 @@ class Canceller:
     def __init__(self, token: CancellationToken) -> None:
         self.is_forced = False
         """Whether the caller has cancelled twice, so that even cleaning up is interrupted."""
-        self.unprotected: Container[asyncio.Task[Any]] = ()
+        self.unprotected: Container[asyncio.Task[Any] | None] = ()
         """These get no time to finish, though they are in a composite's protected call."""
         self._token = token
         self._gives_grace = True
@@ -90,11 +90,9 @@ class Canceller:
             self.raise_if_cancelling()
         return result
 
-    async def finishing_first(self, call: Awaitable[T]) -> T:
+    def finishing_first(self, call: Awaitable[T]) -> Awaitable[T]:
         """As `protecting`, for a call that records an item's fate. It may follow a protected one."""
-        if self.is_cancelling():
-            return await call
-        return await self.protecting(call, GRACE_SECONDS, is_last=False)
+        return call if self.is_cancelling() else self.protecting(call, GRACE_SECONDS, is_last=False)
 
     def end_step(self, task: asyncio.Task[Any] | None) -> None:
         """The stream node of `task` is done with its item, so a cancellation waits no longer."""

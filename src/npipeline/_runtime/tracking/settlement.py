@@ -201,9 +201,11 @@ class Settlement:
             invocation.generation = node.life.generation
         extra = (node.run.context,) if code.takes_context else ()
         with node.life:
-            call = node.invoke("acknowledge", code.function, item, fate, *extra)
-            is_instant = not code.is_async and node.thread is None
-            await (call if is_instant else node.run.canceller.finishing_first(call))
+            if code.is_async:
+                call = node.calling(code.function(item, fate, *extra), "acknowledge")
+                await node.run.canceller.finishing_first(call)
+            else:
+                await node.invoke("acknowledge", code.function, item, fate, *extra)
 
     async def _completed(self, origin: Origin) -> None:
         waits_for_checkpoint = self.node.run.progress is not None and self.on_settled is not None

@@ -93,7 +93,8 @@ async def run_for_test(setup: Setup, stall_timeout: float | None, *, is_async: b
             trial = test.state.find(Trial)
             marked = tally_of(test).marked if trial is None else ()
     faults = tuple(each for each in (*marked, *setup.faults) if each.run in (None, number))
-    setup = replace(setup, faults=faults)
+    if faults or setup.faults:
+        setup = replace(setup, faults=faults)
     if setup.checkpointing is not None and not all(fault.must_fire for fault in faults):
         setup = replace(setup, checkpointing=setup.checkpointing.anew())  # a drawn plan
     if stall_timeout is None:

@@ -11,10 +11,9 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-from npipeline.extend import Work, current_work
+from npipeline.extend import current_work
 from pytest_npipeline._current import current_test
 from pytest_npipeline._time.endless import ItemLimit
 
@@ -27,30 +26,32 @@ _LONGEST_IDLE_SECONDS = 5.0
 
 def real_seconds() -> float:
     """The monotonic clock, even while freezegun has replaced it."""
-    freezegun = sys.modules.get("freezegun.api")
-    seconds: float = getattr(freezegun, "real_monotonic", time.monotonic)()
+    if "freezegun.api" not in sys.modules:
+        return time.monotonic()
+    seconds: float = getattr(sys.modules["freezegun.api"], "real_monotonic", time.monotonic)()
     return seconds
 
 
-def _reading_source() -> str | None:
-    """The source that the caller reads for, unless it is in a composite, which may have a timeout."""
-    work = current_work()
-    if work is None or work.purpose != "read" or "::" in work.node_id:
-        return None
-    return work.node_id
-
-
-@dataclass(eq=False, slots=True)
 class Wait:
-    """Who began to wait, and when. `source` is set if the wait is part of that source's read."""
+    """Who began to wait, and when. `task` is the caller's own."""
 
-    task: asyncio.Task[Any] | None = field(default_factory=asyncio.current_task)
-    source: str | None = field(default_factory=_reading_source)
-    work: Work | None = field(default_factory=current_work)
-    began: float = field(default_factory=real_seconds)
-    sleeps: int = 0
-    """For a call: how often it has slept beside real work, up to `last_sleep`."""
-    last_sleep: Wait | None = None
+    __slots__ = ("began", "last_sleep", "sleeps", "task", "work")
+
+    def __init__(self, task: asyncio.Task[Any] | None) -> None:
+        self.task = task
+        self.work = current_work()
+        self.began = real_seconds()
+        self.sleeps = 0
+        """For a call: how often it has slept beside real work, up to `last_sleep`."""
+        self.last_sleep: Wait | None = None
+
+    @property
+    def source(self) -> str | None:
+        """The source whose read it is part of, unless in a composite, which may have a timeout."""
+        work = self.work
+        if work is None or work.purpose != "read" or "::" in work.node_id:
+            return None
+        return work.node_id
 
     def is_part_of(self, call: Wait) -> bool:
         """Whether the call's own task waits here, or one that the call has started."""
@@ -69,22 +70,31 @@ class Activity:
         self._calls: defaultdict[str, list[Wait]] = defaultdict(list)
         self._call_count = 0
         self._callers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+        self._last_caller: asyncio.Task[Any] | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     def call_began(self, node_id: str) -> None:
-        call = Wait()
-        self._calls[node_id].append(call)
-        if call.task is not None:
-            self._callers.add(call.task)
+        if self._loop is None:  # to look it up each time takes a system call in Python 3.11
+            self._loop = asyncio.get_running_loop()
+        task = asyncio.current_task(self._loop)
+        self._calls[node_id].append(Wait(task))
+        if task is not self._last_caller and task is not None:
+            self._last_caller = task
+            self._callers.add(task)
         self._call_count += 1
         if self._call_count == 1 and self.on_busy_changed:
             self.on_busy_changed(True)
 
     def call_ended(self, node_id: str) -> None:
-        calls, task = self._calls[node_id], asyncio.current_task()
+        calls = self._calls[node_id]
         if not calls:
             return
-        # A stream node's call is suspended by whichever of its tasks asks for the next item.
-        calls.remove(next((call for call in calls if call.task is task), calls[0]))
+        if len(calls) == 1:
+            calls.pop()
+        else:
+            # A stream node's call is suspended by whichever of its tasks asks for the next item.
+            task = asyncio.current_task(self._loop)
+            calls.remove(next((call for call in calls if call.task is task), calls[0]))
         self._call_count -= 1
         if self._call_count == 0 and self.on_busy_changed:
             self.on_busy_changed(False)

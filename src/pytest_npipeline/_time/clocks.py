@@ -101,7 +101,12 @@ class SkippingClock(RunClock):
         allowed = min((limit.seconds_left for limit in limits), default=math.inf)
         slept, woken = min(seconds, allowed), self._loop.create_future()
         if slept < math.inf:
-            sleeper = (self.monotonic() + slept, next(self._order), woken, Wait())
+            sleeper = (
+                self.monotonic() + slept,
+                next(self._order),
+                woken,
+                Wait(asyncio.current_task()),
+            )
             heapq.heappush(self._sleepers, sleeper)
             self._watch()
         await woken

@@ -84,17 +84,20 @@ def drive(
         return True
 
     loop = VirtualLoop(clock, activity, supervision.stall, on_hang, skips=skips)
-    runner = asyncio.Runner(loop_factory=lambda: loop)
-    main = runner.get_loop().create_task(supervision.run(work))
+    main = loop.create_task(supervision.run(work))
+    has_tasks = True
     # RuntimeError is how a loop says that it was stopped.
     with suppress(Blocked, RuntimeError), watchdog(min(stall_timeout / 2, 1.0), is_blocked):
         try:
             loop.run_until_complete(main)
-            if asyncio.all_tasks(loop):
+            if has_tasks := bool(asyncio.all_tasks(loop)):
                 loop.run_until_complete(_let_tasks_finish())
                 supervision.ending.leaked_tasks = list(asyncio.all_tasks(loop))
         finally:
-            runner.close()
+            if has_tasks or loop.needs_shutdown():
+                with asyncio.Runner(loop_factory=lambda: loop):  # which cleans up as it is left
+                    pass
+            loop.close()
     return supervision.ending
 
 

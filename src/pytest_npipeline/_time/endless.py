@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
 
 from npipeline.extend import require_count
 from pytest_npipeline._errors import PipelineHangError
@@ -32,12 +31,12 @@ class ItemLimit:
             require_count("The count in with_max_items()", max_items)
         self._max_items = MAX_ITEMS + inputs if max_items is None else max_items
         self._watches_memory = max_items is None
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = {}
         self._first_peak: int | None = None
 
     def count(self, node_id: str) -> None:
         """Note an item that the node gave. Raises `Endless` past the limit."""
-        self._counts[node_id] = count = self._counts[node_id] + 1
+        self._counts[node_id] = count = self._counts.get(node_id, 0) + 1
         if count > self._max_items:
             reason = f"it has given more than {self._max_items:,} items"
         elif count % _ITEMS_PER_MEMORY_CHECK == 0 and self._has_filled_memory():

@@ -58,6 +58,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     _scheduled: list[Any]
     """asyncio's own heap of timers."""
+    _asyncgens: Any
+    _default_executor: Any
 
     def __init__(
         self,
@@ -103,6 +105,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         if self.is_running():
             self._waits.note_task(task)
         return task
+
+    def needs_shutdown(self) -> bool:
+        """Whether it has async generators to close, or a pool of threads to wait for."""
+        return bool(self._asyncgens) or self._default_executor is not None
 
     async def shutdown_default_executor(self, *timeout: Any) -> None:
         self._skips = False  # it waits for threads, under a timer of its own

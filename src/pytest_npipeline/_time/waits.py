@@ -44,7 +44,7 @@ class Skip(NamedTuple):
 def timer_context() -> contextvars.Context:
     """The context for a new timer, which remembers who set it."""
     context = contextvars.copy_context()
-    context.run(_TIMER_OWNER.set, Wait())
+    context.run(_TIMER_OWNER.set, Wait(asyncio.current_task()))
     return context
 
 
@@ -80,12 +80,12 @@ class Waits:
         }
 
     def note_task(self, task: asyncio.Task[Any]) -> None:
-        self._parents[task] = asyncio.current_task()
+        self._parents[task] = asyncio.current_task(task.get_loop())
         task.add_done_callback(self._parents.pop)
 
     def note_future(self, future: asyncio.Future[Any], maker: CodeType) -> None:
         if (waits := self._by_maker.get(maker)) is not None:
-            waits[future] = Wait()
+            waits[future] = Wait(asyncio.current_task(future.get_loop()))
             future.add_done_callback(waits.pop)
 
     def next_skip(self, timers: Iterable[_Timer], last_skip: float) -> Skip:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable
@@ -106,22 +107,33 @@ class Recording(PerRunPlugin):
         self.graph: PipelineGraph | None = None
         self.report: RunReport | None = None
         self.nodes: dict[str, NodeRecord] = {}
-        self.timeline: list[TimelineEvent] = []
+        self.successes: list[tuple[float, str, Any, int, int]] = []
+        """`(time, node id, item, attempt, order)`. Most events are these, and few are ever read."""
+        self._events: list[TimelineEvent] = []
         self.errors: list[BaseException] = []
         self.dead_letters: list[DeadLetter] = []
         self.settled: list[LineageRecord] = []
         self.emissions: list[tuple[str, Hashable, Any]] = []
         """Every node's outputs in the order of time, as `(node id, key, item)`."""
 
+    @functools.cached_property
+    def timeline(self) -> list[TimelineEvent]:
+        """Every event in the order of time. Read it only once the run is over."""
+        successes = (
+            TimelineEvent(time, node_id, "success", item, attempt, order=order)
+            for time, node_id, item, attempt, order in self.successes
+        )
+        return sorted([*self._events, *successes], key=lambda event: event.order)
+
     def note(self, node_id: str, kind: str, **details: Any) -> None:
         time, order = self.clock.monotonic(), next(self.order)
-        self.timeline.append(TimelineEvent(time, node_id, kind, order=order, **details))
+        self._events.append(TimelineEvent(time, node_id, kind, order=order, **details))
 
     def decisions(self, *kinds: str) -> list[TimelineEvent]:
         """The policies' decisions; with `kinds`, only those."""
         return [
             event
-            for event in self.timeline
+            for event in self._events
             if event.error is not None and (not kinds or event.kind in kinds)
         ]
 
@@ -219,6 +231,8 @@ class NodeRecord(NodeWatcher):
         self.interruption: BaseException | None = None
         """What ended the last call that was cancelled. Its traceback shows where the call waited."""
         self._recording = recording
+        self._activity = recording.activity
+        self._injector = recording.injector
         self._copy = recording.context.copy
         self._faults = recording.injector.on_node(spec.id)
         self._is_source = spec.kind is NodeKind.SOURCE
@@ -279,19 +293,19 @@ class NodeRecord(NodeWatcher):
         return self._copy(failure.item) if arrived is NO_ITEM or self._is_source else arrived
 
     def received(self, item: Any, provenance: Provenance | None) -> None:
-        self._recording.activity.progress += 1
+        self._activity.progress += 1
         self.inputs.append(item := self._copy(item))
         if provenance is not None and not self._is_source:
-            self.arrived[provenance.key] = item
+            self.arrived[key := provenance.key] = item
             # By key, so that an item keeps its number when a composite's retry brings it again.
-            self.index_of(provenance.key)
+            self.index_of(key)
 
     def emitted(self, item: Any, provenance: Provenance | None) -> None:
-        self._recording.activity.progress += 1
+        self._activity.progress += 1
         if self._recording.sharing is not None:
             self._recording.sharing.emitted(self.spec.id, item, provenance)
         if not self._is_sink:
-            self._recording.activity.items.count(self.spec.id)
+            self._activity.items.count(self.spec.id)
             self.outputs.append(item := self._copy(item))
             self._recording.emissions.append(
                 (self.spec.id, provenance.key if provenance else None, item)
@@ -299,8 +313,9 @@ class NodeRecord(NodeWatcher):
 
     async def before(self, attempt: Attempt) -> None:
         self.last_attempt = attempt.number
-        if attempt.phase != "close":  # a node is still exited, to free what it holds
-            self._recording.injector.raise_if_crashed()
+        # A node is still exited after a crash, to free what it holds.
+        if self._injector.armed and attempt.phase != "close":
+            self._injector.raise_if_crashed()
         if self._is_source and attempt.phase == "item":
             self.index_of(attempt.key)
         if self._sharing is not None:
@@ -310,8 +325,9 @@ class NodeRecord(NodeWatcher):
 
     async def after(self, attempt: Attempt, error: BaseException | None) -> None:
         # The node may have caught the crash, or raised something else on its way out.
-        self._recording.injector.raise_if_crashed()
-        self._recording.injector.note_end(self.spec.id, attempt.key, error)
+        if self._injector.armed:
+            self._injector.raise_if_crashed()
+            self._injector.note_end(self.spec.id, attempt.key, error)
         if self._sharing is not None:
             self._sharing.ended(attempt)
         if error is not None:
@@ -319,7 +335,7 @@ class NodeRecord(NodeWatcher):
             return
         item = self._item_in(attempt)
         if attempt.phase != "item":
-            self._recording.activity.progress += 1
+            self._activity.progress += 1
         elif item is NO_ITEM:
             return  # the end of a source
         elif self._is_sink or not self.spec.idempotent:
@@ -334,16 +350,18 @@ class NodeRecord(NodeWatcher):
         if self._faults:
             await self._inject(attempt, fires_after)
         if attempt.phase == "item":
-            self._recording.note(self.spec.id, "success", item=item, attempt=attempt.number)
+            recording = self._recording
+            time, order = recording.clock.monotonic(), next(recording.order)
+            recording.successes.append((time, self.spec.id, item, attempt.number, order))
             breaker = self.spec.circuit_breaker
             if breaker is not None and breaker.sampling_window is None:
                 self.recent_failures.clear()
 
     def call_began(self) -> None:
-        self._recording.activity.call_began(self.spec.id)
+        self._activity.call_began(self.spec.id)
 
     def call_ended(self) -> None:
-        self._recording.activity.call_ended(self.spec.id)
+        self._activity.call_ended(self.spec.id)
 
     def child_started(self, context: PipelineContext) -> None:
         self.child_contexts.append(context)
@@ -363,7 +381,7 @@ class NodeRecord(NodeWatcher):
         ]
         index = self.index_of(attempt.key) if attempt.phase == "item" else None
         try:
-            await self._recording.injector.inject(faults, attempt, self._item_in(attempt), index)
+            await self._injector.inject(faults, attempt, self._item_in(attempt), index)
         except BaseException as error:
             self._note_failure(attempt, error)
             raise
@@ -372,7 +390,7 @@ class NodeRecord(NodeWatcher):
         if not isinstance(error, Exception):
             self.interruption = error
         if isinstance(error, asyncio.CancelledError):
-            self._recording.injector.note_cancelled(self.spec.id, error, attempt)
+            self._injector.note_cancelled(self.spec.id, error, attempt)
         if self.spec.circuit_breaker is not None:
             self.recent_failures.append(error)
 

@@ -75,6 +75,12 @@ class Operation:
     reliable = False
     """True if it gets no fault, though a crash still stops it."""
 
+    keyed_write: tuple[Hashable, str] | None = None
+    """For a write that has an idempotency key: what it asks for, and that key.
+
+    If its reply is lost and it is sent again with another key, that is the same work twice.
+    """
+
     repeat_key: Hashable | None = None
     """Set if the far side cannot recognise a repeat: a POST or PATCH with no `Idempotency-Key`.
 

@@ -1,11 +1,13 @@
 """Faults that a sweep must reach however the call is written, and things that are no finding."""
 
 import asyncio
+import itertools
+from typing import ClassVar
 from unittest.mock import AsyncMock, Mock
 
 import httpx
 import pytest
-from explored_shop import Gateway, Ledger, on, pipeline_of
+from explored_shop import RETRY, Gateway, Ledger, on, pipeline_of
 
 from npipeline.connectors import HttpSink
 from pytest_npipeline import PipelineTestHarness
@@ -100,7 +102,7 @@ def test_equal_items_around_a_restart_are_no_repeat(pipeline_harness):
     result.should_repeat_nothing().should_output([7, 7])
 
 
-@pytest.mark.explore(only="read", rerun=True)
+@pytest.mark.explore(only="read")
 def test_the_output_of_a_shipped_sink_is_known_after_a_failed_run(pipeline_harness):
     transport = httpx.MockTransport(lambda request: httpx.Response(200))
     sink = HttpSink("http://shop.test/orders", client=httpx.AsyncClient(transport=transport))
@@ -109,3 +111,60 @@ def test_the_output_of_a_shipped_sink_is_known_after_a_failed_run(pipeline_harne
         assert set(result.output) == {1}
     except pytest.skip.Exception:
         pytest.fail("The trial was left unjudged.")
+
+
+class KeptOnTheClass:
+    rows: ClassVar[list] = []
+
+    def add(self, row):
+        self.rows.append(row)
+
+
+class BehindAProperty:
+    def __init__(self):
+        self._rows = []
+
+    @property
+    def rows(self):
+        return list(self._rows)
+
+    @property
+    def last(self):
+        return self._rows[-1]
+
+    def add(self, row):
+        self._rows.append(row)
+
+
+class BesideItsEntries(dict):
+    def __init__(self):
+        self.rows = []
+
+    def add(self, row):
+        self[row] = True
+        self.rows.append(row)
+
+
+@pytest.mark.parametrize("make", [KeptOnTheClass, BehindAProperty, BesideItsEntries])
+def test_a_fakes_state_judges_and_is_put_back_wherever_it_is_kept(make):
+    fake = make()
+    pipeline = pipeline_of(lambda row: fake.add(row), [1], policy=RETRY, idempotent=True)
+    [finding] = PipelineTestHarness(pipeline).with_dependency(fake, "fake").explore().findings
+    assert "In fake.rows, 1 is doubled" in finding.message
+    assert fake.rows == []
+
+
+@pytest.mark.parametrize(("is_stable", "found"), [(True, 0), (False, 1)])
+def test_a_key_that_is_new_in_each_attempt_guards_nothing(is_stable, found):
+    keys = itertools.count()
+
+    def pay(order):
+        for part in ("deposit", "rest"):  # equal requests, rightly with a key each
+            key = f"{order} {part}" if is_stable else str(next(keys))
+            headers = {"Idempotency-Key": key}
+            client.post("http://shop.test/pay", json=order, headers=headers).raise_for_status()
+
+    pipeline = pipeline_of(pay, [1], policy=on(httpx.ReadTimeout).retry(1).build(), idempotent=True)
+    with httpx.Client(transport=httpx.MockTransport(lambda request: httpx.Response(200))) as client:
+        findings = PipelineTestHarness(pipeline).explore(nodes="pay").findings
+    assert ["a new Idempotency-Key" in each.message for each in findings] == [True] * found

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Mapping
 from http.client import responses
 from types import MappingProxyType
+from typing import Any
 from urllib.parse import urlsplit
 
 from pytest_npipeline.adapters import Operation
@@ -21,13 +22,21 @@ class HttpRequest(Operation):
     statuses = MappingProxyType({429: "before", 503: "before", 500: "after"})
 
     def __init__(
-        self, request: object, method: str, url: str, headers: Iterable[str], body: Hashable | None
+        self,
+        request: object,
+        method: str,
+        url: str,
+        headers: Mapping[str, Any],
+        body: Hashable | None,
     ) -> None:
         super().__init__("http", method.upper(), (url,), {"request": request})
         self.url = urlsplit(url)
-        has_key = any(name.lower().endswith("idempotency-key") for name in headers)
-        if self.method in ("POST", "PATCH") and not has_key and body is not None:
-            self.repeat_key = (self.method, url, body)
+        if self.method in ("POST", "PATCH") and body is not None:
+            names = [name for name in headers if name.lower().endswith("idempotency-key")]
+            if names:
+                self.keyed_write = ((self.method, url, body), str(headers[names[0]]))
+            else:
+                self.repeat_key = (self.method, url, body)
 
     def describe(self) -> str:
         host = self.url.netloc.rpartition("@")[2]

@@ -18,9 +18,11 @@ from pytest_npipeline._dependencies import Dependency
 from pytest_npipeline._support.comparing import describe_difference, missing_and_extra, same
 from pytest_npipeline._support.objects import (
     attributes_of,
+    class_data_of,
     has_no_equality,
     is_client,
     is_open_to_view,
+    public_properties_of,
     reachable,
 )
 from pytest_npipeline._support.text import brief
@@ -42,9 +44,9 @@ class Snapshot:
             restore()
 
     def public_state(self) -> dict[str, Any]:
-        """A copy of each fake's public attributes, as plain data. A mock has none."""
+        """A copy of each fake's public attributes and properties, as plain data. A mock has none."""
         return {
-            name: _plain(fake, frozenset())
+            name: _state_of(fake)
             for name, fake in self._fakes.items()
             if is_open_to_view(fake) and not isinstance(fake, NonCallableMock)
         }
@@ -74,6 +76,21 @@ class _Attributes(dict[str, Any]):
     """An object's, as against the entries of a real dict."""
 
 
+def _state_of(fake: object) -> Any:
+    """Only a fake's own properties are read: those of what they give could lead on for ever."""
+    members = class_data_of(fake) | _public_attributes(fake) | public_properties_of(fake)
+    parents = frozenset([id(fake)])
+    state = _Attributes({k: _plain(v, parents) for k, v in members.items() if k[0] != "_"})
+    if isinstance(fake, Mapping | list | deque | tuple | set):
+        contents = set(fake) if isinstance(fake, set) else _plain(fake, frozenset())
+        return _Attributes(state | {"(contents)": contents}) if state else contents
+    return state
+
+
+def _public_attributes(value: object) -> dict[str, Any]:
+    return {k: v for k, v in attributes_of(value).items() if not k.startswith("_")}
+
+
 def _plain(value: Any, parents: frozenset[int]) -> Any:
     if id(value) in parents:
         return "..."
@@ -89,8 +106,7 @@ def _plain(value: Any, parents: frozenset[int]) -> Any:
     if isinstance(value, str | bytes | int | float):  # or an enum of them
         return value
     if is_open_to_view(value) and not isinstance(value, NonCallableMock):
-        public = {k: v for k, v in attributes_of(value).items() if not k.startswith("_")}
-        if public or len(parents) == 1:
+        if public := _public_attributes(value):
             return _Attributes({name: _plain(member, parents) for name, member in public.items()})
         return getattr(value, "_name_", type(value).__name__)  # an enum's member has a name
     has_no_value = callable(value) or is_client(value) or has_no_equality(type(value))

@@ -33,7 +33,8 @@ class Repeat(NamedTuple):
         if self.call is None:
             return f"{self.node_id!r} did its work twice for {brief(self.item)}{self.how}."
         item = f" for {brief(self.item)}" if self.call.has_item else ""
-        return f"{self.call} of {self.node_id!r} reached the server twice{item}, with no Idempotency-Key."
+        key = "a new" if self.call.details.operation.keyed_write else "no"
+        return f"{self.call} of {self.node_id!r} reached the server twice{item}, with {key} Idempotency-Key."
 
 
 @dataclass(eq=False)
@@ -163,9 +164,10 @@ class Job:
                     yield Repeat(node_id, None, item, how=", in two runs")
 
     def repeated_calls(self) -> Iterator[Repeat]:
-        """The POST and PATCH requests with no `Idempotency-Key` that took effect again."""
+        """The POST and PATCH requests that took effect again, with no key to tell the server so."""
         earlier_runs = Bag()
         for run in self.runs:
+            yield from _resent_with_new_key(run)
             seen: set[Hashable] = set()
             writes = list(filter(_is_unguarded_write, run.calls))
             for call in writes:
@@ -221,8 +223,25 @@ def _is_shipped(sink: NodeSpec) -> bool:
     return sink.code is not None and type(sink.code.instance).__module__.startswith("npipeline.")
 
 
+def _resent_with_new_key(run: FinishedRun) -> Iterator[Repeat]:
+    """A key that is made anew for each attempt guards nothing."""
+    unanswered: dict[Hashable, bool] = {}
+    known: set[Hashable] = set()
+    for call in filter(_reached_the_server, run.calls):
+        if (write := call.details.operation.keyed_write) is None:
+            continue
+        request, key = (call.node_id, call.details.key, write[0]), write[1]
+        if unanswered.get(request) and (request, key) not in known:
+            yield Repeat(call.node_id, call.details.key, call.item, call)
+        unanswered[request] = call.injected
+        known.add((request, key))
+
+
 def _is_unguarded_write(call: Call) -> bool:
+    return call.details.operation.repeat_key is not None and _reached_the_server(call)
+
+
+def _reached_the_server(call: Call) -> bool:
     # These statuses say that the server did nothing.
     was_turned_away = call.outcome.startswith("4") or call.outcome == "503"
-    is_write = call.details.operation.repeat_key is not None
-    return is_write and call.took_effect and (call.injected or not was_turned_away)
+    return call.took_effect and (call.injected or not was_turned_away)

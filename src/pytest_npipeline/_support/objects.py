@@ -12,8 +12,9 @@ import sys
 import sysconfig
 import types
 from asyncio import Event, Queue
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 from unittest.mock import NonCallableMock
 
@@ -26,6 +27,7 @@ _LIBRARY_FOLDERS = tuple(
 )
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _IMMUTABLE_TYPE_FLAG = 1 << 8
+_CONTAINERS = (list, dict, set, deque, defaultdict, Counter, OrderedDict)
 _PLAIN_HOLDERS = (types.SimpleNamespace, NonCallableMock, queue.Queue, Queue, Event)
 
 
@@ -71,6 +73,30 @@ def attributes_of(value: object) -> dict[str, Any]:
     return found
 
 
+def class_data_of(value: object) -> dict[str, Any]:
+    """The lists, dicts and sets that it shares with the other instances of a user's class."""
+    return {
+        name: member
+        for name, member in _members_of_users_classes(value).items()
+        if type(member) in _CONTAINERS and not name.endswith("_")
+    }
+
+
+def public_properties_of(value: object) -> dict[str, Any]:
+    """What the properties of a user's class give. One that raises is left out."""
+    found = {}
+    for name, member in _members_of_users_classes(value).items():
+        if isinstance(member, property) and not name.startswith("_"):
+            with suppress(Exception):
+                found[name] = getattr(value, name)
+    return found
+
+
+def _members_of_users_classes(value: object) -> dict[str, Any]:
+    bases = [base for base in reversed(type(value).__mro__) if not is_library_class(base)]
+    return {name: member for base in bases for name, member in vars(base).items()}
+
+
 def is_open_to_view(value: object) -> bool:
     """Whether its attributes are a user's own data."""
     if isinstance(value, type | types.ModuleType):
@@ -95,4 +121,4 @@ def reachable(root: object) -> Iterator[Any]:
         elif issubclass(cls, list | tuple | set | frozenset | deque):
             waiting += value
         if is_open_to_view(value):
-            waiting += attributes_of(value).values()
+            waiting += [*attributes_of(value).values(), *class_data_of(value).values()]

@@ -167,6 +167,8 @@ def main(kills=200, seed=0, rows=20_000):
                 found = outputs(folder, url)
             if wrong := [name for name in expected if found[name] != expected[name]]:
                 sys.exit(f"Job {jobs} differs in its {' and '.join(wrong)}.")
+            if jobs % 10 == 0:
+                print(f"  {phases.total()} kills so far", flush=True)
     print(f"{phases.total()} kills in {jobs} jobs. Every output equals the undisturbed run's.")
     print("A kill left the job: " + ", ".join(f"{name} {n}" for name, n in phases.most_common()))
 

@@ -7,6 +7,7 @@ until it finishes; then the next job begins. Jobs take turns between the two kin
 Usage: .ci/with-postgres python benchmarks/kills.py [KILLS [SEED [ROWS]]]   (200, 0 and 20000)
 """
 
+import itertools
 import logging
 import multiprocessing
 import os
@@ -159,11 +160,14 @@ def main(kills=200, seed=0, rows=20_000):
             jobs += 1
             with new_place(server) as (folder, url):
                 store = folder / "store.db" if jobs % 2 else url
-                while True:
+                for earlier_runs in itertools.count():
                     moment = rng.uniform(0, seconds) if phases.total() < kills else None
-                    if run_process(source, folder, url, store, kill_after=moment) is not None:
-                        break
-                    phases[phase_in(store)] += 1
+                    if (took := run_process(source, folder, url, store, kill_after=moment)) is None:
+                        phases[phase_in(store)] += 1
+                        continue
+                    if not earlier_runs:  # the machine is quicker than it was
+                        seconds = took
+                    break
                 found = outputs(folder, url)
             if wrong := [name for name in expected if found[name] != expected[name]]:
                 sys.exit(f"Job {jobs} differs in its {' and '.join(wrong)}.")

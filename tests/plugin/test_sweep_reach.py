@@ -106,9 +106,9 @@ def test_equal_items_around_a_restart_are_no_repeat(pipeline_harness):
 def test_the_output_of_a_shipped_sink_is_known_after_a_failed_run(pipeline_harness):
     transport = httpx.MockTransport(lambda request: httpx.Response(200))
     sink = HttpSink("http://shop.test/orders", client=httpx.AsyncClient(transport=transport))
-    result = pipeline_harness(pipeline_of(sink, [1])).run()
+    result = pipeline_harness(pipeline_of(sink, [1, 2])).run()
     try:
-        assert set(result.output) == {1}
+        assert set(result.output) == {1, 2}
     except pytest.skip.Exception:
         pytest.fail("The trial was left unjudged.")
 

@@ -747,3 +747,17 @@ def test_a_subtest_judges_a_trial_and_stops_a_sweep_if_it_fails_as_written(run):
     result.assert_outcomes(failed=1)
     assert [kind for kind, _ in findings(result)] == ["assertion"]
     run(source.replace("== [1]", "== []")).stdout.no_fnmatch_line("*state outlives*")
+
+
+def test_the_output_of_a_shipped_sink_is_known_after_a_failed_run(run):
+    body = """
+        import httpx
+        from npipeline.connectors import HttpSink
+
+        transport = httpx.MockTransport(lambda request: httpx.Response(200))
+        sink = HttpSink("http://shop.test/orders", client=httpx.AsyncClient(transport=transport))
+        assert set(pipeline_harness(pipeline_of(sink, [1, 2])).run().output) == {1, 2}
+    """
+    result = run(one_test(body, "only='read'"))
+    result.assert_outcomes(passed=1)
+    result.stdout.no_fnmatch_line("*not judged*")

@@ -9,7 +9,6 @@ import httpx
 import pytest
 from explored_shop import RETRY, Gateway, Ledger, on, pipeline_of
 
-from npipeline.connectors import HttpSink
 from pytest_npipeline import PipelineTestHarness
 
 
@@ -100,17 +99,6 @@ def test_equal_items_around_a_restart_are_no_repeat(pipeline_harness):
     options = {"policy": on(Exception).restart(1).build(), "on_restart": "resume"}
     result = pipeline_harness(pipeline_of(print, read, options)).run()
     result.should_repeat_nothing().should_output([7, 7])
-
-
-@pytest.mark.explore(only="read")
-def test_the_output_of_a_shipped_sink_is_known_after_a_failed_run(pipeline_harness):
-    transport = httpx.MockTransport(lambda request: httpx.Response(200))
-    sink = HttpSink("http://shop.test/orders", client=httpx.AsyncClient(transport=transport))
-    result = pipeline_harness(pipeline_of(sink, [1, 2])).run()
-    try:
-        assert set(result.output) == {1, 2}
-    except pytest.skip.Exception:
-        pytest.fail("The trial was left unjudged.")
 
 
 class KeptOnTheClass:

@@ -265,10 +265,12 @@ def test_under_xdist_and_pytest_cov_the_workers_add_up(pytester, suite):
     source = f"""{HAPPY}{THE_REST}
 from pytest_npipeline._current import session_seed
 
+import os
+open(os.environ["PYTEST_XDIST_WORKER"] + ".seed", "w").write(str(session_seed()))
+
 @pytest.mark.parametrize("n", range(4))
-def test_fails(pipeline_harness, worker_id, n):
+def test_fails(pipeline_harness, n):
     pipeline_harness(chain()).run()
-    open(f"{{worker_id}}.seed", "w").write(str(session_seed()))
     assert False
 """
     result = suite(

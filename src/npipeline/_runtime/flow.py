@@ -154,10 +154,14 @@ async def _run_stage(stage: _Stage, drive: Driver, wiring: Wiring) -> None:
     progress = None if first.plan.per_item else first.run.progress
     if progress is not None and progress.resumed.get(first.id, {}).get("ended"):
         progress.ended.add(first.id)
+        if progress.resumed[first.id].get("returned_early"):
+            progress.returned_early.add(first.id)
     else:
         if progress is not None:
             progress.ended.discard(first.id)  # a composite around it may have been restarted
         await drive(wiring)
+        if progress is not None and first.id in progress.ended and not wiring.inbox.ended:
+            progress.returned_early.add(first.id)
     # After an error the outlet stays open, so that no reader mistakes it for the end of the stream.
     first.run.raise_if_cancelling()
     for node in stage.nodes if first.plan.parent is None else ():

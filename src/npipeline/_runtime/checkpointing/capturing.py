@@ -32,6 +32,8 @@ def driver_states(progress: Progress, nodes: Mapping[str, Node]) -> dict[str, di
     states = {node_id: dict(state) for node_id, state in states.items()}
     for node_id in progress.ended:
         states.setdefault(node_id, {})["ended"] = True
+    for node_id in progress.returned_early:
+        states.setdefault(node_id, {})["returned_early"] = True
     return states
 
 

@@ -309,6 +309,16 @@ class Checkpointer:
             for node in self._nodes.values()
             if node.spec.kind is NodeKind.SOURCE and not node.plan.per_item
         }
+        for node_id in sorted(self._progress.returned_early):
+            for source in self._nodes[node_id].plan.upstream():
+                if carried.get(source.id) is not None:
+                    carried[source.id] = self._job.carried.get(source.id)
+                    self._root.services.logger.warning(
+                        "Node %r returned before the end of its input, so the next job reads %r "
+                        "from where this one began. To go on from here, end the source, or call "
+                        "context.request_stop().",
+                        *(node_id, source.id),
+                    )
         return {node_id: value for node_id, value in carried.items() if value is not None}
 
     def _items(self) -> dict[str, Any]:

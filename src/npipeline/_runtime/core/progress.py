@@ -25,6 +25,8 @@ class Progress:
     """Called while nothing moves. A node that has none keeps the state that it resumed with."""
     ended: set[str] = field(default_factory=set)
     """Sources and stream nodes that reached their real end, and so do not run after a resume."""
+    returned_early: set[str] = field(default_factory=set)
+    """Stream nodes that ended before their input, and so left items unread."""
     pin: Callable[[str], Awaitable[None]] = field(init=False)
     """Takes a stream node's state now, since a stop is about to end its call."""
     objections: dict[str, Callable[[], bool]] = field(default_factory=dict)

@@ -45,6 +45,8 @@ class CheckpointFailedError(PipelineExecutionError, CheckpointError):
 
 
 class Execution:
+    """One run of one graph. It is executed once, and its report stays readable afterwards."""
+
     def __init__(
         self, graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
     ) -> None:

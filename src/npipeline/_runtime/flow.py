@@ -37,6 +37,8 @@ _BUILT_IN_STEPS = frozenset({NodeKind.UNBATCH, NodeKind.COMPOSITE_OUTPUT})
 
 @dataclass(frozen=True, slots=True)
 class _Stage:
+    """A driver, and the line of nodes that it feeds. Each run of the level gives it one task."""
+
     nodes: list[Node]
     drive: Driver | None
     """None for the stage of a composite input, which the composite drives."""

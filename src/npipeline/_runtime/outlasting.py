@@ -14,6 +14,8 @@ from npipeline._runtime.core.plan import Level
 
 
 class Outlasting(NamedTuple):
+    """A resource or a dead-letter sink. It is entered at most once, and exited if it was."""
+
     node: Node
     """The first that may use it, which stands for it in errors and for watchers."""
     entered: Entered

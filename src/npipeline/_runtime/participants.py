@@ -12,6 +12,8 @@ from npipeline._runtime.core.node import Node
 
 
 class Part(NamedTuple):
+    """One participant. An object that serves several levels as dead-letter sink is one part."""
+
     key: str
     """Under which its state is saved. For a node, its id."""
     participant: Participant

@@ -134,7 +134,7 @@ class Job:
         """Whether it did any work that must not be done twice."""
         return any(
             any(r.completions and not r.spec.idempotent for r in run.recording.nodes.values())
-            or any(map(_is_unguarded_write, run.calls))
+            or any(map(_is_write_without_key, run.calls))
             for run in self.runs
         )
 
@@ -169,7 +169,7 @@ class Job:
         for run in self.runs:
             yield from _resent_with_new_key(run)
             seen: set[Hashable] = set()
-            writes = list(filter(_is_unguarded_write, run.calls))
+            writes = list(filter(_is_write_without_key, run.calls))
             for call in writes:
                 request = (call.node_id, call.details.operation.repeat_key)
                 if (request, call.details.key) in seen or earlier_runs.take((request, call.item)):
@@ -224,7 +224,7 @@ def _is_shipped(sink: NodeSpec) -> bool:
 
 
 def _resent_with_new_key(run: FinishedRun) -> Iterator[Repeat]:
-    """A key that is made anew for each attempt guards nothing."""
+    """A key that is made anew for each attempt prevents no repeat."""
     unanswered: dict[Hashable, bool] = {}
     known: set[Hashable] = set()
     for call in filter(_reached_the_server, run.calls):
@@ -237,7 +237,7 @@ def _resent_with_new_key(run: FinishedRun) -> Iterator[Repeat]:
         known.add((request, key))
 
 
-def _is_unguarded_write(call: Call) -> bool:
+def _is_write_without_key(call: Call) -> bool:
     return call.details.operation.repeat_key is not None and _reached_the_server(call)
 
 

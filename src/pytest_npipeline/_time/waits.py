@@ -133,7 +133,7 @@ class Waits:
         return Skip(max(moments, default=0.0), timer.when(), held)
 
     def _sorted(self, timers: Iterable[_Timer], is_working: bool) -> tuple[list[Any], list[Any]]:
-        """The timers that may guard real work, and the others."""
+        """The timers that may be timeouts of real work, and the others."""
         sleeping_sources = {sleep.source for sleep in self._sleeps.values()}
         held: list[_Timer] = []
         free: list[_Timer] = []

@@ -31,6 +31,8 @@ from npipeline._runtime.participants import Part
 
 
 class Checkpointer:
+    """One run's part in its job. It takes one checkpoint at a time."""
+
     def __init__(
         self, checkpoint: Checkpoint, job: OpenJob, run: Run, binding: Binding, parts: list[Part]
     ) -> None:

@@ -23,6 +23,8 @@ _SHARE_FOR_DRAINING = 0.1
 
 
 class Taker(Protocol):
+    """What takes the checkpoint once the flow is still."""
+
     def can_store_queues(self) -> bool: ...
 
     async def take(self, *, is_last: bool) -> None: ...
@@ -31,6 +33,8 @@ class Taker(Protocol):
 
 
 class Pauser:
+    """However a checkpoint ends, the flow is thawed and the sources may go on."""
+
     def __init__(self, checkpoint: Checkpoint, run: Run, taker: Taker) -> None:
         assert run.progress is not None
         assert run.traffic is not None

@@ -31,6 +31,8 @@ LEAVING = "leaving"
 
 
 class Traffic:
+    """All the hands of one run. It is still only when every one of them rests."""
+
     def __init__(self) -> None:
         self.hands: dict[Hand, None] = {}
         self.timed_rests = 0

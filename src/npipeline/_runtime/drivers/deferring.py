@@ -28,6 +28,8 @@ async def drive_deferred_sink(step: Step, loop: Loop, wiring: Wiring) -> None:
 
 
 class _Deferring:
+    """One task numbers the items, and another writes those that a checkpoint holds, in order."""
+
     def __init__(self, step: Step, loop: Loop, wiring: Wiring) -> None:
         self._step = step
         self._node = node = step.node

@@ -17,6 +17,8 @@ Question: TypeAlias = Callable[[Any, Any], Awaitable[Any]]
 
 
 class Examiner:
+    """Asks one node's question about each item. Only the node's policy sees an error in it."""
+
     def __init__(self, node: Node, context: PipelineContext, question: Question) -> None:
         self._node = node
         self._context = context

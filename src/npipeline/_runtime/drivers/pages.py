@@ -22,6 +22,8 @@ ReadInto: TypeAlias = Callable[[list[Any]], Awaitable[Any]]
 
 
 class Pages:
+    """One source's position, and the items before it. An item is released only with its whole page."""
+
     def __init__(self, node: Node, state: dict[str, Any]) -> None:
         self._node = node
         self.position = state.get("position")

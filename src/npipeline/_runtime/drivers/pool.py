@@ -39,6 +39,8 @@ def pool_driver(step: Step, loop: Loop) -> Driver:
 
 @dataclass(eq=False, slots=True)
 class _Turn:
+    """One item in a pool, from its taking in until its outputs are delivered."""
+
     entry: Entry
     key: Hashable = _NO_KEY
     key_error: Exception | None = None

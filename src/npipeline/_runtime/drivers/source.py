@@ -56,6 +56,8 @@ def _paces_reads(node: Node) -> bool:
 
 
 class _Source:
+    """One pass of a stage over its source. It outlives the source's restarts."""
+
     def __init__(self, step: Step, meter: Meter, wiring: Wiring) -> None:
         assert step.settlement is not None
         self._step = step

@@ -44,6 +44,8 @@ _COUNTS_FROM_WORKERS = (
 
 
 class _Job(NamedTuple):
+    """One attempt that waits for its chunk. `item` is already packed."""
+
     context: PipelineContext
     item: Any
     result: asyncio.Future[Any]

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class _Home(Executor):
+    """Runs its jobs one at a time, in the thread that takes them from `jobs`."""
+
     def __init__(self) -> None:
         self.jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
 

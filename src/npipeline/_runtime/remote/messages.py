@@ -41,6 +41,8 @@ class Raised(NamedTuple):
 
 
 class ChildResult(NamedTuple):
+    """A child that succeeded on a worker. Its drops are committed on the driver."""
+
     outputs: list[Any]
     drops: list[tuple[str, DeadLetter | None]]
     fate: Fate | None

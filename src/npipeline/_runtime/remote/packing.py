@@ -98,6 +98,8 @@ class DriverOnly:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends what is in the table by its number, and leaves what belongs to the driver behind."""
+
     def __init__(self, table: Table | None) -> None:
         self._file = io.BytesIO()
         self._table = table
@@ -157,6 +159,8 @@ class _Probe(_Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Finds again in the table what `_Pickler` sent by number."""
+
     def __init__(self, data: bytes, table: Table) -> None:
         super().__init__(io.BytesIO(data))
         self._table = table

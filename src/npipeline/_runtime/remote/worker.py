@@ -49,6 +49,8 @@ _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 
 @dataclass
 class _Kept:
+    """What a worker remembers of one node between its chunks."""
+
     table: Table = field(default_factory=Table)
     breakers: dict[str, CircuitBreaker] = field(default_factory=dict)
 

@@ -37,6 +37,8 @@ _ACKNOWLEDGE = [
 
 
 class StepShape(NamedTuple):
+    """All about a step that changes the loop's text. Equal shapes share one compiled loop."""
+
     kind: NodeKind
     is_general: bool
     expands: bool
@@ -50,6 +52,8 @@ class StepShape(NamedTuple):
 
 
 class LineShape(NamedTuple):
+    """All about a line that changes the loop's text."""
+
     steps: tuple[StepShape, ...]
     in_slices: bool
     """Whether the caller counts and paces the entries."""

@@ -30,6 +30,8 @@ class Shortcut(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """Fixed once it is bound, and shared by all the children of a composite."""
+
     node: Node
     call: Call
     """One attempt, with all the node's options around it."""

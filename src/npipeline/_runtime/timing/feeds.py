@@ -17,6 +17,8 @@ _Emit = Callable[[Any], Awaitable[None] | None]
 
 
 class Follower(Protocol):
+    """A node after a feed, which is told of each item before that item goes on."""
+
     def stamp(self, feed: Feed, partition: Hashable, ticket: Ticket) -> None: ...
 
     def stir(self) -> None:
@@ -24,6 +26,8 @@ class Follower(Protocol):
 
 
 class Feed:
+    """One giver of items. Its followers learn of each item, of its idleness and of its end."""
+
     def __init__(self, spec: NodeSpec, now: Callable[[], float]) -> None:
         self.id = spec.id
         self.followers: list[Follower] = []

@@ -29,6 +29,8 @@ class PartitionsError(Exception):
 
 
 class Frontier:
+    """The lanes into one node. Its watermarks never pass a lane that may still bring an item."""
+
     def __init__(self, approach: Approach, feeds: list[Feed], now: Callable[[], float]) -> None:
         self.way: Container[str] = approach.way
         self.is_by_value = False

@@ -60,6 +60,8 @@ class Lane:
 
 
 class Stamp:
+    """One item's place in its lane. It is outstanding while any ticket holds it."""
+
     __slots__ = ("counts", "destination", "holders", "lane", "number", "times")
 
     def __init__(self, destination: Destination, lane: Lane | None, holder: object) -> None:

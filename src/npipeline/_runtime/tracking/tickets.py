@@ -17,6 +17,8 @@ _RANK = {None: -1} | {fate: rank for rank, fate in enumerate(Fate)}
 
 
 class Ticket:
+    """One unfinished item. Its holder releases it once, and its fate then goes to its parents."""
+
     __slots__ = (
         *("__weakref__", "_holds", "_parents", "channel"),
         *("fate", "item", "key", "parts", "path", "stamps"),

@@ -5,11 +5,11 @@ Each item is fed once. A source that ends after a stop was asked for, however it
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from itertools import chain
 from typing import Any
 
-from npipeline._errors import ConfigurationError, describe_error
+from npipeline._errors import describe_error
 from npipeline._graph.nodes import Position
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
 from npipeline._runtime.core.invocation import Invocation, Subject, watched
@@ -216,8 +216,6 @@ class _Source:
                 self._raise_if_stopped()
                 ledger.finish()
                 return
-            if type(item) is Position:
-                raise self._stray_position()
             if not ledger.is_new(item):
                 catching_up.count += 1
                 if catching_up.count >= catching_up.limit:
@@ -231,9 +229,8 @@ class _Source:
                     self._feed.stamp(item, item.item)
                 await wiring.feed((item,) if rest is None else chain((item,), rest()))
             except StopReading:
-                if (
-                    not bookmark.cannot_be_saved()
-                ):  # else the page's bad items go to the policy first
+                # A page's bad items go to the policy first, since no checkpoint can store them.
+                if not bookmark.cannot_be_saved():
                     raise
             except Exception as error:  # not the source's own: a restart would drop this item
                 raise fatal(node.plan, error) from None
@@ -261,7 +258,7 @@ class _Source:
             self._invocation.note_progress()
         return item
 
-    def _waiting(self, read: Any) -> Awaitable[Any]:
+    def _waiting(self, read: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
         """One read, under the rate limit and the timeout. A stop can end an async one.
 
         A checkpoint does not wait for it, since the next item may be hours away.
@@ -276,17 +273,10 @@ class _Source:
             return wait  # snapshot() could not be called while a thread is inside the source
         return wait if node.run.traffic is None else resting(wait, is_timed=True)
 
-    async def _paced(self, read: Any) -> Any:
+    async def _paced(self, read: Callable[[], Awaitable[Any]]) -> Any:
         await wait_for_turn(self._invocation)
         return await (read() if self._timeout is None else self._timeout(read()))
 
     def _raise_if_stopped(self) -> None:
         if self._node.run.stop.cancelled and not self._node.plan.per_item:
             raise StopReading
-
-    def _stray_position(self) -> NodeFailure:
-        error = ConfigurationError(
-            "It yielded a Position, but could not be opened there. Give it a keyword-only "
-            "parameter, as in def read(*, position)."
-        )
-        return fatal(self._node.plan, error)

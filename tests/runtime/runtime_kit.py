@@ -63,11 +63,13 @@ class LoopClock(Clock):
 
 def in_virtual_time(coroutine):
     async def checked():
+        threads = set(threading.enumerate())
         try:
             return await coroutine
         finally:
             assert asyncio.all_tasks() == {asyncio.current_task()}
-            assert [t.name for t in threading.enumerate() if t.name.startswith("npipeline")] == []
+            new_threads = set(threading.enumerate()) - threads
+            assert [t.name for t in new_threads if t.name.startswith("npipeline")] == []
 
     loop = JumpingLoop()
     try:

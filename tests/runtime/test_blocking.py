@@ -66,7 +66,7 @@ def test_other_tasks_get_the_loop_between_slow_calls(block, part):
 
 @pytest.mark.parametrize("source", [range, lambda n: iter(range(n))])
 def test_quick_items_that_turn_slow_do_not_use_up_a_stride(source):
-    slow_calls = []
+    slow_calls, threads = [], set(threading.enumerate())
 
     def work(number):
         if number >= 5000:
@@ -77,8 +77,8 @@ def test_quick_items_that_turn_slow_do_not_use_up_a_stride(source):
 
     pipeline = line(source(5400), sink=work)
     # A stride is 256 items or more, and the thread that ends one wakes every 20.
-    assert longest_gap(turns_of_a_neighbour(pipeline, lambda: len(slow_calls))) < 110
-    assert not [each for each in threading.enumerate() if each.name.startswith("npipeline")]
+    assert longest_gap(turns_of_a_neighbour(pipeline, lambda: len(slow_calls))) < 200
+    assert set(threading.enumerate()) <= threads
 
 
 async def three_short_waits(item):

@@ -14,6 +14,7 @@ from schedules import KINDS, Schedule, check
 FOUND = [
     Schedule("job", seed=878, nodes=5, items=10, path="acknowledged", capacity=4, moment=0),
     Schedule("job", seed=1954, nodes=4, items=3, path="harness", capacity=4, moment=15),
+    Schedule("job", seed=149701, nodes=3, items=3, path="harness", capacity=2, moment=0),
 ]
 
 

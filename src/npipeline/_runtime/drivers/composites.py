@@ -86,9 +86,7 @@ class _WholeStream:
         node, progress = self._node, self._node.run.progress
         if progress is not None and not node.plan.per_item:
             progress.savers[node.id] = self._state
-            progress.objections[node.id] = lambda: (
-                self._intake.is_replaying or self._ledger.is_behind
-            )
+            progress.objections[node.id] = self._is_catching_up
             progress.before_saving[node.id] = self._commit_for_checkpoint
         await self._intake.run()
 
@@ -160,6 +158,23 @@ class _WholeStream:
     async def _commit_for_checkpoint(self) -> None:
         self._fed.clear()  # the checkpoint settles them
         await self._commit()
+        # The replay is over, so a drop that it did not make again must hide no later one.
+        self._committed -= self._made_again
+        self._made_again.clear()
+
+    def _is_catching_up(self) -> bool:
+        """Whether a restart's replay has yet to reach what was delivered or dropped before it."""
+        if self._intake.is_replaying or self._ledger.is_behind:
+            return True
+        return self._made_again.total() > 0 and self._has_items_inside()
+
+    def _has_items_inside(self) -> bool:
+        run = self._node.run
+        assert run.traffic is not None
+        inside = {inner.id for inner in self._node.subtree()} - {self._node.id}
+        held = (each.node_id for hand in run.traffic.hands for each in hand.list_holdings())
+        queued = (node_id for node_id, inbox in run.inboxes.items() if inbox.entries)
+        return not inside.isdisjoint((*held, *queued))
 
     def _state(self) -> dict[str, Any]:
         child = self._child

@@ -37,3 +37,11 @@ def mariadb_url():
     """An empty MariaDB database."""
     with own_schema("mariadb", "DROP SCHEMA {}") as (url, schema):
         yield url.set(database=schema).render_as_string(hide_password=False)
+
+
+@pytest.fixture
+def pytester(pytester, monkeypatch):
+    """Caches no bytecode, which would go stale if a file were rewritten at one size within a second."""
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    return pytester

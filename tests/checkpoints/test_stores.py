@@ -356,7 +356,7 @@ def test_a_bad_option_is_refused_at_once(options, message):
 
 def test_a_local_store_needs_no_extra_and_the_package_loads_no_store(sqlite):
     code = (
-        "import sys, npipeline; assert 'sqlite3' not in sys.modules;"
+        "import sys, npipeline; assert not any('sqlite_store' in m for m in sys.modules);"
         "npipeline.Checkpoint(sys.argv[1]); assert 'sqlalchemy' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code, sqlite]).returncode == 0

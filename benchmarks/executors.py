@@ -52,6 +52,7 @@ if __name__ == "__main__":
                 name: lambda executor=executor: run(crunch, 1200, executor)
                 for name, executor in {"inline": None, **executors}.items()
             },
+            clock=time.perf_counter,
         )
         for name, executor in executors.items():
             start = time.process_time()

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import sys
+import time
 from collections import deque
 
 from timing import compare, print_machine
@@ -265,6 +266,7 @@ def main(peers):
             "npipeline": lambda: ours(calls, [call], concurrency=100),
         },
         {"streamable": lambda: with_streamable(calls, [call], concurrency=100)},
+        clock=time.perf_counter,
     )
     ten = list(range(10))
     harness = PipelineTestHarness(definition(ten, ASYNC_STEPS, id))
@@ -272,7 +274,7 @@ def main(peers):
         "One test run of ten items",
         {"asyncio.run": lambda: await_loop(ten), "npipeline harness": lambda: harness.run().output},
         {"Bytewax": lambda: with_bytewax(ten), "Beam": lambda: with_beam(ten)},
-        rounds=40,
+        repeats=20,
     )
 
 

@@ -103,8 +103,8 @@ class NodePlan:
             if spec.kind is NodeKind.COMPOSITE_INPUT and self.parent is not None:
                 for edge in self.parent.level.incoming[self.parent.id]:
                     found += self.parent.upstream(edge.source)
-            elif spec.child is not None and spec.whole_stream and spec is not self.spec:
-                found += spec.child.walk()
+            elif spec is not self.spec:
+                found += _streaming_inside(spec)
         return found
 
     def downstream(self) -> list[NodeSpec]:
@@ -112,6 +112,13 @@ class NodePlan:
         root = [self, *self.ancestry()][-1].level.graph
         reached = reach([self.id], flat_edges(root)) - {self.id}
         return [spec for spec in root.walk() if spec.id in reached]
+
+
+def _streaming_inside(spec: NodeSpec) -> list[NodeSpec]:
+    """The nodes in a whole-stream composite. A per-item one starts afresh, so it counts as one."""
+    if spec.child is None or not spec.whole_stream:
+        return []
+    return [each for inner in spec.child.nodes for each in (inner, *_streaming_inside(inner))]
 
 
 def is_plain_sequence(spec: NodeSpec) -> bool:

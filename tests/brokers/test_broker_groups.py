@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +19,7 @@ SHORT_SESSIONS = {
 
 
 @pytest.mark.slow
-def test_no_message_is_lost_and_repeats_stay_within_the_cap(broker, tmp_path):
+def test_no_message_is_lost_and_repeats_stay_within_the_cap(broker, tmp_path, capfd):
     is_redis = isinstance(broker, Stream)
     if not (is_redis or broker.is_mock):
         pytest.skip("the proxy knows only the mock cluster's addresses")
@@ -65,5 +66,7 @@ def test_no_message_is_lost_and_repeats_stay_within_the_cap(broker, tmp_path):
                 worker.wait()
 
     assert set(saved()) == set(sent)
-    # In Kafka, the rebalance also takes the partitions of the worker that lives.
-    assert len(saved()) - len(sent) <= (CAP if is_redis else 2 * CAP)
+    # How often a Kafka group rebalances depends on when its workers start, so they must tell.
+    told = [int(n) for n in re.findall(r"that may repeat: (\d+)", capfd.readouterr().err)]
+    assert max(told, default=0) <= CAP
+    assert len(saved()) - len(sent) <= CAP + sum(told)

@@ -269,6 +269,22 @@ def test_a_revoke_commits_what_has_settled(topic, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_revoke_says_how_many_messages_may_repeat(topic, caplog):
+    spread(topic, range(8))
+    seen = []
+    note = lambda builder: builder.add_filter(lambda m: seen.append(m) or True)  # noqa: E731
+    hold = lambda builder: builder.add_batch(100)  # noqa: E731
+
+    with running(line(topic.source(until_end=False), len, note, hold)):
+        until(lambda: len(seen) == 8)
+        with topic.consumer() as joiner:
+            joiner.subscribe([topic.name])
+            until(lambda: [joiner.poll(0.01)] and joiner.assignment())
+
+            assert ("may repeat: 4" if topic.is_mock else "may repeat: 8") in caplog.text
+
+
+@pytest.mark.slow
 def test_losing_a_partition_that_feeds_an_aggregate_fails_the_run_past_any_restart(topic):
     spread(topic, range(8))
     seen = []

@@ -292,10 +292,20 @@ class KafkaSession(Session):
         self._add(keys)
 
     def _on_revoke(self, consumer: Any, places: list[Any]) -> None:
-        self._commit(self._drop(places))
+        dropped = self._drop(places)
+        self._commit(dropped)
+        self._warn_of_repeats(dropped)
 
     def _on_lost(self, consumer: Any, places: list[Any]) -> None:
-        self._drop(places)
+        self._warn_of_repeats(self._drop(places))
+
+    def _warn_of_repeats(self, dropped: list[Partition]) -> None:
+        if count := sum(each.given - each.committed for each in dropped):
+            self.logger.warning(
+                "%s: a rebalance has taken this worker's partitions. Messages that may repeat: %d",
+                self.place,
+                count,
+            )
 
     def _add(self, keys: list[Key]) -> None:
         ends = self._subscription.ends

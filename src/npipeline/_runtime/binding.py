@@ -82,7 +82,8 @@ class Binding:
         if child is None:
             call, function = watched(node, own_call(node, threads)), node.plan.code.function
         else:
-            call, function = watched(node, child_call(node, child.loop), None), child.loop
+            function = child.loop
+            call = watched(node, child_call(node, function, takes_one=child.takes_one), None)
         if not spec.is_item_node:
             settlement = Settlement(node) if spec.kind is NodeKind.SOURCE else None
             return Step(node, call, is_general, function, settlement=settlement)
@@ -112,6 +113,7 @@ class Binding:
             shortcut=None if always_in_full else circuit or sampling,
             slots=lambda: slots,
             needs_child_context=child is not None and (always_in_full or self._child_is_seen(node)),
+            child_takes_one=child is not None and child.takes_one,
         )
 
     def _child_is_seen(self, composite: Node) -> bool:

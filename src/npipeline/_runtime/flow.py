@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._graph.specs import Edge, NodeKind
@@ -53,10 +54,15 @@ class Flow:
         """`steps` are in topological order. `children` are the flows of its composites."""
         self._run = run
         self._children = children
-        self._stages = [self._stage(line) for line in _lines(steps)]
+        lines = _lines(steps)
+        self.takes_one = len(lines) == 1 and _gives_one_at_most(steps)
+        """Whether `loop` is a function of one item, as `Segment` describes."""
+        self._stages = [self._stage(line) for line in lines]
         self._per_item = steps[0].node.plan.per_item
         self._is_root = steps[0].node.plan.parent is None
-        self.loop: Loop = self._stages[0].loop if len(self._stages) == 1 else self._run_on
+        self.loop: Callable[..., Awaitable[Any]] = (
+            self._stages[0].loop if len(lines) == 1 else self._run_on
+        )
         """For a composite that runs per item: takes the item through the whole level."""
 
     async def run(self, context: PipelineContext, drive_input: Driver, emit_output: Emit) -> bool:
@@ -107,7 +113,8 @@ class Flow:
             drive = drain
         else:
             drive, steps = self._driver(first), line[1:]
-        segment = Segment(run, steps, meter, gated=bool(run.progress) and not node.plan.per_item)
+        gated = bool(run.progress) and not node.plan.per_item
+        segment = Segment(run, steps, meter, gated=gated, takes_one=self.takes_one)
         nodes = [step.node for step in line]
         return _Stage(nodes, drive, segment.loop, node.plan.level.outgoing[nodes[-1].id])
 
@@ -149,6 +156,14 @@ def _lines(steps: list[Step]) -> list[list[Step]]:
         if is_single_input or (gets_one and _is_step(node) and not step.may_expand):
             gives_one.add(node.id)
     return lines
+
+
+def _gives_one_at_most(line: list[Step]) -> bool:
+    """Whether the line is all of a child that runs per item, and nothing in it can expand."""
+    composite = line[0].node.plan.parent
+    if composite is None or composite.spec.whole_stream or composite.may_split:
+        return False
+    return not any(step.may_expand for step in line)
 
 
 async def _run_stage(stage: _Stage, drive: Driver, wiring: Wiring) -> None:

@@ -24,7 +24,7 @@ _TICK_SECONDS = 0.02
 # A virtual clock stands still while the CPU works, so time alone would never yield.
 _YIELD_ITEMS = 16_384
 # A short run is over sooner than a thread is started.
-_ITEMS_BEFORE_STRIDES = 256
+_ITEMS_BEFORE_STRIDES = 64
 
 
 class Pacer:

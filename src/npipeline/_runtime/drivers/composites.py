@@ -11,7 +11,7 @@ from npipeline._context.scope import Scope
 from npipeline._copying import without_references
 from npipeline._runtime.core.drops import Drop
 from npipeline._runtime.core.invocation import Call, Invocation
-from npipeline._runtime.core.node import Emit, Entry, Loop, Node
+from npipeline._runtime.core.node import Emit, Entry, Node
 from npipeline._runtime.core.scopes import commit, settle_as_child_did
 from npipeline._runtime.core.traffic import HAND
 from npipeline._runtime.drivers.intake import Intake
@@ -19,7 +19,7 @@ from npipeline._runtime.drivers.ledger import Ledger
 from npipeline._runtime.drivers.restoring import resumed_state
 from npipeline._runtime.drivers.streams import restore_for_replay
 from npipeline._runtime.drivers.wiring import Driver, Wiring
-from npipeline._runtime.steps.items import handed_to_child
+from npipeline._runtime.steps.items import NOTHING, handed_to_child
 from npipeline._runtime.tracking import tickets
 from npipeline._runtime.tracking.tickets import Ticket
 
@@ -27,7 +27,7 @@ RunLevel: TypeAlias = Callable[[PipelineContext, Driver, Emit], Awaitable[bool]]
 """`Flow.run`."""
 
 
-def child_call(node: Node, loop: Loop) -> Call:
+def child_call(node: Node, loop: Callable[..., Awaitable[Any]], *, takes_one: bool) -> Call:
     """Gives the child's context, whose scope is not yet committed, and the entries that it put out."""
 
     async def call(invocation: Invocation) -> tuple[ChildContext, list[Entry]]:
@@ -37,6 +37,9 @@ def child_call(node: Node, loop: Loop) -> Call:
             scope_ticket = tickets.for_attempt(ticket)
             child._scope = Scope(ticket=scope_ticket)
             entry = tickets.derive(ticket.key, [scope_ticket], entry)
+        if takes_one:
+            output = await loop(entry, child)
+            return child, [] if output is NOTHING else [output]
         outputs: list[Entry] = []
         await loop((entry,), child, outputs.append)
         return child, outputs

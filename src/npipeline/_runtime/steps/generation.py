@@ -16,6 +16,9 @@ For a source, a transform and a sink it is, in short:
         ...
         if meter0.count >= meter0.limit:
             await meter0.pace()
+
+A child that gives at most one output for its item needs no loop. It is the body alone, and returns
+that output or `NOTHING`.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ from typing import NamedTuple
 from npipeline._graph.specs import NodeKind
 
 _PASSING = frozenset({NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT})
+_REPLACING = frozenset({NodeKind.TRANSFORM, NodeKind.COMPOSITE})
 _ACKNOWLEDGE = [
     "try:",
     "    reply = on_settled(given, fate)",
@@ -63,6 +67,8 @@ class LineShape(NamedTuple):
     """Whether a checkpoint must be able to see the outputs of an item that have not gone on yet."""
     acknowledges: bool
     """Whether the loop works out each source item's fate, and calls `on_settled`."""
+    takes_one: bool
+    """Whether it is a function of one item, and not a loop."""
 
 
 def source_of(line: LineShape) -> str:
@@ -71,6 +77,7 @@ def source_of(line: LineShape) -> str:
     depths = range(1 + sum(step.expands for step in line.steps))
     checked = [n for n in numbers if _checks_result(line.steps[n])]
     shared = [f"nonlocal plain{n}" for n in checked]
+    parameters = "item, context" if line.takes_one else "entries, context, emit"
     lines = [
         "def bind(steps, meters, pacer, rest, settlement, on_settled):",
         *(f"    step{n}, plain{n} = steps[{n}], None" for n in numbers),
@@ -78,7 +85,7 @@ def source_of(line: LineShape) -> str:
         *(f"    meter{depth} = meters[{depth}]" for depth in depths),
         "    def forget():",
         *_indent(_indent([*shared, *(f"plain{n} = None" for n in checked), "return"])),
-        "    async def segment(entries, context, emit):",
+        f"    async def segment({parameters}):",
         "        __tracebackhide__ = True",
         *_indent(_indent([*shared, *_loop(line, 0, 0, "entries")])),
         "    return segment, forget",
@@ -96,15 +103,18 @@ def _loop(line: LineShape, first: int, depth: int, entries: str) -> list[str]:
     if depth == 0 and line.acknowledges:
         body.append("given, fate = item, FILTERED")
         ending = [*_ACKNOWLEDGE, *ending]
+    next_item = [*ending, "return NOTHING" if line.takes_one else "continue"]
     for n in range(first, len(line.steps)):
         shape = line.steps[n]
-        body += _StepWriter(shape, n, item, meter, [*ending, "continue"], line.acknowledges).lines()
-        if shape.kind is NodeKind.TRANSFORM and not (shape.is_general or shape.expands):
+        body += _StepWriter(shape, n, item, meter, next_item, line.acknowledges).lines()
+        if shape.kind in _REPLACING and not (shape.is_general or shape.expands):
             item = f"result{n}"
         if shape.expands:
             body += _loop_over_outputs(line, n, depth + 1)
             break
     else:
+        if line.takes_one:
+            return [*body, *ending, f"return {item}"]
         body += _hand_on(line, item)
     return [f"for item in {entries}:", *_indent([*body, *ending])]
 
@@ -164,8 +174,18 @@ class _StepWriter:
                 f"if not {result}:",
                 *_indent([f"{node}.counts.filtered += 1", *self._next_item]),
             ]
-        elif shape.kind is NodeKind.COMPOSITE and shape.takes_context:
-            lines += ["if child._scope is not None:", f"    await commit({node}, child)"]
+        elif shape.kind is NodeKind.COMPOSITE:
+            lines += self._after_child()
+        return lines
+
+    def _after_child(self) -> list[str]:
+        counter, lines = f"{self._node}.counts.not_passed_on", []
+        if self._shape.takes_context:
+            committing = [f"{counter} += 1", f"await commit({self._node}, child)", f"{counter} -= 1"]
+            lines += ["if child._scope is not None:", *_indent(committing)]
+        if not self._shape.expands:
+            dropped = [f"{counter} += 1", *self._next_item]
+            lines += [f"if {self._result} is NOTHING:", *_indent(dropped)]
         return lines
 
     def _general(self) -> list[str]:
@@ -192,7 +212,11 @@ class _StepWriter:
             *_indent(dropped),
             f"{target} = invocation.result",
         ]
-        return [*lines, f"{self._item} = invocation.item"] if kind is NodeKind.FILTER else lines
+        if kind is NodeKind.FILTER:
+            lines.append(f"{self._item} = invocation.item")
+        elif kind is NodeKind.COMPOSITE and not self._shape.expands:
+            lines.append(f"[{self._result}] = {self._result} or [NOTHING]")
+        return lines
 
     def _own_attempt(self) -> list[str]:
         shape, arrived = self._shape, self._item
@@ -214,15 +238,15 @@ class _StepWriter:
 
     def _child_call(self) -> list[str]:
         item, result, child = self._item, self._result, "context"
-        lines = [f"{result}, handed = [], {item}"]
+        lines = [f"handed = {item}"]
         if self._shape.takes_context:
             child = "child"
             lines.append(f"child = ChildContext(context, {self._node}.spec.child._services)")
-        return [
-            *lines,
-            *self._if_mutable(f"handed = handed_to_child({self._node}, {item}, context)"),
-            self._awaiting(f"call{self._n}((handed,), {child}, {result}.append)"),
-        ]
+        lines += self._if_mutable(f"handed = handed_to_child({self._node}, {item}, context)")
+        if not self._shape.expands:
+            return [*lines, f"{result} = {self._awaiting(f'call{self._n}(handed, {child})')}"]
+        call = f"call{self._n}((handed,), {child}, {result}.append)"
+        return [*lines, f"{result} = []", self._awaiting(call)]
 
     def _own_call(self) -> list[str]:
         shape, node, result = self._shape, self._node, self._result

@@ -26,6 +26,8 @@ from npipeline._runtime.steps.step import Step
 from npipeline._runtime.tracking import tickets
 from npipeline._runtime.tracking.tickets import Ticket
 
+NOTHING = object()
+"""What a child returns in place of its one output, if it has dropped the item."""
 NOT_ITEMS = frozenset({FailedItem, Position})
 _PASSING = frozenset({NodeKind.SOURCE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT})
 

@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 import linecache
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from types import GeneratorType
 from typing import Any
 
@@ -32,11 +32,18 @@ class Segment:
     """`loop(entries, context, emit)` takes each entry through the steps. Calls may overlap."""
 
     def __init__(
-        self, run: Run, steps: Sequence[Step], meter: Meter | None = None, *, gated: bool = False
+        self,
+        run: Run,
+        steps: Sequence[Step],
+        meter: Meter | None = None,
+        *,
+        gated: bool = False,
+        takes_one: bool = False,
     ) -> None:
         """`meter` counts the entries. A `SliceMeter` does so outside the loop.
 
-        With `gated`, a checkpoint may keep the loop waiting between two entries.
+        With `gated`, a checkpoint may keep the loop waiting between two entries. With `takes_one`,
+        for steps that cannot expand, `loop(entry, context)` returns the output or `NOTHING`.
         """
         expanding = [index for index, step in enumerate(steps) if step.may_expand]
         cut = expanding[MAX_INNER_LOOPS] if len(expanding) > MAX_INNER_LOOPS else len(steps)
@@ -52,9 +59,10 @@ class Segment:
             continues=rest is not None,
             lists_outputs=bool(run.progress and steps and not steps[0].node.plan.per_item),
             acknowledges=on_settled is not None,
+            takes_one=takes_one,
         )
         loop, forget = _compile(line)(steps, self._meters, run.pacer, rest, settlement, on_settled)
-        self.loop: Loop = loop
+        self.loop: Callable[..., Awaitable[Any]] = loop
         for each in self._meters:
             each.on_interrupt = forget
             if gated and run.traffic is not None:
@@ -119,6 +127,7 @@ def _compile(line: LineShape) -> Callable[..., tuple[Loop, Callable[[], None]]]:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {
         "ChildContext": ChildContext,
+        "NOTHING": items.NOTHING,
         "NOT_ITEMS": items.NOT_ITEMS,
         "GeneratorType": GeneratorType,
         "IMMUTABLE_TYPES": IMMUTABLE_TYPES,

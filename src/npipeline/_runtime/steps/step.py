@@ -48,6 +48,8 @@ class Step:
     """A source's."""
     needs_child_context: bool = False
     """For a composite: whether any node, policy or plugin could look at a child's context."""
+    child_takes_one: bool = False
+    """For a composite: whether its child gives at most one output, which `function` returns."""
     emits_in_order: bool = True
     """False in a pool, which puts the outputs in order first, and tells the watchers then."""
 
@@ -55,4 +57,6 @@ class Step:
     def may_expand(self) -> bool:
         """Whether one input can give several outputs."""
         kind = self.node.spec.kind
-        return kind in _EXPANDING or (self.node.plan.may_split and kind is not NodeKind.SINK)
+        if self.node.plan.may_split:
+            return kind is not NodeKind.SINK
+        return kind in _EXPANDING and not self.child_takes_one

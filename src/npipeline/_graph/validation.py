@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import graphlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -49,10 +50,16 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
 def sorted_nodes(graph: PipelineGraph) -> list[NodeSpec]:
     """Each node after all that feed it. Raises `graphlib.CycleError`."""
     nodes = {node.id: node for node in graph.nodes}
-    sorter = graphlib.TopologicalSorter(dict.fromkeys(nodes, ()))
-    for edge in graph.edges:
-        sorter.add(edge.target, edge.source)
-    return [nodes[node_id] for node_id in sorter.static_order()]
+    edges = tuple((edge.source, edge.target) for edge in graph.edges)
+    return [nodes[node_id] for node_id in _sorted_ids(tuple(nodes), edges)]
+
+
+@functools.lru_cache(maxsize=64)  # a sweep builds the same graph hundreds of times
+def _sorted_ids(ids: tuple[str, ...], edges: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
+    sorter = graphlib.TopologicalSorter(dict.fromkeys(ids, ()))
+    for source, target in edges:
+        sorter.add(target, source)
+    return tuple(sorter.static_order())
 
 
 def _end_problems(graph: PipelineGraph, composite_id: str) -> Iterator[str]:
@@ -100,7 +107,7 @@ def _edge_problems(node: NodeSpec, incoming: list[Edge], outgoing: list[Edge]) -
             yield "a route has at most one connect_otherwise(). Remove the other."
     elif branches:
         yield "connect_when() and connect_otherwise() start at a route. Add one with add_route()."
-    else:
+    elif len(outgoing) > 1:
         for edge, count in Counter(outgoing).items():
             if count > 1:
                 yield f"it is connected to {edge.target!r} {count} times, which would repeat items."

@@ -71,12 +71,12 @@ class Binding:
                 node, watched(node, remote.call), None, circuit, remote.slots()
             )
             return Step(node, call, slots=remote.slots)
-        is_sampled = bool(node.watchers) and all(each.sample_every > 1 for each in node.watchers)
+        is_sampled = node.watcher.sample_every > 1
         is_general = bool(
             run.tracked
             or node.plan.may_split
             or spec.order_by is not None
-            or (node.watchers and not is_sampled)
+            or (node.is_watched and not is_sampled)
         )
         threads = threads_for(node) if spec.is_item_node else None
         if child is None:
@@ -101,9 +101,7 @@ class Binding:
             or (circuit and is_sampled)
             or (spec.timeout and child is None and not node.plan.code.is_async)
         )
-        sampling = (
-            options.Sampling(min(w.sample_every for w in node.watchers)) if is_sampled else None
-        )
+        sampling = options.Sampling(node.watcher.sample_every) if is_sampled else None
         return Step(
             node,
             call,

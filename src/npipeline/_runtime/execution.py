@@ -124,6 +124,9 @@ class Execution:
             supervisor.result()
         self._ended_at = run.clock.monotonic()
         report = self.report()
+        for node in self._nodes.values():  # the context outlives the run, and must not keep it
+            node.services.progress = lambda: report
+        run.forget_nodes()
         failure = cancelled or self._public_error(report)
         run.plugins.call(
             "npipeline_run_finished", context=run.context, report=report, error=failure

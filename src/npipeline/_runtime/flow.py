@@ -82,7 +82,7 @@ class Flow:
             drive = functools.partial(_run_stage, stage, stage.drive or drive_input, wiring)
             task = crew.spawn(first.plan, drive)
             if not _feeds_own_sinks(first):
-                outlet.on_unwanted = functools.partial(self._end_unwanted, task, wiring)
+                outlet.on_unwanted = functools.partial(self._end_unwanted, task, wiring.inbox)
         await crew.join()
         return output is not None and bool(output.cut_short)
 
@@ -96,9 +96,9 @@ class Flow:
             restoring.refill(node, inbox)
         return inbox
 
-    def _end_unwanted(self, task: asyncio.Task[None], wiring: Wiring) -> None:
+    def _end_unwanted(self, task: asyncio.Task[None], inbox: Channel) -> None:
         self._run.cancel(task)
-        wiring.inbox.abandon()
+        inbox.abandon()
 
     def _stage(self, line: list[Step]) -> _Stage:
         run, first, node = self._run, line[0], line[0].node

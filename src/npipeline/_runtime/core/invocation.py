@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from enum import Enum, auto
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,7 +17,7 @@ from npipeline._runtime.core.failure import cause_of
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.traffic import HAND, Holding, Waiting
 from npipeline._runtime.tracking.tickets import Ticket
-from npipeline._watching import NodeWatcher, Phase, Purpose
+from npipeline._watching import Phase, Purpose
 
 T = TypeVar("T")
 Call: TypeAlias = Callable[["Invocation"], Awaitable[Any]]
@@ -133,49 +133,21 @@ class Invocation:
             raise
 
 
-async def begin(invocation: Invocation) -> None:
-    """Tell the watchers that an attempt begins. If this returns, `end` must follow."""
-    watchers = invocation.node.watchers
-    for position, watcher in enumerate(watchers):
-        try:
-            await watcher.before(invocation)
-        except BaseException as error:
-            await _tell_after(watchers[:position], invocation, error)
-            raise
-
-
-def end(invocation: Invocation, error: BaseException | None = None) -> Awaitable[None]:
-    cause = None if error is None else cause_of(error)
-    return _tell_after(invocation.node.watchers, invocation, cause)
-
-
-async def _tell_after(
-    watchers: Sequence[NodeWatcher], invocation: Invocation, error: BaseException | None
-) -> None:
-    raised = None
-    for watcher in reversed(watchers):
-        try:
-            await watcher.after(invocation, error)
-        except BaseException as own_error:
-            error = raised = own_error
-    if raised is not None:
-        raise raised
-
-
 def watched(node: Node, call: Call, purpose: Purpose | None = "item") -> Call:
     """`call` between the watchers' `before` and `after`. With no `purpose`, it is not user code."""
-    if not node.watchers:
+    if not node.is_watched:
         return call
+    before, after = node.watcher.before, node.watcher.after
 
     async def watched_call(invocation: Invocation) -> Any:
-        await begin(invocation)
+        await before(invocation)
         try:
             work = call(invocation)
             result = await (work if purpose is None else node.calling(work, purpose, invocation))
         except BaseException as error:
-            await end(invocation, error)
+            await after(invocation, cause_of(error))
             raise
-        await end(invocation)
+        await after(invocation, None)
         return result
 
     return watched_call

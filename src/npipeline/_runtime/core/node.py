@@ -22,8 +22,9 @@ from npipeline._runtime.core.life import Entered, Life
 from npipeline._runtime.core.plan import Level, NodePlan
 from npipeline._runtime.core.run import Run
 from npipeline._runtime.core.tasks import in_thread
+from npipeline._runtime.core.watchers import as_one
 from npipeline._runtime.tracking.tickets import Ticket
-from npipeline._watching import WORK, Attempt, NodeWatcher, Purpose, Work
+from npipeline._watching import WORK, Attempt, Purpose, Work
 
 T = TypeVar("T")
 
@@ -56,7 +57,9 @@ class Node:
         self.services = plan.services
         self.counts = Counts()
         self._register()
-        self.watchers: list[NodeWatcher] = run.plugins.call("npipeline_watch_node", node=spec)
+        watchers = run.plugins.call("npipeline_watch_node", node=spec)
+        self.is_watched = bool(watchers)
+        self.watcher = as_one(watchers)
         self.children = [] if spec.child is None else nodes_of(spec.child, run, plan)
         self.thread = self._own_thread()
         """Where its sync code runs, if not on the loop."""
@@ -65,7 +68,7 @@ class Node:
             Entered(plan.code.resource if is_here else None, self.thread),
             holds_resources=spec.has_lifecycle
             or any(child.life.holds_resources for child in self.children),
-            is_watched=bool(self.watchers) or any(child.life.is_watched for child in self.children),
+            is_watched=self.is_watched or any(child.life.is_watched for child in self.children),
         )
         self.may_wait: bool = (
             spec.admits_each_call
@@ -96,17 +99,17 @@ class Node:
         item, ticket = (entry.item, entry) if self.run.tracked else (entry, None)
         if self._notes_visits and ticket is not None:
             ticket.visit(self.id)
-        try:
-            for watcher in self.watchers:
-                watcher.received(item, ticket)
-        except Exception as error:
-            raise self.plugin_failure(error) from None
+        if self.is_watched:
+            try:
+                self.watcher.received(item, ticket)
+            except Exception as error:
+                raise self.plugin_failure(error) from None
         return item, ticket
 
     def emit(self, item: Any, ticket: Ticket | None, *, tells_watchers: bool = True) -> Entry:
         """Count a departure, and make its entry."""
         self.counts.emitted += 1
-        if tells_watchers and self.watchers:
+        if tells_watchers and self.is_watched:
             self.tell_emitted(item, ticket)
         if ticket is None:
             return item
@@ -115,8 +118,7 @@ class Node:
 
     def tell_emitted(self, item: Any, ticket: Ticket | None) -> None:
         try:
-            for watcher in self.watchers:
-                watcher.emitted(item, ticket)
+            self.watcher.emitted(item, ticket)
         except Exception as error:
             raise self.plugin_failure(error) from None
 
@@ -184,19 +186,11 @@ class Node:
         if self.spec.rate_limit is not None:
             self.spec.rate_limit.hold_back(clock, seconds)
 
-    def call_began(self) -> None:
-        for watcher in self.watchers:
-            watcher.call_began()
-
-    def call_ended(self) -> None:
-        for watcher in self.watchers:
-            watcher.call_ended()
-
     def calling(
         self, call: Awaitable[T], purpose: Purpose, attempt: Attempt | None = None
     ) -> Awaitable[T]:
         """User code that has not begun yet. Watchers learn how long it runs, and for what."""
-        return self._watched(call, Work(self.id, purpose, attempt)) if self.watchers else call
+        return self._watched(call, Work(self.id, purpose, attempt)) if self.is_watched else call
 
     def invoke(
         self, purpose: Purpose, function: Callable[..., Any], *arguments: Any, is_own: bool = True
@@ -219,11 +213,11 @@ class Node:
     async def _watched(self, call: Awaitable[T], work: Work) -> T:
         outer = WORK.get()
         WORK.set(work)
-        self.call_began()
+        self.watcher.call_began()
         try:
             return await call
         finally:
-            self.call_ended()
+            self.watcher.call_ended()
             WORK.set(outer)
 
     def _own_thread(self) -> Executor | None:

@@ -51,7 +51,7 @@ class Pacer:
 
     def is_overdue(self) -> bool:
         """Whether other tasks should get the loop now."""
-        return self.now() - self._yielded_at >= _YIELD_SECONDS and self._is_real
+        return self._is_real and self.now() - self._yielded_at >= _YIELD_SECONDS
 
     async def share_loop(self) -> None:
         self._items_at_yield = self._items

@@ -94,6 +94,12 @@ class Run:
         for threads in self._threads:
             threads.shutdown()
 
+    def forget_nodes(self) -> None:
+        """Once it is over, so that its memory is freed without waiting for the garbage collector."""
+        self.tallies.clear()
+        self.finalizers.clear()
+        self.on_failure = None
+
     def tally(self) -> None:
         for tally in self.tallies:
             tally()

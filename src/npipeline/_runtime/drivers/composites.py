@@ -188,6 +188,5 @@ class _WholeStream:
 def _new_child(node: Node, parent: PipelineContext) -> ChildContext:
     assert node.spec.child is not None
     child = ChildContext(parent, node.spec.child._services)
-    for watcher in node.watchers:
-        watcher.child_started(child)
+    node.watcher.child_started(child)
     return child

@@ -31,7 +31,7 @@ class Examiner:
         """The item and the answer, or None if the policy dropped the item."""
         node = self._node
         arrived = node.copy(item) if node.keeps_items else item
-        begun = None if node.watchers else self._question(port, item)
+        begun = None if node.is_watched else self._question(port, item)
         return await self.go_on(port, item, arrived, ticket, begun)
 
     async def go_on(

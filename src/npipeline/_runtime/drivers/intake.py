@@ -9,8 +9,8 @@ from typing import Any, NoReturn, Self
 from npipeline._errors import MaterializationLimitError
 from npipeline._graph.specs import NodeKind
 from npipeline._report import Fate
-from npipeline._runtime.core.failure import StopReading
-from npipeline._runtime.core.invocation import Call, Invocation, Subject, begin, end
+from npipeline._runtime.core.failure import StopReading, cause_of
+from npipeline._runtime.core.invocation import Call, Invocation, Subject
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.opening import ensure_open
 from npipeline._runtime.core.pacing import Meter
@@ -42,7 +42,7 @@ class _ReplayBuffer:
         )
         sequence = None if self._is_limited or feeder.code is None else feeder.code.instance
         is_whole = not (
-            node.run.tracked or node.run.progress or node.watchers or node.spec.stateless
+            node.run.tracked or node.run.progress or node.is_watched or node.spec.stateless
         )
         self._range = sequence if type(sequence) is range and is_whole else None
 
@@ -186,10 +186,10 @@ class Intake:
             assert self._next is not None
             item, ticket = taken = self._next
             self.stream.arrived, self.stream.provenance = item, ticket
-            if node.watchers:
+            if node.is_watched:
                 invocation = Invocation(node, self.stream.call, self._context, item, ticket)
                 invocation.number = self.stream.number
-                await begin(invocation)
+                await node.watcher.before(invocation)
                 self.attempt = invocation
         except (Exception, StopReading) as error:
             self._error = error
@@ -212,7 +212,7 @@ class Intake:
     async def _end_attempt(self, error: BaseException | None) -> None:
         invocation, self.attempt = self.attempt, None
         if invocation is not None:
-            await end(invocation, error)
+            await self._node.watcher.after(invocation, None if error is None else cause_of(error))
 
     async def _finish_current(self) -> None:
         if self._current is None:
@@ -298,7 +298,7 @@ class Items:
         self._node = node
         self._intake = intake
         # A watcher may wait in the middle of a read, and the node may read from several tasks.
-        self._turn = asyncio.Lock() if node.watchers else None
+        self._turn = asyncio.Lock() if node.is_watched else None
 
     def __aiter__(self) -> Self:
         return self
@@ -318,13 +318,13 @@ class Items:
         raise TypeError("A stream node's items are async. Write it with async def and async for.")
 
     async def _take_watched(self, turn: asyncio.Lock) -> _Taken | None:
-        self._node.call_ended()
+        self._node.watcher.call_ended()
         try:
             async with turn:
                 return await self._intake.take()
         finally:
             WORK.set(Work(self._node.id, "item", self._intake.attempt))
-            self._node.call_began()
+            self._node.watcher.call_began()
 
 
 def was_cut_short(items: object) -> bool:

@@ -123,7 +123,7 @@ class _OperatorDriver:
         node, operator, keeper, meter = self._node, self._operator, self._keeper, self._meter
         inbox, outputs, released = self._wiring.inbox, self._outputs, self._released
         entries, probes, is_bare = inbox.entries, self._probes, not node.run.tracked
-        is_watched, keeps_items, place = bool(node.watchers), node.keeps_items, None
+        is_watched, keeps_items, place = node.is_watched, node.keeps_items, None
         while entries:
             port, item = inbox.take()
             if type(item) is End:

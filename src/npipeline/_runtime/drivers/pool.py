@@ -94,7 +94,7 @@ class _Pool:
             turn = deliverable.popleft()
             del self._turns[turn]
             if turn.outputs:
-                for entry in turn.outputs if node.watchers else ():
+                for entry in turn.outputs if node.is_watched else ():
                     node.tell_emitted(*node.unwrap(entry))
                 await self._wiring.feed_outputs(node, turn.outputs)
 

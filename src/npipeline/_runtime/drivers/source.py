@@ -77,7 +77,7 @@ class _Source:
         """Whether a restart for an acknowledgement's sake has closed the source under its stream."""
         self._feed = None if run.timing is None else run.timing.feeds.get(node.id)
         """For the joins and aggregates after it, if one of them needs more than its items."""
-        self._cannot_raise = is_plain_sequence(spec) and not node.watchers
+        self._cannot_raise = is_plain_sequence(spec) and not node.is_watched
         self._restarts = node.plan.may_restart and not self._cannot_raise
         self._bookmark = Bookmark(node, meter, restarts=self._restarts)
         self._pages, self._ledger = self._bookmark.pages, self._bookmark.ledger
@@ -104,6 +104,7 @@ class _Source:
             self._wiring.cut_short = True
         finally:
             settlement.steady.set()
+            del self._invocation.call  # it refers back, and would keep the whole run in memory
             if progress is not None:  # no item will be fed any more, so nobody may wait for one
                 progress.objections.pop(node.id, None)
             if feed is not None:  # one that no node reads any more holds nothing back either
@@ -193,7 +194,7 @@ class _Source:
         run, scope, bookmark = node.run, scope_key(wiring.context), self._bookmark
         read = watched(node, self._next_item, "read")
         catching_up = Meter(run.pacer, stoppable=not node.plan.per_item)
-        is_each_seen = self._step.is_general or node.watchers or self._acknowledges
+        is_each_seen = self._step.is_general or node.is_watched or self._acknowledges
         rest = None if self._pages is None or is_each_seen else self._pages.rest_of_page
         while True:
             # Room comes with a checkpoint, so the items that stand in the way of one go first.
@@ -204,7 +205,7 @@ class _Source:
             if run.stop.cancelled and not bookmark.cannot_be_saved():
                 self._raise_if_stopped()
             invocation = self._invocation
-            if node.watchers:
+            if node.is_watched:
                 invocation = Invocation(node, read, wiring.context, NO_ITEM)
                 invocation.key = (node.id, scope, ledger.position)
                 invocation.number = self._invocation.number

@@ -28,6 +28,7 @@ def own_call(node: Node, threads: Executor | None) -> Call:
     """Gives a filter's verdict as a bool, and a flat map's outputs as a list."""
     code, kind = node.plan.code, node.spec.kind
     expands = kind is NodeKind.FLAT_MAP or kind is NodeKind.UNBATCH
+    is_filter = kind is NodeKind.FILTER
     must_wait = node.spec.timeout is not None and not code.is_async
 
     def call_now(invocation: Invocation) -> Any:
@@ -55,7 +56,7 @@ def own_call(node: Node, threads: Executor | None) -> Call:
             raise fatal(node.plan, error)
         if expands:
             return await collect(node, result)
-        return bool(result) if kind is NodeKind.FILTER else result
+        return bool(result) if is_filter else result
 
     return call
 

@@ -181,7 +181,11 @@ class _StepWriter:
     def _after_child(self) -> list[str]:
         counter, lines = f"{self._node}.counts.not_passed_on", []
         if self._shape.takes_context:
-            committing = [f"{counter} += 1", f"await commit({self._node}, child)", f"{counter} -= 1"]
+            committing = [
+                f"{counter} += 1",
+                f"await commit({self._node}, child)",
+                f"{counter} -= 1",
+            ]
             lines += ["if child._scope is not None:", *_indent(committing)]
         if not self._shape.expands:
             dropped = [f"{counter} += 1", *self._next_item]

@@ -37,11 +37,13 @@ async def process(step: Step, entry: Entry, context: PipelineContext) -> list[En
     node = step.node
     item, ticket = node.receive(entry)
     kind = node.spec.kind
-    if kind is NodeKind.SOURCE and type(item) in NOT_ITEMS:
-        await _report(node, item, ticket, context)
-        return []
-    if kind is NodeKind.SOURCE or (kind in _PASSING and not node.watchers):
-        return [node.emit(item, ticket)]
+    if kind in _PASSING:
+        is_source = kind is NodeKind.SOURCE
+        if is_source and type(item) in NOT_ITEMS:
+            await _report(node, item, ticket, context)
+            return []
+        if is_source or not node.is_watched:
+            return [node.emit(item, ticket)]
     if node.run.pacer.is_overdue():
         await node.run.pacer.share_loop()
     invocation = _invocation(step, context, item, ticket)
@@ -151,6 +153,10 @@ async def _outputs(step: Step, invocation: Invocation) -> list[Entry]:
     node, tells = step.node, step.emits_in_order
     ticket, context, result = invocation.provenance, invocation.context, invocation.result
     kind = node.spec.kind
+    if kind is NodeKind.TRANSFORM:
+        if ticket is not None:
+            ticket.parts = None
+        return [node.emit(result, ticket, tells_watchers=tells)]
     if kind is NodeKind.SINK:
         node.emit(invocation.item, ticket)
         await settle(ticket, Fate.SAVED, context)
@@ -179,6 +185,4 @@ async def _outputs(step: Step, invocation: Invocation) -> list[Entry]:
         outputs = [node.emit(*pair, tells_watchers=tells) for pair in zip(result, own, strict=True)]
         await settle(ticket, None, context)
         return outputs
-    if ticket is not None and kind is NodeKind.TRANSFORM:
-        ticket.parts = None
     return [node.emit(result, ticket, tells_watchers=tells)]

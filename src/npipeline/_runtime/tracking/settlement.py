@@ -225,7 +225,7 @@ class Settlement:
         run_id = run.context.run_identity.run_id
         record = LineageRecord(node.id, origin.index, origin.source_item, origin.path, fate, run_id)
         try:
-            if defines_method(sink, "handle"):
+            if sink is not None and defines_method(sink, "handle"):
                 await node.invoke("lineage", sink.handle, record, run.context, is_own=False)
             elif sink is not None:
                 await node.invoke("lineage", sink, record, is_own=False)

@@ -1,0 +1,68 @@
+"""Makes one watcher of all that the plugins gave for a node, so that the engine tells only that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from npipeline._context.context import PipelineContext
+from npipeline._watching import Attempt, NodeWatcher, Provenance
+
+
+def as_one(watchers: Sequence[NodeWatcher]) -> NodeWatcher:
+    """With no watchers, it is one that does nothing."""
+    if len(watchers) > 1:
+        return _Several(watchers)
+    return watchers[0] if watchers else NodeWatcher()
+
+
+class _Several(NodeWatcher):
+    """Tells each in order. Around an attempt they nest, so `after` goes the other way."""
+
+    def __init__(self, watchers: Sequence[NodeWatcher]) -> None:
+        self._watchers = watchers
+        self.sample_every = min(each.sample_every for each in watchers)
+
+    def received(self, item: Any, provenance: Provenance | None) -> None:
+        for watcher in self._watchers:
+            watcher.received(item, provenance)
+
+    def emitted(self, item: Any, provenance: Provenance | None) -> None:
+        for watcher in self._watchers:
+            watcher.emitted(item, provenance)
+
+    async def before(self, attempt: Attempt) -> None:
+        for position, watcher in enumerate(self._watchers):
+            try:
+                await watcher.before(attempt)
+            except BaseException as error:
+                await _tell_after(self._watchers[:position], attempt, error)
+                raise
+
+    async def after(self, attempt: Attempt, error: BaseException | None) -> None:
+        await _tell_after(self._watchers, attempt, error)
+
+    def call_began(self) -> None:
+        for watcher in self._watchers:
+            watcher.call_began()
+
+    def call_ended(self) -> None:
+        for watcher in self._watchers:
+            watcher.call_ended()
+
+    def child_started(self, context: PipelineContext) -> None:
+        for watcher in self._watchers:
+            watcher.child_started(context)
+
+
+async def _tell_after(
+    watchers: Sequence[NodeWatcher], attempt: Attempt, error: BaseException | None
+) -> None:
+    raised = None
+    for watcher in reversed(watchers):
+        try:
+            await watcher.after(attempt, error)
+        except BaseException as own_error:
+            error = raised = own_error
+    if raised is not None:
+        raise raised

@@ -9,6 +9,7 @@ import pluggy
 
 from npipeline import PipelineDefinition, hookimpl
 from npipeline.documents._accumulators import ACCUMULATORS
+from npipeline.documents._border import admit, admit_copy, admit_document, release
 from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief
 from npipeline.documents._operators import (
     arithmetic,
@@ -24,15 +25,7 @@ from npipeline.documents._plan import Each, Foreign, Plan, Room
 from npipeline.documents._query import QUERY_OPERATORS
 from npipeline.documents._scope import CompileOperator, CompileStage, Scope
 from npipeline.documents._stages import blocking, combining, projection, streaming, sub_pipeline
-from npipeline.documents._values import (
-    Document,
-    Expression,
-    Variables,
-    admit,
-    admit_copy,
-    admit_document,
-    release,
-)
+from npipeline.documents._values import Document, Expression, Variables
 from npipeline.extend import describe_error
 
 _hookspec = pluggy.HookspecMarker(hookimpl.project_name)

@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from npipeline.documents._border import admit, admit_copy
 from npipeline.documents._errors import (
     DocumentDecodeError,
     DocumentDefinitionError,
@@ -16,14 +17,8 @@ from npipeline.documents._errors import (
     Refusal,
     brief,
 )
-from npipeline.documents._values import (
-    INTEGERS,
-    TOO_DEEP,
-    admit,
-    admit_copy,
-    from_millis,
-    to_millis,
-)
+from npipeline.documents._sizes import TOO_DEEP
+from npipeline.documents._values import INTEGERS, from_millis, to_millis
 
 
 def dumps(document: Any) -> str:

@@ -13,16 +13,9 @@ from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief,
 from npipeline.documents._paths import Path, follow
 from npipeline.documents._plan import Each, Plan
 from npipeline.documents._registry import PipelineRegistry
+from npipeline.documents._sizes import MAX_DEPTH, require_size
 from npipeline.documents._time_limit import limited
-from npipeline.documents._values import (
-    MAX_DEPTH,
-    MISSING,
-    Document,
-    Expression,
-    Variables,
-    or_null,
-    require_size,
-)
+from npipeline.documents._values import MISSING, Document, Expression, Variables, or_null
 
 T = TypeVar("T")
 CompileOperator: TypeAlias = Callable[[Any, "Scope"], Expression]

@@ -14,6 +14,7 @@ from npipeline import (
     PipelineDefinition,
     ResiliencePolicy,
 )
+from npipeline.documents._border import admit_document, isolate, release
 from npipeline.documents._nodes import (
     Frame,
     GlobalsNode,
@@ -28,7 +29,7 @@ from npipeline.documents._nodes import (
 )
 from npipeline.documents._plan import Appender, Collector, Each, Parallel, Plan, Step, Whole
 from npipeline.documents._registry import Entry
-from npipeline.documents._values import Document, Variables, admit_document, isolate, release
+from npipeline.documents._values import Document, Variables
 from npipeline.extend import draft_of
 
 Handle = NodeHandle[Any, Any]

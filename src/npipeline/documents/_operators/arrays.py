@@ -12,25 +12,22 @@ from npipeline.documents._operators.strings import search_range
 from npipeline.documents._operators.table import OMITTED, Operators, call, named_operands
 from npipeline.documents._paths import Path, element_at
 from npipeline.documents._scope import Scope, constant
+from npipeline.documents._sizes import MAX_NEW_VALUES, bounded_list, require_length, require_size
 from npipeline.documents._sorting import Ordering, is_descending
 from npipeline.documents._time_limit import timed
 from npipeline.documents._values import (
     LONG_LIMIT,
-    MAX_NEW_VALUES,
     MISSING,
     Document,
     Expression,
     Key,
     Variables,
-    bounded_list,
     distinct,
     is_nullish,
     is_true,
     key,
     or_null,
     require,
-    require_length,
-    require_size,
     require_whole,
 )
 

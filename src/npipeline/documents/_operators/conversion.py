@@ -15,11 +15,11 @@ from npipeline.documents._json import iso_text
 from npipeline.documents._operators.dates import Fallback, or_on_error, with_fallbacks
 from npipeline.documents._operators.table import Operators, call, named_operands
 from npipeline.documents._scope import Scope
+from npipeline.documents._sizes import MAX_STRING_LENGTH, require_length
 from npipeline.documents._values import (
     INT_LIMIT,
     INTEGERS,
     LONG_LIMIT,
-    MAX_STRING_LENGTH,
     NUMBERS,
     TYPE_NAMES,
     Expression,
@@ -29,7 +29,6 @@ from npipeline.documents._values import (
     is_nullish,
     is_true,
     kind,
-    require_length,
     to_millis,
 )
 

@@ -13,19 +13,21 @@ from npipeline.documents._json import iso_text
 from npipeline.documents._operators.table import OMITTED, Operators, call, named_operands
 from npipeline.documents._regex import compile_regex
 from npipeline.documents._scope import Scope, is_constant
+from npipeline.documents._sizes import (
+    MAX_NEW_VALUES,
+    MAX_STRING_LENGTH,
+    bounded_list,
+    require_length,
+)
 from npipeline.documents._time_limit import time_left
 from npipeline.documents._values import (
     INTEGERS,
     LONG_LIMIT,
-    MAX_NEW_VALUES,
-    MAX_STRING_LENGTH,
     Document,
     Expression,
-    bounded_list,
     is_date,
     is_nullish,
     require,
-    require_length,
     require_number,
     require_whole,
 )

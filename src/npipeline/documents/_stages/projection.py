@@ -8,14 +8,8 @@ from typing import Any, TypeAlias
 from npipeline.documents._paths import Path
 from npipeline.documents._plan import Each, Plan
 from npipeline.documents._scope import Scope, is_operator
-from npipeline.documents._values import (
-    MISSING,
-    NUMBERS,
-    Document,
-    Expression,
-    Variables,
-    bounded_list,
-)
+from npipeline.documents._sizes import bounded_list
+from npipeline.documents._values import MISSING, NUMBERS, Document, Expression, Variables
 
 Tree: TypeAlias = dict[str, "Tree | Expression | bool"]
 """Fields by name: a subtree, an expression, or whether the field is kept."""

@@ -9,9 +9,9 @@ from npipeline.documents._paths import nested, with_field
 from npipeline.documents._plan import Each, Plan, Reader, Whole
 from npipeline.documents._query import compile_query
 from npipeline.documents._scope import Scope
+from npipeline.documents._sizes import MAX_VALUES
 from npipeline.documents._values import (
     LONG_LIMIT,
-    MAX_VALUES,
     MISSING,
     Document,
     Long,

@@ -675,3 +675,12 @@ def test_options_that_cannot_work_are_refused_with_the_fix(options, fix):
 
     with pytest.raises(PipelineValidationError, match=fix):
         run(pipeline)
+
+
+@pytest.mark.parametrize("zone", [None, UTC])
+def test_a_window_ends_where_the_calendar_does(zone):
+    first, last = (each.replace(tzinfo=zone) for each in (datetime.min, datetime.max))
+
+    early, late = Outcome([at(first, last)], windows(timedelta(days=7))).outputs
+
+    assert (early.start, early.value, late.end, late.value) == (first, [first], last, [last])

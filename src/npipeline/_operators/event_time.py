@@ -104,13 +104,16 @@ class EventTime:
         return position
 
     def moment(self, position: float) -> Any:
-        """A position as a datetime or seconds, as the timestamps are."""
+        """A position as a datetime or seconds, as the timestamps are. The calendar's ends bound it."""
         example = self._example
         if not isinstance(example, datetime):
             return position / _PER_SECOND if position % _PER_SECOND else position // _PER_SECOND
-        if example.tzinfo is None:
-            return _EPOCH + position * _MICROSECOND
-        return (_UTC_EPOCH + position * _MICROSECOND).astimezone(example.tzinfo)
+        try:
+            if example.tzinfo is None:
+                return _EPOCH + position * _MICROSECOND
+            return (_UTC_EPOCH + position * _MICROSECOND).astimezone(example.tzinfo)
+        except OverflowError:
+            return (datetime.max if position > 0 else datetime.min).replace(tzinfo=example.tzinfo)
 
     def timeline(self, key: Hashable, value: Hashable) -> Timeline:
         """That of a value of `watermark_by`. Raises if the key has state under another value."""

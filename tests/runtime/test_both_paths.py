@@ -9,7 +9,7 @@ from random import Random
 from unittest.mock import AsyncMock, MagicMock
 
 import pytest
-from runtime_kit import line, run, step, sub_pipeline
+from runtime_kit import Failing, line, on, run, run_failing, step, sub_pipeline
 
 from npipeline import (
     CircuitBreakerOptions,
@@ -19,6 +19,7 @@ from npipeline import (
     ResiliencePolicyBuilder,
     hookimpl,
 )
+from npipeline.extend import when_committed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,3 +155,32 @@ def test_every_path_gives_the_same_outputs_letters_fates_and_counts(first_seed):
         generated = outcome(seed)
         assert outcome(seed, plugins=[Watching()]) == generated, seed
         assert outcome(seed, lineage_sink=id) == generated, seed
+
+
+@pytest.mark.parametrize("plugins", [[], [Watching()]])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_child_of_one_output_may_drop_its_item_at_any_attempt(plugins, depth):
+    check, saved = Failing(2, 3), []
+    child = sub_pipeline(step("transform", check.check), step("filter", lambda n: n % 2))
+    if depth == 2:
+        child = sub_pipeline(step("composite", child))
+    composite = step("composite", child, "child", policy=on(OSError).retry(1, backoff=0).build())
+
+    report = run(line(range(1, 6), composite, sink=saved.append), plugins=plugins)
+
+    counts = report.nodes["child"]
+    assert (saved, counts.received, counts.emitted, counts.retries) == ([1, 3, 5], 5, 3, 2)
+
+
+@pytest.mark.parametrize("plugins", [[], [Watching()]])
+def test_a_child_whose_work_cannot_be_saved_has_emitted_nothing(plugins):
+    async def defer(number, context):
+        await when_committed(context, lambda: 1 / 0)
+
+    pipeline = line(
+        [1], step("composite", sub_pipeline(step("transform", defer)), "child"), sink=id
+    )
+
+    error = run_failing(pipeline, ZeroDivisionError, "child", plugins=plugins)
+
+    assert error.report.nodes["child"].emitted == 0

@@ -1,6 +1,8 @@
 """The shortcuts that a run takes when nothing watches it must not show."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -172,3 +174,49 @@ def test_no_policy_absorbs_a_plugins_error_in_a_child(place):
     policy = ResiliencePolicyBuilder().on_any().retry(1, 0, then="skip").build()
     with pytest.raises(PipelineExecutionError, match="broken plugin\nA plugin raised this"):
         run([1], child_of(abs, policy=policy), plugins=[Broken()])
+
+
+def test_a_finished_run_is_freed_at_once_and_its_context_keeps_the_report():
+    def pipeline(builder, context):
+        builder.connect(builder.add_source([1]), builder.add_sink(id))
+
+    context, definition = PipelineContext(), weakref.ref(pipeline)
+    gc.disable()
+    try:
+        report = PipelineRunner().run(pipeline, context)
+        del pipeline
+        assert definition() is None
+    finally:
+        gc.enable()
+    assert context.observability.progress() == report
+
+
+def test_several_watchers_nest_around_an_attempt():
+    heard = []
+
+    class Watcher(NodeWatcher):
+        def __init__(self, name):
+            self.name = name
+
+        @hookimpl
+        def npipeline_watch_node(self, node):
+            return self if node.id == "step" else None
+
+        async def before(self, attempt):
+            if (self.name, attempt.item) == ("inner", 2):
+                raise KeyError
+            heard.append((attempt.item, self.name, "before"))
+
+        async def after(self, attempt, error):
+            heard.append((attempt.item, self.name, type(error)))
+            if (self.name, attempt.item) == ("inner", 1):
+                raise OSError
+
+    plugins = [Watcher("inner"), Watcher("outer")]
+    output, _ = run([1, 2, 3], lambda b: b.add_transform(abs, "step", policy=SKIP), None, plugins)
+
+    assert output == [3]
+    assert [event[1:] for event in heard if event[0] in (1, 2)] == [
+        *[("outer", "before"), ("inner", "before"), ("inner", type(None)), ("outer", OSError)],
+        *[("outer", "before"), ("outer", KeyError)],
+    ]

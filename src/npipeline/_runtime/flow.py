@@ -161,7 +161,7 @@ def _lines(steps: list[Step]) -> list[list[Step]]:
 def _gives_one_at_most(line: list[Step]) -> bool:
     """Whether the line is all of a child that runs per item, and nothing in it can expand."""
     composite = line[0].node.plan.parent
-    if composite is None or composite.spec.whole_stream or composite.may_split:
+    if composite is None or composite.spec.whole_stream:
         return False
     return not any(step.may_expand for step in line)
 

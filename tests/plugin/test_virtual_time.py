@@ -167,6 +167,17 @@ def test_a_run_without_progress_fails(pipeline_harness):
     assert "stuck in 'work': no item has moved for 0.2 real seconds" in str(result.error)
 
 
+def test_time_for_which_the_process_stood_still_is_no_stall(pipeline_harness, monkeypatch):
+    async def meets_a_long_garbage_collection(item):
+        await asyncio.sleep(0)
+        # Where freezegun is imported, the harness reads the real clock through it.
+        monkeypatch.setattr("freezegun.api.real_monotonic", lambda: time.monotonic() + HOUR)
+        await asyncio.sleep(0)
+        return item
+
+    pipeline_harness(line(meets_a_long_garbage_collection, [1])).run().should_output([1])
+
+
 def test_a_node_that_ignores_cancellation_cannot_hang_the_test(pipeline_harness):
     async def stubborn(item):
         for _ in range(2):

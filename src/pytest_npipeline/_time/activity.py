@@ -118,22 +118,29 @@ def _is_live(call: Wait) -> bool:
 
 
 class StallTimer:
-    """Measures real time since the run last made progress."""
+    """Measures real time since the run last made progress. Ask it at least once each `interval`.
+
+    Any longer gap is time for which the whole process stood still, as in a garbage collection or
+    on a busy machine. That is not the run's doing, and is left out.
+    """
 
     def __init__(self, activity: Activity, timeout: float) -> None:
         self.timeout = timeout
+        self.interval = min(timeout / 2, 1.0)
         self._activity = activity
         # A run whose source is idle must move on before it is called stuck.
         activity.idle_after = min(_LONGEST_IDLE_SECONDS, timeout / 2)
         self.reset()
 
     def reset(self) -> None:
-        self._seen, self._since = self._activity.progress, real_seconds()
+        self._seen, self._asked_at, self._waited = self._activity.progress, real_seconds(), 0.0
 
     def expired(self) -> bool:
         if self._activity.progress != self._seen:
             self.reset()
-        if real_seconds() - self._since < self.timeout:
+        earlier, self._asked_at = self._asked_at, real_seconds()
+        self._waited += min(self._asked_at - earlier, self.interval)
+        if self._waited < self.timeout:
             return False
         test = current_test()
         return test is None or not test.is_debugged  # a stop at a breakpoint is no stall

@@ -87,7 +87,7 @@ def drive(
     main = loop.create_task(supervision.run(work))
     has_tasks = True
     # RuntimeError is how a loop says that it was stopped.
-    with suppress(Blocked, RuntimeError), watchdog(min(stall_timeout / 2, 1.0), is_blocked):
+    with suppress(Blocked, RuntimeError), watchdog(supervision.stall.interval, is_blocked):
         try:
             loop.run_until_complete(main)
             if has_tasks := bool(asyncio.all_tasks(loop)):
@@ -111,7 +111,7 @@ async def drive_async(
     main.add_done_callback(lambda _: woken.set())
     try:
         while not main.done() and supervision.cancellations <= _CANCELLATIONS:
-            timer = start_real_timer(min(stall_timeout / 2, 1.0), woken.set)
+            timer = start_real_timer(supervision.stall.interval, woken.set)
             try:
                 await woken.wait()
             finally:

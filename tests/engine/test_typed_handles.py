@@ -1,8 +1,8 @@
 """mypy accepts nodes that fit, and rejects exactly the lines marked `# unfit`."""
 
 import re
-
-from mypy import api
+import subprocess
+import sys
 
 PROGRAM = """
 from collections.abc import AsyncIterator, Iterator
@@ -105,13 +105,18 @@ def test_mypy_rejects_exactly_the_connections_that_do_not_fit(tmp_path):
     (tmp_path / "mypy.ini").write_text("[mypy]\nfollow_imports = silent")
     lines = dict(enumerate(PROGRAM.splitlines(), start=1))
 
-    printed, _, _ = api.run(
+    # In this process, mypy would leave millions of objects for a later test's garbage collection.
+    printed = subprocess.run(
         [
+            *(sys.executable, "-m", "mypy"),
             *("--config-file", str(tmp_path / "mypy.ini")),
             *("--cache-dir", str(tmp_path / "cache")),
             str(tmp_path / "program.py"),
-        ]
-    )
+        ],
+        capture_output=True,
+        text=True,
+        check=False,
+    ).stdout
 
     rejected = {lines[int(number)] for number in re.findall(r"program.py:(\d+): error", printed)}
     assert rejected == {text for text in lines.values() if text.endswith("# unfit")}, printed

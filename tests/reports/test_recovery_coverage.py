@@ -1,5 +1,6 @@
 """`--npipeline-cov` and its gate."""
 
+import os
 import re
 
 import pytest
@@ -261,7 +262,10 @@ def test_a_bad_option_is_refused(suite, argument, message):
     assert message in result.stderr.str()
 
 
-def test_under_xdist_and_pytest_cov_the_workers_add_up(pytester, suite):
+def test_under_xdist_and_pytest_cov_the_workers_add_up(pytester, suite, monkeypatch):
+    # If this suite is being measured too, the inner run must not erase or combine its data.
+    for name in [name for name in os.environ if name.startswith("COVERAGE_")]:
+        monkeypatch.delenv(name)
     source = f"""{HAPPY}{THE_REST}
 from pytest_npipeline._current import session_seed
 

@@ -221,6 +221,16 @@ def test_a_post_with_no_key_that_arrives_twice_is_a_repeat(library, server, head
         result.should_repeat_nothing()
 
 
+@pytest.mark.parametrize(("method", "is_repeat"), [("PATCH", True), ("PUT", False)])
+def test_a_patch_that_arrives_twice_is_a_repeat_and_a_put_is_not(method, is_repeat):
+    client = httpx.Client(transport=httpx.MockTransport(lambda request: httpx.Response(200)))
+    retry = ResiliencePolicyBuilder().on_any().retry(1).build()
+    harness = harness_for(lambda: client.request(method, "http://127.0.0.1/").text, policy=retry)
+    result = harness.with_fault("http", phase="after").run().should_have_retried("work")
+    with pytest.raises(AssertionError, match=method) if is_repeat else nullcontext():
+        result.should_repeat_nothing()
+
+
 @each_library
 def test_no_secret_is_printed(library, server):
     url = f"http://ann:s3cret@127.0.0.1:{server.server_port}/pay?token=s3cret&s3cret"

@@ -210,6 +210,11 @@ def test_a_page_that_fails_half_way_is_discarded_and_may_differ():
     assert (opened, saved) == ([None, 1], ["a", "whole"])
 
 
+def test_none_is_no_position():
+    with pytest.raises(ConfigurationError, match="would give every item again"):
+        Position(None)
+
+
 def test_a_position_needs_the_parameter_and_a_page_has_a_limit():
     stray = line(lambda: [Position(1)], sink=discard)
     assert "def read(*, position)" in str(run_failing(stray, ConfigurationError, "source"))

@@ -356,7 +356,8 @@ def test_a_bad_option_is_refused_at_once(options, message):
 
 def test_a_local_store_needs_no_extra_and_the_package_loads_no_store(sqlite):
     code = (
-        "import sys, npipeline; assert not any('sqlite_store' in m for m in sys.modules);"
+        "import sys; before = set(sys.modules); import npipeline;"  # coverage may have loaded sqlite3
+        "assert not any('sqlite' in name for name in sys.modules.keys() - before);"
         "npipeline.Checkpoint(sys.argv[1]); assert 'sqlalchemy' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code, sqlite]).returncode == 0

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -91,6 +92,8 @@ class Hooks:
 
 
 _HOOK_NAMES = tuple(name for name in vars(Hooks) if name.startswith("npipeline_"))
+_HOOKS = frozenset(_HOOK_NAMES)
+_FUNCTION_TYPES = frozenset({FunctionType, MethodType})
 
 
 class ExecutionObserver(Observer):
@@ -110,8 +113,15 @@ class ExecutionObserver(Observer):
 
     def call(self, hook: str, **arguments: object) -> list[Any]:
         """Call a hook, and return the results that are not None. A plugin's error is raised."""
-        caller = self._callers.get(hook)
-        results = caller(**arguments) if caller else []
+        caller = self._callers.get(hook, ())
+        if type(caller) is tuple:
+            results = []
+            for position, pick_arguments in caller:
+                result = getattr(self.plugins[position], hook)(*pick_arguments(arguments))
+                if result is not None:
+                    results.append(result)
+        else:
+            results = caller(**arguments)
         if hook == "npipeline_watch_node":
             for watcher in results:
                 _check_watcher(watcher)
@@ -126,27 +136,22 @@ class ExecutionObserver(Observer):
         )
 
 
-_Caller: TypeAlias = Callable[..., list[Any]]
-_CallOrder: TypeAlias = list[tuple[int, tuple[str, ...]]]
-"""For one hook: each plugin that is called, by its position, and the arguments that it takes."""
+_CallOrder: TypeAlias = tuple[tuple[int, Callable[[dict[str, object]], Iterable[object]]], ...]
+"""For one hook: each plugin that is called, by its position, and what picks its arguments."""
 
 _MOST_REMEMBERED = 64
-_remembered: dict[tuple[object, ...], dict[str, _CallOrder]] = {}
+_remembered: dict[tuple[object, ...], Mapping[str, _CallOrder]] = {}
 
 
-def _callers_of(plugins: tuple[object, ...]) -> dict[str, _Caller]:
-    """A function for each hook that some plugin implements.
+def _callers_of(plugins: tuple[object, ...]) -> Mapping[str, Any]:
+    """pluggy's caller, or else a `_CallOrder`, for each hook that some plugin implements.
 
     Registering with pluggy takes a fifth of a short test run, and a test makes new plugins for each
     run. So what pluggy found is remembered for other instances of the same classes.
     """
     key = _registration_key(plugins)
-    orders = _remembered.get(key) if key else None
-    if orders is not None:
-        return {
-            name: functools.partial(_call_in_order, name, plugins, order)
-            for name, order in orders.items()
-        }
+    if key and (orders := _remembered.get(key)) is not None:
+        return orders
     manager = _register(plugins)
     hooks = {name: getattr(manager.hook, name) for name in _HOOK_NAMES}
     hooks = {name: hook for name, hook in hooks.items() if hook.get_hookimpls()}
@@ -155,30 +160,42 @@ def _callers_of(plugins: tuple[object, ...]) -> dict[str, _Caller]:
             _remembered.clear()
         positions = {id(plugin): position for position, plugin in enumerate(plugins)}
         _remembered[key] = {
-            name: [
-                (positions[id(each.plugin)], each.argnames) for each in hook.get_hookimpls()[::-1]
-            ]
+            name: tuple(
+                (positions[id(each.plugin)], _picker(each.argnames))
+                for each in reversed(hook.get_hookimpls())
+            )
             for name, hook in hooks.items()
         }
     return hooks
 
 
+def _picker(names: tuple[str, ...]) -> Callable[[dict[str, object]], Iterable[object]]:
+    if len(names) > 1:
+        return operator.itemgetter(*names)
+    return lambda arguments: (arguments[names[0]],) if names else ()
+
+
 def _registration_key(plugins: tuple[object, ...]) -> tuple[object, ...] | None:
     """All that decides how the plugins register. None unless their classes alone decide it."""
-    classes = [type(plugin) for plugin in plugins]
-    if len(set(classes)) < len(classes):  # pluggy refuses a plugin that equals another
-        return None
+    key: list[object] = []
     for plugin in plugins:
-        if isinstance(plugin, type) or hasattr(type(plugin), "__getattr__"):
+        cls, own = type(plugin), getattr(plugin, "__dict__", {})
+        # pluggy refuses a plugin that equals another
+        if cls in key or isinstance(plugin, type) or not _HOOKS.isdisjoint(own):
             return None
-        for name, value in getattr(plugin, "__dict__", {}).items():
-            is_function = type(value) in (FunctionType, MethodType)
-            if name in _HOOK_NAMES or (is_function and hasattr(value, "npipeline_impl")):
+        for value in () if _FUNCTION_TYPES.isdisjoint(map(type, own.values())) else own.values():
+            if type(value) in _FUNCTION_TYPES and hasattr(value, "npipeline_impl"):
                 return None
-    methods = [getattr(cls, name, None) for cls in classes for name in _HOOK_NAMES]
-    if any(method is not None and type(method) is not FunctionType for method in methods):
-        return None
-    return (*classes, *methods)
+        key.append(cls)
+        for base in cls.__mro__[:-1]:
+            members = base.__dict__
+            for name in _HOOKS.intersection(members):
+                if type(method := members[name]) is not FunctionType:
+                    return None
+                key += name, method
+            if "__getattr__" in members:
+                return None
+    return tuple(key)
 
 
 def _is_plain(hook: pluggy.HookCaller) -> bool:
@@ -187,16 +204,6 @@ def _is_plain(hook: pluggy.HookCaller) -> bool:
         each.wrapper or each.hookwrapper or each.kwargnames or each.opts.get("specname")
         for each in hook.get_hookimpls()
     )
-
-
-def _call_in_order(
-    hook: str, plugins: tuple[object, ...], order: _CallOrder, /, **arguments: object
-) -> list[Any]:
-    results = [
-        getattr(plugins[position], hook)(*[arguments[name] for name in names])
-        for position, names in order
-    ]
-    return [result for result in results if result is not None]
 
 
 def _register(plugins: tuple[object, ...]) -> pluggy.PluginManager:

@@ -28,7 +28,7 @@ from npipeline._context.members import (
     StatefulRegistry,
 )
 from npipeline._context.scope import Scope
-from npipeline._copying import copy_value, is_reference
+from npipeline._copying import IMMUTABLE_TYPES, copy_value, is_reference
 from npipeline._durable.checkpoint import Checkpoint
 from npipeline._errors import ConfigurationError, require_choice, require_instance
 from npipeline._observer import Observer
@@ -285,7 +285,7 @@ class PipelineContext:
 
         Raises `NestingLimitError` for a value that is nested deeper than Python can recurse.
         """
-        return copy_value(value, self._services.shared)
+        return value if type(value) in IMMUTABLE_TYPES else copy_value(value, self._services.shared)
 
     def __deepcopy__(self, memo: object) -> PipelineContext:
         return self

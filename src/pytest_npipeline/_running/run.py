@@ -44,8 +44,9 @@ from pytest_npipeline._time.driving import Ending, drive, drive_async
 from pytest_npipeline._time.endless import ItemLimit
 from pytest_npipeline._time.frozen import frozen_time
 from pytest_npipeline._watching.finished import FinishedRun
-from pytest_npipeline._watching.gates import Dropping, GateWatching
+from pytest_npipeline._watching.gates import Dropping
 from pytest_npipeline._watching.operations import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS
+from pytest_npipeline._watching.recorder import Recorder
 from pytest_npipeline._watching.recording import Recording
 from pytest_npipeline.adapters import INTERCEPTOR
 
@@ -125,7 +126,11 @@ class _LiveRun(PerRunPlugin):
             context, setup.faults, self._seed, clock, activity, setup.references
         )
         self._watcher = CallWatcher(recording, setup.dependencies)
-        self._running: asyncio.Task[Any] | None = None
+        # pluggy calls the last first: the user's plugins, then the mocks, and only then the rest.
+        self._plugins = [Recorder(recording), self, EngineCalls(self._watcher, patches)]
+        if any(fault.drop for fault in setup.faults):
+            self._plugins.append(Dropping(recording.injector))
+        self._plugins.append(self._mocks)
         patches.callback(setattr, self._watcher, "is_over", True)
         patches.enter_context(shared_patch("threads", following_threads))
         self._patch_clients()
@@ -134,9 +139,9 @@ class _LiveRun(PerRunPlugin):
 
     async def work(self) -> None:
         loop, injector = asyncio.get_running_loop(), self._recording.injector
+        running = task = asyncio.current_task()
         # The task that crashed may be one of the user's, which the engine would never hear from.
-        injector.on_crash = lambda: loop.call_soon_threadsafe(self._halt)
-        self._running = task = asyncio.current_task()
+        injector.on_crash = lambda: loop.call_soon_threadsafe(lambda: running and running.cancel())
         has_failed = True
         try:
             with Setting(INTERCEPTOR, self._watcher):
@@ -146,7 +151,7 @@ class _LiveRun(PerRunPlugin):
             if injector.crash is None or isinstance(error, KeyboardInterrupt):
                 raise
         finally:
-            self._running = None
+            running = None
             if injector.crash is not None and task is not None:
                 task.uncancel()
             if injector.crash is not None or self._is_followed(has_failed):
@@ -189,6 +194,8 @@ class _LiveRun(PerRunPlugin):
         )
         if (test := current_test()) is not None:
             journal_of(test).add(finished, self._clock.skipped)
+        for plugin in self._plugins if ending.hang is None else ():  # a stuck run may yet go on
+            plugin.release()
         return finished
 
     @hookimpl
@@ -211,15 +218,11 @@ class _LiveRun(PerRunPlugin):
             raise self._mocks.unknown_node(name, [*known_ids, *named])
 
     async def _run_pipeline(self) -> None:
-        setup, recording = self._setup, self._recording
-        # pluggy calls the last first: the user's plugins, then the mocks, and only then the rest.
-        plugins = [recording, self, EngineCalls(self._watcher, self._patches)]
-        if any(fault.drop for fault in setup.faults):
-            plugins.append(Dropping(recording.injector))
+        setup = self._setup
         options: dict[str, Any] = {
             "resolver": setup.services.__getitem__,
             "fallback_to_parameterless": True,
-            "plugins": (*plugins, GateWatching(), self._mocks, *setup.plugins),
+            "plugins": (*self._plugins, *setup.plugins),
             "clock": self._clock,
             "random": Random(self._seed),
         }
@@ -239,10 +242,6 @@ class _LiveRun(PerRunPlugin):
         return self._setup.may_be_replayed and any(
             recording.injector.culprits(letter.error) for letter in recording.dead_letters
         )
-
-    def _halt(self) -> None:
-        if self._running is not None:
-            self._running.cancel()
 
     def _patch_clients(self) -> None:
         for adapter in adapters_in_use():

@@ -9,11 +9,10 @@ import asyncio
 import sys
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-from npipeline.extend import current_work
+from npipeline.extend import NodeWatcher, Work, current_work
 from pytest_npipeline._current import current_test
 from pytest_npipeline._time.endless import ItemLimit
 
@@ -37,9 +36,9 @@ class Wait:
 
     __slots__ = ("began", "last_sleep", "sleeps", "task", "work")
 
-    def __init__(self, task: asyncio.Task[Any] | None) -> None:
+    def __init__(self, task: asyncio.Task[Any] | None, work: Work | None) -> None:
         self.task = task
-        self.work = current_work()
+        self.work = work
         self.began = real_seconds()
         self.sleeps = 0
         """For a call: how often it has slept beside real work, up to `last_sleep`."""
@@ -58,6 +57,10 @@ class Wait:
         return self.task is call.task or (self.work is not None and self.work is call.work)
 
 
+_Call: TypeAlias = Wait | tuple[asyncio.Task[Any] | None, Work | None]
+"""Most calls end before anyone looks. One becomes a `Wait`, which begins, when it is first seen."""
+
+
 class Activity:
     """`progress` grows whenever an item moves, or a node opens or closes."""
 
@@ -67,50 +70,70 @@ class Activity:
         self.idle_after = _LONGEST_IDLE_SECONDS
         """A read that has lasted this long is taken to have nothing to give."""
         self.on_busy_changed: Callable[[bool], None] | None = None
-        self._calls: defaultdict[str, list[Wait]] = defaultdict(list)
+        self._calls: dict[str, list[_Call]] = {}
         self._call_count = 0
         self._callers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
-        self._last_caller: asyncio.Task[Any] | None = None
+        self._last_caller: Callable[[], object] = lambda: None
         self._loop: asyncio.AbstractEventLoop | None = None
-
-    def call_began(self, node_id: str) -> None:
-        if self._loop is None:  # to look it up each time takes a system call in Python 3.11
-            self._loop = asyncio.get_running_loop()
-        task = asyncio.current_task(self._loop)
-        self._calls[node_id].append(Wait(task))
-        if task is not self._last_caller and task is not None:
-            self._last_caller = task
-            self._callers.add(task)
-        self._call_count += 1
-        if self._call_count == 1 and self.on_busy_changed:
-            self.on_busy_changed(True)
-
-    def call_ended(self, node_id: str) -> None:
-        calls = self._calls[node_id]
-        if not calls:
-            return
-        if len(calls) == 1:
-            calls.pop()
-        else:
-            # A stream node's call is suspended by whichever of its tasks asks for the next item.
-            task = asyncio.current_task(self._loop)
-            calls.remove(next((call for call in calls if call.task is task), calls[0]))
-        self._call_count -= 1
-        if self._call_count == 0 and self.on_busy_changed:
-            self.on_busy_changed(False)
 
     def calls(self) -> list[Wait]:
         """The calls of user code that are under way."""
-        return [call for calls in self._calls.values() for call in calls if _is_live(call)]
+        return [call for calls in self._calls.values() for call in _seen(calls) if _is_live(call)]
 
     def busy_nodes(self) -> tuple[str, ...]:
-        return tuple(node_id for node_id, calls in self._calls.items() if any(map(_is_live, calls)))
+        """Downstream first."""
+        nodes = reversed(self._calls.items())
+        return tuple(node_id for node_id, calls in nodes if any(map(_is_live, _seen(calls))))
 
     def holds_up_an_item(self, sleep: Wait) -> bool:
         """True of a backoff or a slow call; not of a timer beside the work, such as `max_wait`."""
         if sleep.source is not None:
             return False
         return sleep.task in self._callers or any(map(sleep.is_part_of, self.calls()))
+
+    def _count_calls(self, change: int) -> None:
+        was_busy = bool(self._call_count)
+        self._call_count += change
+        if was_busy != bool(self._call_count) and self.on_busy_changed:
+            self.on_busy_changed(not was_busy)
+
+
+class NodeActivity(NodeWatcher):
+    """Tells the run's activity of one node's calls."""
+
+    def __init__(self, activity: Activity, node_id: str) -> None:
+        self._activity = activity
+        self._calls = activity._calls.setdefault(node_id, [])
+        if activity._loop is None:  # to look it up each time takes a system call in Python 3.11
+            activity._loop = asyncio.get_running_loop()
+
+    def call_began(self) -> None:
+        activity = self._activity
+        task = asyncio.current_task(activity._loop)
+        self._calls.append((task, current_work()))
+        if task is not activity._last_caller() and task is not None:
+            activity._last_caller = weakref.ref(task)
+            activity._callers.add(task)
+        if activity.on_busy_changed:
+            activity._count_calls(1)
+
+    def call_ended(self) -> None:
+        calls = self._calls
+        if len(calls) == 1:
+            calls.pop()
+        elif calls:
+            # A stream node's call is suspended by whichever of its tasks asks for the next item.
+            task, waits = asyncio.current_task(self._activity._loop), _seen(calls)
+            calls.remove(next((call for call in waits if call.task is task), waits[0]))
+        else:
+            return
+        if self._activity.on_busy_changed:
+            self._activity._count_calls(-1)
+
+
+def _seen(calls: list[_Call]) -> list[Wait]:
+    calls[:] = waits = [call if isinstance(call, Wait) else Wait(*call) for call in calls]
+    return waits
 
 
 def _is_live(call: Wait) -> bool:

@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from npipeline import Clock
+from npipeline.extend import current_work
 from pytest_npipeline._time.activity import (
     LISTEN_SECONDS,
     OVERTAKING_SECONDS,
@@ -105,7 +106,7 @@ class SkippingClock(RunClock):
                 self.monotonic() + slept,
                 next(self._order),
                 woken,
-                Wait(asyncio.current_task()),
+                Wait(asyncio.current_task(), current_work()),
             )
             heapq.heappush(self._sleepers, sleeper)
             self._watch()

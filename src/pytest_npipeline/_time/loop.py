@@ -106,6 +106,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             self._waits.note_task(task)
         return task
 
+    def close(self) -> None:
+        was_open = not self.is_closed()
+        super().close()
+        if was_open:  # these refer back to it, so only the garbage collector could free the run
+            del self._poller.wait, self._on_hang, self._stall, self._waits
+
     def needs_shutdown(self) -> bool:
         """Whether it has async generators to close, or a pool of threads to wait for."""
         return bool(self._asyncgens) or self._default_executor is not None

@@ -44,7 +44,7 @@ class Skip(NamedTuple):
 def timer_context() -> contextvars.Context:
     """The context for a new timer, which remembers who set it."""
     context = contextvars.copy_context()
-    context.run(_TIMER_OWNER.set, Wait(asyncio.current_task()))
+    context.run(_TIMER_OWNER.set, Wait(asyncio.current_task(), current_work()))
     return context
 
 
@@ -85,7 +85,7 @@ class Waits:
 
     def note_future(self, future: asyncio.Future[Any], maker: CodeType) -> None:
         if (waits := self._by_maker.get(maker)) is not None:
-            waits[future] = Wait(asyncio.current_task(future.get_loop()))
+            waits[future] = Wait(asyncio.current_task(future.get_loop()), current_work())
             future.add_done_callback(waits.pop)
 
     def next_skip(self, timers: Iterable[_Timer], last_skip: float) -> Skip:

@@ -37,22 +37,29 @@ class _Gate(NodeWatcher):
         return self._passes
 
 
-def _add_gate(draft: PipelineDraft, name: str, stops: Callable[[Any, Hashable], bool]) -> str:
-    node = NodeSpec(id=gate_id(name), kind=NodeKind.FILTER, target=_Gate(stops), internal=True)
-    draft.nodes[node.id] = node
-    return node.id
+class _Gating(PerRunPlugin):
+    """Watches the gates that it has added."""
 
+    def __init__(self) -> None:
+        self._gates: dict[str, _Gate] = {}
 
-class GateWatching(PerRunPlugin):
     @hookimpl
     def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher | None:
-        return node.target if isinstance(node.target, _Gate) else None
+        return self._gates.get(node.id)
+
+    def _add_gate(
+        self, draft: PipelineDraft, name: str, stops: Callable[[Any, Hashable], bool]
+    ) -> str:
+        node = NodeSpec(id=gate_id(name), kind=NodeKind.FILTER, target=_Gate(stops), internal=True)
+        draft.nodes[node.id], self._gates[node.id] = node, node.target
+        return node.id
 
 
-class Dropping(PerRunPlugin):
+class Dropping(_Gating):
     """Carries out the faults with `drop=True`. A dropped item settles as filtered."""
 
     def __init__(self, injector: Injector) -> None:
+        super().__init__()
         self._injector = injector
 
     @hookimpl(trylast=True)
@@ -63,7 +70,7 @@ class Dropping(PerRunPlugin):
                 raise ConfigurationError(
                     f"drop=True takes a source, and {source_id!r} is a {kind}."
                 )
-            gate = _add_gate(draft, source_id, self._dropper(source_id))
+            gate = self._add_gate(draft, source_id, self._dropper(source_id))
             edges = [replace(e, source=gate) if e.source == source_id else e for e in draft.edges]
             draft.edges = [*edges, Edge(source_id, gate)]
 
@@ -72,7 +79,7 @@ class Dropping(PerRunPlugin):
         return lambda item, key: self._injector.drops(source_id, item, next(indexes))
 
 
-class Omission(PerRunPlugin):
+class Omission(_Gating):
     """For a run in which the items that another run skipped or dead-lettered simply never come.
 
     A running total rightly changes once an item is dead-lettered. What the run gives without that
@@ -80,6 +87,7 @@ class Omission(PerRunPlugin):
     """
 
     def __init__(self, recording: Recording, drops: Iterable[TimelineEvent]) -> None:
+        super().__init__()
         self._keys = {drop.provenance.key for drop in drops if drop.provenance is not None}
         self._reached = {
             node_id
@@ -95,7 +103,9 @@ class Omission(PerRunPlugin):
             if edge.target not in self._reached:
                 edges.append(edge)
                 continue
-            gate = _add_gate(draft, f"{edge.target} {number}", lambda _, key: key in self._keys)
+            gate = self._add_gate(
+                draft, f"{edge.target} {number}", lambda _, key: key in self._keys
+            )
             edges += [
                 replace(edge, target=gate, side=None),
                 Edge(gate, edge.target, side=edge.side),

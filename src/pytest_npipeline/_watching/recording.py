@@ -1,25 +1,21 @@
-"""The engine plugin that watches a run, and calls the injector at each attempt."""
+"""All that happened in one run, and at each of its nodes."""
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from npipeline import (
-    CircuitState,
     DeadLetter,
     Failure,
     LineageRecord,
     OptimizationProfile,
     PipelineContext,
-    PipelineExecutionError,
     PipelineGraph,
-    ResilienceDecision,
     Rule,
     RunReport,
 )
@@ -28,18 +24,14 @@ from npipeline.extend import (
     Attempt,
     NodeKind,
     NodeSpec,
-    NodeWatcher,
     Provenance,
     current_delivery,
-    hookimpl,
-    to_seconds,
 )
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._support.comparing import Bag, same
-from pytest_npipeline._support.per_run import PerRunPlugin
-from pytest_npipeline._time.activity import Activity
+from pytest_npipeline._time.activity import Activity, NodeActivity
 from pytest_npipeline._time.clocks import RunClock
-from pytest_npipeline._watching.injection import Injector, Strike, fires_after, fires_before
+from pytest_npipeline._watching.injection import ArmedFault, Injector
 from pytest_npipeline._watching.sharing import SharingCheck
 
 
@@ -80,10 +72,8 @@ class Completion(NamedTuple):
         return frozenset() if self.provenance is None else self.provenance.origins()
 
 
-class Recording(PerRunPlugin):
+class Recording:
     """All that happened in one run, but its calls. `order` numbers its events and its calls."""
-
-    observes_isolated_children = True
 
     def __init__(
         self,
@@ -99,7 +89,6 @@ class Recording(PerRunPlugin):
         self.activity = activity
         self.order = itertools.count()
         self.injector = Injector(faults, seed, clock, self.order)
-        self.injector.on_strike = self._note_strike
         profile = context.execution_configuration.optimization_profile
         self.sharing = (
             SharingCheck(shared) if profile is OptimizationProfile.HIGH_THROUGHPUT else None
@@ -137,83 +126,14 @@ class Recording(PerRunPlugin):
             if event.error is not None and (not kinds or event.kind in kinds)
         ]
 
-    @hookimpl
-    def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher:
-        record = self.nodes[node.id] = NodeRecord(self, node)
-        return record
 
-    @hookimpl
-    def npipeline_run_started(self, graph: PipelineGraph) -> None:
-        self.graph = graph
-        for armed in self.injector.armed:
-            is_node = any(node.id == armed.fault.node_id for node in graph.walk())
-            armed.strikes_calls = armed.fault.needs_call or not is_node
-        if self.sharing is not None:
-            self.sharing.note_graph(graph)
-
-    @hookimpl
-    def npipeline_run_finished(self, report: RunReport, error: BaseException | None) -> None:
-        self.report = report
-        cause = None if error is None else error.__cause__
-        if cause is not None and isinstance(error, PipelineExecutionError):
-            self.injector.note_end(error.node_id, None, cause)
-            self.injector.credit(cause, "fail")
-            if all(cause is not known for known in self.errors):
-                self.errors.append(cause)
-
-    @hookimpl
-    def npipeline_decision(self, failure: Failure, decision: ResilienceDecision) -> None:
-        record = self.nodes[failure.node_id]
-        # A composite only passes its child's error on.
-        if failure.origin_node_id == failure.node_id:
-            self.errors.append(failure.error)
-        if self.sharing is not None:
-            self.sharing.decided(failure, decision.action)
-        if decision.action.value == "restart":
-            record.restarted_at.append(len(record.inputs))
-        self.note(
-            failure.node_id,
-            decision.action.value,
-            item=record.item_of(failure),
-            attempt=failure.attempt,
-            error=failure.error,
-            delay=decision.delay,
-            rule=decision.rule,
-            exhausted=decision.exhausted,
-            provenance=failure.provenance,
-        )
-        self.injector.note_decision(failure, decision.action.value)
-
-    @hookimpl
-    def npipeline_dead_lettered(self, letter: DeadLetter) -> None:
-        self.dead_letters.append(letter)
-        self.injector.credit(letter.error, "dead_letter")
-
-    @hookimpl
-    def npipeline_circuit_changed(self, node_id: str, state: CircuitState) -> None:
-        self.note(node_id, f"circuit_{state}")
-        failures = self.nodes[node_id].recent_failures
-        if state is CircuitState.OPEN:
-            for error in failures:
-                self.injector.credit(error, "circuit_open")
-        failures.clear()
-
-    @hookimpl
-    def npipeline_item_settled(self, record: LineageRecord) -> None:
-        self.activity.progress += 1
-        self.settled.append(record)
-
-    def _note_strike(self, strike: Strike) -> None:
-        record, delay = self.nodes.get(strike.node_id), to_seconds(strike.fault.delay, "delay")
-        attempt = 1 if record is None else record.last_attempt
-        self.note(strike.node_id, "fault", item=strike.item, attempt=attempt, delay=delay)
-
-
-class NodeRecord(NodeWatcher):
+class NodeRecord(NodeActivity):
     """Items are kept as copies, so that what a later node does to them does not show here."""
 
     def __init__(self, recording: Recording, spec: NodeSpec) -> None:
+        super().__init__(recording.activity, spec.id)
         self.spec = spec
+        self._id = spec.id
         self.inputs: list[Any] = []
         self.arrived: dict[Hashable, Any] = {}
         """The inputs, by their keys."""
@@ -230,23 +150,27 @@ class NodeRecord(NodeWatcher):
         self.recent_failures: list[BaseException] = []
         self.interruption: BaseException | None = None
         """What ended the last call that was cancelled. Its traceback shows where the call waited."""
-        self._recording = recording
-        self._activity = recording.activity
-        self._injector = recording.injector
-        self._copy = recording.context.copy
-        self._faults = recording.injector.on_node(spec.id)
+        # Not the recording itself: with a cycle, only the garbage collector could free a run.
+        self._context, self._clock, self._order = (
+            recording.context,
+            recording.clock,
+            recording.order,
+        )
+        self._successes, self._emissions = recording.successes, recording.emissions
+        self._faults: Sequence[ArmedFault] = ()
+        self._unchecked_items = 0
         self._is_source = spec.kind is NodeKind.SOURCE
         self._is_sink = spec.kind is NodeKind.SINK
+        self._keeps_completions = self._is_sink or not spec.idempotent
         self._indexes: dict[Hashable, int] = {}
-        self._sharing = None if self._is_source else recording.sharing
 
     @property
     def item_count(self) -> int:
         """How many values of a fault's `item=` the node has seen."""
-        return len(self.inputs if self._is_source else self._indexes)
+        return len(self.inputs if self._is_source else self.arrived)
 
     def index_of(self, key: Hashable) -> int:
-        """The number by which a fault's `item=` names the item with this key."""
+        """The number by which a fault's `item=` names the item with this key, in a run with faults."""
         return self._indexes.setdefault(key, len(self._indexes))
 
     def first_completions(self) -> list[Completion]:
@@ -290,55 +214,38 @@ class NodeRecord(NodeWatcher):
         if failure.provenance is None:
             return NO_ITEM
         arrived = self.arrived.get(failure.provenance.key, NO_ITEM)
-        return self._copy(failure.item) if arrived is NO_ITEM or self._is_source else arrived
+        if arrived is NO_ITEM or self._is_source:
+            return self._context.copy(failure.item)
+        return arrived
 
     def received(self, item: Any, provenance: Provenance | None) -> None:
         self._activity.progress += 1
-        self.inputs.append(item := self._copy(item))
+        self.inputs.append(item := self._context.copy(item))
         if provenance is not None and not self._is_source:
-            self.arrived[key := provenance.key] = item
-            # By key, so that an item keeps its number when a composite's retry brings it again.
-            self.index_of(key)
+            self.arrived[provenance.key] = item
 
     def emitted(self, item: Any, provenance: Provenance | None) -> None:
         self._activity.progress += 1
-        if self._recording.sharing is not None:
-            self._recording.sharing.emitted(self.spec.id, item, provenance)
         if not self._is_sink:
-            self._activity.items.count(self.spec.id)
-            self.outputs.append(item := self._copy(item))
-            self._recording.emissions.append(
-                (self.spec.id, provenance.key if provenance else None, item)
-            )
-
-    async def before(self, attempt: Attempt) -> None:
-        self.last_attempt = attempt.number
-        # A node is still exited after a crash, to free what it holds.
-        if self._injector.armed and attempt.phase != "close":
-            self._injector.raise_if_crashed()
-        if self._is_source and attempt.phase == "item":
-            self.index_of(attempt.key)
-        if self._sharing is not None:
-            self._sharing.began(attempt)
-        if self._faults:
-            await self._inject(attempt, fires_before)
+            outputs = self.outputs
+            if len(outputs) >= self._unchecked_items:
+                self._unchecked_items = self._activity.items.check(self._id, len(outputs) + 1)
+            outputs.append(item := self._context.copy(item))
+            self._emissions.append((self._id, provenance.key if provenance else None, item))
 
     async def after(self, attempt: Attempt, error: BaseException | None) -> None:
-        # The node may have caught the crash, or raised something else on its way out.
-        if self._injector.armed:
-            self._injector.raise_if_crashed()
-            self._injector.note_end(self.spec.id, attempt.key, error)
-        if self._sharing is not None:
-            self._sharing.ended(attempt)
         if error is not None:
             self._note_failure(attempt, error)
             return
-        item = self._item_in(attempt)
         if attempt.phase != "item":
             self._activity.progress += 1
-        elif item is NO_ITEM:
+            if self._faults:
+                await self._inject_after(attempt)
+            return
+        item = self._item_in(attempt)
+        if item is NO_ITEM:
             return  # the end of a source
-        elif self._is_sink or not self.spec.idempotent:
+        if self._keeps_completions:
             delivery = current_delivery()
             self.completions.append(
                 Completion(
@@ -348,49 +255,32 @@ class NodeRecord(NodeWatcher):
             if self._is_sink:
                 self.outputs.append(item)
         if self._faults:
-            await self._inject(attempt, fires_after)
-        if attempt.phase == "item":
-            recording = self._recording
-            time, order = recording.clock.monotonic(), next(recording.order)
-            recording.successes.append((time, self.spec.id, item, attempt.number, order))
-            breaker = self.spec.circuit_breaker
-            if breaker is not None and breaker.sampling_window is None:
-                self.recent_failures.clear()
-
-    def call_began(self) -> None:
-        self._activity.call_began(self.spec.id)
-
-    def call_ended(self) -> None:
-        self._activity.call_ended(self.spec.id)
+            await self._inject_after(attempt)
+        time = self._clock.monotonic()
+        self._successes.append((time, self._id, item, attempt.number, next(self._order)))
+        if self.recent_failures and self._counts_failures_in_a_row():
+            self.recent_failures.clear()
 
     def child_started(self, context: PipelineContext) -> None:
         self.child_contexts.append(context)
 
     def _item_in(self, attempt: Attempt) -> Any:
-        """The attempt's item as it arrived."""
-        if attempt.phase != "item" or self._is_source:
+        """The item of an attempt on one, as it arrived."""
+        if self._is_source:
             return attempt.item
         item = self.arrived[attempt.key]
         return item if attempt.part is None else item[slice(*attempt.part)]
 
-    async def _inject(self, attempt: Attempt, fires: Any) -> None:
-        faults = [
-            armed
-            for armed in self._faults
-            if fires(armed.fault, attempt.phase, is_source=self._is_source)
-        ]
-        index = self.index_of(attempt.key) if attempt.phase == "item" else None
-        try:
-            await self._injector.inject(faults, attempt, self._item_in(attempt), index)
-        except BaseException as error:
-            self._note_failure(attempt, error)
-            raise
+    def _counts_failures_in_a_row(self) -> bool:
+        breaker = self.spec.circuit_breaker
+        return breaker is not None and breaker.sampling_window is None
+
+    async def _inject_after(self, attempt: Attempt) -> None:
+        """Called only for a node with `_faults`."""
 
     def _note_failure(self, attempt: Attempt, error: BaseException) -> None:
         if not isinstance(error, Exception):
             self.interruption = error
-        if isinstance(error, asyncio.CancelledError):
-            self._injector.note_cancelled(self.spec.id, error, attempt)
         if self.spec.circuit_breaker is not None:
             self.recent_failures.append(error)
 

@@ -17,7 +17,7 @@ from npipeline._runtime.core.failure import cause_of
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.traffic import HAND, Holding, Waiting
 from npipeline._runtime.tracking.tickets import Ticket
-from npipeline._watching import Phase, Purpose
+from npipeline._watching import WORK, Phase, Purpose, Work
 
 T = TypeVar("T")
 Call: TypeAlias = Callable[["Invocation"], Awaitable[Any]]
@@ -137,17 +137,27 @@ def watched(node: Node, call: Call, purpose: Purpose | None = "item") -> Call:
     """`call` between the watchers' `before` and `after`. With no `purpose`, it is not user code."""
     if not node.is_watched:
         return call
-    before, after = node.watcher.before, node.watcher.after
+    watcher = node.watcher
 
     async def watched_call(invocation: Invocation) -> Any:
-        await before(invocation)
+        if node.has_before:
+            await watcher.before(invocation)
         try:
-            work = call(invocation)
-            result = await (work if purpose is None else node.calling(work, purpose, invocation))
+            if purpose is None:
+                result = await call(invocation)
+            else:  # as `node.calling`, which here would cost a coroutine for every item
+                outer = WORK.get()
+                WORK.set(Work(node.id, purpose, invocation))
+                watcher.call_began()
+                try:
+                    result = await call(invocation)
+                finally:
+                    watcher.call_ended()
+                    WORK.set(outer)
         except BaseException as error:
-            await after(invocation, cause_of(error))
+            await watcher.after(invocation, cause_of(error))
             raise
-        await after(invocation, None)
+        await watcher.after(invocation, None)
         return result
 
     return watched_call

@@ -24,7 +24,7 @@ from npipeline._runtime.core.run import Run
 from npipeline._runtime.core.tasks import in_thread
 from npipeline._runtime.core.watchers import as_one
 from npipeline._runtime.tracking.tickets import Ticket
-from npipeline._watching import WORK, Attempt, Purpose, Work
+from npipeline._watching import WORK, Attempt, NodeWatcher, Purpose, Work
 
 T = TypeVar("T")
 
@@ -60,6 +60,7 @@ class Node:
         watchers = run.plugins.call("npipeline_watch_node", node=spec)
         self.is_watched = bool(watchers)
         self.watcher = as_one(watchers)
+        self.has_before = getattr(self.watcher.before, "__func__", None) is not NodeWatcher.before
         self.children = [] if spec.child is None else nodes_of(spec.child, run, plan)
         self.thread = self._own_thread()
         """Where its sync code runs, if not on the loop."""
@@ -96,9 +97,12 @@ class Node:
     def receive(self, entry: Entry) -> tuple[Any, Ticket | None]:
         """Count an arrival, and open it into its item and its ticket."""
         self.counts.received += 1
-        item, ticket = (entry.item, entry) if self.run.tracked else (entry, None)
-        if self._notes_visits and ticket is not None:
-            ticket.visit(self.id)
+        if self.run.tracked:
+            item, ticket = entry.item, entry
+            if self._notes_visits:
+                ticket.visit(self.id)
+        else:
+            item, ticket = entry, None
         if self.is_watched:
             try:
                 self.watcher.received(item, ticket)
@@ -106,7 +110,7 @@ class Node:
                 raise self.plugin_failure(error) from None
         return item, ticket
 
-    def emit(self, item: Any, ticket: Ticket | None, *, tells_watchers: bool = True) -> Entry:
+    def emit(self, item: Any, ticket: Ticket | None, tells_watchers: bool = True) -> Entry:
         """Count a departure, and make its entry."""
         self.counts.emitted += 1
         if tells_watchers and self.is_watched:

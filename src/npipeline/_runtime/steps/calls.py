@@ -33,7 +33,9 @@ def own_call(node: Node, threads: Executor | None) -> Call:
 
     def call_now(invocation: Invocation) -> Any:
         try:
-            return code.call(invocation.context, invocation.item)
+            if code.takes_context:
+                return code.function(invocation.item, invocation.context)
+            return code.function(invocation.item)
         except StopIteration as error:
             raise CarriedError(error) from None
 

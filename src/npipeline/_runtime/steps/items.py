@@ -30,6 +30,8 @@ NOTHING = object()
 """What a child returns in place of its one output, if it has dropped the item."""
 NOT_ITEMS = frozenset({FailedItem, Position})
 _PASSING = frozenset({NodeKind.SOURCE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT})
+# Python 3.11 takes as long to find an enum's member as to make three calls.
+_SOURCE, _TRANSFORM, _SINK = NodeKind.SOURCE, NodeKind.TRANSFORM, NodeKind.SINK
 
 
 async def process(step: Step, entry: Entry, context: PipelineContext) -> list[Entry]:
@@ -38,7 +40,7 @@ async def process(step: Step, entry: Entry, context: PipelineContext) -> list[En
     item, ticket = node.receive(entry)
     kind = node.spec.kind
     if kind in _PASSING:
-        is_source = kind is NodeKind.SOURCE
+        is_source = kind is _SOURCE
         if is_source and type(item) in NOT_ITEMS:
             await _report(node, item, ticket, context)
             return []
@@ -50,7 +52,11 @@ async def process(step: Step, entry: Entry, context: PipelineContext) -> list[En
     await attempt(invocation)
     if invocation.was_split:
         return await _split(step, invocation)
-    return [] if invocation.fate is not None else await _outputs(step, invocation)
+    if invocation.fate is not None:
+        return []
+    if kind is _TRANSFORM:  # the usual case, which need not wait
+        return [_transformed(step, invocation)]
+    return await _outputs(step, invocation)
 
 
 async def call_in_full(step: Step, item: Any, context: PipelineContext) -> Invocation:
@@ -149,15 +155,19 @@ async def _halves(invocation: Invocation, start: int) -> list[tuple[Any, Ticket 
     return halves
 
 
+def _transformed(step: Step, invocation: Invocation) -> Entry:
+    if (ticket := invocation.provenance) is not None:
+        ticket.parts = None
+    return step.node.emit(invocation.result, ticket, step.emits_in_order)
+
+
 async def _outputs(step: Step, invocation: Invocation) -> list[Entry]:
     node, tells = step.node, step.emits_in_order
     ticket, context, result = invocation.provenance, invocation.context, invocation.result
     kind = node.spec.kind
-    if kind is NodeKind.TRANSFORM:
-        if ticket is not None:
-            ticket.parts = None
-        return [node.emit(result, ticket, tells_watchers=tells)]
-    if kind is NodeKind.SINK:
+    if kind is _TRANSFORM:
+        return [_transformed(step, invocation)]
+    if kind is _SINK:
         node.emit(invocation.item, ticket)
         await settle(ticket, Fate.SAVED, context)
         return []

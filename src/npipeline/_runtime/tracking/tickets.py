@@ -92,7 +92,10 @@ class Ticket:
 
     def visit(self, node_id: str) -> None:
         """Note that the item, and so all that it came of, has reached a node."""
-        stack = [self]
+        if node_id in self.path:
+            return
+        self.path += (node_id,)
+        stack = self._parents and self._parents.copy()
         while stack:
             ticket = stack.pop()
             if node_id not in ticket.path:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from types import FrameType
 from typing import NamedTuple
 
 
@@ -20,11 +19,7 @@ class Location(NamedTuple):
 def caller_location() -> Location:
     """The innermost line on the stack that is outside this package."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and _is_ours(frame):
-        frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
-
-
-def _is_ours(frame: FrameType) -> bool:
     # By module, since a dataclass's generated __init__ has no file.
-    return str(frame.f_globals.get("__name__")).partition(".")[0] == "npipeline"
+    while f"{frame.f_globals.get('__name__')}".startswith("npipeline.") and (outer := frame.f_back):
+        frame = outer
+    return Location(frame.f_code.co_filename, frame.f_lineno)

@@ -11,7 +11,7 @@ class CompositeNaming:
     @classmethod
     def join(cls, *names: str) -> str:
         """The id of a nested node. Empty names are left out."""
-        return cls.SEPARATOR.join(name for name in names if name)
+        return cls.SEPARATOR.join(filter(None, names))
 
     @classmethod
     def split(cls, node_id: str) -> tuple[str, ...]:

@@ -28,7 +28,7 @@ from npipeline._context.members import (
     StatefulRegistry,
 )
 from npipeline._context.scope import Scope
-from npipeline._copying import IMMUTABLE_TYPES, copy_value, is_reference
+from npipeline._copying import IMMUTABLE_TYPES, copy_value, is_reference, with_changes
 from npipeline._durable.checkpoint import Checkpoint
 from npipeline._errors import ConfigurationError, require_choice, require_instance
 from npipeline._observer import Observer
@@ -50,7 +50,7 @@ _MOST_VALUES_SCANNED = 16
 RUNNING: ContextVar[PipelineContext | None] = ContextVar("npipeline.running", default=None)
 
 
-@dataclass(slots=True)
+@dataclass
 class Services:
     """What all the contexts of one pipeline or sub-pipeline share during a run."""
 
@@ -327,15 +327,15 @@ class PipelineContext:
                 "own PipelineContext; to nest pipelines, use add_composite()."
             )
         self._running = True
-        self._services = replace(
-            self._given,
-            pipeline_name=name,
-            clock=clock,
-            observer=observer,
-            environment=NodeEnvironment(),
-            resources=ChainMap(),
-            stop=self._services.stop,
-        )
+        fresh = {
+            "pipeline_name": name,
+            "clock": clock,
+            "observer": observer,
+            "environment": NodeEnvironment(),
+            "resources": ChainMap(),
+            "stop": self._services.stop,
+        }
+        self._services = with_changes(self._given, fresh)
         self.__dict__["run_identity"] = self._new_identity()
 
     def _end_run(self) -> None:

@@ -91,7 +91,8 @@ class NodeEnvironment:
     def __init__(self) -> None:
         self._ids: dict[int, tuple[object, list[str]]] = {}
         self._statuses: dict[str, NodeExecutionStatus] = {}
-        self._options: dict[str, ResilienceOptions] = {}
+        self._options: dict[str, tuple[Any, ...]] = {}
+        """The fields of each node's `ResilienceOptions`, for which few runs ever ask."""
 
     def register_node(self, node_id: str, node: object) -> None:
         """Give `node` an id, as a run does. For driving a node by hand."""
@@ -142,4 +143,4 @@ class ExecutionConfiguration:
         options = self._environment._options
         if node_id not in options:
             raise UnknownNodeError.for_id(node_id, options)
-        return options[node_id]
+        return ResilienceOptions(*options[node_id])

@@ -72,7 +72,8 @@ class Assembly:
         default_name: str,
         options: Mapping[str, Any],
     ) -> Handle:
-        node_id = self._claim(name, default_name)
+        plain_id = self._plain_id(default_name)
+        node_id = self._claim(name, plain_id)
         fields: dict[str, Any] = {}
         for option, value in options.items():
             with self.noting(f"Node {node_id!r}"):
@@ -83,7 +84,7 @@ class Assembly:
             kind=kind,
             target=target,
             location=caller_location(),
-            named_by_order=name is None and node_id != self._plain_id(default_name),
+            named_by_order=name is None and node_id != plain_id,
             given_options=frozenset(fields),
             **{"idempotent": kind is not NodeKind.SINK, **fields},
         )
@@ -106,7 +107,10 @@ class Assembly:
         side: Literal["left", "right"] | None = None,
     ) -> None:
         for handle in (source, target):
-            if not isinstance(handle, NodeHandle) or self._handles.get(handle.id) is not handle:
+            if (
+                not isinstance(handle, NodeHandle)
+                or self._handles.get(handle._spec.id) is not handle
+            ):
                 self.problems.append(
                     f"{handle!r}, connected at {caller_location()}, is not a node of this builder. "
                     "Pass what its add_ methods return."
@@ -118,20 +122,20 @@ class Assembly:
         return PipelineDraft(
             name=name,
             composite_id=self._prefix,
-            nodes={handle.id: handle._spec for handle in self._order},
-            edges=[Edge(a.id, b.id, *branch) for a, b, branch in self._edges],
+            nodes={handle._spec.id: handle._spec for handle in self._order},
+            edges=[Edge(a._spec.id, b._spec.id, *branch) for a, b, branch in self._edges],
             problems=list(self.problems),
         )
 
-    def _claim(self, name: str | None, default_name: str) -> str:
+    def _claim(self, name: str | None, plain_id: str) -> str:
         if name is None:
-            return self._unique(self._plain_id(default_name))
+            return self._unique(plain_id) if plain_id in self._handles else plain_id
         if not isinstance(name, str) or not name or "::" in name or name.strip(":") != name:
             self.problems.append(
                 f"{name!r}, at {caller_location()}, cannot be a node's name. Use text that has no "
                 "'::' and neither starts nor ends with ':'."
             )
-            return self._claim(None, default_name)
+            return self._claim(None, plain_id)
         node_id = CompositeNaming.join(self._prefix, name)
         holder = self._handles.get(node_id)
         if holder is None:
@@ -149,7 +153,7 @@ class Assembly:
 
     def _plain_id(self, default_name: str) -> str:
         plain = default_name.replace(CompositeNaming.SEPARATOR, "_").strip(":")
-        return CompositeNaming.join(self._prefix, plain)
+        return CompositeNaming.join(self._prefix, plain) if self._prefix else plain
 
     def _unique(self, stem: str) -> str:
         node_id = stem

@@ -555,7 +555,7 @@ class PipelineBuilder(Connections):
         self, kind: NodeKind, target: object, name: str | None, options: Any, stem: str = ""
     ) -> Handle:
         return self._assembly.add(
-            kind, target, name, stem or default_name(target, kind.value), options
+            kind, target, name, stem or default_name(target, str(kind)), options
         )
 
 

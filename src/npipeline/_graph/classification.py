@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, get_origin
 
 from npipeline._errors import ConfigurationError
@@ -34,10 +35,16 @@ _METHODS = {
 }
 USER_CODE_KINDS = frozenset(_METHODS)
 _BASES = frozenset({Participant, SourceNode, TransformNode, StreamTransformNode, SinkNode})
+# These have none of the methods of a node.
+_BARE_CALLABLES = frozenset({FunctionType, BuiltinFunctionType, MethodType})
+_BARE_SEQUENCES = frozenset({list, tuple, range})
+_GIVING_ONE = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK})
 
 
 def class_to_instantiate(target: object) -> type | None:
     """The node class that `target` is, also when it is written as `Node[Order]`."""
+    if type(target) in _BARE_CALLABLES:
+        return None
     cls = target if isinstance(target, type) else get_origin(target)
     return cls if is_node_class(cls) else None
 
@@ -47,12 +54,7 @@ def with_code(node: NodeSpec, instance: Any) -> NodeSpec:
 
     Raises `ConfigurationError` if `instance` cannot be a node of this kind.
     """
-    code = _classify(instance, node.kind)
-    defaults = {
-        option: value
-        for option, value in _class_defaults(instance, node.kind).items()
-        if option not in node.given_options and value is not None
-    }
+    code, defaults = _classify(instance, node.kind), _class_defaults(instance, node)
     node = node._with(code=code, on_restart=node.on_restart or code.on_restart, **defaults)
     if defaults.get("blocking") and blocking_obstacle(node):
         return node._with(blocking=False)  # nobody asked for it, so it gives way
@@ -61,17 +63,16 @@ def with_code(node: NodeSpec, instance: Any) -> NodeSpec:
 
 def _classify(target: Any, kind: NodeKind) -> NodeCode:
     method, is_source = _METHODS[kind], kind is NodeKind.SOURCE
+    if type(target) in _BARE_CALLABLES:
+        return _callable(target, kind, is_node_method=False)
+    if is_source and type(target) in _BARE_SEQUENCES:
+        return _iterable_source(target)
     has_node_method = defines_method(target, method)
     is_enum_of_items = is_source and isinstance(target, type) and _is_stream(target)
     if has_node_method or (callable(target) and not is_enum_of_items):
         _refuse_partial_node_class(target, kind)
-        code = adapt(
-            getattr(target, method) if has_node_method else target,
-            0 if is_source else 1,
-            offer_context=has_node_method,
-            offer_position=is_source,
-        )
-        _refuse_misplaced_generator(written_function(code), kind)
+        function = getattr(target, method) if has_node_method else target
+        code = _callable(function, kind, is_node_method=has_node_method)
     elif is_source:
         code = _iterable_source(target)
     else:
@@ -81,27 +82,30 @@ def _classify(target: Any, kind: NodeKind) -> NodeCode:
             f"a {kind} is a callable or an object with {method}(), not {brief(target)}.{hint}"
         )
     bases = type(target).__mro__
-    on_restart = target.on_restart if SourceNode in bases else code.on_restart
+    says_how_to_restart = SourceNode in bases and not code.takes_position
     participant = target if Participant in bases else None
-    return NodeCode(
+    return code._replace(
         instance=target,
-        function=code.function,
-        takes_context=code.takes_context,
-        is_async=code.is_async,
         takes_stream=has_node_method and kind is NodeKind.SINK,
         resource=as_resource(target),
-        on_restart="resume" if code.takes_position else on_restart,
-        one_shot=code.one_shot,
-        takes_position=code.takes_position,
+        on_restart=target.on_restart if says_how_to_restart else code.on_restart,
         participant=participant,
         keeps_state=participant is None
         and defines_method(target, "snapshot")
         and defines_method(target, "restore"),
-        is_iterable=code.is_iterable,
     )
 
 
-def _class_defaults(instance: object, kind: NodeKind) -> dict[str, Any]:
+def _callable(function: Any, kind: NodeKind, *, is_node_method: bool) -> NodeCode:
+    is_source = kind is NodeKind.SOURCE
+    code = adapt(
+        function, 0 if is_source else 1, offer_context=is_node_method, offer_position=is_source
+    )
+    _refuse_misplaced_generator(written_function(code), kind)
+    return code
+
+
+def _class_defaults(instance: object, node: NodeSpec) -> dict[str, Any]:
     bases = type(instance).__mro__
     if _BASES.isdisjoint(bases):
         return {}
@@ -109,9 +113,13 @@ def _class_defaults(instance: object, kind: NodeKind) -> dict[str, Any]:
         name: getattr(instance, name, None) for name in ("blocking", "idempotent", "stateless")
     }
     defaults: dict[str, Any] = {name: flag for name, flag in found.items() if type(flag) is bool}
-    if kind is NodeKind.SOURCE and Participant in bases:
+    if node.kind is NodeKind.SOURCE and Participant in bases:
         defaults["on_settled"] = getattr(instance, "on_settled", None)
-    return defaults
+    return {
+        option: value
+        for option, value in defaults.items()
+        if option not in node.given_options and value is not None
+    }
 
 
 def _iterable_source(target: Any) -> NodeCode:
@@ -150,7 +158,7 @@ def _refuse_partial_node_class(target: object, kind: NodeKind) -> None:
 def _refuse_misplaced_generator(function: object, kind: NodeKind) -> None:
     if kind is NodeKind.STREAM_TRANSFORM and is_generator_function(function):
         raise ConfigurationError("it is a sync generator. Write it with async def and async for.")
-    if kind in (NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK) and (
+    if kind in _GIVING_ONE and (
         is_generator_function(function) or is_async_generator_function(function)
     ):
         raise ConfigurationError(

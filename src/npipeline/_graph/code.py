@@ -6,8 +6,8 @@ import functools
 import inspect
 from collections.abc import Callable, Collection
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from types import FunctionType
+from typing import Any, NamedTuple, TypeAlias
 
 from npipeline._errors import ConfigurationError
 from npipeline._graph.participant import Participant
@@ -22,10 +22,10 @@ from npipeline._graph.signatures import (
 Resource: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any]
 
 NODE_METHODS = ("open_stream", "transform", "transform_stream", "consume")
+_NAMED_TYPES = (FunctionType, type)
 
 
-@dataclass(frozen=True, slots=True)
-class NodeCode:
+class NodeCode(NamedTuple):
     """A user's code, ready to call. `instance` is the node itself, built if a class was given."""
 
     instance: Any
@@ -114,6 +114,7 @@ def adapt(
         call,
         takes_context=convention.context != "none",
         is_async=is_coroutine_function(function),
+        on_restart="resume" if convention.takes_position else None,
         takes_position=convention.takes_position,
     )
 
@@ -136,7 +137,7 @@ def default_name(target: object, fallback: str) -> str:
     """A name for a node that was given none."""
     while isinstance(target, functools.partial):
         target = target.func
-    if isinstance(target, type) or inspect.isroutine(target):
+    if isinstance(target, _NAMED_TYPES) or inspect.isroutine(target):
         name = getattr(target, "__name__", "")
         return name if isinstance(name, str) and name.isidentifier() else fallback
     cls = type(target)

@@ -88,7 +88,8 @@ class Expansion:
         nodes = []
         for node in draft.nodes.values():
             policy = draft.policy if node.policy is None else node.policy
-            node = node._with(effective_policy=policy)
+            if policy is not node.effective_policy:
+                node = node._with(effective_policy=policy)
             if node.kind is NodeKind.COMPOSITE:
                 node = self._with_child(node, context, ancestors, per_item)
             elif node.kind in USER_CODE_KINDS:

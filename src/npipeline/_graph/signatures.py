@@ -83,8 +83,8 @@ def _shape_of(function: Any) -> Hashable | None:
     if cls is FunctionType:
         if "__wrapped__" in function.__dict__ or "__signature__" in function.__dict__:
             return None
-        defaults = function.__kwdefaults__ or {}
-        keywords = tuple((name, value is None) for name, value in defaults.items())
+        defaults = function.__kwdefaults__
+        keywords = tuple((k, value is None) for k, value in defaults.items()) if defaults else ()
         return function.__code__, len(function.__defaults__ or ()), keywords
     if cls is BuiltinFunctionType:
         owner = function.__self__
@@ -147,17 +147,17 @@ def _accepts(signature: inspect.Signature, arity: int, convention: Convention) -
 
 def is_coroutine_function(function: object) -> bool:
     """Whether every call of it gives a coroutine."""
-    return _is(inspect.iscoroutinefunction, function)
+    return _is(inspect.iscoroutinefunction, inspect.CO_COROUTINE, function)
 
 
 def is_generator_function(function: object) -> bool:
     """Whether every call of it gives a sync generator."""
-    return _is(inspect.isgeneratorfunction, function)
+    return _is(inspect.isgeneratorfunction, inspect.CO_GENERATOR, function)
 
 
 def is_async_generator_function(function: object) -> bool:
     """Whether every call of it gives an async generator."""
-    return _is(inspect.isasyncgenfunction, function)
+    return _is(inspect.isasyncgenfunction, inspect.CO_ASYNC_GENERATOR, function)
 
 
 def may_be_async(function: object) -> bool:
@@ -183,9 +183,11 @@ def may_be_async(function: object) -> bool:
     return False
 
 
-def _is(test: Callable[[Any], bool], function: object) -> bool:
-    if type(function) is FunctionType:
-        return test(function)
+def _is(test: Callable[[Any], bool], code_flag: int, function: object) -> bool:
+    if type(function) is FunctionType and not function.__dict__:  # which could mark it as async
+        return bool(function.__code__.co_flags & code_flag)
+    if type(function) is BuiltinFunctionType:
+        return False
     return any(_speaks_for_itself(each) and test(each) for each in _delegates(function))
 
 

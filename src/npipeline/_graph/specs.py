@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from npipeline._context.configuration import CompositeContextConfiguration
 from npipeline._context.context import Services
+from npipeline._copying import with_changes
 from npipeline._errors import UnknownNodeError
 from npipeline._graph.code import NodeCode
 from npipeline._graph.mermaid import to_mermaid
@@ -46,6 +47,8 @@ class NodeKind(StrEnum):
 STARTS = frozenset({NodeKind.SOURCE, NodeKind.COMPOSITE_INPUT})
 ENDS = frozenset({NodeKind.SINK, NodeKind.COMPOSITE_OUTPUT})
 _ALWAYS_PER_ITEM = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.FLAT_MAP})
+_ALWAYS_WHOLE = frozenset({NodeKind.STREAM_TRANSFORM})
+_EITHER = frozenset({NodeKind.SINK, NodeKind.COMPOSITE})
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,20 +100,14 @@ class NodeSpec:
     @property
     def is_item_node(self) -> bool:
         """Whether it is called once per item, so that it can retry, skip and dead-letter."""
-        if self.kind is NodeKind.SINK:
-            return not self.is_stream_node
-        if self.kind is NodeKind.COMPOSITE:
-            return not self.whole_stream
-        return self.kind in _ALWAYS_PER_ITEM
+        return self.kind in _ALWAYS_PER_ITEM or (self.kind in _EITHER and not self.is_stream_node)
 
     @property
     def is_stream_node(self) -> bool:
         """Whether it reads its whole input in one call, and so is finished once it has raised."""
-        if self.kind is NodeKind.SINK:
-            return self.code is not None and self.code.takes_stream
-        if self.kind is NodeKind.COMPOSITE:
-            return self.whole_stream
-        return self.kind is NodeKind.STREAM_TRANSFORM
+        if self.kind not in _EITHER:
+            return self.kind in _ALWAYS_WHOLE
+        return self.whole_stream or (self.code is not None and self.code.takes_stream)
 
     @property
     def admits_each_call(self) -> bool:
@@ -137,10 +134,7 @@ class NodeSpec:
         return self.code is not None and self.code.resource is not None
 
     def _with(self, **changes: Any) -> NodeSpec:
-        """As `dataclasses.replace`, which with this many fields is the slowest part of building."""
-        changed = object.__new__(NodeSpec)
-        changed.__dict__.update(self.__dict__, **changes)
-        return changed
+        return with_changes(self, changes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,6 +189,13 @@ class PipelineGraph:
     _services: Services = field(repr=False)
     resources: Mapping[str, Any] = field(default_factory=dict, repr=False)
     error_budget: ErrorBudget | None = field(default=None, repr=False)
+    _all_nodes: list[NodeSpec] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for node in self.nodes:
+            self._all_nodes.append(node)
+            if node.child is not None:
+                self._all_nodes.extend(node.child._all_nodes)
 
     @property
     def child_graphs(self) -> Mapping[str, PipelineGraph]:
@@ -203,12 +204,7 @@ class PipelineGraph:
 
     def walk(self) -> Iterator[NodeSpec]:
         """Every node at every depth, each composite before its own nodes."""
-        waiting = list(reversed(self.nodes))
-        while waiting:
-            node = waiting.pop()
-            yield node
-            if node.child is not None:
-                waiting += reversed(node.child.nodes)
+        return iter(self._all_nodes)
 
     def to_mermaid(self) -> str:
         """A Mermaid flowchart, with each composite as a subgraph."""

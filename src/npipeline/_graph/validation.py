@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import graphlib
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,8 @@ from npipeline._graph.policy_checks import node_policy_problems, policy_problems
 from npipeline._graph.settings import OperatorSettings
 from npipeline._graph.signatures import is_coroutine_function
 from npipeline._graph.specs import ENDS, STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
+
+_ENDS_OF_EDGE = operator.attrgetter("source", "target")
 
 
 def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> Iterator[str]:
@@ -28,8 +31,8 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
             f"The dead-letter sink {sink!r} is not an object with handle(letter, context). Pass "
             "an instance, such as JsonLinesDeadLetterSink(path)."
         )
-    if any(node.policy is None for node in graph.nodes):
-        default = graph._services.resilience_policy
+    default = graph._services.resilience_policy
+    if default is not None and any(node.policy is None for node in graph.nodes):
         for problem in policy_problems(default, has_dead_letter_sink=sink is not None):
             yield f"The default policy of {composite_id or graph.name!r}: {problem}"
     incoming, outgoing = defaultdict(list), defaultdict(list)
@@ -37,20 +40,22 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
         incoming[edge.target].append(edge)
         outgoing[edge.source].append(edge)
     for node in graph.nodes:
-        for problem in (
+        problems = [
             *_edge_problems(node, incoming[node.id], outgoing[node.id]),
             *option_problems(node, per_item),
             *_callback_problems(node, outgoing[node.id]),
-            *policy_problems(node.policy, has_dead_letter_sink=sink is not None),
-            *node_policy_problems(node),
-        ):
+        ]
+        if node.policy is not None:
+            problems += policy_problems(node.policy, has_dead_letter_sink=sink is not None)
+            problems += node_policy_problems(node)
+        for problem in problems:
             yield f"Node {node.id!r}: {problem}"
 
 
 def sorted_nodes(graph: PipelineGraph) -> list[NodeSpec]:
     """Each node after all that feed it. Raises `graphlib.CycleError`."""
     nodes = {node.id: node for node in graph.nodes}
-    edges = tuple((edge.source, edge.target) for edge in graph.edges)
+    edges = tuple(map(_ENDS_OF_EDGE, graph.edges))
     return [nodes[node_id] for node_id in _sorted_ids(tuple(nodes), edges)]
 
 
@@ -63,8 +68,8 @@ def _sorted_ids(ids: tuple[str, ...], edges: tuple[tuple[str, str], ...]) -> tup
 
 
 def _end_problems(graph: PipelineGraph, composite_id: str) -> Iterator[str]:
-    kinds = Counter(node.kind for node in graph.nodes)
-    inputs, outputs = kinds[NodeKind.COMPOSITE_INPUT], kinds[NodeKind.COMPOSITE_OUTPUT]
+    kinds = [node.kind for node in graph.nodes]
+    inputs, outputs = kinds.count(NodeKind.COMPOSITE_INPUT), kinds.count(NodeKind.COMPOSITE_OUTPUT)
     if composite_id or inputs or outputs:
         if inputs != 1 or outputs != 1:
             place = f"Composite {composite_id!r}" if composite_id else f"Pipeline {graph.name!r}"
@@ -73,9 +78,9 @@ def _end_problems(graph: PipelineGraph, composite_id: str) -> Iterator[str]:
                 f"add_composite_output(), but {graph.name} has {inputs} and {outputs}."
             )
         return
-    if not kinds[NodeKind.SOURCE]:
+    if NodeKind.SOURCE not in kinds:
         yield "There is no source. Add one with add_source()."
-    if not kinds[NodeKind.SINK]:
+    if NodeKind.SINK not in kinds:
         yield "There is no sink. Add one with add_sink()."
 
 
@@ -122,11 +127,16 @@ def _resource_problems(graph: PipelineGraph) -> Iterator[str]:
 
 def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
     settings = node.target
-    callbacks: list[tuple[str, Any, int]] = [("predicate", edge.predicate, 1) for edge in outgoing]
-    callbacks += [("on_settled", node.on_settled, 2), ("order_by", node.order_by, 1)]
-    if node.order_by is not None and is_coroutine_function(node.order_by):
-        yield "order_by: it is async, but an item needs its key before it can start. Make it sync."
-    callbacks = [callback for callback in callbacks if callback[1] is not None]
+    callbacks: list[tuple[str, Any, int]] = []
+    for edge in outgoing:
+        if edge.predicate is not None:
+            callbacks.append(("predicate", edge.predicate, 1))
+    if node.on_settled is not None:
+        callbacks.append(("on_settled", node.on_settled, 2))
+    if node.order_by is not None:
+        callbacks.append(("order_by", node.order_by, 1))
+        if is_coroutine_function(node.order_by):
+            yield "order_by: it is async, but an item needs its key before it can start. Make it sync."
     if isinstance(settings, OperatorSettings):
         callbacks += settings.callbacks()
         yield from settings.problems()

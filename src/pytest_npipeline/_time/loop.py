@@ -60,6 +60,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     """asyncio's own heap of timers."""
     _asyncgens: Any
     _default_executor: Any
+    _ready: Any
 
     def __init__(
         self,
@@ -82,7 +83,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._poller = _Selector()
         self._poller.wait = self._wait
         super().__init__(self._poller)
-        self._own_sockets = len(self._poller.get_map())
         if skips:
             clock.freeze_at_zero()
 
@@ -112,6 +112,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         if was_open:  # these refer back to it, so only the garbage collector could free the run
             del self._poller.wait, self._on_hang, self._stall, self._waits
 
+    def add_signal_handler(self, *args: Any) -> None:  # type: ignore[override]
+        self._open_wake_up()
+        super().add_signal_handler(*args)
+
     def needs_shutdown(self) -> bool:
         """Whether it has async generators to close, or a pool of threads to wait for."""
         return bool(self._asyncgens) or self._default_executor is not None
@@ -127,14 +131,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             self._on_hang(self._stall.reason)
             return []
         if not self._skips or timeout == 0:
-            return self._poller.poll(
-                _POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)
-            )
+            return self._poll(timeout)
         # Asked before the poll: a thread that has ended by now has already sent its wake-up.
         real_work = self._has_real_work()
         events = self._poller.poll(0)
         idle_since, self._idle_since = self._idle_since, None
-        if events:
+        if events or self._ready:
             return events
         if real_work:
             return self._wait_beside_real_work(timeout)
@@ -146,14 +148,32 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         if in_grace and any(
             thread.is_alive() for thread in self._older_threads - {threading.current_thread()}
         ):
-            if events := self._poller.poll(_POLL_SECONDS):
+            if events := self._poll(None):
                 self._idle_since = None
             return events
         self._on_hang(NOTHING_CAN_WAKE_IT)
         return []
 
+    def _poll(self, timeout: float | None) -> _Events:
+        if timeout != 0 and self._csock is None:
+            self._open_wake_up()
+            return []  # until now, a thread could add a callback without waking the loop
+        return self._poller.poll(_POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS))
+
+    def _make_self_pipe(self) -> None:
+        """Most runs never really wait, and so need no sockets by which to be woken."""
+        self._csock = None
+
+    def _open_wake_up(self) -> None:
+        if self._csock is None:
+            super()._make_self_pipe()  # type: ignore[misc]
+
+    def _close_self_pipe(self) -> None:
+        if self._csock is not None:
+            super()._close_self_pipe()  # type: ignore[misc]
+
     def _has_real_work(self) -> bool:
-        if self._waits.jobs or len(self._poller.get_map()) > self._own_sockets:
+        if self._waits.jobs or len(self._poller.get_map()) > (self._csock is not None):
             return True
         return any(
             thread not in self._older_threads and not thread.name.startswith(_POOL_THREADS)
@@ -176,9 +196,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def _wait_really(self, timeout: float | None) -> _Events:
         self._clock.resume()
         try:
-            return self._poller.poll(
-                _POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)
-            )
+            return self._poll(timeout)
         finally:
             self._clock.pause()
 

@@ -28,6 +28,14 @@ _JOINS: tuple[Any, ...] = (
     asyncio.tasks._wait,  # type: ignore[attr-defined]
     getattr(asyncio.TaskGroup, "_aexit", asyncio.TaskGroup.__aexit__),
 )
+# By the id of the code that makes the future, since to hash code takes a microsecond.
+_KINDS = {
+    id(asyncio.wrap_future.__code__): "job",  # every executor's jobs pass through it
+    id(asyncio.sleep.__code__): "sleep",
+    id(asyncio.Lock.acquire.__code__): "turn",
+    id(asyncio.Semaphore.acquire.__code__): "turn",
+    **{id(join.__code__): "join" for join in _JOINS},
+}
 # Those of `asyncio.timeout`, and of `wait` and Python 3.11's `wait_for`.
 _TIMEOUT_CALLBACKS = ("_on_timeout", "_release_waiter")
 _TIMER_OWNER: contextvars.ContextVar[Wait] = contextvars.ContextVar("npipeline_timer_owner")
@@ -71,12 +79,11 @@ class Waits:
         self._joins: _Waits = {}
         self._parents: dict[asyncio.Task[Any], asyncio.Task[Any] | None] = {}
         self._activity = activity
-        self._by_maker: dict[CodeType, _Waits] = {
-            asyncio.wrap_future.__code__: self.jobs,  # every executor's jobs pass through it
-            asyncio.sleep.__code__: self._sleeps,
-            asyncio.Lock.acquire.__code__: self._turns,
-            asyncio.Semaphore.acquire.__code__: self._turns,
-            **{join.__code__: self._joins for join in _JOINS},
+        self._by_kind = {
+            "job": self.jobs,
+            "sleep": self._sleeps,
+            "turn": self._turns,
+            "join": self._joins,
         }
 
     def note_task(self, task: asyncio.Task[Any]) -> None:
@@ -84,7 +91,8 @@ class Waits:
         task.add_done_callback(self._parents.pop)
 
     def note_future(self, future: asyncio.Future[Any], maker: CodeType) -> None:
-        if (waits := self._by_maker.get(maker)) is not None:
+        if (kind := _KINDS.get(id(maker))) is not None:
+            waits = self._by_kind[kind]
             waits[future] = Wait(asyncio.current_task(future.get_loop()), current_work())
             future.add_done_callback(waits.pop)
 

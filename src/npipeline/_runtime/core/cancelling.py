@@ -29,6 +29,7 @@ class Canceller:
         self._token = token
         self._gives_grace = True
         self._told: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+        self._has_told = False
         self._protected: dict[asyncio.Task[Any] | None, float] = {}
         self.stepping: dict[asyncio.Task[Any] | None, Callable[[], bool]] = {}
         """The tasks of stream nodes, each with a test of whether it is at work on an item."""
@@ -49,7 +50,7 @@ class Canceller:
             if at_once:
                 self._end_grace(task)
         elif self.is_forced or task not in self._told:  # a second one would cut its cleanup short
-            self._told.add(task)
+            self._tell(task)
             task.cancel()
 
     def stop_giving_grace(self) -> None:
@@ -65,7 +66,7 @@ class Canceller:
 
     def is_cancelling(self) -> bool:
         """Whether the current task has been told to end."""
-        return self._token.cancelled or (bool(self._told) and asyncio.current_task() in self._told)
+        return self._token._cancelled or (self._has_told and asyncio.current_task() in self._told)
 
     def raise_if_cancelling(self) -> None:
         if self.is_cancelling():
@@ -85,7 +86,7 @@ class Canceller:
         finally:
             del self._protected[task]
             if task is not None and task in self.finishing:
-                self._told.add(task)
+                self._tell(task)
         if self.finishing and not is_last:
             self.raise_if_cancelling()
         return result
@@ -102,12 +103,16 @@ class Canceller:
             self._end_grace(task)
             return
         self._forget(task)
-        self._told.add(task)
+        self._tell(task)
         raise asyncio.CancelledError
+
+    def _tell(self, task: asyncio.Task[Any]) -> None:
+        self._has_told = True
+        self._told.add(task)
 
     def _end_grace(self, task: asyncio.Task[Any]) -> None:
         self._forget(task)
-        self._told.add(task)
+        self._tell(task)
         task.cancel()
 
     def _forget(self, task: asyncio.Task[Any]) -> None:

@@ -63,17 +63,14 @@ class Life:
         """How often it has been restarted."""
         self.paused_until = -math.inf
         """When a service that asked for a pause may be called again."""
+        self.changing = asyncio.Lock()
+        """Held while the node opens or restarts."""
         self._users = 0
 
     @property
     def matters(self) -> bool:
         """Whether anyone would notice the node being opened or closed."""
         return self.holds_resources or self.is_watched
-
-    @functools.cached_property
-    def changing(self) -> asyncio.Lock:
-        """Held while the node opens or restarts."""
-        return asyncio.Lock()
 
     @functools.cached_property
     def _unused(self) -> asyncio.Event:

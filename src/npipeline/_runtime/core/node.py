@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Executor
 from types import GeneratorType
 from typing import Any, TypeAlias, TypeVar
 
 from npipeline._context.context import PipelineContext
-from npipeline._context.members import ResilienceOptions
 from npipeline._copying import IMMUTABLE_TYPES, copy_value, read_once_part
 from npipeline._errors import NestingLimitError, ReadOnceError
 from npipeline._graph.specs import PipelineGraph
@@ -36,6 +35,8 @@ Loop: TypeAlias = Callable[[Iterable[Entry], PipelineContext, Emit], Awaitable[N
 """Takes each entry through a line of nodes, and emits what comes out."""
 
 _NEVER_AWAITABLE = IMMUTABLE_TYPES | {dict, list, tuple}
+_WAITING = frozenset({Action.RETRY, Action.RESTART})
+_NEEDING_NO_ITEM = frozenset({Action.SKIP})
 
 
 def is_awaitable(value: object) -> bool:
@@ -67,29 +68,28 @@ class Node:
         is_here = not plan.on_worker and spec.executor is None
         self.life: Life = Life(
             Entered(plan.code.resource if is_here else None, self.thread),
-            holds_resources=spec.has_lifecycle
-            or any(child.life.holds_resources for child in self.children),
-            is_watched=self.is_watched or any(child.life.is_watched for child in self.children),
+            holds_resources=plan.code.resource is not None,
+            is_watched=self.is_watched,
         )
-        self.may_wait: bool = (
-            spec.admits_each_call
-            or not plan.actions.isdisjoint((Action.RETRY, Action.RESTART))
-            or any(child.may_wait for child in self.children)
-        )
+        self.may_wait: bool = spec.admits_each_call or not plan.actions.isdisjoint(_WAITING)
         """Whether an item can wait here, or inside, for a backoff, a breaker or a rate limit."""
+        for child in self.children:
+            self.life.holds_resources |= child.life.holds_resources
+            self.life.is_watched |= child.life.is_watched
+            self.may_wait |= child.may_wait
         self.keeps_items = run.copies_items and bool(
-            plan.actions - {Action.SKIP}
+            not plan.actions <= _NEEDING_NO_ITEM
             or (run.progress and self.children and self.may_wait and not plan.per_item)
         )
         """Whether a policy or a checkpoint may need an item as it arrived."""
         self._notes_visits = run.follows_paths and plan.in_lineage
 
-    def subtree(self) -> Iterator[Node]:
+    def subtree(self) -> list[Node]:
         """This node, and those inside it at any depth."""
-        stack = [self]
-        while stack:
-            yield (node := stack.pop())
-            stack += reversed(node.children)
+        nodes = [self]
+        for child in self.children:
+            nodes += child.subtree()
+        return nodes
 
     def unwrap(self, entry: Entry) -> tuple[Any, Ticket | None]:
         return (entry.item, entry) if self.run.tracked else (entry, None)
@@ -226,17 +226,19 @@ class Node:
 
     def _own_thread(self) -> Executor | None:
         code = self.spec.code
+        if not self.spec.blocking and self.run.sync_thread is None:
+            return None
         if code is None or code.is_async or self.spec.is_stream_node:
             return None
         if self.run.sync_thread is not None:
             return self.run.sync_thread
         is_here = not self.plan.on_worker and self.spec.executor is None
-        return self.run.new_threads(self.id) if self.spec.blocking and is_here else None
+        return self.run.new_threads(self.id) if is_here else None
 
     def _register(self) -> None:
         spec, environment = self.spec, self.services.environment
         environment._statuses[self.id] = NodeExecutionStatus.PENDING
-        environment._options[self.id] = ResilienceOptions(
+        environment._options[self.id] = (
             spec.effective_policy,
             spec.circuit_breaker,
             spec.timeout,
@@ -250,7 +252,7 @@ class Node:
 def nodes_of(graph: PipelineGraph, run: Run, parent: NodePlan | None = None) -> list[Node]:
     """The nodes of one level, each after all that feed it."""
     level = Level(graph)
-    return [Node(NodePlan.of(spec, level, parent), run) for spec in sorted_nodes(graph)]
+    return [Node(NodePlan(spec, level, parent), run) for spec in sorted_nodes(graph)]
 
 
 async def _invoke(

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import Final
 
-from npipeline._context.context import Services
 from npipeline._graph.code import NodeCode
 from npipeline._graph.policy_checks import restart_obstacle
 from npipeline._graph.reach import flat_edges, reach
@@ -40,53 +39,35 @@ class Level:
         return list(found.values())
 
 
-@dataclass(frozen=True, eq=False, slots=True)
 class NodePlan:
     """A node's spec, its place in the graph, and what follows from the two."""
 
-    spec: NodeSpec
-    level: Level
-    parent: NodePlan | None
-    per_item: bool
-    """Whether it is inside a composite that runs once for each item."""
-    in_lineage: bool
-    on_worker: bool
-    """Whether it is inside a composite that has an executor, so that here it only has counts."""
-    actions: frozenset[Action]
-    """What its policy may decide."""
-    may_restart: bool
-
-    @classmethod
-    def of(cls, spec: NodeSpec, level: Level, parent: NodePlan | None) -> NodePlan:
-        actions = frozenset(possible_actions(spec.effective_policy))
-        inherits_lineage = level.graph._services.configuration.inherit_lineage_sink
-        return cls(
-            spec,
-            level,
-            parent,
-            per_item=parent is not None and (parent.per_item or not parent.spec.whole_stream),
-            in_lineage=parent is None or (parent.in_lineage and inherits_lineage),
-            on_worker=parent is not None and (parent.on_worker or parent.spec.executor is not None),
-            actions=actions,
-            may_restart=Action.RESTART in actions and restart_obstacle(spec) is None,
-        )
-
-    @property
-    def id(self) -> str:
-        return self.spec.id
-
-    @property
-    def services(self) -> Services:
-        return self.level.graph._services
-
-    @property
-    def code(self) -> NodeCode:
+    def __init__(self, spec: NodeSpec, level: Level, parent: NodePlan | None) -> None:
+        self.spec: Final = spec
+        self.level: Final = level
+        self.parent: Final = parent
+        self.id: Final = spec.id
+        self.services: Final = level.graph._services
+        self.code: Final = spec.code or _IDENTITY
         """The user's code. A built-in node has a function that returns its item."""
-        return self.spec.code or _IDENTITY
-
-    @property
-    def may_split(self) -> bool:
-        return Action.SPLIT in self.actions and self.spec.is_item_node
+        self.per_item: Final[bool] = parent is not None and (
+            parent.per_item or not parent.spec.whole_stream
+        )
+        """Whether it is inside a composite that runs once for each item."""
+        self.in_lineage: Final[bool] = parent is None or (
+            parent.in_lineage and self.services.configuration.inherit_lineage_sink
+        )
+        self.on_worker: Final[bool] = parent is not None and (
+            parent.on_worker or parent.spec.executor is not None
+        )
+        """Whether it is inside a composite that has an executor, so that here it only has counts."""
+        actions = possible_actions(spec.effective_policy)
+        self.actions: Final = actions
+        """What its policy may decide."""
+        self.may_restart: Final = (
+            bool(actions) and Action.RESTART in actions and restart_obstacle(spec) is None
+        )
+        self.may_split: Final = bool(actions) and Action.SPLIT in actions and spec.is_item_node
 
     def ancestry(self) -> Iterator[NodePlan]:
         """The composites around this node, innermost first."""

@@ -28,7 +28,7 @@ class Shortcut(Protocol):
     def failed(self, permit: int, error: BaseException) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it five times as slow to build
 class Step:
     """Fixed once it is bound, and shared by all the children of a composite."""
 

@@ -47,6 +47,7 @@ INHERITING_PARAMETERS = (
     "CompositeContextConfiguration(inherit_parent_parameters=True)."
 )
 _MOST_VALUES_SCANNED = 16
+_LOGGER = logging.getLogger("npipeline")
 RUNNING: ContextVar[PipelineContext | None] = ContextVar("npipeline.running", default=None)
 
 
@@ -182,7 +183,9 @@ class PipelineContext:
         stateful_registry: StatefulRegistry | None = None,
         checkpoint: Checkpoint | StoreLike | None = None,
     ) -> None:
-        require_choice("optimization_profile", optimization_profile, OptimizationProfile)
+        if not isinstance(optimization_profile, OptimizationProfile):
+            require_choice("optimization_profile", optimization_profile, OptimizationProfile)
+            optimization_profile = OptimizationProfile(optimization_profile)
         if isinstance(shared, Mapping) or not isinstance(shared, Iterable):
             raise ConfigurationError("shared= takes a list of objects: write shared=[the_object].")
         if cancellation_token is not None:
@@ -200,8 +203,8 @@ class PipelineContext:
             shared={id(value): value for value in shared},
             dead_letter_sink=dead_letter_sink,
             resilience_policy=resilience_policy,
-            optimization_profile=OptimizationProfile(optimization_profile),
-            logger=logger or logging.getLogger("npipeline"),
+            optimization_profile=optimization_profile,
+            logger=logger or _LOGGER,
             tracer=tracer,
             lineage_sink=lineage_sink,
             state_manager=state_manager,
@@ -396,6 +399,8 @@ class ChildContext(PipelineContext):
 
 
 def _writable(name: str, mapping: Mapping[str, Any] | None) -> MutableMapping[str, Any]:
+    if isinstance(mapping, dict):
+        return mapping
     if mapping is not None and not isinstance(mapping, Mapping):
         raise ConfigurationError(f"{name}= takes a dict, not a {type(mapping).__name__}.")
     return mapping if isinstance(mapping, MutableMapping) else dict(mapping or {})

@@ -282,8 +282,7 @@ class PipelineBuilder(Connections):
                 default. For a `SinkNode`, `idempotent` and `stateless`, as for a stream transform.
         """
         handle = self._add(NodeKind.SINK, sink, name, options)
-        cls = get_origin(sink) or (sink if isinstance(sink, type) else type(sink))
-        if handle._spec.stateless and not class_attribute(cls, "consume"):
+        if handle._spec.stateless and not class_attribute(_class_of(sink), "consume"):
             self._assembly.problems.append(
                 f"Node {handle.id!r}: stateless=True is for nodes that read a whole stream. A sink "
                 "of one item must have saved it when the call returns. Remove the option."
@@ -557,6 +556,10 @@ class PipelineBuilder(Connections):
         return self._assembly.add(
             kind, target, name, stem or default_name(target, str(kind)), options
         )
+
+
+def _class_of(node: object) -> type:
+    return get_origin(node) or (node if isinstance(node, type) else type(node))
 
 
 def draft_of(builder: PipelineBuilder) -> PipelineDraft:

@@ -78,13 +78,14 @@ class Binding:
             or spec.order_by is not None
             or (node.is_watched and not is_sampled)
         )
-        threads = threads_for(node) if spec.is_item_node else None
+        is_item_node = spec.is_item_node
+        threads = threads_for(node) if is_item_node else None
         if child is None:
             call, function = watched(node, own_call(node, threads)), node.plan.code.function
         else:
             function = child.loop
             call = watched(node, child_call(node, function, takes_one=child.takes_one), None)
-        if not spec.is_item_node:
+        if not is_item_node:
             settlement = Settlement(node) if spec.kind is NodeKind.SOURCE else None
             return Step(node, call, is_general, function, settlement=settlement)
 
@@ -95,7 +96,8 @@ class Binding:
         if child is not None and run.traffic and node.may_wait and not node.plan.per_item:
             call = standing_for_child(call)
         always_in_full = bool(
-            call is not own
+            is_general
+            or call is not own
             or threads
             or options.needs_admission(node)
             or (circuit and is_sampled)

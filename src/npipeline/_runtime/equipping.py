@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._graph.specs import NodeKind, PipelineGraph
+from npipeline._operators.kinds import OPERATORS
 from npipeline._report import Resumed
 from npipeline._runtime.binding import Remote, settles_in_line
 from npipeline._runtime.core.budget import Budget
@@ -25,21 +26,26 @@ def new_run(
     graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
 ) -> Run:
     """A run pays for tickets, and for knowing where its items lie, only if something needs that."""
-    services, root = context._services, Level(graph)
+    services = context._services
     follows_paths = services.lineage_sink is not None or services.observer.implements(
         "npipeline_item_settled"
     )
     settling = [spec for spec in graph.walk() if spec.on_settled is not None or spec.max_in_flight]
-    tracked = follows_paths or any(
-        job is not None
-        or services.observer.implements("npipeline_watch_node")
-        or spec.id not in root.specs
-        or not settles_in_line(root, spec)
-        for spec in settling
+    root = Level(graph) if settling else None
+    tracked = follows_paths or (
+        root is not None
+        and any(
+            job is not None
+            or services.observer.implements("npipeline_watch_node")
+            or spec.id not in root.specs
+            or not settles_in_line(root, spec)
+            for spec in settling
+        )
     )
     progress = None if job is None else _progress_of(job)
-    timing = Timing(graph, services.clock.monotonic, progress)
-    tracked = tracked or bool(timing.frontiers)
+    has_operators = not OPERATORS.keys().isdisjoint([spec.kind for spec in graph.walk()])
+    timing = Timing(graph, services.clock.monotonic, progress) if has_operators else None
+    tracked = tracked or bool(timing and timing.frontiers)
     needs_traffic = job is not None or (tracked and any(spec.max_in_flight for spec in settling))
     return Run(
         context,
@@ -74,10 +80,10 @@ def dispatcher_for(node: Node) -> Remote:
 
 def set_budgets(run: Run, root: PipelineGraph, resumed: Resumed | None) -> None:
     counts = {} if resumed is None else resumed.nodes
-    sources = [spec.id for spec in root.nodes if spec.kind is NodeKind.SOURCE]
-    read = sum(counts[name].received for name in sources if name in counts)
-    for graph in (root, *(spec.child for spec in root.walk() if spec.child)):
+    for graph in (root, *[spec.child for spec in root.walk() if spec.child]):
         if graph.error_budget is not None:
+            sources = [spec.id for spec in root.nodes if spec.kind is NodeKind.SOURCE]
+            read = sum(counts[name].received for name in sources if name in counts)
             ids = {spec.id for spec in graph.walk()}
             earlier = [node for name, node in counts.items() if name in ids]
             spent = sum(node.skipped + node.dead_lettered for node in earlier)

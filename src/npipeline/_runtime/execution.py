@@ -250,7 +250,7 @@ class Execution:
         publishers = {part.node for part in self._parts if part.is_node}
         publishers = {node for node in publishers if node.spec.kind is NodeKind.SINK}
         acknowledging = {node for node in nodes if node.spec.on_settled is not None}
-        last_snapshot = None
+        later, last_snapshot = publishers | acknowledging, None
 
         async def wind_up() -> None:
             nonlocal last_snapshot
@@ -262,7 +262,7 @@ class Execution:
 
         if self._error is None and self._has_flowed:
             await self._do(self._root, wind_up)
-        await self._exit([node for node in nodes if node not in publishers | acknowledging])
+        await self._exit([node for node in nodes if node not in later])
         if self._error is None and checkpointer is not None and last_snapshot is not None:
             prepare = functools.partial(self._prepare, sources=False)
             save = functools.partial(checkpointer.save_last, last_snapshot, prepare)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npipeline._context.context import PipelineContext
-from npipeline._graph.specs import Edge, NodeKind
+from npipeline._graph.specs import Edge, NodeKind, NodeSpec
 from npipeline._operators.kinds import OPERATORS
 from npipeline._report import NodeExecutionStatus
 from npipeline._runtime.core.channel import Channel, End
@@ -34,6 +34,7 @@ from npipeline._runtime.steps.segments import Segment
 from npipeline._runtime.steps.step import Step
 
 _BUILT_IN_STEPS = frozenset({NodeKind.UNBATCH, NodeKind.COMPOSITE_OUTPUT})
+_MAY_SEND_BY_ITSELF = frozenset({NodeKind.STREAM_TRANSFORM, NodeKind.ROUTE, NodeKind.COMPOSITE})
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,10 +153,14 @@ def _lines(steps: list[Step]) -> list[list[Step]]:
         line.append(step)
         if len(level.outgoing[node.id]) == 1 and not _sends_by_itself(node):
             open_ends[node.id] = line
-        is_single_input = node.spec.kind is NodeKind.COMPOSITE_INPUT and not node.spec.whole_stream
+        is_single_input = not incoming and _takes_one_item(node.spec)
         if is_single_input or (gets_one and _is_step(node) and not step.may_expand):
             gives_one.add(node.id)
     return lines
+
+
+def _takes_one_item(spec: NodeSpec) -> bool:
+    return spec.kind is NodeKind.COMPOSITE_INPUT and not spec.whole_stream
 
 
 def _gives_one_at_most(line: list[Step]) -> bool:
@@ -197,7 +202,12 @@ def _is_step(node: Node) -> bool:
 
 def _needs_own_driver(step: Step) -> bool:
     node = step.node
-    return step.slots() > 1 or restoring.defers_writes(node) or restoring.has_finished_outputs(node)
+    if step.slots() > 1:
+        return True
+    has_checkpoint = node.run.progress is not None
+    return has_checkpoint and (
+        restoring.defers_writes(node) or restoring.has_finished_outputs(node)
+    )
 
 
 def _sends_by_itself(node: Node) -> bool:
@@ -207,9 +217,11 @@ def _sends_by_itself(node: Node) -> bool:
     transform must be able to finish its step while the next node waits for a backoff.
     """
     kind = node.spec.kind
+    if kind not in _MAY_SEND_BY_ITSELF:
+        return False
     if kind is NodeKind.STREAM_TRANSFORM:
         return node.run.progress is not None and not node.plan.per_item
-    return kind is NodeKind.ROUTE or (kind is NodeKind.COMPOSITE and node.spec.whole_stream)
+    return kind is NodeKind.ROUTE or node.spec.whole_stream
 
 
 def _feeds_own_sinks(node: Node) -> bool:

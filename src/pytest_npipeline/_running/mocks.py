@@ -84,10 +84,11 @@ class Mocks(PerRunPlugin):
                 self.drafting.add(node.id)
         if setup.replay is not None:  # which leaves nodes out
             return
-        known = [node.id for node in graph.walk() if not is_scaffolding(node.id)]
-        for node_id in (*self._inputs, *setup.mock_composites, *setup.mock_nodes):
-            if node_id is not None and node_id not in known:
-                raise self.unknown_node(node_id, known)
+        if named := (*self._inputs, *setup.mock_composites, *setup.mock_nodes):
+            known = [node.id for node in graph.walk() if not is_scaffolding(node.id)]
+            for node_id in named:
+                if node_id is not None and node_id not in known:
+                    raise self.unknown_node(node_id, known)
         for name in sorted(setup.mock_resources.keys() - self._resources):
             listing = ", ".join(map(repr, sorted(self._resources))) or "none"
             raise ConfigurationError(
@@ -127,8 +128,7 @@ class Mocks(PerRunPlugin):
                 f"INPUT_ITEM feeds a sub-pipeline, and {draft.name} has no add_composite_input(). "
                 "To replace a source, use with_input([item])."
             )
-        sources = _ids_of(draft, NodeKind.SOURCE)
-        if None in self._inputs and sources:
+        if None in self._inputs and (sources := _ids_of(draft, NodeKind.SOURCE)):
             if len(sources) > 1:
                 listing = ", ".join(map(repr, sources))
                 raise ConfigurationError(

@@ -106,7 +106,11 @@ class _LiveRun(PerRunPlugin):
     def of(cls, setup: Setup, clock: RunClock, activity: Activity) -> Iterator[_LiveRun]:
         test = current_test()
         try:
-            with frozen_time(setup.frozen_at, clock, ticks=setup.real_time), ExitStack() as patches:
+            with ExitStack() as patches:
+                if setup.frozen_at is not None:
+                    patches.enter_context(
+                        frozen_time(setup.frozen_at, clock, ticks=setup.real_time)
+                    )
                 yield cls(setup, clock, activity, patches)
         except BaseException:
             if test is not None and setup.faults:

@@ -20,11 +20,8 @@ _Shift: TypeAlias = Callable[[datetime.timedelta], object]
 
 
 @contextmanager
-def frozen_time(start: Moment | None, clock: RunClock, *, ticks: bool) -> Iterator[None]:
+def frozen_time(start: Moment, clock: RunClock, *, ticks: bool) -> Iterator[None]:
     """The local time zone is UTC meanwhile, so that a test reads the same on every machine."""
-    if start is None:
-        yield
-        return
     with ExitStack() as stack:
         try:
             shift = _freeze(stack, start, ticks)

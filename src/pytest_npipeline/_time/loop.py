@@ -45,6 +45,11 @@ def time_left() -> float | None:
 
 class _Selector(selectors.DefaultSelector):
     wait: Callable[[float | None], _Events]
+    has_been_used = False
+
+    def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
+        self.has_been_used = True
+        return super().register(fileobj, events, data)
 
     def select(self, timeout: float | None = None) -> _Events:
         return self.wait(timeout)
@@ -134,7 +139,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             return self._poll(timeout)
         # Asked before the poll: a thread that has ended by now has already sent its wake-up.
         real_work = self._has_real_work()
-        events = self._poller.poll(0)
+        events = self._poll(0)
         idle_since, self._idle_since = self._idle_since, None
         if events or self._ready:
             return events
@@ -155,9 +160,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return []
 
     def _poll(self, timeout: float | None) -> _Events:
-        if timeout != 0 and self._csock is None:
-            self._open_wake_up()
-            return []  # until now, a thread could add a callback without waking the loop
+        if self._csock is None:
+            if timeout != 0:
+                self._open_wake_up()
+                return []  # until now, a thread could add a callback without waking the loop
+            if not self._poller.has_been_used:
+                return []
         return self._poller.poll(_POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS))
 
     def _make_self_pipe(self) -> None:

@@ -17,7 +17,7 @@ from pytest_npipeline._watching.operations import DEAD_LETTERS, EngineOperation
 from pytest_npipeline._watching.recording import Recording
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class FinishedRun:
     """`drafting` has the sinks that keep only what was committed, as the shipped file sinks do."""
 

@@ -22,6 +22,9 @@ from npipeline._watching import WORK, Phase, Purpose, Work
 T = TypeVar("T")
 Call: TypeAlias = Callable[["Invocation"], Awaitable[Any]]
 
+# Looked up once, since every attempt of a watched node calls them.
+_get_work, _set_work, _new_tuple = WORK.get, WORK.set, tuple.__new__
+
 
 class Subject(Enum):
     """What is being tried, which limits what a policy can do about its failure."""
@@ -137,23 +140,23 @@ def watched(node: Node, call: Call, purpose: Purpose | None = "item") -> Call:
     """`call` between the watchers' `before` and `after`. With no `purpose`, it is not user code."""
     if not node.is_watched:
         return call
-    watcher = node.watcher
 
     async def watched_call(invocation: Invocation) -> Any:
+        watcher = node.watcher
         if node.has_before:
             await watcher.before(invocation)
         try:
             if purpose is None:
                 result = await call(invocation)
             else:  # as `node.calling`, which here would cost a coroutine for every item
-                outer = WORK.get()
-                WORK.set(Work(node.id, purpose, invocation))
+                outer = _get_work()
+                _set_work(_new_tuple(Work, (node.id, purpose, invocation)))
                 watcher.call_began()
                 try:
                     result = await call(invocation)
                 finally:
                     watcher.call_ended()
-                    WORK.set(outer)
+                    _set_work(outer)
         except BaseException as error:
             await watcher.after(invocation, cause_of(error))
             raise

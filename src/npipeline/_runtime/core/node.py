@@ -35,6 +35,7 @@ Loop: TypeAlias = Callable[[Iterable[Entry], PipelineContext, Emit], Awaitable[N
 """Takes each entry through a line of nodes, and emits what comes out."""
 
 _NEVER_AWAITABLE = IMMUTABLE_TYPES | {dict, list, tuple}
+_PENDING, _FAILED = NodeExecutionStatus.PENDING, NodeExecutionStatus.FAILED
 _WAITING = frozenset({Action.RETRY, Action.RESTART})
 _NEEDING_NO_ITEM = frozenset({Action.SKIP})
 
@@ -114,7 +115,10 @@ class Node:
         """Count a departure, and make its entry."""
         self.counts.emitted += 1
         if tells_watchers and self.is_watched:
-            self.tell_emitted(item, ticket)
+            try:
+                self.watcher.emitted(item, ticket)
+            except Exception as error:
+                raise self.plugin_failure(error) from None
         if ticket is None:
             return item
         ticket.item = item
@@ -200,7 +204,8 @@ class Node:
         self, purpose: Purpose, function: Callable[..., Any], *arguments: Any, is_own: bool = True
     ) -> Awaitable[Any]:
         """Call user code, sync or async, other than on an item. The node's own runs in its thread."""
-        thread = self.thread if is_own and not inspect.iscoroutinefunction(function) else None
+        is_in_thread = self.thread and is_own and not inspect.iscoroutinefunction(function)
+        thread = self.thread if is_in_thread else None
         return self.calling(_invoke(thread, function, arguments), purpose)
 
     @property
@@ -208,8 +213,9 @@ class Node:
         return self.services.environment._statuses[self.id]
 
     def finish(self, status: NodeExecutionStatus) -> None:
-        if status is NodeExecutionStatus.FAILED or self.status is NodeExecutionStatus.PENDING:
-            self.services.environment._statuses[self.id] = status
+        statuses = self.services.environment._statuses
+        if statuses[self.id] is _PENDING or status is _FAILED:
+            statuses[self.id] = status
 
     def report(self) -> NodeReport:
         return self.counts.report(self.status)
@@ -237,7 +243,7 @@ class Node:
 
     def _register(self) -> None:
         spec, environment = self.spec, self.services.environment
-        environment._statuses[self.id] = NodeExecutionStatus.PENDING
+        environment._statuses[self.id] = _PENDING
         environment._options[self.id] = (
             spec.effective_policy,
             spec.circuit_breaker,

@@ -36,7 +36,7 @@ class Pacer:
         self.stop = stop
         self.source_hooks: list[Callable[[int], Awaitable[int]]] = []
         """Each is told how many items a source has given, and answers how many more it may give."""
-        self._is_real = type(clock) is Clock
+        self.is_real = type(clock) is Clock
         self._striding: set[Meter] = set()
         self._items = self._items_at_yield = 0
         self._yielded_at = self.now()
@@ -51,7 +51,7 @@ class Pacer:
 
     def is_overdue(self) -> bool:
         """Whether other tasks should get the loop now."""
-        return self._is_real and self.now() - self._yielded_at >= _YIELD_SECONDS
+        return self.is_real and self.now() - self._yielded_at >= _YIELD_SECONDS
 
     async def share_loop(self) -> None:
         self._items_at_yield = self._items
@@ -67,7 +67,7 @@ class Pacer:
 
     def _begin_stride(self, meter: Meter) -> None:
         self._striding.add(meter)
-        if not self._is_real:
+        if not self.is_real:
             return
         if self._ticker is None:
             self._needs_tick, self._closed = threading.Event(), threading.Event()

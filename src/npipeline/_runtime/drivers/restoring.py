@@ -100,9 +100,10 @@ def refill(node: Node, inbox: Channel) -> None:
 
 
 def defers_writes(node: Node) -> bool:
+    if node.run.progress is None or node.plan.per_item:
+        return False
     participant = node.plan.code.participant
-    is_saved = node.run.progress is not None and not node.plan.per_item
-    return is_saved and participant is not None and participant.defers_writes
+    return participant is not None and participant.defers_writes
 
 
 def resumed_state(node: Node) -> dict[str, Any]:

@@ -196,6 +196,7 @@ class _Source:
         catching_up = Meter(run.pacer, stoppable=not node.plan.per_item)
         is_each_seen = self._step.is_general or node.is_watched or self._acknowledges
         rest = None if self._pages is None or is_each_seen else self._pages.rest_of_page
+        may_wait = not self._pages and (self._stream.is_async or node.thread or _paces_reads(node))
         while True:
             # Room comes with a checkpoint, so the items that stand in the way of one go first.
             if run.tracked and settlement.is_full and not bookmark.cannot_be_saved():
@@ -209,7 +210,7 @@ class _Source:
                 invocation = Invocation(node, read, wiring.context, NO_ITEM)
                 invocation.key = (node.id, scope, ledger.position)
                 invocation.number = self._invocation.number
-            await (read(invocation) if self._pages else self._waiting(lambda: read(invocation)))  # noqa: B023
+            await (self._waiting(lambda: read(invocation)) if may_wait else read(invocation))  # noqa: B023
             if self._reading.is_left_behind:
                 raise StopReading
             item, bookmark.undelivered = bookmark.undelivered, NO_ITEM

@@ -15,6 +15,8 @@ from npipeline._runtime.core.invocation import Call, Invocation
 from npipeline._runtime.core.node import Node, is_awaitable
 from npipeline._runtime.core.tasks import in_thread
 
+_EXPANDING = frozenset({NodeKind.FLAT_MAP, NodeKind.UNBATCH})
+
 
 def threads_for(node: Node) -> Executor | None:
     """Where the node's sync code runs, if not on the loop."""
@@ -27,15 +29,16 @@ def threads_for(node: Node) -> Executor | None:
 def own_call(node: Node, threads: Executor | None) -> Call:
     """Gives a filter's verdict as a bool, and a flat map's outputs as a list."""
     code, kind = node.plan.code, node.spec.kind
-    expands = kind is NodeKind.FLAT_MAP or kind is NodeKind.UNBATCH
+    expands = kind in _EXPANDING
     is_filter = kind is NodeKind.FILTER
     must_wait = node.spec.timeout is not None and not code.is_async
+    function, takes_context = code.function, code.takes_context
 
     def call_now(invocation: Invocation) -> Any:
         try:
-            if code.takes_context:
-                return code.function(invocation.item, invocation.context)
-            return code.function(invocation.item)
+            if takes_context:
+                return function(invocation.item, invocation.context)
+            return function(invocation.item)
         except StopIteration as error:
             raise CarriedError(error) from None
 

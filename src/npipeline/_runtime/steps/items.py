@@ -46,17 +46,25 @@ async def process(step: Step, entry: Entry, context: PipelineContext) -> list[En
             return []
         if is_source or not node.is_watched:
             return [node.emit(item, ticket)]
-    if node.run.pacer.is_overdue():
-        await node.run.pacer.share_loop()
-    invocation = _invocation(step, context, item, ticket)
-    await attempt(invocation)
+    pacer = node.run.pacer
+    if pacer.is_real and pacer.is_overdue():
+        await pacer.share_loop()
+    invocation = Invocation(node, step.call, context, item, ticket)
+    if node.keeps_items:
+        invocation.arrived = node.copy(item)
+    # As `attempt` and `_outputs`, but the usual item is spared their coroutines.
+    try:
+        invocation.result = await invocation.call(invocation)
+    except BaseException as error:
+        first_error = error
+    else:
+        if kind is _TRANSFORM:
+            return [_transformed(step, invocation)]
+        return await _outputs(step, invocation)
+    await follow_policy(invocation, first_error)
     if invocation.was_split:
         return await _split(step, invocation)
-    if invocation.fate is not None:
-        return []
-    if kind is _TRANSFORM:  # the usual case, which need not wait
-        return [_transformed(step, invocation)]
-    return await _outputs(step, invocation)
+    return [] if invocation.fate is not None else await _outputs(step, invocation)
 
 
 async def call_in_full(step: Step, item: Any, context: PipelineContext) -> Invocation:

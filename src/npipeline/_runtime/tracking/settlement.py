@@ -211,7 +211,8 @@ class Settlement:
         waits_for_checkpoint = self.node.run.progress is not None and self.on_settled is not None
         if origin in self._unsettled and not waits_for_checkpoint:
             fate = origin.fate or Fate.FILTERED
-            await self.acknowledge(origin.source_item, fate)
+            if self.on_settled is not None:
+                await self.acknowledge(origin.source_item, fate)
             del self._unsettled[origin]
             if self.is_waiting_for_room:
                 self._has_room.set()

@@ -39,6 +39,8 @@ class Ticket:
         self.channel: Any = None
         """While it has stamps: the last channel that it was put into."""
         self._parents = parents = list(parents)
+        if not parents:
+            return
         is_stamped = False
         for parent in parents:
             parent._holds += 1

@@ -69,6 +69,9 @@ class NodeWatcher:
     The engine may then skip it for the rest, and for `received` and `emitted`, which is far quicker.
     """
 
+    sees_empty_phases = True
+    """If False, the watcher need not hear a node open or close when that runs no code."""
+
     def received(self, item: Any, provenance: Provenance | None) -> None:
         """An item arrived. Retries and replays do not arrive again."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import heapq
 import math
-import selectors
 import sys
 import threading
 from collections.abc import Callable
@@ -13,9 +12,8 @@ from typing import Any
 
 from pytest_npipeline._time.activity import Activity, StallTimer, real_seconds
 from pytest_npipeline._time.clocks import RunClock
+from pytest_npipeline._time.selector import Events, Selector
 from pytest_npipeline._time.waits import Waits, nearest_deadline, timer_context
-
-_Events = list[tuple[selectors.SelectorKey, int]]
 
 # A thread ends, and a stall begins, without any event on the loop.
 _POLL_SECONDS = 0.02
@@ -41,21 +39,6 @@ def time_left() -> float | None:
         return None
     deadline = nearest_deadline(loop._scheduled)
     return None if deadline is None else deadline - loop.time()
-
-
-class _Selector(selectors.DefaultSelector):
-    wait: Callable[[float | None], _Events]
-    has_been_used = False
-
-    def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
-        self.has_been_used = True
-        return super().register(fileobj, events, data)
-
-    def select(self, timeout: float | None = None) -> _Events:
-        return self.wait(timeout)
-
-    def poll(self, timeout: float) -> _Events:
-        return super().select(timeout)
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
@@ -85,8 +68,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._last_skip = 0.0
         self._older_threads = set(threading.enumerate())
         self._idle_since: float | None = None
-        self._poller = _Selector()
-        self._poller.wait = self._wait
+        self._poller = Selector(self._wait)
         super().__init__(self._poller)
         if skips:
             clock.freeze_at_zero()
@@ -115,7 +97,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         was_open = not self.is_closed()
         super().close()
         if was_open:  # these refer back to it, so only the garbage collector could free the run
-            del self._poller.wait, self._on_hang, self._stall, self._waits
+            del self._poller, self._on_hang, self._stall, self._waits
 
     def add_signal_handler(self, *args: Any) -> None:  # type: ignore[override]
         self._open_wake_up()
@@ -130,16 +112,18 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._clock.resume()
         await super().shutdown_default_executor(*timeout)
 
-    def _wait(self, timeout: float | None) -> _Events:
+    def _wait(self, timeout: float | None) -> Events:
         self.turns += 1
         if self._stall.expired():
             self._on_hang(self._stall.reason)
             return []
-        if not self._skips or timeout == 0:
+        if timeout == 0:
+            return self._poller.poll(0)
+        if not self._skips:
             return self._poll(timeout)
         # Asked before the poll: a thread that has ended by now has already sent its wake-up.
         real_work = self._has_real_work()
-        events = self._poll(0)
+        events = self._poller.poll(0)
         idle_since, self._idle_since = self._idle_since, None
         if events or self._ready:
             return events
@@ -159,13 +143,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._on_hang(NOTHING_CAN_WAKE_IT)
         return []
 
-    def _poll(self, timeout: float | None) -> _Events:
-        if self._csock is None:
-            if timeout != 0:
-                self._open_wake_up()
-                return []  # until now, a thread could add a callback without waking the loop
-            if not self._poller.has_been_used:
-                return []
+    def _poll(self, timeout: float | None) -> Events:
+        if timeout != 0 and self._csock is None:
+            self._open_wake_up()
+            return []  # until now, a thread could add a callback without waking the loop
         return self._poller.poll(_POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS))
 
     def _make_self_pipe(self) -> None:
@@ -188,7 +169,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             for thread in threading.enumerate()
         )
 
-    def _wait_beside_real_work(self, timeout: float | None) -> _Events:
+    def _wait_beside_real_work(self, timeout: float | None) -> Events:
         skip = self._waits.next_skip(self._scheduled, self._last_skip)
         patience = skip.allowed_from - real_seconds()
         if timeout is None or patience > 0:
@@ -201,7 +182,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._last_skip = real_seconds()
         return []
 
-    def _wait_really(self, timeout: float | None) -> _Events:
+    def _wait_really(self, timeout: float | None) -> Events:
         self._clock.resume()
         try:
             return self._poll(timeout)

@@ -118,6 +118,8 @@ class Recorder(PerRunPlugin):
 class _CheckedRecord(NodeRecord):
     """That of a run with faults, or with a check for shared items."""
 
+    sees_empty_phases = True  # a fault or a crash may strike there
+
     def __init__(self, recording: Recording, spec: NodeSpec) -> None:
         super().__init__(recording, spec)
         self._injector = recording.injector

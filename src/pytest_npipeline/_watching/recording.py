@@ -130,6 +130,8 @@ class Recording:
 class NodeRecord(NodeActivity):
     """Items are kept as copies, so that what a later node does to them does not show here."""
 
+    sees_empty_phases = False
+
     def __init__(self, recording: Recording, spec: NodeSpec) -> None:
         super().__init__(recording.activity, spec.id)
         self.spec = spec

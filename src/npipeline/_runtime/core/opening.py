@@ -8,7 +8,7 @@ from typing import Any
 from npipeline._runtime.core.invocation import Call, Invocation, Subject, watched
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.recovery import attempt
-from npipeline._runtime.core.restarting import life_invocation
+from npipeline._runtime.core.restarting import is_worth_watching, life_invocation
 
 
 async def start(node: Node) -> None:
@@ -34,7 +34,9 @@ async def ensure_open(invocation: Invocation) -> None:
         invocation.generation = life.generation
         if life.is_open:
             return
-        if not life.entered.is_entered:
+        if not is_worth_watching(node):
+            await life.entered.enter()
+        elif not life.entered.is_entered:
             enter = watched(node, lambda _: life.entered.enter(), "open")
             await enter(life_invocation(node, enter, "open"))
         for child in reversed(node.children):

@@ -22,6 +22,7 @@ class _Several(NodeWatcher):
     def __init__(self, watchers: Sequence[NodeWatcher]) -> None:
         self._watchers = watchers
         self.sample_every = min(each.sample_every for each in watchers)
+        self.sees_empty_phases = any(each.sees_empty_phases for each in watchers)
 
     def received(self, item: Any, provenance: Provenance | None) -> None:
         for watcher in self._watchers:

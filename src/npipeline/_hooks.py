@@ -113,7 +113,9 @@ class ExecutionObserver(Observer):
 
     def call(self, hook: str, **arguments: object) -> list[Any]:
         """Call a hook, and return the results that are not None. A plugin's error is raised."""
-        caller = self._callers.get(hook, ())
+        caller = self._callers.get(hook)
+        if caller is None:
+            return []
         if type(caller) is tuple:
             results = []
             for position, pick_arguments in caller:

@@ -11,6 +11,7 @@ from typing import Any, get_origin
 from npipeline._errors import ConfigurationError
 from npipeline._graph.code import (
     NODE_METHODS,
+    PLAIN_SEQUENCES,
     NodeCode,
     adapt,
     as_resource,
@@ -37,7 +38,6 @@ USER_CODE_KINDS = frozenset(_METHODS)
 _BASES = frozenset({Participant, SourceNode, TransformNode, StreamTransformNode, SinkNode})
 # These have none of the methods of a node.
 _BARE_CALLABLES = frozenset({FunctionType, BuiltinFunctionType, MethodType})
-_BARE_SEQUENCES = frozenset({list, tuple, range})
 _GIVING_ONE = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK})
 
 
@@ -65,7 +65,7 @@ def _classify(target: Any, kind: NodeKind) -> NodeCode:
     method, is_source = _METHODS[kind], kind is NodeKind.SOURCE
     if type(target) in _BARE_CALLABLES:
         return _callable(target, kind, is_node_method=False)
-    if is_source and type(target) in _BARE_SEQUENCES:
+    if is_source and type(target) in PLAIN_SEQUENCES:
         return _iterable_source(target)
     has_node_method = defines_method(target, method)
     is_enum_of_items = is_source and isinstance(target, type) and _is_stream(target)

@@ -22,6 +22,7 @@ from npipeline._graph.signatures import (
 Resource: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any]
 
 NODE_METHODS = ("open_stream", "transform", "transform_stream", "consume")
+PLAIN_SEQUENCES = frozenset({list, tuple, range})
 _NAMED_TYPES = (FunctionType, type)
 
 

@@ -300,7 +300,8 @@ class Execution:
 
     async def _exit(self, nodes: list[Node]) -> None:
         for node in nodes:
-            await self._do(node.plan, functools.partial(restarting.close, node, self._cause))
+            if node.life.entered.is_entered:
+                await self._do(node.plan, functools.partial(restarting.close, node, self._cause))
 
     async def _settle_saved(self) -> None:
         for ticket in self._run.saved_on_exit:

@@ -8,10 +8,12 @@ from typing import Any
 
 from npipeline import DeadLetter
 from npipeline.extend import NodeKind, NodeSpec, Participant, PipelineDraft, hookimpl
+from pytest_npipeline._calls.clients import adapters_in_use
 from pytest_npipeline._calls.fakes import watching_method
 from pytest_npipeline._calls.interception import CallWatcher
 from pytest_npipeline._calls.live import LiveCall
 from pytest_npipeline._calls.wrapping import watched
+from pytest_npipeline._patching import shared_patch
 from pytest_npipeline._support.per_run import PerRunPlugin
 from pytest_npipeline._watching.operations import (
     ACKNOWLEDGE,
@@ -23,7 +25,7 @@ from pytest_npipeline.adapters import Operation
 
 
 class EngineCalls(PerRunPlugin):
-    """Its patches of dead-letter sinks go on `patches`, which the run closes."""
+    """Its patches of client libraries and dead-letter sinks go on `patches`, which the run closes."""
 
     def __init__(self, watcher: CallWatcher, patches: ExitStack) -> None:
         self._watcher = watcher
@@ -33,6 +35,15 @@ class EngineCalls(PerRunPlugin):
         """How many completions each node had at its snapshot for the next checkpoint."""
         self._completed: dict[str, int] = {}
         """The same for every node, in the checkpoint that is being saved."""
+
+    def patch_clients(self) -> None:
+        for adapter in adapters_in_use():
+            key = (adapter.module, adapter.dependency)
+            self._patches.enter_context(shared_patch(key, adapter.patch))
+
+    @hookimpl
+    def npipeline_run_started(self) -> None:
+        self.patch_clients()  # `define` may have imported one
 
     @hookimpl(trylast=True)
     def npipeline_rewrite(self, draft: PipelineDraft) -> None:

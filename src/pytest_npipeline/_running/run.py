@@ -15,13 +15,11 @@ from npipeline import (
     PipelineCancelledError,
     PipelineContext,
     PipelineExecutionError,
-    PipelineGraph,
     PipelineRunner,
     replay_dead_letters_async,
 )
-from npipeline.extend import NodeKind, hookimpl, to_seconds
+from npipeline.extend import to_seconds
 from npipeline.extend.dead_letters import MemoryLetters
-from pytest_npipeline._calls.clients import adapters_in_use, all_adapters
 from pytest_npipeline._calls.engine import EngineCalls
 from pytest_npipeline._calls.fakes import watching
 from pytest_npipeline._calls.interception import CallWatcher
@@ -34,9 +32,9 @@ from pytest_npipeline._patching import (
 )
 from pytest_npipeline._report.journal import journal_of
 from pytest_npipeline._running.mocks import Mocks
+from pytest_npipeline._running.targets import FaultTargets
 from pytest_npipeline._running.verdict import FaultTally, tally_of
 from pytest_npipeline._setup import Setup
-from pytest_npipeline._support.ids import FEEDER_ID, is_scaffolding
 from pytest_npipeline._support.per_run import PerRunPlugin
 from pytest_npipeline._time.activity import Activity
 from pytest_npipeline._time.clocks import RunClock, SkippingClock
@@ -45,7 +43,6 @@ from pytest_npipeline._time.endless import ItemLimit
 from pytest_npipeline._time.frozen import frozen_time
 from pytest_npipeline._watching.finished import FinishedRun
 from pytest_npipeline._watching.gates import Dropping
-from pytest_npipeline._watching.operations import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS
 from pytest_npipeline._watching.recorder import Recorder
 from pytest_npipeline._watching.recording import Recording
 from pytest_npipeline.adapters import INTERCEPTOR
@@ -98,7 +95,7 @@ def _note_task(task: asyncio.Future[Any]) -> None:
         task.add_done_callback(watcher.tasks.discard)
 
 
-class _LiveRun(PerRunPlugin):
+class _LiveRun:
     """A run that is under way. Everything that it patches is as it was once `of` is left."""
 
     @classmethod
@@ -122,7 +119,6 @@ class _LiveRun(PerRunPlugin):
     ) -> None:
         self._setup = setup
         self._clock = clock
-        self._patches = patches
         self._seed = seed_of(setup)
         self._context = context = _new_context(setup)
         self._mocks = Mocks(setup, context)
@@ -130,14 +126,17 @@ class _LiveRun(PerRunPlugin):
             context, setup.faults, self._seed, clock, activity, setup.references
         )
         self._watcher = CallWatcher(recording, setup.dependencies)
+        calls = EngineCalls(self._watcher, patches)
         # pluggy calls the last first: the user's plugins, then the mocks, and only then the rest.
-        self._plugins = [Recorder(recording), self, EngineCalls(self._watcher, patches)]
-        if any(fault.drop for fault in setup.faults):
-            self._plugins.append(Dropping(recording.injector))
+        self._plugins: list[PerRunPlugin] = [Recorder(recording), calls]
+        if setup.faults:
+            self._plugins.append(FaultTargets(setup, self._mocks))
+            if any(fault.drop for fault in setup.faults):
+                self._plugins.append(Dropping(recording.injector))
         self._plugins.append(self._mocks)
         patches.callback(setattr, self._watcher, "is_over", True)
         patches.enter_context(shared_patch("threads", following_threads))
-        self._patch_clients()
+        calls.patch_clients()
         for dependency in setup.dependencies:
             patches.enter_context(watching(dependency, setup.dependencies))
 
@@ -202,25 +201,6 @@ class _LiveRun(PerRunPlugin):
             plugin.release()
         return finished
 
-    @hookimpl
-    def npipeline_run_started(self, graph: PipelineGraph) -> None:
-        self._patch_clients()  # `define` may have imported one
-        kinds = {node.id: node.kind for node in graph.walk()}
-        for fault in self._setup.faults:
-            name = fault.node_id
-            is_node = name in kinds and (name == FEEDER_ID or not is_scaffolding(name))
-            if (is_node and not fault.needs_call) or self._names_calls(name, kinds):
-                continue
-            if fault.needs_call or "." in name:
-                known = ", ".join(map(repr, self._dependency_names()))
-                raise ConfigurationError(
-                    f"inject_fault({fault.arguments()}) names no dependency. Name it with "
-                    f"with_dependency(), or use one of: {known}."
-                )
-            known_ids = [node_id for node_id in kinds if not is_scaffolding(node_id)]
-            named = [dependency.name for dependency in self._setup.dependencies]
-            raise self._mocks.unknown_node(name, [*known_ids, *named])
-
     async def _run_pipeline(self) -> None:
         setup = self._setup
         options: dict[str, Any] = {
@@ -246,22 +226,6 @@ class _LiveRun(PerRunPlugin):
         return self._setup.may_be_replayed and any(
             recording.injector.culprits(letter.error) for letter in recording.dead_letters
         )
-
-    def _patch_clients(self) -> None:
-        for adapter in adapters_in_use():
-            key = (adapter.module, adapter.dependency)
-            self._patches.enter_context(shared_patch(key, adapter.patch))
-
-    def _dependency_names(self) -> list[str]:
-        named = [dependency.name for dependency in self._setup.dependencies]
-        clients = [adapter.dependency for adapter in all_adapters()]
-        return list(dict.fromkeys([*named, *clients, DEAD_LETTERS, CHECKPOINT]))
-
-    def _names_calls(self, name: str, kinds: dict[str, NodeKind]) -> bool:
-        if kinds.get(name.removesuffix(f".{ACKNOWLEDGE}")) is NodeKind.SOURCE:
-            return name not in kinds or name in self._dependency_names()
-        dotted = f"{name}.".casefold()
-        return any(dotted.startswith(f"{each}.".casefold()) for each in self._dependency_names())
 
     def _error_of(self, ending: Ending) -> BaseException | None:
         recording, error = self._recording, ending.error

@@ -8,7 +8,7 @@ from typing import Any
 from npipeline._runtime.core.invocation import Call, Invocation, Subject, watched
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.recovery import attempt
-from npipeline._runtime.core.restarting import is_worth_watching, life_invocation
+from npipeline._runtime.core.restarting import life_invocation
 
 
 async def start(node: Node) -> None:
@@ -17,6 +17,9 @@ async def start(node: Node) -> None:
     if not life.started:
         life.started = True
         node.announce("npipeline_node_started", node_id=node.id, context=node.run.context)
+    if not (node.children or _has_to_be_entered(node) or life.changing.locked()):
+        life.is_open = True  # there is nothing to enter, and so nothing that could fail
+        return
     invocation = life_invocation(node, ensure_open, "open")
     invocation.subject = Subject.OPENING
     await attempt(invocation)
@@ -34,9 +37,7 @@ async def ensure_open(invocation: Invocation) -> None:
         invocation.generation = life.generation
         if life.is_open:
             return
-        if not is_worth_watching(node):
-            await life.entered.enter()
-        elif not life.entered.is_entered:
+        if not life.entered.is_entered and _has_to_be_entered(node):
             enter = watched(node, lambda _: life.entered.enter(), "open")
             await enter(life_invocation(node, enter, "open"))
         for child in reversed(node.children):
@@ -55,3 +56,9 @@ async def _call_while_open(call: Call, invocation: Invocation) -> Any:
     await ensure_open(invocation)
     with invocation.node.life:
         return await call(invocation)
+
+
+def _has_to_be_entered(node: Node) -> bool:
+    """Whether its opening and closing run any code, or a watcher wants to hear of them anyway."""
+    has_code = node.life.entered.resource is not None
+    return has_code or (node.is_watched and node.watcher.sees_empty_phases)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Final
 
-from npipeline._graph.code import NodeCode
+from npipeline._graph.code import PLAIN_SEQUENCES, NodeCode
 from npipeline._graph.policy_checks import restart_obstacle
 from npipeline._graph.reach import flat_edges, reach
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
@@ -104,4 +104,4 @@ def _streaming_inside(spec: NodeSpec) -> list[NodeSpec]:
 
 def is_plain_sequence(spec: NodeSpec) -> bool:
     """Whether it is a source that cannot raise, and gives the same objects each time."""
-    return spec.code is not None and type(spec.code.instance) in (list, tuple, range)
+    return spec.code is not None and type(spec.code.instance) in PLAIN_SEQUENCES

@@ -28,9 +28,6 @@ async def close(node: Node, error: BaseException | None) -> None:
     entered = node.life.entered
     if not entered.is_entered:
         return
-    if not is_worth_watching(node):
-        await entered.exit(error)
-        return
     leave = watched(node, lambda _: entered.exit(error), "close")
     try:
         try:
@@ -70,12 +67,6 @@ async def restart(invocation: Invocation, delay: float) -> None:
         await invocation.park(node.run.clock.sleep(delay))
     finally:
         life.changing.release()
-
-
-def is_worth_watching(node: Node) -> bool:
-    """Whether its opening and closing run any code, or a watcher wants to hear of them anyway."""
-    has_code = node.life.entered.resource is not None
-    return has_code or (node.is_watched and node.watcher.sees_empty_phases)
 
 
 def life_invocation(node: Node, call: Call, phase: Phase) -> Invocation:

@@ -10,6 +10,7 @@ from typing import Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._errors import ConfigurationError, ReplayDivergedError
+from npipeline._graph.code import PLAIN_SEQUENCES
 from npipeline._graph.nodes import Position
 from npipeline._runtime.core.failure import fatal
 from npipeline._runtime.core.node import Node
@@ -106,6 +107,8 @@ class SourceStream:
         if not self._is_open:
             return
         self._is_open = False
+        if type(self.iterable) in PLAIN_SEQUENCES:  # which have nothing to close
+            return
         own = [self.iterable] if self.iterable is not node.plan.code.instance else []
         try:
             for each in (self.iterator, *own):

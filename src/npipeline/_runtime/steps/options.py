@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-from collections.abc import Awaitable
 from typing import Any
 
 from npipeline._graph.specs import NodeKind
@@ -29,12 +27,11 @@ def wait_for(node: Node) -> Wait | None:
     timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
     if spec.idempotent:
         return timeout
-    protect = functools.partial(
-        node.run.canceller.protecting,
-        seconds=spec.timeout or GRACE_SECONDS,
-        is_last=spec.kind is NodeKind.SINK,
-    )
-    return protect if timeout is None else lambda call: protect(timeout(call))
+    protecting, seconds = node.run.canceller.protecting, spec.timeout or GRACE_SECONDS
+    is_last = spec.kind is NodeKind.SINK
+    if timeout is None:
+        return lambda call: protecting(call, seconds, is_last=is_last)
+    return lambda call: protecting(timeout(call), seconds, is_last=is_last)
 
 
 def needs_admission(node: Node) -> bool:
@@ -47,7 +44,7 @@ def with_options(
 ) -> Call:
     """From the outside in: breaker, concurrency, rate limit, waiting for a restart, timeout."""
     if wait is not None:
-        call = functools.partial(_waited_for, wait, call)
+        call = _waited_for(wait, call)
     if circuit is not None:
         call = circuit.rechecking(call)
     if _is_restartable(node):
@@ -106,8 +103,8 @@ class Sampling:
         pass
 
 
-def _waited_for(wait: Wait, call: Call, invocation: Invocation) -> Awaitable[Any]:
-    return wait(call(invocation))
+def _waited_for(wait: Wait, call: Call) -> Call:
+    return lambda invocation: wait(call(invocation))
 
 
 def _throttled(node: Node, call: Call) -> Call:

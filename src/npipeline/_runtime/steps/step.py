@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from npipeline._graph.specs import NodeKind
@@ -52,11 +52,12 @@ class Step:
     """For a composite: whether its child gives at most one output, which `function` returns."""
     emits_in_order: bool = True
     """False in a pool, which puts the outputs in order first, and tells the watchers then."""
+    may_expand: bool = field(init=False)
+    """Whether one input can give several outputs."""
 
-    @property
-    def may_expand(self) -> bool:
-        """Whether one input can give several outputs."""
+    def __post_init__(self) -> None:
         kind = self.node.spec.kind
         if self.node.plan.may_split:
-            return kind is not NodeKind.SINK
-        return kind in _EXPANDING and not self.child_takes_one
+            self.may_expand = kind is not NodeKind.SINK
+        else:
+            self.may_expand = kind in _EXPANDING and not self.child_takes_one

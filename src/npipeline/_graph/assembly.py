@@ -83,7 +83,7 @@ class Assembly:
             id=node_id,
             kind=kind,
             target=target,
-            location=caller_location(),
+            location=caller_location(own_frames=3),  # this, the builder's `_add`, and its caller
             named_by_order=name is None and node_id != plain_id,
             given_options=frozenset(fields),
             **{"idempotent": kind is not NodeKind.SINK, **fields},

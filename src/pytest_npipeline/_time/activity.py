@@ -72,8 +72,7 @@ class Activity:
         self.on_busy_changed: Callable[[bool], None] | None = None
         self._calls: dict[str, list[_Call]] = {}
         self._call_count = 0
-        self._callers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
-        self._last_caller: Callable[[], object] = lambda: None
+        self._callers: set[weakref.ref[asyncio.Task[Any]]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def calls(self) -> list[Wait]:
@@ -89,7 +88,8 @@ class Activity:
         """True of a backoff or a slow call; not of a timer beside the work, such as `max_wait`."""
         if sleep.source is not None:
             return False
-        return sleep.task in self._callers or any(map(sleep.is_part_of, self.calls()))
+        has_called = sleep.task is not None and weakref.ref(sleep.task) in self._callers
+        return has_called or any(map(sleep.is_part_of, self.calls()))
 
     def _count_calls(self, change: int) -> None:
         was_busy = bool(self._call_count)
@@ -111,9 +111,8 @@ class NodeActivity(NodeWatcher):
         activity = self._activity
         task = asyncio.current_task(activity._loop)
         self._calls.append((task, current_work()))
-        if task is not activity._last_caller() and task is not None:
-            activity._last_caller = weakref.ref(task)
-            activity._callers.add(task)
+        if task is not None:
+            activity._callers.add(weakref.ref(task))
         if activity.on_busy_changed:
             activity._count_calls(1)
 

@@ -159,7 +159,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def _close_self_pipe(self) -> None:
         if self._csock is not None:
-            super()._close_self_pipe()  # type: ignore[misc]
+            super()._close_self_pipe()
 
     def _has_real_work(self) -> bool:
         if self._waits.jobs or len(self._poller.get_map()) > (self._csock is not None):

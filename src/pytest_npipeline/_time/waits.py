@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import math
+import weakref
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
@@ -18,6 +19,7 @@ from npipeline.extend import current_work
 from pytest_npipeline._time.activity import LISTEN_SECONDS, OVERTAKING_SECONDS, Activity, Wait
 
 _Waits: TypeAlias = dict[asyncio.Future[Any], Wait]
+_TaskReference: TypeAlias = weakref.ref[asyncio.Task[Any]]
 _Timer: TypeAlias = Any
 """An `asyncio.TimerHandle`, whose private fields are read."""
 
@@ -77,7 +79,7 @@ class Waits:
         self._sleeps: _Waits = {}
         self._turns: _Waits = {}
         self._joins: _Waits = {}
-        self._parents: dict[asyncio.Task[Any], asyncio.Task[Any] | None] = {}
+        self._children: dict[_TaskReference, list[_TaskReference]] = {}
         self._activity = activity
         self._by_kind = {
             "job": self.jobs,
@@ -87,8 +89,8 @@ class Waits:
         }
 
     def note_task(self, task: asyncio.Task[Any]) -> None:
-        self._parents[task] = asyncio.current_task(task.get_loop())
-        task.add_done_callback(self._parents.pop)
+        if (parent := asyncio.current_task(task.get_loop())) is not None:
+            self._children.setdefault(weakref.ref(parent), []).append(weakref.ref(task))
 
     def note_future(self, future: asyncio.Future[Any], maker: CodeType) -> None:
         if (kind := _KINDS.get(id(maker))) is not None:
@@ -153,6 +155,12 @@ class Waits:
                 (held if is_read or is_awake else free).append(timer)
         return held, free
 
+    def _unfinished_children(self, parent: asyncio.Task[Any] | None) -> list[asyncio.Task[Any]]:
+        children = [] if parent is None else self._children.get(weakref.ref(parent), [])
+        tasks = [task for child in children if (task := child()) is not None and not task.done()]
+        children[:] = map(weakref.ref, tasks)
+        return tasks
+
     def _is_sleep(self, value: object) -> bool:
         return isinstance(value, asyncio.Future) and value in self._sleeps
 
@@ -164,8 +172,7 @@ class Waits:
             # The one who has the turn is not known. It may be any that sleeps.
             return any(map(self._activity.holds_up_an_item, self._sleeps.values()))
         if isinstance(waited, asyncio.Future) and waited in self._joins:
-            parent = self._joins[waited].task
-            parts = [task for task, its_parent in self._parents.items() if its_parent is parent]
+            parts = self._unfinished_children(self._joins[waited].task)
         else:
             parts = [part for part in getattr(waited, "_children", ()) if not part.done()]  # gather
         return all(map(self._is_asleep, parts)) if parts else self._is_sleep(waited)

@@ -58,7 +58,8 @@ def _all_waiting(run: Run, nodes: Mapping[str, Node]) -> Iterator[Waiting]:
 
 def cover_source_items(run: Run, binding: Binding, *, is_last: bool) -> None:
     """Mark the source items that will settle once the checkpoint is saved."""
-    for collector in run.collectors:
+    assert run.progress is not None
+    for collector in run.progress.collectors:
         collector.release_parents(Fate.SAVED)
     for settlement in binding.settlements:
         settlement.cover(is_last=is_last)

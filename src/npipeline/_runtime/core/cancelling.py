@@ -28,8 +28,7 @@ class Canceller:
         """These get no time to finish, though they are in a composite's protected call."""
         self._token = token
         self._gives_grace = True
-        self._told: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
-        self._has_told = False
+        self._told: weakref.WeakSet[asyncio.Task[Any]] | None = None
         self._protected: dict[asyncio.Task[Any] | None, float] = {}
         self.stepping: dict[asyncio.Task[Any] | None, Callable[[], bool]] = {}
         """The tasks of stream nodes, each with a test of whether it is at work on an item."""
@@ -40,7 +39,7 @@ class Canceller:
         """End `task`: after its protected call, if it is in one, unless `at_once`."""
         seconds = None if task in self.unprotected else self._protected.get(task)
         if seconds is None and task in self.stepping and self.stepping[task]():
-            seconds = None if task in self._told else GRACE_SECONDS
+            seconds = None if self._was_told(task) else GRACE_SECONDS
         if seconds is not None and self._gives_grace and not at_once:
             if task not in self.finishing:
                 timer = task.get_loop().call_later(seconds, self._end_grace, task)
@@ -49,7 +48,7 @@ class Canceller:
         elif task in self.finishing:
             if at_once:
                 self._end_grace(task)
-        elif self.is_forced or task not in self._told:  # a second one would cut its cleanup short
+        elif self.is_forced or not self._was_told(task):  # a second one would cut its cleanup short
             self._tell(task)
             task.cancel()
 
@@ -66,7 +65,9 @@ class Canceller:
 
     def is_cancelling(self) -> bool:
         """Whether the current task has been told to end."""
-        return self._token._cancelled or (self._has_told and asyncio.current_task() in self._told)
+        return self._token._cancelled or (
+            self._told is not None and self._was_told(asyncio.current_task())
+        )
 
     def raise_if_cancelling(self) -> None:
         if self.is_cancelling():
@@ -107,8 +108,12 @@ class Canceller:
         raise asyncio.CancelledError
 
     def _tell(self, task: asyncio.Task[Any]) -> None:
-        self._has_told = True
+        if self._told is None:  # most runs cancel nothing
+            self._told = weakref.WeakSet()
         self._told.add(task)
+
+    def _was_told(self, task: asyncio.Task[Any] | None) -> bool:
+        return self._told is not None and task in self._told
 
     def _end_grace(self, task: asyncio.Task[Any]) -> None:
         self._forget(task)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from npipeline._runtime.tracking.tickets import Ticket
 
 
 @dataclass(eq=False)
@@ -35,3 +38,5 @@ class Progress:
     after_saving: dict[str, Callable[[], None]] = field(default_factory=dict)
     requested: asyncio.Event = field(default_factory=asyncio.Event)
     """Set to have a checkpoint taken now."""
+    collectors: weakref.WeakSet[Ticket] = field(default_factory=weakref.WeakSet)
+    """The tickets that gather ever more parents, which each checkpoint lets go."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from random import Random
@@ -70,8 +69,6 @@ class Run:
         """By the id of the node that reads them. Those of per-item children are left out."""
         self.on_drop: list[Callable[[NodePlan, int], None]] = []
         self.saved_on_exit: list[Ticket] = []
-        self.collectors: weakref.WeakSet[Ticket] = weakref.WeakSet()
-        """With a checkpoint: the tickets that gather ever more parents, which each checkpoint lets go."""
         self.finalizers: list[tuple[NodePlan, Callable[[], Awaitable[None]]]] = []
         """Run after the last acknowledgement, whatever happened."""
         self.on_stop: set[Callable[[], None]] = set()

@@ -96,7 +96,7 @@ class Intake:
         if groups and run.tracked:
             self.group = tickets.derive((node.id, scope_key(context)))
             if self._progress is not None:
-                run.collectors.add(self.group)
+                self._progress.collectors.add(self.group)
         self.stream = Invocation(node, read_to_end, context, NO_ITEM)
         self.stream.subject = Subject.STREAM
         self.on_input_done: Callable[[], None] | None = None

@@ -332,8 +332,8 @@ class _OperatorDriver:
         if not run.tracked:
             return None
         group = tickets.derive((self.node_id, scope_key(self._wiring.context), key))
-        if self.saves_state:
-            run.collectors.add(group)
+        if self.saves_state and run.progress is not None:
+            run.progress.collectors.add(group)
         return group
 
     def add_to_group(self, group: Ticket | None, receipt: Ticket | None) -> None:

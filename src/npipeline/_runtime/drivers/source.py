@@ -192,7 +192,7 @@ class _Source:
     async def _feed_one_by_one(self) -> None:
         node, wiring, ledger, settlement = self._node, self._wiring, self._ledger, self._settlement
         run, scope, bookmark = node.run, scope_key(wiring.context), self._bookmark
-        read = watched(node, self._next_item, "read")
+        read = watched(node, self._next_item, None if is_plain_sequence(node.spec) else "read")
         catching_up = Meter(run.pacer, stoppable=not node.plan.per_item)
         is_each_seen = self._step.is_general or node.is_watched or self._acknowledges
         rest = None if self._pages is None or is_each_seen else self._pages.rest_of_page

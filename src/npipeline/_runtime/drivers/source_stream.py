@@ -51,6 +51,10 @@ class SourceStream:
 
     async def open(self, context: PipelineContext, **keywords: Any) -> None:
         node, code, earlier = self._node, self._node.plan.code, self.iterator
+        if type(code.instance) in PLAIN_SEQUENCES:  # it has nothing to check or to close
+            self.iterable, self.iterator = code.instance, iter(code.instance)
+            self._ahead.clear()
+            return
         opening = functools.partial(code.call, context, **keywords)
         self.iterable = stream = await node.invoke("read", opening)
         is_iterable = isinstance(stream, Iterable | AsyncIterable)
@@ -107,8 +111,6 @@ class SourceStream:
         if not self._is_open:
             return
         self._is_open = False
-        if type(self.iterable) in PLAIN_SEQUENCES:  # which have nothing to close
-            return
         own = [self.iterable] if self.iterable is not node.plan.code.instance else []
         try:
             for each in (self.iterator, *own):

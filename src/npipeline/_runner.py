@@ -29,7 +29,7 @@ class PipelineRunner:
     """Runs pipelines. It keeps nothing of a run, so one runner can serve many, even at once.
 
     `resolver(cls)` builds the definitions and nodes that are given as classes, and raises
-    `LookupError` for one that it does not know. `random` drives jitter.
+    `LookupError` for one that it does not know. `random`, a `Random` or a seed for one, drives jitter.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class PipelineRunner:
         fallback_to_parameterless: bool = False,
         plugins: Iterable[object] = (),
         clock: Clock | None = None,
-        random: Random | None = None,
+        random: Random | int | None = None,
     ) -> None:
         if resolver is not None and not callable(resolver):
             raise ConfigurationError(
@@ -50,7 +50,7 @@ class PipelineRunner:
         self._fallback = fallback_to_parameterless
         self._observer = ExecutionObserver(plugins)
         self._clock = clock or SYSTEM_CLOCK
-        self._random = random or Random()
+        self._random = random
 
     def run(self, definition: Definition, context: PipelineContext | None = None) -> RunReport:
         """`run_async` on a new event loop."""
@@ -84,7 +84,7 @@ class PipelineRunner:
                 raise PipelineValidationError(graph.name, [problem])
             job = await _open_job(graph, context)
             try:
-                return await Execution(graph, context, self._random, job).execute()
+                return await Execution(graph, context, self._jitter, job).execute()
             finally:
                 if job is not None and context.checkpoint and context.checkpoint.store.blocks:
                     await in_thread(job.close)
@@ -98,6 +98,12 @@ class PipelineRunner:
         context = _checked(context)
         with self._serving(definition, context):
             return self._expand(definition, context)
+
+    def _jitter(self) -> Random:
+        """Made at the first failure, since seeding is slow and most runs have none."""
+        if self._random is None or isinstance(self._random, int):
+            self._random = Random(self._random)
+        return self._random
 
     def _serving(
         self, definition: Definition, context: PipelineContext

@@ -43,7 +43,7 @@ _GIVING_ONE = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK})
 
 def class_to_instantiate(target: object) -> type | None:
     """The node class that `target` is, also when it is written as `Node[Order]`."""
-    if type(target) in _BARE_CALLABLES:
+    if type(target) in _BARE_CALLABLES or type(target) in PLAIN_SEQUENCES:
         return None
     cls = target if isinstance(target, type) else get_origin(target)
     return cls if is_node_class(cls) else None
@@ -66,7 +66,7 @@ def _classify(target: Any, kind: NodeKind) -> NodeCode:
     if type(target) in _BARE_CALLABLES:
         return _callable(target, kind, is_node_method=False)
     if is_source and type(target) in PLAIN_SEQUENCES:
-        return _iterable_source(target)
+        return NodeCode(target, lambda: target, on_restart="replay", is_iterable=True)
     has_node_method = defines_method(target, method)
     is_enum_of_items = is_source and isinstance(target, type) and _is_stream(target)
     if has_node_method or (callable(target) and not is_enum_of_items):

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 from npipeline._errors import ConfigurationError
@@ -23,7 +23,7 @@ Resource: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[
 
 NODE_METHODS = ("open_stream", "transform", "transform_stream", "consume")
 PLAIN_SEQUENCES = frozenset({list, tuple, range})
-_NAMED_TYPES = (FunctionType, type)
+_NAMED_TYPES = (FunctionType, BuiltinFunctionType, MethodType, type)
 
 
 class NodeCode(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from random import Random
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
 
 
 def new_run(
-    graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
+    graph: PipelineGraph,
+    context: PipelineContext,
+    random: Callable[[], Random],
+    job: OpenJob | None,
 ) -> Run:
     """A run pays for tickets, and for knowing where its items lie, only if something needs that."""
     services = context._services

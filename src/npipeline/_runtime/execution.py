@@ -48,7 +48,11 @@ class Execution:
     """One run of one graph. It is executed once, and its report stays readable afterwards."""
 
     def __init__(
-        self, graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
+        self,
+        graph: PipelineGraph,
+        context: PipelineContext,
+        random: Callable[[], Random],
+        job: OpenJob | None,
     ) -> None:
         self._graph = graph
         self._job = job

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from random import Random
 from typing import Any
 
 from npipeline import (
@@ -208,7 +207,7 @@ class _LiveRun:
             "fallback_to_parameterless": True,
             "plugins": (*self._plugins, *setup.plugins),
             "clock": self._clock,
-            "random": Random(self._seed),
+            "random": self._seed,
         }
         if setup.replay is None:
             await PipelineRunner(**options).run_async(setup.definition, self._context)

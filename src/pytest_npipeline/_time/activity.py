@@ -104,6 +104,7 @@ class NodeActivity(NodeWatcher):
     def __init__(self, activity: Activity, node_id: str) -> None:
         self._activity = activity
         self._calls = activity._calls.setdefault(node_id, [])
+        self._last_caller: Callable[[], object] = _nobody
         if activity._loop is None:  # to look it up each time takes a system call in Python 3.11
             activity._loop = asyncio.get_running_loop()
 
@@ -111,8 +112,9 @@ class NodeActivity(NodeWatcher):
         activity = self._activity
         task = asyncio.current_task(activity._loop)
         self._calls.append((task, current_work()))
-        if task is not None:
-            activity._callers.add(weakref.ref(task))
+        if task is not self._last_caller() and task is not None:
+            self._last_caller = caller = weakref.ref(task)
+            activity._callers.add(caller)
         if activity.on_busy_changed:
             activity._count_calls(1)
 
@@ -128,6 +130,10 @@ class NodeActivity(NodeWatcher):
             return
         if self._activity.on_busy_changed:
             self._activity._count_calls(-1)
+
+
+def _nobody() -> None:
+    return None
 
 
 def _seen(calls: list[_Call]) -> list[Wait]:

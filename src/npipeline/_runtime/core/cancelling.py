@@ -27,6 +27,7 @@ class Canceller:
         self.unprotected: Container[asyncio.Task[Any] | None] = ()
         """These get no time to finish, though they are in a composite's protected call."""
         self._token = token
+        self._loop = asyncio.get_running_loop()  # to look it up each time takes a system call
         self._gives_grace = True
         self._told: weakref.WeakSet[asyncio.Task[Any]] | None = None
         self._protected: dict[asyncio.Task[Any] | None, float] = {}
@@ -78,7 +79,7 @@ class Canceller:
 
         The task then ends. With `is_last` it first counts and settles the item, which is saved.
         """
-        task = asyncio.current_task()
+        task = asyncio.current_task(self._loop)
         if task in self._protected:  # in a composite that is protected as a whole
             return await call
         self._protected[task] = seconds

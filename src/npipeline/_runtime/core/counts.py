@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from npipeline._report import NodeExecutionStatus, NodeReport
+
+# A frozen dataclass is slow to build, and the nodes of a line mostly have the same counts.
+_report = functools.lru_cache(maxsize=16)(NodeReport)
 
 
 @dataclass(slots=True)
@@ -25,7 +29,7 @@ class Counts:
     """Items that an error kept from going on, from which `Segment.tally` works out `emitted`."""
 
     def report(self, status: NodeExecutionStatus) -> NodeReport:
-        return NodeReport(
+        return _report(
             status,
             self.received,
             self.emitted,

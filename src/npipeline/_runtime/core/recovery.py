@@ -147,7 +147,7 @@ def _failure_for_policy(invocation: Invocation, error: BaseException) -> Failure
         phase=invocation.phase,
         provenance=invocation.provenance,
         history=invocation.history,
-        random=node.run.random,
+        random=node.run.random(),
     )
 
 

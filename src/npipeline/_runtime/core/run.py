@@ -27,7 +27,7 @@ class Run:
     def __init__(
         self,
         context: PipelineContext,
-        random: Random,
+        random: Callable[[], Random],
         *,
         tracked: bool,
         follows_paths: bool = False,

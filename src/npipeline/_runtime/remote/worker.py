@@ -89,7 +89,7 @@ async def _serve(chunk: Chunk, kept: _Kept, home: Executor) -> Reply:
     services.shared.update((id(value), value) for value in table.objects)
     contexts = [context_with(services, table.unpack(state)) for state in chunk.contexts]
     run = Run(
-        contexts[0], Random(), tracked=chunk.tracked, follows_paths=chunk.tracked, sync_thread=home
+        contexts[0], Random, tracked=chunk.tracked, follows_paths=chunk.tracked, sync_thread=home
     )
     run.breakers = kept.breakers
     binding = Binding(run, graph)

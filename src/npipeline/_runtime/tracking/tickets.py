@@ -97,7 +97,9 @@ class Ticket:
         if node_id in self.path:
             return
         self.path += (node_id,)
-        stack = self._parents and self._parents.copy()
+        if not self._parents:
+            return
+        stack = self._parents.copy()
         while stack:
             ticket = stack.pop()
             if node_id not in ticket.path:

@@ -166,6 +166,7 @@ class StallTimer:
     def expired(self) -> bool:
         if self._activity.progress != self._seen:
             self.reset()
+            return False
         earlier, self._asked_at = self._asked_at, real_seconds()
         self._waited += min(self._asked_at - earlier, self.interval)
         if self._waited < self.timeout:

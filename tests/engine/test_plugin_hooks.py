@@ -3,6 +3,7 @@
 import logging
 import pickle
 import re
+from contextlib import nullcontext
 
 import pytest
 from engine_kit import Flaky, failure, line, nest, on, output, refusing, run, step, sub
@@ -18,6 +19,7 @@ from npipeline import (
     UnknownNodeError,
     hookimpl,
 )
+from npipeline.extend import current_work
 
 
 class Journal:
@@ -162,6 +164,68 @@ def test_a_watcher_sees_each_item_once_and_every_attempt():
         ("emitted", 7),
         *[("before", "close", NO_ITEM, 1), ("after", None)],
     ]
+
+
+class OnlyPhasesWithCode(Notes):
+    sees_empty_phases = False
+
+
+def phases(watcher):
+    return [note[1] for note in watcher.notes if note[0] == "before"]
+
+
+def test_a_watcher_may_do_without_the_phases_that_run_no_code():
+    class Connected(nullcontext):
+        def __call__(self, item):
+            return item
+
+    bare, connected, beside = OnlyPhasesWithCode(), OnlyPhasesWithCode(), Notes()
+
+    run(line([7], step(abs)), plugins=[Watching(bare)])
+    run(line([7], step(Connected())), plugins=[Watching(connected)])
+    run(line([7], step(abs)), plugins=[Watching(OnlyPhasesWithCode()), Watching(beside)])
+
+    assert phases(bare) == ["item"]
+    assert phases(connected) == phases(beside) == ["open", "item", "close"]
+
+
+def test_a_before_that_is_set_on_the_instance_is_called():
+    watcher, notes = NodeWatcher(), Notes()
+    watcher.before = notes.before
+
+    run(line([7], step(abs)), plugins=[Watching(watcher)])
+
+    assert phases(notes) == ["open", "item", "close"]
+
+
+@pytest.mark.parametrize(
+    ("node_id", "items", "purposes"),
+    [
+        ("step", [7, 8], {"item"}),
+        ("read", lambda: iter([7, 8]), {"read", "close"}),
+        ("read", [7, 8], set()),
+    ],
+)
+def test_a_watcher_hears_each_wait_for_user_code_and_what_it_is_for(node_id, items, purposes):
+    began, ended, between = [], [], []
+
+    class Calls(NodeWatcher):
+        sees_empty_phases = False
+
+        def call_began(self):
+            began.append(current_work())
+
+        def call_ended(self):
+            ended.append(current_work())
+
+        def emitted(self, item, provenance):
+            between.append(current_work())
+
+    run(line(items, step(abs)), plugins=[Watching(Calls(), node_id)])
+
+    assert {(work.node_id, work.purpose) for work in began} == {(node_id, p) for p in purposes}
+    assert ended == began
+    assert between == [None, None]
 
 
 def test_a_watcher_of_a_composite_is_given_each_child_context():
@@ -340,3 +404,21 @@ def test_a_hook_that_an_instance_or_its_class_gains_is_called():
     run(line([]), plugins=[Growing()])
 
     assert heard == ["instance", "class"]
+
+
+def test_a_hook_that_a_base_class_gains_or_replaces_is_called():
+    class Base(Journal):
+        pass
+
+    class Derived(Base):
+        pass
+
+    heard = []
+    run(line([]), plugins=[Derived()])
+
+    Base.npipeline_rewrite = hookimpl(lambda self: heard.append("gained"))
+    run(line([]), plugins=[Derived()])
+    Base.npipeline_rewrite = hookimpl(lambda self, draft: heard.append(draft.name))
+    run(line([]), plugins=[Derived()])
+
+    assert heard == ["gained", "main"]

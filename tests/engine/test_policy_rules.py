@@ -18,6 +18,7 @@ from npipeline import (
     Failure,
     InMemoryDeadLetterSink,
     PipelineContext,
+    PipelineRunner,
     RateLimit,
     ResilienceDecision,
     ResiliencePolicyBuilder,
@@ -129,6 +130,16 @@ def test_the_default_backoff_is_exponential_to_a_minute_with_seeded_full_jitter(
     expected = [random.uniform(0, min(60, 2**n)) for n in range(9)]
 
     assert waits(policy, [OSError] * 9, seed=5) == expected
+
+
+def test_a_runner_seeds_its_jitter_once_for_all_its_runs():
+    clock, random = SkippingClock(), Random(0)
+    runner = PipelineRunner(clock=clock, random=0)
+
+    for _ in range(2):
+        runner.run(line([1], step(Flaky(OSError), policy=on(OSError).retry(1).build())))
+
+    assert clock.waits == [random.uniform(0, 1), random.uniform(0, 1)]
 
 
 @pytest.mark.parametrize(("jitter", "low", "high"), [("full", 0, 8), ("equal", 4, 8)])

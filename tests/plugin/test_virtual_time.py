@@ -146,6 +146,29 @@ def test_an_older_thread_may_still_wake_a_run(pipeline_harness):
     server.join()
 
 
+def test_a_thread_that_has_already_answered_wakes_the_run(pipeline_harness):
+    async def ask(item):
+        loop = asyncio.get_running_loop()
+        reply = loop.create_future()
+        thread = threading.Thread(target=loop.call_soon_threadsafe, args=(reply.set_result, item))
+        thread.start()
+        thread.join()
+        return await reply
+
+    result = pipeline_harness(line(ask, [1], timeout=HOUR)).run()
+    assert result.should_output([1]).duration == 0
+
+
+def test_a_node_may_handle_a_signal_on_the_loop(pipeline_harness):
+    async def signalled(item):
+        loop, heard = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_signal_handler(signal.SIGUSR1, heard.set)
+        signal.raise_signal(signal.SIGUSR1)
+        return await heard.wait()
+
+    pipeline_harness(line(signalled, [1])).run().should_output([True])
+
+
 async def wait_for_ever(item):
     await asyncio.Event().wait()
 
@@ -156,6 +179,15 @@ def test_a_run_that_nothing_can_wake_fails_at_once_and_names_the_node(pipeline_h
     assert "await asyncio.Event().wait()" in result.describe()
     with pytest.raises(AssertionError, match=r"it hung\. The run is stuck in 'enrich::work'"):
         result.should_fail()
+
+
+def test_a_hang_names_every_stuck_node_downstream_first(pipeline_harness):
+    async def read():
+        yield 1
+        await wait_for_ever(None)
+
+    result = pipeline_harness(line(wait_for_ever, read, concurrency=2)).run()
+    assert result.error.node_ids == ("work", "read")
 
 
 def test_a_run_without_progress_fails(pipeline_harness):
@@ -448,6 +480,15 @@ def test_a_nodes_tasks_may_sleep_or_really_work(pipeline_harness, port, wait):
     pipeline_harness(line(works, [1], timeout=20)).run().should_be_successful()
 
 
+def test_a_task_that_has_ended_does_not_make_a_later_sleep_real(pipeline_harness):
+    class Sleeps(KeepsASocket):
+        async def __call__(self, item):
+            await (ended := asyncio.create_task(asyncio.sleep(0)))
+            await asyncio.wait([ended, asyncio.create_task(asyncio.sleep(HOUR))])
+
+    assert pipeline_harness(line(Sleeps, [1])).run(stall_timeout=5).duration >= HOUR
+
+
 async def test_run_async_skips_an_engine_wait_in_a_nodes_own_task(pipeline_harness):
     async def waits(item, context):
         await asyncio.create_task(context.clock.sleep(HOUR))
@@ -502,6 +543,7 @@ def test_an_endless_source_ends_at_the_limit_with_advice(pipeline_harness, how):
     assert "more than 50 items" in str(result.error)
     assert "with_input()" in str(result.error)
     run_by(how, endless.with_input(range(50))).should_be_successful()
+    run_by(how, endless.with_input(range(51))).should_fail(PipelineHangError, "read")
 
 
 def test_the_default_limits_bound_items_and_memory(pipeline_harness, monkeypatch):

@@ -1,6 +1,7 @@
 """Odd callables are called as they need, also when the same code is built again with a difference."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Awaitable
 from typing import Generic, TypeVar
@@ -172,3 +173,14 @@ def job(b: Missing, context: Missing):
     PipelineRunner(plugins=[names["Plugin"]()]).run(names["job"])
 
     assert names["saved"] == ["job", (1, "PipelineContext")]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="markcoroutinefunction is new in 3.12")
+def test_a_function_that_is_marked_as_async_counts_as_async():
+    async def work(item):
+        return item
+
+    def marked(item):
+        return work(item)
+
+    assert output([1], step(inspect.markcoroutinefunction(marked), timeout=5)) == [1]

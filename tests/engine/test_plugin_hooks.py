@@ -201,9 +201,9 @@ def test_a_before_that_is_set_on_the_instance_is_called():
 @pytest.mark.parametrize(
     ("node_id", "items", "purposes"),
     [
-        ("step", [7, 8], {"item"}),
-        ("read", lambda: iter([7, 8]), {"read", "close"}),
-        ("read", [7, 8], set()),
+        ("step", [7, 8], ["item", "item"]),
+        ("read", lambda: iter([7, 8]), ["read"] * 4 + ["close"] * 2),
+        ("read", [7, 8], []),
     ],
 )
 def test_a_watcher_hears_each_wait_for_user_code_and_what_it_is_for(node_id, items, purposes):
@@ -223,7 +223,7 @@ def test_a_watcher_hears_each_wait_for_user_code_and_what_it_is_for(node_id, ite
 
     run(line(items, step(abs)), plugins=[Watching(Calls(), node_id)])
 
-    assert {(work.node_id, work.purpose) for work in began} == {(node_id, p) for p in purposes}
+    assert [(work.node_id, work.purpose) for work in began] == [(node_id, p) for p in purposes]
     assert ended == began
     assert between == [None, None]
 

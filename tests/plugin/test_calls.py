@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import re
+import sys
 import threading
 import types
 from collections import deque
@@ -466,3 +467,24 @@ def test_the_helper_of_an_object_with_methods_is_not_watched(pipeline_harness, g
     harness = pipeline_harness(paying(gateway, ledger, keyed=False)).with_input([7])
     calls = harness.with_dependency(gateway, "gateway").run().calls
     assert [call.name for call in calls] == ["gateway.charge"]
+
+
+def test_item_counts_the_items_that_made_no_call(pipeline_harness, gateway):
+    job = pipeline_of(lambda order: order == 1 or gateway.charge(order), policy=SET_ASIDE)
+    harness = pipeline_harness(job).with_dependency(gateway, "gateway")
+
+    harness.with_fault("gateway", item=1, error=ConnectionError).run()
+
+    assert gateway.charges == [3]
+
+
+def test_a_client_that_define_imports_is_watched(pipeline_harness, monkeypatch):
+    httpx = pytest.importorskip("httpx")
+    client = httpx.Client(transport=httpx.MockTransport(lambda request: httpx.Response(204)))
+    monkeypatch.delitem(sys.modules, "httpx")
+
+    def job(builder, context):
+        sys.modules["httpx"] = httpx
+        builder.connect(builder.add_source(["http://shop.test/"]), builder.add_sink(client.get))
+
+    assert [call.dependency for call in pipeline_harness(job).run().calls] == ["http"]

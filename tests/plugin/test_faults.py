@@ -226,3 +226,10 @@ def test_a_policy_cannot_hide_a_mistake_in_the_fault_itself(pipeline_harness):
     harness = pipeline_harness(line(policy=SKIP)).with_fault("work", when=lambda n: n.country)
     with pytest.raises(ConfigurationError, match="itself raised AttributeError"):
         harness.run()
+
+
+@pytest.mark.parametrize("phase", ["open", "close"])
+def test_a_node_with_nothing_to_open_can_still_fail_to(pipeline_harness, phase):
+    pipeline_harness(line()).with_fault("work", phase=phase).run().should_fail(
+        InjectedFault, "work"
+    )

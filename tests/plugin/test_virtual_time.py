@@ -146,13 +146,19 @@ def test_an_older_thread_may_still_wake_a_run(pipeline_harness):
     server.join()
 
 
-def test_a_thread_that_has_already_answered_wakes_the_run(pipeline_harness):
+def test_a_thread_that_answers_as_the_loop_falls_idle_is_heard(pipeline_harness, monkeypatch):
     async def ask(item):
         loop = asyncio.get_running_loop()
         reply = loop.create_future()
-        thread = threading.Thread(target=loop.call_soon_threadsafe, args=(reply.set_result, item))
-        thread.start()
-        thread.join()
+
+        def answer_and_list_threads():
+            monkeypatch.undo()
+            thread = threading.Thread(target=loop.call_soon_threadsafe, args=(reply.set_result, 1))
+            thread.start()
+            thread.join()
+            return threading.enumerate()
+
+        monkeypatch.setattr(threading, "enumerate", answer_and_list_threads)
         return await reply
 
     result = pipeline_harness(line(ask, [1], timeout=HOUR)).run()
@@ -508,6 +514,21 @@ def test_real_work_may_wait_for_an_item_that_sleeps(pipeline_harness, how):
         return await asyncio.wait_for(asyncio.to_thread(unlocked.wait, 20), 20)
 
     harness = pipeline_harness(line(write, [1, 2], concurrency=2, timeout=HOUR))
+    run_by(how, harness, stall_timeout=5).should_output([None, True])
+
+
+@either_way
+def test_real_work_may_wait_for_an_item_in_backoff(pipeline_harness, how):
+    unlocked, attempts = threading.Event(), itertools.count()
+
+    async def write(item):
+        if item == 2:
+            return await asyncio.to_thread(unlocked.wait, 20)
+        if next(attempts) == 0:
+            raise ConnectionError
+        return unlocked.set()
+
+    harness = pipeline_harness(line(write, [1, 2], concurrency=2, policy=retrying(delay=HOUR)))
     run_by(how, harness, stall_timeout=5).should_output([None, True])
 
 

@@ -228,6 +228,18 @@ def test_a_watcher_hears_each_wait_for_user_code_and_what_it_is_for(node_id, ite
     assert between == [None, None]
 
 
+def test_a_run_that_a_watched_node_starts_is_not_part_of_its_work():
+    seen = []
+
+    async def run_another(item):
+        seen.append(current_work().node_id)
+        await PipelineRunner().run_async(line([1], sink=lambda _: seen.append(current_work())))
+
+    run(line([7], step(run_another)), plugins=[Watching(NodeWatcher())])
+
+    assert seen == ["step", None]
+
+
 def test_a_watcher_of_a_composite_is_given_each_child_context():
     watcher, child = Notes(), sub(step(lambda item, context: context))
 

@@ -8,8 +8,9 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from random import Random
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from npipeline._context.context import RUNNING, PipelineContext
 from npipeline._errors import (
@@ -38,6 +39,8 @@ from npipeline._watching import WORK
 
 if TYPE_CHECKING:
     from npipeline._checkpoints.job import OpenJob
+
+_SET_BY_A_RUN: tuple[ContextVar[Any], ...] = (HAND, DELIVERY, WORK)
 
 
 class CheckpointFailedError(PipelineExecutionError, CheckpointError):
@@ -152,9 +155,9 @@ class Execution:
 
     async def _supervise(self) -> None:
         RUNNING.set(self._run.context)
-        HAND.set(None)  # a node may have started this run inside another
-        DELIVERY.set(None)
-        WORK.set(None)
+        for variable in _SET_BY_A_RUN:
+            if variable.get() is not None:  # a node has started this run inside another
+                variable.set(None)
         self._interruptible = asyncio.current_task()
         await self._do(self._root, self._open_and_flow)
         self._interruptible = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -34,7 +34,7 @@ class CallWatcher:
         self.is_over = False
         self.recording = recording
         self._named = {(id(each.subject), each.function): each for each in dependencies}
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = defaultdict(int)
         self._lock = threading.Lock()
 
     @staticmethod

@@ -24,6 +24,8 @@ from npipeline._runtime.execution import Execution
 if TYPE_CHECKING:
     from npipeline._checkpoints.job import OpenJob
 
+_SEEDS = (int, float, str, bytes, type(None))
+
 
 class PipelineRunner:
     """Runs pipelines. It keeps nothing of a run, so one runner can serve many, even at once.
@@ -38,7 +40,7 @@ class PipelineRunner:
         fallback_to_parameterless: bool = False,
         plugins: Iterable[object] = (),
         clock: Clock | None = None,
-        random: Random | int | None = None,
+        random: Random | float | str | bytes | None = None,
     ) -> None:
         if resolver is not None and not callable(resolver):
             raise ConfigurationError(
@@ -46,6 +48,10 @@ class PipelineRunner:
             )
         if not isinstance(plugins, Iterable):
             raise ConfigurationError("plugins= takes a list: write plugins=[the_plugin].")
+        if not (isinstance(random, _SEEDS) or hasattr(random, "uniform")):
+            raise ConfigurationError(
+                f"random= takes a Random, or a number or text to seed one, not {type(random).__name__}."
+            )
         self._resolver = resolver
         self._fallback = fallback_to_parameterless
         self._observer = ExecutionObserver(plugins)
@@ -101,7 +107,7 @@ class PipelineRunner:
 
     def _jitter(self) -> Random:
         """Made at the first failure, since seeding is slow and most runs have none."""
-        if self._random is None or isinstance(self._random, int):
+        if isinstance(self._random, _SEEDS):
             self._random = Random(self._random)
         return self._random
 

@@ -132,9 +132,15 @@ def test_the_default_backoff_is_exponential_to_a_minute_with_seeded_full_jitter(
     assert waits(policy, [OSError] * 9, seed=5) == expected
 
 
-def test_a_runner_seeds_its_jitter_once_for_all_its_runs():
-    clock, random = SkippingClock(), Random(0)
-    runner = PipelineRunner(clock=clock, random=0)
+def test_what_cannot_seed_jitter_is_refused_before_a_retry_needs_it():
+    with pytest.raises(ConfigurationError, match=r"random= takes .* not list"):
+        PipelineRunner(random=[7])
+
+
+@pytest.mark.parametrize("seed", [0, 1.5, "7", b"7"])
+def test_a_runner_seeds_its_jitter_once_for_all_its_runs(seed):
+    clock, random = SkippingClock(), Random(seed)
+    runner = PipelineRunner(clock=clock, random=seed)
 
     for _ in range(2):
         runner.run(line([1], step(Flaky(OSError), policy=on(OSError).retry(1).build())))

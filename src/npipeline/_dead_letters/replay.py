@@ -43,7 +43,7 @@ class ReplayOptions(TypedDict, total=False):
     fallback_to_parameterless: bool
     plugins: Iterable[object]
     clock: Clock
-    random: Random | int
+    random: Random | float | str | bytes
 
 
 @dataclass(frozen=True, slots=True)

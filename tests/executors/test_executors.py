@@ -4,6 +4,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import signal
 import threading
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -361,6 +362,34 @@ def test_cancellation_withdraws_the_chunks_that_wait(thread):
     with pytest.raises(PipelineCancelledError):
         run(range(100), transform(abs, executor=Stuck()), cancellation_token=token)
     assert {future.cancelled() for future in waiting} == {True}
+
+
+def test_a_pool_that_breaks_after_chunks_were_withdrawn_shuts_down_cleanly(monkeypatch):
+    token, futures, crashes = CancellationToken(), [], []
+    monkeypatch.setattr(threading, "excepthook", crashes.append)
+
+    class Breaking(ProcessPoolExecutor):
+        def submit(self, function, chunk):
+            futures.append(super().submit(function, chunk))
+            if len(futures) == 8:
+                # Once the pool's queue is full, it no longer clears cancelled futures away.
+                while not futures[3].running():
+                    super().submit(int)
+                futures[-1].add_done_callback(self.kill_workers)
+                token.cancel()
+            return futures[-1]
+
+        def kill_workers(self, future):
+            for worker in self._processes.values():
+                worker.kill()
+
+    with Breaking(1, multiprocessing.get_context("spawn")) as pool:
+        stuck = transform(lambda item: signal.pause(), executor=pool, concurrency=8)
+        with pytest.raises(PipelineCancelledError):
+            run(range(100), stuck, cancellation_token=token)
+
+    assert futures[7].cancelled()
+    assert crashes == []
 
 
 def test_a_broken_process_pool_is_a_clear_failure_past_every_policy(tmp_path):

@@ -8,12 +8,9 @@ import functools
 import itertools
 import math
 import os
-import signal
-import sys
 import uuid
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 from npipeline._context.context import MAPPINGS, ChildContext, PipelineContext
@@ -27,7 +24,7 @@ from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.tasks import outwait, start_task
 from npipeline._runtime.remote.messages import CHUNK_SECONDS, ChildResult, Chunk, Raised, Reply
 from npipeline._runtime.remote.packing import Table, can_pack, snapshot
-from npipeline._runtime.remote.worker import run_chunk
+from npipeline._runtime.remote.submitting import submit
 from npipeline._runtime.tracking import tickets
 
 _LARGEST_CHUNK = 256
@@ -193,7 +190,7 @@ class Dispatcher:
             sends_table = True
 
     async def _submit(self, chunk: Chunk) -> Reply | None:
-        future = _submit_deaf_to_ctrl_c(self._executor, chunk)
+        future = submit(self._executor, chunk)
         answer = asyncio.wrap_future(future)
         try:
             await asyncio.wait([answer])
@@ -313,17 +310,3 @@ class Dispatcher:
                 yield f"Node {node.id!r} would see {name}[{key!r}], which", value
         for spec in reversed(list(graph.walk())):
             yield f"Node {spec.id!r}", spec
-
-
-def _submit_deaf_to_ctrl_c(executor: Executor, chunk: Chunk) -> Future[Reply | None]:
-    """A terminal sends Ctrl-C to the workers too, but only the driver may act on it.
-
-    A process pool starts its workers in `submit`, and they inherit the signal mask.
-    """
-    if not isinstance(executor, ProcessPoolExecutor) or sys.platform == "win32":
-        return executor.submit(run_chunk, chunk)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        return executor.submit(run_chunk, chunk)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

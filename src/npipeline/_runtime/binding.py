@@ -15,14 +15,13 @@ from npipeline._runtime.core.run import Run
 from npipeline._runtime.drivers.composites import child_call, standing_for_child
 from npipeline._runtime.flow import Flow
 from npipeline._runtime.steps import options
-from npipeline._runtime.steps.calls import own_call, threads_for
+from npipeline._runtime.steps.calls import EXPANDING_KINDS, own_call, threads_for
 from npipeline._runtime.steps.circuit import Circuit
 from npipeline._runtime.steps.segments import MAX_INNER_LOOPS
 from npipeline._runtime.steps.step import Step
 from npipeline._runtime.tracking.settlement import Settlement
 
 _PLAIN_KINDS = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK})
-_EXPANDING_KINDS = frozenset({NodeKind.FLAT_MAP, NodeKind.UNBATCH})
 
 
 class Remote(Protocol):
@@ -129,7 +128,7 @@ class Binding:
         )
 
 
-_SEES_NO_CONTEXT = _PLAIN_KINDS | _EXPANDING_KINDS
+_SEES_NO_CONTEXT = _PLAIN_KINDS | EXPANDING_KINDS
 _SEES_NO_CONTEXT |= {NodeKind.COMPOSITE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT}
 
 
@@ -146,12 +145,12 @@ def settles_in_line(level: Level, source: NodeSpec) -> bool:
     while spec.kind is not NodeKind.SINK:
         edges = level.outgoing[spec.id]
         spec = level.specs[edges[0].target]
-        loops += spec.kind in _EXPANDING_KINDS
+        loops += spec.kind in EXPANDING_KINDS
         if (
             len(edges) > 1
             or len(level.incoming[spec.id]) > 1
             or not (
-                spec.kind in _EXPANDING_KINDS or (spec.kind in _PLAIN_KINDS and spec.is_item_node)
+                spec.kind in EXPANDING_KINDS or (spec.kind in _PLAIN_KINDS and spec.is_item_node)
             )
             or (spec.concurrency or 1) > 1
             or spec.executor is not None

@@ -202,12 +202,7 @@ def _is_step(node: Node) -> bool:
 
 def _needs_own_driver(step: Step) -> bool:
     node = step.node
-    if step.slots() > 1:
-        return True
-    has_checkpoint = node.run.progress is not None
-    return has_checkpoint and (
-        restoring.defers_writes(node) or restoring.has_finished_outputs(node)
-    )
+    return step.slots() > 1 or restoring.defers_writes(node) or restoring.has_finished_outputs(node)
 
 
 def _sends_by_itself(node: Node) -> bool:

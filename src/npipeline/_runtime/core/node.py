@@ -115,7 +115,7 @@ class Node:
         """Count a departure, and make its entry."""
         self.counts.emitted += 1
         if tells_watchers and self.is_watched:
-            try:
+            try:  # as `tell_emitted`, which here would cost a call for every item
                 self.watcher.emitted(item, ticket)
             except Exception as error:
                 raise self.plugin_failure(error) from None

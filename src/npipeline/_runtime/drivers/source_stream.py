@@ -10,10 +10,10 @@ from typing import Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._errors import ConfigurationError, ReplayDivergedError
-from npipeline._graph.code import PLAIN_SEQUENCES
 from npipeline._graph.nodes import Position
 from npipeline._runtime.core.failure import fatal
 from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.plan import is_plain_sequence
 from npipeline._runtime.core.tasks import in_thread
 from npipeline._runtime.drivers import one_shots
 from npipeline._runtime.steps.calls import close_iterator, pieces_of_one_value
@@ -51,7 +51,7 @@ class SourceStream:
 
     async def open(self, context: PipelineContext, **keywords: Any) -> None:
         node, code, earlier = self._node, self._node.plan.code, self.iterator
-        if type(code.instance) in PLAIN_SEQUENCES:  # it has nothing to check or to close
+        if is_plain_sequence(node.spec):  # it has nothing to check or to close
             self.iterable, self.iterator = code.instance, iter(code.instance)
             self._ahead.clear()
             return

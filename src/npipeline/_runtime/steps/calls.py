@@ -15,7 +15,7 @@ from npipeline._runtime.core.invocation import Call, Invocation
 from npipeline._runtime.core.node import Node, is_awaitable
 from npipeline._runtime.core.tasks import in_thread
 
-_EXPANDING = frozenset({NodeKind.FLAT_MAP, NodeKind.UNBATCH})
+EXPANDING_KINDS = frozenset({NodeKind.FLAT_MAP, NodeKind.UNBATCH})
 
 
 def threads_for(node: Node) -> Executor | None:
@@ -29,7 +29,7 @@ def threads_for(node: Node) -> Executor | None:
 def own_call(node: Node, threads: Executor | None) -> Call:
     """Gives a filter's verdict as a bool, and a flat map's outputs as a list."""
     code, kind = node.plan.code, node.spec.kind
-    expands = kind in _EXPANDING
+    expands = kind in EXPANDING_KINDS
     is_filter = kind is NodeKind.FILTER
     must_wait = node.spec.timeout is not None and not code.is_async
     function, takes_context = code.function, code.takes_context

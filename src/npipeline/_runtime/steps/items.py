@@ -49,10 +49,10 @@ async def process(step: Step, entry: Entry, context: PipelineContext) -> list[En
     pacer = node.run.pacer
     if pacer.is_real and pacer.is_overdue():
         await pacer.share_loop()
+    # As `_invocation`, `attempt` and `_outputs`, but the usual item is spared their calls.
     invocation = Invocation(node, step.call, context, item, ticket)
     if node.keeps_items:
         invocation.arrived = node.copy(item)
-    # As `attempt` and `_outputs`, but the usual item is spared their coroutines.
     try:
         invocation.result = await invocation.call(invocation)
     except BaseException as error:

@@ -271,6 +271,17 @@ def test_failed_attempts_are_timed_apart(metrics):
     assert (points["step", "ValueError"].count, points["step", None].count) == (2, 1)
 
 
+@pytest.mark.parametrize(("items", "least", "most"), [(256, 256, 256), (6656, 356, 1000)])
+def test_durations_are_sampled_after_the_first_256_and_counts_stay_exact(
+    metrics, items, least, most
+):
+    run(line(range(items), step(abs)), plugins=[metrics.plugin])
+
+    timed = metrics.points("npipeline.attempt.duration", "npipeline.node.id")["step",]
+    assert least <= timed.count <= most
+    assert metrics.counts("npipeline.items.received")["step"] == items
+
+
 def test_counts_are_there_while_the_run_goes_on(metrics):
     seen = []
 

@@ -25,7 +25,7 @@ from pytest_npipeline._jobs.trial import run_for_test
 from pytest_npipeline._running.verdict import tally_of
 from pytest_npipeline._setup import Setup
 from pytest_npipeline._support.awaiting import finish_now
-from pytest_npipeline._time.frozen import Moment
+from pytest_npipeline._virtual_time.frozen import Moment
 
 __tracebackhide__ = True
 

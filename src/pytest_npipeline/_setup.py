@@ -10,7 +10,7 @@ from npipeline import DeadLetter, Definition
 from pytest_npipeline._checkpointing import Checkpointing
 from pytest_npipeline._dependencies import Dependency
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._time.frozen import Moment
+from pytest_npipeline._virtual_time.frozen import Moment
 
 
 class Replay(NamedTuple):

@@ -251,6 +251,6 @@ PipelineTestHarness(lambda b, context: b.connect(b.add_source([1]), b.add_sink(i
 print(*sys.modules)
 """
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "pytest_npipeline._adapters" in modules
+    assert "pytest_npipeline._interception.adapters" in modules
     libraries = "httpx requests aiohttp sqlalchemy psycopg asyncpg redis confluent_kafka botocore"
     assert set(modules).isdisjoint(libraries.split())

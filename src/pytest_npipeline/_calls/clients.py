@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from pytest_npipeline._adapters import ADAPTERS
 from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import chain
+from pytest_npipeline._interception.adapters import ADAPTERS
 from pytest_npipeline.adapters import Adapter
 
 

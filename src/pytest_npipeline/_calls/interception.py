@@ -15,7 +15,7 @@ from pytest_npipeline._calls.streams import followed
 from pytest_npipeline._dependencies import Dependency
 from pytest_npipeline._patching import work_of_caller
 from pytest_npipeline._support.awaiting import awaited
-from pytest_npipeline._time.loop import time_left
+from pytest_npipeline._virtual_time.loop import time_left
 from pytest_npipeline._watching.call import ENGINE, Call, CallDetails, calling_lines
 from pytest_npipeline._watching.operations import EngineOperation, NamedOperation
 from pytest_npipeline._watching.recording import Recording

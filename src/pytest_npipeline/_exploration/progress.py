@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from pytest_npipeline._current import current_test
-from pytest_npipeline._time.activity import real_seconds
+from pytest_npipeline._virtual_time.activity import real_seconds
 
 QUIET_SECONDS = 1.0
 _REFRESH_SECONDS = 0.1

@@ -23,7 +23,7 @@ from pytest_npipeline._faults import Fault
 from pytest_npipeline._jobs.job import Job
 from pytest_npipeline._jobs.symptoms import Symptom
 from pytest_npipeline._support.counting import counted
-from pytest_npipeline._time.activity import real_seconds
+from pytest_npipeline._virtual_time.activity import real_seconds
 from pytest_npipeline._watching.operations import CHECKPOINT
 
 __tracebackhide__ = True

@@ -28,7 +28,7 @@ from pytest_npipeline._marker.protocol import (
 from pytest_npipeline._report.journal import journal_of
 from pytest_npipeline._running.verdict import tally_of
 from pytest_npipeline._support.counting import counted
-from pytest_npipeline._time.activity import real_seconds
+from pytest_npipeline._virtual_time.activity import real_seconds
 
 __tracebackhide__ = True
 

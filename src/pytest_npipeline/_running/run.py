@@ -35,11 +35,11 @@ from pytest_npipeline._running.targets import FaultTargets
 from pytest_npipeline._running.verdict import FaultTally, tally_of
 from pytest_npipeline._setup import Setup
 from pytest_npipeline._support.per_run import PerRunPlugin
-from pytest_npipeline._time.activity import Activity
-from pytest_npipeline._time.clocks import RunClock, SkippingClock
-from pytest_npipeline._time.driving import Ending, drive, drive_async
-from pytest_npipeline._time.endless import ItemLimit
-from pytest_npipeline._time.frozen import frozen_time
+from pytest_npipeline._virtual_time.activity import Activity
+from pytest_npipeline._virtual_time.clocks import RunClock, SkippingClock
+from pytest_npipeline._virtual_time.driving import Ending, drive, drive_async
+from pytest_npipeline._virtual_time.endless import ItemLimit
+from pytest_npipeline._virtual_time.frozen import frozen_time
 from pytest_npipeline._watching.finished import FinishedRun
 from pytest_npipeline._watching.gates import Dropping
 from pytest_npipeline._watching.recorder import Recorder

@@ -10,7 +10,7 @@ from pytest_npipeline._errors import InjectedCrash, PipelineHangError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._setup import Setup
 from pytest_npipeline._support.ids import is_within
-from pytest_npipeline._time.driving import Ending
+from pytest_npipeline._virtual_time.driving import Ending
 from pytest_npipeline._watching.call import Call
 from pytest_npipeline._watching.injection import ArmedFault, Strike
 from pytest_npipeline._watching.operations import DEAD_LETTERS, EngineOperation

@@ -17,7 +17,7 @@ from pytest_npipeline._errors import InjectedCrash, chain
 from pytest_npipeline._faults import Fault, FaultPhase
 from pytest_npipeline._patching import outside_the_run
 from pytest_npipeline._support.ids import is_within
-from pytest_npipeline._time.clocks import RunClock
+from pytest_npipeline._virtual_time.clocks import RunClock
 from pytest_npipeline._watching.call import Call
 
 

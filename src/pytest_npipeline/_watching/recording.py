@@ -29,8 +29,8 @@ from npipeline.extend import (
 )
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._support.comparing import Bag, same
-from pytest_npipeline._time.activity import Activity, NodeActivity
-from pytest_npipeline._time.clocks import RunClock
+from pytest_npipeline._virtual_time.activity import Activity, NodeActivity
+from pytest_npipeline._virtual_time.clocks import RunClock
 from pytest_npipeline._watching.injection import ArmedFault, Injector
 from pytest_npipeline._watching.sharing import SharingCheck
 

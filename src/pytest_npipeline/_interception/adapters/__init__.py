@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 
-from pytest_npipeline._adapters.patching import patched
+from pytest_npipeline._interception.adapters.patching import patched
 from pytest_npipeline.adapters import Adapter
 
 

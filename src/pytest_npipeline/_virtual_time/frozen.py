@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
 from npipeline import ConfigurationError
-from pytest_npipeline._time.clocks import RunClock
+from pytest_npipeline._virtual_time.clocks import RunClock
 
 Moment: TypeAlias = str | datetime.date
 _Shift: TypeAlias = Callable[[datetime.timedelta], object]

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from pytest_npipeline._errors import PipelineHangError
-from pytest_npipeline._time.activity import Activity, StallTimer
-from pytest_npipeline._time.clocks import RunClock
-from pytest_npipeline._time.endless import Endless
-from pytest_npipeline._time.loop import VirtualLoop
-from pytest_npipeline._time.timers import start_real_timer
-from pytest_npipeline._time.watchdog import Blocked, watchdog
+from pytest_npipeline._virtual_time.activity import Activity, StallTimer
+from pytest_npipeline._virtual_time.clocks import RunClock
+from pytest_npipeline._virtual_time.endless import Endless
+from pytest_npipeline._virtual_time.loop import VirtualLoop
+from pytest_npipeline._virtual_time.timers import start_real_timer
+from pytest_npipeline._virtual_time.watchdog import Blocked, watchdog
 
 Work: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
 

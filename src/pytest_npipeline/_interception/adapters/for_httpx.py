@@ -7,10 +7,15 @@ from typing import Any
 
 import httpx
 
-from pytest_npipeline._adapters.http import BODY, HttpRequest, headers_for, is_transient_status
-from pytest_npipeline._adapters.patching import Method, Patch, implementations
 from pytest_npipeline._error_making import instance_of
 from pytest_npipeline._error_parts import refused
+from pytest_npipeline._interception.adapters.http import (
+    BODY,
+    HttpRequest,
+    headers_for,
+    is_transient_status,
+)
+from pytest_npipeline._interception.adapters.patching import Method, Patch, implementations
 from pytest_npipeline.adapters import CallPhase, intercept, intercept_async
 
 _MESSAGES: dict[type, str] = {

@@ -10,8 +10,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, exc, util
 
-from pytest_npipeline._adapters.patching import Method, Patch
-from pytest_npipeline._adapters.sql import CUT, FAILING_SQL, Statement, is_housekeeping
+from pytest_npipeline._interception.adapters.patching import Method, Patch
+from pytest_npipeline._interception.adapters.sql import CUT, FAILING_SQL, Statement, is_housekeeping
 from pytest_npipeline._patching import outside_the_run
 from pytest_npipeline.adapters import CallPhase, intercept
 

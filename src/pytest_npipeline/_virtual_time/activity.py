@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from npipeline.extend import NodeWatcher, Work, current_work
 from pytest_npipeline._current import current_test
-from pytest_npipeline._time.endless import ItemLimit
+from pytest_npipeline._virtual_time.endless import ItemLimit
 
 LISTEN_SECONDS = 0.02
 """How long a socket or thread gets to answer, before a sleep beside it is skipped."""

@@ -15,7 +15,7 @@ from typing import Any
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException, cimpl
 
-from pytest_npipeline._adapters.patching import Patch
+from pytest_npipeline._interception.adapters.patching import Patch
 from pytest_npipeline.adapters import CallPhase, Operation, intercept
 
 _CODES = {"produce": KafkaError._MSG_TIMED_OUT, "commit": KafkaError.REQUEST_TIMED_OUT}

@@ -13,8 +13,8 @@ import psycopg
 from psycopg import errors
 from psycopg.pq import TransactionStatus
 
-from pytest_npipeline._adapters.patching import Method, Patch
-from pytest_npipeline._adapters.sql import CUT, FAILING_SQL, Statement, is_housekeeping
+from pytest_npipeline._interception.adapters.patching import Method, Patch
+from pytest_npipeline._interception.adapters.sql import CUT, FAILING_SQL, Statement, is_housekeeping
 from pytest_npipeline.adapters import CallPhase, intercept, intercept_async
 
 _CONFLICTS = (errors.SerializationFailure, errors.DeadlockDetected)

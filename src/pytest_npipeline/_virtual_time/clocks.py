@@ -15,14 +15,14 @@ from dataclasses import dataclass
 
 from npipeline import Clock
 from npipeline.extend import current_work
-from pytest_npipeline._time.activity import (
+from pytest_npipeline._virtual_time.activity import (
     LISTEN_SECONDS,
     OVERTAKING_SECONDS,
     Activity,
     Wait,
     real_seconds,
 )
-from pytest_npipeline._time.timers import start_real_timer
+from pytest_npipeline._virtual_time.timers import start_real_timer
 
 # The caller's loop cannot be asked whether it is idle, so it gets this many turns to show work.
 _QUIET_TURNS = 25

@@ -16,7 +16,12 @@ from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
 
 from npipeline.extend import current_work
-from pytest_npipeline._time.activity import LISTEN_SECONDS, OVERTAKING_SECONDS, Activity, Wait
+from pytest_npipeline._virtual_time.activity import (
+    LISTEN_SECONDS,
+    OVERTAKING_SECONDS,
+    Activity,
+    Wait,
+)
 
 _Waits: TypeAlias = dict[asyncio.Future[Any], Wait]
 _TaskReference: TypeAlias = weakref.ref[asyncio.Task[Any]]

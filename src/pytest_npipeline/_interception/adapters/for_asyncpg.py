@@ -9,8 +9,8 @@ from typing import Any
 
 import asyncpg  # type: ignore[import-untyped]
 
-from pytest_npipeline._adapters.patching import Method, Patch
-from pytest_npipeline._adapters.sql import FAILING_SQL, Statement, is_housekeeping
+from pytest_npipeline._interception.adapters.patching import Method, Patch
+from pytest_npipeline._interception.adapters.sql import FAILING_SQL, Statement, is_housekeeping
 from pytest_npipeline._patching import outside_the_run
 from pytest_npipeline.adapters import CallPhase, intercept_async
 

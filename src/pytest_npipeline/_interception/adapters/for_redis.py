@@ -11,7 +11,7 @@ import redis
 import redis.asyncio
 import redis.retry
 
-from pytest_npipeline._adapters.patching import Method, Patch, is_watched
+from pytest_npipeline._interception.adapters.patching import Method, Patch, is_watched
 from pytest_npipeline.adapters import CallPhase, Operation, intercept, intercept_async
 
 _HOUSEKEEPING = ("UNWATCH", "DISCARD")

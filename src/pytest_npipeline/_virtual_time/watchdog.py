@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from pytest_npipeline._time.activity import real_seconds
+from pytest_npipeline._virtual_time.activity import real_seconds
 
 
 class Blocked(BaseException):

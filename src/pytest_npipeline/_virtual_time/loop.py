@@ -10,10 +10,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from pytest_npipeline._time.activity import Activity, StallTimer, real_seconds
-from pytest_npipeline._time.clocks import RunClock
-from pytest_npipeline._time.selector import Events, Selector
-from pytest_npipeline._time.waits import Waits, nearest_deadline, timer_context
+from pytest_npipeline._virtual_time.activity import Activity, StallTimer, real_seconds
+from pytest_npipeline._virtual_time.clocks import RunClock
+from pytest_npipeline._virtual_time.selector import Events, Selector
+from pytest_npipeline._virtual_time.waits import Waits, nearest_deadline, timer_context
 
 # A thread ends, and a stall begins, without any event on the loop.
 _POLL_SECONDS = 0.02

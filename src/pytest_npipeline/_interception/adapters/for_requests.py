@@ -12,16 +12,16 @@ import urllib3
 from requests.adapters import BaseAdapter, HTTPAdapter
 from urllib3 import exceptions as causes
 
-from pytest_npipeline._adapters.http import (
+from pytest_npipeline._error_making import instance_of
+from pytest_npipeline._error_parts import refused
+from pytest_npipeline._interception.adapters.http import (
     BODY,
     HttpRequest,
     headers_for,
     is_transient_status,
     reason_for,
 )
-from pytest_npipeline._adapters.patching import Method, Patch, implementations
-from pytest_npipeline._error_making import instance_of
-from pytest_npipeline._error_parts import refused
+from pytest_npipeline._interception.adapters.patching import Method, Patch, implementations
 from pytest_npipeline.adapters import CallPhase, intercept
 
 _CUT_BODY = requests.exceptions.ChunkedEncodingError

@@ -17,15 +17,15 @@ import aiohttp
 from aiohttp.client_proto import ResponseHandler
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from pytest_npipeline._adapters.http import (
+from pytest_npipeline._error_making import instance_of
+from pytest_npipeline._interception.adapters.http import (
     BODY,
     HttpRequest,
     headers_for,
     is_transient_status,
     reason_for,
 )
-from pytest_npipeline._adapters.patching import Method, Patch
-from pytest_npipeline._error_making import instance_of
+from pytest_npipeline._interception.adapters.patching import Method, Patch
 from pytest_npipeline.adapters import CallPhase, intercept_async
 
 

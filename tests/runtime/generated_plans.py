@@ -1,6 +1,7 @@
 """Random pipelines as plain data. `plan_model` predicts them, and `plan_pipeline` builds them."""
 
 import itertools
+import math
 import zlib
 from dataclasses import dataclass, field
 
@@ -12,6 +13,11 @@ WINDOW = 6
 
 def number(text):
     return zlib.crc32(text.encode()) >> 4
+
+
+def join_key(label):
+    """The last three are missing keys, which match nothing."""
+    return (0, 1, 2, 3, "four", (5, 5), 6.5, None, math.nan, (5, None))[number(label) % 10]
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from generated_plans import WINDOW, number, walk
+from generated_plans import WINDOW, join_key, number, walk
 
 FATES = ["filtered", "saved", "skipped", "dead_lettered"]
 MAX_ROWS = 1500
@@ -133,7 +133,8 @@ class Model:
 
     def join(self, step, left, right):
         left, right = self.good(step, left), self.good(step, right)
-        pairs = [(a, b) for a in left for b in right if number(a.label) % 7 == number(b.label) % 7]
+        keyed = [a for a in left if number(a.label) % 10 < 7]
+        pairs = [(a, b) for a in keyed for b in right if join_key(a.label) == join_key(b.label)]
         lone_left = [(a, None) for a in left if all(a != pair[0] for pair in pairs)]
         lone_right = [(None, b) for b in right if all(b != pair[1] for pair in pairs)]
         for side, lone in (("left", lone_left), ("right", lone_right)):

@@ -9,7 +9,7 @@ import inspect
 from collections import Counter, defaultdict
 from contextlib import aclosing, contextmanager
 
-from generated_plans import WINDOW, number
+from generated_plans import WINDOW, join_key, number
 
 from npipeline import (
     CircuitBreakerOptions,
@@ -341,7 +341,7 @@ def add(b, code, inputs, nested):
             child = functools.partial(define, world, step.child, caught=caught, nested=True)
             line = [b.add_composite(child, name, **options)]
         case "join":
-            key = code.item_call(lambda item: number(item["label"]) % 7)
+            key = code.item_call(lambda item: join_key(item["label"]))
             keys = {"left_key": key, "right_key": key, "how": step.variant}
             line = [b.add_join(*inputs, name, **keys, **options), b.add_transform(pair_to_item)]
         case "aggregate":

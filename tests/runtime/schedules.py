@@ -167,9 +167,8 @@ def check_stopped(plan, whole, world, reports):
                 step.size = reports[step.name].received
         compare(plan, predict(plan), world, reports, None)
         return
-    has_windows = any(step.kind == "aggregate" and step.variant for step in walk(plan))
-    if isinstance(whole, Unhandled) or (has_windows and not world.acknowledges):
-        return  # a partial window has a value of its own
+    if isinstance(whole, Unhandled):
+        return
     # Nothing is saved that a whole run would not save, or acknowledged before all of it is saved.
     for name in set(world.saved) - whole.repeated:
         assert set(world.saved[name]) <= set(whole.saved[name]), name

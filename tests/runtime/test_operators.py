@@ -2,7 +2,9 @@
 
 import asyncio
 import operator
+from collections import Counter
 from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
 
 import pytest
 from runtime_kit import (
@@ -411,3 +413,37 @@ def test_a_source_is_read_lazily():
     run(line(read, step("transform", lambda n: log.append(f"got {n}")), sink=discard))
 
     assert log == ["read 0", "got 0", "read 1", "got 1"]
+
+
+class NotAvailable:
+    """Compares as pandas.NA does."""
+
+    def __ne__(self, other):
+        return self
+
+    def __bool__(self):
+        raise TypeError("boolean value of NA is ambiguous")
+
+
+@pytest.mark.parametrize("how", ["inner", "outer"])
+@pytest.mark.parametrize("in_time", [False, True])
+@pytest.mark.parametrize(
+    "missing",
+    [None, float("nan"), Decimal("NaN"), NotAvailable(), (1, None), (1, (float("nan"),))],
+    ids=["None", "NaN", "Decimal", "NA", "tuple", "nested"],
+)
+def test_a_missing_key_matches_nothing(missing, in_time, how):
+    keys, pairs = [missing, missing, 0, "", (), (1, 0.0)], []
+    timed = {"within": 9, "left_timestamp": int, "right_timestamp": int, "watermark_by": int}
+
+    def pipeline(b, context):
+        sides = b.add_source(range(6)), b.add_source(range(6))
+        options = {"left_key": keys.__getitem__, "right_key": keys.__getitem__, "how": how}
+        join = b.add_join(*sides, **options, **(timed if in_time else {}))
+        b.connect(join, b.add_sink(pairs.append))
+
+    report = run(pipeline)
+
+    unmatched = [(0, None), (1, None), (None, 0), (None, 1)] if how == "outer" else []
+    assert Counter(pairs) == Counter([(n, n) for n in range(2, 6)] + unmatched)
+    assert report.nodes["join"].filtered == 4 - len(unmatched)

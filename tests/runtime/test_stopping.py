@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import operator
 
 import pytest
 from runtime_kit import (
@@ -20,7 +21,14 @@ from runtime_kit import (
     sub_pipeline,
 )
 
-from npipeline import PipelineCancelledError, PipelineContext, PipelineRunner, WindowResult
+from npipeline import (
+    PipelineCancelledError,
+    PipelineContext,
+    PipelineRunner,
+    PipelineValidationError,
+    Window,
+    WindowResult,
+)
 from npipeline.extend import was_cut_short
 
 
@@ -94,8 +102,34 @@ def test_a_stream_that_ended_by_itself_was_not_cut_short():
     assert totals == [(None, 1)]
 
 
-def test_an_open_window_is_partial_unless_its_items_can_come_again():
-    windowed, source = count(window=10, timestamp=int), stopping_after(1, 12, 13)
+@pytest.mark.parametrize(
+    "options",
+    [{"window": 10}, {"window": Window.session(5), "merge": operator.add}],
+    ids=["tumbling", "session"],
+)
+def test_an_open_window_is_held_back(options, caplog):
+    saved = []
+
+    report = run(
+        line(stopping_after(1, 12, 13), count(timestamp=int, **options), sink=saved.append)
+    )
+
+    assert ([each.value for each in saved], report.nodes["count"].held_back) == ([1], 2)
+    assert "'count' holds back 2 items" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("value", "problem"),
+    [(True, "partial_windows= is for windows"), ("no", "partial_windows must")],
+)
+def test_a_wrong_request_for_partial_windows_is_refused(value, problem):
+    with pytest.raises(PipelineValidationError, match=problem):
+        run(line([1], count(partial_windows=value), sink=discard))
+
+
+def test_a_partial_window_is_emitted_on_request_unless_its_items_can_come_again():
+    windowed = count(window=10, timestamp=int, partial_windows=True)
+    source = stopping_after(1, 12, 13)
     plain, held, acknowledged = [], [], []
 
     run(line(source, windowed, sink=plain.append))

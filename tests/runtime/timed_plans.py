@@ -108,6 +108,8 @@ class Plan:
         self.kinds = {kind for way in (*self.ways, self.shared_way) for kind in way}
         self.interruptions = sorted(random.sample(range(1, len(self.events) + 4), 3))
         self.every_items = random.choice([1, 3, 10])
+        self.partial_windows = random.random() < 0.3
+        self.keyless = {ID(e) for e in self.events if random.random() < 0.15}
         self.is_partitioned = [any(map(PARTITION, events)) for events in self.sources]
 
     def _events(self):
@@ -127,6 +129,9 @@ class Plan:
         if random.random() < 0.7:
             random.shuffle(turns)
         return [lane.pop(0) for lane in turns]
+
+    def join_key(self, event):
+        return None if ID(event) in self.keyless else KEY(event)
 
     def reaching(self, indexes, shared_way):
         """The events of these sources that no filter drops."""
@@ -359,6 +364,7 @@ class Trial:
             timestamp=TIME,
             initial=list,
             accumulate=lambda ids, event: [*ids, ID(event)],
+            partial_windows=self.plan.partial_windows,
             **window,
             **self._options(),
         )
@@ -379,8 +385,8 @@ class Trial:
             handles[0],
             _along(plan, b, _merged(b, handles[1:], "right"), plan.shared_way, "right"),
             "join",
-            left_key=KEY,
-            right_key=KEY,
+            left_key=plan.join_key,
+            right_key=plan.join_key,
             how=plan.how,
             within=plan.size,
             left_timestamp=TIME,
@@ -418,12 +424,14 @@ def batch_sessions(events, gap):
     return groups
 
 
-def batch_pairs(lefts, rights, within, how):
+def batch_pairs(lefts, rights, within, how, key=KEY):
     pairs = [
         (left, right)
         for left in lefts
         for right in rights
-        if KEY(left) == KEY(right) and abs(TIME(left) - TIME(right)) <= within
+        if key(left) is not None
+        and key(left) == key(right)
+        and abs(TIME(left) - TIME(right)) <= within
     ]
     matched = {event for pair in pairs for event in pair}
     if how in ("left", "outer"):
@@ -443,7 +451,7 @@ def _expected(plan, late):
             on_time(plan.reaching([0], ())),
             on_time(plan.reaching(indexes[1:], plan.shared_way)),
         )
-        pairs = batch_pairs(*sides, plan.size, plan.how)
+        pairs = batch_pairs(*sides, plan.size, plan.how, plan.join_key)
         if plan.kind == "join":
             return Counter(pairs)
         groups = batch_windows(on_time(map(_pair_as_event, pairs)), 10, 10)
@@ -476,7 +484,7 @@ def check(seed):
 
     outputs = trial.saved.items
     if plan.kind != "join":
-        complete = [window for window in outputs if not window.partial]
+        complete = [window for window in outputs if not (window.partial and plan.partial_windows)]
         outputs = [(w.key, w.start, w.end, *sorted(w.value, key=repr)) for w in complete]
     expected = _expected(plan, late)
     if plan.ending == "silence" and plan.idle_timeout is None:

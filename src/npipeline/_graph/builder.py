@@ -8,7 +8,7 @@ from typing import Any, Never, TypeAlias, TypeVar, Unpack, get_args, get_origin,
 
 from npipeline._clock import Duration, to_seconds
 from npipeline._context.context import PipelineContext
-from npipeline._errors import ConfigurationError, require_choice, require_count
+from npipeline._errors import ConfigurationError, require_choice, require_count, require_instance
 from npipeline._graph.assembly import Assembly, Handle, NodeHandle
 from npipeline._graph.code import default_name, definition_name
 from npipeline._graph.connections import Connections, Function
@@ -405,7 +405,8 @@ class PipelineBuilder(Connections):
             left: The node that gives the left items. The join connects it.
             right: The node that gives the right items.
             name: The node's name, by default "join".
-            left_key: Gives a left item's key. `None` is a key like any other.
+            left_key: Gives a left item's key. As in SQL, a missing key matches nothing: that is
+                `None`, NaN, or a tuple that holds one of them.
             right_key: Gives a right item's key.
             how: "inner" counts items with no match as filtered. "left", "right" and "outer" emit
                 those of that side, or of both, paired with `None`.
@@ -454,13 +455,15 @@ class PipelineBuilder(Connections):
         watermark_by: Callable[[Any], Hashable] | None = None,
         idle_timeout: Duration | None = None,
         max_ahead: Duration | None = None,
+        partial_windows: bool = False,
         **options: Unpack[StateOptions],
     ) -> Handle:
         """Add a node that folds each key's items, in order, with `value = accumulate(value, item)`.
 
-        It emits a `GroupResult` for each key when its input ends, and nothing if a stop cut the input
-        short. With `window`, it emits a `WindowResult` for each key as each window closes. The
-        watermark follows the slowest source or partition, and never overtakes an item in flight.
+        It emits a `GroupResult` for each key when its input ends. With `window`, it emits a
+        `WindowResult` for each key as each window closes. The watermark follows the slowest source
+        or partition, and never overtakes an item in flight. A stop is not the end of the input, so
+        the values that it leaves incomplete are held back.
 
         Args:
             name: The node's name, by default "aggregate".
@@ -477,6 +480,8 @@ class PipelineBuilder(Connections):
             idle_timeout: A source or partition that has had nothing to give for so long holds no
                 watermark back. While all are idle, event time goes on with the clock.
             max_ahead: An item further ahead of the clock raises `EarlyItemError`, and moves nothing.
+            partial_windows: At a stop, emit each open window with `partial=True`, unless a later
+                run can complete it: under a checkpoint, or if all its sources acknowledge.
             **options: `policy`, for late and early items and errors in the functions of one item,
                 and `max_state_items`, the most groups, past which the run fails with
                 `StateLimitError`.
@@ -486,7 +491,10 @@ class PipelineBuilder(Connections):
             if window is not None and not isinstance(window, Window):
                 window = Window.tumbling(to_seconds(window, "the window's size", positive=True))
             time = TimeSettings.of(watermark_by, idle_timeout, max_ahead)
-            settings = AggregateSettings(key, initial, accumulate, merge, window, timestamp, time)
+            require_instance("partial_windows", partial_windows, bool)
+            settings = AggregateSettings(
+                key, initial, accumulate, merge, window, timestamp, time, partial_windows
+            )
             handle._spec = handle._spec._with(target=settings)
         return handle
 

@@ -90,8 +90,8 @@ class _WindowFields(NamedTuple, Generic[K, V]):
 class WindowResult(_WindowFields[K, V]):
     """One key's value in one window. The bounds are datetimes or seconds, as the timestamps are.
 
-    `partial` says that a stop cut the input short while the window was open. It is not one of the
-    tuple's four fields.
+    `partial` says that a stop cut the input short while the window was open. Only an aggregate with
+    `partial_windows=True` emits such a result. It is not one of the tuple's four fields.
     """
 
     partial = False
@@ -238,6 +238,7 @@ class AggregateSettings(OperatorSettings):
     window: Window | None
     timestamp: Callable[..., Any] | None
     time_options: TimeSettings
+    partial_windows: bool
 
     @property
     def time(self) -> TimeSettings | None:
@@ -263,7 +264,7 @@ class AggregateSettings(OperatorSettings):
         elif self.merge is not None and not is_session:
             yield "merge= joins two sessions. Give window=Window.session(gap), or remove it."
         if self.window is None:
-            for name in self.time_options.given():
+            for name in self.time_options.given() + ["partial_windows"] * self.partial_windows:
                 yield f"{name}= is for windows. Give window= and timestamp=, or remove it."
         elif self.time_options.watermark_by is not None and self.key is None:
             yield (

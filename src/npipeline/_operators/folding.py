@@ -1,6 +1,7 @@
 """What all aggregates share: groups, their limit, and what becomes of them at the end.
 
-After a stop no value is passed off as complete: it is held back, or marked `partial`.
+After a stop no value is passed off as complete: it is held back or, if the user asked for
+that, marked `partial`.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ class Folding(Operator):
         self._was_cut_short |= cut_short
         if not is_last or (self._was_cut_short and host.saves_state):
             return
-        if self._was_cut_short and (self.time is None or host.can_be_given_again):
+        if self._was_cut_short and (host.can_be_given_again or not self.settings.partial_windows):
             host.count_held_back(sum(group.items for group in self._groups()))
         else:
             self._emit_all(partial=self._was_cut_short)

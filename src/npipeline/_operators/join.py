@@ -1,7 +1,8 @@
 """Pairs the items of two sides by key, and with `within` by time too.
 
 A side's items are kept only while the other side can still bring a match. An item is found to have
-none only against a side that really ended, or once the watermark has passed it.
+none only against a side that really ended, or once the watermark has passed it. As in SQL, an item
+whose key is missing matches nothing.
 """
 
 from __future__ import annotations
@@ -22,6 +23,18 @@ _POSITION = attrgetter("position")
 
 def join_for(settings: JoinSettings, host: Host) -> Operator:
     return (Join if settings.within is None else TimeJoin)(settings, host)
+
+
+def _is_missing(key: Hashable) -> bool:
+    """Whether the key is None, a value such as NaN that is not equal to itself, or a tuple with one."""
+    if type(key) is str or type(key) is int:
+        return False
+    if isinstance(key, tuple):
+        return any(map(_is_missing, key))
+    try:
+        return key is None or bool(key != key)
+    except TypeError:  # pandas.NA is neither equal nor unequal to anything
+        return True
 
 
 @dataclass(slots=True)
@@ -61,13 +74,16 @@ class Join(Operator):
         return [self.settings.left_key if port.side == "left" else self.settings.right_key]
 
     def place(self, port: Port, answers: Sequence[Any]) -> Any:
-        hash(answers[0])  # an unhashable key is this item's error
-        return answers[0]
+        key = answers[0]
+        hash(key)  # an unhashable key is this item's error
+        return None if _is_missing(key) else key
 
     def on_item(self, port: Port, item: Any, receipt: Receipt, place: Any) -> None:
         own, other = self._sides[port.side]
         row = _Row(item, receipt)
-        if self._pair(own, other, row, other.rows.get(place, ())):
+        if place is None:
+            self._retire(own, row)
+        elif self._pair(own, other, row, other.rows.get(place, ())):
             self._keep(own, place, row)
 
     def on_end(self, port: Port, *, cut_short: bool, is_last: bool) -> None:
@@ -174,9 +190,13 @@ class TimeJoin(Join):
         later = (timestamp, settings.time_options.watermark_by)
         return [*super().probes(port), *(each for each in later if each is not None)]
 
-    def place(self, port: Port, answers: Sequence[Any]) -> tuple[Timeline, int, Hashable]:
+    def place(self, port: Port, answers: Sequence[Any]) -> tuple[Timeline, int, Hashable, bool]:
         time, key = self.time, answers[0]
         hash(key)  # an unhashable key is this item's error
+        if is_missing := _is_missing(key):
+            # The row waits for the watermark like any other, so that outputs stay in order of time.
+            # Rows with no key can have any value of `watermark_by`, so each value gets its own list.
+            key = (None, *answers[2:])
         position = time.position(answers[1])
         timeline = time.only if len(answers) == 2 else time.timeline(key, answers[2])
         if position + self._lateness < timeline.time:
@@ -185,12 +205,13 @@ class TimeJoin(Join):
                 f"{time.moment(timeline.time)}, so its matches may be gone. Raise allowed_lateness=, "
                 "or add a rule that dead-letters LateItemError."
             )
-        return timeline, position, key
+        return timeline, position, key, is_missing
 
     def on_item(self, port: Port, item: Any, receipt: Receipt, place: Any) -> None:
-        timeline, position, key = place
+        timeline, position, key, is_missing = place
         own, other = self._sides[port.side]
-        row, matches = _Row(item, receipt, position), other.rows.get(key, ())
+        row = _Row(item, receipt, position)
+        matches = () if is_missing else other.rows.get(key, ())
         if matches:
             low = bisect.bisect_left(matches, position - self._within, key=_POSITION)
             high = bisect.bisect_right(matches, position + self._within, low, key=_POSITION)

@@ -178,3 +178,62 @@ def test_large_values_below_the_limits_come_through():
     row = list(range(300))
     stages = [{"$set": {"m": {"$map": {"input": "$row", "in": "$row"}}}}, {"$group": {"_id": "$m"}}]
     assert aggregate([{"row": row}], stages) == [{"_id": [row] * 300}]
+
+
+def with_large_arrays(stages):
+    """Runs `stages` on 50 documents that each have an array of their own, of 1,000 values."""
+    documents = [{"n": n, "a": list(range(1000))} for n in range(50)]
+    return aggregate(documents, [*stages, {"$count": "n"}], max_state_items=1000)
+
+
+@pytest.fixture
+def little_room(monkeypatch):
+    monkeypatch.setattr("npipeline.documents._sizes.MAX_HELD_VALUES", 20_000)
+
+
+@pytest.mark.usefixtures("little_room")
+@pytest.mark.parametrize(
+    "stage",
+    [
+        {"$sort": {"n": 1}},
+        {"$facet": {"all": [{"$match": {}}]}},
+        {"$group": {"_id": None, "all": {"$push": "$a"}}},
+        {"$group": {"_id": None, "all": {"$addToSet": "$$ROOT"}}},
+        {"$group": {"_id": None, "all": {"$topN": {"n": 40, "sortBy": {"n": 1}, "output": "$a"}}}},
+        {"$group": {"_id": "$n", "one": {"$last": "$a"}}},
+        {"$group": {"_id": "$$ROOT"}},
+    ],
+    ids=str,
+)
+def test_a_stage_holds_only_so_many_values_in_large_arrays(stage):
+    with pytest.raises(DocumentEvaluationError, match=r"limit is 20,000\..*max_state_items="):
+        with_large_arrays([stage])
+
+
+@pytest.mark.usefixtures("little_room")
+def test_long_text_counts_as_many_values_and_the_limit_can_be_raised():
+    documents, stages = [{"s": str(n) * 200_000} for n in range(5)], [{"$sort": {"s": 1}}]
+    with pytest.raises(DocumentEvaluationError, match="limit is 20,000"):
+        aggregate(documents, stages, max_state_items=1000)
+    assert aggregate(documents, stages, max_state_items=2000) == documents
+
+
+@pytest.mark.usefixtures("little_room")
+@pytest.mark.parametrize(
+    ("stages", "count"),
+    [
+        ([{"$limit": 1}, {"$set": {"b": "$a"}}, {"$unwind": "$a"}, {"$sort": {"a": 1}}], 1000),
+        ([{"$group": {"_id": None, "one": {"$last": "$a"}}}], 1),
+        ([{"$group": {"_id": None, "one": {"$top": {"sortBy": {"n": -1}, "output": "$a"}}}}], 1),
+    ],
+    ids=["shared", "last", "top"],
+)
+def test_a_large_array_that_is_shared_or_replaced_counts_once(stages, count):
+    assert with_large_arrays(stages) == [{"n": count}]
+
+
+@pytest.mark.usefixtures("little_room")
+def test_a_zip_does_not_count_the_arrays_that_it_has_passed_on():
+    branch = {"pipeline": [{"$project": {"a": {"$range": [0, 101]}}}]}
+    stages = [{"$subPipeline": [{"parallel": [branch, branch], "merge": "zip"}]}, {"$count": "n"}]
+    assert aggregate([{}] * 3000, stages, max_state_items=1000) == [{"n": 3000}]

@@ -246,19 +246,20 @@ class EndN(Accumulator):
 class Ranked(Accumulator):
     """Takes `(sort keys, output)`. With no `n`, the result is one output and not an array."""
 
-    __slots__ = ("bottom", "n", "ordering", "rows")
+    __slots__ = ("bottom", "is_full", "n", "ordering", "rows")
     _saved = ("rows",)
 
     def __init__(self, ordering: Ordering, n: int | None, *, bottom: bool) -> None:
         self.ordering, self.n, self.bottom = ordering, n, bottom
         self.rows: list[tuple[list[Key], Any]] = []
+        self.is_full = False
 
     def add(self, value: Any) -> int:
-        before = len(self.rows)
         self.rows.append(value)
-        if before >= 2 * (self.n or 1):
+        if len(self.rows) > 2 * (self.n or 1):
             self._trim()
-        return len(self.rows) - before
+            self.is_full = True  # from now on, new rows take the place of dropped ones
+        return not self.is_full
 
     def result(self) -> Any:
         self._trim()

@@ -21,9 +21,10 @@ from npipeline.documents._operators import (
     strings,
 )
 from npipeline.documents._operators.table import arity, call
-from npipeline.documents._plan import Each, Foreign, Plan, Room
+from npipeline.documents._plan import Each, Foreign, Plan
 from npipeline.documents._query import QUERY_OPERATORS
 from npipeline.documents._scope import CompileOperator, CompileStage, Scope
+from npipeline.documents._sizes import Room
 from npipeline.documents._stages import blocking, combining, projection, streaming, sub_pipeline
 from npipeline.documents._values import Document, Expression, Variables
 from npipeline.extend import describe_error
@@ -182,8 +183,8 @@ def _expansion(stage: Callable[[Document], Any], scope: Scope) -> Expression:
             raise Refusal("its plugin must give an iterable of documents. Return a list, or yield.")
         room, admitted = Room(scope.compilation.max_state_items), []
         for output in outputs:
-            room.take()
             admitted.append(admit_copy(admit_document(output)))
+            room.take(admitted[-1])
         return admitted
 
     return expand

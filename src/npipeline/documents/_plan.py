@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from npipeline import Definition
-from npipeline.documents._errors import Refusal
 from npipeline.documents._registry import Entry
+from npipeline.documents._sizes import Room
 from npipeline.documents._values import Document, Expression, Variables
 
 Substitute: TypeAlias = Callable[[list[Any], Any], list[Any]]
@@ -118,25 +118,6 @@ class Foreign:
 Plan: TypeAlias = list[Each | Whole | Step | Parallel | Foreign]
 
 
-class Room:
-    """How many more documents and values a blocking stage may hold."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = self._left = limit
-
-    @property
-    def taken(self) -> int:
-        return self._limit - self._left
-
-    def take(self, count: int = 1) -> None:
-        self._left -= count
-        if self._left < 0:
-            raise Refusal(
-                f"it would hold more than {self._limit:,} documents and values. Narrow its input "
-                "with $match or $limit, or raise max_state_items=."
-            )
-
-
 class Collector(Reader):
     """Holds all its input, and then puts out what `conclude` makes of it."""
 
@@ -146,7 +127,7 @@ class Collector(Reader):
         self._documents: list[Document] = []
 
     def add(self, document: Document) -> bool:
-        self._room.take()
+        self._room.take(document)
         self._documents.append(document)
         return False
 

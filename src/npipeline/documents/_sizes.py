@@ -19,6 +19,10 @@ _CHARACTERS_PER_VALUE = 32  # about the memory of one number
 _DOUBLED_VALUES, _DOUBLED_RATIO = 500_000, 10_000
 _FEW_VALUES = 10_000  # so many are quicker to work through than to count first
 _SIZED = frozenset({str, list, dict})
+_HELD = _SIZED | {tuple}  # $top keeps each output in a tuple, with its sort keys
+MAX_HELD_VALUES = 20_000_000
+_HELD_VALUES_PER_ITEM = 20  # so that raising `max_state_items` also makes room for large values
+_LARGE = 100
 
 
 def require_length(length: int, limit: int = MAX_ARRAY_LENGTH) -> None:
@@ -96,6 +100,67 @@ def bounded_list(values: Iterable[Any], path: str = "") -> list[Any]:
             total += len(value) // _CHARACTERS_PER_VALUE
         total = scale.allow(total + 1)
     return kept
+
+
+class Room:
+    """Counts what a stage holds, and refuses more than `max_items`, or too much in large values.
+
+    A value is large if it holds more than 100 others. One that several documents share, as after
+    `$unwind` or `$lookup`, takes memory once, and so it counts once.
+    """
+
+    def __init__(self, max_items: int) -> None:
+        self._max_items = max_items
+        self._max_values = max(MAX_HELD_VALUES, _HELD_VALUES_PER_ITEM * max_items)
+        self._large: dict[int, tuple[Any, int]] = {}  # holding the value keeps its `id` unique
+        self._values = 0
+        self.items = 0
+
+    def take(self, value: Any, items: int = 1) -> None:
+        self.items += items
+        if self.items > self._max_items:
+            raise Refusal(
+                f"it would hold more than {self._max_items:,} documents and values. Narrow its "
+                "input with $match or $limit, or raise max_state_items=."
+            )
+        if type(value) in _HELD:
+            self._count(value, 2 * MAX_DEPTH)
+
+    def give_back(self, value: Any) -> None:
+        self.items -= 1
+        pending = [value]
+        while pending and self._large:
+            part = pending.pop()
+            self._values -= self._large.pop(id(part), (None, 0))[1]
+            if type(part) is dict or type(part) is list:
+                pending += part.values() if type(part) is dict else part
+
+    def _count(self, value: Any, levels: int) -> int:
+        """Counts the large parts of `value`, and returns the size of the rest."""
+        if id(value) in self._large:
+            return 0
+        if not levels:
+            raise Refusal(TOO_DEEP)
+        size = len(value)
+        if type(value) is str:
+            size //= _CHARACTERS_PER_VALUE
+        else:
+            parts = value.values() if type(value) is dict else value
+            for part in parts if size < 16 or not _HELD.isdisjoint(map(type, parts)) else ():
+                cls = type(part)
+                if cls in _HELD and (cls is not str or len(part) >= _CHARACTERS_PER_VALUE):
+                    size += self._count(part, levels - 1)
+        if size <= _LARGE:
+            return size
+        self._large[id(value)] = (value, size)
+        self._values += size
+        if self._values > self._max_values:
+            raise Refusal(
+                "it would hold too many values in large arrays, objects and strings; the limit is "
+                f"{self._max_values:,}. Drop the large fields with $project or $unset first, or "
+                "raise max_state_items=."
+            )
+        return 0
 
 
 def room_for(whole: Any) -> list[Any]:

@@ -10,8 +10,9 @@ from typing import Any
 
 from npipeline.documents._accumulators import Accumulator, accumulator_layout, compile_accumulator
 from npipeline.documents._errors import Refusal
-from npipeline.documents._plan import Plan, Reader, Room, Whole
+from npipeline.documents._plan import Plan, Reader, Whole
 from npipeline.documents._scope import Scope, is_operator
+from npipeline.documents._sizes import Room
 from npipeline.documents._sorting import Ordering
 from npipeline.documents._values import (
     MISSING,
@@ -34,7 +35,7 @@ class _Sort(Reader):
         self._rows: list[tuple[list[Key], Any]] = []
 
     def add(self, document: Document) -> bool:
-        self._room.take()
+        self._room.take(document)
         self._rows.append((self._ordering.keys(document), document))
         return False
 
@@ -101,15 +102,17 @@ def _grouping(name: str, group_id: Expression, outputs: Document, scope: Scope) 
             value = group_id(document, variables)
             own = value if type(value) is str else key(or_null(value))
             feeds = self._feeds.get(own)
+            is_new = feeds is None
             if feeds is None:
                 feeds = self._feeds[own] = self._open(or_null(value))
             for add, argument in feeds:
-                if grown := add(argument(document, variables)):
-                    self._room.take(grown)
+                # An accumulator such as $last keeps one value, which its first one stands for.
+                if (grown := add(given := argument(document, variables))) or is_new:
+                    self._room.take(given, grown or 0)
             return False
 
         def _open(self, value: Any) -> list[tuple[Callable[[Any], int | None], Expression]]:
-            self._room.take()
+            self._room.take(value)
             started = [(start(value, self._variables), feed) for start, feed in fields.values()]
             self._groups.append((value, [accumulator for accumulator, _ in started]))
             return [(accumulator.add, feed) for accumulator, feed in started]
@@ -121,14 +124,15 @@ def _grouping(name: str, group_id: Expression, outputs: Document, scope: Scope) 
 
         def snapshot(self) -> Any:
             groups = [[value, [each.snapshot() for each in own]] for value, own in self._groups]
-            return {"held": self._room.taken, "groups": groups}
+            return {"held": self._room.items, "groups": groups}
 
         def restore(self, state: Any) -> None:
             for value, saved in state["groups"]:
                 self._feeds[value if type(value) is str else key(value)] = self._open(value)
                 for accumulator, own in zip(self._groups[-1][1], saved, strict=True):
                     accumulator.restore(own)
-            self._room.take(state["held"] - self._room.taken)
+                    self._room.take(own, 0)
+            self._room.take(None, state["held"] - self._room.items)
 
     layout = ", ".join(f"{field}: {accumulator_layout(spec)}" for field, spec in outputs.items())
     return Whole(name, scope.path, Groups, blocks=True, layout=layout)

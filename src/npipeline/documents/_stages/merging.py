@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from npipeline.documents._errors import Refusal
-from npipeline.documents._plan import Room
+from npipeline.documents._sizes import Room
 from npipeline.documents._values import Document
 
 
@@ -31,7 +31,7 @@ class Facet:
         self._held: list[list[Document]] = [[] for _ in names]
 
     def add(self, branch: int, document: Any) -> Iterable[Document]:
-        self._room.take()
+        self._room.take(document)
         self._held[branch].append(document)
         return ()
 
@@ -42,7 +42,8 @@ class Facet:
         return [list(documents) for documents in self._held]
 
     def restore(self, state: Any) -> None:
-        self._room.take(sum(map(len, state)))
+        for document in itertools.chain(*state):
+            self._room.take(document)
         self._held = [list(documents) for documents in state]
 
 
@@ -78,12 +79,13 @@ class Zip:
         if document is Gap.WHOLE_BRANCH:
             del self._waiting[branch]
         elif document is not Gap.UNEVEN:
-            self._room.take()
+            self._room.take(document)
             self._waiting[branch].append(document)
         merged = []
         while self._waiting and all(self._waiting.values()):
             row = [queue.popleft() for queue in self._waiting.values()]
-            self._room.take(-len(row))
+            for part in row:
+                self._room.give_back(part)
             self._rows += 1
             if parts := [part for part in row if part is not Gap.ONE_DOCUMENT]:
                 merged.append({name: value for part in parts for name, value in part.items()})
@@ -110,6 +112,7 @@ class Zip:
 
     def restore(self, state: Any) -> None:
         self._waiting = {branch: deque(queue) for branch, queue in state["waiting"]}
-        self._room.take(sum(map(len, self._waiting.values())))
+        for document in itertools.chain(*self._waiting.values()):
+            self._room.take(document)
         self._rows = state["rows"]
         self._gaps = [set(gaps) for gaps in state["gaps"]]

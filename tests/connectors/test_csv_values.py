@@ -367,3 +367,63 @@ def test_a_time_that_python_would_misread_is_refused(hint, text, cells):
 def test_dotted_times_are_read_with_a_date_format(cells):
     moments = cells(datetime, "2026-03-14 10.30", date_format="%Y-%m-%d %H.%M")
     assert moments == [datetime(2026, 3, 14, 10, 30)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("($300.00)", "$(300.00)", "$ (300.00)", "( 300 )", "(300,00 €)", "(300,00) €"),
+        *("- $300.00", "- 300", "$ -300", "\u2013300", "300.00-", "300,00- €", "300,00 €-"),
+    ],
+)
+def test_a_negative_amount_is_read_as_banks_write_it(text, cells):
+    assert cells(Decimal, text, "+ 5") == [-300, 5]
+
+
+@pytest.mark.parametrize("text", ["(-5)", "-(5)", "-5-", "(5", "5)", "()", "5,-", "5,- €", "5 CR"])
+def test_an_amount_with_a_doubtful_sign_is_refused(text, cells):
+    with pytest.raises(RowError, match="not a number"):
+        cells(Decimal, text)
+
+
+@pytest.mark.parametrize(
+    ("doubtful", "other", "delimiter", "value"),
+    [
+        ("1,234", "2.5", ",", 1234),
+        ("1,234", "2,5", ";", 1.234),
+        ("1,234", "1,000,000", ";", 1234),
+        ("1.234", "2,5", ";", 1234),
+        ("1.234", "1.402,55", ",", 1234),
+        ("(1.234 €)", "2,50 €", ",", -1234),
+    ],
+)
+def test_another_number_settles_the_decimal_mark(doubtful, other, delimiter, value, cells):
+    assert cells(float, doubtful, other, delimiter=delimiter)[0] == value
+
+
+def test_another_column_settles_the_mark_of_a_whole_number(read, save):
+    row_type = make_dataclass("Row", [("views", int), ("spent", Decimal)])
+    (row,) = read(CsvSource(save('views,spent\n"7,250",19.90\n'), row_type))
+    assert row.views == 7250
+
+
+def test_a_file_that_shows_both_marks_settles_neither(cells):
+    with pytest.raises(RowError, match=r"line 2.*ambiguous"):
+        cells(float, "1,234", "2.5", "2,5")
+
+
+@pytest.mark.parametrize("gap", ["\t", " ", " \t\u00a0"])
+def test_white_space_after_a_closing_quote_is_ignored(gap, read, save):
+    text = f'"a"{gap},b\n"x"" ,\n"" ,y"{gap},"z "{gap}\n5" ,"w"{gap}'
+    assert read(CsvSource(save(text), delimiter=",")) == [
+        {"a": 'x" ,\n" ,y', "b": "z "},
+        {"a": '5" ', "b": "w"},
+    ]
+
+
+@seeded
+@given(st.lists(st.lists(st.text('a" ,\t\n'), min_size=2, max_size=2), max_size=4))
+def test_white_space_inside_quotes_is_kept(read, rows):
+    lines = [",".join('"' + cell.replace('"', '""') + '"\t' for cell in row) for row in rows]
+    source = CsvSource(io.BytesIO("\n".join(["a,b", *lines]).encode()), delimiter=",")
+    assert [list(row.values()) for row in read(source)] == rows

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npipeline import PipelineContext, PipelineRunner, documents
+from npipeline import NPipelineError, PipelineContext, PipelineRunner, documents
 from npipeline.connectors import (
     FileFormatError,
     JsonLinesSink,
@@ -207,3 +207,10 @@ def test_the_errors_of_another_parser_read_like_the_sources_own(sift, save):
     _, [syntax, date] = sift(JsonLinesSource(path, loads=documents.loads))
     assert "line 2: not JSON: Expecting value at character 1. Put one" in str(syntax.error)
     assert str(date.error).endswith('Write it like "2024-02-29T13:45:30Z".')
+
+
+@pytest.mark.parametrize("options", [{}, {"row_type": dict[str, int]}, {"max_record_size": 12}])
+@pytest.mark.parametrize("text", ['[{"a": 1}, {"a": 2}]', '[\n{"a": 1}\n]', ' [{"a": 1},\n{}]'])
+def test_an_array_given_to_the_source_of_lines_names_the_right_source(text, options, read, save):
+    with pytest.raises(NPipelineError, match=r"line 1.*use JsonSource"):
+        read(JsonLinesSource(save(text, "in.json"), **options))

@@ -27,11 +27,13 @@ _NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE).fullmatch
 # Only these letters may stand before a sign: the M of 5 M€ changes the amount.
 _CURRENCY = r"(?:US|CA?|AU?|NZ|HK|SG?|R|MX|NT)\$|(?:CN|JP)¥|zł|Kč|kr\.?|[円元]|[^\w\s.,+-]"
 _PRICES = [
-    re.compile(rf"(?P<sign>[+-]?)(?P<currency>{_CURRENCY})\s*(?P<number>\S.*)").fullmatch,
-    re.compile(rf"(?P<sign>)(?P<number>.*\d)\s*(?P<currency>{_CURRENCY})").fullmatch,
+    re.compile(rf"(?P<currency>{_CURRENCY})\s*(?P<rest>\S.*)").fullmatch,
+    re.compile(rf"(?P<rest>.*[\d)-])\s*(?P<currency>{_CURRENCY})").fullmatch,
 ]
+_MINUS_SIGNS = str.maketrans("\u2212\u2013", "--")
 _SHOWS = {".": "decimal point", ",": "decimal comma"}
 _POINT, _COMMA = _SHOWS.values()
+_POINT_GROUPS = "point between thousands"
 
 
 class Numbers:
@@ -47,12 +49,14 @@ class Numbers:
 
     def survey(self, text: str) -> tuple[dict[str, str], str | None]:
         """What `text` means under each decimal mark, and its currency. Notes a mark that it proves."""
-        text, currency = text.replace("\u2212", "-"), None
-        readings = self._readings(text)
-        if not readings and (price := _without_currency(text)):
-            readings, currency = self._readings(price[0]), price[1]
+        readings, currency = self._readings(text), None
+        if not readings:
+            text, currency = _plain_amount(text.translate(_MINUS_SIGNS))
+            readings = self._readings(text)
         if len(readings) == 1:
             self._learned[_SHOWS[next(iter(readings))]] = True
+            if "," in readings and "." in text:
+                self._learned[_POINT_GROUPS] = True
         return readings, currency
 
     def fractional(self, column: int, text: str) -> str:
@@ -63,11 +67,13 @@ class Numbers:
         if _NOT_FINITE(text):
             return text
         readings, currency = self.survey(text)
-        # `1.234` is what every program writes, so it stands unless the file gives cause for doubt.
-        looks_programmed = self._commas_separate and currency is None
-        trusts_points = _COMMA not in learned and (looks_programmed or _POINT in learned)
-        if len(readings) == 2 and "." in text and trusts_points:
-            del readings[","]
+        # `1.234` is what every program writes in a comma-separated file. One stray `2,5` is a reason
+        # to doubt it, but only a number such as `1.234,5` proves that it means 1234.
+        if len(readings) == 2 and "." in text and self._commas_separate and currency is None:
+            if _COMMA not in learned:
+                del readings[","]
+            elif _POINT_GROUPS not in learned and readings["."] != readings[","]:
+                raise _ambiguous()
         return self._only_reading(column, readings, currency)
 
     def whole(self, column: int, text: str) -> str:
@@ -99,8 +105,8 @@ class Numbers:
         if not values:
             under = f" with decimal={self._marks!r}" if len(self._marks) == 1 else ""
             raise Unfit(
-                f"the cell is not a number{under}. Write digits with no unit and any minus in "
-                "front or, if it stands for no value, list it in null_values=."
+                f"the cell is not a number{under}. Write digits with no unit and at most one sign "
+                "or, if it stands for no value, list it in null_values=."
             )
         if currency:
             usual = self._learned.setdefault(f"currency {column}", currency)
@@ -109,19 +115,44 @@ class Numbers:
                     f"the currency is {currency}, but earlier rows of this column have {usual}. "
                     "Convert the amount, or read the column as str."
                 )
-        if len(values) > 1:
-            raise Unfit(
-                "the number is ambiguous: its mark may separate thousands or decimals. Pass the "
-                "file's decimal mark as decimal='.' or decimal=','."
-            )
-        return values.pop()
+        if len(values) == 1:
+            return values.pop()
+        shown = [mark for mark, name in _SHOWS.items() if name in self._learned]
+        if len(shown) != 1:
+            raise _ambiguous()
+        return readings[shown[0]]
 
 
-def _without_currency(text: str) -> tuple[str, str] | None:
-    """The number and the currency of a price such as -$5 or 5 €."""
+def _ambiguous() -> Unfit:
+    return Unfit(
+        "the number is ambiguous: its mark may separate thousands or decimals. Pass the "
+        "file's decimal mark as decimal='.' or decimal=','."
+    )
+
+
+def _plain_amount(text: str) -> tuple[str, str | None]:
+    """Respells an amount such as `- $5`, `$(5)` or `5- €` as `-5`, and returns its currency too."""
+    outer_sign, text = _split_sign(text)
+    text, currency = _split_currency(text)
+    inner_sign, text = _split_sign(text)
+    return outer_sign + inner_sign + text, currency
+
+
+def _split_sign(text: str) -> tuple[str, str]:
+    if text.startswith("(") and text.endswith(")"):
+        return "-", text[1:-1].strip()
+    if text.startswith(("+", "-")):
+        return text[0], text[1:].lstrip()
+    # In a price such as `5,-`, the dash stands for no cents.
+    if text.endswith("-") and not text.endswith((",-", ".-")):
+        return "-", text[:-1].rstrip()
+    return "", text
+
+
+def _split_currency(text: str) -> tuple[str, str | None]:
     for price in _PRICES:
         if match := price(text):
             currency = match["currency"]
             if len(currency) > 1 or currency.isalpha() or unicodedata.category(currency) == "Sc":
-                return match["sign"] + match["number"], currency.removesuffix(".")
-    return None
+                return match["rest"], currency.removesuffix(".")
+    return text, None

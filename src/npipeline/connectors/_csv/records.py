@@ -29,15 +29,31 @@ class Dialect(NamedTuple):
     """Whether spaces after a delimiter are dropped, so that a quote after them opens a cell."""
 
     def split(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        return csv.reader(
-            lines,
+        """The cells of each record. Raises `csv.Error` at a quote that is out of place."""
+        has_gap, close_gaps = _gaps_after_quotes(self)
+        previous = ""  # the line before, if it belongs to the same record
+
+        def tidied() -> Iterator[str]:
+            nonlocal previous
+            for line in lines:
+                # A record goes on to another line inside quotes, or after an escape character.
+                if has_gap(line) and not (self.escape and previous.rstrip().endswith(self.escape)):
+                    opening = self.quote if previous and self.quote else ""
+                    line = close_gaps(opening + line)[len(opening) :]
+                previous = line
+                yield line
+
+        for cells in csv.reader(
+            tidied(),
             delimiter=self.delimiter,
             quotechar=self.quote,
             quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
             escapechar=self.escape,
             skipinitialspace=self.padded,
             strict=True,
-        )
+        ):
+            previous = ""
+            yield cells
 
     def in_quotes(self, cells: list[str], raw: str) -> list[bool]:
         """Whether each cell was quoted, which the csv module does not tell."""
@@ -64,15 +80,38 @@ class Dialect(NamedTuple):
         return any(quoted) and (has_bare_text or sum(quoted) < 2)
 
 
+def _cell_patterns(dialect: Dialect) -> tuple[str, str, str]:
+    """Patterns for the padding before a cell, the text between its quotes, and unquoted text."""
+    delimiter, quote, escape = (re.escape(mark or "") for mark in dialect[:3])
+    escaped = f"{escape}.|" if escape else ""
+    return (
+        " *+" if dialect.padded else "",
+        f"(?:{escaped}[^{quote}{escape}]++|{quote}{quote})*+",
+        f"(?:{escaped}[^{delimiter}{escape}]++)*+{delimiter}?",
+    )
+
+
 @functools.lru_cache(maxsize=16)
 def _opening_quotes(dialect: Dialect) -> Callable[[str], list[str]]:
     """A function from a well-formed record to each cell's opening quote, or "" if it has none."""
-    delimiter, quote, escape = (re.escape(mark or "") for mark in dialect[:3])
-    escaped = f"{escape}.|" if escape else ""
-    quoted = f"({quote})(?:{escaped}[^{quote}{escape}]++|{quote}{quote})*+{quote}"
-    bare = f"(?:{escaped}[^{delimiter}{escape}]++)*+"
-    padding = " *+" if dialect.padded else ""
-    return re.compile(f"{padding}(?:{quoted})?{bare}{delimiter}?", re.DOTALL).findall
+    quote = re.escape(dialect.quote or "")
+    padding, inside, bare = _cell_patterns(dialect)
+    return re.compile(f"{padding}(?:({quote}){inside}{quote})?{bare}", re.DOTALL).findall
+
+
+@functools.lru_cache(maxsize=16)
+def _gaps_after_quotes(dialect: Dialect) -> tuple[Callable[[str], object], Callable[[str], str]]:
+    """A quick test for white space after a closing quote, and a function that removes it.
+
+    Some banks write a tab there, which the csv module either refuses or adds to the cell.
+    """
+    if dialect.quote is None:
+        return lambda line: False, str
+    delimiter, quote = re.escape(dialect.delimiter), re.escape(dialect.quote)
+    padding, inside, bare = _cell_patterns(dialect)
+    gap = rf"[^\S\r\n{delimiter}]++(?=[\r\n{delimiter}]|\Z)"
+    cell = re.compile(f"(?:({padding}{quote}{inside}{quote}?)(?:{gap})?)?({bare})", re.DOTALL)
+    return re.compile(quote + gap).search, functools.partial(cell.sub, r"\1\2")
 
 
 def check_marks(delimiter: str | None, quote: str | None, escape: str | None) -> None:

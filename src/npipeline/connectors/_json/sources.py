@@ -19,6 +19,7 @@ from npipeline.connectors._rows import Row
 
 class _JsonSource(TextSource[Row]):
     _syntax_fix = "Correct the record."
+    _array_fix = ""
     _shape_fix = "To read other values, pass row_type=object."
 
     def __init__(
@@ -44,6 +45,8 @@ class _JsonSource(TextSource[Row]):
                 raise wrong_encoding(text.encoding)
             return parser.row(raw)
         except Unfit as unfit:
+            if raw.lstrip().startswith("[") and "JsonSource" not in unfit.problem:
+                unfit.problem += self._array_fix
             return self._bad_row(unfit, line, raw)
 
 
@@ -99,7 +102,7 @@ class JsonLinesSource(_JsonSource[Row]):
     """
 
     _syntax_fix = "Put one whole record on each line or, for an array, use JsonSource."
-    _shape_fix = "For an array of records, use JsonSource; for other values, pass row_type=object."
+    _array_fix = " This line is an array: for an array of records, use JsonSource."
 
     def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
         text, parser, limit = (
@@ -110,7 +113,8 @@ class JsonLinesSource(_JsonSource[Row]):
         for line, whole in enumerate(chain.from_iterable(text.lines(limit)), text.first_line):
             raw = whole.rstrip("\r\n")
             if len(raw) > limit:
-                raise too_large(self._storage.name, line, limit)
+                hint = "For an array, use JsonSource. " if raw.lstrip().startswith("[") else ""
+                raise too_large(self._storage.name, line, limit, hint)
             if not raw or raw.isspace():
                 text.pass_over(whole)
                 continue

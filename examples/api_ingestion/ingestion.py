@@ -26,7 +26,7 @@ from npipeline import (
     SqlDeadLetterSink,
     replay_dead_letters,
 )
-from npipeline.connectors import HttpSource, RowError, SqlSink, is_transient
+from npipeline.connectors import HttpSource, Pages, RowError, SqlSink, is_transient
 
 RETRY = ResiliencePolicyBuilder().when(is_transient).retry(3, backoff=Backoff.retry_after()).build()
 SET_ASIDE = ResiliencePolicyBuilder().on(httpx.HTTPError).dead_letter().build()
@@ -52,7 +52,13 @@ def enrichment(builder, context):
 def nightly(builder, context):
     database = context.parameters["database"]
     crm = httpx.AsyncClient(base_url=context.parameters["api"])
-    changes = HttpSource("/customers", records="data", cursor=("updated_at", "since"), client=crm)
+    changes = HttpSource(
+        "/customers",
+        records="data",
+        paginate=Pages.link(),
+        cursor=("updated_at", "since"),
+        client=crm,
+    )
     builder.add_resource(crm, "crm")
     builder.set_dead_letter_sink(SqlDeadLetterSink(database, "rejects"))
     builder.connect(

@@ -50,7 +50,7 @@ def test_each_page_is_retried_as_the_server_asks(server, run):
         [],
     )
 
-    result = run(HttpSource(server.url, paginate=Pages.numbered("p"), retries=3))
+    result = run(HttpSource(server.url, paginate=Pages.numbered("p", start=1), retries=3))
 
     assert (result.items, result.error) == ([{"id": 1}], None)
     assert result.waits == [7, pytest.approx(600, abs=60), 3600, 0.25, 0.5, 1]
@@ -69,7 +69,9 @@ def test_a_restart_goes_on_at_the_page(server, run):
     server.replies([{"id": 1}], (500, b""), [{"id": 2}], [])
     restart = ResiliencePolicyBuilder().when(is_transient).restart(1).build()
 
-    result = run(HttpSource(server.url, paginate=Pages.numbered("p"), retries=0), policy=restart)
+    result = run(
+        HttpSource(server.url, paginate=Pages.numbered("p", start=1), retries=0), policy=restart
+    )
 
     assert result.items == [{"id": 1}, {"id": 2}]
     assert server.targets == ["/?p=1", "/?p=2", "/?p=2", "/?p=3"]

@@ -7,7 +7,7 @@ from npipeline import CheckpointError, ResiliencePolicyBuilder, StateLimitError
 from npipeline.connectors import HttpSink, HttpSource, Pages, is_transient
 from npipeline.extend.checkpoints import list_jobs
 
-NUMBERED = Pages.numbered("p")
+NUMBERED = Pages.numbered("p", start=1)
 
 
 def changes(server, records, **options):
@@ -30,6 +30,13 @@ def test_without_a_cursor_each_job_starts_at_the_first_page(server, run, store):
         ("2026-03-14T10:00:00Z", "2026-03-14T10:00:00.5Z", "2026-03-14T09:00:00-02:00"),
         ("2026-03-14", "2026-03-15", "2026-03-15 00:00:01"),
         ("evt_9", "evt_10", "evt_11"),
+        (999, 1e22, 10**23),
+        ("65a1f0c2e4b0a1b2c3d4e5f6", "660000001234567890123456", "66000001e4b0a1b2c3d4e5f8"),
+        ("650000001234567890123456", "65a1f0c2e4b0a1b2c3d4e5f6", "660000001234567890123456"),
+        ("1299", "12e4", "1300"),  # as a number, the second would be the highest
+        ("99", "FF", "100"),
+        ("20260314a1030", "20260315b0900", "20260315c0800"),  # Python can read these as times
+        ("0123456Z", "01234570", "0123457K"),
     ],
 )
 def test_a_job_gives_only_what_is_new_or_changed(server, run, store, low, high, higher):
@@ -80,6 +87,25 @@ def test_a_record_that_cannot_be_ordered_is_one_row_error(server, run, store, ba
     result = run(changes(server, [{"at": 1}, bad, {"at": 2}]), checkpoint=store)
     assert result.items == [{"at": 1}, {"at": 2}]
     assert [letter.error.column for letter in result.letters] == ["at"]
+
+
+def test_a_word_among_numbers_does_not_become_the_cursor(server, run, store):
+    records = [{"at": "123456789"}, {"at": "undefined"}, {"at": "123456790"}]
+    assert run(changes(server, records), checkpoint=store).items == records[::2]
+
+
+@pytest.mark.parametrize(
+    ("pages", "saved"),
+    [
+        (None, '["link", "", "", 0, "", 0]'),
+        (Pages.link(), '["link", "", "", 0, "", 0]'),
+        (Pages.single(), '["link", "", "", 0, "", 0]'),
+        (NUMBERED, '["numbered", "", "p", 1, "", 0]'),
+    ],
+)
+def test_the_target_is_spelled_as_in_saved_checkpoints(pages, saved):
+    url = "http://127.0.0.1/Xq7Lm2Rv9Tz4Kb8Wn3Yc6Hd1?a=1"
+    assert HttpSource(url, paginate=pages).checkpoint_target() == f'["{url}", null, {saved}, null]'
 
 
 def test_too_many_records_at_one_value(server, run, store):

@@ -70,7 +70,7 @@ def test_an_empty_page_that_names_another_is_not_the_end(server, run, pages, tok
 @pytest.mark.parametrize(
     ("pages", "queries"),
     [
-        (Pages.numbered("p"), ["p=1", "p=2", "p=3"]),
+        (Pages.numbered("p", start=1), ["p=1", "p=2", "p=3"]),
         (Pages.numbered("p", start=0), ["p=0", "p=1", "p=2"]),
         (Pages.offset("at", "n", 5), ["at=0&n=5", "n=5&at=2", "n=5&at=3"]),
     ],
@@ -90,8 +90,8 @@ def test_a_key_may_have_dots(server, run):
     assert run(source).items == rows(1, 2)
 
 
-@pytest.mark.parametrize("pages", [None, Pages.cursor("meta.nxet", "after")])
-def test_wrong_paging_does_not_pass_the_first_page_off_as_all(server, run, pages):
+def test_wrong_paging_does_not_pass_the_first_page_off_as_all(server, run):
+    pages = Pages.cursor("meta.nxet", "after")
     server.replies({"data": rows(1), "meta": {"next_cursor": "abc"}})
 
     error = run(HttpSource(server.url, records="data", paginate=pages)).error
@@ -102,7 +102,7 @@ def test_wrong_paging_does_not_pass_the_first_page_off_as_all(server, run, pages
 
 def test_a_server_that_ignores_the_page_number(server, run):
     server.replies(rows(1, 2))
-    result = run(HttpSource(server.url, paginate=Pages.numbered("p")))
+    result = run(HttpSource(server.url, paginate=Pages.numbered("p", start=1)))
     assert "page 2 has the same records as page 1" in str(result.error)
     assert len(server.requests) == 2
 
@@ -143,7 +143,7 @@ def test_a_bad_record_is_one_row_error(server, run):
     ]
     server.replies(f'\ufeff {{"x": [1], "data" :\n[ {" , ".join(records)} ] }}'.encode())
 
-    result = run(HttpSource(server.url, Price, records="data"))
+    result = run(HttpSource(server.url, Price, records="data", paginate=Pages.single()))
 
     assert [str(price.amount) for price in result.items] == ["19.90", "0.10000000000000000001"]
     assert result.items[0].day == date(2026, 3, 14)
@@ -237,7 +237,7 @@ async def test_the_client_is_used_and_left_open(server, pipeline_harness):
         ({"params": "a=1"}, "must be a dict"),
         ({"records": ""}, "records must be text"),
         ({"cursor": "id"}, "a field and a query parameter"),
-        ({"cursor": ("id", "p"), "paginate": Pages.numbered("p")}, "both set 'p'"),
+        ({"cursor": ("id", "p"), "paginate": Pages.numbered("p", start=1)}, "both set 'p'"),
         ({"retries": -1}, "retries"),
     ],
 )

@@ -74,6 +74,9 @@ class Endpoint:
             url = request.url.join(link)
         except (httpx.InvalidURL, ValueError):
             raise ReplyError(f"{place_of(request)}: the reply's link is not a URL.") from None
+        if origin_of(url) == f"http://{self.url.netloc.decode('ascii')}" and url.port is None:
+            # A server behind a proxy that ends TLS often writes http:// in its own links.
+            url = url.copy_with(scheme=self.url.scheme)
         if origin_of(url) != origin_of(self.url):
             raise ReplyError(
                 f"{place_of(request)}: the reply points to {shown(url)}, which is another origin, "

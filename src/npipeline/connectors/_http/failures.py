@@ -29,17 +29,24 @@ class ReplyError(ConnectorError):
 def is_transient(error: BaseException) -> bool:
     """Whether the same httpx request may succeed later. Pass it to a policy's `when()`.
 
-    True for a transport error, and for the statuses 408, 429 and 5xx other than 501. False for a
-    request that httpx refuses to send, and for every error that is not httpx's.
+    True for a transport error, and for the statuses 408, 429 and 5xx other than 501, and for a 403 with
+    `Retry-After`, which is a rate limit. False for a request that httpx refuses to send, and for
+    every error that is not httpx's.
     """
     library = sys.modules.get("httpx")
     if library is None:
         return False
     if isinstance(error, library.HTTPStatusError):
         status: int = error.response.status_code
-        return status in (408, 429) or (500 <= status < 600 and status != 501)
+        is_outage = 500 <= status < 600 and status != 501
+        return status == 408 or is_outage or _is_rate_limit(error.response)
     is_misuse = isinstance(error, library.UnsupportedProtocol | library.LocalProtocolError)
     return isinstance(error, library.TransportError) and not is_misuse
+
+
+def _is_rate_limit(response: httpx.Response) -> bool:
+    status = response.status_code
+    return status == 429 or (status == 403 and "Retry-After" in response.headers)
 
 
 def place_of(request: httpx.Request) -> str:
@@ -52,6 +59,8 @@ def status_error(response: httpx.Response) -> httpx.HTTPStatusError:
 
     status, request = response.status_code, response.request
     advice = _ADVICE.get(status, "")
+    if status == 403 and _is_rate_limit(response):
+        advice = "It has Retry-After, so it is a rate limit."
     if response.next_request is not None:
         advice = (
             f"It points to {shown(response.next_request.url)}, and following it would drop the "

@@ -14,10 +14,12 @@ from typing import Any
 
 from npipeline import StateLimitError
 from npipeline.connectors._errors import Unfit
-from npipeline.connectors._http.page import DIGEST_SIZE, MISSING, digest, value_at
+from npipeline.connectors._http.page import DIGEST_SIZE, MISSING, Number, digest, value_at
 
 _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?")
 _SORTABLE_ID = re.compile(r"\w+", re.ASCII)
+_HEX = re.compile(r"[0-9a-f]+", re.IGNORECASE)
+_LONG_ID = re.compile(r"(?=.*[0-9])\w{8,}", re.ASCII)
 _FIX = "Correct it, or name another field in cursor=."
 
 
@@ -28,8 +30,6 @@ class Increment:
         self._field, self._most = field, most
         self.since: str | None = position.get("since")
         self._highest: str | None = position.get("highest", self.since)
-        self._since_rank = None if self.since is None else _rank(self.since)
-        self._highest_rank = None if self._highest is None else _rank(self._highest)
         self._known: bytes = position.get("known", b"")
         self._left_out = bytearray(position.get("left_out", b""))
         self._at_highest = bytearray(position.get("at_highest", self._known))
@@ -47,17 +47,18 @@ class Increment:
     def is_new(self, record: Any) -> bool:
         """Whether no earlier job gave it. Raises `Unfit` if its value cannot be ordered."""
         value = value_at(record, self._field)
-        rank = self._checked_rank(value)
-        if self._since_rank is not None and rank < self._since_rank:
+        self._check(value)
+        to_since, to_highest = _compare(value, self.since), _compare(value, self._highest)
+        if to_since < 0:
             return False  # a server may round the parameter down, or ignore it
-        if rank == self._since_rank and self._to_leave_out[mark := digest(record)]:
+        if to_since == 0 and self._to_leave_out[mark := digest(record)]:
             self._to_leave_out[mark] -= 1
             self._left_out += mark
             return False
-        if self._highest_rank is None or rank > self._highest_rank:
-            self._highest, self._highest_rank = value, rank
+        if to_highest > 0:
+            self._highest = str(value)
             self._at_highest.clear()
-        if rank == self._highest_rank and self._most is not None:
+        if to_highest >= 0 and self._most is not None:
             self._at_highest += digest(record)
             if len(self._at_highest) > self._most * DIGEST_SIZE:
                 raise StateLimitError(
@@ -67,22 +68,22 @@ class Increment:
                 )
         return True
 
-    def _checked_rank(self, value: Any) -> tuple[str, Any]:
+    def _check(self, value: Any) -> None:
         if value is MISSING or value is None:
             raise Unfit(f"the record has no value here, which cursor= needs. {_FIX}", self._field)
-        rank = _rank(value) if isinstance(value, str) else None
-        if rank is None:
+        if not isinstance(value, str) or _rank(value) is None:
             raise Unfit(
                 "the value cannot be ordered: it is no number, ISO 8601 time, or id of letters and "
                 f"digits. {_FIX}",
                 self._field,
             )
-        if self._highest_rank is not None and rank[0] != self._highest_rank[0]:
-            raise Unfit(
-                f"the value is {rank[0]}, where earlier records had {self._highest_rank[0]}. {_FIX}",
-                self._field,
-            )
-        return rank
+        for earlier in filter(None, (self._highest, self.since)):
+            (kind, _), (earlier_kind, _) = _ranks(value, earlier)
+            if kind != earlier_kind:
+                raise Unfit(
+                    f"the value is {kind}, where earlier records had {earlier_kind}. {_FIX}",
+                    self._field,
+                )
 
 
 def carried(position: dict[str, Any]) -> dict[str, Any] | None:
@@ -92,6 +93,31 @@ def carried(position: dict[str, Any]) -> dict[str, Any] | None:
     return {"since": position["highest"], "known": position["at_highest"]}
 
 
+def _compare(value: str, earlier: str | None) -> int:
+    """-1, 0 or 1 if `value` is below, equal to or above `earlier`. Any value is above None."""
+    if earlier is None:
+        return 1
+    rank, earlier_rank = _ranks(value, earlier)
+    return (rank > earlier_rank) - (rank < earlier_rank)
+
+
+def _ranks(value: str, earlier: str) -> tuple[tuple[str, Any], tuple[str, Any]]:
+    """Rank two values together, since an id such as "6600" or "66e5" looks like a number alone."""
+    pair = value, earlier
+    if not isinstance(value, Number) and not (value + earlier).isdigit():
+        is_fixed_width = len(value) == len(earlier) and all(map(_LONG_ID.fullmatch, pair))
+        if _HEX.fullmatch(value + earlier) or is_fixed_width:
+            return _as_id(value), _as_id(earlier)
+    rank, earlier_rank = map(_rank, pair)
+    assert rank is not None
+    assert earlier_rank is not None
+    return rank, earlier_rank
+
+
+def _as_id(value: str) -> tuple[str, Any]:
+    return "an id", (len(value), value)
+
+
 def _rank(value: str) -> tuple[str, Any] | None:
     """The kind of a value, and what orders it. As text, "9" would follow "10", and "1Z" "1.5Z"."""
     if _NUMBER.fullmatch(value):
@@ -99,7 +125,7 @@ def _rank(value: str) -> tuple[str, Any] | None:
     try:
         moment = datetime.fromisoformat(value)
     except ValueError:
-        return ("an id", (len(value), value)) if _SORTABLE_ID.fullmatch(value) else None
+        return _as_id(value) if _SORTABLE_ID.fullmatch(value) else None
     return "a time with an offset" if moment.tzinfo else "a time with no offset", moment
 
 

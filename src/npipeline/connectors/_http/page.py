@@ -22,15 +22,28 @@ if TYPE_CHECKING:
 DIGEST_SIZE = 8
 MISSING: Any = object()
 
+
+class Number(str):
+    """A JSON number, as the server spelled it."""
+
+    __slots__ = ()
+
+
 _NO_CONTENT = (204, 205)
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=str)
 _BETWEEN_VALUES = re.compile(r"[ \t\r\n,:]*")
 
 
 class Page:
-    """Raises `ReplyError` unless the reply is JSON with a list, or null, at the path `records`."""
+    """Raises `ReplyError` unless the reply is JSON with a list, or null, at the path `records`.
 
-    def __init__(self, response: httpx.Response, records: str | None) -> None:
+    For a page after the first, `next_path` is the path that names the next page, or "" if there is
+    none. Such a page may leave out its list if it holds nothing but that path.
+    """
+
+    def __init__(
+        self, response: httpx.Response, records: str | None, next_path: str | None
+    ) -> None:
         self.response = response
         self.place = place_of(response.request)
         self.data: Any = None
@@ -38,7 +51,7 @@ class Page:
         self._text, self._keys = "", list[str]()
         if response.status_code not in _NO_CONTENT:
             self._parse(response.content)
-            self._find_records(records)
+            self._find_records(records, next_path)
 
     def texts(self) -> Iterator[str]:
         """The text of each of `records`."""
@@ -70,17 +83,19 @@ class Page:
                 problem = "is HTML or XML, such as a login page, and not JSON"
         raise ReplyError(f"{self.place}: the reply {problem}. Check the URL and the credentials.")
 
-    def _find_records(self, path: str | None) -> None:
+    def _find_records(self, path: str | None, next_path: str | None) -> None:
         self._keys, found = ([], self.data) if path is None else _walk(self.data, path)
+        if found is MISSING and next_path is not None and _holds_only(self.data, next_path):
+            return
         if isinstance(found, list):
             self.records = found
-        elif found is not None:
+        elif found is not None or _reports_error(self.data):
             where = "is not a list" if path is None else f"has no list at {path!r}"
             lists = [name for name, value in members_of(self.data) if isinstance(value, list)]
             fix = "Check the URL and the credentials."
             if isinstance(self.data, list):
                 fix = "It is a list itself, so leave records= out."
-            elif lists:
+            elif lists and next_path is None and not _reports_error(self.data):
                 fix = f"Pass the path to the records as records=. It has lists at {brief(lists)}."
             elif isinstance(self.data, dict):
                 fix = f"Its keys are {brief(list(self.data))}. Check records=, and the URL."
@@ -120,6 +135,22 @@ def _walk(data: Any, path: str) -> tuple[list[str], Any]:
         keys.append(key)
         data = data.get(key, MISSING)
     return keys, data
+
+
+def _holds_only(data: Any, path: str) -> bool:
+    """Whether `data` is an object with nothing in it but `path`, or the first keys of `path`."""
+    if not isinstance(data, dict):
+        return False
+    key, _, rest = (path, "", "") if path in data else path.partition(".")
+    if data.keys() - {key}:
+        return False
+    return not rest or data.get(key) is None or _holds_only(data[key], rest)
+
+
+def _reports_error(data: Any) -> bool:
+    """Some APIs report an error with the status 200, and with null in place of the list."""
+    values = map(data.get, ("error", "errors")) if isinstance(data, dict) else ()
+    return any(value and value != "0" for value in values)
 
 
 def _spans(text: str, opening: int) -> Iterator[tuple[int, int]]:

@@ -34,7 +34,8 @@ class HttpSink(Participant):
     Any other status raises `httpx.HTTPStatusError`, whose `response` holds the reply, and a failed
     connection one of httpx's transport errors. An item that has no JSON form or no key is a
     `RowError`, and is not sent. Only a 307 or 308 to the same origin is followed. A cancelled
-    request may still take effect. No message holds a header, user info or a query value.
+    request may still take effect. No message holds a header's value, user info, a query or a token
+    in the path.
 
     Args:
         url: Absolute, or a path under the client's `base_url`.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from dataclasses import astuple
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,13 @@ from npipeline.connectors._http.endpoint import Endpoint, with_params
 from npipeline.connectors._http.failures import is_transient
 from npipeline.connectors._http.increments import Increment, carried
 from npipeline.connectors._http.page import Page, require_name
-from npipeline.connectors._http.paging import Pages, first_url, next_url, refuse_if_there_is_more
+from npipeline.connectors._http.paging import (
+    Pages,
+    as_target,
+    first_url,
+    next_url,
+    refuse_unless_whole,
+)
 from npipeline.connectors._http.secrecy import shown
 from npipeline.connectors._http.trail import Trail
 from npipeline.connectors._json import RecordParser
@@ -34,13 +39,14 @@ class HttpSource(SourceNode[Row], Participant):
     record that does not fit is one `RowError`, for the policy. A status other than 2xx raises
     `httpx.HTTPStatusError`, a failed connection one of httpx's transport errors, and a reply that
     is no page, repeats one or points to another origin a `ReplyError`. A stop ends a request or a
-    wait at once. No message holds a header, user info or a query value.
+    wait at once. No message holds a header's value, user info, a query or a token in the path.
 
     Args:
         url: The first page: absolute, or a path under the client's `base_url`.
         row_type: What each record is checked against and made into. By default, a dict.
         records: The path to the list in a reply, such as "data.items". By default, the reply is it.
-        paginate: How to find the next page. By default, the `Link` header.
+        paginate: How to find the next page. If it is left out, the `Link` header is followed, and a
+            first reply without one must be a bare list that shows no sign of more pages.
         params: Added to the query of `url`.
         cursor: A field and a query parameter, such as `("updated_at", "since")`. Under a
             checkpoint, a job sends the last finished job's highest value, which the server must
@@ -73,7 +79,7 @@ class HttpSource(SourceNode[Row], Participant):
             raise ConfigurationError(f"params must be a dict, not {kind_of(params)}.")
         if paginate is not None and not isinstance(paginate, Pages):
             raise ConfigurationError(
-                'paginate takes the result of a method of Pages, such as Pages.numbered("page"), '
+                "paginate takes the result of a method of Pages, such as Pages.link(), "
                 f"not {kind_of(paginate)}."
             )
         require_count("retries", retries, 0)
@@ -105,7 +111,8 @@ class HttpSource(SourceNode[Row], Participant):
         trail = Trail(self._endpoint, first_url(self._pages, url), position)
         async with self._endpoint.client() as client:
             while trail.url is not None:
-                page, number = await self._fetch(client, trail.url, context), trail.number
+                reply, number = await self._fetch(client, trail.url, context), trail.number
+                page = Page(reply, self._records, None if number == 1 else self._pages.path)
                 trail.go_on(page, self._following(trail.url, page, number))
                 for item in self._items(page, number, increment):
                     yield item
@@ -113,7 +120,7 @@ class HttpSource(SourceNode[Row], Participant):
 
     def checkpoint_target(self) -> str:
         return json.dumps(
-            [self._endpoint.target, self._records, astuple(self._pages), self._cursor]
+            [self._endpoint.target, self._records, as_target(self._pages), self._cursor]
         )
 
     def join_job(self, job: Job | None, state: Any) -> None:
@@ -124,12 +131,11 @@ class HttpSource(SourceNode[Row], Participant):
 
     async def _fetch(
         self, client: httpx.AsyncClient, url: httpx.URL, context: PipelineContext
-    ) -> Page:
+    ) -> httpx.Response:
         tries, own_wait = count(1), _FIRST_WAIT
         while True:
             try:
-                reply = await self._endpoint.send(client, "GET", url, limit=self._max_reply_size)
-                return Page(reply, self._records)
+                return await self._endpoint.send(client, "GET", url, limit=self._max_reply_size)
             except Exception as error:
                 if not is_transient(error):
                     raise
@@ -146,12 +152,7 @@ class HttpSource(SourceNode[Row], Participant):
     def _following(self, url: httpx.URL, page: Page, number: int) -> httpx.URL | None:
         following = next_url(self._pages, self._endpoint, url, page)
         if following is None and number == 1 and self._paging_is_assumed:
-            refuse_if_there_is_more(
-                page,
-                "it has no Link header",
-                "Pass paginate=, such as Pages.next_url(path) or Pages.cursor(path, param). "
-                "Pages.link() takes this page as the last",
-            )
+            refuse_unless_whole(page)
         return following
 
     def _items(

@@ -190,7 +190,7 @@ def test_a_run_that_was_paused_past_its_job_stores_nothing(db, engine):
 
     sink = Recording(engine, "t")
     Jobs().run([{"n": n} for n in range(10)], sink)
-    with sink, pytest.raises(CheckpointError, match="taken this job over"):
+    with sink, pytest.raises(CheckpointError, match="lost its lock"):
         calls[-1].run(sink, {"n": 9})
     assert (stored(db), ledger_size(db)) == (list(range(10)), 0)
 

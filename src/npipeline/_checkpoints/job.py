@@ -7,17 +7,17 @@ A job is the work of one or more runs under one name. It is finished once a snap
 from __future__ import annotations
 
 import dataclasses
+import os
 import secrets
-import uuid
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import npipeline._checkpoints.refusals as refusals
 import npipeline._durable.codec as codec
 from npipeline._checkpoints.parameters import digest_parameters
-from npipeline._checkpoints.record import JobRecord, Phase, how_to_reset, read_record
+from npipeline._checkpoints.record import JobRecord, Phase, how_to_reset, id_after, read_record
 from npipeline._checkpoints.shapes import shapes_of
 from npipeline._context.context import PipelineContext
 from npipeline._durable.checkpoint import Checkpoint
@@ -83,7 +83,7 @@ class OpenJob:
     ) -> None:
         self.name = name
         self._checkpoint, self._graph, self._context = checkpoint, graph, context
-        self._lease = lease
+        self._lease, self._process = lease, os.getpid()
         self._held = ExitStack()
         self._known = KnownClasses((), getattr(graph.definition, "__module__", ""))
         last = None if lease.data is None else read_record(checkpoint.store, name, lease.data)
@@ -101,7 +101,7 @@ class OpenJob:
         else:
             record = self._next_after(last)
         self._record = replace(record, states={}, waiting={}, items={})
-        self.id = record.id
+        self.id, self.series, self.number = record.id, record.series, record.number
         self.carried = self._decoded(record.inherited, "position")
         """By source id, where the job before this one ended. The same in each run of the job."""
         self.carried_over = bool(self.carried)
@@ -139,7 +139,33 @@ class OpenJob:
         lock has been lost.
         """
         assert isinstance(encoded, JobRecord)
-        self._lease.save(encoded.to_bytes())
+        try:
+            self._lease.save(encoded.to_bytes())
+        except CheckpointError as error:
+            if encoded.phase != "finished":
+                raise
+            # Only the reply may be lost, and then a rerun would do the whole job a second time.
+            if not self._is_saved_as_finished():
+                raise CheckpointError(
+                    f"The job of {self._place} has published everything, and may have been saved "
+                    "as finished. Look with `npipeline checkpoint show`, and run it again only if "
+                    f"it is unfinished, or all its work is done twice. The store said: {error}"
+                ) from None
+
+    def _is_saved_as_finished(self) -> bool:
+        store = self._checkpoint.store
+        with suppress(CheckpointError, KeyError):
+            last = read_record(store, self.name, store.records()[self.name])
+            if last.id == self.id:
+                return last.phase == "finished"
+            return last.series == self.series and last.number > self.number
+        return False
+
+    def require_lock(self) -> None:
+        """Raise `CheckpointError` if the lock has been lost. It blocks. Any thread may call it."""
+        # A forked worker inherits this object, but not the lock.
+        if os.getpid() == self._process and hasattr(self._lease, "check"):
+            self._lease.check()
 
     def close(self) -> None:
         """Release the lock. It blocks, and can be called again."""
@@ -168,7 +194,7 @@ class OpenJob:
             problems = refusals.unfit_to_carry_over(last, self._graph, shapes)
             self._refuse(f"A new job of {self._place} cannot go on from the last one", problems)
         return JobRecord(
-            id=uuid.uuid4().hex,
+            id=id_after(last),
             job=self._checkpoint.job,
             started_at=self._now(),
             saved_at=self._now(),

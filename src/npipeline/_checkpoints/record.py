@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import secrets
 import shlex
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -23,6 +24,7 @@ class JobRecord:
     """The latest job of a name. Every field is JSON data, so users' values are still encoded."""
 
     id: str
+    """32 hex digits: 16 for the series, 8 for the number, and 8 at random."""
     job: str | None
     phase: Phase = "running"
     started_at: str
@@ -42,10 +44,24 @@ class JobRecord:
     items: Any = field(default_factory=dict)
     counts: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    @property
+    def series(self) -> str:
+        return self.id[:16]
+
+    @property
+    def number(self) -> int:
+        return int(self.id[16:24], 16)
+
     def to_bytes(self) -> bytes:
         body = codec.to_json(vars(self))
         head = codec.to_json({"version": VERSION, "sha256": hashlib.sha256(body).hexdigest()})
         return b"\n".join([head, body])
+
+
+def id_after(last: JobRecord | None) -> str:
+    """The id of the job that follows `last`."""
+    series, number = (secrets.token_hex(8), 0) if last is None else (last.series, last.number + 1)
+    return f"{series}{number:08x}{secrets.token_hex(4)}"
 
 
 def read_record(store: Store, name: str, data: bytes) -> JobRecord:

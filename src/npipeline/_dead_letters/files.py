@@ -13,6 +13,7 @@ from npipeline._dead_letters.sinks import DurableSink
 from npipeline._dead_letters.store import Journal, JournalWriter
 from npipeline._durable import files
 from npipeline._errors import ConfigurationError
+from npipeline._graph.participant import require_lock
 from npipeline._report import Fate
 from npipeline._resilience.dead_letters import DeadLetter
 
@@ -27,7 +28,8 @@ class JsonLinesDeadLetterSink(DurableSink):
 
     Runs, threads and processes may share a file. An item that could not be read back fails the run
     with `DeadLetterFileError`, as does a file that cannot be written or holds something else.
-    Under a checkpoint, a letter is written when a checkpoint holds it, and only once.
+    Under a checkpoint, a letter is written when a checkpoint holds it, and only once. A new
+    file can be read by its owner only.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -66,7 +68,9 @@ class JsonLinesDeadLetterSink(DurableSink):
     def _write(self, lines: list[bytes], once_by_id: bool) -> None:
         from npipeline._dead_letters.records import id_in
 
-        with self._opened() as file, files.locked(file):
+        with self._opened() as file, self._locked(file):
+            # Under the file's lock, so that a run which takes the job over finds these lines.
+            require_lock()
             if once_by_id:
                 missing = {id_in(line): line for line in lines}
                 for record in self._records(warn=False):
@@ -76,6 +80,24 @@ class JsonLinesDeadLetterSink(DurableSink):
             files.append(file, b"".join(lines))
 
     @contextmanager
+    def _locked(self, file: BinaryIO) -> Iterator[None]:
+        waiting = (
+            f"Another process has locked {self.path}, perhaps an earlier run that is paused. End "
+            "that process, or let it go on."
+        )
+        with ExitStack() as held:
+            try:
+                held.enter_context(files.locked(file, wait=files.WARN_AFTER_SECONDS))
+            except BlockingIOError:
+                if (context := PipelineContext.current()) is not None:
+                    context.observability.logger.warning("Waiting to write letters. %s", waiting)
+                try:
+                    held.enter_context(files.locked(file, wait=files.GIVE_UP_AFTER_SECONDS))
+                except BlockingIOError:
+                    raise DeadLetterFileError(f"Cannot write dead letters. {waiting}") from None
+            yield
+
+    @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise DeadLetterFileError(
@@ -83,7 +105,7 @@ class JsonLinesDeadLetterSink(DurableSink):
             )
         try:
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
-            with open(self.path, "a+b") as file:
+            with open(self.path, "a+b", opener=files.private) as file:
                 yield file
         except OSError as error:
             raise DeadLetterFileError(
@@ -123,8 +145,8 @@ class JsonLinesDeadLetterSink(DurableSink):
         next(self._records(warn=False), None)  # a mistyped path must not leave a journal behind
         with ExitStack() as stack:
             try:
-                file = stack.enter_context(open(self._journal_path, "a+b"))
-                stack.enter_context(files.locked(file, wait=False))
+                file = stack.enter_context(open(self._journal_path, "a+b", opener=files.private))
+                stack.enter_context(files.locked(file))
             except BlockingIOError:
                 raise ReplayRefusedError(
                     f"Another replay of {self._name} is running. Wait for it to end."

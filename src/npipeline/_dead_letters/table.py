@@ -19,7 +19,9 @@ from npipeline._durable.database import (
     reason_of,
     take_turns_creating,
 )
+from npipeline._durable.files import create_private
 from npipeline._errors import ConfigurationError
+from npipeline._graph.participant import require_lock
 from npipeline._report import Fate
 
 # isort: split
@@ -52,6 +54,8 @@ class LetterTable:
     def open(self) -> None:
         """Create the table if need be, and keep connections until the matching `close`."""
         with self._explaining("write dead letters to"), ExitStack() as held:
+            if self.database.file is not None:
+                create_private(self.database.file)
             engine = held.enter_context(self.database.engine())
             held.enter_context(self.database.being_written())
             with self.database.transaction(engine) as connection:
@@ -72,6 +76,7 @@ class LetterTable:
                 held.callback(self.close)
             held.enter_context(self._explaining("write dead letters to"))
             connection = held.enter_context(self.database.transaction(self._sessions[0][0]))
+            self.database.safeguard(connection)
             for start in range(0, len(lines), _ROWS_AT_ONCE):
                 rows = {row["id"]: row for row in map(_row, lines[start : start + _ROWS_AT_ONCE])}
                 if once_by_id:
@@ -81,6 +86,7 @@ class LetterTable:
                         del rows[found]
                 if rows:
                     connection.execute(table.insert(), list(rows.values()))
+            require_lock()
 
     def records(self) -> Iterator[records.Record]:
         for row in self._rows(self._table.select()):

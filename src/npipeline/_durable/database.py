@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar, TypeAlias
 
-from npipeline._durable.files import LockFile, kept_from_forks
+from npipeline._durable.files import GIVE_UP_AFTER_SECONDS, LockFile, kept_from_forks
 from npipeline._errors import ConfigurationError
 
 try:
@@ -42,6 +42,13 @@ _POSTGRES_SETTINGS = (
     "SET tcp_keepalives_count = 3",
     "SET synchronous_commit = on",
 )
+# For one transaction. A limit or a stricter level that the user has set stays as it is.
+_POSTGRES_SAFEGUARDS = sa.text(
+    "SELECT set_config(name, wanted, true) FROM (VALUES ('synchronous_commit', 'off', 'on'), "
+    "('lock_timeout', '0', :wait), ('idle_in_transaction_session_timeout', '0', :idle)"
+    ") AS settings (name, unset, wanted) WHERE current_setting(name) = unset"
+)
+_IDLE_SECONDS = 60
 _MYSQL_SESSION = (
     # Otherwise a statement of several rows cuts values that it would refuse in a single row.
     "SET SESSION sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES'), "
@@ -132,6 +139,16 @@ class Database:
                     connection.exec_driver_sql("COMMIT")
             else:
                 yield connection
+
+    def safeguard(self, connection: sa.Connection, wait: float = GIVE_UP_AFTER_SECONDS) -> None:
+        """Call this first in a transaction that a checkpoint will count as stored.
+
+        On PostgreSQL its commit is then durable, it waits at most `wait` seconds for a lock, and the
+        server ends it if this process is paused. MySQL and SQLite limit the wait by themselves.
+        """
+        if self.kind == "postgresql":
+            limits = {"wait": f"{wait * 1000:.0f}", "idle": f"{_IDLE_SECONDS * 1000:.0f}"}
+            connection.execute(_POSTGRES_SAFEGUARDS, limits)
 
     def turn(self) -> AbstractContextManager[object]:
         """Queues those who lock a SQLite file, as SQLite itself gives up on a long wait."""

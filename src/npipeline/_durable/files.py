@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
@@ -12,7 +13,22 @@ from typing import BinaryIO
 # and is white space to JSON, so a line that lacked only its newline still counts.
 SEAL = b"\t\n"
 
+WARN_AFTER_SECONDS, GIVE_UP_AFTER_SECONDS = 5, 120
+"""How long a run waits for a lock that a paused run may hold."""
+
+_POLL_SECONDS = 0.002
 _kept_from_forks: list[tuple[int, os.stat_result]] = []
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener=` for `open`: only its owner can read a file that this creates."""
+    return os.open(path, flags, 0o600)
+
+
+def create_private(path: str) -> None:
+    """Create an empty database file for SQLite, whose journals then get the same permissions."""
+    with suppress(FileExistsError):
+        open(path, "xb", opener=private).close()
 
 
 def append(file: BinaryIO, lines: bytes) -> None:
@@ -41,10 +57,18 @@ def kept_from_forks(descriptor: int) -> Iterator[None]:
 
 
 @contextmanager
-def locked(file: BinaryIO, *, wait: bool = True) -> Iterator[None]:
-    """Keep others out until the file is closed. Without `wait`, may raise `BlockingIOError`."""
+def locked(file: BinaryIO, *, wait: float = 0) -> Iterator[None]:
+    """Keep others out until the file is closed. Raises `BlockingIOError` after `wait` seconds."""
     with kept_from_forks(file.fileno()):
-        _lock(file, wait)
+        # flock has no timeout, so we poll.
+        for tries_left in reversed(range(int(wait / _POLL_SECONDS) + 1)):
+            try:
+                _lock(file)
+                break
+            except BlockingIOError:
+                if not tries_left:
+                    raise
+                time.sleep(_POLL_SECONDS)
         yield
 
 
@@ -58,7 +82,7 @@ class LockFile:
     def holding(self) -> Iterator[None]:
         """Raises `BlockingIOError` if another holds it, in this process or any other."""
         while True:
-            with open(self._path, "ab") as self._file, locked(self._file, wait=False):
+            with open(self._path, "ab", opener=private) as self._file, locked(self._file):
                 if not self.is_held():  # its last holder removed it just after we opened it
                     continue
                 try:
@@ -85,7 +109,7 @@ def _is_open_as(descriptor: int, status: os.stat_result) -> bool:
 
 if sys.platform == "win32":  # pragma: no cover
 
-    def _lock(file: BinaryIO, wait: bool) -> None:
+    def _lock(file: BinaryIO) -> None:
         """Windows has no advisory locks."""
 
     def _sync_folder(folder: str) -> None:
@@ -94,8 +118,8 @@ if sys.platform == "win32":  # pragma: no cover
 else:
     import fcntl
 
-    def _lock(file: BinaryIO, wait: bool) -> None:
-        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    def _lock(file: BinaryIO) -> None:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _sync_folder(folder: str) -> None:
         descriptor = os.open(folder, os.O_RDONLY)

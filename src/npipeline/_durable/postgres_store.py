@@ -6,6 +6,7 @@ lock has nothing to save through.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
@@ -27,10 +28,16 @@ class PostgresStore:
 
     @contextmanager
     def lock(self, name: str) -> Iterator[stores.Lease]:
+        one_at_a_time = threading.Lock()  # sinks check the lock from their own threads
+
         @contextmanager
         def transaction() -> Iterator[stores.Execute]:
-            with self._explaining(name), under_lock() as connection:
+            with one_at_a_time, self._explaining(name), under_lock() as connection:
                 yield _executor(connection)
+
+        def check() -> None:
+            with transaction() as execute:
+                execute("SELECT 1", {})
 
         with ExitStack() as held:
             with self._explaining(name):
@@ -40,7 +47,11 @@ class PostgresStore:
                     if not _has_table(connection):
                         take_turns_creating(connection)
                         stores.create_table(_executor(connection), "BYTEA")
-            yield stores.RowLease(self, name, transaction)
+            try:
+                yield stores.RowLease(self, name, transaction, check)
+            finally:
+                with one_at_a_time:
+                    held.close()
 
     def records(self) -> Mapping[str, bytes]:
         with (

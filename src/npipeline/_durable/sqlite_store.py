@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from npipeline._durable import stores
-from npipeline._durable.files import LockFile
+from npipeline._durable.files import LockFile, create_private
 from npipeline._errors import CheckpointError, ConfigurationError
 
 _APPLICATION_ID = int.from_bytes(b"npip")
@@ -43,12 +43,15 @@ class SqliteStore:
         suffix = hashlib.sha256(name.encode()).hexdigest()[:16]
         lock_file = LockFile(f"{self._path}.{suffix}.lock")
 
+        def check() -> None:
+            if not lock_file.is_held():
+                raise stores.lock_lost(self, name, "its lock file was removed")
+
         @contextmanager
         def transaction() -> Iterator[stores.Execute]:
-            with self._connected("rw") as connection, connection:
+            with self._connected() as connection, connection:
                 connection.execute("BEGIN EXCLUSIVE")
-                if not lock_file.is_held():
-                    raise stores.lock_lost(self, name, "its lock file was removed")
+                check()
                 yield connection.execute
 
         with ExitStack() as held:
@@ -56,20 +59,21 @@ class SqliteStore:
             try:
                 os.makedirs(os.path.dirname(self._path), exist_ok=True)
                 held.enter_context(lock_file.holding())
+                create_private(self._path)
             except BlockingIOError:
                 raise stores.in_use(self, name) from None
             except OSError as error:
                 raise self._unusable(error.strerror) from error
-            with self._connected("rwc") as connection:
+            with self._connected() as connection:
                 if not self._is_set_up(connection):
                     _set_up(connection)
-            yield stores.RowLease(self, name, transaction)
+            yield stores.RowLease(self, name, transaction, check)
 
     def records(self) -> Mapping[str, bytes]:
         if not os.path.exists(self._path):
             raise CheckpointError(f"There is no checkpoint store {self}. Check the path.")
         self._check_file()
-        with self._connected("rw") as connection:  # not "ro": a killed save must be rolled back
+        with self._connected() as connection:
             return stores.read_table(connection.execute) if self._is_set_up(connection) else {}
 
     def _check_file(self) -> None:
@@ -97,8 +101,8 @@ class SqliteStore:
         return True
 
     @contextmanager
-    def _connected(self, mode: str) -> Iterator[sqlite3.Connection]:
-        uri = f"{Path(self._path).as_uri()}?mode={mode}"
+    def _connected(self) -> Iterator[sqlite3.Connection]:
+        uri = f"{Path(self._path).as_uri()}?mode=rw"  # a reader, too, rolls back a killed save
         try:
             with closing(
                 sqlite3.connect(uri, timeout=_BUSY_SECONDS, isolation_level=None, uri=True)
@@ -113,6 +117,12 @@ class SqliteStore:
                 raise self._foreign("it is no SQLite file") from error
             if code.startswith("SQLITE_CORRUPT") or code == "SQLITE_ERROR":
                 raise self._damaged() from error
+            if code == "SQLITE_BUSY":
+                raise CheckpointError(
+                    f"Another process has kept the checkpoint store {self} locked for "
+                    f"{_BUSY_SECONDS} seconds, perhaps a run that was paused while it saved. End "
+                    "that process, and run the job again."
+                ) from error
             if code == "SQLITE_TOOBIG" or isinstance(error, OverflowError):
                 raise CheckpointError(
                     f"A checkpoint is over the 1 GB that {self} can take. Keep less state, with "

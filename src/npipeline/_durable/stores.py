@@ -15,7 +15,11 @@ from npipeline._errors import CheckpointError
 
 
 class Lease(Protocol):
-    """The right to write one name's record. Any one thread at a time may use it."""
+    """The right to write one name's record. Any one thread at a time may use it.
+
+    If its lock can be lost, also give it a `check()` that raises `CheckpointError` from then on.
+    A run calls that, from any thread, before it changes anything outside the store.
+    """
 
     data: bytes | None
     """The record as it was when the lock was taken, if there was one."""
@@ -92,9 +96,12 @@ class _MemoryLease:
     def delete(self) -> None:
         self._writable().pop(self._name, None)
 
-    def _writable(self) -> dict[str, bytes]:
+    def check(self) -> None:
         if not self.is_held:
             raise lock_lost(self._store, self._name, "it was released")
+
+    def _writable(self) -> dict[str, bytes]:
+        self.check()
         return self._records
 
 
@@ -120,15 +127,20 @@ def _as_bytes(data: Any) -> bytes:
 
 
 class RowLease:
-    """A lease on a row of the table. `transaction()` must fail if the lock is no longer held.
+    """A lease on a row of the table. `transaction()` and `check()` must fail once the lock is lost.
 
     Each write also names the revision that it replaces, so even where a lock fails to keep a second
     run out, one of the two is stopped before it overwrites the other's checkpoint.
     """
 
     def __init__(
-        self, store: Store, name: str, transaction: Callable[[], AbstractContextManager[Execute]]
+        self,
+        store: Store,
+        name: str,
+        transaction: Callable[[], AbstractContextManager[Execute]],
+        check: Callable[[], None],
     ) -> None:
+        self.check = check
         self._store, self._name, self._transaction = store, name, transaction
         with transaction() as execute:
             query = f"SELECT revision, data FROM {TABLE} WHERE name = :name"
@@ -171,7 +183,8 @@ def in_use(store: Store, name: str) -> CheckpointError:
 def lock_lost(store: Store, name: str, reason: str) -> CheckpointError:
     return CheckpointError(
         f"This run has lost its lock on the checkpoint {name!r} in {store}: {reason}. It saves and "
-        "publishes nothing more. Run the job again, and it goes on from its last checkpoint."
+        "publishes nothing more. Unless another run has taken the job over, run it again, and it "
+        "goes on from its last checkpoint."
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +20,12 @@ class Job(NamedTuple):
     resumed: bool
     carried_over: bool
     """Whether some source goes on from where an earlier job ended."""
+    series: str = ""
+    """The same in all the jobs of this name in this store, until a reset."""
+    number: int = 0
+    """Rises by one with each job of the series. An older copy of the store gives a number again."""
+    only_publishes: bool = False
+    """Whether an earlier run has handled all the input, and may have called `commit(True)`."""
 
 
 class Participant:
@@ -27,8 +33,8 @@ class Participant:
 
     Override what you need. A method that may return an awaitable may be async. In a run, the order
     is `join_job`, enter, any number of `snapshot` and `commit(False)`, `prepare`, a last `snapshot`
-    and `commit`, exit. Without a checkpoint only `join_job` and `prepare` are called. An error in
-    any of them fails the run, past every policy.
+    and `commit`, `clean_up` if the job has finished, exit. Without a checkpoint only `join_job` and
+    `prepare` are called. An error in any but `clean_up` fails the run, past every policy.
     """
 
     resumes = False
@@ -81,6 +87,27 @@ class Participant:
         A resumed run calls this again before any item moves, so it must be idempotent.
         """
         return None
+
+    def clean_up(self) -> Awaitable[None] | None:
+        """The store says that the job has finished, so remove what only a resume would need.
+
+        A crash may skip this, and an error in it is only logged.
+        """
+        return None
+
+
+LOCK_CHECK: ContextVar[Callable[[], None] | None] = ContextVar("npipeline.lock", default=None)
+
+
+def require_lock() -> None:
+    """Raise `CheckpointError` if the calling run has lost the lock on its checkpoint. It blocks.
+
+    A run can be paused just after this returns. So call it once the change is fixed, but before it
+    takes effect: after a transaction's writes and before its commit, or after listing the files to
+    delete. It does nothing without a checkpoint, or in a worker process.
+    """
+    if (check := LOCK_CHECK.get()) is not None:
+        check()
 
 
 class Delivery(NamedTuple):

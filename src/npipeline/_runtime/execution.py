@@ -19,7 +19,7 @@ from npipeline._errors import (
     PipelineExecutionError,
     describe_error,
 )
-from npipeline._graph.participant import DELIVERY
+from npipeline._graph.participant import DELIVERY, LOCK_CHECK
 from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._report import Fate, NodeExecutionStatus, Resumed, RunReport
 from npipeline._runtime.binding import Binding
@@ -40,7 +40,7 @@ from npipeline._watching import WORK
 if TYPE_CHECKING:
     from npipeline._checkpoints.job import OpenJob
 
-_SET_BY_A_RUN: tuple[ContextVar[Any], ...] = (HAND, DELIVERY, WORK)
+_SET_BY_A_RUN: tuple[ContextVar[Any], ...] = (HAND, DELIVERY, LOCK_CHECK, WORK)
 
 
 class CheckpointFailedError(PipelineExecutionError, CheckpointError):

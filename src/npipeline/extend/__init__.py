@@ -8,7 +8,7 @@ from npipeline._errors import describe_error, require_choice, require_count, req
 from npipeline._fingerprint import fingerprint
 from npipeline._graph.builder import draft_of
 from npipeline._graph.code import is_node_class
-from npipeline._graph.participant import Delivery, Job, Participant, current_delivery
+from npipeline._graph.participant import Delivery, Job, Participant, current_delivery, require_lock
 from npipeline._graph.signatures import signature_of
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
 from npipeline._hooks import Hooks, hookimpl
@@ -47,6 +47,7 @@ __all__ = [
     "require_choice",
     "require_count",
     "require_instance",
+    "require_lock",
     "root_of",
     "signature_of",
     "to_seconds",

@@ -9,15 +9,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from npipeline._checkpoints.job import OpenJob, Snapshot, can_store
 from npipeline._copying import without_references
 from npipeline._durable.checkpoint import Checkpoint
 from npipeline._durable.threads import in_thread
+from npipeline._errors import describe_error
 from npipeline._graph.code import defines_method
-from npipeline._graph.participant import Job
+from npipeline._graph.participant import LOCK_CHECK, Job, Participant
 from npipeline._graph.specs import NodeKind
 from npipeline._report import NodeReport, Resumed
 from npipeline._runtime.binding import Binding
@@ -51,6 +52,7 @@ class Checkpointer:
         """The states of the stream nodes whose calls a stop has ended."""
         self._once_acknowledged: object = None
         """The last checkpoint, encoded without the acknowledgements that it lists as owed."""
+        self._has_finished = False
         self._progress.pin = self._pin
         self.pauser = Pauser(checkpoint, run, self)
 
@@ -76,7 +78,12 @@ class Checkpointer:
             return None
         is_sink = part.is_node and node.spec.kind is NodeKind.SINK
         carried_over = node.id in job.carried_into if is_sink else job.carried_over
-        return Job(job.name, job.id, part.key, job.saved is not None, carried_over)
+        return Job(
+            *(job.name, job.id, part.key, job.saved is not None, carried_over),
+            series=job.series,
+            number=job.number,
+            only_publishes=self.is_publishing,
+        )
 
     def state_for(self, part: Part) -> Any:
         name = "position" if part.is_node and part.node.plan.code.takes_position else "state"
@@ -84,6 +91,7 @@ class Checkpointer:
 
     async def restore(self) -> None:
         """Before any node opens."""
+        LOCK_CHECK.set(self._job.require_lock)
         saved, resumed = self._job.saved, self.resumed
         if saved is None or resumed is None:
             # So that even a crash before the first checkpoint leaves a job to resume.
@@ -115,6 +123,7 @@ class Checkpointer:
                 state = self._progress.resumed.get(settlement.node.id, {})
                 if (owed := state.pop("unacknowledged", None)) is not None:
                     self._announce("acknowledge", settlement.node.id)
+                    await self._require_lock()
                     await settlement.acknowledge_again(owed)
 
     async def note_start(self) -> None:
@@ -140,6 +149,8 @@ class Checkpointer:
         for settlement in self._binding.settlements:
             if settlement.has_covered_items:
                 self._announce("acknowledge", settlement.node.id)
+                if settlement.on_settled is not None:
+                    await self._require_lock()
                 await settlement.settle_covered()
         encoded, self._once_acknowledged = self._once_acknowledged, None
         if encoded is not None:
@@ -265,11 +276,19 @@ class Checkpointer:
 
     async def _write(self, encoded: object, step: str) -> None:
         self._announce(step, "")
+        await self._call_store(self._job.save, encoded)
+
+    async def _require_lock(self) -> None:
+        """The run may have been paused since its last save, while another took the job over."""
+        if not self._has_finished:
+            await self._call_store(self._job.require_lock)
+
+    async def _call_store(self, function: Callable[..., None], *arguments: object) -> None:
         try:
             if self._store_blocks:
-                await self._root.calling(in_thread(self._job.save, encoded), "checkpoint")
+                await self._root.calling(in_thread(function, *arguments), "checkpoint")
             else:
-                await self._root.invoke("checkpoint", self._job.save, encoded, is_own=False)
+                await self._root.invoke("checkpoint", function, *arguments, is_own=False)
         except Exception as error:
             raise self._store_failure(error) from None
 
@@ -279,20 +298,42 @@ class Checkpointer:
         return failure
 
     async def _commit(self, *, finished: bool) -> None:
+        for part in self._open_parts():
+            self._announce("commit", part.key)
+            if _overrides(part, "commit"):
+                await self._require_lock()
+            await self._invoke(part, part.participant.commit, finished)
+
+    def _open_parts(self) -> Iterator[Part]:
         for part in self._parts:
-            is_open = not part.is_node or part.node.life.is_open
-            if is_open and self.job_for(part) is not None:
-                await self._step("commit", part, part.participant.commit, finished)
+            if (not part.is_node or part.node.life.is_open) and self.job_for(part) is not None:
+                yield part
 
     async def _publish(self, snapshot: Snapshot) -> None:
         await self._commit(finished=True)
         await self._save(dataclasses.replace(snapshot, phase="finished", states={}), "finish")
+        self._has_finished = True
+        for part in self._open_parts():
+            if not _overrides(part, "clean_up"):
+                continue
+            try:
+                await self._invoke(part, part.participant.clean_up)
+            except NodeFailure as failure:  # a failed run would be repeated, with all of its work
+                self._root.services.logger.warning(
+                    "The job has finished, but %r could not clean up: %s",
+                    *(part.key, describe_error(failure.error)),
+                )
 
     async def _step(
         self, step: str, owner: Node | Part, function: Callable[..., Any], *arguments: Any
     ) -> Any:
+        self._announce(step, owner.id if isinstance(owner, Node) else owner.key)
+        return await self._invoke(owner, function, *arguments)
+
+    async def _invoke(
+        self, owner: Node | Part, function: Callable[..., Any], *arguments: Any
+    ) -> Any:
         node, key = (owner, owner.id) if isinstance(owner, Node) else (owner.node, owner.key)
-        self._announce(step, key)
         try:
             return await node.invoke("checkpoint", function, *arguments, is_own=key == node.id)
         except Exception as error:
@@ -351,6 +392,10 @@ def _carried_by(source: Node, state: dict[str, Any]) -> Any:
     if code.participant is not None:
         return code.participant.carry_over(value)
     return value if code.takes_position else None
+
+
+def _overrides(part: Part, method: str) -> bool:
+    return getattr(type(part.participant), method) is not getattr(Participant, method)
 
 
 def _has_own_state(node: Node) -> bool:

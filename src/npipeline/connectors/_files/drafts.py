@@ -6,6 +6,7 @@ cannot be damaged by a crash, nor by an earlier run that is still alive. All cal
 
 from __future__ import annotations
 
+import hashlib
 import io
 import secrets
 import zlib
@@ -25,6 +26,12 @@ class Naming(NamedTuple):
 
     prefix: str = ".npipeline-"
     ending: str = ".tmp"
+
+
+def job_naming(*identifiers: str) -> Naming:
+    """Names that every run of a job can find again, and that do not look like rubbish to delete."""
+    digest = hashlib.sha256(repr(identifiers).encode()).hexdigest()
+    return Naming(f".npipeline-{digest[:16]}-", ".draft")
 
 
 class Stretch(NamedTuple):

@@ -68,6 +68,9 @@ class Output(ABC):
     async def commit(self, finished: bool) -> None:  # noqa: B027
         """Only under a checkpoint."""
 
+    async def clean_up(self) -> None:  # noqa: B027
+        """Only under a checkpoint, once the job has finished."""
+
     @abstractmethod
     async def close(self, succeeded: bool) -> None: ...
 

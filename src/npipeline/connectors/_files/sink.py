@@ -166,6 +166,9 @@ class FileSink(SinkNode[Any], Participant):
     async def commit(self, finished: bool) -> None:
         await self._output.commit(finished)
 
+    async def clean_up(self) -> None:
+        await self._output.clean_up()
+
     async def __aexit__(
         self,
         error_type: type[BaseException] | None,

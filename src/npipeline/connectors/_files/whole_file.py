@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 import secrets
 import threading
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from npipeline import CheckpointError, PipelineContext
 from npipeline.connectors._errors import ConnectorError
-from npipeline.connectors._files.drafts import Draft, Naming, Sealed
+from npipeline.connectors._files.drafts import Draft, Naming, Sealed, job_naming
 from npipeline.connectors._files.formats import Format
+from npipeline.connectors._files.marks import Mark
 from npipeline.connectors._files.outputs import Output
 from npipeline.connectors._files.source import is_unread_input
 from npipeline.connectors._files.storage import Storage
-from npipeline.extend import Job
+from npipeline.extend import Job, require_lock
 
 _being_written: set[str] = set()
 _claiming = threading.Lock()
@@ -56,6 +57,14 @@ class DraftOutput(Output):
 
     @abstractmethod
     def _close(self, succeeded: bool) -> None: ...
+
+    def _remove_drafts(self, keep: Callable[[str], bool] = lambda name: False) -> None:
+        """Remove the drafts of all the job's runs, except those to `keep`."""
+        names = self._storage.folder.sizes(self._naming.prefix)
+        require_lock()  # after the listing, which then cannot hold a draft of a later run
+        for name in names:
+            if not keep(name):
+                self._storage.folder.remove(name)
 
     async def _write_out(self) -> None:
         if data := self._take_bytes():
@@ -121,8 +130,12 @@ class ResumableFile(DraftOutput):
         # Without the job's id, so that the next job clears away the drafts of one that was reset.
         self._naming = job_naming(job.name, job.node_id, storage.file_name)
         self._has_swept = False
+        # Only a file that is added to can get a row twice.
+        self._mark = Mark(storage, job) if job.carried_over else None
 
     async def check(self) -> None:
+        if self._mark is not None:
+            await self._in_thread(self._mark.check, 0 if self._saved is None else 1)
         await self._in_thread(self._check_new_job if self._saved is None else self._check_drafts)
         self._start_writer(self._saved["writer"])  # which refuses options that have changed
 
@@ -212,27 +225,21 @@ class ResumableFile(DraftOutput):
             )
         sealed = Sealed(*self._saved["sealed"])
         if folder.size(sealed.name) is not None:
+            if self._mark is not None and self._saved["rows"]:
+                self._mark.advance(1)
             folder.rename(sealed.name, storage.file_name)
         elif not sealed.is_at(storage, storage.file_name):
             raise missing_draft(storage, self._job, self._naming)
-        for name in folder.sizes(self._naming.prefix):
-            folder.remove(name)
+        self._remove_drafts()
 
     def _sweep(self) -> None:
         """Removes what earlier runs wrote and no checkpoint came to cover."""
         self._has_swept = True
         needed = {*self._draft.names(), *(self._saved["sealed"] or ())[:1]}
-        for name in self._storage.folder.sizes(self._naming.prefix).keys() - needed:
-            self._storage.folder.remove(name)
+        self._remove_drafts(keep=needed.__contains__)
 
     def _close(self, succeeded: bool) -> None:
         self._draft.abandon()
-
-
-def job_naming(*identifiers: str) -> Naming:
-    """Names that every run of a job can find again, and that do not look like rubbish to delete."""
-    digest = hashlib.sha256(repr(identifiers).encode()).hexdigest()
-    return Naming(f".npipeline-{digest[:16]}-", ".draft")
 
 
 def missing_draft(storage: Storage, job: Job, naming: Naming) -> CheckpointError:

@@ -2,7 +2,10 @@
 
 Each sink of an unfinished job has a head row in the table, and a row for each item that may still
 come again. The head says below which number all items are done, so that their rows can go. All of
-a sink's rows go when its job finishes.
+these go when the job finishes.
+
+One more row, the mark, has the job's number and the latest checkpoint whose rows the sink began to
+write. It shows when a store is an older copy. An incremental load keeps it for the next job.
 """
 
 from __future__ import annotations
@@ -21,14 +24,18 @@ from npipeline.extend import Delivery, Job
 from npipeline.extend.databases import Database
 
 TABLE_NAME = "npipeline_deliveries"
-_HEAD = -1
+_HEAD, _MARK = -1, -2
 
 
 class Ledger:
     """One sink's part of the table, for one job. A `connection` is in the caller's transaction."""
 
     def __init__(self, job: Job, schema: str | None) -> None:
-        self._sink = hashlib.sha256(json.dumps([job.id, job.node_id]).encode()).hexdigest()
+        self._job = job
+        self._sink, self._series = (
+            hashlib.sha256(json.dumps([owner, job.node_id]).encode()).hexdigest()
+            for owner in (job.id, job.series)
+        )
         self._table = sa.Table(
             TABLE_NAME,
             sa.MetaData(),
@@ -40,15 +47,14 @@ class Ledger:
             mysql_engine="InnoDB",
             mariadb_engine="InnoDB",
         )
-        self.done_below = 0
-        """What the head is known to say."""
 
-    def open(self, database: Database, engine: sa.Engine, target: sa.Table) -> None:
-        """Creates the table and the head, unless they are there. `target` is where the rows go."""
+    def create_table(self, database: Database, engine: sa.Engine, target: sa.Table) -> None:
+        """Creates the table, unless it is there. `target` is where the rows go."""
         if database.kind == "mysql":
             _require_transactions(engine, target)
         try:
             with database.transaction(engine) as connection:
+                database.safeguard(connection)
                 self._table.create(connection, checkfirst=True)
         except sa.exc.DBAPIError as error:
             # Another sink may have created it at the same moment.
@@ -60,8 +66,21 @@ class Ledger:
                     f"{database.name}: storing each row once takes a table that this user may not "
                     f"create. Pass upsert_on=, or have it created and granted: {definition}"
                 ) from None
-        with database.transaction(engine) as connection:
+
+    def open(self, connection: sa.Connection, checkpoint: int, has_head: bool) -> None:
+        """Refuses a store that is behind the table. `checkpoint` is the last that the store knows."""
+        mark = self._read(connection, _MARK)
+        if mark is not None and mark > [self._job.number, checkpoint]:
+            raise CheckpointError(
+                f"The table has been given rows that the checkpoint {self._job.name!r} does not "
+                "know of, so its store is an older copy, and they would be stored twice. Put back "
+                "the latest store. Or remove those rows, and start over with npipeline checkpoint "
+                "reset."
+            )
+        if not has_head:
             self._lock(connection, _HEAD, "0")
+        elif not self._job.only_publishes and self._read(connection, _HEAD) is None:
+            raise _forgotten()
 
     def claim(self, connection: sa.Connection, delivery: Delivery, count: int) -> list[int]:
         """Records a part of `count` rows as written. Gives the offsets of those that were not yet.
@@ -75,11 +94,7 @@ class Ledger:
         )
         found = {item: json.loads(written) for item, written in connection.execute(query)}
         if _HEAD not in found or delivery.number < found[_HEAD]:
-            raise CheckpointError(
-                f"The table {TABLE_NAME} no longer says whether these rows are in, so they are not "
-                "written. Either another run has taken this job over, and nothing is lost, or that "
-                "table was emptied: then remove the job's rows, and reset its checkpoint."
-            )
+            raise _forgotten()
         parts, wanted = found[delivery.number], range(delivery.start, delivery.start + count)
         new = set(wanted)
         for start, stop in parts:
@@ -88,8 +103,12 @@ class Ledger:
             self._set(connection, delivery.number, _joined([*parts, [wanted.start, wanted.stop]]))
         return sorted(offset - delivery.start for offset in new)
 
-    def forget_below(self, connection: sa.Connection, number: int) -> None:
-        """Moves the head up to `number`, and deletes the rows of the items below it."""
+    def advance(self, connection: sa.Connection, checkpoint: int, number: int) -> None:
+        """Moves the mark up to `checkpoint` and the head up to `number`, and forgets earlier items."""
+        mark = [self._job.number, checkpoint]
+        self._lock(connection, _MARK, json.dumps(mark))
+        if self._read(connection, _MARK) < mark:
+            self._set(connection, _MARK, mark)
         table = self._table
         head = sa.select(table.c.written).where(*self._row(_HEAD)).with_for_update()
         before = connection.scalar(head)
@@ -100,9 +119,18 @@ class Ledger:
 
     def close(self, connection: sa.Connection) -> None:
         connection.execute(self._table.delete().where(self._table.c.sink == self._sink))
+        if not self._job.carried_over:
+            connection.execute(self._table.delete().where(*self._row(_MARK)))
+
+    def _owner(self, item: int) -> str:
+        return self._series if item == _MARK else self._sink
 
     def _row(self, item: int) -> list[Any]:
-        return [self._table.c.sink == self._sink, self._table.c.item == item]
+        return [self._table.c.sink == self._owner(item), self._table.c.item == item]
+
+    def _read(self, connection: sa.Connection, item: int) -> Any:
+        written = connection.scalar(sa.select(self._table.c.written).where(*self._row(item)))
+        return None if written is None else json.loads(written)
 
     def _set(self, connection: sa.Connection, item: int, written: Any) -> None:
         change = self._table.update().where(*self._row(item))
@@ -110,7 +138,7 @@ class Ledger:
 
     def _lock(self, connection: sa.Connection, item: int, written: str) -> None:
         """Inserts the item's row or, if it is there, locks it with an update that changes nothing."""
-        row = {"sink": self._sink, "item": item, "written": written}
+        row = {"sink": self._owner(item), "item": item, "written": written}
         same = {"written": self._table.c.written}
         if connection.dialect.name in ("mysql", "mariadb"):
             connection.execute(mysql.insert(self._table).values(row).on_duplicate_key_update(same))
@@ -119,6 +147,15 @@ class Ledger:
         connection.execute(
             insert.values(row).on_conflict_do_update(index_elements=["sink", "item"], set_=same)
         )
+
+
+def _forgotten() -> CheckpointError:
+    return CheckpointError(
+        f"The table {TABLE_NAME} no longer says whether these rows are in, so they are not "
+        "written. If another run has taken this job over, nothing is lost. If the store is an older "
+        "copy, put back the latest. If that table was emptied, remove the job's rows, and reset its "
+        "checkpoint."
+    )
 
 
 def _require_transactions(engine: sa.Engine, table: sa.Table) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
-from npipeline import CheckpointError, ConfigurationError
+from npipeline import CheckpointError, ConfigurationError, PipelineContext
 from npipeline.connectors._errors import ConnectorError, Unfit, import_extra
 from npipeline.connectors._rows import columns_option, rows_of
-from npipeline.extend import Delivery, Job, Participant, current_delivery
+from npipeline.extend import Delivery, Job, Participant, current_delivery, require_lock, root_of
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 _FULLY_SUPPORTED = ("sqlite", "postgresql", "mysql")
 _THEIR_NAMES = "SQLite, PostgreSQL, MySQL and MariaDB"
+_BLOCKED = (
+    "Another transaction holds a lock that this sink needs. If it is that of an earlier run which "
+    "is paused or cut off, end that process or its database session."
+)
 
 
 class SqlSink(Participant):
@@ -32,7 +36,8 @@ class SqlSink(Participant):
     its own, and a cancelled run waits for the call in progress.
 
     Under a checkpoint each row is stored once. Without `upsert_on`, rows wait until a checkpoint
-    holds them, and the sink keeps account of them in the table `npipeline_deliveries`.
+    holds them, and the sink keeps account of them in the table `npipeline_deliveries`. A run that
+    has lost the checkpoint's lock commits nothing.
 
     Args:
         database: The path of a SQLite file, a SQLAlchemy URL or a sync `Engine`.
@@ -71,28 +76,40 @@ class SqlSink(Participant):
         self._entries: list[ExitStack] = []
         self._job: Job | None = None
         self._ledger: Ledger | None = None
-        self._ledger_was_opened = False
+        self._ledger_was_opened = self._has_checked_ledger = False
+        self._last_taken = self._last_saved = 0
+        self._recorded = (-1, 0)
 
     def __enter__(self) -> Self:
         from npipeline.connectors._sql.writers import WRITERS, Writer
 
         database = self._database
-        with self._reporting(), ExitStack() as stack:
-            engine = self._engine = stack.enter_context(database.engine())
-            table = database.table(engine, self._table, self._schema)
-            with engine.connect() as connection:
-                make_writer = WRITERS.get(database.kind, Writer)
-                try:
-                    self._writer = make_writer(connection, table, self._keys, table is self._table)
-                except ConfigurationError as error:
-                    raise ConfigurationError(f"{self._place}: {error}") from None
-            # Only once in a job: a run that was paused must not undo the end of it.
-            if self._ledger is not None and not self._ledger_was_opened:
-                self._ledger.open(database, engine, table)
-                self._ledger_was_opened = True
+        with ExitStack() as stack:
+            with self._reporting():
+                engine = self._engine = stack.enter_context(database.engine())
+                table = database.table(engine, self._table, self._schema)
+                with engine.connect() as connection:
+                    make_writer, is_given = WRITERS.get(database.kind, Writer), table is self._table
+                    try:
+                        self._writer = make_writer(connection, table, self._keys, is_given)
+                    except ConfigurationError as error:
+                        raise ConfigurationError(f"{self._place}: {error}") from None
+            if self._ledger is not None and not self._has_checked_ledger:
+                self._open_ledger(self._ledger, table)
             stack.enter_context(database.being_written())
             self._entries.append(stack.pop_all())
         return self
+
+    def _open_ledger(self, ledger: Ledger, table: sa.Table) -> None:
+        # The head is made only once in a job, so that its absence shows that the job has ended.
+        has_head = self._ledger_was_opened
+        if not has_head:
+            with self._reporting():
+                ledger.create_table(self._database, self._engine, table)
+        self._transact(
+            self._engine, lambda connection: ledger.open(connection, self._last_saved, has_head)
+        )
+        self._ledger_was_opened = self._has_checked_ledger = True
 
     def __exit__(self, *_: object) -> None:
         self._entries.pop().close()
@@ -104,21 +121,56 @@ class SqlSink(Participant):
             )
         with self._reporting():
             records = [self._writer.record(row) for row in rows_of(item)]
-            delivery = current_delivery()
-            if self._ledger is not None and delivery is not None:
-                self._write_once(self._ledger, delivery, records)
-                return
-            with self._database.transaction(self._engine) as connection:
-                self._writer.write(connection, records)
+        delivery = current_delivery()
+        if self._ledger is not None and delivery is not None:
+            self._write_once(self._ledger, delivery, records)
+        else:
+            self._transact(self._engine, lambda connection: self._writer.write(connection, records))
 
     def _write_once(self, ledger: Ledger, delivery: Delivery, records: list[Record]) -> None:
-        if delivery.done_below > ledger.done_below:
-            with self._database.transaction(self._engine) as connection:
-                ledger.forget_below(connection, delivery.done_below)
-            ledger.done_below = delivery.done_below
-        with self._database.transaction(self._engine) as connection:
+        def write(connection: sa.Connection) -> None:
             offsets = ledger.claim(connection, delivery, len(records))
             self._writer.write(connection, [records[offset] for offset in offsets])
+
+        reached = self._last_saved, delivery.done_below
+        if reached > self._recorded:
+            self._transact(self._engine, lambda connection: ledger.advance(connection, *reached))
+            self._recorded = reached
+        self._transact(self._engine, write)
+
+    def _transact(self, engine: sa.Engine, work: Callable[[sa.Connection], None]) -> None:
+        """Runs `work` in one transaction. Under a checkpoint, a paused run may be in its way."""
+        from sqlalchemy.exc import DBAPIError
+
+        from npipeline.extend.databases import GIVE_UP_AFTER_SECONDS, WARN_AFTER_SECONDS
+
+        context = PipelineContext.current()
+        is_checkpointed = context is not None and root_of(context).checkpoint is not None
+        for is_last, wait in ((False, WARN_AFTER_SECONDS), (True, GIVE_UP_AFTER_SECONDS)):
+            try:
+                with self._reporting(), self._database.transaction(engine) as connection:
+                    if is_checkpointed:
+                        self._database.safeguard(connection, wait)
+                    work(connection)
+                    # The rows are locked now, so a run that takes over can only write after us.
+                    require_lock()
+                return
+            except DBAPIError as error:
+                if context is None or not is_checkpointed or not self._is_lock_timeout(error):
+                    raise
+                if is_last:
+                    error.args = (f"{error.args[0]}. {_BLOCKED}",)
+                    raise
+                context.observability.logger.warning("%s: still waiting. %s", self._place, _BLOCKED)
+
+    def _is_lock_timeout(self, error: sa.exc.DBAPIError) -> bool:
+        from npipeline.connectors._sql.failures import mysql_number, sqlstate
+
+        if self._database.kind == "postgresql":
+            return sqlstate(error) == "55P03"
+        if self._database.kind == "mysql":
+            return mysql_number(error) == 1205
+        return getattr(error.orig, "sqlite_errorname", None) == "SQLITE_BUSY"
 
     def checkpoint_obstacle(self) -> str | None:
         if self._database.kind in _FULLY_SUPPORTED:
@@ -138,20 +190,22 @@ class SqlSink(Participant):
                 "tell their rows apart. Make one for each node."
             )
         self._ledger = Ledger(self._job, self._schema) if self._job else None
-        self._ledger_was_opened = state is not None
+        self._ledger_was_opened, self._has_checked_ledger = state is not None, False
+        # Checkpoints are numbered, and the ledger records under which one rows were written.
+        self._last_taken = self._last_saved = state.get("checkpoint", 0) if state else 0
+        self._recorded = (-1, 0)
 
     def snapshot(self) -> Any:
-        return {"ledger": "opened"} if self._ledger_was_opened else None
+        if not self._ledger_was_opened:
+            return None
+        self._last_taken += 1
+        return {"ledger": "opened", "checkpoint": self._last_taken}
 
     def commit(self, finished: bool) -> None:
+        self._last_saved = self._last_taken
         if finished and self._ledger is not None and self._ledger_was_opened:
-            database = self._database
-            with (
-                self._reporting(),
-                database.engine() as engine,
-                database.transaction(engine) as connection,
-            ):
-                self._ledger.close(connection)
+            with self._database.engine() as engine:
+                self._transact(engine, self._ledger.close)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

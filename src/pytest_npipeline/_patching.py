@@ -11,8 +11,8 @@ import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from npipeline.extend import Work, current_work
@@ -25,7 +25,7 @@ _THREAD_WORK: contextvars.ContextVar[Work | None] = contextvars.ContextVar("work
 
 @dataclass
 class _Shared:
-    patch: AbstractContextManager[object]
+    stack: ExitStack = field(default_factory=ExitStack)
     users: int = 0
 
 
@@ -40,18 +40,18 @@ def shared_patch(
     """Hold the patch that `make` gives, unless one with this key is held already."""
     with _lock:
         if key not in _shared:
-            patch = make()
-            patch.__enter__()
-            _shared[key] = _Shared(patch)
-        shared = _shared[key]
-        shared.users += 1
+            patch = _Shared()
+            patch.stack.enter_context(make())
+            _shared[key] = patch
+        patch = _shared[key]
+        patch.users += 1
     try:
         yield
     finally:
         with _lock:
-            shared.users -= 1
-            if not shared.users:
-                _shared.pop(key).patch.__exit__(None, None, None)
+            patch.users -= 1
+            if not patch.users:
+                _shared.pop(key).stack.close()
 
 
 def is_patched(key: Hashable) -> bool:

@@ -20,7 +20,7 @@ class Replay(NamedTuple):
     allow: tuple[str, ...]
 
 
-@dataclass(kw_only=True)  # not frozen, which would make it five times as slow to build
+@dataclass(frozen=True, kw_only=True)
 class Setup:
     """Never changed: each `with_` method, and each run of a sweep, makes another."""
 

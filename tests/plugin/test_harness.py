@@ -1,7 +1,5 @@
-import gc
 import itertools
 import threading
-import weakref
 from unittest.mock import AsyncMock, MagicMock, Mock
 
 import pytest
@@ -320,16 +318,3 @@ def test_exit_requests_are_not_results(pipeline_harness):
 async def test_run_inside_a_loop_points_to_run_async(pipeline_harness):
     with pytest.raises(ConfigurationError, match="run_async"):
         pipeline_harness(line()).run()
-
-
-def test_a_finished_run_is_freed_without_the_garbage_collector():
-    class Row:
-        pass
-
-    harness = PipelineTestHarness(line(lambda item: Row()))
-    gc.disable()
-    try:
-        rows = [weakref.ref(row) for row in harness.run().output]
-        assert [row() for row in rows] == [None] * 3
-    finally:
-        gc.enable()

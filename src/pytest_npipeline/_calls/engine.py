@@ -14,7 +14,6 @@ from pytest_npipeline._calls.interception import CallWatcher
 from pytest_npipeline._calls.live import LiveCall
 from pytest_npipeline._calls.wrapping import watched
 from pytest_npipeline._patching import shared_patch
-from pytest_npipeline._support.per_run import PerRunPlugin
 from pytest_npipeline._watching.operations import (
     ACKNOWLEDGE,
     CHECKPOINT,
@@ -24,7 +23,7 @@ from pytest_npipeline._watching.operations import (
 from pytest_npipeline.adapters import Operation
 
 
-class EngineCalls(PerRunPlugin):
+class EngineCalls:
     """Its patches of client libraries and dead-letter sinks go on `patches`, which the run closes."""
 
     def __init__(self, watcher: CallWatcher, patches: ExitStack) -> None:

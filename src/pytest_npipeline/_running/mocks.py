@@ -36,13 +36,12 @@ from npipeline.extend.dead_letters import check_storable
 from pytest_npipeline._running.definitions import is_definition
 from pytest_npipeline._setup import Setup
 from pytest_npipeline._support.ids import COLLECTOR_ID, FEEDER_ID, WRAPPER_ID, is_scaffolding
-from pytest_npipeline._support.per_run import PerRunPlugin
 
 _STREAM_OPERATORS = (NodeKind.BATCH, NodeKind.JOIN, NodeKind.AGGREGATE)
 _WITHOUT_CODE = (NodeKind.ROUTE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
 
 
-class Mocks(PerRunPlugin):
+class Mocks:
     """`drafting` has the sinks, real or replaced, that keep only what a run has committed."""
 
     def __init__(self, setup: Setup, context: PipelineContext) -> None:
@@ -84,11 +83,10 @@ class Mocks(PerRunPlugin):
                 self.drafting.add(node.id)
         if setup.replay is not None:  # which leaves nodes out
             return
-        if named := (*self._inputs, *setup.mock_composites, *setup.mock_nodes):
-            known = [node.id for node in graph.walk() if not is_scaffolding(node.id)]
-            for node_id in named:
-                if node_id is not None and node_id not in known:
-                    raise self.unknown_node(node_id, known)
+        known = [node.id for node in graph.walk() if not is_scaffolding(node.id)]
+        for node_id in (*self._inputs, *setup.mock_composites, *setup.mock_nodes):
+            if node_id is not None and node_id not in known:
+                raise self.unknown_node(node_id, known)
         for name in sorted(setup.mock_resources.keys() - self._resources):
             listing = ", ".join(map(repr, sorted(self._resources))) or "none"
             raise ConfigurationError(

@@ -23,18 +23,12 @@ from pytest_npipeline._calls.engine import EngineCalls
 from pytest_npipeline._calls.fakes import watching
 from pytest_npipeline._calls.interception import CallWatcher
 from pytest_npipeline._current import current_test, session_seed
-from pytest_npipeline._patching import (
-    Setting,
-    following_tasks,
-    following_threads,
-    shared_patch,
-)
+from pytest_npipeline._patching import Setting, following_tasks, following_threads, shared_patch
 from pytest_npipeline._report.journal import journal_of
 from pytest_npipeline._running.mocks import Mocks
 from pytest_npipeline._running.targets import FaultTargets
 from pytest_npipeline._running.verdict import FaultTally, tally_of
 from pytest_npipeline._setup import Setup
-from pytest_npipeline._support.per_run import PerRunPlugin
 from pytest_npipeline._virtual_time.activity import Activity
 from pytest_npipeline._virtual_time.clocks import RunClock, SkippingClock
 from pytest_npipeline._virtual_time.driving import Ending, drive, drive_async
@@ -127,7 +121,7 @@ class _LiveRun:
         self._watcher = CallWatcher(recording, setup.dependencies)
         calls = EngineCalls(self._watcher, patches)
         # pluggy calls the last first: the user's plugins, then the mocks, and only then the rest.
-        self._plugins: list[PerRunPlugin] = [Recorder(recording), calls]
+        self._plugins: list[object] = [Recorder(recording), calls]
         if setup.faults:
             self._plugins.append(FaultTargets(setup, self._mocks))
             if any(fault.drop for fault in setup.faults):
@@ -196,8 +190,7 @@ class _LiveRun:
         )
         if (test := current_test()) is not None:
             journal_of(test).add(finished, self._clock.skipped)
-        for plugin in self._plugins if ending.hang is None else ():  # a stuck run may yet go on
-            plugin.release()
+
         return finished
 
     async def _run_pipeline(self) -> None:

@@ -8,11 +8,10 @@ from pytest_npipeline._calls.clients import all_adapters
 from pytest_npipeline._running.mocks import Mocks
 from pytest_npipeline._setup import Setup
 from pytest_npipeline._support.ids import FEEDER_ID, is_scaffolding
-from pytest_npipeline._support.per_run import PerRunPlugin
 from pytest_npipeline._watching.operations import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS
 
 
-class FaultTargets(PerRunPlugin):
+class FaultTargets:
     def __init__(self, setup: Setup, mocks: Mocks) -> None:
         self._setup = setup
         self._mocks = mocks

@@ -9,10 +9,11 @@ import asyncio
 import sys
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
-from npipeline.extend import NodeWatcher, Work, current_work
+from npipeline.extend import current_work
 from pytest_npipeline._current import current_test
 from pytest_npipeline._virtual_time.endless import ItemLimit
 
@@ -34,11 +35,9 @@ def real_seconds() -> float:
 class Wait:
     """Who began to wait, and when. `task` is the caller's own."""
 
-    __slots__ = ("began", "last_sleep", "sleeps", "task", "work")
-
-    def __init__(self, task: asyncio.Task[Any] | None, work: Work | None) -> None:
+    def __init__(self, task: asyncio.Task[Any] | None) -> None:
         self.task = task
-        self.work = work
+        self.work = current_work()
         self.began = real_seconds()
         self.sleeps = 0
         """For a call: how often it has slept beside real work, up to `last_sleep`."""
@@ -57,10 +56,6 @@ class Wait:
         return self.task is call.task or (self.work is not None and self.work is call.work)
 
 
-_Call: TypeAlias = Wait | tuple[asyncio.Task[Any] | None, Work | None]
-"""Most calls end before anyone looks. One becomes a `Wait`, which begins, when it is first seen."""
-
-
 class Activity:
     """`progress` grows whenever an item moves, or a node opens or closes."""
 
@@ -70,75 +65,42 @@ class Activity:
         self.idle_after = _LONGEST_IDLE_SECONDS
         """A read that has lasted this long is taken to have nothing to give."""
         self.on_busy_changed: Callable[[bool], None] | None = None
-        self._calls: dict[str, list[_Call]] = {}
+        self._calls: defaultdict[str, list[Wait]] = defaultdict(list)
         self._call_count = 0
-        self._callers: set[weakref.ref[asyncio.Task[Any]]] = set()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._callers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
+
+    def call_began(self, node_id: str) -> None:
+        task = asyncio.current_task()
+        self._calls[node_id].append(Wait(task))
+        if task is not None:
+            self._callers.add(task)
+        self._call_count += 1
+        if self._call_count == 1 and self.on_busy_changed:
+            self.on_busy_changed(True)
+
+    def call_ended(self, node_id: str) -> None:
+        calls = self._calls[node_id]
+        if not calls:
+            return
+        # A stream node's call is suspended by whichever of its tasks asks for the next item.
+        task = asyncio.current_task() if len(calls) > 1 else None
+        calls.remove(next((call for call in calls if call.task is task), calls[0]))
+        self._call_count -= 1
+        if self._call_count == 0 and self.on_busy_changed:
+            self.on_busy_changed(False)
 
     def calls(self) -> list[Wait]:
         """The calls of user code that are under way."""
-        return [call for calls in self._calls.values() for call in _seen(calls) if _is_live(call)]
+        return [call for calls in self._calls.values() for call in calls if _is_live(call)]
 
     def busy_nodes(self) -> tuple[str, ...]:
-        """Downstream first."""
-        nodes = reversed(self._calls.items())
-        return tuple(node_id for node_id, calls in nodes if any(map(_is_live, _seen(calls))))
+        return tuple(node_id for node_id, calls in self._calls.items() if any(map(_is_live, calls)))
 
     def holds_up_an_item(self, sleep: Wait) -> bool:
         """True of a backoff or a slow call; not of a timer beside the work, such as `max_wait`."""
         if sleep.source is not None:
             return False
-        has_called = sleep.task is not None and weakref.ref(sleep.task) in self._callers
-        return has_called or any(map(sleep.is_part_of, self.calls()))
-
-    def _count_calls(self, change: int) -> None:
-        was_busy = bool(self._call_count)
-        self._call_count += change
-        if was_busy != bool(self._call_count) and self.on_busy_changed:
-            self.on_busy_changed(not was_busy)
-
-
-class NodeActivity(NodeWatcher):
-    """Tells the run's activity of one node's calls."""
-
-    def __init__(self, activity: Activity, node_id: str) -> None:
-        self._activity = activity
-        self._calls = activity._calls.setdefault(node_id, [])
-        self._last_caller: Callable[[], object] = _nobody
-        if activity._loop is None:  # to look it up each time takes a system call in Python 3.11
-            activity._loop = asyncio.get_running_loop()
-
-    def call_began(self) -> None:
-        activity = self._activity
-        task = asyncio.current_task(activity._loop)
-        self._calls.append((task, current_work()))
-        if task is not self._last_caller() and task is not None:
-            self._last_caller = caller = weakref.ref(task)
-            activity._callers.add(caller)
-        if activity.on_busy_changed:
-            activity._count_calls(1)
-
-    def call_ended(self) -> None:
-        calls = self._calls
-        if len(calls) == 1:
-            calls.pop()
-        elif calls:
-            # A stream node's call is suspended by whichever of its tasks asks for the next item.
-            task, waits = asyncio.current_task(self._activity._loop), _seen(calls)
-            calls.remove(next((call for call in waits if call.task is task), waits[0]))
-        else:
-            return
-        if self._activity.on_busy_changed:
-            self._activity._count_calls(-1)
-
-
-def _nobody() -> None:
-    return None
-
-
-def _seen(calls: list[_Call]) -> list[Wait]:
-    calls[:] = waits = [call if isinstance(call, Wait) else Wait(*call) for call in calls]
-    return waits
+        return sleep.task in self._callers or any(map(sleep.is_part_of, self.calls()))
 
 
 def _is_live(call: Wait) -> bool:
@@ -166,7 +128,6 @@ class StallTimer:
     def expired(self) -> bool:
         if self._activity.progress != self._seen:
             self.reset()
-            return False
         earlier, self._asked_at = self._asked_at, real_seconds()
         self._waited += min(self._asked_at - earlier, self.interval)
         if self._waited < self.timeout:

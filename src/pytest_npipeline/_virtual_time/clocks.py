@@ -14,7 +14,6 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from npipeline import Clock
-from npipeline.extend import current_work
 from pytest_npipeline._virtual_time.activity import (
     LISTEN_SECONDS,
     OVERTAKING_SECONDS,
@@ -106,7 +105,7 @@ class SkippingClock(RunClock):
                 self.monotonic() + slept,
                 next(self._order),
                 woken,
-                Wait(asyncio.current_task(), current_work()),
+                Wait(asyncio.current_task()),
             )
             heapq.heappush(self._sleepers, sleeper)
             self._watch()

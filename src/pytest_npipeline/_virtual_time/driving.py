@@ -85,19 +85,17 @@ def drive(
 
     loop = VirtualLoop(clock, activity, supervision.stall, on_hang, skips=skips)
     main = loop.create_task(supervision.run(work))
-    has_tasks = True
+
     # RuntimeError is how a loop says that it was stopped.
     with suppress(Blocked, RuntimeError), watchdog(supervision.stall.interval, is_blocked):
         try:
             loop.run_until_complete(main)
-            if has_tasks := bool(asyncio.all_tasks(loop)):
+            if asyncio.all_tasks(loop):
                 loop.run_until_complete(_let_tasks_finish())
                 supervision.ending.leaked_tasks = list(asyncio.all_tasks(loop))
         finally:
-            if has_tasks or loop.needs_shutdown():
-                with asyncio.Runner(loop_factory=lambda: loop):  # which cleans up as it is left
-                    pass
-            loop.close()
+            with asyncio.Runner(loop_factory=lambda: loop):  # Leaving it shuts the loop down.
+                pass
     return supervision.ending
 
 

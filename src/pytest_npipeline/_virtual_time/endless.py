@@ -31,17 +31,18 @@ class ItemLimit:
             require_count("The count in with_max_items()", max_items)
         self._max_items = MAX_ITEMS + inputs if max_items is None else max_items
         self._watches_memory = max_items is None
+        self._counts: dict[str, int] = {}
         self._first_peak: int | None = None
 
-    def check(self, node_id: str, count: int) -> int:
-        """Raises `Endless` if the node may not give `count` items. Else, how many need no new check."""
+    def count(self, node_id: str) -> None:
+        """Note an item that the node gave. Raises `Endless` past the limit."""
+        self._counts[node_id] = count = self._counts.get(node_id, 0) + 1
         if count > self._max_items:
             reason = f"it has given more than {self._max_items:,} items"
         elif count % _ITEMS_PER_MEMORY_CHECK == 0 and self._has_filled_memory():
             reason = f"the run has grown by more than 1 GiB in {count:,} items"
         else:
-            next_memory_check = (count // _ITEMS_PER_MEMORY_CHECK + 1) * _ITEMS_PER_MEMORY_CHECK
-            return min(self._max_items, next_memory_check - 1)
+            return
         raise Endless(PipelineHangError(f"{reason}, {_ADVICE}", (node_id,)))
 
     def _has_filled_memory(self) -> bool:

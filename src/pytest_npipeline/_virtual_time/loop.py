@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import heapq
 import math
+import selectors
 import sys
 import threading
 from collections.abc import Callable
@@ -12,8 +13,9 @@ from typing import Any
 
 from pytest_npipeline._virtual_time.activity import Activity, StallTimer, real_seconds
 from pytest_npipeline._virtual_time.clocks import RunClock
-from pytest_npipeline._virtual_time.selector import Events, Selector
 from pytest_npipeline._virtual_time.waits import Waits, nearest_deadline, timer_context
+
+_Events = list[tuple[selectors.SelectorKey, int]]
 
 # A thread ends, and a stall begins, without any event on the loop.
 _POLL_SECONDS = 0.02
@@ -41,14 +43,21 @@ def time_left() -> float | None:
     return None if deadline is None else deadline - loop.time()
 
 
+class _Selector(selectors.DefaultSelector):
+    wait: Callable[[float | None], _Events]
+
+    def select(self, timeout: float | None = None) -> _Events:
+        return self.wait(timeout)
+
+    def poll(self, timeout: float) -> _Events:
+        return super().select(timeout)
+
+
 class VirtualLoop(asyncio.SelectorEventLoop):
     """Calls `on_hang(reason)` when the run is stuck. With `skips` off, time is real."""
 
     _scheduled: list[Any]
     """asyncio's own heap of timers."""
-    _asyncgens: Any
-    _default_executor: Any
-    _ready: Any
 
     def __init__(
         self,
@@ -68,8 +77,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._last_skip = 0.0
         self._older_threads = set(threading.enumerate())
         self._idle_since: float | None = None
-        self._poller = Selector(self._wait)
+        self._poller = _Selector()
+        self._poller.wait = self._wait
         super().__init__(self._poller)
+        self._own_sockets = len(self._poller.get_map())
         if skips:
             clock.freeze_at_zero()
 
@@ -93,39 +104,25 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             self._waits.note_task(task)
         return task
 
-    def close(self) -> None:
-        was_open = not self.is_closed()
-        super().close()
-        if was_open:  # these refer back to it, so only the garbage collector could free the run
-            del self._poller, self._on_hang, self._stall, self._waits
-
-    def add_signal_handler(self, *args: Any) -> None:  # type: ignore[override]
-        self._open_wake_up()
-        super().add_signal_handler(*args)
-
-    def needs_shutdown(self) -> bool:
-        """Whether it has async generators to close, or a pool of threads to wait for."""
-        return bool(self._asyncgens) or self._default_executor is not None
-
     async def shutdown_default_executor(self, *timeout: Any) -> None:
         self._skips = False  # it waits for threads, under a timer of its own
         self._clock.resume()
         await super().shutdown_default_executor(*timeout)
 
-    def _wait(self, timeout: float | None) -> Events:
+    def _wait(self, timeout: float | None) -> _Events:
         self.turns += 1
         if self._stall.expired():
             self._on_hang(self._stall.reason)
             return []
-        if timeout == 0:
-            return self._poller.poll(0)
-        if not self._skips:
-            return self._poll(timeout)
+        if not self._skips or timeout == 0:
+            return self._poller.poll(
+                _POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)
+            )
         # Asked before the poll: a thread that has ended by now has already sent its wake-up.
         real_work = self._has_real_work()
         events = self._poller.poll(0)
         idle_since, self._idle_since = self._idle_since, None
-        if events or self._ready:
+        if events:
             return events
         if real_work:
             return self._wait_beside_real_work(timeout)
@@ -137,39 +134,21 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         if in_grace and any(
             thread.is_alive() for thread in self._older_threads - {threading.current_thread()}
         ):
-            if events := self._poll(None):
+            if events := self._poller.poll(_POLL_SECONDS):
                 self._idle_since = None
             return events
         self._on_hang(NOTHING_CAN_WAKE_IT)
         return []
 
-    def _poll(self, timeout: float | None) -> Events:
-        if timeout != 0 and self._csock is None:
-            self._open_wake_up()
-            return []  # until now, a thread could add a callback without waking the loop
-        return self._poller.poll(_POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS))
-
-    def _make_self_pipe(self) -> None:
-        """Most runs never really wait, and so need no sockets by which to be woken."""
-        self._csock = None
-
-    def _open_wake_up(self) -> None:
-        if self._csock is None:
-            super()._make_self_pipe()  # type: ignore[misc]
-
-    def _close_self_pipe(self) -> None:
-        if self._csock is not None:
-            super()._close_self_pipe()
-
     def _has_real_work(self) -> bool:
-        if self._waits.jobs or len(self._poller.get_map()) > (self._csock is not None):
+        if self._waits.jobs or len(self._poller.get_map()) > self._own_sockets:
             return True
         return any(
             thread not in self._older_threads and not thread.name.startswith(_POOL_THREADS)
             for thread in threading.enumerate()
         )
 
-    def _wait_beside_real_work(self, timeout: float | None) -> Events:
+    def _wait_beside_real_work(self, timeout: float | None) -> _Events:
         skip = self._waits.next_skip(self._scheduled, self._last_skip)
         patience = skip.allowed_from - real_seconds()
         if timeout is None or patience > 0:
@@ -182,10 +161,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._last_skip = real_seconds()
         return []
 
-    def _wait_really(self, timeout: float | None) -> Events:
+    def _wait_really(self, timeout: float | None) -> _Events:
         self._clock.resume()
         try:
-            return self._poll(timeout)
+            return self._poller.poll(
+                _POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)
+            )
         finally:
             self._clock.pause()
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import math
-import weakref
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any, NamedTuple, TypeAlias
@@ -24,7 +23,6 @@ from pytest_npipeline._virtual_time.activity import (
 )
 
 _Waits: TypeAlias = dict[asyncio.Future[Any], Wait]
-_TaskReference: TypeAlias = weakref.ref[asyncio.Task[Any]]
 _Timer: TypeAlias = Any
 """An `asyncio.TimerHandle`, whose private fields are read."""
 
@@ -35,14 +33,6 @@ _JOINS: tuple[Any, ...] = (
     asyncio.tasks._wait,  # type: ignore[attr-defined]
     getattr(asyncio.TaskGroup, "_aexit", asyncio.TaskGroup.__aexit__),
 )
-# By the id of the code that makes the future, since to hash code takes a microsecond.
-_KINDS = {
-    id(asyncio.wrap_future.__code__): "job",  # every executor's jobs pass through it
-    id(asyncio.sleep.__code__): "sleep",
-    id(asyncio.Lock.acquire.__code__): "turn",
-    id(asyncio.Semaphore.acquire.__code__): "turn",
-    **{id(join.__code__): "join" for join in _JOINS},
-}
 # Those of `asyncio.timeout`, and of `wait` and Python 3.11's `wait_for`.
 _TIMEOUT_CALLBACKS = ("_on_timeout", "_release_waiter")
 _TIMER_OWNER: contextvars.ContextVar[Wait] = contextvars.ContextVar("npipeline_timer_owner")
@@ -59,7 +49,7 @@ class Skip(NamedTuple):
 def timer_context() -> contextvars.Context:
     """The context for a new timer, which remembers who set it."""
     context = contextvars.copy_context()
-    context.run(_TIMER_OWNER.set, Wait(asyncio.current_task(), current_work()))
+    context.run(_TIMER_OWNER.set, Wait(asyncio.current_task()))
     return context
 
 
@@ -84,23 +74,23 @@ class Waits:
         self._sleeps: _Waits = {}
         self._turns: _Waits = {}
         self._joins: _Waits = {}
-        self._children: dict[_TaskReference, list[_TaskReference]] = {}
+        self._parents: dict[asyncio.Task[Any], asyncio.Task[Any] | None] = {}
         self._activity = activity
-        self._by_kind = {
-            "job": self.jobs,
-            "sleep": self._sleeps,
-            "turn": self._turns,
-            "join": self._joins,
+        self._by_maker: dict[CodeType, _Waits] = {
+            asyncio.wrap_future.__code__: self.jobs,  # every executor's jobs pass through it
+            asyncio.sleep.__code__: self._sleeps,
+            asyncio.Lock.acquire.__code__: self._turns,
+            asyncio.Semaphore.acquire.__code__: self._turns,
+            **{join.__code__: self._joins for join in _JOINS},
         }
 
     def note_task(self, task: asyncio.Task[Any]) -> None:
-        if (parent := asyncio.current_task(task.get_loop())) is not None:
-            self._children.setdefault(weakref.ref(parent), []).append(weakref.ref(task))
+        self._parents[task] = asyncio.current_task(task.get_loop())
+        task.add_done_callback(self._parents.pop)
 
     def note_future(self, future: asyncio.Future[Any], maker: CodeType) -> None:
-        if (kind := _KINDS.get(id(maker))) is not None:
-            waits = self._by_kind[kind]
-            waits[future] = Wait(asyncio.current_task(future.get_loop()), current_work())
+        if (waits := self._by_maker.get(maker)) is not None:
+            waits[future] = Wait(asyncio.current_task(future.get_loop()))
             future.add_done_callback(waits.pop)
 
     def next_skip(self, timers: Iterable[_Timer], last_skip: float) -> Skip:
@@ -160,12 +150,6 @@ class Waits:
                 (held if is_read or is_awake else free).append(timer)
         return held, free
 
-    def _unfinished_children(self, parent: asyncio.Task[Any] | None) -> list[asyncio.Task[Any]]:
-        children = [] if parent is None else self._children.get(weakref.ref(parent), [])
-        tasks = [task for child in children if (task := child()) is not None and not task.done()]
-        children[:] = map(weakref.ref, tasks)
-        return tasks
-
     def _is_sleep(self, value: object) -> bool:
         return isinstance(value, asyncio.Future) and value in self._sleeps
 
@@ -177,7 +161,8 @@ class Waits:
             # The one who has the turn is not known. It may be any that sleeps.
             return any(map(self._activity.holds_up_an_item, self._sleeps.values()))
         if isinstance(waited, asyncio.Future) and waited in self._joins:
-            parts = self._unfinished_children(self._joins[waited].task)
+            parent = self._joins[waited].task
+            parts = [task for task, its_parent in self._parents.items() if its_parent is parent]
         else:
             parts = [part for part in getattr(waited, "_children", ()) if not part.done()]  # gather
         return all(map(self._is_asleep, parts)) if parts else self._is_sleep(waited)

@@ -18,7 +18,6 @@ from npipeline.extend import (
     hookimpl,
 )
 from pytest_npipeline._support.ids import gate_id
-from pytest_npipeline._support.per_run import PerRunPlugin
 from pytest_npipeline._watching.injection import Injector
 from pytest_npipeline._watching.recording import Recording, TimelineEvent
 
@@ -37,7 +36,7 @@ class _Gate(NodeWatcher):
         return self._passes
 
 
-class _Gating(PerRunPlugin):
+class _Gating:
     """Watches the gates that it has added."""
 
     def __init__(self) -> None:

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Callable
-from typing import Any
-
 from npipeline import (
     CircuitState,
     DeadLetter,
@@ -16,29 +12,21 @@ from npipeline import (
     ResilienceDecision,
     RunReport,
 )
-from npipeline.extend import Attempt, NodeSpec, NodeWatcher, Provenance, hookimpl, to_seconds
-from pytest_npipeline._support.per_run import PerRunPlugin
-from pytest_npipeline._watching.injection import Strike, fires_after, fires_before
+from npipeline.extend import NodeSpec, NodeWatcher, hookimpl, to_seconds
+from pytest_npipeline._watching.injection import Strike
 from pytest_npipeline._watching.recording import NodeRecord, Recording
 
 
-class Recorder(PerRunPlugin):
+class Recorder:
     observes_isolated_children = True
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         recording.injector.on_strike = self._note_strike
 
-    def release(self) -> None:
-        self._recording.injector.on_strike = lambda strike: None  # a thread may outlive the run
-        super().release()
-
     @hookimpl
     def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher:
-        recording = self._recording
-        is_checked = recording.injector.armed or recording.sharing is not None
-        cls = _CheckedRecord if is_checked else NodeRecord
-        record = recording.nodes[node.id] = cls(recording, node)
+        record = self._recording.nodes[node.id] = NodeRecord(self._recording, node)
         return record
 
     @hookimpl
@@ -113,69 +101,3 @@ class Recorder(PerRunPlugin):
         record, delay = recording.nodes.get(strike.node_id), to_seconds(strike.fault.delay, "delay")
         attempt = 1 if record is None else record.last_attempt
         recording.note(strike.node_id, "fault", item=strike.item, attempt=attempt, delay=delay)
-
-
-class _CheckedRecord(NodeRecord):
-    """That of a run with faults, or with a check for shared items."""
-
-    sees_empty_phases = True  # a fault or a crash may strike there
-
-    def __init__(self, recording: Recording, spec: NodeSpec) -> None:
-        super().__init__(recording, spec)
-        self._injector = recording.injector
-        self._faults = recording.injector.on_node(spec.id)
-        self._sharing = recording.sharing
-
-    def received(self, item: Any, provenance: Provenance | None) -> None:
-        super().received(item, provenance)
-        if provenance is not None and not self._is_source:
-            # By key, so that an item keeps its number when a composite's retry brings it again.
-            self.index_of(provenance.key)
-
-    def emitted(self, item: Any, provenance: Provenance | None) -> None:
-        if self._sharing is not None:
-            self._sharing.emitted(self._id, item, provenance)
-        super().emitted(item, provenance)
-
-    async def before(self, attempt: Attempt) -> None:
-        self.last_attempt = attempt.number
-        # A node is still exited after a crash, to free what it holds.
-        if attempt.phase != "close":
-            self._injector.raise_if_crashed()
-        if self._is_source and attempt.phase == "item":
-            self.index_of(attempt.key)
-        elif self._sharing is not None:
-            self._sharing.began(attempt)
-        if self._faults:
-            await self._inject(attempt, fires_before)
-
-    async def after(self, attempt: Attempt, error: BaseException | None) -> None:
-        # The node may have caught the crash, or raised something else on its way out.
-        self._injector.raise_if_crashed()
-        self._injector.note_end(self._id, attempt.key, error)
-        if self._sharing is not None and not self._is_source:
-            self._sharing.ended(attempt)
-        await super().after(attempt, error)
-
-    async def _inject_after(self, attempt: Attempt) -> None:
-        await self._inject(attempt, fires_after)
-
-    async def _inject(self, attempt: Attempt, fires: Callable[..., bool]) -> None:
-        faults = [
-            armed
-            for armed in self._faults
-            if fires(armed.fault, attempt.phase, is_source=self._is_source)
-        ]
-        item, index = attempt.item, None
-        if attempt.phase == "item":
-            item, index = self._item_in(attempt), self.index_of(attempt.key)
-        try:
-            await self._injector.inject(faults, attempt, item, index)
-        except BaseException as error:
-            self._note_failure(attempt, error)
-            raise
-
-    def _note_failure(self, attempt: Attempt, error: BaseException) -> None:
-        super()._note_failure(attempt, error)
-        if isinstance(error, asyncio.CancelledError):
-            self._injector.note_cancelled(self._id, error, attempt)

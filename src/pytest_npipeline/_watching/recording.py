@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
+import asyncio
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,14 +24,15 @@ from npipeline.extend import (
     Attempt,
     NodeKind,
     NodeSpec,
+    NodeWatcher,
     Provenance,
     current_delivery,
 )
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._support.comparing import Bag, same
-from pytest_npipeline._virtual_time.activity import Activity, NodeActivity
+from pytest_npipeline._virtual_time.activity import Activity
 from pytest_npipeline._virtual_time.clocks import RunClock
-from pytest_npipeline._watching.injection import ArmedFault, Injector
+from pytest_npipeline._watching.injection import Injector, fires_after, fires_before
 from pytest_npipeline._watching.sharing import SharingCheck
 
 
@@ -96,46 +97,31 @@ class Recording:
         self.graph: PipelineGraph | None = None
         self.report: RunReport | None = None
         self.nodes: dict[str, NodeRecord] = {}
-        self.successes: list[tuple[float, str, Any, int, int]] = []
-        """`(time, node id, item, attempt, order)`. Most events are these, and few are ever read."""
-        self._events: list[TimelineEvent] = []
+        self.timeline: list[TimelineEvent] = []
         self.errors: list[BaseException] = []
         self.dead_letters: list[DeadLetter] = []
         self.settled: list[LineageRecord] = []
         self.emissions: list[tuple[str, Hashable, Any]] = []
         """Every node's outputs in the order of time, as `(node id, key, item)`."""
 
-    @functools.cached_property
-    def timeline(self) -> list[TimelineEvent]:
-        """Every event in the order of time. Read it only once the run is over."""
-        successes = (
-            TimelineEvent(time, node_id, "success", item, attempt, order=order)
-            for time, node_id, item, attempt, order in self.successes
-        )
-        return sorted([*self._events, *successes], key=lambda event: event.order)
-
     def note(self, node_id: str, kind: str, **details: Any) -> None:
         time, order = self.clock.monotonic(), next(self.order)
-        self._events.append(TimelineEvent(time, node_id, kind, order=order, **details))
+        self.timeline.append(TimelineEvent(time, node_id, kind, order=order, **details))
 
     def decisions(self, *kinds: str) -> list[TimelineEvent]:
         """The policies' decisions; with `kinds`, only those."""
         return [
             event
-            for event in self._events
+            for event in self.timeline
             if event.error is not None and (not kinds or event.kind in kinds)
         ]
 
 
-class NodeRecord(NodeActivity):
+class NodeRecord(NodeWatcher):
     """Items are kept as copies, so that what a later node does to them does not show here."""
 
-    sees_empty_phases = False
-
     def __init__(self, recording: Recording, spec: NodeSpec) -> None:
-        super().__init__(recording.activity, spec.id)
         self.spec = spec
-        self._id = spec.id
         self.inputs: list[Any] = []
         self.arrived: dict[Hashable, Any] = {}
         """The inputs, by their keys."""
@@ -152,27 +138,23 @@ class NodeRecord(NodeActivity):
         self.recent_failures: list[BaseException] = []
         self.interruption: BaseException | None = None
         """What ended the last call that was cancelled. Its traceback shows where the call waited."""
-        # Not the recording itself: with a cycle, only the garbage collector could free a run.
-        self._context, self._clock, self._order = (
-            recording.context,
-            recording.clock,
-            recording.order,
-        )
-        self._successes, self._emissions = recording.successes, recording.emissions
-        self._faults: Sequence[ArmedFault] = ()
-        self._unchecked_items = 0
+        self._recording = recording
+        self._activity = recording.activity
+        self._injector = recording.injector
+        self._copy = recording.context.copy
+        self._faults = recording.injector.on_node(spec.id)
         self._is_source = spec.kind is NodeKind.SOURCE
         self._is_sink = spec.kind is NodeKind.SINK
-        self._keeps_completions = self._is_sink or not spec.idempotent
         self._indexes: dict[Hashable, int] = {}
+        self._sharing = None if self._is_source else recording.sharing
 
     @property
     def item_count(self) -> int:
         """How many values of a fault's `item=` the node has seen."""
-        return len(self.inputs if self._is_source else self.arrived)
+        return len(self.inputs if self._is_source else self._indexes)
 
     def index_of(self, key: Hashable) -> int:
-        """The number by which a fault's `item=` names the item with this key, in a run with faults."""
+        """The number by which a fault's `item=` names the item with this key."""
         return self._indexes.setdefault(key, len(self._indexes))
 
     def first_completions(self) -> list[Completion]:
@@ -216,38 +198,54 @@ class NodeRecord(NodeActivity):
         if failure.provenance is None:
             return NO_ITEM
         arrived = self.arrived.get(failure.provenance.key, NO_ITEM)
-        if arrived is NO_ITEM or self._is_source:
-            return self._context.copy(failure.item)
-        return arrived
+        return self._copy(failure.item) if arrived is NO_ITEM or self._is_source else arrived
 
     def received(self, item: Any, provenance: Provenance | None) -> None:
         self._activity.progress += 1
-        self.inputs.append(item := self._context.copy(item))
+        self.inputs.append(item := self._copy(item))
         if provenance is not None and not self._is_source:
-            self.arrived[provenance.key] = item
+            self.arrived[key := provenance.key] = item
+            # By key, so that an item keeps its number when a composite's retry brings it again.
+            self.index_of(key)
 
     def emitted(self, item: Any, provenance: Provenance | None) -> None:
         self._activity.progress += 1
+        if self._recording.sharing is not None:
+            self._recording.sharing.emitted(self.spec.id, item, provenance)
         if not self._is_sink:
-            outputs = self.outputs
-            if len(outputs) >= self._unchecked_items:
-                self._unchecked_items = self._activity.items.check(self._id, len(outputs) + 1)
-            outputs.append(item := self._context.copy(item))
-            self._emissions.append((self._id, provenance.key if provenance else None, item))
+            self._activity.items.count(self.spec.id)
+            self.outputs.append(item := self._copy(item))
+            self._recording.emissions.append(
+                (self.spec.id, provenance.key if provenance else None, item)
+            )
+
+    async def before(self, attempt: Attempt) -> None:
+        self.last_attempt = attempt.number
+        # A node is still exited after a crash, to free what it holds.
+        if attempt.phase != "close":
+            self._injector.raise_if_crashed()
+        if self._is_source and attempt.phase == "item":
+            self.index_of(attempt.key)
+        if self._sharing is not None:
+            self._sharing.began(attempt)
+        if self._faults:
+            await self._inject(attempt, fires_before)
 
     async def after(self, attempt: Attempt, error: BaseException | None) -> None:
+        # The node may have caught the crash, or raised something else on its way out.
+        self._injector.raise_if_crashed()
+        self._injector.note_end(self.spec.id, attempt.key, error)
+        if self._sharing is not None:
+            self._sharing.ended(attempt)
         if error is not None:
             self._note_failure(attempt, error)
             return
+        item = self._item_in(attempt)
         if attempt.phase != "item":
             self._activity.progress += 1
-            if self._faults:
-                await self._inject_after(attempt)
-            return
-        item = self._item_in(attempt)
-        if item is NO_ITEM:
+        elif item is NO_ITEM:
             return  # the end of a source
-        if self._keeps_completions:
+        elif self._is_sink or not self.spec.idempotent:
             delivery = current_delivery()
             self.completions.append(
                 Completion(
@@ -257,32 +255,47 @@ class NodeRecord(NodeActivity):
             if self._is_sink:
                 self.outputs.append(item)
         if self._faults:
-            await self._inject_after(attempt)
-        time = self._clock.monotonic()
-        self._successes.append((time, self._id, item, attempt.number, next(self._order)))
-        if self.recent_failures and self._counts_failures_in_a_row():
-            self.recent_failures.clear()
+            await self._inject(attempt, fires_after)
+        if attempt.phase == "item":
+            self._recording.note(self.spec.id, "success", item=item, attempt=attempt.number)
+            breaker = self.spec.circuit_breaker
+            if breaker is not None and breaker.sampling_window is None:
+                self.recent_failures.clear()
+
+    def call_began(self) -> None:
+        self._activity.call_began(self.spec.id)
+
+    def call_ended(self) -> None:
+        self._activity.call_ended(self.spec.id)
 
     def child_started(self, context: PipelineContext) -> None:
         self.child_contexts.append(context)
 
     def _item_in(self, attempt: Attempt) -> Any:
-        """The item of an attempt on one, as it arrived."""
-        if self._is_source:
+        """The attempt's item as it arrived."""
+        if attempt.phase != "item" or self._is_source:
             return attempt.item
         item = self.arrived[attempt.key]
         return item if attempt.part is None else item[slice(*attempt.part)]
 
-    def _counts_failures_in_a_row(self) -> bool:
-        breaker = self.spec.circuit_breaker
-        return breaker is not None and breaker.sampling_window is None
-
-    async def _inject_after(self, attempt: Attempt) -> None:
-        """Called only for a node with `_faults`."""
+    async def _inject(self, attempt: Attempt, fires: Callable[..., bool]) -> None:
+        faults = [
+            armed
+            for armed in self._faults
+            if fires(armed.fault, attempt.phase, is_source=self._is_source)
+        ]
+        index = self.index_of(attempt.key) if attempt.phase == "item" else None
+        try:
+            await self._injector.inject(faults, attempt, self._item_in(attempt), index)
+        except BaseException as error:
+            self._note_failure(attempt, error)
+            raise
 
     def _note_failure(self, attempt: Attempt, error: BaseException) -> None:
         if not isinstance(error, Exception):
             self.interruption = error
+        if isinstance(error, asyncio.CancelledError):
+            self._injector.note_cancelled(self.spec.id, error, attempt)
         if self.spec.circuit_breaker is not None:
             self.recent_failures.append(error)
 

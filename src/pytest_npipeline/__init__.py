@@ -16,13 +16,13 @@ if TYPE_CHECKING:
         PipelineHangError,
         SharedItemError,
     )
-    from pytest_npipeline._exploration.report import ExplorationReport, Finding
     from pytest_npipeline._faults import Fault
-    from pytest_npipeline._harness import PipelineTestHarness
-    from pytest_npipeline._isolation import check_isolation
-    from pytest_npipeline._jobs.result import PipelineTestResult
-    from pytest_npipeline._watching.call import Call
-    from pytest_npipeline._watching.recording import TimelineEvent
+    from pytest_npipeline._harness.harness import PipelineTestHarness
+    from pytest_npipeline._harness.isolation import check_isolation
+    from pytest_npipeline._harness.recording import TimelineEvent
+    from pytest_npipeline._harness.result import PipelineTestResult
+    from pytest_npipeline._interception.call import Call
+    from pytest_npipeline._sweep.findings import ExplorationReport, Finding
 
 __all__ = [
     "Call",
@@ -41,19 +41,19 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Call": "_watching.call",
+    "Call": "_interception.call",
     "ExplorationError": "_errors",
-    "ExplorationReport": "_exploration.report",
+    "ExplorationReport": "_sweep.findings",
     "Fault": "_faults",
-    "Finding": "_exploration.report",
+    "Finding": "_sweep.findings",
     "InjectedCrash": "_errors",
     "InjectedFault": "_errors",
     "PipelineHangError": "_errors",
-    "PipelineTestHarness": "_harness",
-    "PipelineTestResult": "_jobs.result",
+    "PipelineTestHarness": "_harness.harness",
+    "PipelineTestResult": "_harness.result",
     "SharedItemError": "_errors",
-    "TimelineEvent": "_watching.recording",
-    "check_isolation": "_isolation",
+    "TimelineEvent": "_harness.recording",
+    "check_isolation": "_harness.isolation",
 }
 
 

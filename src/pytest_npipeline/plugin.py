@@ -5,12 +5,11 @@ It imports the engine, and the rest of the plugin, only for a test that uses the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
-import pytest_npipeline._hookspecs as hookspecs
 from pytest_npipeline._current import (
     EXPLORE_MARKER,
     FAULT_MARKER,
@@ -20,19 +19,28 @@ from pytest_npipeline._current import (
     current_test,
     running,
 )
-from pytest_npipeline._report.options import add_options, read_options
-from pytest_npipeline._report.session import SessionReport
+from pytest_npipeline._reporting.session import SessionReport, add_options, read_options
 
 if TYPE_CHECKING:
     from npipeline import Definition
-    from pytest_npipeline._harness import PipelineTestHarness
-    from pytest_npipeline._marker.explored import ExploredTest
+    from pytest_npipeline._harness.harness import PipelineTestHarness
+    from pytest_npipeline._sweep.marker import ExploredTest
+    from pytest_npipeline.adapters import Adapter
 
 _T = TypeVar("_T")
 
 
+class _HookSpecs:
+    """The hooks that this plugin adds to pytest."""
+
+    @staticmethod
+    def pytest_npipeline_adapters() -> Iterable[Adapter]:
+        """Return adapters for more client libraries. It is called for every run, so keep it quick."""
+        return ()
+
+
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
-    pluginmanager.add_hookspecs(hookspecs)
+    pluginmanager.add_hookspecs(_HookSpecs)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -62,7 +70,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture(scope="session")
 def pipeline_harness() -> Callable[[Definition], PipelineTestHarness]:
     """`pipeline_harness(definition)` gives a harness whose runs get the running test's markers."""
-    from pytest_npipeline._harness import PipelineTestHarness
+    from pytest_npipeline._harness.harness import PipelineTestHarness
 
     return lambda definition: PipelineTestHarness(definition, use_markers=True)
 
@@ -142,7 +150,7 @@ def pytest_runtest_makereport(
         explored.follow_up(call)
     report = yield
     if test.lasting:
-        from pytest_npipeline._report.journal import Journal
+        from pytest_npipeline._reporting.journal import Journal
 
         if (journal := test.lasting.find(Journal)) is not None:
             journal.attach(report)
@@ -166,7 +174,7 @@ def _note_subtest(test: CurrentTest, call: pytest.CallInfo[None]) -> None:
 
 def _begin_explored(test: CurrentTest) -> None:
     from npipeline import ConfigurationError
-    from pytest_npipeline._marker.explored import ExploredTest
+    from pytest_npipeline._sweep.marker import ExploredTest
 
     if not test.is_being_swept:
         test.lasting.forget(ExploredTest)
@@ -179,14 +187,14 @@ def _begin_explored(test: CurrentTest) -> None:
 def _explored(test: CurrentTest) -> ExploredTest | None:
     if test.item.get_closest_marker(EXPLORE_MARKER) is None:
         return None
-    from pytest_npipeline._marker.explored import ExploredTest
+    from pytest_npipeline._sweep.marker import ExploredTest
 
     return _failing_on_misuse(lambda: test.lasting.get(ExploredTest, lambda: ExploredTest(test)))
 
 
 def _check_markers(test: CurrentTest) -> None:
     if test.item.get_closest_marker(FAULT_MARKER) is not None:
-        from pytest_npipeline._running.verdict import tally_of
+        from pytest_npipeline._sweep.tally import tally_of
 
         _failing_on_misuse(lambda: tally_of(test))
 
@@ -204,6 +212,6 @@ def _complaints(test: CurrentTest) -> list[str]:
     """In a trial, the test's own faults may rightly not get their turn."""
     if not test.state or test.is_being_swept:
         return []
-    from pytest_npipeline._running.verdict import tally_of
+    from pytest_npipeline._sweep.tally import tally_of
 
     return list(tally_of(test).complaints())

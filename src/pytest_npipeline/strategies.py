@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from npipeline import CompositeContextConfiguration
 from pytest_npipeline._error_making import ErrorLike
-from pytest_npipeline._exploration.planning import Choice, Planner, Site
-from pytest_npipeline._exploration.rig import Rig
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._harness import PipelineTestHarness
+from pytest_npipeline._harness.harness import PipelineTestHarness
+from pytest_npipeline._harness.sweeping.runner import Rig
+from pytest_npipeline._sweep.planning import Choice, Planner, Site
 
 __all__ = ["composite_configurations", "context_data", "fault_plans"]
 

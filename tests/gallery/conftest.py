@@ -4,5 +4,5 @@ import responses  # noqa: F401
 import sqlalchemy.dialects.sqlite
 import sqlalchemy.orm  # noqa: F401
 
-import pytest_npipeline._harness
-import pytest_npipeline._marker.explored  # noqa: F401
+import pytest_npipeline._harness.harness
+import pytest_npipeline._sweep.marker  # noqa: F401

@@ -1,3 +1,3 @@
 # Loaded now, or pytester would forget them, and load them again for each run inside this process.
-import pytest_npipeline._harness
-import pytest_npipeline._marker.explored  # noqa: F401
+import pytest_npipeline._harness.harness
+import pytest_npipeline._sweep.marker  # noqa: F401

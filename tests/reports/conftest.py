@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 # Loaded now, or pytester would forget them, and load them again for each run inside this process.
-import pytest_npipeline._harness
-import pytest_npipeline._report.journal
-import pytest_npipeline._report.page  # noqa: F401
+import pytest_npipeline._harness.harness
+import pytest_npipeline._reporting.journal
+import pytest_npipeline._reporting.page  # noqa: F401
 
 SHOP = Path(__file__).with_name("reports_shop.py").read_text(encoding="utf-8")
 # Without pytest's own sweep for unraisable errors, which collects garbage for longer than a run takes.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import functools
 import inspect
 import io
@@ -13,10 +15,12 @@ import sysconfig
 import types
 from asyncio import Event, Queue
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 from unittest.mock import NonCallableMock
+
+import npipeline
 
 _LIBRARY_FOLDERS = tuple(
     folder + os.sep
@@ -122,3 +126,23 @@ def reachable(root: object) -> Iterator[Any]:
             waiting += value
         if is_open_to_view(value):
             waiting += [*attributes_of(value).values(), *class_data_of(value).values()]
+
+
+_HIDDEN_FILES = (
+    "<npipeline ",
+    contextlib.__file__,
+    *(
+        os.path.dirname(path) + os.sep
+        for path in (npipeline.__file__, os.path.dirname(__file__), asyncio.__file__)
+    ),
+)
+
+
+def is_hidden_file(path: str) -> bool:
+    """Whether its frames say nothing to a user: the engine's, the plugin's and asyncio's."""
+    return path.startswith(_HIDDEN_FILES)
+
+
+def listed(given: Any) -> tuple[Any, ...]:
+    """One error or name on its own is taken as a list of one."""
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)

@@ -70,3 +70,7 @@ def brief_arguments(
 
 def relative(path: str) -> str:
     return path.removeprefix(os.getcwd() + os.sep)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import asyncio
 import sys
+import threading
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from npipeline.extend import current_work
@@ -141,3 +143,17 @@ class StallTimer:
             f"no item has moved for {self.timeout:g} real seconds. Look for an endless retry or "
             "wait; if the work is only slow, raise stall_timeout=."
         )
+
+
+def start_real_timer(seconds: float, callback: Callable[[], object]) -> threading.Timer:
+    """Call `callback` on the running loop after `seconds`, unless the timer is cancelled first."""
+    loop = asyncio.get_running_loop()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(callback)
+
+    timer = threading.Timer(seconds, wake)
+    timer.name, timer.daemon = "npipeline timer", True
+    timer.start()
+    return timer

@@ -8,20 +8,22 @@ import datetime
 import heapq
 import itertools
 import math
+import sys
 import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from npipeline import Clock
+from npipeline import Clock, ConfigurationError
 from pytest_npipeline._virtual_time.activity import (
     LISTEN_SECONDS,
     OVERTAKING_SECONDS,
     Activity,
     Wait,
     real_seconds,
+    start_real_timer,
 )
-from pytest_npipeline._virtual_time.timers import start_real_timer
 
 # The caller's loop cannot be asked whether it is idle, so it gets this many turns to show work.
 _QUIET_TURNS = 25
@@ -191,3 +193,51 @@ class SkippingClock(RunClock):
             self._resuming.cancel()
             self.pause()
             self._watch()
+
+
+Moment: TypeAlias = str | datetime.date
+_Shift: TypeAlias = Callable[[datetime.timedelta], object]
+
+
+@contextmanager
+def frozen_time(start: Moment, clock: RunClock, *, ticks: bool) -> Iterator[None]:
+    """The local time zone is UTC meanwhile, so that a test reads the same on every machine."""
+    with ExitStack() as stack:
+        try:
+            shift = _freeze(stack, start, ticks)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ConfigurationError(
+                f"with_frozen_time() takes a datetime or text such as '2026-01-31 12:00': {error}"
+            ) from None
+        clock.start = shown = datetime.datetime.now(datetime.UTC)
+
+        def follow_clock() -> None:
+            nonlocal shown
+            now = clock.now()
+            shift(now - shown)
+            shown = now
+
+        clock.on_advance = None if ticks else follow_clock
+        try:
+            yield
+        finally:
+            clock.on_advance = None
+
+
+def _freeze(stack: ExitStack, start: Moment, ticks: bool) -> _Shift:
+    freezegun = sys.modules.get("freezegun.api")
+    if freezegun is not None and freezegun.freeze_factories:
+        freezer = freezegun.freeze_time(start, tick=ticks, real_asyncio=True)
+        shift: _Shift = stack.enter_context(freezer).tick
+        return shift
+    try:
+        import time_machine
+    except ImportError:
+        raise ConfigurationError(
+            "with_frozen_time() needs time-machine: pip install time-machine"
+        ) from None
+    if isinstance(start, datetime.datetime) and start.tzinfo is not None:
+        start = start.astimezone(datetime.UTC)
+    # Travel to a moment in UTC sets the local zone, in which text with no zone is then read.
+    stack.enter_context(time_machine.travel(datetime.datetime.now(datetime.UTC)))
+    return stack.enter_context(time_machine.travel(start, tick=ticks)).shift

@@ -1,1 +1,0 @@
-"""Recovery coverage: which nodes, rules and breakers the tests exercised."""

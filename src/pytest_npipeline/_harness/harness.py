@@ -1,0 +1,287 @@
+"""The harness: a pipeline, and how a test wants it run."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, Unpack
+
+from npipeline import ConfigurationError, Definition, Duration, PipelineContext
+from pytest_npipeline._current import current_test
+from pytest_npipeline._error_making import ErrorLike
+from pytest_npipeline._faults import Fault, FaultOptions
+from pytest_npipeline._harness.result import PipelineTestResult
+from pytest_npipeline._harness.setup import Checkpointing, Setup
+from pytest_npipeline._harness.sweeping.explore import explore
+from pytest_npipeline._harness.sweeping.job import Remedies
+from pytest_npipeline._harness.sweeping.runner import Rig
+from pytest_npipeline._interception.dependencies import Dependency
+from pytest_npipeline._support.awaiting import finish_now
+from pytest_npipeline._sweep.findings import ExplorationReport
+from pytest_npipeline._sweep.planning import Choice
+from pytest_npipeline._sweep.tally import tally_of
+from pytest_npipeline._sweep.trial import run_for_test
+from pytest_npipeline._virtual_time.clocks import Moment
+
+__tracebackhide__ = True
+
+MAX_INPUT_ITEMS = 1_000_000
+_CONTEXT_OPTIONS = [
+    name
+    for name in inspect.signature(PipelineContext).parameters
+    if name not in ("parameters", "items", "properties", "shared")
+]
+
+
+class PipelineTestHarness:
+    """Runs a pipeline, or a sub-pipeline alone.
+
+    Each `with_` method returns a new harness, and raises `ConfigurationError` for an argument that
+    could not work. With `use_markers`, as from the `pipeline_harness` fixture, its runs get the
+    running test's `inject_fault` and `explore` markers.
+    """
+
+    def __init__(self, definition: Definition, *, use_markers: bool = False) -> None:
+        self._setup = Setup(definition=definition, uses_markers=use_markers)
+
+    def with_parameter(self, key: str, value: object) -> Self:
+        """The key `CompositeContextKeys.INPUT_ITEM` feeds a sub-pipeline one item."""
+        return self.with_parameters({key: value})
+
+    def with_parameters(self, parameters: Mapping[str, object]) -> Self:
+        """Add to `context.parameters`. Each run gets a new mapping, with the same values."""
+        return self._merged("parameters", parameters)
+
+    def with_context_item(self, key: str, value: object) -> Self:
+        """Add to `context.items`, as `with_parameters` does to the parameters."""
+        return self._merged("items", {key: value})
+
+    def with_property(self, key: str, value: object) -> Self:
+        """Add to `context.properties`, as `with_parameters` does to the parameters."""
+        return self._merged("properties", {key: value})
+
+    def with_shared(self, value: object) -> Self:
+        """Mark a fake or a service as a reference, which is never copied."""
+        return self._with(shared=(*self._setup.shared, value))
+
+    def with_dependency(
+        self,
+        obj: object,
+        name: str | None = None,
+        *,
+        errors: Iterable[ErrorLike] | None = None,
+        refusals: Iterable[ErrorLike] = (),
+        reliable: Iterable[str] = (),
+        replies: Mapping[str, Callable[..., object]] | None = None,
+        on_disconnect: Callable[[], object] | None = None,
+    ) -> Self:
+        """Watch the calls that a run makes to a fake or a client, so that faults can strike them.
+
+        The object is shared, keeps its identity and type, and is patched only while a run lasts.
+        Calls that the test itself makes, or that one of its methods makes, are not watched.
+
+        Args:
+            obj: An object whose public methods are watched, or the dotted path of a function.
+            name: What faults and findings call it. By default, its class's or function's name.
+            errors: What a sweep raises, before and after a call takes effect. By default, the
+                errors that the policies over the calling node name, and `ConnectionError`.
+            refusals: Errors that mean that nothing was done, so they come only before.
+            reliable: Methods that get no fault, besides close, aclose, release and rollback.
+            replies: For a method's name, a function of its arguments that gives a bad reply.
+            on_disconnect: Called once a run has failed or crashed, to drop what it left open.
+        """
+        added = Dependency.of(obj, name, errors, refusals, reliable, replies, on_disconnect)
+        others = [
+            each
+            for each in self._setup.dependencies
+            if each.subject is not added.subject or each.function != added.function
+        ]
+        if any(each.name.casefold() == added.name.casefold() for each in others):
+            raise ConfigurationError(
+                f"Two dependencies are called {added.name!r}. Give each a name of its own."
+            )
+        return self._with(dependencies=(*others, added))
+
+    def with_invariant(self, invariant: Callable[[], object]) -> Self:
+        """Call `invariant()` after every run, failed and crashed ones too, and raise what it raises.
+
+        It may assert or answer. Any false answer but None fails.
+        """
+        if not callable(invariant):
+            raise ConfigurationError(
+                f"with_invariant() takes a function with no arguments, not {invariant!r}."
+            )
+        return self._with(invariants=(*self._setup.invariants, invariant))
+
+    def with_checkpoint(
+        self, every_items: int | None = 1, every: Duration = 5, **options: Any
+    ) -> Self:
+        """Save checkpoints in memory, in the real encoding. `options` are those of `Checkpoint`.
+
+        A later run of this harness, or a trial's rerun, resumes from them. Each trial and each
+        test starts with an empty store.
+        """
+        given = {"every_items": every_items, "every": every, **options}
+        return self._with(checkpointing=Checkpointing(given))
+
+    def with_context(self, **options: Any) -> Self:
+        """Other arguments of `PipelineContext`, such as `resilience_policy=` or `lineage_sink=`."""
+        for option in options:
+            if option not in _CONTEXT_OPTIONS:
+                raise ConfigurationError(
+                    f"with_context() takes {', '.join(_CONTEXT_OPTIONS)}; not {option}."
+                )
+        return self._merged("context_options", options)
+
+    def with_input(self, items: Iterable[Any], node: str | None = None) -> Self:
+        """Replace a source, or feed a sub-pipeline as a parent would. Each run gets its own copy."""
+        if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+            raise ConfigurationError(
+                f"with_input() takes a list of items, not a {type(items).__name__}. For one item, "
+                "write [item]; for a function or an async stream, use with_mock_node()."
+            )
+        listed = list(itertools.islice(items, MAX_INPUT_ITEMS + 1))
+        if len(listed) > MAX_INPUT_ITEMS:
+            raise ConfigurationError(
+                f"with_input() keeps its items, and takes at most {MAX_INPUT_ITEMS:,}. For an "
+                "endless source, use with_mock_node()."
+            )
+        return self._replacing(node, "inputs", listed)
+
+    def with_mock_composite(self, node_id: str, replacement: object) -> Self:
+        """A per-item callable or another definition. The real child is never built."""
+        return self._replacing(node_id, "mock_composites", replacement)
+
+    def with_mock_node(self, node_id: str, replacement: object) -> Self:
+        """Replace the code of any node, at any depth. The node keeps its options."""
+        return self._replacing(node_id, "mock_nodes", replacement)
+
+    def with_mock_resource(self, name: str, obj: object) -> Self:
+        """Make `context.resources[name]` give `obj`. Neither it nor the real manager is entered."""
+        return self._merged("mock_resources", {name: obj})
+
+    def with_mock_sinks(self) -> Self:
+        """Keep in memory what would reach every sink, the dead-letter sink too."""
+        return self._with(mock_sinks=True)
+
+    def with_service(self, cls: type[Any], instance: object) -> Self:
+        """Use `instance` wherever the pipeline gives `cls` as a node or a definition."""
+        return self._merged("services", {cls: instance})
+
+    def with_plugin(self, plugin: object) -> Self:
+        """Give every run this object's `npipeline_` hooks."""
+        return self._with(plugins=(*self._setup.plugins, plugin))
+
+    def with_seed(self, seed: int) -> Self:
+        """The seed of jitter and of random faults."""
+        return self._with(seed=seed)
+
+    def with_fault(self, node_id: str, **options: Unpack[FaultOptions]) -> Self:
+        """As the `inject_fault` marker: the test fails if the fault never fires. See `Fault`."""
+        return self.with_faults([Fault.from_arguments(node_id, **options)])
+
+    def with_faults(self, plan: Iterable[Fault]) -> Self:
+        """Add several faults, such as a plan that `fault_plans()` drew, or a finding's `faults`."""
+        faults = tuple(plan)
+        if not all(isinstance(fault, Fault) for fault in faults):
+            raise ConfigurationError(f"with_faults() takes Fault objects, not {faults!r}.")
+        test = current_test()
+        # A fixture's faults count only once run, since the fixture may serve other tests.
+        if test is not None and test.in_call:
+            tally_of(test).declare(faults)
+        return self._with(faults=(*self._setup.faults, *faults))
+
+    def without_faults(self) -> Self:
+        """Leave out the faults given so far, and the test's markers."""
+        return self._with(faults=(), uses_markers=False)
+
+    def with_frozen_time(self, start: Moment) -> Self:
+        """Make `datetime.now()` and `time.time()` start at `start` and follow the virtual clock."""
+        return self._with(frozen_at=start)
+
+    def with_real_time(self) -> Self:
+        """Really wait, for backoff and everything else."""
+        return self._with(real_time=True)
+
+    def with_max_items(self, count: int) -> Self:
+        """Let a node give this many items, in any amount of memory, before it is called endless."""
+        return self._with(max_items=count)
+
+    def with_real_executors(self) -> Self:
+        """Send nodes to their `executor=`. Faults and recording do not reach inside their composites."""
+        return self._with(real_executors=True)
+
+    def run(self, stall_timeout: float | None = None) -> PipelineTestResult:
+        """Run in virtual time. A failed run is a result too; an invalid graph or misuse raises.
+
+        In a trial of the `explore` marker, this also reruns and replays.
+
+        Args:
+            stall_timeout: The real seconds without progress that end the run as a hang. By
+                default 30, or as few as 5 in a trial of a quick test.
+        """
+        return PipelineTestResult(
+            finish_now(run_for_test(self._setup, stall_timeout, is_async=False))
+        )
+
+    async def run_async(self, stall_timeout: float | None = None) -> PipelineTestResult:
+        """As `run`, on the caller's loop, where only the engine's waits and faults' delays are skipped.
+
+        Cancelling it cancels the run, and waits until that has ended.
+        """
+        return PipelineTestResult(await run_for_test(self._setup, stall_timeout, is_async=True))
+
+    def explore(
+        self,
+        errors: Iterable[ErrorLike] | None = None,
+        nodes: Iterable[str] | None = None,
+        sample: int | None = 25,
+        before_each: Callable[[], object] | None = None,
+        check: Callable[[PipelineTestResult], object] | None = None,
+        normalize: Callable[[Any], Any] | None = None,
+        stall_timeout: float = 5,
+        *,
+        rerun: bool = False,
+        replay: bool | Iterable[str] = False,
+    ) -> ExplorationReport:
+        """Run with one fault at a time, at each call and item, and compare with no fault.
+
+        Raises `ExplorationError` if the sweep could show nothing. The harness's own faults are
+        left out, and named fakes are put back as they were before each trial and at the end.
+
+        Args:
+            errors: What to inject, in place of the errors that the policies name.
+            nodes: The ids of the nodes to strike. By default, all that run the user's code.
+            sample: The most calls of a line, or items of a node, to strike. None takes all.
+            before_each: Resets, before every trial, the fakes that are not named.
+            check: Asserts on the fakes after each trial that ends in success.
+            normalize: Gives an output without its ids and timestamps.
+            stall_timeout: The real seconds without progress that count as a hang.
+            rerun: Run a failed job again, and try crashes too.
+            replay: Replay the dead letters that a fault caused. A list is the replay's `allow=`.
+        """
+        remedies = Remedies.of(rerun, replay)
+        choice = Choice.of(errors, nodes, crashes=rerun)
+        rig = Rig(self._setup, before_each, stall_timeout)
+        return explore(rig, choice, remedies, sample, check, normalize)
+
+    def _with(self, **changes: Any) -> Self:
+        harness = copy.copy(self)
+        harness._setup = dataclasses.replace(self._setup, **changes)
+        return harness
+
+    def _merged(self, field: str, entries: Mapping[Any, object]) -> Self:
+        return self._with(**{field: {**getattr(self._setup, field), **entries}})
+
+    def _replacing(self, node_id: str | None, field: str, replacement: object) -> Self:
+        """The last replacement given for a node wins, whichever method gave it."""
+        others = {
+            name: {
+                key: value for key, value in getattr(self._setup, name).items() if key != node_id
+            }
+            for name in ("inputs", "mock_composites", "mock_nodes")
+        }
+        return self._with(**others)._merged(field, {node_id: replacement})

@@ -1,0 +1,352 @@
+"""The engine plugin that puts inputs and mocks into a pipeline before its nodes are built."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from types import CodeType
+from typing import Any
+from unittest.mock import NonCallableMock
+
+from npipeline import (
+    CompositeContextConfiguration,
+    CompositeContextKeys,
+    ConfigurationError,
+    DeadLetter,
+    InMemoryDeadLetterSink,
+    PipelineBuilder,
+    PipelineContext,
+    PipelineDefinition,
+    PipelineGraph,
+    SinkNode,
+    SourceNode,
+    TransformNode,
+    UnknownNodeError,
+)
+from npipeline.extend import (
+    Edge,
+    NodeKind,
+    NodeSpec,
+    Participant,
+    PipelineDraft,
+    draft_of,
+    hookimpl,
+    is_node_class,
+)
+from npipeline.extend.dead_letters import check_storable
+from pytest_npipeline._harness.setup import (
+    COLLECTOR_ID,
+    FEEDER_ID,
+    WRAPPER_ID,
+    Setup,
+    is_scaffolding,
+)
+from pytest_npipeline._support.objects import is_library_file
+
+_STREAM_OPERATORS = (NodeKind.BATCH, NodeKind.JOIN, NodeKind.AGGREGATE)
+_WITHOUT_CODE = (NodeKind.ROUTE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
+
+
+class Mocks:
+    """`drafting` has the sinks, real or replaced, that keep only what a run has committed."""
+
+    def __init__(self, setup: Setup, context: PipelineContext) -> None:
+        self.mocked: set[str] = set()
+        self.drafting: set[str] = set()
+        self._setup = setup
+        self._context = context
+        self._inputs = dict(setup.inputs)
+        self._resources: set[str] = set()
+
+    @hookimpl
+    def npipeline_rewrite(self, draft: PipelineDraft) -> None:
+        setup, is_root = self._setup, not draft.composite_id
+        if is_root and _ids_of(draft, NodeKind.COMPOSITE_INPUT):
+            self._wrap_in_parent(draft)
+            return
+        if is_root:
+            self._choose_source(draft)
+        real_sink = draft.dead_letter_sink
+        is_replaced = isinstance(real_sink, _MockLetters) or (real_sink is None and not is_root)
+        if setup.mock_sinks and not is_replaced:
+            draft.dead_letter_sink = _MockLetters(real_sink)
+        self._resources.update(draft.resources)
+        for name in draft.resources.keys() & setup.mock_resources.keys():
+            draft.resources[name] = nullcontext(setup.mock_resources[name])
+        for node in list(draft.nodes.values()):
+            if changes := self._replacement(draft, node):
+                self.mocked.add(node.id)
+            if node.executor is not None and (changes or not setup.real_executors):
+                changes |= {"executor": None, "concurrency": None}
+            if changes:
+                draft.replace_node(node.id, **changes)
+
+    @hookimpl
+    def npipeline_run_started(self, graph: PipelineGraph) -> None:
+        setup = self._setup
+        for node in graph.walk():
+            if node.code is not None and _is_file_sink(node.code.instance):
+                self.drafting.add(node.id)
+        if setup.replay is not None:  # which leaves nodes out
+            return
+        known = [node.id for node in graph.walk() if not is_scaffolding(node.id)]
+        for node_id in (*self._inputs, *setup.mock_composites, *setup.mock_nodes):
+            if node_id is not None and node_id not in known:
+                raise self.unknown_node(node_id, known)
+        for name in sorted(setup.mock_resources.keys() - self._resources):
+            listing = ", ".join(map(repr, sorted(self._resources))) or "none"
+            raise ConfigurationError(
+                f"with_mock_resource({name!r}): no add_resource() has that name. The pipeline's "
+                f"resources are: {listing}."
+            )
+
+    def unknown_node(self, node_id: str, known: list[str]) -> UnknownNodeError:
+        error = UnknownNodeError.for_id(node_id, known)
+        for mocked in self.mocked:
+            if node_id.startswith(f"{mocked}::"):
+                error.args = (f"{error} {mocked!r} is mocked, so its real nodes are not built.",)
+        return error
+
+    def _replacement(self, draft: PipelineDraft, node: NodeSpec) -> dict[str, Any]:
+        setup, context = self._setup, self._context
+        if node.id in self._inputs:
+            _require_kind(node, NodeKind.SOURCE, "with_input")
+            return _mock_node(draft, node, context.copy(self._inputs[node.id]), context)
+        if node.id in setup.mock_composites:
+            _require_kind(node, NodeKind.COMPOSITE, "with_mock_composite")
+            return _mock_node(draft, node, setup.mock_composites[node.id], context)
+        if node.id in setup.mock_nodes:
+            return _mock_node(draft, node, setup.mock_nodes[node.id], context)
+        if not setup.mock_sinks or node.kind is not NodeKind.SINK:
+            return {}
+        defers = setup.checkpointing is not None and _trait(node.target, "defers_writes")
+        if defers or _is_file_sink(node.target):
+            self.drafting.add(node.id)
+        takes_stream = hasattr(_class_of(node.target), "consume")
+        target = _StreamDrain() if takes_stream else _discard
+        return {**_kept_traits(node), "target": target, "blocking": False}
+
+    def _choose_source(self, draft: PipelineDraft) -> None:
+        if CompositeContextKeys.INPUT_ITEM in self._setup.parameters:
+            raise ConfigurationError(
+                f"INPUT_ITEM feeds a sub-pipeline, and {draft.name} has no add_composite_input(). "
+                "To replace a source, use with_input([item])."
+            )
+        if None in self._inputs and (sources := _ids_of(draft, NodeKind.SOURCE)):
+            if len(sources) > 1:
+                listing = ", ".join(map(repr, sources))
+                raise ConfigurationError(
+                    f"with_input() needs node=, as there are several sources: {listing}."
+                )
+            self._inputs[sources[0]] = self._inputs.pop(None)
+
+    def _wrap_in_parent(self, draft: PipelineDraft) -> None:
+        names: list[str | None] = [None, *_ids_of(draft, NodeKind.COMPOSITE_INPUT)]
+        given = [self._inputs.pop(name) for name in names if name in self._inputs]
+        if CompositeContextKeys.INPUT_ITEM in self._setup.parameters:
+            given.append([self._setup.parameters[CompositeContextKeys.INPUT_ITEM]])
+        if len(given) != 1:
+            raise ConfigurationError(
+                f"{draft.name} is a sub-pipeline, and was given {len(given)} inputs. Give it one: "
+                "with_input(items), or with_parameter(CompositeContextKeys.INPUT_ITEM, item)."
+            )
+        child = dataclasses.replace(draft)
+        parent = (
+            NodeSpec(id=FEEDER_ID, kind=NodeKind.SOURCE, target=self._context.copy(given[0])),
+            NodeSpec(
+                id=WRAPPER_ID,
+                kind=NodeKind.COMPOSITE,
+                target=child,
+                context_configuration=CompositeContextConfiguration.INHERIT_ALL,
+            ),
+            NodeSpec(id=COLLECTOR_ID, kind=NodeKind.SINK, target=_discard),
+        )
+        draft.nodes = {node.id: node for node in parent}
+        draft.edges = [Edge(FEEDER_ID, WRAPPER_ID), Edge(WRAPPER_ID, COLLECTOR_ID)]
+        draft.definition, draft.policy, draft.problems = None, None, []
+        draft.dead_letter_sink = _MockLetters(None)
+        # What the sub-pipeline expects of its parent.
+        supplied = self._setup.mock_resources.items()
+        draft.resources = {name: nullcontext(resource) for name, resource in supplied}
+        self._resources.update(draft.resources)
+
+
+class _MockLetters(InMemoryDeadLetterSink):
+    """Keeps letters in memory, and refuses one that the real sink could not store."""
+
+    def __init__(self, real: Any) -> None:
+        super().__init__(real.capacity if isinstance(real, InMemoryDeadLetterSink) else sys.maxsize)
+        self._real = real
+
+    def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
+        check_storable(self._real, letter)
+        super().handle(letter, context)
+
+
+def _mock_node(
+    draft: PipelineDraft, node: NodeSpec, replacement: Any, context: PipelineContext
+) -> dict[str, Any]:
+    """The changes that make `replacement` this node's code. The node keeps its options."""
+    if node.kind in _WITHOUT_CODE:
+        raise ConfigurationError(
+            f"{node.id!r} is a {node.kind}, which has no code to mock. Mock a node beside it."
+        )
+    if node.kind is NodeKind.SOURCE:
+        return _mock_source(node, replacement)
+    if node.kind in _STREAM_OPERATORS or node.kind is NodeKind.STREAM_TRANSFORM:
+        draft.edges = [
+            Edge(e.source, e.target) if e.target == node.id and e.side else e for e in draft.edges
+        ]
+        return {"target": replacement, "kind": NodeKind.STREAM_TRANSFORM}
+    if node.kind is NodeKind.COMPOSITE and is_definition(replacement, context):
+        return {"target": replacement}
+    kind = {NodeKind.COMPOSITE: NodeKind.TRANSFORM, NodeKind.UNBATCH: NodeKind.FLAT_MAP}.get(
+        node.kind, node.kind
+    )
+    needs_adapting = isinstance(replacement, NonCallableMock) or node.timeout or node.concurrency
+    if (
+        needs_adapting
+        and callable(replacement)
+        and not is_node_class(replacement)
+        and not node.blocking
+    ):
+        replacement = _as_async(replacement)
+    return {**_kept_traits(node), "target": replacement, "kind": kind}
+
+
+def _mock_source(node: NodeSpec, replacement: Any) -> dict[str, Any]:
+    real = node.target
+    on_restart = node.on_restart or (real.on_restart if _is_a(real, SourceNode) else None)
+    changes = {"target": replacement, "on_restart": on_restart}
+    if isinstance(replacement, Sequence):  # which is never waited for
+        changes |= {"on_restart": "replay", "timeout": None, "blocking": False}
+    # The real source was not opened, and its broker never gave these items.
+    if getattr(node.on_settled, "__self__", None) is real:
+        changes["on_settled"] = None
+    return changes
+
+
+def _kept_traits(node: NodeSpec) -> dict[str, Any]:
+    """A node's class can say that it is idempotent. That is one of the options that a mock keeps."""
+    trait = _trait(node.target, "idempotent")
+    if trait is None or "idempotent" in node.given_options:
+        return {}
+    return {"idempotent": trait, "given_options": node.given_options | {"idempotent"}}
+
+
+def _trait(target: object, name: str) -> bool | None:
+    is_node = issubclass(_class_of(target), Participant | SinkNode | TransformNode)
+    value = getattr(target, name, None) if is_node else None
+    return value if isinstance(value, bool) else None
+
+
+def _as_async(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Fit for `timeout=`, never sent to a thread, and no context manager, as a `MagicMock` is."""
+
+    async def mock(*arguments: Any, **keywords: Any) -> Any:
+        result = function(*arguments, **keywords)
+        return await result if inspect.isawaitable(result) else result
+
+    with suppress(TypeError, ValueError):  # some built-ins have no signature
+        mock.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return mock
+
+
+def _class_of(target: object) -> type:
+    return target if isinstance(target, type) else type(target)
+
+
+def _is_a(target: object, base: type) -> bool:
+    return issubclass(_class_of(target), base)
+
+
+def _is_file_sink(target: object) -> bool:
+    """As the engine's replay knows a shipped file sink."""
+    return hasattr(_class_of(target), "file_to_replace")
+
+
+def _ids_of(draft: PipelineDraft, kind: NodeKind) -> list[str]:
+    return [node.id for node in draft.nodes.values() if node.kind is kind]
+
+
+def _require_kind(node: NodeSpec, kind: NodeKind, method: str) -> None:
+    if node.kind is not kind:
+        raise ConfigurationError(
+            f"{method}() takes a {kind}, and {node.id!r} is a {node.kind}. Use with_mock_node()."
+        )
+
+
+async def _discard(item: object) -> None:
+    """The recording already holds what reaches a sink."""
+
+
+class _StreamDrain(SinkNode[Any]):
+    stateless = True
+
+    async def consume(self, items: AsyncIterator[Any], context: PipelineContext) -> None:
+        async for _ in items:
+            pass
+
+
+# Every sub-pipeline calls both.
+_TELLING_METHODS = frozenset({"add_composite_input", "add_composite_output"})
+_MOST_FUNCTIONS = 200
+
+
+def is_definition(replacement: Any, context: PipelineContext) -> bool:
+    """Whether it builds a sub-pipeline. A parameter's name alone never decides.
+
+    To call a mock with a builder would disturb what it records. So its code is read first, and it
+    is tried only if that shows nothing, and its first parameter is named like a builder.
+    """
+    cls = replacement if isinstance(replacement, type) else type(replacement)
+    if issubclass(cls, PipelineDefinition):
+        return True
+    try:
+        signature = inspect.signature(replacement)
+        signature.bind("builder", "context")
+    except (TypeError, ValueError, NameError):
+        return False
+    first = next(iter(signature.parameters.values()))
+    if "PipelineBuilder" in str(first.annotation):
+        return True
+    if first.kind is first.VAR_POSITIONAL or inspect.iscoroutinefunction(replacement):
+        return False
+    if any(_TELLING_METHODS.intersection(code.co_names) for code in _code_behind(replacement)):
+        return True
+    if first.name not in ("builder", "b"):
+        return False
+    builder = PipelineBuilder()
+    with suppress(Exception):
+        replacement(builder, context)
+    return bool(draft_of(builder).nodes)
+
+
+def _code_behind(function: Any) -> Iterator[CodeType]:
+    """Its own code, and that of the user's functions which it refers to."""
+    waiting = [function]
+    seen: set[int] = set()
+    while waiting and len(seen) < _MOST_FUNCTIONS:
+        function = waiting.pop()
+        while isinstance(function, functools.partial):
+            function = function.func
+        if callable(function) and not inspect.isroutine(function):
+            function = type(function).__call__
+        function = getattr(function, "__func__", function)
+        if not inspect.isfunction(function) or id(function) in seen:
+            continue
+        seen.add(id(function))
+        if is_library_file(function.__code__.co_filename) and len(seen) > 1:
+            continue
+        codes = [function.__code__]
+        for code in codes:
+            yield code
+            codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+            waiting += [function.__globals__.get(name) for name in code.co_names]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # not yet filled
+                waiting.append(cell.cell_contents)

@@ -1,0 +1,332 @@
+"""A run that has ended, and what can be read off it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from npipeline import DeadLetter, NodeReport, PipelineExecutionError, PipelineGraph, RunReport
+from npipeline.extend import NodeKind, NodeSpec
+from pytest_npipeline._errors import InjectedCrash, PipelineHangError
+from pytest_npipeline._faults import Fault
+from pytest_npipeline._harness.recording import Completion, NodeRecord, Recording
+from pytest_npipeline._harness.setup import Setup, is_within
+from pytest_npipeline._interception.call import DEAD_LETTERS, Call, EngineOperation
+from pytest_npipeline._interception.injection import ArmedFault, Strike
+from pytest_npipeline._support.comparing import Bag, missing_and_extra, without_repeats
+from pytest_npipeline._support.text import brief
+from pytest_npipeline._virtual_time.driving import Ending
+
+
+@dataclass(eq=False)
+class FinishedRun:
+    """`drafting` has the sinks that keep only what was committed, as the shipped file sinks do."""
+
+    setup: Setup
+    recording: Recording
+    ending: Ending
+    graph: PipelineGraph
+    report: RunReport
+    error: BaseException | None
+    all_calls: list[Call]
+    leaked_tasks: list[str]
+    mocked: frozenset[str]
+    drafting: frozenset[str]
+    seed: int
+
+    @property
+    def calls(self) -> list[Call]:
+        """Without those of the engine's own that made watched calls, which stand in their place."""
+        return [call for call in self.all_calls if not call.details.is_delegated]
+
+    @property
+    def listed_calls(self) -> list[Call]:
+        """Without the steps of a checkpoint that write nothing, too, unless a fault struck there."""
+        return [
+            call
+            for call in self.calls
+            if call.injected or getattr(call.details.operation, "can_fail", True)
+        ]
+
+    @property
+    def crashed(self) -> bool:
+        return isinstance(self.error, InjectedCrash)
+
+    @property
+    def is_replay(self) -> bool:
+        return self.setup.replay is not None
+
+    @property
+    def failed_node_ids(self) -> tuple[str, ...]:
+        if isinstance(self.error, PipelineExecutionError):
+            return (self.error.node_id,)
+        if self.crashed:
+            strikes = self.recording.injector.strikes
+            return tuple(strike.node_id for strike in strikes if strike.fault.crash)[:1]
+        return self.error.node_ids if isinstance(self.error, PipelineHangError) else ()
+
+    def calls_within(self, node_id: str) -> list[Call]:
+        """The calls that can fail which a node's own code made, or that of the nodes inside it."""
+        return [
+            call
+            for call in self.all_calls
+            if is_within(call.node_id, node_id)
+            and call.details.purpose in ("item", "read", "open", "close")
+            and not call.details.operation.reliable
+        ]
+
+    def armed(self, fault: Fault) -> ArmedFault:
+        return next(armed for armed in self.recording.injector.armed if armed.fault is fault)
+
+    def strikes_of(self, faults: Iterable[Fault]) -> list[Strike]:
+        wanted = set(map(id, faults))
+        return [each for each in self.recording.injector.strikes if id(each.fault) in wanted]
+
+    def is_caused_by(self, error: BaseException, faults: Iterable[Fault]) -> bool:
+        """Whether one of the faults raised it, or struck the attempt that did."""
+        culprits = {id(armed.fault) for armed in self.recording.injector.culprits(error)}
+        return not culprits.isdisjoint(map(id, faults))
+
+    def stored_letters(self) -> list[DeadLetter]:
+        """The dead letters, less any whose write a fault defeated without the run being told."""
+        lost = {
+            id(call.args[0])
+            for call in self.all_calls
+            if isinstance(operation := call.details.operation, EngineOperation)
+            and call.dependency == DEAD_LETTERS
+            and operation.was_defeated
+        }
+        return [letter for letter in self.recording.dead_letters if id(letter) not in lost]
+
+
+_COUNTS = [each.name for each in dataclasses.fields(NodeReport) if each.name != "status"]
+
+
+class Repeat(NamedTuple):
+    """Work that was done twice for one item: a node's, or that of one of its calls."""
+
+    node_id: str
+    key: Hashable
+    item: Any
+    call: Call | None = None
+    how: str = ""
+
+    def __str__(self) -> str:
+        if self.call is None:
+            return f"{self.node_id!r} did its work twice for {brief(self.item)}{self.how}."
+        item = f" for {brief(self.item)}" if self.call.has_item else ""
+        key = "a new" if self.call.details.operation.keyed_write else "no"
+        return f"{self.call} of {self.node_id!r} reached the server twice{item}, with {key} Idempotency-Key."
+
+
+@dataclass(eq=False)
+class Job:
+    """`faults` is None outside a trial. `usual` is the same job with no fault, if that is known."""
+
+    runs: list[FinishedRun]
+    faults: tuple[Fault, ...] | None = None
+    usual: Job | None = None
+    replayed: list[DeadLetter] = field(default_factory=list)
+    refusal: str | None = None
+    """Why its dead letters could not be replayed."""
+    broken_invariant: BaseException | None = None
+    on_unknown_output: Callable[[str], object] = lambda sink_id: None
+    """Told when a test reads what a sink took, though nobody can know how much of it was kept."""
+
+    @property
+    def first(self) -> FinishedRun:
+        return self.runs[0]
+
+    @property
+    def last(self) -> FinishedRun:
+        return self.runs[-1]
+
+    @property
+    def main(self) -> FinishedRun:
+        """The last run that read the pipeline's own sources."""
+        return next(run for run in reversed(self.runs) if not run.is_replay)
+
+    @property
+    def was_rerun(self) -> bool:
+        return self.main is not self.first
+
+    @property
+    def was_struck(self) -> bool:
+        return bool(self.first.strikes_of(self.faults or ()))
+
+    def records_of(self, node_id: str) -> list[NodeRecord]:
+        return [run.recording.nodes[node_id] for run in self.runs if node_id in run.recording.nodes]
+
+    def output_of(self, node_id: str) -> list[Any]:
+        """What left a node, or what a sink took. In a trial, as the sink would hold it by the end."""
+        records = self.records_of(node_id)
+        spec = records[0].spec
+        if self.faults is None or spec.kind is not NodeKind.SINK:
+            return [item for record in records for item in record.outputs]
+        if not self.knows_output_of(node_id):
+            self.on_unknown_output(node_id)
+        by_run = [[each.item for each in kept] for kept in self._kept_by(node_id)]
+        items = [item for taken in by_run for item in taken]
+        if not spec.idempotent:
+            return items
+        firsts = ([each.item for each in record.first_completions()] for record in records)
+        usual = _most_of(firsts) if self.usual is None else self.usual.output_of(node_id)
+        return without_repeats(items, usual)
+
+    def knows_output_of(self, sink_id: str) -> bool:
+        """A user's context manager may have saved a failed run's items, or thrown them away."""
+        return not any(
+            run.error is not None
+            and sink_id not in run.drafting
+            and (record := run.recording.nodes.get(sink_id)) is not None
+            and record.spec.has_lifecycle
+            and not _is_shipped(record.spec)
+            and record.completions
+            for run in self.runs
+        )
+
+    def dead_letters(self) -> list[DeadLetter]:
+        """Those that are left. A bad item that each rerun meets again counts once."""
+        replayed = set(map(id, self.replayed))
+        by_run = [
+            [letter for letter in run.recording.dead_letters if id(letter) not in replayed]
+            for run in self.runs
+        ]
+        letters = [letter for written in by_run for letter in written]
+        if len(self.runs) == 1:
+            return letters
+        usual = _most_of(list(map(letter_contents, written)) for written in by_run)
+        if self.usual is not None:
+            usual = _most_of([usual, list(map(letter_contents, self.usual.dead_letters()))])
+        return without_repeats(letters, usual, letter_contents)
+
+    def reports(self) -> dict[str, NodeReport]:
+        """The sum of the runs' counts, but for the dead letters, which are those that are left."""
+        if len(self.runs) == 1:
+            return dict(self.first.report.nodes)
+        left = Counter(letter.decision_node_id for letter in self.dead_letters())
+        total = {}
+        for node_id, report in self.main.report.nodes.items():
+            each = [run.report.nodes[node_id] for run in self.runs if node_id in run.report.nodes]
+            sums: Any = {name: sum(getattr(one, name) for one in each) for name in _COUNTS}
+            total[node_id] = dataclasses.replace(report, **sums | {"dead_lettered": left[node_id]})
+        return total
+
+    def could_repeat(self) -> bool:
+        """Whether it did any work that must not be done twice."""
+        return any(
+            any(r.completions and not r.spec.idempotent for r in run.recording.nodes.values())
+            or any(map(_is_write_without_key, run.calls))
+            for run in self.runs
+        )
+
+    def repeats(self) -> Iterator[Repeat]:
+        yield from self.repeated_calls()
+        yield from self.repeated_work()
+        for run in self.runs:
+            again = {each for r in run.recording.nodes.values() for each in self._given_again(r)}
+            for record in run.recording.nodes.values() if again else ():
+                for done in () if record.spec.idempotent else record.completions:
+                    for source_id, _ in sorted(done.origins & again)[:1]:
+                        how = f", which {source_id!r} gave again after its restart"
+                        yield Repeat(record.spec.id, done.key, done.item, how=how)
+
+    def repeated_work(self) -> Iterator[Repeat]:
+        """At the nodes that are not idempotent. Between runs, items are known by their values."""
+        for node_id, first in self.first.recording.nodes.items():
+            if first.spec.idempotent:
+                continue
+            for record in self.records_of(node_id):
+                yield from (Repeat(node_id, each.key, each.item) for each in record.repeats())
+            by_run = [[each.item for each in kept] for kept in self._kept_by(node_id)]
+            if len(by_run) > 1:
+                usual = _most_of(by_run) if self.usual is None else self.usual._done_by(node_id)
+                items = [item for done in by_run for item in done]
+                for item in missing_and_extra(without_repeats(items, usual), items)[1]:
+                    yield Repeat(node_id, None, item, how=", in two runs")
+
+    def repeated_calls(self) -> Iterator[Repeat]:
+        """The POST and PATCH requests that took effect again, with no key to tell the server so."""
+        earlier_runs = Bag()
+        for run in self.runs:
+            yield from _resent_with_new_key(run)
+            seen: set[Hashable] = set()
+            writes = list(filter(_is_write_without_key, run.calls))
+            for call in writes:
+                request = (call.node_id, call.details.operation.repeat_key)
+                if (request, call.details.key) in seen or earlier_runs.take((request, call.item)):
+                    yield Repeat(call.node_id, call.details.key, call.item, call)
+                seen.add((request, call.details.key))
+            for call in writes:
+                earlier_runs.add(((call.node_id, call.details.operation.repeat_key), call.item))
+
+    def _given_again(self, source: NodeRecord) -> set[tuple[str, int]]:
+        """Equal items on both sides of a restart are no repeat if they come with no fault too."""
+        again = source.given_again()
+        if not again or self.usual is None:
+            return again
+        usual = self.usual.first.recording.nodes[source.spec.id]
+        extra = Bag(missing_and_extra(usual.inputs, source.inputs)[1])
+        return {each for each in sorted(again) if extra.take(source.inputs[each[1]])}
+
+    def _done_by(self, node_id: str) -> list[Any]:
+        return [each.item for kept in self._kept_by(node_id) for each in kept]
+
+    def _kept_by(self, node_id: str) -> Iterator[list[Completion]]:
+        """Each run's completions, less what a shipped sink discarded or knew that it had."""
+        delivered: set[Hashable] = set()
+        for run in self.runs:
+            if (record := run.recording.nodes.get(node_id)) is None:
+                continue
+            is_cut = node_id in run.drafting and run.error is not None
+            kept = []
+            for done in record.completions[: record.checkpointed if is_cut else None]:
+                if done.delivery is None or done.delivery not in delivered:
+                    delivered.add(done.delivery)
+                    kept.append(done)
+            yield kept
+
+
+def letter_contents(letter: DeadLetter) -> tuple[str, type, Any]:
+    """What two runs' letters for the same trouble have in common."""
+    return letter.decision_node_id, type(letter.error), letter.item
+
+
+def _most_of(lists: Any) -> list[Any]:
+    """Each value, as often as the list that has most of it."""
+    most: list[Any] = []
+    for values in lists:
+        most += missing_and_extra(values, most)[0]
+    return most
+
+
+def _is_shipped(sink: NodeSpec) -> bool:
+    """Those that write no file save each item in its call, and discard nothing when they close."""
+    return sink.code is not None and type(sink.code.instance).__module__.startswith("npipeline.")
+
+
+def _resent_with_new_key(run: FinishedRun) -> Iterator[Repeat]:
+    """A key that is made anew for each attempt prevents no repeat."""
+    unanswered: dict[Hashable, bool] = {}
+    known: set[Hashable] = set()
+    for call in filter(_reached_the_server, run.calls):
+        if (write := call.details.operation.keyed_write) is None:
+            continue
+        request, key = (call.node_id, call.details.key, write[0]), write[1]
+        if unanswered.get(request) and (request, key) not in known:
+            yield Repeat(call.node_id, call.details.key, call.item, call)
+        unanswered[request] = call.injected
+        known.add((request, key))
+
+
+def _is_write_without_key(call: Call) -> bool:
+    return call.details.operation.repeat_key is not None and _reached_the_server(call)
+
+
+def _reached_the_server(call: Call) -> bool:
+    # These statuses say that the server did nothing.
+    was_turned_away = call.outcome.startswith("4") or call.outcome == "503"
+    return call.took_effect and (call.injected or not was_turned_away)

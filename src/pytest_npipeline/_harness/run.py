@@ -1,0 +1,290 @@
+"""One run of a harness: a new context, new mocks and new fault counters, on the real engine."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from npipeline import (
+    CompositeContextKeys,
+    ConfigurationError,
+    NPipelineError,
+    PipelineCancelledError,
+    PipelineContext,
+    PipelineExecutionError,
+    PipelineGraph,
+    PipelineRunner,
+    replay_dead_letters_async,
+)
+from npipeline.extend import NodeKind, hookimpl, to_seconds
+from npipeline.extend.dead_letters import MemoryLetters
+from pytest_npipeline._current import current_test, session_seed
+from pytest_npipeline._harness.engine_calls import EngineCalls
+from pytest_npipeline._harness.mocks import Mocks
+from pytest_npipeline._harness.node_faults import Dropping
+from pytest_npipeline._harness.outcome import FinishedRun
+from pytest_npipeline._harness.recording import Recorder, Recording
+from pytest_npipeline._harness.setup import FEEDER_ID, Setup, is_scaffolding
+from pytest_npipeline._interception.call import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS
+from pytest_npipeline._interception.fakes import watching
+from pytest_npipeline._interception.patches import all_adapters
+from pytest_npipeline._interception.watcher import CallWatcher
+from pytest_npipeline._patching import Setting, following_tasks, following_threads, shared_patch
+from pytest_npipeline._reporting.journal import journal_of
+from pytest_npipeline._sweep.tally import FaultTally, tally_of
+from pytest_npipeline._virtual_time.activity import Activity
+from pytest_npipeline._virtual_time.clocks import RunClock, SkippingClock, frozen_time
+from pytest_npipeline._virtual_time.driving import Ending, drive, drive_async
+from pytest_npipeline._virtual_time.endless import ItemLimit
+from pytest_npipeline.adapters import INTERCEPTOR
+
+__tracebackhide__ = True
+
+# A task that was cancelled, or has only its last step to go, is no leak.
+_TURNS_FOR_TASKS_TO_END = 10
+
+
+def seed_of(setup: Setup) -> int:
+    """The harness's own seed, or else the session's."""
+    return session_seed() if setup.seed is None else setup.seed
+
+
+def run(setup: Setup, stall_timeout: float) -> FinishedRun:
+    """On a new loop with a virtual clock. Raises only for a mistake in the graph or the test."""
+    if asyncio._get_running_loop() is not None:
+        raise ConfigurationError(
+            "An event loop is running here. Use `await harness.run_async()`. explore(), "
+            "fault_plans() and check_isolation() need a test that is not async."
+        )
+    activity, clock = _activity(setup), RunClock()
+    with _LiveRun.of(setup, clock, activity) as live:
+        seconds = to_seconds(stall_timeout, "stall_timeout", positive=True)
+        ending = drive(live.work, clock, activity, seconds, skips=not setup.real_time)
+        return live.finish(ending, ending.leaked_tasks)
+
+
+async def run_async(setup: Setup, stall_timeout: float) -> FinishedRun:
+    """As `run`, on the caller's loop."""
+    activity, loop = _activity(setup), asyncio.get_running_loop()
+    clock = RunClock() if setup.real_time else SkippingClock(activity)
+    with (
+        _LiveRun.of(setup, clock, activity) as live,
+        shared_patch(loop, lambda: following_tasks(loop, _note_task)),
+    ):
+        seconds = to_seconds(stall_timeout, "stall_timeout", positive=True)
+        ending = await drive_async(live.work, clock, activity, seconds)
+        return live.finish(ending, await live.tasks_left())
+
+
+def _activity(setup: Setup) -> Activity:
+    return Activity(ItemLimit(setup.max_items, sum(map(len, setup.inputs.values()))))
+
+
+def _note_task(task: asyncio.Future[Any]) -> None:
+    if (watcher := CallWatcher.current()) is not None:
+        watcher.tasks.add(task)
+        task.add_done_callback(watcher.tasks.discard)
+
+
+class _LiveRun:
+    """A run that is under way. Everything that it patches is as it was once `of` is left."""
+
+    @classmethod
+    @contextmanager
+    def of(cls, setup: Setup, clock: RunClock, activity: Activity) -> Iterator[_LiveRun]:
+        test = current_test()
+        try:
+            with ExitStack() as patches:
+                if setup.frozen_at is not None:
+                    patches.enter_context(
+                        frozen_time(setup.frozen_at, clock, ticks=setup.real_time)
+                    )
+                yield cls(setup, clock, activity, patches)
+        except BaseException:
+            if test is not None and setup.faults:
+                tally_of(test).withdraw(setup.faults)
+            raise
+
+    def __init__(
+        self, setup: Setup, clock: RunClock, activity: Activity, patches: ExitStack
+    ) -> None:
+        self._setup = setup
+        self._clock = clock
+        self._seed = seed_of(setup)
+        self._context = context = _new_context(setup)
+        self._mocks = Mocks(setup, context)
+        self._recording = recording = Recording(
+            context, setup.faults, self._seed, clock, activity, setup.references
+        )
+        self._watcher = CallWatcher(recording, setup.dependencies)
+        calls = EngineCalls(self._watcher, patches)
+        # pluggy calls the last first: the user's plugins, then the mocks, and only then the rest.
+        self._plugins: list[object] = [Recorder(recording), calls]
+        if setup.faults:
+            self._plugins.append(FaultTargets(setup, self._mocks))
+            if any(fault.drop for fault in setup.faults):
+                self._plugins.append(Dropping(recording.injector))
+        self._plugins.append(self._mocks)
+        patches.callback(setattr, self._watcher, "is_over", True)
+        patches.enter_context(shared_patch("threads", following_threads))
+        calls.patch_clients()
+        for dependency in setup.dependencies:
+            patches.enter_context(watching(dependency, setup.dependencies))
+
+    async def work(self) -> None:
+        loop, injector = asyncio.get_running_loop(), self._recording.injector
+        running = task = asyncio.current_task()
+        # The task that crashed may be one of the user's, which the engine would never hear from.
+        injector.on_crash = lambda: loop.call_soon_threadsafe(lambda: running and running.cancel())
+        has_failed = True
+        try:
+            with Setting(INTERCEPTOR, self._watcher):
+                await self._run_pipeline()
+            has_failed = False
+        except BaseException as error:
+            if injector.crash is None or isinstance(error, KeyboardInterrupt):
+                raise
+        finally:
+            running = None
+            if injector.crash is not None and task is not None:
+                task.uncancel()
+            if injector.crash is not None or self._is_followed(has_failed):
+                await self._watcher.abandon()
+
+    async def tasks_left(self) -> list[asyncio.Future[Any]]:
+        """On the caller's loop. Those of a run that others follow end with it, as with a process."""
+        tasks = self._watcher.tasks
+        for _ in range(_TURNS_FOR_TASKS_TO_END if tasks else 0):
+            await asyncio.sleep(0)
+        left = list(tasks)
+        if left and (self._setup.is_in_trial or self._recording.injector.crash is not None):
+            for task in left:
+                task.cancel()
+            for _ in range(_TURNS_FOR_TASKS_TO_END):
+                await asyncio.sleep(0)
+        return left
+
+    def finish(self, ending: Ending, tasks_left: list[Any]) -> FinishedRun:
+        recording, error = self._recording, self._error_of(ending)
+        if recording.injector.misuse is not None:
+            raise recording.injector.misuse
+        report = recording.report or self._context.observability.progress()
+        if recording.graph is None or report is None:
+            raise error or ConfigurationError("There was nothing to run.")  # it hung in `define`
+        self._judge_faults()
+        names = sorted(getattr(task.get_coro(), "__qualname__", "") for task in tasks_left)
+        finished = FinishedRun(
+            self._setup,
+            recording,
+            ending,
+            recording.graph,
+            report,
+            error,
+            self._watcher.calls,
+            names if recording.injector.crash is None else [],
+            frozenset(self._mocks.mocked),
+            frozenset(self._mocks.drafting),
+            self._seed,
+        )
+        if (test := current_test()) is not None:
+            journal_of(test).add(finished, self._clock.skipped)
+
+        return finished
+
+    async def _run_pipeline(self) -> None:
+        setup = self._setup
+        options: dict[str, Any] = {
+            "resolver": setup.services.__getitem__,
+            "fallback_to_parameterless": True,
+            "plugins": (*self._plugins, *setup.plugins),
+            "clock": self._clock,
+            "random": self._seed,
+        }
+        if setup.replay is None:
+            await PipelineRunner(**options).run_async(setup.definition, self._context)
+        else:
+            letters, allow = MemoryLetters(setup.replay.letters), setup.replay.allow
+            await replay_dead_letters_async(
+                setup.definition, letters, self._context, allow=allow, **options
+            )
+
+    def _is_followed(self, has_failed: bool) -> bool:
+        """Whether a rerun or a replay comes next, which in production is another process."""
+        if has_failed:
+            return self._setup.is_in_trial
+        recording = self._recording
+        return self._setup.may_be_replayed and any(
+            recording.injector.culprits(letter.error) for letter in recording.dead_letters
+        )
+
+    def _error_of(self, ending: Ending) -> BaseException | None:
+        recording, error = self._recording, ending.error
+        if recording.injector.crash is not None and error is None:
+            return recording.injector.crash
+        if ending.hang is not None:
+            stuck = (recording.nodes[node_id].interruption for node_id in ending.hang.node_ids)
+            ending.hang.__cause__ = next(stuck, None)
+            return ending.hang
+        if error is None:
+            return None if recording.sharing is None else recording.sharing.error
+        if not isinstance(error, PipelineExecutionError | PipelineCancelledError):
+            # The engine's frames say nothing about a mistake in the graph or the test.
+            raise error.with_traceback(None) if isinstance(error, NPipelineError) else error
+        return error
+
+    def _judge_faults(self) -> None:
+        armed, test = self._recording.injector.armed, current_test()
+        if not any(each.fault.must_fire for each in armed):
+            return
+        tally = FaultTally() if test is None else tally_of(test)
+        tally.add_run(armed, {call.name for call in self._watcher.calls})
+        # Outside a test there is no later moment at which to judge.
+        if test is None and (complaints := list(tally.complaints())):
+            raise AssertionError("\n".join(complaints))
+
+
+def _new_context(setup: Setup) -> PipelineContext:
+    parameters = {k: v for k, v in setup.parameters.items() if k != CompositeContextKeys.INPUT_ITEM}
+    options = dict(setup.context_options)
+    if setup.checkpointing is not None:
+        options["checkpoint"] = setup.checkpointing.checkpoint()
+    return PipelineContext(
+        parameters, dict(setup.items), dict(setup.properties), shared=setup.references, **options
+    )
+
+
+class FaultTargets:
+    def __init__(self, setup: Setup, mocks: Mocks) -> None:
+        self._setup = setup
+        self._mocks = mocks
+
+    @hookimpl
+    def npipeline_run_started(self, graph: PipelineGraph) -> None:
+        kinds = {node.id: node.kind for node in graph.walk()}
+        for fault in self._setup.faults:
+            name = fault.node_id
+            is_node = name in kinds and (name == FEEDER_ID or not is_scaffolding(name))
+            if (is_node and not fault.needs_call) or self._names_calls(name, kinds):
+                continue
+            if fault.needs_call or "." in name:
+                known = ", ".join(map(repr, self._dependency_names()))
+                raise ConfigurationError(
+                    f"inject_fault({fault.arguments()}) names no dependency. Name it with "
+                    f"with_dependency(), or use one of: {known}."
+                )
+            known_ids = [node_id for node_id in kinds if not is_scaffolding(node_id)]
+            named = [dependency.name for dependency in self._setup.dependencies]
+            raise self._mocks.unknown_node(name, [*known_ids, *named])
+
+    def _dependency_names(self) -> list[str]:
+        named = [dependency.name for dependency in self._setup.dependencies]
+        clients = [adapter.dependency for adapter in all_adapters()]
+        return list(dict.fromkeys([*named, *clients, DEAD_LETTERS, CHECKPOINT]))
+
+    def _names_calls(self, name: str, kinds: dict[str, NodeKind]) -> bool:
+        if kinds.get(name.removesuffix(f".{ACKNOWLEDGE}")) is NodeKind.SOURCE:
+            return name not in kinds or name in self._dependency_names()
+        dotted = f"{name}.".casefold()
+        return any(dotted.startswith(f"{each}.".casefold()) for each in self._dependency_names())

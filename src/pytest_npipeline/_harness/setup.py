@@ -1,0 +1,112 @@
+"""Everything that a harness has been told."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from npipeline import Checkpoint, CompositeNaming, DeadLetter, Definition
+from npipeline.extend.checkpoints import MemoryStore
+from pytest_npipeline._current import current_test
+from pytest_npipeline._faults import Fault
+from pytest_npipeline._interception.dependencies import Dependency
+from pytest_npipeline._virtual_time.clocks import Moment
+
+
+class Replay(NamedTuple):
+    """Makes a run the replay of these letters. `allow` is passed on to it."""
+
+    letters: list[DeadLetter]
+    allow: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """Never changed: each `with_` method, and each run of a sweep, makes another."""
+
+    definition: Definition
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    items: Mapping[str, Any] = field(default_factory=dict)
+    properties: Mapping[str, Any] = field(default_factory=dict)
+    shared: tuple[object, ...] = ()
+    context_options: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Mapping[str | None, list[Any]] = field(default_factory=dict)
+    """By source id; None stands for the only source, or a sub-pipeline's input."""
+    mock_composites: Mapping[str, Any] = field(default_factory=dict)
+    mock_nodes: Mapping[str, Any] = field(default_factory=dict)
+    mock_resources: Mapping[str, Any] = field(default_factory=dict)
+    mock_sinks: bool = False
+    services: Mapping[type[Any], Any] = field(default_factory=dict)
+    plugins: tuple[object, ...] = ()
+    dependencies: tuple[Dependency, ...] = ()
+    invariants: tuple[Callable[[], object], ...] = ()
+    checkpointing: Checkpointing | None = None
+    seed: int | None = None
+    faults: tuple[Fault, ...] = ()
+    uses_markers: bool = False
+    frozen_at: Moment | None = None
+    max_items: int | None = None
+    real_time: bool = False
+    real_executors: bool = False
+    generated: bool = False
+    """One of the many runs that a sweep or a property makes, rather than the test's own."""
+    is_in_trial: bool = False
+    """Whether other runs may follow it as another process would, if it fails."""
+    may_be_replayed: bool = False
+    """Whether a replay follows it, if its faults cause dead letters."""
+    replay: Replay | None = None
+
+    @property
+    def references(self) -> tuple[object, ...]:
+        """The objects that are never copied."""
+        named = (each.subject for each in self.dependencies if each.function is None)
+        return (*self.shared, *named, *self.mock_resources.values())
+
+
+class _Stores(dict["Checkpointing", MemoryStore]):
+    """Those of one execution of a test."""
+
+
+class Checkpointing:
+    """A harness and those made from it share a store, which is new for each execution of a test."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._store = MemoryStore()
+        Checkpoint(self._store, **options)  # refuses a bad option where it was written
+
+    def anew(self) -> Checkpointing:
+        """The same options, and an empty store."""
+        return Checkpointing(self._options)
+
+    def checkpoint(self) -> Checkpoint:
+        test = current_test()
+        if test is None:
+            return Checkpoint(self._store, **self._options)
+        store = test.state.get(_Stores).setdefault(self, MemoryStore())
+        return Checkpoint(store, **self._options)
+
+
+# The parent that the harness puts around a sub-pipeline. The child keeps its own, short ids.
+FEEDER_ID, WRAPPER_ID, COLLECTOR_ID = "<input>", "<sub-pipeline>", "<output>"
+_GATE = " <gate>"
+
+
+def gate_id(name: str) -> str:
+    """The id of a filter that keeps some items out of a run."""
+    return name + _GATE
+
+
+def is_gate(node_id: str) -> bool:
+    return node_id.endswith(_GATE)
+
+
+def is_scaffolding(node_id: str) -> bool:
+    """Whether the harness added this node, so that no result shows it."""
+    return node_id in (FEEDER_ID, WRAPPER_ID, COLLECTOR_ID) or is_gate(node_id)
+
+
+def is_within(node_id: str, composite_id: str) -> bool:
+    """Whether the node is that node, or nested in it."""
+    return node_id == composite_id or node_id.startswith(composite_id + CompositeNaming.SEPARATOR)

@@ -1,0 +1,257 @@
+"""Decides when one run's faults fire, and works out what each of them led to."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, NamedTuple
+
+from npipeline import ConfigurationError, Failure
+from npipeline.extend import NO_ITEM, Attempt, to_seconds
+from pytest_npipeline._errors import InjectedCrash, chain
+from pytest_npipeline._faults import Fault, FaultPhase
+from pytest_npipeline._harness.setup import is_within
+from pytest_npipeline._interception.call import Call
+from pytest_npipeline._patching import outside_the_run
+from pytest_npipeline._virtual_time.clocks import RunClock
+
+
+@dataclass(eq=False)
+class ArmedFault:
+    """A fault in one run.
+
+    `chances` counts the attempts in its phase, or the calls with its name. `eligible` counts those
+    that also met its options, and `claimed` the calls under way that it is waiting to strike.
+    """
+
+    fault: Fault
+    random: Random
+    strikes_calls: bool = False
+    chances: int = 0
+    eligible: int = 0
+    claimed: int = 0
+    fired: int = 0
+    scope: Hashable = None
+    """With `call=`: the method, node and item of that call."""
+    led_to: set[str] = field(default_factory=set)
+    delayed_origins: set[tuple[str, int]] = field(default_factory=set)
+
+
+class Strike(NamedTuple):
+    """One firing of a fault: on `call`, or else around the code of the node."""
+
+    fault: Fault
+    node_id: str
+    item: Any
+    origins: frozenset[tuple[str, int]]
+    order: int
+    call: Call | None = None
+
+
+class Injector:
+    """Holds a run's faults. Calls from any thread may ask it which of them are due."""
+
+    def __init__(
+        self, faults: Iterable[Fault], seed: int, clock: RunClock, order: Iterator[int]
+    ) -> None:
+        # Seeded apart, so that a fault on one node does not change when one on another fires.
+        ranks: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self.armed = [
+            ArmedFault(fault, Random(f"{seed} {fault.node_id} {next(ranks[fault.node_id])}"))
+            for fault in faults
+        ]
+        self.strikes: list[Strike] = []
+        self.misuse: ConfigurationError | None = None
+        """An error in a fault's own `when` or `error`, which a policy must not be able to hide."""
+        self.crash: InjectedCrash | None = None
+        self.on_strike: Callable[[Strike], None] = lambda strike: None
+        self.on_crash: Callable[[], object] = lambda: None
+        self._clock = clock
+        self._order = order
+        self._lock = threading.RLock()
+        self._culprits: dict[int, tuple[BaseException, set[ArmedFault]]] = {}
+        self._unsettled: dict[tuple[str, Hashable], set[ArmedFault]] = defaultdict(set)
+
+    def on_node(self, node_id: str) -> list[ArmedFault]:
+        """The faults around this node's code."""
+        return [
+            armed
+            for armed in self.armed
+            if armed.fault.node_id == node_id and not (armed.fault.needs_call or armed.fault.drop)
+        ]
+
+    async def inject(
+        self, faults: Iterable[ArmedFault], attempt: Attempt, item: Any, index: int | None
+    ) -> None:
+        """Of several faults that are due, the first with an error raises; the rest wait their turn."""
+        origins = frozenset() if attempt.provenance is None else attempt.provenance.origins()
+        for armed in [armed for armed in faults if self._is_due(armed, item, index)]:
+            fault = armed.fault
+            self.fire(armed, attempt.node_id, item, origins)
+            if delay := to_seconds(fault.delay, "delay"):
+                await self._clock.sleep(delay)
+            if fault.crash:
+                raise self.begin_crash(fault)
+            if (error := self.checked(fault, fault.make_error)) is not None:
+                self.blame(error, [armed])
+                raise error
+
+    def drops(self, source_id: str, item: Any, index: int) -> bool:
+        """Whether a fault with `drop=True` takes this item of a source."""
+        for armed in self.armed:
+            fault = armed.fault
+            if fault.drop and fault.node_id == source_id and self._is_due(armed, item, index):
+                self.fire(armed, source_id, item, frozenset())
+                return True
+        return False
+
+    def claim(self, call: Call, index: int | None) -> list[ArmedFault]:
+        """The faults that are to strike this call. Each must be given to `release` afterwards."""
+        due = []
+        with self._lock:
+            for armed in self.armed:
+                if not armed.strikes_calls or not call.is_named(armed.fault.node_id):
+                    continue
+                if self._is_due(armed, call, index, self._is_in_scope(armed, call)):
+                    armed.claimed += 1
+                    due.append(armed)
+        return due
+
+    def release(self, armed: ArmedFault) -> None:
+        with self._lock:
+            armed.claimed -= 1
+
+    def fire(
+        self,
+        armed: ArmedFault,
+        node_id: str,
+        item: Any,
+        origins: frozenset[tuple[str, int]],
+        call: Call | None = None,
+    ) -> None:
+        strike = Strike(armed.fault, node_id, item, origins, next(self._order), call)
+        with self._lock:
+            armed.fired += 1
+            if armed.fault.delay:
+                armed.delayed_origins |= origins
+            self.strikes.append(strike)
+        self.on_strike(strike)
+
+    def begin_crash(self, fault: Fault) -> InjectedCrash:
+        self.crash = InjectedCrash(f"The process died, by inject_fault({fault.arguments()}).")
+        self.on_crash()
+        return self.crash
+
+    def raise_if_crashed(self) -> None:
+        if self.crash is not None:
+            raise InjectedCrash(*self.crash.args)
+
+    def note_struck_call(self, armed: ArmedFault, node_id: str, key: Hashable) -> None:
+        """Whatever error ends the attempt that made the call is put down to this fault."""
+        self._unsettled[node_id, key].add(armed)
+
+    def note_end(self, node_id: str, key: Hashable, error: BaseException | None) -> None:
+        """An attempt is over, or with no `key`, whatever a node does outside its attempts."""
+        faults = self._unsettled.pop((node_id, key), ())
+        if error is not None:
+            self.blame(error, faults)
+
+    def note_cancelled(self, node_id: str, error: BaseException, attempt: Attempt) -> None:
+        """An attempt that a timeout may have cut short."""
+        if attempt.provenance is not None:
+            self.blame(error, self._delayers(node_id, attempt.provenance.origins()))
+
+    def note_decision(self, failure: Failure, action: str) -> None:
+        self.note_end(failure.node_id, None, failure.error)
+        timed_out = isinstance(failure.error, TimeoutError) and any(
+            isinstance(link, asyncio.CancelledError) for link in chain(failure.error)
+        )
+        if timed_out and failure.provenance is not None:
+            self.blame(failure.error, self._delayers(failure.node_id, failure.provenance.origins()))
+        # A dead letter or a failure counts only once it stands: a composite may yet undo it.
+        if action not in ("dead_letter", "fail"):
+            self.credit(failure.error, action)
+
+    def blame(self, error: BaseException, faults: Iterable[ArmedFault]) -> None:
+        if culprits := set(faults):
+            self._culprits.setdefault(id(error), (error, set()))[1].update(culprits)
+
+    def culprits(self, error: BaseException) -> set[ArmedFault]:
+        """The faults that caused this error, or one that it was raised from."""
+        return {
+            armed for link in chain(error) for armed in self._culprits.get(id(link), (link, ()))[1]
+        }
+
+    def credit(self, error: BaseException, consequence: str) -> None:
+        for armed in self.culprits(error):
+            armed.led_to.add(consequence)
+
+    def checked(self, fault: Fault, function: Callable[[], Any]) -> Any:
+        """Call a function that the fault was given. If it raises, `run()` will, and not the node."""
+        try:
+            with outside_the_run():
+                return function()
+        except Exception as error:
+            self.refuse(fault, f"itself raised {error!r}. Mend its when= or error=.", error)
+            return None
+
+    def refuse(self, fault: Fault, problem: str, cause: Exception | None = None) -> None:
+        if self.misuse is None:
+            self.misuse = ConfigurationError(f"inject_fault({fault.arguments()}) {problem}")
+            self.misuse.__cause__ = cause
+
+    def _delayers(self, node_id: str, origins: frozenset[tuple[str, int]]) -> list[ArmedFault]:
+        delayed = {id(each.fault) for each in self.strikes if is_within(each.node_id, node_id)}
+        return [
+            armed
+            for armed in self.armed
+            if id(armed.fault) in delayed and not armed.delayed_origins.isdisjoint(origins)
+        ]
+
+    def _is_in_scope(self, armed: ArmedFault, call: Call) -> bool:
+        # A restarted source reads from another place, but it is the same outage.
+        key = None if call.details.purpose == "read" else call.details.key
+        scope = (call.name, call.node_id, key)
+        if armed.chances == armed.fault.call:
+            armed.scope = scope
+        if call.details.operation.reliable and not armed.fault.crash:
+            return False
+        return armed.fault.call is None or armed.scope == scope
+
+    def _is_due(
+        self, armed: ArmedFault, subject: Any, index: int | None, is_in_scope: bool = True
+    ) -> bool:
+        fault, window = armed.fault, armed.fault.window
+        armed.chances += 1
+        if not is_in_scope or (fault.item is not None and fault.item != index):
+            return False
+        if window is not None and not window[0] <= self._clock.monotonic() < window[1]:
+            return False
+        when = fault.when
+        if when is not None and (
+            subject is NO_ITEM or not self.checked(fault, lambda: bool(when(subject)))
+        ):
+            return False
+        if fault.probability < 1 and armed.random.random() >= fault.probability:
+            return False
+        armed.eligible += 1
+        has_turns_left = fault.times is None or armed.fired + armed.claimed < fault.times
+        return armed.eligible > fault.after and has_turns_left
+
+
+def fires_before(fault: Fault, phase: str, *, is_source: bool) -> bool:
+    """A source's item is known only once it has been read, so `when` has to wait for that."""
+    if phase == "item":
+        return fault.phase == "before" and not (is_source and fault.when is not None)
+    return fault.phase == phase == "open"
+
+
+def fires_after(fault: Fault, phase: str, *, is_source: bool) -> bool:
+    phases: tuple[FaultPhase, ...] = ("before", "after") if phase == "item" else ("close",)
+    in_phase = fault.phase in phases and phase != "open"
+    return in_phase and not fires_before(fault, phase, is_source=is_source)

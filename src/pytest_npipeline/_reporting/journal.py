@@ -1,0 +1,104 @@
+"""What one test's runs leave behind. It rides on the test's reports, and so survives xdist."""
+
+from __future__ import annotations
+
+import json
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from pytest_npipeline._current import CurrentTest, Options, session_options
+from pytest_npipeline._harness.outcome import FinishedRun
+from pytest_npipeline._harness.reporting import observe, timeline_of
+from pytest_npipeline._harness.setup import is_gate
+from pytest_npipeline._reporting.coverage import Coverage
+from pytest_npipeline._reporting.session import ATTRIBUTE
+
+if TYPE_CHECKING:
+    import pytest
+
+# The last ones, since Hypothesis ends on its smallest failing example.
+_MOST_TIMELINES = 3
+_MOST_MESSAGE = 4000
+_MOST_FINDINGS = 20
+
+
+class Journal:
+    """Spans all the executions of its test. Only those outside a sweep keep their timelines."""
+
+    def __init__(self, test: CurrentTest, options: Options) -> None:
+        self._test = test
+        self._sweep: list[str] = []
+        self._findings: list[dict[str, Any]] = []
+        self._options = options
+        self._runs = self._faults = 0
+        self._skipped = 0.0
+        self._coverage = Coverage()
+        self._own_runs = 0
+        self._last_runs: deque[tuple[int, FinishedRun]] = deque(maxlen=_MOST_TIMELINES)
+        self._last_seed = options.seed
+
+    def add(self, run: FinishedRun, skipped: float) -> None:
+        self._runs += 1
+        self._faults += sum(armed.fired for armed in run.recording.injector.armed)
+        self._skipped += skipped
+        self._last_seed = run.seed
+        # A replay, and a run with a gate in it, have other graphs than the user's.
+        is_whole = not run.is_replay and not any(map(is_gate, run.recording.nodes))
+        if self._options.measures_coverage and is_whole:
+            observe(run, self._coverage)
+        if self._options.page is not None and not (
+            run.setup.generated or self._test.is_being_swept
+        ):
+            self._own_runs += 1
+            self._last_runs.append((self._own_runs, run))
+
+    def add_sweep(self, summary: list[str]) -> None:
+        self._sweep = summary
+        self._own_runs = 0  # the run as written passed, and says nothing about a finding
+        self._last_runs.clear()
+
+    def add_findings(self, findings: list[dict[str, Any]]) -> None:
+        self._findings += findings
+
+    def attach(self, report: pytest.TestReport) -> None:
+        """Hand over what has happened since the last report."""
+        if report.failed:
+            self._print_seed(report)
+        elif not self._runs:
+            return
+        entry: dict[str, Any] = {
+            "runs": self._runs,
+            "faults": self._faults,
+            "skipped": self._skipped,
+            "sweep": self._sweep,
+            "coverage": self._coverage.to_json(),
+        }
+        if report.failed and self._options.page is not None:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            message = report.longreprtext if crash is None else crash.message
+            entry["failure"] = {
+                "test": report.nodeid,
+                "when": report.when,
+                "message": message[:_MOST_MESSAGE] + "..." * (len(message) > _MOST_MESSAGE),
+                "findings": self._findings[:_MOST_FINDINGS],
+                "runs": self._own_runs,
+                "timelines": [timeline_of(run, number) for number, run in self._last_runs],
+            }
+        # As text, since xdist cannot send every Python string, nor an enum.
+        setattr(report, ATTRIBUTE, json.dumps(entry))
+        self._runs, self._faults, self._skipped, self._coverage = 0, 0, 0.0, Coverage()
+        self._sweep, self._findings = [], []
+
+    def _print_seed(self, report: pytest.TestReport) -> None:
+        text = f"Repeat with --npipeline-seed={self._options.seed}"
+        if self._last_seed != self._options.seed:
+            text += f" (the last run had its own seed: with_seed({self._last_seed}))"
+        # A section of the traceback, where there is one, shows even under --show-capture=no.
+        if add_section := getattr(report.longrepr, "addsection", None):
+            add_section("npipeline", text)
+        else:
+            report.sections.append(("npipeline", text))
+
+
+def journal_of(test: CurrentTest) -> Journal:
+    return test.lasting.get(Journal, lambda: Journal(test, session_options()))

@@ -1,0 +1,191 @@
+"""Puts named fakes back as they were, and compares what two runs left in them."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import io
+import itertools
+import random
+import sqlite3
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+from unittest.mock import NonCallableMock
+
+from pytest_npipeline._interception.dependencies import Dependency
+from pytest_npipeline._support.comparing import describe_difference, missing_and_extra, same
+from pytest_npipeline._support.objects import (
+    attributes_of,
+    class_data_of,
+    has_no_equality,
+    is_client,
+    is_open_to_view,
+    public_properties_of,
+    reachable,
+)
+from pytest_npipeline._support.text import brief
+
+
+class Snapshot:
+    """Restores in place, so that a test's own references to a fake's lists and dicts stay good.
+
+    What belongs to a library, such as a client's pool of connections, is left alone.
+    """
+
+    def __init__(self, dependencies: Iterable[Dependency]) -> None:
+        self._fakes = {each.name: each.subject for each in dependencies if each.function is None}
+        values = reachable(list(self._fakes.values()))
+        self._restorers = [restore for value in values for restore in _restorers_of(value)]
+
+    def restore(self) -> None:
+        for restore in self._restorers:
+            restore()
+
+    def public_state(self) -> dict[str, Any]:
+        """A copy of each fake's public attributes and properties, as plain data. A mock has none."""
+        return {
+            name: _state_of(fake)
+            for name, fake in self._fakes.items()
+            if is_open_to_view(fake) and not isinstance(fake, NonCallableMock)
+        }
+
+
+def state_differences(expected: Any, actual: Any, place: str = "") -> Iterator[tuple[str, str]]:
+    """Each place where two results of `public_state` differ, and how. Order does not count."""
+    if _same_in_any_order(expected, actual):
+        return
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        is_object = not place or isinstance(expected, _Attributes)
+        for key in {**expected, **actual}:
+            inner = f"{place}.{key}".lstrip(".") if is_object else f"{place}[{brief(key)}]"
+            if key not in actual:
+                yield place, f"{brief(key)} is missing"
+            elif key not in expected:
+                yield place, f"{brief(key)} should not be there"
+            else:
+                yield from state_differences(expected[key], actual[key], inner)
+    elif isinstance(expected, list | set) and isinstance(actual, list | set):
+        yield place, describe_difference(list(expected), list(actual), _same_in_any_order)
+    else:
+        yield place, f"there is {brief(actual)} instead of {brief(expected)}"
+
+
+class _Attributes(dict[str, Any]):
+    """An object's, as against the entries of a real dict."""
+
+
+def _state_of(fake: object) -> Any:
+    """Only a fake's own properties are read: those of what they give could lead on for ever."""
+    members = class_data_of(fake) | _public_attributes(fake) | public_properties_of(fake)
+    parents = frozenset([id(fake)])
+    state = _Attributes({k: _plain(v, parents) for k, v in members.items() if k[0] != "_"})
+    if isinstance(fake, Mapping | list | deque | tuple | set):
+        contents = set(fake) if isinstance(fake, set) else _plain(fake, frozenset())
+        return _Attributes(state | {"(contents)": contents}) if state else contents
+    return state
+
+
+def _public_attributes(value: object) -> dict[str, Any]:
+    return {k: v for k, v in attributes_of(value).items() if not k.startswith("_")}
+
+
+def _plain(value: Any, parents: frozenset[int]) -> Any:
+    if id(value) in parents:
+        return "..."
+    parents |= {id(value)}
+    if isinstance(value, Mapping):
+        return {key: _plain(member, parents) for key, member in value.items()}
+    if isinstance(value, list | deque):
+        return [_plain(member, parents) for member in value]
+    if isinstance(value, tuple):
+        return tuple(_plain(member, parents) for member in value)
+    if isinstance(value, io.StringIO | io.BytesIO) and not value.closed:
+        return value.getvalue()
+    if isinstance(value, str | bytes | int | float):  # or an enum of them
+        return value
+    if is_open_to_view(value) and not isinstance(value, NonCallableMock):
+        if public := _public_attributes(value):
+            return _Attributes({name: _plain(member, parents) for name, member in public.items()})
+        return getattr(value, "_name_", type(value).__name__)  # an enum's member has a name
+    has_no_value = callable(value) or is_client(value) or has_no_equality(type(value))
+    return type(value).__name__ if has_no_value else copy.copy(value)
+
+
+def _same_in_any_order(first: Any, second: Any) -> bool:
+    if isinstance(first, list) and isinstance(second, list):
+        return same(first, second) or not any(missing_and_extra(first, second, _same_in_any_order))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(
+            _same_in_any_order(member, second[key]) for key, member in first.items()
+        )
+    return same(first, second)
+
+
+def _restorers_of(value: Any) -> Iterator[Callable[[], object]]:
+    cls = type(value)
+    if issubclass(cls, dict):
+        yield functools.partial(_refill_dict, value, list(value.items()))
+    elif issubclass(cls, list | deque | bytearray):
+        yield functools.partial(_refill, value, value.extend, list(value))
+    elif issubclass(cls, set):
+        yield functools.partial(_refill, value, value.update, list(value))
+    elif cls is random.Random:
+        yield functools.partial(value.setstate, value.getstate())
+    elif cls in (io.StringIO, io.BytesIO) and not value.closed:
+        yield functools.partial(value.__setstate__, value.__getstate__())
+    elif issubclass(cls, sqlite3.Connection):
+        with suppress(sqlite3.Error):  # it is closed, or belongs to another thread
+            yield _database_restorer(value)
+    if is_open_to_view(value):
+        yield _attribute_restorer(value)
+
+
+def _refill(container: Any, fill: Callable[[Any], object], members: list[Any]) -> None:
+    container.clear()
+    fill(members)
+
+
+def _refill_dict(mapping: dict[Any, Any], pairs: list[tuple[Any, Any]]) -> None:
+    mapping.clear()
+    for key, member in pairs:  # not update(), which a Counter takes to mean adding
+        mapping[key] = member
+
+
+def _attribute_restorer(value: object) -> Callable[[], None]:
+    earlier = attributes_of(value)
+    # A counter cannot be turned back, so it is made anew. Reading it uses it up.
+    counters = {k: (next(v), next(v)) for k, v in earlier.items() if type(v) is itertools.count}
+
+    def restore() -> None:
+        renewed = {k: itertools.count(start, then - start) for k, (start, then) in counters.items()}
+        present = attributes_of(value)
+        for name in present.keys() - earlier.keys():
+            object.__delattr__(value, name)
+        for name, member in (earlier | renewed).items():
+            if name not in present or present[name] is not member:
+                object.__setattr__(value, name, member)
+
+    return restore
+
+
+def _database_restorer(connection: sqlite3.Connection) -> Callable[[], None]:
+    contents = connection.serialize() if _has_tables(connection) else b""
+
+    def restore() -> None:
+        connection.rollback()
+        source = sqlite3.connect(":memory:")
+        try:
+            if contents:
+                source.deserialize(contents)
+            source.backup(connection)
+        finally:
+            source.close()
+
+    return restore
+
+
+def _has_tables(connection: sqlite3.Connection) -> bool:
+    """SQLite refuses to serialize a database that has nothing in it."""
+    return connection.execute("select 1 from sqlite_master").fetchone() is not None

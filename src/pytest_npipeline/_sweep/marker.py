@@ -1,0 +1,222 @@
+"""A test under `@pytest.mark.explore`: a sweep in which the test's own assertions judge."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import pytest
+
+from npipeline import ConfigurationError, NPipelineError
+from npipeline.extend import NodeKind, require_count, require_instance
+from pytest_npipeline._current import EXPLORE_MARKER, CurrentTest
+from pytest_npipeline._errors import ExplorationError
+from pytest_npipeline._faults import Fault
+from pytest_npipeline._harness.outcome import Job
+from pytest_npipeline._harness.sweeping.job import Remedies
+from pytest_npipeline._reporting.journal import journal_of
+from pytest_npipeline._support.objects import listed
+from pytest_npipeline._support.text import counted
+from pytest_npipeline._sweep.findings import ExplorationReport, checked_kinds
+from pytest_npipeline._sweep.job import NEVER_FIRED, FindingKind, Symptom, failing_line
+from pytest_npipeline._sweep.planning import Choice, Planner
+from pytest_npipeline._sweep.repeater import Execution, Repeater, has_hidden_failure, replace_result
+from pytest_npipeline._sweep.sweep import Sweep, Verdict
+from pytest_npipeline._sweep.tally import tally_of
+from pytest_npipeline._sweep.trial import Trial
+from pytest_npipeline._virtual_time.activity import real_seconds
+
+__tracebackhide__ = True
+
+
+class ExploredTest:
+    """With `inject_fault` markers beside it there is no sweep: their one trial is the test."""
+
+    def __init__(self, test: CurrentTest) -> None:
+        mark = test.item.get_closest_marker(EXPLORE_MARKER)
+        assert mark is not None
+        self._test = test
+        self._options = MarkerOptions.of(mark)
+        self._pasted = tally_of(test).marked
+        self._trial = Trial(self._pasted, self._options.remedies)
+        self._usual: dict[int, Job] = {}
+        self._usual_seconds = 0.0
+
+    def begin_execution(self) -> None:
+        self._test.state.get(Trial, lambda: self._trial)
+
+    def side_symptoms_of_pasted_trial(self) -> list[str]:
+        """What the test's own assertions cannot see."""
+        kinds = {"error", "leak"} - self._options.allowed if self._pasted else set()
+        return [
+            f"{each.kind}: {each.message}" for each in self._trial.symptoms if each.kind in kinds
+        ]
+
+    def judge_pasted_trial(self) -> None:
+        """Call it unless the test's own assertions have failed."""
+        if symptoms := self.side_symptoms_of_pasted_trial():
+            raise AssertionError("\n".join(symptoms))
+
+    def follow_up(self, call: pytest.CallInfo[None]) -> None:
+        """The test has passed as written. Sweep it, and put the verdict into `call`."""
+        if has_hidden_failure(self._test.item):
+            return
+        if self._pasted:
+            replace_result(call, self._warn_that_sweep_is_off)
+        else:
+            replace_result(call, lambda: self._sweep_and_judge(Repeater(self._test.item, call)))
+
+    def _warn_that_sweep_is_off(self) -> None:
+        message = (
+            "The sweep is off: only the trial of this test's inject_fault marker ran, and it passed. "
+            "Remove that marker to sweep again."
+        )
+        self._test.item.warn(pytest.PytestWarning(message))
+
+    def _sweep_and_judge(self, repeater: Repeater) -> None:
+        problem = None
+        self._repeater, self._test.is_being_swept = repeater, True
+        try:
+            if (error := repeater.end_first_execution()) is not None:
+                raise error
+            report = self._sweep()
+        except NPipelineError as error:
+            problem = str(error)
+        finally:
+            repeater.prepare_for_teardown()
+            self._test.is_being_swept = False
+        if problem is not None:
+            _fail(problem)
+        self._judge_report(report)
+
+    def _sweep(self) -> ExplorationReport:
+        self._run_without_faults()
+        struck = {n: job.first for n, job in self._usual.items() if job.first.error is None}
+        has_items = any(
+            record.outputs and record.spec.kind is NodeKind.SOURCE
+            for run in struck.values()
+            for record in run.recording.nodes.values()
+        )
+        if not has_items:
+            raise ExplorationError(
+                "There is nothing to sweep: the test made no run that read an item and succeeded. "
+                "The marker reaches run() and run_async() of the pipeline_harness fixture, but not "
+                "after without_faults(), and not in a fixture with a wider scope."
+            )
+        is_only_run = list(self._usual) == [0]
+        choice = self._options.choice
+        planners = [Planner(run, choice, None if is_only_run else n) for n, run in struck.items()]
+        sweep = Sweep(planners, self._make_trial, next(iter(struck.values())).seed)
+        sweep.try_up_to(self._options.max_trials)
+        if "blind" not in self._options.allowed:
+            sweep.check_for_blindness(self._notices, "the test")
+        return sweep.report()
+
+    def _run_without_faults(self) -> None:
+        started = real_seconds()
+        trial, execution = self._execute((), Remedies())
+        if (error := execution.error or execution.teardown_error) is not None:
+            raise ExplorationError(
+                "The test passed, and then failed when it was run again with no fault, so some "
+                "state outlives the test. Make its fakes, files and tables in the test itself, or in "
+                f"a function-scoped fixture.\n    {failing_line(error)[1]}"
+            )
+        self._usual, self._usual_seconds = trial.jobs, real_seconds() - started
+
+    def _make_trial(self, faults: tuple[Fault, ...]) -> Verdict:
+        trial, execution = self._execute(faults, self._options.remedies)
+        job = trial.struck
+        if job is None:
+            return Verdict(None, [], NEVER_FIRED)
+        if trial.was_ended:
+            return Verdict(job, trial.symptoms, trial.unjudged)
+        if isinstance(execution.error, pytest.skip.Exception | pytest.xfail.Exception):
+            return Verdict(job, trial.symptoms, "the test skipped itself")
+        if (error := execution.error or execution.teardown_error) is None:
+            return Verdict(job, trial.symptoms, None)
+        kind: FindingKind = "replay" if job.last.is_replay else "assertion"
+        failure = Symptom("rerun" if job.was_rerun else kind, *failing_line(error))
+        return Verdict(job, [*trial.symptoms, failure], None)
+
+    def _notices(self, drop: Fault) -> bool:
+        # If the drop fails the run, a rerun would bring the item back before the test looks.
+        return any(self._execute((drop,), Remedies())[1])
+
+    def _execute(self, faults: tuple[Fault, ...], remedies: Remedies) -> tuple[Trial, Execution]:
+        seconds = self._usual_seconds if self._usual else None
+        self._trial = trial = Trial(faults, remedies, self._usual, seconds)
+        return trial, self._repeater.execute()
+
+    def _judge_report(self, report: ExplorationReport) -> None:
+        findings = report.findings_beyond(self._options.allowed)
+        summary = self._summary(report, len(findings))
+        journal = journal_of(self._test)
+        journal.add_sweep(summary.splitlines())
+        journal.add_findings([finding.to_json() for finding in findings])
+        if findings:
+            _fail("\n\n".join([summary, *(finding.for_test() for finding in findings)]))
+        if not report.judged:
+            _fail(f"The sweep judged no trial, so it shows nothing.\n{summary}")
+
+    def _summary(self, report: ExplorationReport, findings: int) -> str:
+        counts = f"{report.judged} judged"
+        lines = [f"{counted(findings, 'finding')} in {counted(report.trials, 'trial')} ({counts})"]
+        if report.reruns:
+            lines.append(f"{counted(report.reruns, 'trial')} needed a rerun")
+        lines += [f"{count:,} not judged: {why}" for why, count in report.unjudged.items()]
+        if not report.exhaustive:
+            lines.append(
+                f"calls were sampled by the seed, as max_trials={self._options.max_trials} was "
+                "reached or a run stalled"
+            )
+        allowed = self._options.allowed
+        found = {each.kind for kind in allowed for each in report.findings_beyond(allowed - {kind})}
+        if found & allowed:
+            lines.append(f"found, and allowed: {', '.join(sorted(found & allowed))}")
+        return "\n".join(lines)
+
+
+def _fail(text: str) -> NoReturn:
+    __tracebackhide__ = False  # or pytest would say that every frame is hidden
+    pytest.fail(text, pytrace=False)
+
+
+@dataclass(frozen=True)
+class MarkerOptions:
+    remedies: Remedies
+    choice: Choice
+    allowed: frozenset[str]
+    max_trials: int
+
+    @classmethod
+    def of(cls, mark: pytest.Mark) -> MarkerOptions:
+        """Raises `ConfigurationError` for a marker that is written wrongly."""
+        try:
+            inspect.signature(_read).bind(*mark.args, **mark.kwargs)
+            return _read(*mark.args, **mark.kwargs)
+        except (TypeError, ConfigurationError) as error:
+            known = ", ".join(inspect.signature(_read).parameters)
+            hint = f". It takes {known}." if isinstance(error, TypeError) else ""
+            raise ConfigurationError(f"@pytest.mark.explore: {error}{hint}") from None
+
+
+def _read(
+    rerun: bool = True,
+    replay: bool | Iterable[str] = True,
+    crashes: bool = True,
+    only: Iterable[str] | None = None,
+    allow: Iterable[str] = (),
+    max_trials: int = 2000,
+) -> MarkerOptions:
+    remedies = Remedies.of(rerun, replay)
+    require_instance("crashes", crashes, bool)
+    require_count("max_trials", max_trials)
+    names = None if only is None else listed(only)
+    if names is not None and not (names and all(isinstance(name, str) for name in names)):
+        raise ConfigurationError(
+            f"only takes names of dependencies, methods or nodes, not {only!r}."
+        )
+    choice = Choice(only=names, crashes=crashes and rerun)
+    return MarkerOptions(remedies, choice, frozenset(checked_kinds(allow)), max_trials)

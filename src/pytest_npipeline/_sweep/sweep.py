@@ -1,0 +1,375 @@
+"""Tries every fault in turn, and groups what goes wrong by its cause.
+
+The `explore` marker and `explore()` share all of this. They differ only in who judges a trial.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from random import Random
+from typing import NamedTuple, TypeAlias
+
+from pytest_npipeline._current import current_test
+from pytest_npipeline._errors import ExplorationError
+from pytest_npipeline._faults import Fault
+from pytest_npipeline._harness.outcome import Job
+from pytest_npipeline._harness.sweeping.evidence import Evidence
+from pytest_npipeline._harness.sweeping.planning import Rules
+from pytest_npipeline._interception.call import CHECKPOINT
+from pytest_npipeline._support.text import counted
+from pytest_npipeline._sweep.explanation import CURES, Story
+from pytest_npipeline._sweep.findings import ExplorationReport, Finding
+from pytest_npipeline._sweep.job import Symptom
+from pytest_npipeline._sweep.planning import Planner, Site, site_of, spread
+from pytest_npipeline._virtual_time.activity import real_seconds
+
+__tracebackhide__ = True
+
+_MOST_DROPS = 25
+_REMEDIES = ("replay", "rerun")
+# An outage gets every length up to the first of these. Past it, lengths grow until the node gives up.
+_EVERY_OUTAGE_UP_TO = 6
+_OUTAGE_GROWTH = 4
+# A node that outlasts this many failures is taken to try for ever, unless its rules allow more.
+_LONGEST_OUTAGE = 500
+_LONGEST_OUTAGE_BY_RULES = 5000
+# A loop that really sleeps would make a longer outage look like a hang.
+_MOST_SECONDS_OF_OUTAGE = 1.0
+
+
+class Verdict(NamedTuple):
+    """Of one trial. `job` is the one that its faults struck; None if they never fired."""
+
+    job: Job | None
+    symptoms: list[Symptom]
+    """The likeliest cause first."""
+    unjudged: str | None
+
+
+class _Spot(NamedTuple):
+    """One call of a site, or one item. `number` is None for a node's opening and closing."""
+
+    planner: Planner
+    site: Site
+    number: int | None
+
+    def faults(self) -> list[Fault]:
+        return (
+            self.site.faults_for_node if self.number is None else self.site.faults_at(self.number)
+        )
+
+
+@dataclass
+class _Cause:
+    """The smallest trial that showed it."""
+
+    symptom: Symptom
+    job: Job
+    faults: tuple[Fault, ...]
+    trials: int = 0
+    messages: set[str] = field(default_factory=set)
+    """Those of all its trials."""
+
+
+_CauseKey: TypeAlias = tuple[frozenset[str], str, Hashable]
+"""The likelier kinds that its trials also showed, its own kind, and the symptom's cause."""
+
+
+class Sweep:
+    """`judge(faults)` makes a trial. There is one planner for each run that is to be struck."""
+
+    def __init__(
+        self, planners: Sequence[Planner], judge: Callable[[tuple[Fault, ...]], Verdict], seed: int
+    ) -> None:
+        self._planners = planners
+        self._judge = judge
+        self._seed = seed
+        self._evidence = Evidence(planners)
+        self._trials = self._planned = self._reruns = 0
+        self._unjudged: Counter[str] = Counter()
+        self._is_exhaustive = True
+        self._causes: dict[_CauseKey, _Cause] = {}
+        self._blind: list[Finding] = []
+        self._stalled: set[Site] = set()
+        self._endless_loops: set[Site] = set()
+        self._second_faults_tried: set[Hashable] = set()
+        self._show: Callable[[int, int, str], None] = lambda *_: None
+
+    def try_sample(self, sample: int | None) -> None:
+        """Up to `sample` calls or items of each site, in their order."""
+        spots = []
+        for planner, site in self._sites():
+            indexes = spread(site.count, sample, f"{self._seed} {site.name}")
+            self._is_exhaustive &= len(indexes) == site.count
+            spots += [_Spot(planner, site, index) for index in (*indexes, None)]
+        self._try_spots(spots, len(spots), 0)
+
+    def try_up_to(self, max_trials: int) -> None:
+        """Every site's first call gets every fault. Then its last and the rest, while trials remain."""
+        sites = list(self._sites())
+        required = [
+            _Spot(*each, n) for each in sites for n in (0, None) if n is None or each[1].count
+        ]
+        lasts = [_Spot(planner, site, site.count - 1) for planner, site in sites if site.count > 1]
+        rest = [
+            _Spot(planner, site, n) for planner, site in sites for n in range(1, site.count - 1)
+        ]
+        Random(self._seed).shuffle(rest)
+        self._try_spots([*required, *lasts, *rest], len(required), max_trials)
+
+    def check_for_blindness(self, notices: Callable[[Fault], bool], judge_name: str) -> None:
+        """Drop single items until `notices` says that one was missed."""
+        drops = [drop for each in self._planners for drop in each.drops(_MOST_DROPS, self._seed)]
+        # Where a test runs its job twice, one run makes up for an item that the other lost.
+        in_every_run = {(each.node_id, each.item): replace(each, run=None) for each in drops}
+        further = in_every_run.values() if len(self._planners) > 1 else ()
+        if drops and not any(map(notices, [*drops, *further])):
+            summary = f"{judge_name} passed whichever single item was silently dropped"
+            message = f"{judge_name.capitalize()} noticed none of {len(drops)} dropped items."
+            faults = (replace(drops[0], must_fire=True),)
+            blind = Finding("blind", drops[0].node_id, faults, message, len(drops), summary)
+            self._blind = [replace(blind, cure=CURES["blind"])]
+
+    def report(self, other_runs: int = 0) -> ExplorationReport:
+        """Raises `ExplorationError` if something that the test named was never reached."""
+        for problem in self._evidence.names_never_met():
+            raise ExplorationError(problem)
+        findings = _findings_of(self._causes)
+        survival = self._evidence.survival
+        return ExplorationReport(
+            runs=self._trials + other_runs,
+            exhaustive=self._is_exhaustive,
+            findings=[
+                *(each for (causes, *_), each in findings.items() if not causes),
+                *self._blind,
+            ],
+            unprotected=[name for name, known in survival.items() if isinstance(known, Fault)],
+            unreached=self._evidence.unreached_nodes(),
+            trials=self._trials,
+            reruns=self._reruns,
+            unjudged=dict(self._unjudged.most_common()),
+            unfired=self._evidence.unfired_rules(),
+            _consequences=[
+                (causes, finding)
+                for (causes, kind, cause), finding in findings.items()
+                if causes and (frozenset(), kind, cause) not in findings
+            ],
+            _survival=survival,
+        )
+
+    def _sites(self) -> Iterator[tuple[Planner, Site]]:
+        return ((planner, site) for planner in self._planners for site in planner.sites())
+
+    def _try_spots(self, spots: list[_Spot], required: int, max_trials: int) -> None:
+        sizes: dict[Hashable, int] = {}  # the spots of a site have nearly the same faults
+        for spot in spots:
+            if (kind := (spot.site, spot.number is None)) not in sizes:
+                sizes[kind] = len(spot.faults())
+            self._planned += sizes[kind]
+        if max_trials:
+            self._planned = min(self._planned, max_trials)
+        with progress() as self._show:
+            for number, spot in enumerate(spots):
+                for fault in spot.faults():
+                    is_over = number >= required and self._trials >= max_trials
+                    if is_over or spot.site in self._stalled:
+                        self._is_exhaustive = False
+                        break
+                    self._try_fault(spot, fault)
+                if number >= required and not self._is_exhaustive and self._trials >= max_trials:
+                    return
+
+    def _try_fault(self, spot: _Spot, fault: Fault) -> None:
+        job = self._try(spot, fault)
+        if job is None:
+            return
+        self._evidence.note_single_fault(spot.planner, spot.site.node_id, fault, job)
+        fails_before = fault.phase == "before" and not (fault.crash or fault.only_delays)
+        # If the item got no second attempt, a longer fault is the trial just made.
+        if not fails_before or not _was_outlasted(job, fault):
+            return
+        if fault.needs_call:
+            self._try_outages(spot, fault)
+        else:
+            self._try_further(spot, replace(fault, times=None))
+
+    def _try_outages(self, spot: _Spot, fault: Fault) -> None:
+        times, tried = 1, {1}
+        budget = spot.planner.rules.get(spot.site.node_id, Rules()).most_attempts()
+        longest = min(max(budget, _LONGEST_OUTAGE), _LONGEST_OUTAGE_BY_RULES)
+        if spot.site in self._endless_loops:
+            longest = _EVERY_OUTAGE_UP_TO
+        while times < longest:
+            times = (
+                times + 1 if times < _EVERY_OUTAGE_UP_TO else min(times * _OUTAGE_GROWTH, longest)
+            )
+            outage, started = replace(fault, times=times), real_seconds()
+            tried.add(times)
+            if (job := self._try_further(spot, outage)) is None:
+                return
+            if not _was_outlasted(job, outage):
+                # The other end: the longest outage that the node outlasts.
+                if (outlasted := job.first.armed(outage).fired - 1) not in tried and outlasted > 0:
+                    self._try_further(spot, replace(fault, times=outlasted))
+                return
+            is_slow = real_seconds() - started > _MOST_SECONDS_OF_OUTAGE
+            if is_slow and times >= max(budget, _EVERY_OUTAGE_UP_TO):
+                break
+        self._endless_loops.add(spot.site)
+
+    def _try_second_faults(self, spot: _Spot, first: Fault, job: Job) -> None:
+        """On the calling lines that only this fault has led to."""
+        planner, start = spot.planner, job.first.strikes_of([first])[0].order
+        new = {
+            site_of(call) for call in job.first.calls if call.details.order > start
+        } - planner.usual_sites
+        for site in planner.call_sites(job.first) if new else ():
+            pair = (site.key, spot.site, first.phase, first.status, first.reply, id(first.error))
+            if site.key in new and pair not in self._second_faults_tried:
+                self._second_faults_tried.add(pair)
+                for second in site.faults_at(0):
+                    if not second.crash:
+                        self._try_further(spot, first, second)
+
+    def _try_further(self, spot: _Spot, *faults: Fault) -> Job | None:
+        """A trial that an earlier one has shown the need for."""
+        if spot.site in self._stalled:
+            return None
+        self._planned += 1
+        return self._try(spot, *faults)
+
+    def _try(self, spot: _Spot, *faults: Fault) -> Job | None:
+        self._trials += 1
+        self._show(self._trials, max(self._trials, self._planned), spot.site.name)
+        job, symptoms, unjudged = self._judge(faults)
+        if unjudged is not None and not symptoms:
+            self._unjudged[unjudged] += 1
+        if job is None:
+            return None
+        self._reruns += job.was_rerun
+        self._evidence.note_trial(job)
+        self._note_symptoms(symptoms, job, faults)
+        if any(run.ending.stalled for run in job.runs):  # each further one would cost real time too
+            self._stalled.add(spot.site)
+            self._is_exhaustive = False
+        elif len(faults) == 1:
+            self._try_second_faults(spot, faults[0], job)
+        return job
+
+    def _note_symptoms(self, symptoms: list[Symptom], job: Job, faults: tuple[Fault, ...]) -> None:
+        likelier: frozenset[str] = frozenset()
+        for symptom in symptoms:
+            cause = symptom.cause
+            # One assertion can fail for a different bug in each node. A rerun passes them all.
+            if symptom.kind in ("assertion", "replay"):
+                cause = (cause, Story(job).deciding_node)
+            causes = frozenset() if symptom.kind == "leak" else likelier - {symptom.kind}
+            known = self._causes.setdefault(
+                (causes, symptom.kind, cause), _Cause(symptom, job, faults)
+            )
+            known.trials += 1
+            known.messages.add(symptom.message)
+            if _size(faults) < _size(known.faults):
+                known.symptom, known.job, known.faults = symptom, job, faults
+            if symptom.kind != "leak":
+                likelier |= {symptom.kind}
+
+
+def _was_outlasted(job: Job, fault: Fault) -> bool:
+    """Whether the node tried again after the fault's last strike."""
+    armed = job.first.armed(fault)
+    return armed.eligible > armed.fired
+
+
+def _size(faults: tuple[Fault, ...]) -> tuple[float, ...]:
+    """What is easiest to understand is smallest: one error, once, at a user's call, and early."""
+    fault = faults[0]
+    return (
+        len(faults),
+        fault.times or math.inf,
+        fault.node_id.startswith(f"{CHECKPOINT}."),
+        not (fault.needs_call or fault.crash),
+        fault.crash,
+        not fault.needs_call,
+        fault.only_delays,
+        fault.phase != "before",
+        fault.run or 0,
+        fault.call or fault.item or 0,
+    )
+
+
+def _findings_of(causes: dict[_CauseKey, _Cause]) -> dict[_CauseKey, Finding]:
+    """A failure after a rerun or a replay goes under a plainer one that has the very same values."""
+    findings: dict[_CauseKey, Finding] = {}
+    heads: list[_CauseKey] = []
+    # A rerun repeats everything, so its finding says least about where a bug is.
+    for key in sorted(causes, key=lambda key: (key[1] == "rerun", key[1] == "replay")):
+        (likelier, kind, place), cause = key, causes[key]
+        alike = (h for h in heads if h[1] != kind and cause.symptom.message in causes[h].messages)
+        if not likelier and kind in _REMEDIES and (head := next(alike, None)):
+            note = f"The same happens after a {kind}, in {counted(cause.trials, 'more trial')}."
+            findings[head] = replace(findings[head], message=f"{findings[head].message}\n{note}")
+            key = (frozenset([head[1]]), kind, place)
+        elif not likelier and kind in ("assertion", *_REMEDIES):
+            heads.append(key)
+        findings[key] = _finding(cause)
+    return findings
+
+
+def _finding(cause: _Cause) -> Finding:
+    symptom, story = cause.symptom, Story(cause.job)
+    return Finding(
+        symptom.kind,
+        symptom.node_id or story.struck_node,
+        tuple(replace(fault, must_fire=True) for fault in cause.faults),
+        symptom.message,
+        cause.trials,
+        story.sentence(),
+        tuple(story.steps()),
+        story.cure(symptom.kind),
+    )
+
+
+QUIET_SECONDS = 1.0
+_REFRESH_SECONDS = 0.1
+_ERASE_TO_END = "\x1b[K"
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[int, int, str], None]]:
+    """Gives `show(done, total, place)`. The text goes after pytest's own, and is erased at the end."""
+    test = current_test()
+    plugins = None if test is None else test.item.config.pluginmanager
+    terminal = plugins and plugins.get_plugin("terminalreporter")
+    if plugins is None or terminal is None or not terminal.isatty:
+        yield lambda done, total, place: None
+        return
+    capture = plugins.get_plugin("capturemanager")
+    next_refresh, is_shown = real_seconds() + QUIET_SECONDS, False
+
+    def write(text: str) -> None:
+        with capture.global_and_fixture_disabled() if capture else nullcontext():
+            # Line wrapping is off meanwhile, so that the saved cursor position stays true.
+            print(
+                f"\x1b7\x1b[?7l{text}{_ERASE_TO_END}\x1b[?7h\x1b8",
+                end="",
+                file=sys.__stdout__,
+                flush=True,
+            )
+
+    def show(done: int, total: int, place: str) -> None:
+        nonlocal next_refresh, is_shown
+        if real_seconds() >= next_refresh:
+            next_refresh, is_shown = real_seconds() + _REFRESH_SECONDS, True
+            write(f" exploring {done}/{total}, at {place!r}")
+
+    try:
+        yield show
+    finally:
+        if is_shown:
+            write("")

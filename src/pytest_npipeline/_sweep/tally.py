@@ -1,0 +1,116 @@
+"""Judges a test's faults over all of its runs: each must fire, and lead to what it expects."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from pytest_npipeline._current import FAULT_MARKER, CurrentTest
+from pytest_npipeline._faults import Fault
+from pytest_npipeline._interception.injection import ArmedFault
+
+
+@dataclass
+class _Total:
+    fault: Fault
+    runs: int = 0
+    chances: int = 0
+    eligible: int = 0
+    fired: int = 0
+    led_to: set[str] = field(default_factory=set)
+    call_names: set[str] | None = None
+    """The calls that its runs made, if it is a fault on calls."""
+
+
+class FaultTally:
+    """`marked` are the faults of the test's markers, from the top down."""
+
+    def __init__(self, marked: Iterable[Fault] = ()) -> None:
+        self.marked = tuple(marked)
+        self._totals: dict[Hashable, _Total] = {}
+        self.declare(self.marked)
+
+    def declare(self, faults: Iterable[Fault]) -> None:
+        for fault in faults:
+            if fault.must_fire:
+                self._totals.setdefault((fault.identity(), 1), _Total(fault))
+
+    def withdraw(self, faults: Iterable[Fault]) -> None:
+        """Their run raised, which has told the test all there is to say."""
+        for fault in faults:
+            total = self._totals.get(key := (fault.identity(), 1))
+            if total is not None and not total.runs and total.fault not in self.marked:
+                del self._totals[key]
+
+    def add_run(self, faults: Iterable[ArmedFault], call_names: set[str]) -> None:
+        # Faults of one run are judged apart, even if one lambda made the `when` of them all.
+        alike: Counter[Hashable] = Counter()
+        for armed in faults:
+            if armed.fault.must_fire:
+                alike[identity := armed.fault.identity()] += 1
+                total = self._totals.setdefault((identity, alike[identity]), _Total(armed.fault))
+                total.runs += 1
+                total.chances = max(total.chances, armed.chances)
+                total.eligible = max(total.eligible, armed.eligible)
+                total.fired += armed.fired
+                total.led_to |= armed.led_to
+                if armed.strikes_calls:
+                    total.call_names = call_names | (total.call_names or set())
+
+    def complaints(self) -> Iterator[str]:
+        for total in self._totals.values():
+            fault = total.fault
+            name = f"inject_fault({fault.arguments()})"
+            if not total.fired:
+                yield f"{name} never fired, so it tested nothing: {self._why_not(total)}"
+            elif fault.expect is not None and fault.expect not in total.led_to:
+                led_to = ", ".join(map(repr, sorted(total.led_to))) or "no decision"
+                yield (
+                    f"{name} did not lead to {fault.expect!r}. It fired {total.fired} "
+                    f"time{'' if total.fired == 1 else 's'}, and led to {led_to}. Change the "
+                    "node's policy, or expect=."
+                )
+
+    def _why_not(self, total: _Total) -> str:
+        fault = total.fault
+        if not total.runs and fault.run is not None:
+            return f"the test made no run number {fault.run} with it. They count from 0."
+        if not total.runs and fault in self.marked:
+            return (
+                "the test made no run with it. Markers reach only run() and run_async() of the "
+                "pipeline_harness fixture, and not explore()."
+            )
+        if not total.runs:
+            return "the test made no run with it. with_fault() returns a new harness: run that one."
+        if total.call_names is not None and not total.chances:
+            listing = ", ".join(sorted(total.call_names)) or "none"
+            return f"no call has that name. The run's calls were: {listing}."
+        if not total.chances:
+            return f"no attempt of {fault.node_id!r} got as far as phase={fault.phase!r}. Check the input."
+        if not total.eligible:
+            options = [
+                name
+                for name in ("call", "item", "when", "during")
+                if getattr(fault, name) is not None
+            ]
+            listing = ", ".join(f"{name}=" for name in options or ["probability"])
+            if total.call_names is not None:
+                return f"none of the {total.chances} calls met {listing}, less the reliable ones."
+            return f"none of the node's {total.chances} attempts met {listing}."
+        if total.eligible <= fault.after:
+            return f"after={fault.after} let all {total.eligible} eligible attempts pass."
+        if total.call_names is not None:
+            return "no call that it chose got as far as its phase= or value=."
+        return "another fault took each attempt on which it was due."
+
+
+def tally_of(test: CurrentTest) -> FaultTally:
+    """Raises `ConfigurationError` for a marker that is written wrongly."""
+
+    def read_markers() -> FaultTally:
+        # pytest lists the closest marker first; people read from the top.
+        marks = reversed(list(test.item.iter_markers(FAULT_MARKER)))
+        return FaultTally(Fault.from_arguments(*mark.args, **mark.kwargs) for mark in marks)
+
+    return test.state.get(FaultTally, read_markers)

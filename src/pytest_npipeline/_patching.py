@@ -5,22 +5,16 @@ No patch knows which run made it: each finds the calling run through a context v
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
-import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from npipeline.extend import Work, current_work
-from pytest_npipeline._errors import InjectedCrash
 from pytest_npipeline.adapters import INTERCEPTOR
 
 _ABSENT = object()
-_THREAD_WORK: contextvars.ContextVar[Work | None] = contextvars.ContextVar("work", default=None)
 
 
 @dataclass
@@ -74,57 +68,6 @@ def replaced(owner: Any, name: str, replacement: object) -> Iterator[None]:
                 setter.__setattr__(owner, name, earlier)
 
 
-def work_of_caller() -> Work | None:
-    """`current_work()`, also in a thread that a node started without copying its context."""
-    return current_work() or _THREAD_WORK.get()
-
-
-@contextmanager
-def following_threads() -> Iterator[None]:
-    """Make the threads and pool jobs that a run starts part of that run."""
-    real_start, real_submit = threading.Thread.start, ThreadPoolExecutor.submit
-
-    def start(thread: threading.Thread) -> None:
-        if INTERCEPTOR.get() is not None:
-            vars(thread)["run"] = _as_part_of_run(_ending_quietly(thread.run))
-        real_start(thread)
-
-    def submit(pool: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if INTERCEPTOR.get() is None:
-            return real_submit(pool, job, *args, **kwargs)
-        job = _as_part_of_run(job)
-        with outside_the_run():  # a worker that starts now will serve others too
-            return real_submit(pool, job, *args, **kwargs)
-
-    with (
-        replaced(threading.Thread, "start", start),
-        replaced(ThreadPoolExecutor, "submit", submit),
-    ):
-        yield
-
-
-@contextmanager
-def following_tasks(
-    loop: asyncio.AbstractEventLoop, note: Callable[[asyncio.Future[Any]], object]
-) -> Iterator[None]:
-    """Pass each task that is made on this loop to `note`, in the context of its maker."""
-    earlier = loop.get_task_factory()
-
-    def factory(loop: Any, coroutine: Any, **options: Any) -> Any:
-        if earlier is None:
-            task: Any = asyncio.Task(coroutine, loop=loop, **options)
-        else:
-            task = earlier(loop, coroutine, **options)
-        note(task)
-        return task
-
-    loop.set_task_factory(factory)
-    try:
-        yield
-    finally:
-        loop.set_task_factory(earlier)
-
-
 class Setting:
     """Sets a context variable for a block. Unlike a `contextmanager`, it lets frozen errors pass."""
 
@@ -144,23 +87,3 @@ class Setting:
 def outside_the_run() -> Setting:
     """No call made in this block is intercepted."""
     return Setting(INTERCEPTOR, None)
-
-
-def _as_part_of_run(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Only these two variables go along: in production the thread would see none of the user's.
-    interceptor, work = INTERCEPTOR.get(), work_of_caller()
-
-    def in_thread(*args: Any, **kwargs: Any) -> Any:
-        with Setting(INTERCEPTOR, interceptor), Setting(_THREAD_WORK, work):
-            return function(*args, **kwargs)
-
-    return in_thread
-
-
-def _ending_quietly(run: Callable[[], None]) -> Callable[[], None]:
-    @functools.wraps(run)
-    def quiet() -> None:
-        with suppress(InjectedCrash):
-            run()
-
-    return quiet

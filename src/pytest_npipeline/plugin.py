@@ -119,8 +119,8 @@ def pytest_runtest_call() -> Generator[None, None, None]:
     try:
         yield
     except AssertionError as error:
-        symptoms = [] if explored is None else explored.side_symptoms_of_pasted_trial()
-        for complaint in [*_complaints(test), *symptoms]:
+        problems = [] if explored is None else explored.hidden_problems_of_pasted_trial()
+        for complaint in [*_complaints(test), *problems]:
             error.add_note(complaint)
         raise
     except pytest.skip.Exception:

@@ -12,8 +12,9 @@ from npipeline import CompositeContextConfiguration
 from pytest_npipeline._error_making import ErrorLike
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness.harness import PipelineTestHarness
-from pytest_npipeline._harness.sweeping.runner import Rig
-from pytest_npipeline._sweep.planning import Choice, Planner, Site
+from pytest_npipeline._harness.sweeping.planning import NodeChoice, PipelinePlanner
+from pytest_npipeline._harness.sweeping.runner import RepeatableRunner
+from pytest_npipeline._sweep.planning import Site
 
 __all__ = ["composite_configurations", "context_data", "fault_plans"]
 
@@ -65,20 +66,20 @@ def fault_plans(
     """
 
     def plans() -> st.SearchStrategy[tuple[Fault, ...]]:
-        rig = Rig(harness._setup)
+        runner = RepeatableRunner(harness._setup)
         try:
-            baseline = rig.run_without_faults().first
+            baseline = runner.run_without_faults().first
         finally:
-            rig.fakes.restore()
-        choice = Choice.of(errors, nodes)
+            runner.fakes.restore()
+        choice = NodeChoice.of(errors, nodes)
         timeouts: dict[object, float | None] = {
             node.id: node.timeout for node in baseline.graph.walk()
         }
-        sites = Planner(baseline, choice).sites()
+        sites = PipelinePlanner(baseline, choice).sites()
         faults = [each for site in sites for each in _faults_at(site, timeouts.get(site.key))]
 
         def begin_example(plan: list[Fault]) -> tuple[Fault, ...]:
-            rig.fakes.restore()
+            runner.fakes.restore()
             return tuple(plan)
 
         return st.lists(st.one_of(faults), max_size=max_faults).map(begin_example)
@@ -95,5 +96,5 @@ def _faults_at(site: Site, timeout: float | None) -> Iterable[st.SearchStrategy[
     if timeout is not None:
         too_slow = Fault(site.node_id, None, delay=2 * timeout, must_fire=False)
         yield st.builds(dataclasses.replace, st.just(too_slow), item=indexes, times=times)
-    if site.faults_for_node:
-        yield st.sampled_from(site.faults_for_node)
+    if site.lifecycle_faults:
+        yield st.sampled_from(site.lifecycle_faults)

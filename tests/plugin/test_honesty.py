@@ -17,6 +17,7 @@ from explored_shop import RETRY, SET_ASIDE, on, pipeline_of
 from hypothesis import strategies as st
 from plugin_pipelines import child, line, on_any, parent, retrying
 
+import npipeline
 from npipeline import (
     ConfigurationError,
     InMemoryDeadLetterSink,
@@ -254,7 +255,7 @@ def test_isolation_accepts_a_shared_client_but_not_a_change_beside_it():
             check(service["seen"].append)
 
 
-def negating(pipeline, ctx):
+def negating(pipeline: "npipeline.PipelineBuilder", ctx):
     child(lambda n: -n)(pipeline, ctx)
 
 
@@ -263,16 +264,27 @@ def negating(pipeline, ctx):
     [
         negating,
         functools.partial(negating),
-        lambda p, c: negating(p, c),
-        lambda b, c: {"it": globals()["negating"]}["it"](b, c),
         lambda b, context: -b,
         lambda builder, context: -builder,
         mock.Mock(side_effect=lambda n: -n),
     ],
 )
-def test_a_mock_and_a_definition_are_told_apart_by_what_they_do(pipeline_harness, replacement):
+def test_a_mock_and_a_definition_are_told_apart_by_the_annotation(pipeline_harness, replacement):
     harness = pipeline_harness(parent(child())).with_mock_composite("enrich", replacement)
     harness.run().should_output([-1, -2, -3])
+
+
+@pytest.mark.parametrize("options", [{}, {"policy": on_any().skip().build()}])
+@pytest.mark.parametrize(
+    "replacement",
+    [lambda builder, context: negating(builder, context), lambda p, c: negating(p, c)],
+)
+def test_a_definition_with_no_annotation_is_refused(pipeline_harness, replacement, options):
+    harness = pipeline_harness(parent(child(), **options)).with_mock_composite(
+        "enrich", replacement
+    )
+    with pytest.raises(ConfigurationError, match=r"mock\(builder: PipelineBuilder, context\)"):
+        harness.run()
 
 
 def test_a_resource_is_replaced_at_any_depth(pipeline_harness):

@@ -4,28 +4,70 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 from npipeline import DeadLetter
-from npipeline.extend import NodeKind, NodeSpec, Participant, PipelineDraft, hookimpl
-from pytest_npipeline._interception.call import (
-    ACKNOWLEDGE,
-    CHECKPOINT,
-    DEAD_LETTERS,
-    EngineOperation,
+from npipeline.extend import (
+    NO_ITEM,
+    NodeKind,
+    NodeSpec,
+    Participant,
+    PipelineDraft,
+    Work,
+    current_work,
+    hookimpl,
 )
+from pytest_npipeline._harness.recording import Recording
+from pytest_npipeline._harness.setup import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS
+from pytest_npipeline._interception.call import FrameworkOperation
 from pytest_npipeline._interception.fakes import watching_method
 from pytest_npipeline._interception.live import LiveCall
-from pytest_npipeline._interception.patches import adapters_in_use
-from pytest_npipeline._interception.watcher import CallWatcher, watched
-from pytest_npipeline._patching import shared_patch
+from pytest_npipeline._interception.patches import intercepting
+from pytest_npipeline._interception.watcher import Caller, Callers, CallWatcher, watched
+from pytest_npipeline._patching import Setting
 from pytest_npipeline.adapters import Operation
+
+_THREAD_WORK: ContextVar[Work | None] = ContextVar("npipeline_thread_work", default=None)
+
+
+class NodeCallers(Callers):
+    """Tells the call watcher which node is calling, and for which item."""
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def identify(self) -> Caller:
+        node_id, purpose, attempt = _work_of_caller() or Work("", "open", None)
+        if self._recording.graph is None:  # No policy is in force while `define` runs.
+            return Caller(node_id, None)
+        record = self._recording.nodes.get(node_id)
+        if attempt is None or record is None or purpose not in ("item", "read"):
+            return Caller(node_id, purpose)
+        key, provenance = attempt.key, attempt.provenance
+        index = None if key is None else record.index_of(key)
+        origins = frozenset() if provenance is None else provenance.origins()
+        return Caller(node_id, purpose, record.arrived.get(key, NO_ITEM), index, key, origins)
+
+    def carry_to_thread(self) -> Setting:
+        return Setting(_THREAD_WORK, _work_of_caller())
+
+    def copy(self, arguments: Any) -> Any:
+        return self._recording.context.copy(arguments)
+
+
+def _work_of_caller() -> Work | None:
+    """Return `current_work()`, also in a thread that a node started without copying its context."""
+    return current_work() or _THREAD_WORK.get()
 
 
 class EngineCalls:
     """Its patches of client libraries and dead-letter sinks go on `patches`, which the run closes."""
 
-    def __init__(self, watcher: CallWatcher, patches: ExitStack) -> None:
+    def __init__(self, watcher: CallWatcher, recording: Recording, patches: ExitStack) -> None:
+        self._recording = recording
+        self._patch_clients = patches.enter_context(intercepting(watcher))
         self._watcher = watcher
         self._patches = patches
         self._saving: LiveCall | None = None
@@ -34,14 +76,9 @@ class EngineCalls:
         self._completed: dict[str, int] = {}
         """The same for every node, in the checkpoint that is being saved."""
 
-    def patch_clients(self) -> None:
-        for adapter in adapters_in_use():
-            key = (adapter.module, adapter.dependency)
-            self._patches.enter_context(shared_patch(key, adapter.patch))
-
     @hookimpl
     def npipeline_run_started(self) -> None:
-        self.patch_clients()  # `define` may have imported one
+        self._patch_clients()  # `define` may have imported another client library.
 
     @hookimpl(trylast=True)
     def npipeline_rewrite(self, draft: PipelineDraft) -> None:
@@ -55,20 +92,20 @@ class EngineCalls:
     @hookimpl
     def npipeline_checkpoint_step(self, step: str, node_id: str) -> None:
         """The hook comes before each step, so the step after a save is where its reply is lost."""
-        records = self._watcher.recording.nodes
+        records = self._recording.nodes
         if self._saving is not None:
             saving, self._saving = self._saving, None
             for name, count in self._completed.items():
                 records[name].checkpointed = count
             with saving:
                 saving.note_reply(None)
-                saving.strike_now("after")
+                saving.inject_now("after")
         if step == "snapshot" and node_id in records:
             self._taken[node_id] = len(records[node_id].completions)
-        operation = EngineOperation(CHECKPOINT, step, node_id=node_id, can_fail=step == "save")
+        operation = FrameworkOperation(CHECKPOINT, step, node_id=node_id, can_fail=step == "save")
         with ExitStack() as stack:
             live = stack.enter_context(self._watcher.begin(operation, can_wait=False))
-            live.strike_now("before")
+            live.inject_now("before")
             if step == "save":
                 counts = {name: len(record.completions) for name, record in records.items()}
                 self._saving, self._completed, self._taken = live, counts | self._taken, {}
@@ -82,8 +119,8 @@ class EngineCalls:
             return
 
         def describe(watcher: CallWatcher, args: Any, kwargs: Any) -> Operation:
-            item = watcher.recording.context.copy(args[0])
-            return EngineOperation(node.id, ACKNOWLEDGE, args[:2], item=item, node_id=node.id)
+            item = watcher.callers.copy(args[0])
+            return FrameworkOperation(node.id, ACKNOWLEDGE, args[:2], item=item, node_id=node.id)
 
         draft.replace_node(
             node.id,
@@ -94,10 +131,12 @@ class EngineCalls:
 
 def _wrap_handle(sink: object, handle: Callable[..., Any]) -> Any:
     def describe(watcher: CallWatcher, args: Any, kwargs: Any) -> Operation | None:
-        letter = args[0] if args else None
-        if not isinstance(letter, DeadLetter):
+        dead_letter = args[0] if args else None
+        if not isinstance(dead_letter, DeadLetter):
             return None
-        node_id = letter.decision_node_id
-        return EngineOperation(DEAD_LETTERS, "handle", [letter], item=letter.item, node_id=node_id)
+        node_id = dead_letter.decision_node_id
+        return FrameworkOperation(
+            DEAD_LETTERS, "handle", [dead_letter], item=dead_letter.item, node_id=node_id
+        )
 
     return watched(handle, describe)

@@ -16,14 +16,14 @@ from pytest_npipeline._faults import Fault, FaultOptions
 from pytest_npipeline._harness.result import PipelineTestResult
 from pytest_npipeline._harness.setup import Checkpointing, Setup
 from pytest_npipeline._harness.sweeping.explore import explore
-from pytest_npipeline._harness.sweeping.job import Remedies
-from pytest_npipeline._harness.sweeping.runner import Rig
+from pytest_npipeline._harness.sweeping.job import run_for_test
+from pytest_npipeline._harness.sweeping.planning import NodeChoice
+from pytest_npipeline._harness.sweeping.runner import RepeatableRunner
 from pytest_npipeline._interception.dependencies import Dependency
 from pytest_npipeline._support.awaiting import finish_now
 from pytest_npipeline._sweep.findings import ExplorationReport
-from pytest_npipeline._sweep.planning import Choice
+from pytest_npipeline._sweep.job import Recovery
 from pytest_npipeline._sweep.tally import tally_of
-from pytest_npipeline._sweep.trial import run_for_test
 from pytest_npipeline._virtual_time.clocks import Moment
 
 __tracebackhide__ = True
@@ -263,10 +263,10 @@ class PipelineTestHarness:
             rerun: Run a failed job again, and try crashes too.
             replay: Replay the dead letters that a fault caused. A list is the replay's `allow=`.
         """
-        remedies = Remedies.of(rerun, replay)
-        choice = Choice.of(errors, nodes, crashes=rerun)
-        rig = Rig(self._setup, before_each, stall_timeout)
-        return explore(rig, choice, remedies, sample, check, normalize)
+        recovery = Recovery.of(rerun, replay)
+        choice = NodeChoice.of(errors, nodes, crashes=rerun)
+        runner = RepeatableRunner(self._setup, before_each, stall_timeout)
+        return explore(runner, choice, recovery, sample, check, normalize)
 
     def _with(self, **changes: Any) -> Self:
         harness = copy.copy(self)

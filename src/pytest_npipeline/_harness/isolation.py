@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, Definition
 from npipeline.extend import fingerprint
-from pytest_npipeline._harness.outcome import FinishedRun
+from pytest_npipeline._harness.outcome import PipelineRun
 from pytest_npipeline._harness.setup import COLLECTOR_ID, WRAPPER_ID, Setup
-from pytest_npipeline._harness.sweeping.runner import Rig
+from pytest_npipeline._harness.sweeping.runner import RepeatableRunner
 from pytest_npipeline._support.comparing import same
 from pytest_npipeline._support.objects import is_client, reachable
 from pytest_npipeline._support.text import brief
@@ -53,7 +53,7 @@ def check_isolation(
     setup = Setup(
         definition=definition, parameters=parameters or {}, items=items or {}, shared=tuple(shared)
     )
-    check = _Check(Rig(setup, before_each), normalize)
+    check = _Check(RepeatableRunner(setup, before_each), normalize)
     options = settings(
         max_examples=max_examples,
         database=None,
@@ -86,13 +86,13 @@ class _Changed(Exception):
 class _Check:
     def __init__(
         self,
-        rig: Rig,
+        runner: RepeatableRunner,
         normalize: Callable[[Any], Any] | None,
     ) -> None:
-        self.seed = rig.seed
+        self.seed = runner.seed
         self.compared = False
         self.last_error: BaseException | None = None
-        self._rig = rig
+        self._runner = runner
         self._normalize = normalize or (lambda item: item)
         self._verdicts: dict[int, str | None] = {}
 
@@ -134,13 +134,13 @@ class _Check:
             "If outputs hold ids or timestamps, remove them with normalize=."
         )
 
-    def _outputs(self, run: FinishedRun) -> list[Any]:
+    def _outputs(self, run: PipelineRun) -> list[Any]:
         copy = run.recording.context.copy
         return [self._normalize(copy(item)) for item in run.recording.nodes[COLLECTOR_ID].outputs]
 
-    def _run(self, inputs: list[Any]) -> FinishedRun:
-        setup = self._rig.setup
-        self._rig.reset()
+    def _run(self, inputs: list[Any]) -> PipelineRun:
+        setup = self._runner.setup
+        self._runner.reset()
         # What cannot be copied is shared without being marked, so the mappings are watched too.
         watched = [
             *((f"The shared {type(value).__name__}", value) for value in setup.shared),
@@ -150,7 +150,7 @@ class _Check:
         # A library's client changes merely by being used, so it counts by its identity alone.
         clients = {id(each): each for each in reachable(watched) if is_client(each)}
         before = [fingerprint(value, clients) for _, value in watched]
-        run = self._rig.run(dataclasses.replace(setup, inputs={None: inputs})).first
+        run = self._runner.run(dataclasses.replace(setup, inputs={None: inputs})).first
         if WRAPPER_ID not in run.recording.nodes:
             raise ConfigurationError(
                 f"check_isolation() takes a sub-pipeline, and {run.graph.name} has no input node."

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
-from types import CodeType
 from typing import Any
 from unittest.mock import NonCallableMock
 
@@ -33,19 +31,19 @@ from npipeline.extend import (
     NodeSpec,
     Participant,
     PipelineDraft,
-    draft_of,
     hookimpl,
     is_node_class,
+    signature_of,
 )
 from npipeline.extend.dead_letters import check_storable
+from pytest_npipeline._harness.recording import TimelineEvent
 from pytest_npipeline._harness.setup import (
     COLLECTOR_ID,
     FEEDER_ID,
     WRAPPER_ID,
     Setup,
-    is_scaffolding,
+    is_harness_node,
 )
-from pytest_npipeline._support.objects import is_library_file
 
 _STREAM_OPERATORS = (NodeKind.BATCH, NodeKind.JOIN, NodeKind.AGGREGATE)
 _WITHOUT_CODE = (NodeKind.ROUTE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
@@ -56,11 +54,12 @@ class Mocks:
 
     def __init__(self, setup: Setup, context: PipelineContext) -> None:
         self.mocked: set[str] = set()
-        self.drafting: set[str] = set()
+        self.transactional_sinks: set[str] = set()
         self._setup = setup
         self._context = context
         self._inputs = dict(setup.inputs)
         self._resources: set[str] = set()
+        self._composites: set[str] = set()
 
     @hookimpl
     def npipeline_rewrite(self, draft: PipelineDraft) -> None:
@@ -71,15 +70,19 @@ class Mocks:
         if is_root:
             self._choose_source(draft)
         real_sink = draft.dead_letter_sink
-        is_replaced = isinstance(real_sink, _MockLetters) or (real_sink is None and not is_root)
+        is_replaced = isinstance(real_sink, _MockDeadLetterSink) or (
+            real_sink is None and not is_root
+        )
         if setup.mock_sinks and not is_replaced:
-            draft.dead_letter_sink = _MockLetters(real_sink)
+            draft.dead_letter_sink = _MockDeadLetterSink(real_sink)
         self._resources.update(draft.resources)
         for name in draft.resources.keys() & setup.mock_resources.keys():
             draft.resources[name] = nullcontext(setup.mock_resources[name])
         for node in list(draft.nodes.values()):
             if changes := self._replacement(draft, node):
                 self.mocked.add(node.id)
+                if node.kind is NodeKind.COMPOSITE and "kind" in changes:
+                    self._composites.add(node.id)
             if node.executor is not None and (changes or not setup.real_executors):
                 changes |= {"executor": None, "concurrency": None}
             if changes:
@@ -90,10 +93,10 @@ class Mocks:
         setup = self._setup
         for node in graph.walk():
             if node.code is not None and _is_file_sink(node.code.instance):
-                self.drafting.add(node.id)
+                self.transactional_sinks.add(node.id)
         if setup.replay is not None:  # which leaves nodes out
             return
-        known = [node.id for node in graph.walk() if not is_scaffolding(node.id)]
+        known = [node.id for node in graph.walk() if not is_harness_node(node.id)]
         for node_id in (*self._inputs, *setup.mock_composites, *setup.mock_nodes):
             if node_id is not None and node_id not in known:
                 raise self.unknown_node(node_id, known)
@@ -111,21 +114,36 @@ class Mocks:
                 error.args = (f"{error} {mocked!r} is mocked, so its real nodes are not built.",)
         return error
 
+    def refuse_undeclared_definition(self, decisions: Iterable[TimelineEvent]) -> None:
+        """Raise `ConfigurationError` if the mock of a composite used its item as a builder."""
+        for event in decisions:
+            name = event.error.name or "" if isinstance(event.error, AttributeError) else ""
+            if (
+                event.node_id in self._composites
+                and name in vars(PipelineBuilder)
+                and name[0] != "_"
+            ):
+                raise ConfigurationError(
+                    f"The mock of {event.node_id!r} was called with an item, and used it as a builder "
+                    f"({name}). If it defines a sub-pipeline, annotate its first parameter: "
+                    "def mock(builder: PipelineBuilder, context). Or pass a PipelineDefinition."
+                ) from event.error
+
     def _replacement(self, draft: PipelineDraft, node: NodeSpec) -> dict[str, Any]:
         setup, context = self._setup, self._context
         if node.id in self._inputs:
             _require_kind(node, NodeKind.SOURCE, "with_input")
-            return _mock_node(draft, node, context.copy(self._inputs[node.id]), context)
+            return _mock_node(draft, node, context.copy(self._inputs[node.id]))
         if node.id in setup.mock_composites:
             _require_kind(node, NodeKind.COMPOSITE, "with_mock_composite")
-            return _mock_node(draft, node, setup.mock_composites[node.id], context)
+            return _mock_node(draft, node, setup.mock_composites[node.id])
         if node.id in setup.mock_nodes:
-            return _mock_node(draft, node, setup.mock_nodes[node.id], context)
+            return _mock_node(draft, node, setup.mock_nodes[node.id])
         if not setup.mock_sinks or node.kind is not NodeKind.SINK:
             return {}
         defers = setup.checkpointing is not None and _trait(node.target, "defers_writes")
         if defers or _is_file_sink(node.target):
-            self.drafting.add(node.id)
+            self.transactional_sinks.add(node.id)
         takes_stream = hasattr(_class_of(node.target), "consume")
         target = _StreamDrain() if takes_stream else _discard
         return {**_kept_traits(node), "target": target, "blocking": False}
@@ -168,28 +186,26 @@ class Mocks:
         draft.nodes = {node.id: node for node in parent}
         draft.edges = [Edge(FEEDER_ID, WRAPPER_ID), Edge(WRAPPER_ID, COLLECTOR_ID)]
         draft.definition, draft.policy, draft.problems = None, None, []
-        draft.dead_letter_sink = _MockLetters(None)
+        draft.dead_letter_sink = _MockDeadLetterSink(None)
         # What the sub-pipeline expects of its parent.
         supplied = self._setup.mock_resources.items()
         draft.resources = {name: nullcontext(resource) for name, resource in supplied}
         self._resources.update(draft.resources)
 
 
-class _MockLetters(InMemoryDeadLetterSink):
+class _MockDeadLetterSink(InMemoryDeadLetterSink):
     """Keeps letters in memory, and refuses one that the real sink could not store."""
 
     def __init__(self, real: Any) -> None:
         super().__init__(real.capacity if isinstance(real, InMemoryDeadLetterSink) else sys.maxsize)
         self._real = real
 
-    def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
-        check_storable(self._real, letter)
-        super().handle(letter, context)
+    def handle(self, dead_letter: DeadLetter, context: PipelineContext) -> None:
+        check_storable(self._real, dead_letter)
+        super().handle(dead_letter, context)
 
 
-def _mock_node(
-    draft: PipelineDraft, node: NodeSpec, replacement: Any, context: PipelineContext
-) -> dict[str, Any]:
+def _mock_node(draft: PipelineDraft, node: NodeSpec, replacement: Any) -> dict[str, Any]:
     """The changes that make `replacement` this node's code. The node keeps its options."""
     if node.kind in _WITHOUT_CODE:
         raise ConfigurationError(
@@ -202,7 +218,7 @@ def _mock_node(
             Edge(e.source, e.target) if e.target == node.id and e.side else e for e in draft.edges
         ]
         return {"target": replacement, "kind": NodeKind.STREAM_TRANSFORM}
-    if node.kind is NodeKind.COMPOSITE and is_definition(replacement, context):
+    if node.kind is NodeKind.COMPOSITE and _is_definition(replacement):
         return {"target": replacement}
     kind = {NodeKind.COMPOSITE: NodeKind.TRANSFORM, NodeKind.UNBATCH: NodeKind.FLAT_MAP}.get(
         node.kind, node.kind
@@ -292,61 +308,10 @@ class _StreamDrain(SinkNode[Any]):
             pass
 
 
-# Every sub-pipeline calls both.
-_TELLING_METHODS = frozenset({"add_composite_input", "add_composite_output"})
-_MOST_FUNCTIONS = 200
-
-
-def is_definition(replacement: Any, context: PipelineContext) -> bool:
-    """Whether it builds a sub-pipeline. A parameter's name alone never decides.
-
-    To call a mock with a builder would disturb what it records. So its code is read first, and it
-    is tried only if that shows nothing, and its first parameter is named like a builder.
-    """
-    cls = replacement if isinstance(replacement, type) else type(replacement)
-    if issubclass(cls, PipelineDefinition):
+def _is_definition(replacement: Any) -> bool:
+    """Return whether it is a `PipelineDefinition`, or its first parameter is a `PipelineBuilder`."""
+    if _is_a(replacement, PipelineDefinition):
         return True
-    try:
-        signature = inspect.signature(replacement)
-        signature.bind("builder", "context")
-    except (TypeError, ValueError, NameError):
-        return False
-    first = next(iter(signature.parameters.values()))
-    if "PipelineBuilder" in str(first.annotation):
-        return True
-    if first.kind is first.VAR_POSITIONAL or inspect.iscoroutinefunction(replacement):
-        return False
-    if any(_TELLING_METHODS.intersection(code.co_names) for code in _code_behind(replacement)):
-        return True
-    if first.name not in ("builder", "b"):
-        return False
-    builder = PipelineBuilder()
-    with suppress(Exception):
-        replacement(builder, context)
-    return bool(draft_of(builder).nodes)
-
-
-def _code_behind(function: Any) -> Iterator[CodeType]:
-    """Its own code, and that of the user's functions which it refers to."""
-    waiting = [function]
-    seen: set[int] = set()
-    while waiting and len(seen) < _MOST_FUNCTIONS:
-        function = waiting.pop()
-        while isinstance(function, functools.partial):
-            function = function.func
-        if callable(function) and not inspect.isroutine(function):
-            function = type(function).__call__
-        function = getattr(function, "__func__", function)
-        if not inspect.isfunction(function) or id(function) in seen:
-            continue
-        seen.add(id(function))
-        if is_library_file(function.__code__.co_filename) and len(seen) > 1:
-            continue
-        codes = [function.__code__]
-        for code in codes:
-            yield code
-            codes += [each for each in code.co_consts if isinstance(each, CodeType)]
-            waiting += [function.__globals__.get(name) for name in code.co_names]
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # not yet filled
-                waiting.append(cell.cell_contents)
+    signature = signature_of(replacement) if callable(replacement) else None
+    first = list(signature.parameters.values())[:1] if signature else []
+    return any("PipelineBuilder" in str(each.annotation) for each in first)

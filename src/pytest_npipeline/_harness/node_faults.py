@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from npipeline import ConfigurationError
+from npipeline import ConfigurationError, Failure
 from npipeline.extend import (
+    Attempt,
     Edge,
     NodeKind,
     NodeSpec,
@@ -16,9 +18,12 @@ from npipeline.extend import (
     PipelineDraft,
     Provenance,
     hookimpl,
+    to_seconds,
 )
-from pytest_npipeline._harness.setup import gate_id
-from pytest_npipeline._interception.injection import Injector
+from pytest_npipeline._errors import chain
+from pytest_npipeline._faults import Fault, FaultPhase
+from pytest_npipeline._harness.setup import gate_id, is_within
+from pytest_npipeline._interception.injection import ArmedFault, Injector
 
 
 class _Gate(NodeWatcher):
@@ -56,7 +61,7 @@ class Gating:
 class Dropping(Gating):
     """Carries out the faults with `drop=True`. A dropped item settles as filtered."""
 
-    def __init__(self, injector: Injector) -> None:
+    def __init__(self, injector: NodeInjector) -> None:
         super().__init__()
         self._injector = injector
 
@@ -75,3 +80,77 @@ class Dropping(Gating):
     def _dropper(self, source_id: str) -> Callable[[Any, Hashable], bool]:
         indexes = itertools.count()
         return lambda item, key: self._injector.drops(source_id, item, next(indexes))
+
+
+class NodeInjector(Injector):
+    """Adds the faults around a node's code, and follows each fault to a policy's decision."""
+
+    def on_node(self, node_id: str) -> list[ArmedFault]:
+        """The faults around this node's code."""
+        return [
+            armed
+            for armed in self.armed
+            if armed.fault.node_id == node_id and not (armed.fault.needs_call or armed.fault.drop)
+        ]
+
+    async def inject(
+        self, faults: Iterable[ArmedFault], attempt: Attempt, item: Any, index: int | None
+    ) -> None:
+        """Of several faults that are due, the first with an error raises; the rest wait their turn."""
+        origins = frozenset() if attempt.provenance is None else attempt.provenance.origins()
+        for armed in [armed for armed in faults if self._is_due(armed, item, index)]:
+            fault = armed.fault
+            self.fire(armed, attempt.node_id, item, origins)
+            if delay := to_seconds(fault.delay, "delay"):
+                await self.clock.sleep(delay)
+            if fault.crash:
+                raise self.begin_crash(fault)
+            if (error := self.checked(fault, fault.make_error)) is not None:
+                self.blame(error, [armed])
+                raise error
+
+    def drops(self, source_id: str, item: Any, index: int) -> bool:
+        """Whether a fault with `drop=True` takes this item of a source."""
+        for armed in self.armed:
+            fault = armed.fault
+            if fault.drop and fault.node_id == source_id and self._is_due(armed, item, index):
+                self.fire(armed, source_id, item, frozenset())
+                return True
+        return False
+
+    def note_cancelled(self, node_id: str, error: BaseException, attempt: Attempt) -> None:
+        """An attempt that a timeout may have cut short."""
+        if attempt.provenance is not None:
+            self.blame(error, self._delayers(node_id, attempt.provenance.origins()))
+
+    def note_decision(self, failure: Failure, action: str) -> None:
+        self.note_end(failure.node_id, None, failure.error)
+        timed_out = isinstance(failure.error, TimeoutError) and any(
+            isinstance(link, asyncio.CancelledError) for link in chain(failure.error)
+        )
+        if timed_out and failure.provenance is not None:
+            self.blame(failure.error, self._delayers(failure.node_id, failure.provenance.origins()))
+        # A dead letter or a failure counts only once it stands: a composite may yet undo it.
+        if action not in ("dead_letter", "fail"):
+            self.credit(failure.error, action)
+
+    def _delayers(self, node_id: str, origins: frozenset[tuple[str, int]]) -> list[ArmedFault]:
+        delayed = {id(each.fault) for each in self.injections if is_within(each.node_id, node_id)}
+        return [
+            armed
+            for armed in self.armed
+            if id(armed.fault) in delayed and not armed.delayed_origins.isdisjoint(origins)
+        ]
+
+
+def fires_before(fault: Fault, phase: str, *, is_source: bool) -> bool:
+    """A source's item is known only once it has been read, so `when` has to wait for that."""
+    if phase == "item":
+        return fault.phase == "before" and not (is_source and fault.when is not None)
+    return fault.phase == phase == "open"
+
+
+def fires_after(fault: Fault, phase: str, *, is_source: bool) -> bool:
+    phases: tuple[FaultPhase, ...] = ("before", "after") if phase == "item" else ("close",)
+    in_phase = fault.phase in phases and phase != "open"
+    return in_phase and not fires_before(fault, phase, is_source=is_source)

@@ -3,69 +3,49 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from npipeline import DeadLetter, NodeReport, PipelineExecutionError, PipelineGraph, RunReport
+from npipeline import (
+    Action,
+    DeadLetter,
+    NodeReport,
+    PipelineExecutionError,
+    PipelineGraph,
+    RunReport,
+)
 from npipeline.extend import NodeKind, NodeSpec
-from pytest_npipeline._errors import InjectedCrash, PipelineHangError
-from pytest_npipeline._faults import Fault
-from pytest_npipeline._harness.recording import Completion, NodeRecord, Recording
-from pytest_npipeline._harness.setup import Setup, is_within
-from pytest_npipeline._interception.call import DEAD_LETTERS, Call, EngineOperation
-from pytest_npipeline._interception.injection import ArmedFault, Strike
+from pytest_npipeline._errors import InjectedFault, PipelineHangError, SharedItemError
+from pytest_npipeline._harness.recording import Completion, NodeRecord, Recording, TimelineEvent
+from pytest_npipeline._harness.setup import DEAD_LETTERS, Setup, is_within
+from pytest_npipeline._interception.call import Call, FrameworkOperation
+from pytest_npipeline._interception.patches import is_transient
 from pytest_npipeline._support.comparing import Bag, missing_and_extra, without_repeats
 from pytest_npipeline._support.text import brief
-from pytest_npipeline._virtual_time.driving import Ending
+from pytest_npipeline._sweep.job import JobOutcome, JobRun, Problem, failing_line
 
 
-@dataclass(eq=False)
-class FinishedRun:
+@dataclass(eq=False, kw_only=True)
+class PipelineRun(JobRun):
     """`drafting` has the sinks that keep only what was committed, as the shipped file sinks do."""
 
     setup: Setup
     recording: Recording
-    ending: Ending
     graph: PipelineGraph
     report: RunReport
-    error: BaseException | None
-    all_calls: list[Call]
-    leaked_tasks: list[str]
     mocked: frozenset[str]
-    drafting: frozenset[str]
-    seed: int
-
-    @property
-    def calls(self) -> list[Call]:
-        """Without those of the engine's own that made watched calls, which stand in their place."""
-        return [call for call in self.all_calls if not call.details.is_delegated]
-
-    @property
-    def listed_calls(self) -> list[Call]:
-        """Without the steps of a checkpoint that write nothing, too, unless a fault struck there."""
-        return [
-            call
-            for call in self.calls
-            if call.injected or getattr(call.details.operation, "can_fail", True)
-        ]
-
-    @property
-    def crashed(self) -> bool:
-        return isinstance(self.error, InjectedCrash)
-
-    @property
-    def is_replay(self) -> bool:
-        return self.setup.replay is not None
+    transactional_sinks: frozenset[str]
 
     @property
     def failed_node_ids(self) -> tuple[str, ...]:
         if isinstance(self.error, PipelineExecutionError):
             return (self.error.node_id,)
         if self.crashed:
-            strikes = self.recording.injector.strikes
-            return tuple(strike.node_id for strike in strikes if strike.fault.crash)[:1]
+            injections = self.injector.injections
+            return tuple(injection.node_id for injection in injections if injection.fault.crash)[:1]
         return self.error.node_ids if isinstance(self.error, PipelineHangError) else ()
 
     def calls_within(self, node_id: str) -> list[Call]:
@@ -78,28 +58,20 @@ class FinishedRun:
             and not call.details.operation.reliable
         ]
 
-    def armed(self, fault: Fault) -> ArmedFault:
-        return next(armed for armed in self.recording.injector.armed if armed.fault is fault)
-
-    def strikes_of(self, faults: Iterable[Fault]) -> list[Strike]:
-        wanted = set(map(id, faults))
-        return [each for each in self.recording.injector.strikes if id(each.fault) in wanted]
-
-    def is_caused_by(self, error: BaseException, faults: Iterable[Fault]) -> bool:
-        """Whether one of the faults raised it, or struck the attempt that did."""
-        culprits = {id(armed.fault) for armed in self.recording.injector.culprits(error)}
-        return not culprits.isdisjoint(map(id, faults))
-
-    def stored_letters(self) -> list[DeadLetter]:
+    def stored_dead_letters(self) -> list[DeadLetter]:
         """The dead letters, less any whose write a fault defeated without the run being told."""
         lost = {
             id(call.args[0])
             for call in self.all_calls
-            if isinstance(operation := call.details.operation, EngineOperation)
+            if isinstance(operation := call.details.operation, FrameworkOperation)
             and call.dependency == DEAD_LETTERS
-            and operation.was_defeated
+            and operation.was_lost
         }
-        return [letter for letter in self.recording.dead_letters if id(letter) not in lost]
+        return [
+            dead_letter
+            for dead_letter in self.recording.dead_letters
+            if id(dead_letter) not in lost
+        ]
 
 
 _COUNTS = [each.name for each in dataclasses.fields(NodeReport) if each.name != "status"]
@@ -123,39 +95,32 @@ class Repeat(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class PipelineOutcome(JobOutcome[PipelineRun]):
     """`faults` is None outside a trial. `usual` is the same job with no fault, if that is known."""
 
-    runs: list[FinishedRun]
-    faults: tuple[Fault, ...] | None = None
-    usual: Job | None = None
     replayed: list[DeadLetter] = field(default_factory=list)
     refusal: str | None = None
     """Why its dead letters could not be replayed."""
-    broken_invariant: BaseException | None = None
-    on_unknown_output: Callable[[str], object] = lambda sink_id: None
-    """Told when a test reads what a sink took, though nobody can know how much of it was kept."""
 
-    @property
-    def first(self) -> FinishedRun:
-        return self.runs[0]
+    def last_failure(self, error: BaseException) -> tuple[BaseException, str | None]:
+        return error.__cause__ or error, next(iter(self.last.failed_node_ids), None)
 
-    @property
-    def last(self) -> FinishedRun:
-        return self.runs[-1]
+    def hidden_problems(self) -> Iterator[Problem]:
+        errors = (_unexpected_error(self, run) for run in self.runs if self.was_faulted)
+        yield from itertools.islice(filter(None, errors), 1)
+        yield from super().hidden_problems()
 
-    @property
-    def main(self) -> FinishedRun:
-        """The last run that read the pipeline's own sources."""
-        return next(run for run in reversed(self.runs) if not run.is_replay)
-
-    @property
-    def was_rerun(self) -> bool:
-        return self.main is not self.first
-
-    @property
-    def was_struck(self) -> bool:
-        return bool(self.first.strikes_of(self.faults or ()))
+    def why_unjudged(self) -> str | None:
+        if (reason := super().why_unjudged()) is not None or not self.was_faulted:
+            return reason
+        if self.refusal is not None:
+            return f"the replay was refused: {self.refusal}"
+        first = self.first
+        for skip in first.recording.decisions("skip"):
+            assert skip.error is not None
+            if first.is_caused_by(skip.error, self.faults or ()) and is_by_design(first, skip):
+                return SKIPPED_BY_DESIGN
+        return None
 
     def records_of(self, node_id: str) -> list[NodeRecord]:
         return [run.recording.nodes[node_id] for run in self.runs if node_id in run.recording.nodes]
@@ -167,23 +132,26 @@ class Job:
         if self.faults is None or spec.kind is not NodeKind.SINK:
             return [item for record in records for item in record.outputs]
         if not self.knows_output_of(node_id):
-            self.on_unknown_output(node_id)
+            self.leave_unjudged(
+                f"the test reads the output of {node_id!r}, a context manager that took items in a "
+                "failed run. Assert on what it saved"
+            )
         by_run = [[each.item for each in kept] for kept in self._kept_by(node_id)]
         items = [item for taken in by_run for item in taken]
         if not spec.idempotent:
             return items
         firsts = ([each.item for each in record.first_completions()] for record in records)
-        usual = _most_of(firsts) if self.usual is None else self.usual.output_of(node_id)
-        return without_repeats(items, usual)
+        baseline = _most_of(firsts) if self.baseline is None else self.baseline.output_of(node_id)
+        return without_repeats(items, baseline)
 
     def knows_output_of(self, sink_id: str) -> bool:
         """A user's context manager may have saved a failed run's items, or thrown them away."""
         return not any(
             run.error is not None
-            and sink_id not in run.drafting
+            and sink_id not in run.transactional_sinks
             and (record := run.recording.nodes.get(sink_id)) is not None
             and record.spec.has_lifecycle
-            and not _is_shipped(record.spec)
+            and not _is_built_in(record.spec)
             and record.completions
             for run in self.runs
         )
@@ -192,22 +160,28 @@ class Job:
         """Those that are left. A bad item that each rerun meets again counts once."""
         replayed = set(map(id, self.replayed))
         by_run = [
-            [letter for letter in run.recording.dead_letters if id(letter) not in replayed]
+            [
+                dead_letter
+                for dead_letter in run.recording.dead_letters
+                if id(dead_letter) not in replayed
+            ]
             for run in self.runs
         ]
-        letters = [letter for written in by_run for letter in written]
+        letters = [dead_letter for written in by_run for dead_letter in written]
         if len(self.runs) == 1:
             return letters
-        usual = _most_of(list(map(letter_contents, written)) for written in by_run)
-        if self.usual is not None:
-            usual = _most_of([usual, list(map(letter_contents, self.usual.dead_letters()))])
-        return without_repeats(letters, usual, letter_contents)
+        baseline = _most_of(list(map(dead_letter_contents, written)) for written in by_run)
+        if self.baseline is not None:
+            baseline = _most_of(
+                [baseline, list(map(dead_letter_contents, self.baseline.dead_letters()))]
+            )
+        return without_repeats(letters, baseline, dead_letter_contents)
 
     def reports(self) -> dict[str, NodeReport]:
         """The sum of the runs' counts, but for the dead letters, which are those that are left."""
         if len(self.runs) == 1:
             return dict(self.first.report.nodes)
-        left = Counter(letter.decision_node_id for letter in self.dead_letters())
+        left = Counter(dead_letter.decision_node_id for dead_letter in self.dead_letters())
         total = {}
         for node_id, report in self.main.report.nodes.items():
             each = [run.report.nodes[node_id] for run in self.runs if node_id in run.report.nodes]
@@ -243,9 +217,11 @@ class Job:
                 yield from (Repeat(node_id, each.key, each.item) for each in record.repeats())
             by_run = [[each.item for each in kept] for kept in self._kept_by(node_id)]
             if len(by_run) > 1:
-                usual = _most_of(by_run) if self.usual is None else self.usual._done_by(node_id)
+                baseline = (
+                    _most_of(by_run) if self.baseline is None else self.baseline._done_by(node_id)
+                )
                 items = [item for done in by_run for item in done]
-                for item in missing_and_extra(without_repeats(items, usual), items)[1]:
+                for item in missing_and_extra(without_repeats(items, baseline), items)[1]:
                     yield Repeat(node_id, None, item, how=", in two runs")
 
     def repeated_calls(self) -> Iterator[Repeat]:
@@ -266,10 +242,10 @@ class Job:
     def _given_again(self, source: NodeRecord) -> set[tuple[str, int]]:
         """Equal items on both sides of a restart are no repeat if they come with no fault too."""
         again = source.given_again()
-        if not again or self.usual is None:
+        if not again or self.baseline is None:
             return again
-        usual = self.usual.first.recording.nodes[source.spec.id]
-        extra = Bag(missing_and_extra(usual.inputs, source.inputs)[1])
+        baseline = self.baseline.first.recording.nodes[source.spec.id]
+        extra = Bag(missing_and_extra(baseline.inputs, source.inputs)[1])
         return {each for each in sorted(again) if extra.take(source.inputs[each[1]])}
 
     def _done_by(self, node_id: str) -> list[Any]:
@@ -281,7 +257,7 @@ class Job:
         for run in self.runs:
             if (record := run.recording.nodes.get(node_id)) is None:
                 continue
-            is_cut = node_id in run.drafting and run.error is not None
+            is_cut = node_id in run.transactional_sinks and run.error is not None
             kept = []
             for done in record.completions[: record.checkpointed if is_cut else None]:
                 if done.delivery is None or done.delivery not in delivered:
@@ -290,9 +266,9 @@ class Job:
             yield kept
 
 
-def letter_contents(letter: DeadLetter) -> tuple[str, type, Any]:
+def dead_letter_contents(dead_letter: DeadLetter) -> tuple[str, type, Any]:
     """What two runs' letters for the same trouble have in common."""
-    return letter.decision_node_id, type(letter.error), letter.item
+    return dead_letter.decision_node_id, type(dead_letter.error), dead_letter.item
 
 
 def _most_of(lists: Any) -> list[Any]:
@@ -303,12 +279,12 @@ def _most_of(lists: Any) -> list[Any]:
     return most
 
 
-def _is_shipped(sink: NodeSpec) -> bool:
+def _is_built_in(sink: NodeSpec) -> bool:
     """Those that write no file save each item in its call, and discard nothing when they close."""
     return sink.code is not None and type(sink.code.instance).__module__.startswith("npipeline.")
 
 
-def _resent_with_new_key(run: FinishedRun) -> Iterator[Repeat]:
+def _resent_with_new_key(run: PipelineRun) -> Iterator[Repeat]:
     """A key that is made anew for each attempt prevents no repeat."""
     unanswered: dict[Hashable, bool] = {}
     known: set[Hashable] = set()
@@ -330,3 +306,40 @@ def _reached_the_server(call: Call) -> bool:
     # These statuses say that the server did nothing.
     was_turned_away = call.outcome.startswith("4") or call.outcome == "503"
     return call.took_effect and (call.injected or not was_turned_away)
+
+
+SKIPPED_BY_DESIGN = "a rule skipped the item by design"
+
+
+def is_by_design(run: PipelineRun, skip: TimelineEvent) -> bool:
+    """Whether a rule names the error as that of a bad item, and skips at once."""
+    rule, error = skip.rule, skip.error
+    if rule is None or error is None or rule.action not in (Action.SKIP, Action.SPLIT):
+        return False
+    if skip.attempt != 1 or rule.matches_everything or Exception in rule.errors:
+        return False
+    if isinstance(error, InjectedFault) and InjectedFault not in rule.errors:
+        return False  # a when= that accepts an error of which it knows nothing
+    statuses = [armed.fault.status or 0 for armed in run.injector.culprits(error)]
+    return not is_transient(error) and not any(each == 429 or each >= 500 for each in statuses)
+
+
+def _unexpected_error(outcome: PipelineOutcome, run: PipelineRun) -> Problem | None:
+    if isinstance(run.error, SharedItemError):
+        return Problem("error", SharedItemError, str(run.error))
+    if not isinstance(run.error, PipelineExecutionError) or run.error.__cause__ is None:
+        return None
+    node_id, cause = run.error.node_id, run.error.__cause__
+    if run.error.raised_by == "policy":
+        what = f"The policy of {node_id!r} itself raised."
+    elif (
+        run.error.raised_by != "node"
+        or run is not outcome.first
+        or is_transient(cause)
+        or run.injector.culprits(cause)
+    ):
+        return None
+    else:
+        what = f"{node_id!r} raised in an attempt that no fault struck, and the run failed."
+    place, line = failing_line(cause)
+    return Problem("error", (node_id, place), f"{what}\n{line}", node_id)

@@ -34,8 +34,9 @@ from npipeline.extend import (
     to_seconds,
 )
 from pytest_npipeline._faults import Fault
+from pytest_npipeline._harness.node_faults import NodeInjector, fires_after, fires_before
 from pytest_npipeline._harness.sharing import SharingCheck
-from pytest_npipeline._interception.injection import Injector, Strike, fires_after, fires_before
+from pytest_npipeline._interception.injection import Injection
 from pytest_npipeline._support.comparing import Bag, same
 from pytest_npipeline._virtual_time.activity import Activity
 from pytest_npipeline._virtual_time.clocks import RunClock
@@ -93,8 +94,8 @@ class Recording:
         self.context = context
         self.clock = clock
         self.activity = activity
-        self.order = itertools.count()
-        self.injector = Injector(faults, seed, clock, self.order)
+
+        self.injector = NodeInjector(faults, seed, clock)
         profile = context.execution_configuration.optimization_profile
         self.sharing = (
             SharingCheck(shared) if profile is OptimizationProfile.HIGH_THROUGHPUT else None
@@ -110,7 +111,7 @@ class Recording:
         """Every node's outputs in the order of time, as `(node id, key, item)`."""
 
     def note(self, node_id: str, kind: str, **details: Any) -> None:
-        time, order = self.clock.monotonic(), next(self.order)
+        time, order = self.clock.monotonic(), next(self.injector.order)
         self.timeline.append(TimelineEvent(time, node_id, kind, order=order, **details))
 
     def decisions(self, *kinds: str) -> list[TimelineEvent]:
@@ -314,7 +315,7 @@ class Recorder:
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        recording.injector.on_strike = self._note_strike
+        recording.injector.on_injection = self._note_injection
 
     @hookimpl
     def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher:
@@ -327,7 +328,7 @@ class Recorder:
         recording.graph = graph
         for armed in recording.injector.armed:
             is_node = any(node.id == armed.fault.node_id for node in graph.walk())
-            armed.strikes_calls = armed.fault.needs_call or not is_node
+            armed.targets_calls = armed.fault.needs_call or not is_node
         if recording.sharing is not None:
             recording.sharing.note_graph(graph)
 
@@ -388,8 +389,13 @@ class Recorder:
         recording.activity.progress += 1
         recording.settled.append(record)
 
-    def _note_strike(self, strike: Strike) -> None:
+    def _note_injection(self, injection: Injection) -> None:
         recording = self._recording
-        record, delay = recording.nodes.get(strike.node_id), to_seconds(strike.fault.delay, "delay")
+        record, delay = (
+            recording.nodes.get(injection.node_id),
+            to_seconds(injection.fault.delay, "delay"),
+        )
         attempt = 1 if record is None else record.last_attempt
-        recording.note(strike.node_id, "fault", item=strike.item, attempt=attempt, delay=delay)
+        recording.note(
+            injection.node_id, "fault", item=injection.item, attempt=attempt, delay=delay
+        )

@@ -77,7 +77,7 @@ def node_table(nodes: Mapping[str, NodeReport]) -> list[str]:
 
 def timeline(events: Sequence[TimelineEvent]) -> list[str]:
     """What went wrong and what was done about it. Attempts that worked first time are left out."""
-    shown = [event for event in events if _is_news(event)]
+    shown = [event for event in events if _is_notable(event)]
     lines, last_item = [], None
     hidden = 0 if _is_verbose() else max(0, len(shown) - _MOST_EVENTS)
     if hidden:
@@ -129,7 +129,7 @@ def users_lines(error: BaseException, node: NodeSpec | None) -> Iterator[str]:
         yield f"    {linecache.getline(*node.location).strip()}"
 
 
-def _is_news(event: TimelineEvent) -> bool:
+def _is_notable(event: TimelineEvent) -> bool:
     if event.kind == "success":
         return event.attempt != 1
     return event.kind != "fault" or bool(event.delay)  # an injected error shows in its decision

@@ -11,27 +11,37 @@ from typing import TYPE_CHECKING, Any
 
 from npipeline import Action, CompositeNaming, PipelineGraph, RulePolicy
 from npipeline.extend import NO_ITEM, Edge, Location, NodeKind, NodeSpec, to_seconds
+from pytest_npipeline._current import CurrentTest, session_options
 from pytest_npipeline._harness.rendering import describe_event
-from pytest_npipeline._harness.setup import WRAPPER_ID, is_scaffolding
+from pytest_npipeline._harness.setup import WRAPPER_ID, is_gate, is_harness_node
 from pytest_npipeline._reporting.coverage import WHOLE_PIPELINE, Coverage, PathKey, learn
+from pytest_npipeline._reporting.journal import journal_of
 from pytest_npipeline._support.objects import is_hidden_file
 from pytest_npipeline._support.text import brief, brief_error
 
 if TYPE_CHECKING:
     from pytest_npipeline._faults import Fault
-    from pytest_npipeline._harness.outcome import FinishedRun
+    from pytest_npipeline._harness.outcome import PipelineRun
     from pytest_npipeline._harness.recording import TimelineEvent
 
 _NOWHERE = Location("", 0)
 _PORTS = (NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
 
 
-def observe(run: FinishedRun, coverage: Coverage) -> None:
-    _Observation(run, coverage).add(run.graph.child_graphs.get(WRAPPER_ID, run.graph))
+def report_run(test: CurrentTest, run: PipelineRun) -> None:
+    """Add a finished run to the test's journal, with its recovery coverage and its timeline."""
+    journal = journal_of(test)
+    journal.add_run(len(run.injector.injections), run.injector.clock.skipped, run.seed)
+    # A replay, and a run with a gate in it, do not have the graph that the user wrote.
+    is_users_graph = not run.is_replay and not any(map(is_gate, run.recording.nodes))
+    if session_options().measures_coverage and is_users_graph:
+        _Observation(run, journal.coverage).add(run.graph.child_graphs.get(WRAPPER_ID, run.graph))
+    if not run.setup.generated:
+        journal.add_timeline(functools.partial(timeline_of, run))
 
 
 class _Observation:
-    def __init__(self, run: FinishedRun, coverage: Coverage) -> None:
+    def __init__(self, run: PipelineRun, coverage: Coverage) -> None:
         self._run = run
         self._coverage = coverage
         self._events: dict[str, list[TimelineEvent]] = defaultdict(list)
@@ -97,8 +107,8 @@ class _Observation:
 
     def _came_from_around(self, decision: TimelineEvent) -> bool:
         assert decision.error is not None
-        culprits = self._run.recording.injector.culprits(decision.error)
-        return bool(culprits) and not any(armed.strikes_calls for armed in culprits)
+        culprits = self._run.injector.culprits(decision.error)
+        return bool(culprits) and not any(armed.targets_calls for armed in culprits)
 
     def _ran(self, node: NodeSpec) -> bool:
         """Whether an item reached its own code: not a mock, and not only a fault in front of it."""
@@ -165,11 +175,11 @@ def _label(edge: Edge) -> str:
 
 
 _MOST_ROWS = 100
-_MOST_LETTERS = 20
+_MOST_DEAD_LETTERS = 20
 
 
-def timeline_of(run: FinishedRun, number: int) -> dict[str, Any]:
-    events = [event for event in run.recording.timeline if not is_scaffolding(event.node_id)]
+def timeline_of(run: PipelineRun, number: int) -> dict[str, Any]:
+    events = [event for event in run.recording.timeline if not is_harness_node(event.node_id)]
     ends = _breaker_state_ends(events, run.ending.duration)
     groups = list(_grouped(events))
     rows = [_row(group, ends) for group in groups[: _MOST_ROWS // 2]]
@@ -188,8 +198,12 @@ def timeline_of(run: FinishedRun, number: int) -> dict[str, Any]:
         "rows": rows,
         "letter_count": len(letters),
         "letters": [
-            (letter.origin_node_id, _safely(brief, letter.item), _safely(brief_error, letter.error))
-            for letter in letters[:_MOST_LETTERS]
+            (
+                dead_letter.origin_node_id,
+                _safely(brief, dead_letter.item),
+                _safely(brief_error, dead_letter.error),
+            )
+            for dead_letter in letters[:_MOST_DEAD_LETTERS]
         ],
     }
 

@@ -16,10 +16,10 @@ from npipeline import (
 )
 from npipeline.extend import NodeKind, NodeSpec
 from pytest_npipeline._errors import PipelineHangError
-from pytest_npipeline._harness.outcome import Job
+from pytest_npipeline._harness.outcome import PipelineOutcome
 from pytest_npipeline._harness.recording import TimelineEvent
 from pytest_npipeline._harness.rendering import difference, node_table, timeline, users_lines
-from pytest_npipeline._harness.setup import COLLECTOR_ID, WRAPPER_ID, is_scaffolding, is_within
+from pytest_npipeline._harness.setup import COLLECTOR_ID, WRAPPER_ID, is_harness_node, is_within
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._support.comparing import in_order_of, same
 from pytest_npipeline._support.text import brief, brief_error, redact
@@ -33,10 +33,10 @@ class PipelineTestResult:
     In a trial of a sweep it describes the whole job: the run, its reruns, and the replay.
     """
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, outcome: PipelineOutcome) -> None:
+        self._outcome = outcome
         self._failure_was_seen = any(
-            armed.fault.expect == "fail" for armed in job.first.recording.injector.armed
+            armed.fault.expect == "fail" for armed in outcome.first.injector.armed
         )
 
     @property
@@ -48,75 +48,77 @@ class PipelineTestResult:
     def error(self) -> BaseException | None:
         """What the runner raised; or `PipelineHangError`, `InjectedCrash` or `SharedItemError`."""
         self._failure_was_seen = True
-        return self._job.last.error
+        return self._outcome.last.error
 
     @property
     def node_errors(self) -> list[BaseException]:
         """Every exception that a node raised, those that a policy handled too."""
-        return [error for run in self._job.runs for error in run.recording.errors]
+        return [error for run in self._outcome.runs for error in run.recording.errors]
 
     @property
     def output(self) -> list[Any]:
         """What the only sink took, or what a sub-pipeline put out."""
-        return self._job.output_of(self._sink(None).id)
+        return self._outcome.output_of(self._sink(None).id)
 
     @property
     def dead_letters(self) -> list[DeadLetter]:
         """The letters that were written, less those that a trial replayed."""
-        return self._job.dead_letters()
+        return self._outcome.dead_letters()
 
     @property
     def calls(self) -> list[Call]:
         """The watched calls, in the order in which they began."""
-        return [call for run in self._job.runs for call in run.listed_calls]
+        return [call for run in self._outcome.runs for call in run.listed_calls]
 
     @property
     def nodes(self) -> Mapping[str, NodeReport]:
         """Each node's counts, by its id."""
-        reports = self._job.reports().items()
-        return {node_id: report for node_id, report in reports if not is_scaffolding(node_id)}
+        reports = self._outcome.reports().items()
+        return {node_id: report for node_id, report in reports if not is_harness_node(node_id)}
 
     @property
     def context(self) -> PipelineContext:
         """The run's context. After a rerun, that of the last one."""
-        return self._job.main.recording.context
+        return self._outcome.main.recording.context
 
     @property
     def duration(self) -> float:
         """Virtual seconds."""
-        return sum(run.ending.duration for run in self._job.runs)
+        return sum(run.ending.duration for run in self._outcome.runs)
 
     @property
     def timeline(self) -> list[TimelineEvent]:
         """Attempts that succeeded, faults, decisions and breaker states, in the order of time."""
         shown = self.nodes
-        events = (event for run in self._job.runs for event in run.recording.timeline)
+        events = (event for run in self._outcome.runs for event in run.recording.timeline)
         return [event for event in events if event.node_id in shown]
 
     @property
     def leaked_tasks(self) -> list[str]:
         """The coroutines of the tasks that outlived the run. `run()` then cancelled them."""
-        return sorted(name for run in self._job.runs for name in run.leaked_tasks)
+        return sorted(name for run in self._outcome.runs for name in run.leaked_tasks)
 
     def inputs_of(self, node_id: str) -> list[Any]:
         """The items that reached a node, as they arrived. A retry is no new arrival."""
-        records = self._job.records_of(self._node(node_id).id)
+        records = self._outcome.records_of(self._node(node_id).id)
         return [item for record in records for item in record.inputs]
 
     def outputs_of(self, node_id: str) -> list[Any]:
         """The items that left a node, as they left. For a sink, those that it took."""
-        return self._job.output_of(self._node(node_id).id)
+        return self._outcome.output_of(self._node(node_id).id)
 
     def child_contexts(self, node_id: str | None = None) -> list[PipelineContext]:
         """A composite's contexts, one per attempt. With no id, those of a sub-pipeline tested alone."""
-        if node_id is None and WRAPPER_ID not in self._job.first.recording.nodes:
+        if node_id is None and WRAPPER_ID not in self._outcome.first.recording.nodes:
             raise ConfigurationError("child_contexts() needs the id of a composite.")
         node = self._node(WRAPPER_ID if node_id is None else node_id)
         if node.kind is not NodeKind.COMPOSITE:
             raise ConfigurationError(
                 f"{node_id!r} is not a composite, or is mocked, so it has no children."
             )
-        return [child for each in self._job.records_of(node.id) for child in each.child_contexts]
+        return [
+            child for each in self._outcome.records_of(node.id) for child in each.child_contexts
+        ]
 
     def should_be_successful(self) -> Self:
         """The run ended without an error. A policy may have handled some."""
@@ -144,7 +146,7 @@ class PipelineTestResult:
             name = getattr(error_type, "__name__", error_type)
             self._fail(f"The run should have failed with {name}. {self._ending()}")
         if node is not None and not any(
-            is_within(failed, node) for failed in self._job.last.failed_node_ids
+            is_within(failed, node) for failed in self._outcome.last.failed_node_ids
         ):
             self._fail(f"The run should have failed at {node!r}. {self._ending()}")
         return self
@@ -165,10 +167,10 @@ class PipelineTestResult:
         trial's replay, order is ignored.
         """
         node, expected = self._sink(sink), list(items)
-        if self._job.last.error is not None and not self._failure_was_seen:
+        if self._outcome.last.error is not None and not self._failure_was_seen:
             self._fail(f"The run failed; if it should, call should_fail() first. {self._ending()}")
-        ordered = ordered and not self._job.replayed
-        actual = self._job.output_of(node.id)
+        ordered = ordered and not self._outcome.replayed
+        actual = self._outcome.output_of(node.id)
         actual = actual if ordered else in_order_of(expected, actual)
         if not same(actual, expected):
             place = (
@@ -188,13 +190,13 @@ class PipelineTestResult:
 
         A stop leaves input unread, so it fails this too, unless `allow_stop` is set.
         """
-        job, nodes = self._job, self._job.reports()
-        settled = [record for run in job.runs for record in run.recording.settled]
+        outcome, nodes = self._outcome, self._outcome.reports()
+        settled = [record for run in outcome.runs for record in run.recording.settled]
         if self.error is not None:
             self._fail(
                 f"Nothing should have been lost, but the run did not finish. {self._ending()}"
             )
-        if job.main.report.stopped and not allow_stop:
+        if outcome.main.report.stopped and not allow_stop:
             self._fail(
                 "Nothing should have been lost, but a stop ended the run before the end of its "
                 "input. If the source is endless, or the stop is meant, pass allow_stop=True."
@@ -208,7 +210,7 @@ class PipelineTestResult:
                 for node_id, r in nodes.items()
                 if r.dead_lettered
             ]
-        last = job.main.recording.settled  # a rerun reads again what an earlier run left
+        last = outcome.main.recording.settled  # a rerun reads again what an earlier run left
         if unfinished := [record.item for record in last if record.fate is Fate.UNFINISHED]:
             losses.append(
                 f"{len(unfinished)} were read and left unfinished, first {brief(unfinished[0])}"
@@ -224,9 +226,9 @@ class PipelineTestResult:
 
         Nor did a POST or PATCH with no `Idempotency-Key` reach its server twice for one item.
         """
-        for repeat in self._job.repeats():
+        for repeat in self._outcome.repeats():
             self._fail(str(repeat))
-        if not self._job.could_repeat():
+        if not self._outcome.could_repeat():
             self._fail("No item reached a node that is not idempotent, so the run shows nothing.")
         return self
 
@@ -262,7 +264,7 @@ class PipelineTestResult:
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     def __repr__(self) -> str:
-        error = self._job.last.error
+        error = self._outcome.last.error
         return f"<PipelineTestResult: {'success' if error is None else brief_error(error)}>"
 
     def _should_have(self, node_id: str, verb: str, count: int, times: int | None) -> Self:
@@ -272,16 +274,16 @@ class PipelineTestResult:
         return self
 
     def _node(self, node_id: str) -> NodeSpec:
-        records = self._job.first.recording.nodes
+        records = self._outcome.first.recording.nodes
         if node_id not in records:
             raise UnknownNodeError.for_id(node_id, self.nodes)
         return records[node_id].spec
 
     def _report(self, node_id: str) -> NodeReport:
-        return self._job.reports()[self._node(node_id).id]
+        return self._outcome.reports()[self._node(node_id).id]
 
     def _sink(self, node_id: str | None) -> NodeSpec:
-        sinks = [node.id for node in self._job.first.graph.nodes if node.kind is NodeKind.SINK]
+        sinks = [node.id for node in self._outcome.first.graph.nodes if node.kind is NodeKind.SINK]
         listing = ", ".join(map(repr, sinks))
         if node_id is None and len(sinks) > 1:
             raise ConfigurationError(
@@ -295,10 +297,10 @@ class PipelineTestResult:
         return node
 
     def _ending(self) -> str:
-        return redact(str(self._job.last.error))
+        return redact(str(self._outcome.last.error))
 
     def _users_lines(self) -> list[str]:
-        run = self._job.last
+        run = self._outcome.last
         failed, error, records = run.failed_node_ids, run.error, run.recording.nodes
         if error is not None and failed and failed[0] in records:
             return list(users_lines(error.__cause__ or error, records[failed[0]].spec))

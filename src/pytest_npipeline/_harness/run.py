@@ -21,24 +21,28 @@ from npipeline import (
 from npipeline.extend import NodeKind, hookimpl, to_seconds
 from npipeline.extend.dead_letters import MemoryLetters
 from pytest_npipeline._current import current_test, session_seed
-from pytest_npipeline._harness.engine_calls import EngineCalls
+from pytest_npipeline._harness.engine_calls import EngineCalls, NodeCallers
 from pytest_npipeline._harness.mocks import Mocks
 from pytest_npipeline._harness.node_faults import Dropping
-from pytest_npipeline._harness.outcome import FinishedRun
+from pytest_npipeline._harness.outcome import PipelineRun
 from pytest_npipeline._harness.recording import Recorder, Recording
-from pytest_npipeline._harness.setup import FEEDER_ID, Setup, is_scaffolding
-from pytest_npipeline._interception.call import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS
-from pytest_npipeline._interception.fakes import watching
-from pytest_npipeline._interception.patches import all_adapters
+from pytest_npipeline._harness.reporting import report_run
+from pytest_npipeline._harness.setup import (
+    ACKNOWLEDGE,
+    CHECKPOINT,
+    DEAD_LETTERS,
+    FEEDER_ID,
+    Setup,
+    is_harness_node,
+)
+from pytest_npipeline._interception.patches import all_adapters, following_tasks
 from pytest_npipeline._interception.watcher import CallWatcher
-from pytest_npipeline._patching import Setting, following_tasks, following_threads, shared_patch
-from pytest_npipeline._reporting.journal import journal_of
-from pytest_npipeline._sweep.tally import FaultTally, tally_of
+from pytest_npipeline._patching import shared_patch
+from pytest_npipeline._sweep.tally import tally_of, tally_run
 from pytest_npipeline._virtual_time.activity import Activity
 from pytest_npipeline._virtual_time.clocks import RunClock, SkippingClock, frozen_time
 from pytest_npipeline._virtual_time.driving import Ending, drive, drive_async
 from pytest_npipeline._virtual_time.endless import ItemLimit
-from pytest_npipeline.adapters import INTERCEPTOR
 
 __tracebackhide__ = True
 
@@ -51,7 +55,7 @@ def seed_of(setup: Setup) -> int:
     return session_seed() if setup.seed is None else setup.seed
 
 
-def run(setup: Setup, stall_timeout: float) -> FinishedRun:
+def run(setup: Setup, stall_timeout: float) -> PipelineRun:
     """On a new loop with a virtual clock. Raises only for a mistake in the graph or the test."""
     if asyncio._get_running_loop() is not None:
         raise ConfigurationError(
@@ -65,13 +69,13 @@ def run(setup: Setup, stall_timeout: float) -> FinishedRun:
         return live.finish(ending, ending.leaked_tasks)
 
 
-async def run_async(setup: Setup, stall_timeout: float) -> FinishedRun:
+async def run_async(setup: Setup, stall_timeout: float) -> PipelineRun:
     """As `run`, on the caller's loop."""
     activity, loop = _activity(setup), asyncio.get_running_loop()
     clock = RunClock() if setup.real_time else SkippingClock(activity)
     with (
         _LiveRun.of(setup, clock, activity) as live,
-        shared_patch(loop, lambda: following_tasks(loop, _note_task)),
+        shared_patch(loop, lambda: following_tasks(loop)),
     ):
         seconds = to_seconds(stall_timeout, "stall_timeout", positive=True)
         ending = await drive_async(live.work, clock, activity, seconds)
@@ -80,12 +84,6 @@ async def run_async(setup: Setup, stall_timeout: float) -> FinishedRun:
 
 def _activity(setup: Setup) -> Activity:
     return Activity(ItemLimit(setup.max_items, sum(map(len, setup.inputs.values()))))
-
-
-def _note_task(task: asyncio.Future[Any]) -> None:
-    if (watcher := CallWatcher.current()) is not None:
-        watcher.tasks.add(task)
-        task.add_done_callback(watcher.tasks.discard)
 
 
 class _LiveRun:
@@ -118,8 +116,8 @@ class _LiveRun:
         self._recording = recording = Recording(
             context, setup.faults, self._seed, clock, activity, setup.references
         )
-        self._watcher = CallWatcher(recording, setup.dependencies)
-        calls = EngineCalls(self._watcher, patches)
+        self._watcher = CallWatcher(recording.injector, setup.dependencies, NodeCallers(recording))
+        calls = EngineCalls(self._watcher, recording, patches)
         # pluggy calls the last first: the user's plugins, then the mocks, and only then the rest.
         self._plugins: list[object] = [Recorder(recording), calls]
         if setup.faults:
@@ -127,11 +125,6 @@ class _LiveRun:
             if any(fault.drop for fault in setup.faults):
                 self._plugins.append(Dropping(recording.injector))
         self._plugins.append(self._mocks)
-        patches.callback(setattr, self._watcher, "is_over", True)
-        patches.enter_context(shared_patch("threads", following_threads))
-        calls.patch_clients()
-        for dependency in setup.dependencies:
-            patches.enter_context(watching(dependency, setup.dependencies))
 
     async def work(self) -> None:
         loop, injector = asyncio.get_running_loop(), self._recording.injector
@@ -140,7 +133,7 @@ class _LiveRun:
         injector.on_crash = lambda: loop.call_soon_threadsafe(lambda: running and running.cancel())
         has_failed = True
         try:
-            with Setting(INTERCEPTOR, self._watcher):
+            with self._watcher.active():
                 await self._run_pipeline()
             has_failed = False
         except BaseException as error:
@@ -166,30 +159,34 @@ class _LiveRun:
                 await asyncio.sleep(0)
         return left
 
-    def finish(self, ending: Ending, tasks_left: list[Any]) -> FinishedRun:
+    def finish(self, ending: Ending, tasks_left: list[Any]) -> PipelineRun:
         recording, error = self._recording, self._error_of(ending)
         if recording.injector.misuse is not None:
             raise recording.injector.misuse
         report = recording.report or self._context.observability.progress()
         if recording.graph is None or report is None:
             raise error or ConfigurationError("There was nothing to run.")  # it hung in `define`
-        self._judge_faults()
+        self._mocks.refuse_undeclared_definition(recording.decisions())
+        tally_run(recording.injector.armed, self._watcher.calls)
         names = sorted(getattr(task.get_coro(), "__qualname__", "") for task in tasks_left)
-        finished = FinishedRun(
-            self._setup,
-            recording,
-            ending,
-            recording.graph,
-            report,
-            error,
-            self._watcher.calls,
-            names if recording.injector.crash is None else [],
-            frozenset(self._mocks.mocked),
-            frozenset(self._mocks.drafting),
-            self._seed,
+        finished = PipelineRun(
+            injector=recording.injector,
+            all_calls=self._watcher.calls,
+            ending=ending,
+            error=error,
+            leaked_tasks=names if recording.injector.crash is None else [],
+            dependency_names=[each.name for each in self._setup.dependencies],
+            seed=self._seed,
+            is_replay=self._setup.replay is not None,
+            setup=self._setup,
+            recording=recording,
+            graph=recording.graph,
+            report=report,
+            mocked=frozenset(self._mocks.mocked),
+            transactional_sinks=frozenset(self._mocks.transactional_sinks),
         )
         if (test := current_test()) is not None:
-            journal_of(test).add(finished, self._clock.skipped)
+            report_run(test, finished)
 
         return finished
 
@@ -216,7 +213,7 @@ class _LiveRun:
             return self._setup.is_in_trial
         recording = self._recording
         return self._setup.may_be_replayed and any(
-            recording.injector.culprits(letter.error) for letter in recording.dead_letters
+            recording.injector.culprits(dead_letter.error) for dead_letter in recording.dead_letters
         )
 
     def _error_of(self, ending: Ending) -> BaseException | None:
@@ -233,16 +230,6 @@ class _LiveRun:
             # The engine's frames say nothing about a mistake in the graph or the test.
             raise error.with_traceback(None) if isinstance(error, NPipelineError) else error
         return error
-
-    def _judge_faults(self) -> None:
-        armed, test = self._recording.injector.armed, current_test()
-        if not any(each.fault.must_fire for each in armed):
-            return
-        tally = FaultTally() if test is None else tally_of(test)
-        tally.add_run(armed, {call.name for call in self._watcher.calls})
-        # Outside a test there is no later moment at which to judge.
-        if test is None and (complaints := list(tally.complaints())):
-            raise AssertionError("\n".join(complaints))
 
 
 def _new_context(setup: Setup) -> PipelineContext:
@@ -265,7 +252,7 @@ class FaultTargets:
         kinds = {node.id: node.kind for node in graph.walk()}
         for fault in self._setup.faults:
             name = fault.node_id
-            is_node = name in kinds and (name == FEEDER_ID or not is_scaffolding(name))
+            is_node = name in kinds and (name == FEEDER_ID or not is_harness_node(name))
             if (is_node and not fault.needs_call) or self._names_calls(name, kinds):
                 continue
             if fault.needs_call or "." in name:
@@ -274,7 +261,7 @@ class FaultTargets:
                     f"inject_fault({fault.arguments()}) names no dependency. Name it with "
                     f"with_dependency(), or use one of: {known}."
                 )
-            known_ids = [node_id for node_id in kinds if not is_scaffolding(node_id)]
+            known_ids = [node_id for node_id in kinds if not is_harness_node(node_id)]
             named = [dependency.name for dependency in self._setup.dependencies]
             raise self._mocks.unknown_node(name, [*known_ids, *named])
 

@@ -102,7 +102,7 @@ def is_gate(node_id: str) -> bool:
     return node_id.endswith(_GATE)
 
 
-def is_scaffolding(node_id: str) -> bool:
+def is_harness_node(node_id: str) -> bool:
     """Whether the harness added this node, so that no result shows it."""
     return node_id in (FEEDER_ID, WRAPPER_ID, COLLECTOR_ID) or is_gate(node_id)
 
@@ -110,3 +110,9 @@ def is_scaffolding(node_id: str) -> bool:
 def is_within(node_id: str, composite_id: str) -> bool:
     """Whether the node is that node, or nested in it."""
     return node_id == composite_id or node_id.startswith(composite_id + CompositeNaming.SEPARATOR)
+
+
+# The names by which faults and findings refer to the engine's own calls.
+DEAD_LETTERS = "dead_letters"
+CHECKPOINT = "checkpoint"
+ACKNOWLEDGE = "on_settled"

@@ -11,7 +11,7 @@ from npipeline.extend import Attempt, NodeKind, Provenance, fingerprint
 from pytest_npipeline._errors import SharedItemError
 from pytest_npipeline._support.text import brief
 
-_HANDING_ON = (Action.RETRY, Action.RESTART, Action.SPLIT, Action.DEAD_LETTER)
+_REUSING_ACTIONS = (Action.RETRY, Action.RESTART, Action.SPLIT, Action.DEAD_LETTER)
 
 
 class SharingCheck:
@@ -54,7 +54,7 @@ class SharingCheck:
 
     def decided(self, failure: Failure, action: Action) -> None:
         node_id, item = failure.node_id, failure.item
-        if action in _HANDING_ON and self._was_changed(node_id, item, failure.provenance):
+        if action in _REUSING_ACTIONS and self._was_changed(node_id, item, failure.provenance):
             receiver = "the dead letter" if action is Action.DEAD_LETTER else "its next attempt"
             self._note(node_id, item, f"{receiver} gets")
 

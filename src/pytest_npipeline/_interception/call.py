@@ -19,7 +19,7 @@ from pytest_npipeline.adapters import CallPhase, Operation
 
 Lines: TypeAlias = tuple[tuple[str, int], ...]
 
-ENGINE = "engine"
+FRAMEWORK = "engine"
 """The purpose of the engine's own calls, and of those that stand in their place."""
 
 _MOST_LINES = 4
@@ -134,11 +134,6 @@ def calling_lines() -> Lines:
     return tuple(lines)
 
 
-DEAD_LETTERS = "dead_letters"
-CHECKPOINT = "checkpoint"
-ACKNOWLEDGE = "on_settled"
-
-
 class NamedOperation(Operation):
     """A call of a method of a dependency that the test has named."""
 
@@ -169,7 +164,7 @@ class NamedOperation(Operation):
         return brief_arguments(self.args, self.kwargs, names)
 
 
-class EngineOperation(Operation):
+class FrameworkOperation(Operation):
     """An acknowledgement, a dead-letter write or a step of a checkpoint.
 
     Watched calls that are made inside it are not part of it, but stand in its place.
@@ -190,7 +185,7 @@ class EngineOperation(Operation):
         self.item = item
         self.node_id = node_id
         self.can_fail = can_fail
-        self.was_defeated = False
+        self.was_lost = False
         """Whether a fault struck a call inside it, and no later call made up for that."""
 
     def describe(self) -> str:

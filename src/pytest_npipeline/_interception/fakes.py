@@ -18,7 +18,7 @@ from pytest_npipeline._interception.call import NamedOperation
 from pytest_npipeline._interception.dependencies import ALWAYS_RELIABLE, Dependency
 from pytest_npipeline._interception.watcher import CallWatcher, Describe, watched
 from pytest_npipeline._patching import is_patched, replaced, shared_patch
-from pytest_npipeline._support.objects import attributes_of, is_immutable, is_open_to_view
+from pytest_npipeline._support.objects import attributes_of, holds_user_data, is_immutable
 from pytest_npipeline.adapters import Operation
 
 Wrap: TypeAlias = Callable[[Any, Callable[..., Any]], Callable[..., Any]]
@@ -54,7 +54,7 @@ def _watch_object(root: Any, others: Iterable[Dependency], stack: ExitStack) -> 
         if _watch_methods(part, root, prefix, stack) - ALWAYS_RELIABLE:
             continue
         for name, value in attributes_of(part).items():
-            is_part = is_open_to_view(value) and not isinstance(value, NonCallableMock)
+            is_part = holds_user_data(value) and not isinstance(value, NonCallableMock)
             if is_part and not name.startswith("_") and id(value) not in seen:
                 seen.add(id(value))
                 waiting.append((value, f"{prefix}{name}."))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import threading
 from collections import defaultdict
@@ -11,11 +10,10 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, NamedTuple
 
-from npipeline import ConfigurationError, Failure
-from npipeline.extend import NO_ITEM, Attempt, to_seconds
+from npipeline import ConfigurationError
+from npipeline.extend import NO_ITEM
 from pytest_npipeline._errors import InjectedCrash, chain
-from pytest_npipeline._faults import Fault, FaultPhase
-from pytest_npipeline._harness.setup import is_within
+from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._patching import outside_the_run
 from pytest_npipeline._virtual_time.clocks import RunClock
@@ -31,7 +29,7 @@ class ArmedFault:
 
     fault: Fault
     random: Random
-    strikes_calls: bool = False
+    targets_calls: bool = True
     chances: int = 0
     eligible: int = 0
     claimed: int = 0
@@ -42,7 +40,7 @@ class ArmedFault:
     delayed_origins: set[tuple[str, int]] = field(default_factory=set)
 
 
-class Strike(NamedTuple):
+class Injection(NamedTuple):
     """One firing of a fault: on `call`, or else around the code of the node."""
 
     fault: Fault
@@ -56,66 +54,32 @@ class Strike(NamedTuple):
 class Injector:
     """Holds a run's faults. Calls from any thread may ask it which of them are due."""
 
-    def __init__(
-        self, faults: Iterable[Fault], seed: int, clock: RunClock, order: Iterator[int]
-    ) -> None:
+    def __init__(self, faults: Iterable[Fault], seed: int, clock: RunClock) -> None:
         # Seeded apart, so that a fault on one node does not change when one on another fires.
         ranks: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.armed = [
             ArmedFault(fault, Random(f"{seed} {fault.node_id} {next(ranks[fault.node_id])}"))
             for fault in faults
         ]
-        self.strikes: list[Strike] = []
+        self.injections: list[Injection] = []
         self.misuse: ConfigurationError | None = None
         """An error in a fault's own `when` or `error`, which a policy must not be able to hide."""
         self.crash: InjectedCrash | None = None
-        self.on_strike: Callable[[Strike], None] = lambda strike: None
+        self.on_injection: Callable[[Injection], None] = lambda injection: None
         self.on_crash: Callable[[], object] = lambda: None
-        self._clock = clock
-        self._order = order
+        self.clock = clock
+        self.order = itertools.count()
+        """Numbers the calls, injections and other events of the run, in the order of time."""
         self._lock = threading.RLock()
         self._culprits: dict[int, tuple[BaseException, set[ArmedFault]]] = {}
         self._unsettled: dict[tuple[str, Hashable], set[ArmedFault]] = defaultdict(set)
-
-    def on_node(self, node_id: str) -> list[ArmedFault]:
-        """The faults around this node's code."""
-        return [
-            armed
-            for armed in self.armed
-            if armed.fault.node_id == node_id and not (armed.fault.needs_call or armed.fault.drop)
-        ]
-
-    async def inject(
-        self, faults: Iterable[ArmedFault], attempt: Attempt, item: Any, index: int | None
-    ) -> None:
-        """Of several faults that are due, the first with an error raises; the rest wait their turn."""
-        origins = frozenset() if attempt.provenance is None else attempt.provenance.origins()
-        for armed in [armed for armed in faults if self._is_due(armed, item, index)]:
-            fault = armed.fault
-            self.fire(armed, attempt.node_id, item, origins)
-            if delay := to_seconds(fault.delay, "delay"):
-                await self._clock.sleep(delay)
-            if fault.crash:
-                raise self.begin_crash(fault)
-            if (error := self.checked(fault, fault.make_error)) is not None:
-                self.blame(error, [armed])
-                raise error
-
-    def drops(self, source_id: str, item: Any, index: int) -> bool:
-        """Whether a fault with `drop=True` takes this item of a source."""
-        for armed in self.armed:
-            fault = armed.fault
-            if fault.drop and fault.node_id == source_id and self._is_due(armed, item, index):
-                self.fire(armed, source_id, item, frozenset())
-                return True
-        return False
 
     def claim(self, call: Call, index: int | None) -> list[ArmedFault]:
         """The faults that are to strike this call. Each must be given to `release` afterwards."""
         due = []
         with self._lock:
             for armed in self.armed:
-                if not armed.strikes_calls or not call.is_named(armed.fault.node_id):
+                if not armed.targets_calls or not call.is_named(armed.fault.node_id):
                     continue
                 if self._is_due(armed, call, index, self._is_in_scope(armed, call)):
                     armed.claimed += 1
@@ -134,13 +98,13 @@ class Injector:
         origins: frozenset[tuple[str, int]],
         call: Call | None = None,
     ) -> None:
-        strike = Strike(armed.fault, node_id, item, origins, next(self._order), call)
+        injection = Injection(armed.fault, node_id, item, origins, next(self.order), call)
         with self._lock:
             armed.fired += 1
             if armed.fault.delay:
                 armed.delayed_origins |= origins
-            self.strikes.append(strike)
-        self.on_strike(strike)
+            self.injections.append(injection)
+        self.on_injection(injection)
 
     def begin_crash(self, fault: Fault) -> InjectedCrash:
         self.crash = InjectedCrash(f"The process died, by inject_fault({fault.arguments()}).")
@@ -151,7 +115,7 @@ class Injector:
         if self.crash is not None:
             raise InjectedCrash(*self.crash.args)
 
-    def note_struck_call(self, armed: ArmedFault, node_id: str, key: Hashable) -> None:
+    def note_faulted_call(self, armed: ArmedFault, node_id: str, key: Hashable) -> None:
         """Whatever error ends the attempt that made the call is put down to this fault."""
         self._unsettled[node_id, key].add(armed)
 
@@ -160,22 +124,6 @@ class Injector:
         faults = self._unsettled.pop((node_id, key), ())
         if error is not None:
             self.blame(error, faults)
-
-    def note_cancelled(self, node_id: str, error: BaseException, attempt: Attempt) -> None:
-        """An attempt that a timeout may have cut short."""
-        if attempt.provenance is not None:
-            self.blame(error, self._delayers(node_id, attempt.provenance.origins()))
-
-    def note_decision(self, failure: Failure, action: str) -> None:
-        self.note_end(failure.node_id, None, failure.error)
-        timed_out = isinstance(failure.error, TimeoutError) and any(
-            isinstance(link, asyncio.CancelledError) for link in chain(failure.error)
-        )
-        if timed_out and failure.provenance is not None:
-            self.blame(failure.error, self._delayers(failure.node_id, failure.provenance.origins()))
-        # A dead letter or a failure counts only once it stands: a composite may yet undo it.
-        if action not in ("dead_letter", "fail"):
-            self.credit(failure.error, action)
 
     def blame(self, error: BaseException, faults: Iterable[ArmedFault]) -> None:
         if culprits := set(faults):
@@ -205,14 +153,6 @@ class Injector:
             self.misuse = ConfigurationError(f"inject_fault({fault.arguments()}) {problem}")
             self.misuse.__cause__ = cause
 
-    def _delayers(self, node_id: str, origins: frozenset[tuple[str, int]]) -> list[ArmedFault]:
-        delayed = {id(each.fault) for each in self.strikes if is_within(each.node_id, node_id)}
-        return [
-            armed
-            for armed in self.armed
-            if id(armed.fault) in delayed and not armed.delayed_origins.isdisjoint(origins)
-        ]
-
     def _is_in_scope(self, armed: ArmedFault, call: Call) -> bool:
         # A restarted source reads from another place, but it is the same outage.
         key = None if call.details.purpose == "read" else call.details.key
@@ -230,7 +170,7 @@ class Injector:
         armed.chances += 1
         if not is_in_scope or (fault.item is not None and fault.item != index):
             return False
-        if window is not None and not window[0] <= self._clock.monotonic() < window[1]:
+        if window is not None and not window[0] <= self.clock.monotonic() < window[1]:
             return False
         when = fault.when
         if when is not None and (
@@ -242,16 +182,3 @@ class Injector:
         armed.eligible += 1
         has_turns_left = fault.times is None or armed.fired + armed.claimed < fault.times
         return armed.eligible > fault.after and has_turns_left
-
-
-def fires_before(fault: Fault, phase: str, *, is_source: bool) -> bool:
-    """A source's item is known only once it has been read, so `when` has to wait for that."""
-    if phase == "item":
-        return fault.phase == "before" and not (is_source and fault.when is not None)
-    return fault.phase == phase == "open"
-
-
-def fires_after(fault: Fault, phase: str, *, is_source: bool) -> bool:
-    phases: tuple[FaultPhase, ...] = ("before", "after") if phase == "item" else ("close",)
-    in_phase = fault.phase in phases and phase != "open"
-    return in_phase and not fires_before(fault, phase, is_source=is_source)

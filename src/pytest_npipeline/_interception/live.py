@@ -13,9 +13,8 @@ from npipeline.extend import to_seconds
 from pytest_npipeline._error_making import error_named, make_error, renewed
 from pytest_npipeline._errors import InjectedCrash, InjectedFault
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._harness.recording import Recording
-from pytest_npipeline._interception.call import Call, EngineOperation, NamedOperation
-from pytest_npipeline._interception.injection import ArmedFault
+from pytest_npipeline._interception.call import Call, FrameworkOperation, NamedOperation
+from pytest_npipeline._interception.injection import ArmedFault, Injector
 from pytest_npipeline._patching import Setting, outside_the_run
 from pytest_npipeline._support.awaiting import awaited, finish_now
 from pytest_npipeline.adapters import CallPhase, Operation
@@ -25,21 +24,21 @@ _T = TypeVar("_T")
 NO_REPLY: Any = object()
 """What `LiveCall.strike` gives when no fault answers in place of the call."""
 
-ENGINE_CALL: ContextVar[Call | None] = ContextVar("npipeline_engine_call", default=None)
+FRAMEWORK_CALL: ContextVar[Call | None] = ContextVar("npipeline_engine_call", default=None)
 """The engine's own call that the running code is inside, if any."""
 
 
 class LiveCall:
     """A call that is under way. Leaving it as a context manager records how it ended."""
 
-    def __init__(self, recording: Recording, call: Call, due: list[ArmedFault]) -> None:
+    def __init__(self, injector: Injector, call: Call, due: list[ArmedFault]) -> None:
         self.call = call
         self.wait_for: Callable[[Awaitable[Any]], Any] | None = None
         self._operation = call.details.operation
-        self._clock = recording.clock
-        self._injector = recording.injector
+        self._clock = injector.clock
+        self._injector = injector
         self._due = due
-        self._outer = ENGINE_CALL.get()
+        self._outer = FRAMEWORK_CALL.get()
         self._goes_on_later = False
 
     def __enter__(self) -> Self:
@@ -59,15 +58,15 @@ class LiveCall:
             call.outcome = "crash" if isinstance(error, InjectedCrash) else type(error).__name__
         elif call.outcome == "unfinished":
             call.outcome = "ok"
-        if isinstance(self._operation, EngineOperation):
+        if isinstance(self._operation, FrameworkOperation):
             self._injector.note_end(call.node_id, call.details.key, error)
         elif self._outer is not None:
-            self._tell_engine_call(self._outer.details.operation)
+            self._report_to_outer_call(self._outer.details.operation)
 
     def inside(self) -> Setting:
         """For the real call: what that calls in turn is part of it."""
-        if isinstance(self._operation, EngineOperation):
-            return Setting(ENGINE_CALL, self.call)
+        if isinstance(self._operation, FrameworkOperation):
+            return Setting(FRAMEWORK_CALL, self.call)
         return outside_the_run()
 
     def note_reply(self, reply: Any) -> None:
@@ -87,7 +86,7 @@ class LiveCall:
         with self.inside():
             reply = await proceed()
         self.note_reply(reply)
-        other: _T = await self.strike("after", reply)
+        other: _T = await self.inject("after", reply)
         return reply if other is NO_REPLY else other
 
     def finish_later(self, coroutine: Awaitable[_T]) -> Coroutine[Any, Any, _T]:
@@ -103,11 +102,11 @@ class LiveCall:
         """The call outlasts the present `with` block, and ends with the next."""
         self._goes_on_later = True
 
-    def strike_now(self, moment: CallPhase | int, reply: Any = None) -> Any:
+    def inject_now(self, moment: CallPhase | int, reply: Any = None) -> Any:
         """`strike`, for a sync call."""
-        return finish_now(self.strike(moment, reply)) if self._due else NO_REPLY
+        return finish_now(self.inject(moment, reply)) if self._due else NO_REPLY
 
-    async def strike(self, moment: CallPhase | int, reply: Any = None) -> Any:
+    async def inject(self, moment: CallPhase | int, reply: Any = None) -> Any:
         """Fire the faults of this phase, or of this count of a generator's values.
 
         Raises a fault's error, or returns the reply that takes the real one's place, or `NO_REPLY`.
@@ -124,7 +123,7 @@ class LiveCall:
             if fault.only_delays:
                 continue
             call.injected = True
-            self._injector.note_struck_call(armed, call.node_id, call.details.key)
+            self._injector.note_faulted_call(armed, call.node_id, call.details.key)
             with outside_the_run():
                 return await self._answer(armed, phase, reply)
         return NO_REPLY
@@ -140,7 +139,7 @@ class LiveCall:
         except asyncio.CancelledError as error:
             self.call.injected = True
             self._injector.blame(error, [armed])
-            self._injector.note_struck_call(armed, self.call.node_id, details.key)
+            self._injector.note_faulted_call(armed, self.call.node_id, details.key)
             if phase == "after":
                 with outside_the_run():
                     await self._awaited(self._operation.disrupt(error, phase, reply))
@@ -180,7 +179,7 @@ class LiveCall:
         operation = self._operation
         named = operation.named if isinstance(operation, NamedOperation) else None
         error = renewed(fault.error, [*(named.errors or ()), *named.refusals] if named else ())
-        if error is InjectedFault and not isinstance(operation, EngineOperation):
+        if error is InjectedFault and not isinstance(operation, FrameworkOperation):
             error = next(iter(operation.errors(phase)), error)
         if isinstance(error, str):
             error = error_named(error)
@@ -196,14 +195,14 @@ class LiveCall:
         self._injector.refuse(fault, problem)
         return NO_REPLY
 
-    def _tell_engine_call(self, outer: Operation) -> None:
-        assert isinstance(outer, EngineOperation)
+    def _report_to_outer_call(self, outer: Operation) -> None:
+        assert isinstance(outer, FrameworkOperation)
         call = self.call
         if call.injected:
-            outer.was_defeated = True
+            outer.was_lost = True
         # A commit after a failed write saves nothing, unless it was the commit that failed.
         elif call.error is None and not self._operation.reliable and call.method != "commit":
-            outer.was_defeated = False
+            outer.was_lost = False
 
 
 def _moment_of(fault: Fault) -> str | int:
@@ -230,18 +229,18 @@ def stream(
     stays_open = False
     with live:
         try:
-            if (reply := live.strike_now("before")) is not NO_REPLY:
+            if (reply := live.inject_now("before")) is not NO_REPLY:
                 return (yield from reply)
             sent = None
             while True:
                 live.raise_if_crashed()
-                live.strike_now(live.call.details.values)
+                live.inject_now(live.call.details.values)
                 try:
                     with live.inside():
                         value = values.send(sent)
                 except StopIteration as end:
                     live.note_reply(None)
-                    live.strike_now("after")
+                    live.inject_now("after")
                     return end.value
                 live.note_value()
                 sent = yield value
@@ -260,16 +259,16 @@ async def async_stream(
     stays_open = False
     with live:
         try:
-            if (reply := await live.strike("before")) is not NO_REPLY:
+            if (reply := await live.inject("before")) is not NO_REPLY:
                 values = _as_async(reply)
             while True:
-                await live.strike(live.call.details.values)
+                await live.inject(live.call.details.values)
                 live.raise_if_crashed()
                 with live.inside():
                     value = await anext(values, NO_REPLY)
                 if value is NO_REPLY:
                     live.call.took_effect = True
-                    await live.strike("after")
+                    await live.inject("after")
                     return
                 live.note_value()
                 yield value

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
 
 from pytest_npipeline._current import current_test
-from pytest_npipeline._errors import chain
+from pytest_npipeline._errors import InjectedCrash, chain
 from pytest_npipeline._interception.adapters import ADAPTERS
-from pytest_npipeline.adapters import Adapter
+from pytest_npipeline._interception.fakes import watching
+from pytest_npipeline._interception.watcher import CallWatcher
+from pytest_npipeline._patching import Setting, outside_the_run, replaced, shared_patch
+from pytest_npipeline.adapters import INTERCEPTOR, Adapter
 
 
 def all_adapters() -> list[Adapter]:
@@ -29,3 +39,95 @@ def is_transient(error: BaseException) -> bool:
         or any(adapter.is_transient(link) for adapter in adapters)
         for link in chain(error)
     )
+
+
+@contextmanager
+def intercepting(watcher: CallWatcher) -> Iterator[Callable[[], None]]:
+    """Patch threads, the imported client libraries and the watcher's dependencies for one run.
+
+    Only the calls made under `watcher.active()` are intercepted. Call the function that this
+    yields to also patch the libraries that have been imported since.
+    """
+    with ExitStack() as patches:
+
+        def patch_clients() -> None:
+            for adapter in adapters_in_use():
+                key = (adapter.module, adapter.dependency)
+                patches.enter_context(shared_patch(key, adapter.patch))
+
+        patches.callback(setattr, watcher, "is_over", True)
+        patches.enter_context(shared_patch("threads", _following_threads))
+        patch_clients()
+        for dependency in watcher.dependencies:
+            patches.enter_context(watching(dependency, watcher.dependencies))
+        yield patch_clients
+
+
+@contextmanager
+def _following_threads() -> Iterator[None]:
+    """Make the threads and pool jobs that a run starts part of that run."""
+    real_start, real_submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+    def start(thread: threading.Thread) -> None:
+        if INTERCEPTOR.get() is not None:
+            vars(thread)["run"] = _as_part_of_run(_ending_quietly(thread.run))
+        real_start(thread)
+
+    def submit(pool: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if INTERCEPTOR.get() is None:
+            return real_submit(pool, job, *args, **kwargs)
+        job = _as_part_of_run(job)
+        with outside_the_run():  # a worker that starts now will serve others too
+            return real_submit(pool, job, *args, **kwargs)
+
+    with (
+        replaced(threading.Thread, "start", start),
+        replaced(ThreadPoolExecutor, "submit", submit),
+    ):
+        yield
+
+
+@contextmanager
+def following_tasks(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Pass each task that is made on this loop to `note`, in the context of its maker."""
+    earlier = loop.get_task_factory()
+
+    def factory(loop: Any, coroutine: Any, **options: Any) -> Any:
+        if earlier is None:
+            task: Any = asyncio.Task(coroutine, loop=loop, **options)
+        else:
+            task = earlier(loop, coroutine, **options)
+        if (watcher := CallWatcher.current()) is not None:
+            watcher.tasks.add(task)
+            task.add_done_callback(watcher.tasks.discard)
+        return task
+
+    loop.set_task_factory(factory)
+    try:
+        yield
+    finally:
+        loop.set_task_factory(earlier)
+
+
+def _ending_quietly(run: Callable[[], None]) -> Callable[[], None]:
+    @functools.wraps(run)
+    def quiet() -> None:
+        with suppress(InjectedCrash):
+            run()
+
+    return quiet
+
+
+def _as_part_of_run(function: Callable[..., Any]) -> Callable[..., Any]:
+    # The whole context is not copied, because in production the thread would not see the user's
+    # context variables.
+    watcher = INTERCEPTOR.get()
+    caller = (
+        watcher.callers.carry_to_thread() if isinstance(watcher, CallWatcher) else nullcontext()
+    )
+
+    def in_thread(*args: Any, **kwargs: Any) -> Any:
+        with Setting(INTERCEPTOR, watcher), caller:
+            return function(*args, **kwargs)
+
+    return in_thread

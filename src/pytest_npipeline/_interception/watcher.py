@@ -7,30 +7,38 @@ import functools
 import inspect
 import threading
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Hashable, Iterable
-from contextlib import aclosing
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Generator,
+    Hashable,
+    Sequence,
+)
+from contextlib import AbstractContextManager, aclosing, nullcontext
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from npipeline.extend import NO_ITEM
-from pytest_npipeline._harness.recording import Recording
 from pytest_npipeline._interception.call import (
-    ENGINE,
+    FRAMEWORK,
     Call,
     CallDetails,
-    EngineOperation,
+    FrameworkOperation,
     NamedOperation,
     calling_lines,
 )
 from pytest_npipeline._interception.dependencies import Dependency
+from pytest_npipeline._interception.injection import Injector
 from pytest_npipeline._interception.live import (
-    ENGINE_CALL,
+    FRAMEWORK_CALL,
     NO_REPLY,
     LiveCall,
     async_stream,
     followed,
     stream,
 )
-from pytest_npipeline._patching import work_of_caller
+from pytest_npipeline._patching import Setting
 from pytest_npipeline._support.awaiting import awaited
 from pytest_npipeline._virtual_time.loop import time_left
 from pytest_npipeline.adapters import INTERCEPTOR, Operation
@@ -38,18 +46,66 @@ from pytest_npipeline.adapters import INTERCEPTOR, Operation
 _T = TypeVar("_T")
 
 
+@dataclass(frozen=True)
+class Caller:
+    """The part of a job that makes a call, and the piece of work that it makes the call for.
+
+    Attributes:
+        name: What findings call this part of the job. It becomes `Call.node_id`.
+        purpose: "item", "read", "open" or "close". None means that the call gets no fault.
+        item: The piece of work, if the job has such pieces.
+        index: The number by which a fault's `item=` selects that piece.
+        key: Equal for all the calls that are made for that piece.
+        origins: The inputs of the job from which that piece was made.
+    """
+
+    name: str = ""
+    purpose: str | None = "item"
+    item: Any = NO_ITEM
+    index: int | None = None
+    key: Hashable = None
+    origins: frozenset[tuple[str, int]] = frozenset()
+
+
+class Callers:
+    """Tells a `CallWatcher` who is calling. This base class treats the whole job as one caller."""
+
+    def __init__(self, name: str = "") -> None:
+        self._name = name
+
+    def identify(self) -> Caller:
+        """Return the caller that the running code belongs to."""
+        return Caller(self._name)
+
+    def carry_to_thread(self) -> AbstractContextManager[object]:
+        """Return a context manager that makes a new thread part of the present caller."""
+        return nullcontext()
+
+    def copy(self, arguments: _T) -> _T:
+        """Copy a call's arguments for its record. This base class keeps the objects themselves."""
+        return arguments
+
+
 class CallWatcher:
     """The interceptor of one run. Once the run is over it lets calls pass, unless it crashed."""
 
-    def __init__(self, recording: Recording, dependencies: Iterable[Dependency]) -> None:
+    def __init__(
+        self, injector: Injector, dependencies: Sequence[Dependency], callers: Callers
+    ) -> None:
+        self.injector = injector
+        self.dependencies = dependencies
+        self.callers = callers
         self.calls: list[Call] = []
         self.tasks: set[asyncio.Future[Any]] = set()
-        """The unfinished ones that the run made outside any call, if it runs on the caller's loop."""
+        """The unfinished tasks that the run started outside any call. See `following_tasks`."""
         self.is_over = False
-        self.recording = recording
         self._named = {(id(each.subject), each.function): each for each in dependencies}
         self._counts: dict[str, int] = defaultdict(int)
         self._lock = threading.Lock()
+
+    def active(self) -> Setting:
+        """Return a context manager in which calls, and new tasks and threads, belong to this run."""
+        return Setting(INTERCEPTOR, self)
 
     @staticmethod
     def current() -> CallWatcher | None:
@@ -73,7 +129,7 @@ class CallWatcher:
         live = self.begin(operation, can_wait=wait_for is not None)
         live.wait_for = wait_for
         with live:
-            reply: _T = live.strike_now("before")
+            reply: _T = live.inject_now("before")
             if reply is not NO_REPLY:
                 return reply
             with live.inside():
@@ -81,32 +137,32 @@ class CallWatcher:
             if inspect.iscoroutine(reply):  # a plain function in front of an async one
                 return live.finish_later(reply)  # type: ignore[return-value]
             live.note_reply(reply)
-            other: _T = live.strike_now("after", reply)
+            other: _T = live.inject_now("after", reply)
             return followed(live, reply) if other is NO_REPLY else other
 
     async def call_async(self, operation: Operation, proceed: Callable[[], Awaitable[_T]]) -> _T:
         if self._lets_calls_pass():
             return await proceed()
         with self.begin(operation, can_wait=True) as live:
-            reply: _T = await live.strike("before")
+            reply: _T = await live.inject("before")
             return followed(live, await live.finish(proceed)) if reply is NO_REPLY else reply
 
     def begin(self, operation: Operation, *, can_wait: bool) -> LiveCall:
         """Record a call, and claim the faults that are due on it. Raises after a crash."""
-        recording = self.recording
-        recording.injector.raise_if_crashed()
-        call, index = self._describe(operation)
+        self.injector.raise_if_crashed()
+        caller = self._identify(operation)
+        call = self._describe(operation, caller)
         if can_wait:
             call.details.slow_phases = ("before", "after")
             call.details.time_left = time_left()
-        # What `define` calls is listed, but is not numbered or struck: no policy is in force yet.
+        # A call with no purpose is listed, but it is not numbered and gets no fault.
         is_running = call.details.purpose is not None
         with self._lock:
             call.details.number = self._counts[call.name]
             self._counts[call.name] += is_running
             self.calls.append(call)
-            due = recording.injector.claim(call, index) if is_running else []
-        return LiveCall(recording, call, due)
+            due = self.injector.claim(call, caller.index) if is_running else []
+        return LiveCall(self.injector, call, due)
 
     async def abandon(self) -> None:
         """Lose what the run's calls left uncommitted, as the death of the process would."""
@@ -114,49 +170,41 @@ class CallWatcher:
             await awaited(call.details.operation.abandon())
 
     def _lets_calls_pass(self) -> bool:
-        return self.is_over and self.recording.injector.crash is None
+        return self.is_over and self.injector.crash is None
 
-    def _describe(self, operation: Operation) -> tuple[Call, int | None]:
-        recording, work, outer = self.recording, work_of_caller(), ENGINE_CALL.get()
-        purpose: str
-        node_id, purpose, attempt = work or ("", "open", None)
-        record, index = recording.nodes.get(node_id), None
-        item: Any = NO_ITEM
-        key: Hashable = None
-        origins: frozenset[tuple[str, int]] = frozenset()
-        if attempt is not None and record is not None and purpose in ("item", "read"):
-            key, item = attempt.key, record.arrived.get(attempt.key, NO_ITEM)
-            index = None if key is None else record.index_of(key)
-            origins = origins if attempt.provenance is None else attempt.provenance.origins()
-        if isinstance(operation, EngineOperation):
-            node_id, item, index = operation.node_id or node_id, operation.item, None
-            key, purpose = object(), ENGINE
+    def _identify(self, operation: Operation) -> Caller:
+        caller, outer = self.callers.identify(), FRAMEWORK_CALL.get()
+        if isinstance(operation, FrameworkOperation):
+            name, item, key = operation.node_id or caller.name, operation.item, object()
         elif outer is not None and outer.outcome == "unfinished":
             outer.details.is_delegated = True
-            node_id, item, index = outer.node_id, outer.item, None
-            key, purpose = outer.details.key, ENGINE
+            name, item, key = outer.node_id, outer.item, outer.details.key
+        else:
+            return caller
+        return Caller(name, caller.purpose and FRAMEWORK, item, None, key, caller.origins)
+
+    def _describe(self, operation: Operation, caller: Caller) -> Call:
         details = CallDetails(
             operation,
-            order=next(recording.order),
+            order=next(self.injector.order),
             number=0,
-            purpose=None if recording.graph is None else purpose,
-            key=key,
-            origins=origins,
+            purpose=caller.purpose,
+            key=caller.key,
+            origins=caller.origins,
             lines=calling_lines(),
         )
         if isinstance(operation, NamedOperation):
-            operation.keep_copies(recording.context.copy)
-        call = Call(
+            operation.keep_copies(self.callers.copy)
+        return Call(
             operation.dependency,
             operation.method,
             operation.args,
             operation.kwargs,
-            node_id,
-            item,
-            recording.clock.monotonic(),
+            caller.name,
+            caller.item,
+            self.injector.clock.monotonic(),
             details=details,
         )
-        return call, index
 
 
 Describe: TypeAlias = Callable[[CallWatcher, tuple[Any, ...], dict[str, Any]], Operation | None]

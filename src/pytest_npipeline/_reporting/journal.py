@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import json
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pytest_npipeline._current import CurrentTest, Options, session_options
-from pytest_npipeline._harness.outcome import FinishedRun
-from pytest_npipeline._harness.reporting import observe, timeline_of
-from pytest_npipeline._harness.setup import is_gate
 from pytest_npipeline._reporting.coverage import Coverage
 from pytest_npipeline._reporting.session import ATTRIBUTE
 
@@ -20,6 +18,8 @@ if TYPE_CHECKING:
 _MOST_TIMELINES = 3
 _MOST_MESSAGE = 4000
 _MOST_FINDINGS = 20
+
+_MakeTimeline: TypeAlias = Callable[[int], dict[str, Any]]
 
 
 class Journal:
@@ -32,25 +32,23 @@ class Journal:
         self._options = options
         self._runs = self._faults = 0
         self._skipped = 0.0
-        self._coverage = Coverage()
+        self.coverage = Coverage()
         self._own_runs = 0
-        self._last_runs: deque[tuple[int, FinishedRun]] = deque(maxlen=_MOST_TIMELINES)
+        self._last_runs: deque[tuple[int, _MakeTimeline]] = deque(maxlen=_MOST_TIMELINES)
         self._last_seed = options.seed
 
-    def add(self, run: FinishedRun, skipped: float) -> None:
+    def add_run(self, faults: int, skipped: float, seed: int) -> None:
+        """Count a run, the faults that fired in it, and the seconds of virtual time that it skipped."""
         self._runs += 1
-        self._faults += sum(armed.fired for armed in run.recording.injector.armed)
+        self._faults += faults
         self._skipped += skipped
-        self._last_seed = run.seed
-        # A replay, and a run with a gate in it, have other graphs than the user's.
-        is_whole = not run.is_replay and not any(map(is_gate, run.recording.nodes))
-        if self._options.measures_coverage and is_whole:
-            observe(run, self._coverage)
-        if self._options.page is not None and not (
-            run.setup.generated or self._test.is_being_swept
-        ):
+        self._last_seed = seed
+
+    def add_timeline(self, make: _MakeTimeline) -> None:
+        """Keep a run for the report page. `make(number)` is called only if the test fails."""
+        if self._options.page is not None and not self._test.is_being_swept:
             self._own_runs += 1
-            self._last_runs.append((self._own_runs, run))
+            self._last_runs.append((self._own_runs, make))
 
     def add_sweep(self, summary: list[str]) -> None:
         self._sweep = summary
@@ -71,7 +69,7 @@ class Journal:
             "faults": self._faults,
             "skipped": self._skipped,
             "sweep": self._sweep,
-            "coverage": self._coverage.to_json(),
+            "coverage": self.coverage.to_json(),
         }
         if report.failed and self._options.page is not None:
             crash = getattr(report.longrepr, "reprcrash", None)
@@ -82,11 +80,11 @@ class Journal:
                 "message": message[:_MOST_MESSAGE] + "..." * (len(message) > _MOST_MESSAGE),
                 "findings": self._findings[:_MOST_FINDINGS],
                 "runs": self._own_runs,
-                "timelines": [timeline_of(run, number) for number, run in self._last_runs],
+                "timelines": [make(number) for number, make in self._last_runs],
             }
         # As text, since xdist cannot send every Python string, nor an enum.
         setattr(report, ATTRIBUTE, json.dumps(entry))
-        self._runs, self._faults, self._skipped, self._coverage = 0, 0, 0.0, Coverage()
+        self._runs, self._faults, self._skipped, self.coverage = 0, 0, 0.0, Coverage()
         self._sweep, self._findings = [], []
 
     def _print_seed(self, report: pytest.TestReport) -> None:

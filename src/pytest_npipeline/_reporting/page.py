@@ -178,7 +178,9 @@ def _timeline(run: dict[str, Any], runs: int) -> Iterator[Element]:
     title = counted(run["letter_count"], "dead letter")
     if run["letter_count"] > len(run["letters"]):
         title += f" (the first {len(run['letters'])})"
-    yield from _table((title, "Item", "Error"), [_cells(*letter) for letter in run["letters"]])
+    yield from _table(
+        (title, "Item", "Error"), [_cells(*dead_letter) for dead_letter in run["letters"]]
+    )
 
 
 def _track(row: dict[str, Any], length: float) -> Element:

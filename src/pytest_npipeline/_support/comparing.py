@@ -114,10 +114,12 @@ def missing_and_extra(
 
 
 def without_repeats(
-    entries: Sequence[_T], usual: Iterable[Any], value_of: Callable[[_T], Any] = lambda each: each
+    entries: Sequence[_T],
+    expected: Iterable[Any],
+    value_of: Callable[[_T], Any] = lambda each: each,
 ) -> list[_T]:
     """The first entries with each value: as many as `usual` has of it, and at least one."""
-    allowed, seen, kept = Bag(usual), Bag(), []
+    allowed, seen, kept = Bag(expected), Bag(), []
     for entry in entries:
         value = value_of(entry)
         if allowed.take(value) or value not in seen:

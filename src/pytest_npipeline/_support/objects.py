@@ -101,7 +101,7 @@ def _members_of_users_classes(value: object) -> dict[str, Any]:
     return {name: member for base in bases for name, member in vars(base).items()}
 
 
-def is_open_to_view(value: object) -> bool:
+def holds_user_data(value: object) -> bool:
     """Whether its attributes are a user's own data."""
     if isinstance(value, type | types.ModuleType):
         return False
@@ -124,7 +124,7 @@ def reachable(root: object) -> Iterator[Any]:
             waiting += value.values()
         elif issubclass(cls, list | tuple | set | frozenset | deque):
             waiting += value
-        if is_open_to_view(value):
+        if holds_user_data(value):
             waiting += [*attributes_of(value).values(), *class_data_of(value).values()]
 
 

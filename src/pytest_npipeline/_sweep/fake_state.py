@@ -20,8 +20,8 @@ from pytest_npipeline._support.objects import (
     attributes_of,
     class_data_of,
     has_no_equality,
+    holds_user_data,
     is_client,
-    is_open_to_view,
     public_properties_of,
     reachable,
 )
@@ -48,7 +48,7 @@ class Snapshot:
         return {
             name: _state_of(fake)
             for name, fake in self._fakes.items()
-            if is_open_to_view(fake) and not isinstance(fake, NonCallableMock)
+            if holds_user_data(fake) and not isinstance(fake, NonCallableMock)
         }
 
 
@@ -105,7 +105,7 @@ def _plain(value: Any, parents: frozenset[int]) -> Any:
         return value.getvalue()
     if isinstance(value, str | bytes | int | float):  # or an enum of them
         return value
-    if is_open_to_view(value) and not isinstance(value, NonCallableMock):
+    if holds_user_data(value) and not isinstance(value, NonCallableMock):
         if public := _public_attributes(value):
             return _Attributes({name: _plain(member, parents) for name, member in public.items()})
         return getattr(value, "_name_", type(value).__name__)  # an enum's member has a name
@@ -138,7 +138,7 @@ def _restorers_of(value: Any) -> Iterator[Callable[[], object]]:
     elif issubclass(cls, sqlite3.Connection):
         with suppress(sqlite3.Error):  # it is closed, or belongs to another thread
             yield _database_restorer(value)
-    if is_open_to_view(value):
+    if holds_user_data(value):
         yield _attribute_restorer(value)
 
 

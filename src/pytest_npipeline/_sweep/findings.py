@@ -11,7 +11,7 @@ from npipeline import ConfigurationError, UnknownNodeError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._support.objects import listed
 from pytest_npipeline._support.text import counted
-from pytest_npipeline._sweep.explanation import Step
+from pytest_npipeline._sweep.explanation import TimelineRow
 from pytest_npipeline._sweep.job import FindingKind
 
 __tracebackhide__ = True
@@ -42,7 +42,7 @@ class Finding:
     message: str
     runs: int = 1
     summary: str = ""
-    steps: tuple[Step, ...] = field(default=(), repr=False)
+    steps: tuple[TimelineRow, ...] = field(default=(), repr=False)
     cure: str = field(default="", repr=False)
 
     @property
@@ -183,7 +183,7 @@ def _wrapped(text: str) -> str:
     return textwrap.fill(prose, _WIDTH) + newline + rest
 
 
-def _table(steps: Iterable[Step]) -> list[str]:
+def _table(steps: Iterable[TimelineRow]) -> list[str]:
     """An actor is named only where it changes."""
     rows, last = [], None
     for step in steps:

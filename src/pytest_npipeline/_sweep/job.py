@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import asyncio
+import inspect
 import traceback
-from collections.abc import Hashable, Iterator
-from typing import Literal, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeVar
 
-from npipeline import Action, PipelineExecutionError
-from pytest_npipeline._errors import InjectedFault, PipelineHangError, SharedItemError
-from pytest_npipeline._harness.outcome import FinishedRun, Job
-from pytest_npipeline._harness.recording import TimelineEvent
-from pytest_npipeline._harness.sweeping.job import MOST_RERUNS, Remedies
-from pytest_npipeline._interception.patches import is_transient
+import pytest
+
+from npipeline import ConfigurationError
+from pytest_npipeline._errors import InjectedCrash, PipelineHangError
+from pytest_npipeline._faults import Fault
+from pytest_npipeline._interception.call import Call
+from pytest_npipeline._interception.dependencies import Dependency
+from pytest_npipeline._interception.injection import ArmedFault, Injection, Injector
+from pytest_npipeline._support.awaiting import awaited
 from pytest_npipeline._support.comparing import missing_and_extra
 from pytest_npipeline._support.objects import is_hidden_file, is_library_file
-from pytest_npipeline._support.text import brief_error, redact, relative
+from pytest_npipeline._support.text import brief, brief_error, redact, relative
+from pytest_npipeline._virtual_time.driving import Ending
+
+if TYPE_CHECKING:
+    from pytest_npipeline._sweep.planning import Choice, Planner
+
+__tracebackhide__ = True
 
 FindingKind = Literal[
     "assertion",
@@ -33,10 +46,9 @@ FindingKind = Literal[
 
 NEVER_FIRED = "the fault never fired"
 NOT_RERUN = "the run failed, and rerun=False"
-SKIPPED_BY_DESIGN = "a rule skipped the item by design"
 
 
-class Symptom(NamedTuple):
+class Problem(NamedTuple):
     """Symptoms of one kind and one `cause` are one finding. `node_id` is None for the struck node."""
 
     kind: FindingKind
@@ -45,68 +57,263 @@ class Symptom(NamedTuple):
     node_id: str | None = None
 
 
-def fatal_symptom(job: Job, remedies: Remedies) -> Symptom | None:
-    """What makes it pointless to go on to the test's assertions."""
-    last = job.last
-    if job.broken_invariant is not None:
-        place, line = failing_line(job.broken_invariant)
-        return Symptom("invariant", place, line)
-    if not job.was_struck:
-        return None
-    for run in job.runs:
-        if isinstance(run.error, PipelineHangError):
-            stuck = run.error.node_ids
-            return Symptom("hang", stuck[:1], str(run.error), next(iter(stuck), None))
-    if last.error is None or not (remedies.rerun or last.is_replay):
-        return None
-    kind: FindingKind = "replay" if last.is_replay else "rerun"
-    runs = "The replay failed" if last.is_replay else f"All {MOST_RERUNS} reruns failed"
-    cause = last.error.__cause__ or last.error
-    place, line = failing_line(cause)
-    node_id = next(iter(last.failed_node_ids), None)
-    return Symptom(kind, (node_id, place), f"{runs}, at {node_id!r}.\n{line}", node_id)
+MOST_RERUNS = 3
 
 
-def side_symptoms(job: Job) -> Iterator[Symptom]:
-    """What is wrong even if the world ends as it should."""
-    if not job.was_struck:
+@dataclass(frozen=True)
+class Recovery:
+    """What is done after a fault. `allow` is given to the replay."""
+
+    rerun: bool = False
+    replay: bool = False
+    allow: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, rerun: object, replay: Any) -> Recovery:
+        """From the arguments of a sweep, where `replay` may be a list of node ids."""
+        ids = [replay] if isinstance(replay, str) else replay
+        is_list = isinstance(ids, list | tuple | set) and all(isinstance(id_, str) for id_ in ids)
+        if not isinstance(rerun, bool) or not (is_list or isinstance(replay, bool)):
+            raise ConfigurationError(
+                "rerun is True or False, and replay is that or a list of node ids; not "
+                f"rerun={rerun!r} and replay={replay!r}."
+            )
+        return cls(rerun, is_list or replay, tuple(ids) if is_list else ())
+
+
+@dataclass(eq=False, kw_only=True)
+class JobRun:
+    """One run of a job, which has ended. A kind of job may add fields in a subclass."""
+
+    injector: Injector
+    all_calls: list[Call]
+    ending: Ending
+    error: BaseException | None
+    """What made the run fail, or None if it succeeded."""
+    leaked_tasks: list[str]
+    dependency_names: list[str]
+    seed: int
+    is_replay: bool = False
+    """Whether it only finished what an earlier run had set aside."""
+
+    @property
+    def calls(self) -> list[Call]:
+        """Without those of the engine's own that made watched calls, which stand in their place."""
+        return [call for call in self.all_calls if not call.details.is_delegated]
+
+    @property
+    def listed_calls(self) -> list[Call]:
+        """Without the steps of a checkpoint that write nothing, too, unless a fault struck there."""
+        return [
+            call
+            for call in self.calls
+            if call.injected or getattr(call.details.operation, "can_fail", True)
+        ]
+
+    @property
+    def crashed(self) -> bool:
+        return isinstance(self.error, InjectedCrash)
+
+    def armed(self, fault: Fault) -> ArmedFault:
+        return next(armed for armed in self.injector.armed if armed.fault is fault)
+
+    def injections_of(self, faults: Iterable[Fault]) -> list[Injection]:
+        wanted = set(map(id, faults))
+        return [each for each in self.injector.injections if id(each.fault) in wanted]
+
+    def is_caused_by(self, error: BaseException, faults: Iterable[Fault]) -> bool:
+        """Whether one of the faults raised it, or struck the attempt that did."""
+        culprits = {id(armed.fault) for armed in self.injector.culprits(error)}
+        return not culprits.isdisjoint(map(id, faults))
+
+
+_Run = TypeVar("_Run", bound=JobRun)
+
+
+@dataclass(eq=False)
+class JobOutcome(Generic[_Run]):
+    """What one start of a job led to: its first run and, in a trial, the reruns and the replay.
+
+    Attributes:
+        faults: The faults of the trial, or None outside a trial.
+        baseline: The outcome of the same job with no fault, if it is known.
+        broken_invariant: What an invariant raised.
+        leave_unjudged: Ends the trial's test with the given reason for not judging it.
+    """
+
+    faults: tuple[Fault, ...] | None = None
+    baseline: Self | None = None
+    runs: list[_Run] = field(default_factory=list)
+    broken_invariant: BaseException | None = None
+    leave_unjudged: Callable[[str], object] = lambda reason: None
+
+    @property
+    def first(self) -> _Run:
+        return self.runs[0]
+
+    @property
+    def last(self) -> _Run:
+        return self.runs[-1]
+
+    @property
+    def main(self) -> _Run:
+        """The last run that read the pipeline's own sources."""
+        return next(run for run in reversed(self.runs) if not run.is_replay)
+
+    @property
+    def was_rerun(self) -> bool:
+        return self.main is not self.first
+
+    @property
+    def was_faulted(self) -> bool:
+        return bool(self.first.injections_of(self.faults or ()))
+
+    def fatal_problem(self, recovery: Recovery) -> Problem | None:
+        """Return the problem, if there is one, that makes it pointless to run the test's assertions."""
+        if self.broken_invariant is not None:
+            return Problem("invariant", *failing_line(self.broken_invariant))
+        if not self.was_faulted:
+            return None
+        for run in self.runs:
+            if isinstance(run.error, PipelineHangError):
+                stuck = run.error.node_ids
+                return Problem("hang", stuck[:1], str(run.error), next(iter(stuck), None))
+        last = self.last
+        if last.error is None or not (recovery.rerun or last.is_replay):
+            return None
+        kind: FindingKind = "replay" if last.is_replay else "rerun"
+        runs = "The replay failed" if last.is_replay else f"All {MOST_RERUNS} reruns failed"
+        cause, name = self.last_failure(last.error)
+        place, line = failing_line(cause)
+        where = "" if name is None else f", at {name!r}"
+        return Problem(kind, (name, place), f"{runs}{where}.\n{line}", name)
+
+    def last_failure(self, error: BaseException) -> tuple[BaseException, str | None]:
+        """Return the user's own error behind the last run's `error`, and the part that raised it."""
+        return error, None
+
+    def hidden_problems(self) -> Iterator[Problem]:
+        """Yield the problems that a test's assertions cannot see, such as a leaked task."""
+        if self.was_faulted:
+            expected = [] if self.baseline is None else self.baseline.first.leaked_tasks
+            for name in missing_and_extra(expected, self.first.leaked_tasks)[1][:1]:
+                yield Problem(
+                    "leak", name, f"The task {name}() was still running when the run ended."
+                )
+
+    def why_unjudged(self) -> str | None:
+        """Return the reason, if there is one, why a correct job may end differently from its baseline."""
+        return NOT_RERUN if self.was_faulted and self.last.error is not None else None
+
+
+_Outcome = TypeVar("_Outcome", bound=JobOutcome[Any])
+
+
+class SweptJob(ABC, Generic[_Outcome]):
+    """Something that a sweep can run again and again. A pipeline is one kind of job.
+
+    Unless `is_async` is set, its coroutines must never suspend, so that `finish_now` can run them
+    with no event loop.
+    """
+
+    def __init__(
+        self,
+        dependencies: Sequence[Dependency] = (),
+        invariants: Sequence[Callable[[], object]] = (),
+        *,
+        is_async: bool = False,
+    ) -> None:
+        self.dependencies = dependencies
+        self.invariants = invariants
+        self.is_async = is_async
+
+    @abstractmethod
+    def new_outcome(self, faults: tuple[Fault, ...] | None, baseline: _Outcome | None) -> _Outcome:
+        """Return an outcome that has no runs yet."""
+
+    @abstractmethod
+    async def run(self, outcome: _Outcome, recovery: Recovery) -> JobRun:
+        """Make the next run of `outcome`, and return it whether it succeeded or failed.
+
+        The first run gets `outcome.faults`. A later one is a rerun, and does not get them.
+        """
+
+    @abstractmethod
+    def planner(self, baseline: _Outcome, choice: Choice, number: int | None) -> Planner[Any]:
+        """Return the planner for a baseline. Its faults get `number` as their `run=`."""
+
+    async def recover(self, outcome: _Outcome, recovery: Recovery) -> None:
+        """Finish the work that a trial's runs set aside. This is called if the last run succeeded."""
         return
-    for run in job.runs:
-        if symptom := _unexpected_error(job, run):
-            yield symptom
-            break
-    usual = [] if job.usual is None else job.usual.first.leaked_tasks
-    for name in missing_and_extra(usual, job.first.leaked_tasks)[1][:1]:
-        yield Symptom("leak", name, f"The task {name}() was still running when the run ended.")
+
+    def describe(self, outcome: _Outcome) -> str:
+        """Return the details to print below a fatal problem."""
+        return ""
+
+    async def run_once(self) -> _Outcome:
+        """Run the job as the test wrote it, with no rerun."""
+        outcome = self.new_outcome(None, None)
+        await self.add_run(outcome, await self.run(outcome, Recovery()))
+        return outcome
+
+    async def run_trial(
+        self, faults: tuple[Fault, ...], recovery: Recovery, baseline: _Outcome | None
+    ) -> _Outcome:
+        """Run the job with `faults`, and then recover from them as `recovery` allows."""
+        outcome = self.new_outcome(faults, baseline)
+        await self.add_run(outcome, await self.run(outcome, recovery))
+        if not outcome.was_faulted:
+            return outcome
+        while recovery.rerun and _can_be_rerun(outcome):
+            await self.add_run(outcome, await self.run(outcome, recovery))
+        if outcome.last.error is None and outcome.broken_invariant is None:
+            await self.recover(outcome, recovery)
+        return outcome
+
+    async def add_run(self, outcome: _Outcome, run: JobRun) -> None:
+        """Record a run, disconnect the dependencies if it failed, and check the invariants."""
+        outcome.runs.append(run)
+        for dependency in self.dependencies if run.error is not None else ():
+            if dependency.on_disconnect is not None:
+                await self._call(dependency.on_disconnect)
+        try:
+            for invariant in self.invariants:
+                require_truth(await self._call(invariant), invariant, "The invariant")
+        except (Exception, pytest.fail.Exception) as error:
+            outcome.broken_invariant = error
+
+    async def _call(self, function: Callable[[], object]) -> object:
+        result = function()
+        if inspect.iscoroutine(result) and not self.is_async:
+            with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+                return runner.run(result)
+        return await awaited(result)
 
 
-def why_unjudged(job: Job) -> str | None:
-    """Why the world may rightly end otherwise than with no fault."""
-    if not job.was_struck:
-        return None
-    if job.last.error is not None:
-        return NOT_RERUN
-    if job.refusal is not None:
-        return f"the replay was refused: {job.refusal}"
-    first = job.first
-    for skip in first.recording.decisions("skip"):
-        assert skip.error is not None
-        if first.is_caused_by(skip.error, job.faults or ()) and is_by_design(first, skip):
-            return SKIPPED_BY_DESIGN
-    return None
+def _can_be_rerun(outcome: JobOutcome[Any]) -> bool:
+    has_failed = outcome.last.error is not None and not isinstance(
+        outcome.last.error, PipelineHangError
+    )
+    return has_failed and outcome.broken_invariant is None and len(outcome.runs) <= MOST_RERUNS
 
 
-def is_by_design(run: FinishedRun, skip: TimelineEvent) -> bool:
-    """Whether a rule names the error as that of a bad item, and skips at once."""
-    rule, error = skip.rule, skip.error
-    if rule is None or error is None or rule.action not in (Action.SKIP, Action.SPLIT):
-        return False
-    if skip.attempt != 1 or rule.matches_everything or Exception in rule.errors:
-        return False
-    if isinstance(error, InjectedFault) and InjectedFault not in rule.errors:
-        return False  # a when= that accepts an error of which it knows nothing
-    statuses = [armed.fault.status or 0 for armed in run.recording.injector.culprits(error)]
-    return not is_transient(error) and not any(each == 429 or each >= 500 for each in statuses)
+def require_truth(answer: Any, function: Callable[..., object], role: str) -> None:
+    """A user's check may assert, or may answer. Any false answer but None is a failure."""
+    if inspect.isgenerator(answer) or inspect.isasyncgen(answer):
+        raise ConfigurationError(
+            f"{role} gave a generator, whose body would never run. Assert, or return all(...)."
+        )
+    try:
+        holds = answer is None or bool(answer)
+    except (TypeError, ValueError):
+        raise ConfigurationError(
+            f"{role} gave a {type(answer).__name__}, which is neither true nor false. Assert, or "
+            "return its all()."
+        ) from None
+    if not holds:
+        code = getattr(function, "__code__", None)
+        place = f" (at {relative(code.co_filename)}:{code.co_firstlineno})" if code else ""
+        raise AssertionError(f"{role} returned {brief(answer)}.{place}")
 
 
 def failing_line(error: BaseException) -> tuple[Hashable, str]:
@@ -131,24 +338,3 @@ def failing_line(error: BaseException) -> tuple[Hashable, str]:
     elif not text.startswith("assert "):
         text = f"{frame.line}\n    {text}"
     return (frame.filename, frame.lineno), f"{relative(frame.filename)}:{frame.lineno}: {text}"
-
-
-def _unexpected_error(job: Job, run: FinishedRun) -> Symptom | None:
-    if isinstance(run.error, SharedItemError):
-        return Symptom("error", SharedItemError, str(run.error))
-    if not isinstance(run.error, PipelineExecutionError) or run.error.__cause__ is None:
-        return None
-    node_id, cause = run.error.node_id, run.error.__cause__
-    if run.error.raised_by == "policy":
-        what = f"The policy of {node_id!r} itself raised."
-    elif (
-        run.error.raised_by != "node"
-        or run is not job.first
-        or is_transient(cause)
-        or run.recording.injector.culprits(cause)
-    ):
-        return None
-    else:
-        what = f"{node_id!r} raised in an attempt that no fault struck, and the run failed."
-    place, line = failing_line(cause)
-    return Symptom("error", (node_id, place), f"{what}\n{line}", node_id)

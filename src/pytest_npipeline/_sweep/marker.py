@@ -5,23 +5,28 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
 from npipeline import ConfigurationError, NPipelineError
-from npipeline.extend import NodeKind, require_count, require_instance
+from npipeline.extend import require_count, require_instance
 from pytest_npipeline._current import EXPLORE_MARKER, CurrentTest
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._harness.outcome import Job
-from pytest_npipeline._harness.sweeping.job import Remedies
 from pytest_npipeline._reporting.journal import journal_of
 from pytest_npipeline._support.objects import listed
 from pytest_npipeline._support.text import counted
 from pytest_npipeline._sweep.findings import ExplorationReport, checked_kinds
-from pytest_npipeline._sweep.job import NEVER_FIRED, FindingKind, Symptom, failing_line
-from pytest_npipeline._sweep.planning import Choice, Planner
+from pytest_npipeline._sweep.job import (
+    NEVER_FIRED,
+    FindingKind,
+    JobOutcome,
+    Problem,
+    Recovery,
+    failing_line,
+)
+from pytest_npipeline._sweep.planning import Choice
 from pytest_npipeline._sweep.repeater import Execution, Repeater, has_hidden_failure, replace_result
 from pytest_npipeline._sweep.sweep import Sweep, Verdict
 from pytest_npipeline._sweep.tally import tally_of
@@ -40,24 +45,24 @@ class ExploredTest:
         self._test = test
         self._options = MarkerOptions.of(mark)
         self._pasted = tally_of(test).marked
-        self._trial = Trial(self._pasted, self._options.remedies)
-        self._usual: dict[int, Job] = {}
-        self._usual_seconds = 0.0
+        self._trial = Trial(self._pasted, self._options.recovery)
+        self._baseline: dict[int, JobOutcome[Any]] = {}
+        self._baseline_seconds = 0.0
 
     def begin_execution(self) -> None:
         self._test.state.get(Trial, lambda: self._trial)
 
-    def side_symptoms_of_pasted_trial(self) -> list[str]:
+    def hidden_problems_of_pasted_trial(self) -> list[str]:
         """What the test's own assertions cannot see."""
         kinds = {"error", "leak"} - self._options.allowed if self._pasted else set()
         return [
-            f"{each.kind}: {each.message}" for each in self._trial.symptoms if each.kind in kinds
+            f"{each.kind}: {each.message}" for each in self._trial.problems if each.kind in kinds
         ]
 
     def judge_pasted_trial(self) -> None:
         """Call it unless the test's own assertions have failed."""
-        if symptoms := self.side_symptoms_of_pasted_trial():
-            raise AssertionError("\n".join(symptoms))
+        if problems := self.hidden_problems_of_pasted_trial():
+            raise AssertionError("\n".join(problems))
 
     def follow_up(self, call: pytest.CallInfo[None]) -> None:
         """The test has passed as written. Sweep it, and put the verdict into `call`."""
@@ -92,61 +97,59 @@ class ExploredTest:
         self._judge_report(report)
 
     def _sweep(self) -> ExplorationReport:
-        self._run_without_faults()
-        struck = {n: job.first for n, job in self._usual.items() if job.first.error is None}
-        has_items = any(
-            record.outputs and record.spec.kind is NodeKind.SOURCE
-            for run in struck.values()
-            for record in run.recording.nodes.values()
-        )
-        if not has_items:
+        trial = self._run_without_faults()
+        choice, is_only_run = self._options.choice, list(trial.jobs) == [0]
+        planners = [
+            job.planner(trial.outcomes[number], choice, None if is_only_run else number)
+            for number, job in trial.jobs.items()
+            if trial.outcomes[number].first.error is None
+        ]
+        if not any(planner.has_work() for planner in planners):
             raise ExplorationError(
                 "There is nothing to sweep: the test made no run that read an item and succeeded. "
                 "The marker reaches run() and run_async() of the pipeline_harness fixture, but not "
                 "after without_faults(), and not in a fixture with a wider scope."
             )
-        is_only_run = list(self._usual) == [0]
-        choice = self._options.choice
-        planners = [Planner(run, choice, None if is_only_run else n) for n, run in struck.items()]
-        sweep = Sweep(planners, self._make_trial, next(iter(struck.values())).seed)
+        sweep = Sweep(planners, self._make_trial, planners[0].baseline.seed)
         sweep.try_up_to(self._options.max_trials)
         if "blind" not in self._options.allowed:
             sweep.check_for_blindness(self._notices, "the test")
         return sweep.report()
 
-    def _run_without_faults(self) -> None:
+    def _run_without_faults(self) -> Trial:
         started = real_seconds()
-        trial, execution = self._execute((), Remedies())
+        trial, execution = self._execute((), Recovery())
         if (error := execution.error or execution.teardown_error) is not None:
             raise ExplorationError(
                 "The test passed, and then failed when it was run again with no fault, so some "
                 "state outlives the test. Make its fakes, files and tables in the test itself, or in "
                 f"a function-scoped fixture.\n    {failing_line(error)[1]}"
             )
-        self._usual, self._usual_seconds = trial.jobs, real_seconds() - started
+        self._baseline, self._baseline_seconds = trial.outcomes, real_seconds() - started
+        return trial
 
     def _make_trial(self, faults: tuple[Fault, ...]) -> Verdict:
-        trial, execution = self._execute(faults, self._options.remedies)
-        job = trial.struck
-        if job is None:
+        trial, execution = self._execute(faults, self._options.recovery)
+        outcome = trial.faulted
+        if outcome is None:
             return Verdict(None, [], NEVER_FIRED)
         if trial.was_ended:
-            return Verdict(job, trial.symptoms, trial.unjudged)
+            return Verdict(outcome, trial.problems, trial.unjudged)
         if isinstance(execution.error, pytest.skip.Exception | pytest.xfail.Exception):
-            return Verdict(job, trial.symptoms, "the test skipped itself")
+            return Verdict(outcome, trial.problems, "the test skipped itself")
         if (error := execution.error or execution.teardown_error) is None:
-            return Verdict(job, trial.symptoms, None)
-        kind: FindingKind = "replay" if job.last.is_replay else "assertion"
-        failure = Symptom("rerun" if job.was_rerun else kind, *failing_line(error))
-        return Verdict(job, [*trial.symptoms, failure], None)
+            return Verdict(outcome, trial.problems, None)
+        kind: FindingKind = "replay" if outcome.last.is_replay else "assertion"
+        failure = Problem("rerun" if outcome.was_rerun else kind, *failing_line(error))
+        return Verdict(outcome, [*trial.problems, failure], None)
 
     def _notices(self, drop: Fault) -> bool:
         # If the drop fails the run, a rerun would bring the item back before the test looks.
-        return any(self._execute((drop,), Remedies())[1])
+        return any(self._execute((drop,), Recovery())[1])
 
-    def _execute(self, faults: tuple[Fault, ...], remedies: Remedies) -> tuple[Trial, Execution]:
-        seconds = self._usual_seconds if self._usual else None
-        self._trial = trial = Trial(faults, remedies, self._usual, seconds)
+    def _execute(self, faults: tuple[Fault, ...], recovery: Recovery) -> tuple[Trial, Execution]:
+        seconds = self._baseline_seconds if self._baseline else None
+        self._trial = trial = Trial(faults, recovery, self._baseline, seconds)
         return trial, self._repeater.execute()
 
     def _judge_report(self, report: ExplorationReport) -> None:
@@ -185,7 +188,7 @@ def _fail(text: str) -> NoReturn:
 
 @dataclass(frozen=True)
 class MarkerOptions:
-    remedies: Remedies
+    recovery: Recovery
     choice: Choice
     allowed: frozenset[str]
     max_trials: int
@@ -210,7 +213,7 @@ def _read(
     allow: Iterable[str] = (),
     max_trials: int = 2000,
 ) -> MarkerOptions:
-    remedies = Remedies.of(rerun, replay)
+    recovery = Recovery.of(rerun, replay)
     require_instance("crashes", crashes, bool)
     require_count("max_trials", max_trials)
     names = None if only is None else listed(only)
@@ -219,4 +222,4 @@ def _read(
             f"only takes names of dependencies, methods or nodes, not {only!r}."
         )
     choice = Choice(only=names, crashes=crashes and rerun)
-    return MarkerOptions(remedies, choice, frozenset(checked_kinds(allow)), max_trials)
+    return MarkerOptions(recovery, choice, frozenset(checked_kinds(allow)), max_trials)

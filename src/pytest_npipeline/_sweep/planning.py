@@ -6,38 +6,22 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from npipeline import UnknownNodeError
-from npipeline.extend import NodeKind, NodeSpec
-from pytest_npipeline._error_making import ErrorLike
+from npipeline import ConfigurationError
+from pytest_npipeline._error_making import ErrorLike, make_error
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._harness.outcome import FinishedRun
-from pytest_npipeline._harness.setup import is_scaffolding, is_within
-from pytest_npipeline._harness.sweeping.planning import (
-    Rules,
-    SweptError,
-    errors_around_node,
-    errors_of_call,
-    rules_over,
-)
-from pytest_npipeline._interception.call import (
-    CHECKPOINT,
-    ENGINE,
-    Call,
-    EngineOperation,
-    NamedOperation,
-)
-from pytest_npipeline._support.objects import listed
+from pytest_npipeline._interception.call import Call, FrameworkOperation, NamedOperation
+from pytest_npipeline._sweep.explanation import Explanation
+from pytest_npipeline._sweep.job import JobRun
+from pytest_npipeline.adapters import CallPhase, Operation
 
 __tracebackhide__ = True
 
-# These run no code of the user's, so nothing can fail there. They are swept only when named.
-_CODELESS = (NodeKind.BATCH, NodeKind.UNBATCH, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
 _SLOW_SECONDS = 1
 _MOST_VALUES = 5
 
@@ -52,7 +36,7 @@ class Site:
     count: int
     faults_at: Callable[[int], list[Fault]]
     """The faults for one of those times. Each fires once."""
-    faults_for_node: list[Fault] = field(default_factory=list)
+    lifecycle_faults: list[Fault] = field(default_factory=list)
     """Those at the node's opening and closing."""
 
 
@@ -61,38 +45,8 @@ class Choice:
     """What a sweep was asked to try. `only` has names of any kind; `nodes` has exact node ids."""
 
     errors: tuple[ErrorLike, ...] | None = None
-    nodes: tuple[str, ...] | None = None
     only: tuple[str, ...] | None = None
     crashes: bool = False
-
-    @classmethod
-    def of(cls, errors: object, nodes: object, *, crashes: bool = False) -> Choice:
-        """From the arguments of `explore()` or `fault_plans()`."""
-        given, chosen = (None if each is None else listed(each) for each in (errors, nodes))
-        if () in (given, chosen):
-            raise ExplorationError(
-                "There is no node or no error to inject. Leave out nodes= and errors=, or fill them."
-            )
-        return cls(given, chosen, crashes=crashes)
-
-    def takes_node(self, node: NodeSpec) -> bool:
-        if self.nodes is not None:
-            return node.id in self.nodes
-        is_users = node.kind not in _CODELESS and not node.internal and not is_scaffolding(node.id)
-        if self.only is None:
-            return is_users
-        return node.id in self.only or (is_users and any(is_within(node.id, n) for n in self.only))
-
-    def takes_call(self, call: Call) -> bool:
-        if self.nodes is not None:
-            return any(is_within(call.node_id, node_id) for node_id in self.nodes)
-        return self.only is None or any(names_call(name, call) for name in self.only)
-
-
-def names_call(name: str, call: Call) -> bool:
-    """Whether `name` is that of its dependency, its method or its node."""
-    is_method = name.casefold() == call.method.casefold()
-    return is_method or call.is_named(name) or is_within(call.node_id, name)
 
 
 def spread(count: int, sample: int | None, seed: str) -> list[int]:
@@ -105,50 +59,134 @@ def spread(count: int, sample: int | None, seed: str) -> list[int]:
     return [0, *between, count - 1][:sample]
 
 
-class Planner:
+_BOTH: tuple[CallPhase, ...] = ("before", "after")
+
+
+class SweptError(NamedTuple):
+    """A refusal, which means that nothing was done, has only the phase "before"."""
+
+    error: ErrorLike
+    phases: tuple[CallPhase, ...]
+
+
+class ErrorHandling:
+    """Chooses the errors to try at a call. A subclass adds those that the job is known to handle."""
+
+    def default_errors(self) -> tuple[ErrorLike, ...]:
+        """Return the errors to try at a named dependency for which the test gave none."""
+        return (ConnectionError,)
+
+    def client_errors(self, operation: Operation, phase: CallPhase) -> list[type[Exception]]:
+        """Return the errors to try at a call of a client library."""
+        return list(operation.errors(phase))
+
+    def means_bad_input(self, error: ErrorLike) -> bool:
+        """Return whether the job takes this error to mean that its input was refused."""
+        return False
+
+    def most_attempts(self) -> int:
+        """Return an upper bound on the attempts that the job declares for one call."""
+        return 1
+
+    def errors_of(
+        self, operation: Operation, given: tuple[ErrorLike, ...] | None
+    ) -> list[SweptError]:
+        """Return every error to try at a call. `given` are those that were passed to the sweep."""
+        if not isinstance(operation, NamedOperation):
+            own = [SweptError(e, (at,)) for at in _BOTH for e in self.client_errors(operation, at)]
+            return own + [SweptError(error, ("before",)) for error in given or ()]
+        named = operation.named
+        errors = given if named.errors is None else named.errors
+        errors = self.default_errors() if errors is None else errors
+        distinct = {id(error): error for error in (*errors, *named.refusals)}
+        return [self.with_phases(error, named.refusals) for error in distinct.values()]
+
+    def with_phases(self, error: ErrorLike, refusals: tuple[ErrorLike, ...] = ()) -> SweptError:
+        classes = [each if isinstance(each, type) else type(example_of(each)) for each in refusals]
+        is_refusal = isinstance(example_of(error), (ConnectionRefusedError, *classes))
+        return SweptError(
+            error, ("before",) if is_refusal or self.means_bad_input(error) else _BOTH
+        )
+
+
+def example_of(error: ErrorLike) -> BaseException:
+    try:
+        return make_error(error, "")
+    except ConfigurationError as problem:
+        if not isinstance(error, type):
+            raise
+        raise ExplorationError(
+            f"A policy names {error.__name__}, and the harness cannot make one. Pass "
+            f"errors=[lambda: {error.__name__}(...)] to explore() or with_dependency(), or leave "
+            "the node out of the sweep."
+        ) from problem
+
+
+_Run = TypeVar("_Run", bound=JobRun)
+
+
+class Planner(Generic[_Run]):
     """Plans for one of a test's runs. `number` is what its faults get as `run=`."""
 
-    def __init__(self, baseline: FinishedRun, choice: Choice, number: int | None = None) -> None:
+    def __init__(self, baseline: _Run, choice: Choice, number: int | None = None) -> None:
         self.baseline = baseline
         self.choice = choice
-        self.rules = {node.id: rules for node, rules in rules_over(baseline.graph)}
+        self.baseline_sites = set(map(site_of, baseline.calls))
         self._fault = functools.partial(Fault, run=number, must_fire=False)
         self._errors: dict[Hashable, list[SweptError]] = {}
-        self._last_save = _last_save(baseline)
-        self.usual_sites = set(map(site_of, baseline.calls))
-        known = [node_id for node_id in self.rules if not is_scaffolding(node_id)]
-        for node_id in choice.nodes or ():
-            if node_id not in known:
-                raise UnknownNodeError.for_id(node_id, known)
 
-    def chosen_nodes(self) -> list[NodeSpec]:
-        return list(filter(self.choice.takes_node, self.baseline.graph.walk()))
+    def has_work(self) -> bool:
+        """Return whether the baseline run did anything that a sweep could test."""
+        return bool(self.baseline.calls)
 
     def sites(self) -> list[Site]:
-        """In the order of the nodes, and within a node in that of the calls."""
-        around = [self._node_site(node) for node in self.chosen_nodes()]
-        sites = [*filter(None, around), *self.call_sites(self.baseline)]
-        places = {node_id: place for place, node_id in enumerate(self.rules)}
-        return sorted(sites, key=lambda site: places.get(site.node_id, len(places)))
+        """Return every place where a fault can be injected, in the order in which to try them."""
+        return list(self.call_sites(self.baseline))
 
-    def call_sites(self, run: FinishedRun) -> Iterator[Site]:
+    def drops(self, most: int, seed: int) -> Iterable[Fault]:
+        """Return faults that each lose some input silently, so that a good test must fail."""
+        return ()
+
+    def handling_at(self, caller: str) -> ErrorHandling:
+        """Return what is known about the errors that this part of the job handles."""
+        return ErrorHandling()
+
+    def timeouts_over(self, call: Call) -> Iterable[float]:
+        """Return the timeouts, in seconds, that the job declares around a call."""
+        return ()
+
+    def is_named(self, name: str, call: Call) -> bool:
+        """Return whether this name in `only=` selects the call."""
+        return name.casefold() == call.method.casefold() or call.is_named(name)
+
+    def takes_call(self, run: _Run, call: Call) -> bool:
+        """Return whether the sweep should inject faults into this call of `run`."""
+        only = self.choice.only
+        return only is None or any(self.is_named(name, call) for name in only)
+
+    def is_internal(self, fault: Fault) -> bool:
+        """Return whether the fault is in a framework's own work. Findings prefer other faults."""
+        return False
+
+    def new_evidence(self, planners: Sequence[Any]) -> Evidence:
+        """Return the object that collects what the trials of these planners reach."""
+        return Evidence(planners)
+
+    def explain(self, outcome: Any) -> Explanation[Any]:
+        """Return the explanation of a trial's outcome."""
+        return Explanation(outcome)
+
+    def call_sites(self, run: _Run) -> Iterator[Site]:
         by_line: dict[Hashable, list[Call]] = defaultdict(list)
         last_of_item: dict[Hashable, Call] = {}
-        for call in filter(_can_be_struck, run.calls):
+        for call in filter(_can_get_fault, run.calls):
             last_of_item[call.node_id, call.details.key] = call
-            if self.choice.takes_call(call) and not self._follows_the_job(run, call):
+            if self.takes_call(run, call):
                 by_line[site_of(call)].append(call)
         lasts = set(last_of_item.values())
         for key, calls in by_line.items():
             faults_at = functools.partial(self._faults_of_call, calls, lasts)
             yield Site(key, calls[0].name, calls[0].node_id, len(calls), faults_at)
-
-    def drops(self, most: int, seed: int) -> Iterator[Fault]:
-        """Faults that each drop one item of a source."""
-        for node_id, record in self.baseline.recording.nodes.items():
-            if record.spec.kind is NodeKind.SOURCE:
-                for item in spread(len(record.outputs), most, f"{seed} {node_id}"):
-                    yield self._fault(node_id, item=item, drop=True)
 
     def _faults_of_call(self, calls: Sequence[Call], lasts: set[Call], index: int) -> list[Fault]:
         call = calls[index]
@@ -168,88 +206,75 @@ class Planner:
             # Otherwise the crash before the next call leaves the same behind.
             if call in lasts and getattr(operation, "can_fail", True):
                 faults.append(fault(crash=True, phase="after"))
-        return [each for each in faults if call is not self._last_save or each.phase == "before"]
-
-    def _follows_the_job(self, run: FinishedRun, call: Call) -> bool:
-        """Once a checkpoint says that the job is finished, a rerun would rightly be a new job."""
-        if run is not self.baseline or self._last_save is None:
-            return False
-        is_acknowledgement = call.details.purpose == ENGINE and call.dependency != CHECKPOINT
-        return call.details.order > self._last_save.details.order and not is_acknowledgement
+        return faults
 
     def _errors_of(self, call: Call) -> list[SweptError]:
         operation = call.details.operation
         if (key := site_of(call)) not in self._errors:
-            is_engines = isinstance(operation, EngineOperation)
-            rules = self.rules.get(call.node_id, Rules())
-            self._errors[key] = errors_of_call(
-                operation, rules, None if is_engines else self.choice.errors
-            )
+            is_frameworks = isinstance(operation, FrameworkOperation)
+            given = None if is_frameworks else self.choice.errors
+            self._errors[key] = self.handling_at(call.node_id).errors_of(operation, given)
         return self._errors[key]
 
     def _delays(self, call: Call) -> list[float]:
         """One that lets other calls overtake, and one past each timeout over the call."""
-        nodes = (node for node in self.baseline.graph.walk() if is_within(call.node_id, node.id))
-        timeouts = sorted({node.timeout for node in nodes if node.timeout is not None})
+        timeouts = sorted(set(self.timeouts_over(call)))
         delays = [min([_SLOW_SECONDS, *(each / 2 for each in timeouts)])]
         delays += [timeout + _SLOW_SECONDS for timeout in timeouts]
         if (left := call.details.time_left) is not None and max(delays) <= left:
             delays.append(math.ceil(left) + _SLOW_SECONDS)
         return [int(delay) if delay == int(delay) else delay for delay in delays]
 
-    def _node_site(self, node: NodeSpec) -> Site | None:
-        """Faults around the node's code stand in for the calls that cannot be seen."""
-        calls = self.baseline.calls_within(node.id)
-        errors = self._errors_around(node, calls)
-        if calls and not errors:
-            return None
-        fault = functools.partial(self._fault, node.id)
-        crashes: list[Any] = ["before", "after"] if self.choice.crashes and not calls else []
-
-        def faults_at(item: int) -> list[Fault]:
-            faults = [
-                fault(error, item=item, phase=at) for error, phases in errors for at in phases
-            ]
-            return faults + [fault(item=item, phase=phase, crash=True) for phase in crashes]
-
-        for_node = []
-        if node.has_lifecycle and not calls:
-            for_node = [fault(e, phase="open") for e, _ in errors]
-        # These are exited only once the checkpoint says that the job is finished.
-        exits_late = self._last_save is not None and node.code and node.code.participant
-        if node.has_lifecycle and not calls and not exits_late:
-            for_node += [fault(e, phase="close") for e, _ in errors]
-            for_node += [fault(phase="close", crash=True)] if crashes else []
-        count = self.baseline.recording.nodes[node.id].item_count
-        return Site(node.id, node.id, node.id, count, faults_at, for_node)
-
-    def _errors_around(self, node: NodeSpec, calls: list[Call]) -> list[SweptError]:
-        rules, given = self.rules[node.id], self.choice.errors
-        if not calls:
-            return errors_around_node(rules, given)
-        # What follows is never a lost reply: that is known to happen only at the calls.
-        if all(call.details.purpose in ("open", "close") for call in calls):
-            return [SweptError(error, ("before",)) for error, _ in errors_around_node(rules, given)]
-        if (
-            given
-            or node.child
-            or any(isinstance(c.details.operation, NamedOperation) for c in calls)
-        ):
-            return []
-        # A client library raises only its own errors. That of a bad item comes from the node.
-        tried = {error for call in calls for error, _ in self._errors_of(call)}
-        bad_items = (e for e in rules.named() if e not in tried and rules.names_as_bad_item(e))
-        return [SweptError(error, ("before",)) for error in bad_items]
-
 
 def site_of(call: Call) -> Hashable:
     return call.node_id, call.name, call.details.lines
 
 
-def _last_save(run: FinishedRun) -> Call | None:
-    saves = (call for call in reversed(run.all_calls) if call.name == f"{CHECKPOINT}.save")
-    return next(saves, None)
-
-
-def _can_be_struck(call: Call) -> bool:
+def _can_get_fault(call: Call) -> bool:
     return call.details.purpose is not None and not call.details.operation.reliable
+
+
+class Evidence:
+    """Collects what a sweep's runs have reached, so that the sweep can say what it did not test."""
+
+    def __init__(self, planners: Sequence[Planner[Any]], parts: Iterable[str] = ()) -> None:
+        self.survival: dict[str, Fault | bool] = dict.fromkeys(parts, False)
+        """For each part of the job: the fault that failed the run, or else whether any was tried."""
+        self._is_named = planners[0].is_named
+        self._only = planners[0].choice.only
+        self._unmet = set(self._only or ()) - set(self.survival)
+        self._dependencies = {name for each in planners for name in each.baseline.dependency_names}
+        self._call_names: set[str] = set()
+        self._called: set[str] = set()
+        for planner in planners:
+            self.note_run(planner.baseline)
+
+    def note_run(self, run: Any) -> None:
+        """Record the calls of a baseline run, or of a trial's run."""
+        for call in run.all_calls:
+            self._called.add(call.dependency)
+            self._call_names.add(call.name)
+            self._unmet -= {name for name in self._unmet if self._is_named(name, call)}
+
+    def note_single_fault(self, planner: Any, caller: str, fault: Fault, outcome: Any) -> None:
+        """Record whether the job survived one fault that fired once."""
+
+    def unreached(self) -> list[str]:
+        """Return the chosen parts of the job that the baseline run did not reach."""
+        return []
+
+    def unfired(self) -> list[str]:
+        """Return a description of each declared handler that no fault reached."""
+        return []
+
+    def names_never_met(self) -> Iterator[str]:
+        for name in sorted(self._unmet):
+            known = ", ".join(sorted({*self._call_names, *self.survival}))
+            yield f"only= names {name!r}, which is no dependency, method or node. Use one of: {known}."
+        for name in sorted(self._dependencies - self._called):
+            if self._only is None or name in self._only:
+                yield (
+                    f"The dependency {name!r} got no call, in any run, so nothing about it was tested. "
+                    "Check that the job uses this very object, and does not use a method that "
+                    "was bound before the run."
+                )

@@ -12,26 +12,23 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from random import Random
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._harness.outcome import Job
-from pytest_npipeline._harness.sweeping.evidence import Evidence
-from pytest_npipeline._harness.sweeping.planning import Rules
-from pytest_npipeline._interception.call import CHECKPOINT
+from pytest_npipeline._interception.injection import ArmedFault
 from pytest_npipeline._support.text import counted
-from pytest_npipeline._sweep.explanation import CURES, Story
+from pytest_npipeline._sweep.explanation import CURES
 from pytest_npipeline._sweep.findings import ExplorationReport, Finding
-from pytest_npipeline._sweep.job import Symptom
+from pytest_npipeline._sweep.job import JobOutcome, Problem
 from pytest_npipeline._sweep.planning import Planner, Site, site_of, spread
 from pytest_npipeline._virtual_time.activity import real_seconds
 
 __tracebackhide__ = True
 
 _MOST_DROPS = 25
-_REMEDIES = ("replay", "rerun")
+_RECOVERY_KINDS = ("replay", "rerun")
 # An outage gets every length up to the first of these. Past it, lengths grow until the node gives up.
 _EVERY_OUTAGE_UP_TO = 6
 _OUTAGE_GROWTH = 4
@@ -45,22 +42,22 @@ _MOST_SECONDS_OF_OUTAGE = 1.0
 class Verdict(NamedTuple):
     """Of one trial. `job` is the one that its faults struck; None if they never fired."""
 
-    job: Job | None
-    symptoms: list[Symptom]
+    outcome: JobOutcome[Any] | None
+    problems: list[Problem]
     """The likeliest cause first."""
     unjudged: str | None
 
 
-class _Spot(NamedTuple):
+class _Target(NamedTuple):
     """One call of a site, or one item. `number` is None for a node's opening and closing."""
 
-    planner: Planner
+    planner: Planner[Any]
     site: Site
     number: int | None
 
     def faults(self) -> list[Fault]:
         return (
-            self.site.faults_for_node if self.number is None else self.site.faults_at(self.number)
+            self.site.lifecycle_faults if self.number is None else self.site.faults_at(self.number)
         )
 
 
@@ -68,8 +65,9 @@ class _Spot(NamedTuple):
 class _Cause:
     """The smallest trial that showed it."""
 
-    symptom: Symptom
-    job: Job
+    planner: Planner[Any]
+    problem: Problem
+    outcome: JobOutcome[Any]
     faults: tuple[Fault, ...]
     trials: int = 0
     messages: set[str] = field(default_factory=set)
@@ -84,12 +82,15 @@ class Sweep:
     """`judge(faults)` makes a trial. There is one planner for each run that is to be struck."""
 
     def __init__(
-        self, planners: Sequence[Planner], judge: Callable[[tuple[Fault, ...]], Verdict], seed: int
+        self,
+        planners: Sequence[Planner[Any]],
+        judge: Callable[[tuple[Fault, ...]], Verdict],
+        seed: int,
     ) -> None:
         self._planners = planners
         self._judge = judge
         self._seed = seed
-        self._evidence = Evidence(planners)
+        self._evidence = planners[0].new_evidence(planners)
         self._trials = self._planned = self._reruns = 0
         self._unjudged: Counter[str] = Counter()
         self._is_exhaustive = True
@@ -102,25 +103,27 @@ class Sweep:
 
     def try_sample(self, sample: int | None) -> None:
         """Up to `sample` calls or items of each site, in their order."""
-        spots = []
+        targets = []
         for planner, site in self._sites():
             indexes = spread(site.count, sample, f"{self._seed} {site.name}")
             self._is_exhaustive &= len(indexes) == site.count
-            spots += [_Spot(planner, site, index) for index in (*indexes, None)]
-        self._try_spots(spots, len(spots), 0)
+            targets += [_Target(planner, site, index) for index in (*indexes, None)]
+        self._try_targets(targets, len(targets), 0)
 
     def try_up_to(self, max_trials: int) -> None:
         """Every site's first call gets every fault. Then its last and the rest, while trials remain."""
         sites = list(self._sites())
         required = [
-            _Spot(*each, n) for each in sites for n in (0, None) if n is None or each[1].count
+            _Target(*each, n) for each in sites for n in (0, None) if n is None or each[1].count
         ]
-        lasts = [_Spot(planner, site, site.count - 1) for planner, site in sites if site.count > 1]
+        lasts = [
+            _Target(planner, site, site.count - 1) for planner, site in sites if site.count > 1
+        ]
         rest = [
-            _Spot(planner, site, n) for planner, site in sites for n in range(1, site.count - 1)
+            _Target(planner, site, n) for planner, site in sites for n in range(1, site.count - 1)
         ]
         Random(self._seed).shuffle(rest)
-        self._try_spots([*required, *lasts, *rest], len(required), max_trials)
+        self._try_targets([*required, *lasts, *rest], len(required), max_trials)
 
     def check_for_blindness(self, notices: Callable[[Fault], bool], judge_name: str) -> None:
         """Drop single items until `notices` says that one was missed."""
@@ -149,11 +152,11 @@ class Sweep:
                 *self._blind,
             ],
             unprotected=[name for name, known in survival.items() if isinstance(known, Fault)],
-            unreached=self._evidence.unreached_nodes(),
+            unreached=self._evidence.unreached(),
             trials=self._trials,
             reruns=self._reruns,
             unjudged=dict(self._unjudged.most_common()),
-            unfired=self._evidence.unfired_rules(),
+            unfired=self._evidence.unfired(),
             _consequences=[
                 (causes, finding)
                 for (causes, kind, cause), finding in findings.items()
@@ -162,47 +165,47 @@ class Sweep:
             _survival=survival,
         )
 
-    def _sites(self) -> Iterator[tuple[Planner, Site]]:
+    def _sites(self) -> Iterator[tuple[Planner[Any], Site]]:
         return ((planner, site) for planner in self._planners for site in planner.sites())
 
-    def _try_spots(self, spots: list[_Spot], required: int, max_trials: int) -> None:
+    def _try_targets(self, targets: list[_Target], required: int, max_trials: int) -> None:
         sizes: dict[Hashable, int] = {}  # the spots of a site have nearly the same faults
-        for spot in spots:
-            if (kind := (spot.site, spot.number is None)) not in sizes:
-                sizes[kind] = len(spot.faults())
+        for target in targets:
+            if (kind := (target.site, target.number is None)) not in sizes:
+                sizes[kind] = len(target.faults())
             self._planned += sizes[kind]
         if max_trials:
             self._planned = min(self._planned, max_trials)
         with progress() as self._show:
-            for number, spot in enumerate(spots):
-                for fault in spot.faults():
+            for number, target in enumerate(targets):
+                for fault in target.faults():
                     is_over = number >= required and self._trials >= max_trials
-                    if is_over or spot.site in self._stalled:
+                    if is_over or target.site in self._stalled:
                         self._is_exhaustive = False
                         break
-                    self._try_fault(spot, fault)
+                    self._try_fault(target, fault)
                 if number >= required and not self._is_exhaustive and self._trials >= max_trials:
                     return
 
-    def _try_fault(self, spot: _Spot, fault: Fault) -> None:
-        job = self._try(spot, fault)
-        if job is None:
+    def _try_fault(self, target: _Target, fault: Fault) -> None:
+        outcome = self._try(target, fault)
+        if outcome is None:
             return
-        self._evidence.note_single_fault(spot.planner, spot.site.node_id, fault, job)
+        self._evidence.note_single_fault(target.planner, target.site.node_id, fault, outcome)
         fails_before = fault.phase == "before" and not (fault.crash or fault.only_delays)
         # If the item got no second attempt, a longer fault is the trial just made.
-        if not fails_before or not _was_outlasted(job, fault):
+        if not fails_before or not _was_tried_again(outcome, fault):
             return
         if fault.needs_call:
-            self._try_outages(spot, fault)
+            self._try_outages(target, fault)
         else:
-            self._try_further(spot, replace(fault, times=None))
+            self._try_further(target, replace(fault, times=None))
 
-    def _try_outages(self, spot: _Spot, fault: Fault) -> None:
+    def _try_outages(self, target: _Target, fault: Fault) -> None:
         times, tried = 1, {1}
-        budget = spot.planner.rules.get(spot.site.node_id, Rules()).most_attempts()
+        budget = target.planner.handling_at(target.site.node_id).most_attempts()
         longest = min(max(budget, _LONGEST_OUTAGE), _LONGEST_OUTAGE_BY_RULES)
-        if spot.site in self._endless_loops:
+        if target.site in self._endless_loops:
             longest = _EVERY_OUTAGE_UP_TO
         while times < longest:
             times = (
@@ -210,89 +213,100 @@ class Sweep:
             )
             outage, started = replace(fault, times=times), real_seconds()
             tried.add(times)
-            if (job := self._try_further(spot, outage)) is None:
+            if (outcome := self._try_further(target, outage)) is None:
                 return
-            if not _was_outlasted(job, outage):
+            if not _was_tried_again(outcome, outage):
                 # The other end: the longest outage that the node outlasts.
-                if (outlasted := job.first.armed(outage).fired - 1) not in tried and outlasted > 0:
-                    self._try_further(spot, replace(fault, times=outlasted))
+                if (
+                    survived := outcome.first.armed(outage).fired - 1
+                ) not in tried and survived > 0:
+                    self._try_further(target, replace(fault, times=survived))
                 return
             is_slow = real_seconds() - started > _MOST_SECONDS_OF_OUTAGE
             if is_slow and times >= max(budget, _EVERY_OUTAGE_UP_TO):
                 break
-        self._endless_loops.add(spot.site)
+        self._endless_loops.add(target.site)
 
-    def _try_second_faults(self, spot: _Spot, first: Fault, job: Job) -> None:
+    def _try_second_faults(self, target: _Target, first: Fault, outcome: JobOutcome[Any]) -> None:
         """On the calling lines that only this fault has led to."""
-        planner, start = spot.planner, job.first.strikes_of([first])[0].order
+        planner, start = target.planner, outcome.first.injections_of([first])[0].order
         new = {
-            site_of(call) for call in job.first.calls if call.details.order > start
-        } - planner.usual_sites
-        for site in planner.call_sites(job.first) if new else ():
-            pair = (site.key, spot.site, first.phase, first.status, first.reply, id(first.error))
+            site_of(call) for call in outcome.first.calls if call.details.order > start
+        } - planner.baseline_sites
+        for site in planner.call_sites(outcome.first) if new else ():
+            pair = (site.key, target.site, first.phase, first.status, first.reply, id(first.error))
             if site.key in new and pair not in self._second_faults_tried:
                 self._second_faults_tried.add(pair)
                 for second in site.faults_at(0):
                     if not second.crash:
-                        self._try_further(spot, first, second)
+                        self._try_further(target, first, second)
 
-    def _try_further(self, spot: _Spot, *faults: Fault) -> Job | None:
+    def _try_further(self, target: _Target, *faults: Fault) -> JobOutcome[Any] | None:
         """A trial that an earlier one has shown the need for."""
-        if spot.site in self._stalled:
+        if target.site in self._stalled:
             return None
         self._planned += 1
-        return self._try(spot, *faults)
+        return self._try(target, *faults)
 
-    def _try(self, spot: _Spot, *faults: Fault) -> Job | None:
+    def _try(self, target: _Target, *faults: Fault) -> JobOutcome[Any] | None:
         self._trials += 1
-        self._show(self._trials, max(self._trials, self._planned), spot.site.name)
-        job, symptoms, unjudged = self._judge(faults)
-        if unjudged is not None and not symptoms:
+        self._show(self._trials, max(self._trials, self._planned), target.site.name)
+        outcome, problems, unjudged = self._judge(faults)
+        if unjudged is not None and not problems:
             self._unjudged[unjudged] += 1
-        if job is None:
+        if outcome is None:
             return None
-        self._reruns += job.was_rerun
-        self._evidence.note_trial(job)
-        self._note_symptoms(symptoms, job, faults)
-        if any(run.ending.stalled for run in job.runs):  # each further one would cost real time too
-            self._stalled.add(spot.site)
+        self._reruns += outcome.was_rerun
+        for run in outcome.runs:
+            self._evidence.note_run(run)
+        self._note_problems(target.planner, problems, outcome, faults)
+        if any(
+            run.ending.stalled for run in outcome.runs
+        ):  # each further one would cost real time too
+            self._stalled.add(target.site)
             self._is_exhaustive = False
         elif len(faults) == 1:
-            self._try_second_faults(spot, faults[0], job)
-        return job
+            self._try_second_faults(target, faults[0], outcome)
+        return outcome
 
-    def _note_symptoms(self, symptoms: list[Symptom], job: Job, faults: tuple[Fault, ...]) -> None:
+    def _note_problems(
+        self,
+        planner: Planner[Any],
+        problems: list[Problem],
+        outcome: JobOutcome[Any],
+        faults: tuple[Fault, ...],
+    ) -> None:
         likelier: frozenset[str] = frozenset()
-        for symptom in symptoms:
-            cause = symptom.cause
+        for problem in problems:
+            cause = problem.cause
             # One assertion can fail for a different bug in each node. A rerun passes them all.
-            if symptom.kind in ("assertion", "replay"):
-                cause = (cause, Story(job).deciding_node)
-            causes = frozenset() if symptom.kind == "leak" else likelier - {symptom.kind}
+            if problem.kind in ("assertion", "replay"):
+                cause = (cause, planner.explain(outcome).deciding_node)
+            causes = frozenset() if problem.kind == "leak" else likelier - {problem.kind}
             known = self._causes.setdefault(
-                (causes, symptom.kind, cause), _Cause(symptom, job, faults)
+                (causes, problem.kind, cause), _Cause(planner, problem, outcome, faults)
             )
             known.trials += 1
-            known.messages.add(symptom.message)
-            if _size(faults) < _size(known.faults):
-                known.symptom, known.job, known.faults = symptom, job, faults
-            if symptom.kind != "leak":
-                likelier |= {symptom.kind}
+            known.messages.add(problem.message)
+            if _size(faults, planner) < _size(known.faults, planner):
+                known.problem, known.outcome, known.faults = problem, outcome, faults
+            if problem.kind != "leak":
+                likelier |= {problem.kind}
 
 
-def _was_outlasted(job: Job, fault: Fault) -> bool:
+def _was_tried_again(outcome: JobOutcome[Any], fault: Fault) -> bool:
     """Whether the node tried again after the fault's last strike."""
-    armed = job.first.armed(fault)
+    armed: ArmedFault = outcome.first.armed(fault)
     return armed.eligible > armed.fired
 
 
-def _size(faults: tuple[Fault, ...]) -> tuple[float, ...]:
+def _size(faults: tuple[Fault, ...], planner: Planner[Any]) -> tuple[float, ...]:
     """What is easiest to understand is smallest: one error, once, at a user's call, and early."""
     fault = faults[0]
     return (
         len(faults),
         fault.times or math.inf,
-        fault.node_id.startswith(f"{CHECKPOINT}."),
+        planner.is_internal(fault),
         not (fault.needs_call or fault.crash),
         fault.crash,
         not fault.needs_call,
@@ -310,28 +324,28 @@ def _findings_of(causes: dict[_CauseKey, _Cause]) -> dict[_CauseKey, Finding]:
     # A rerun repeats everything, so its finding says least about where a bug is.
     for key in sorted(causes, key=lambda key: (key[1] == "rerun", key[1] == "replay")):
         (likelier, kind, place), cause = key, causes[key]
-        alike = (h for h in heads if h[1] != kind and cause.symptom.message in causes[h].messages)
-        if not likelier and kind in _REMEDIES and (head := next(alike, None)):
+        alike = (h for h in heads if h[1] != kind and cause.problem.message in causes[h].messages)
+        if not likelier and kind in _RECOVERY_KINDS and (head := next(alike, None)):
             note = f"The same happens after a {kind}, in {counted(cause.trials, 'more trial')}."
             findings[head] = replace(findings[head], message=f"{findings[head].message}\n{note}")
             key = (frozenset([head[1]]), kind, place)
-        elif not likelier and kind in ("assertion", *_REMEDIES):
+        elif not likelier and kind in ("assertion", *_RECOVERY_KINDS):
             heads.append(key)
         findings[key] = _finding(cause)
     return findings
 
 
 def _finding(cause: _Cause) -> Finding:
-    symptom, story = cause.symptom, Story(cause.job)
+    problem, explanation = cause.problem, cause.planner.explain(cause.outcome)
     return Finding(
-        symptom.kind,
-        symptom.node_id or story.struck_node,
+        problem.kind,
+        problem.node_id or explanation.faulted_node,
         tuple(replace(fault, must_fire=True) for fault in cause.faults),
-        symptom.message,
+        problem.message,
         cause.trials,
-        story.sentence(),
-        tuple(story.steps()),
-        story.cure(symptom.kind),
+        explanation.sentence(),
+        tuple(explanation.steps()),
+        explanation.cure(problem.kind),
     )
 
 

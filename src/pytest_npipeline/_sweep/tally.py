@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pytest_npipeline._current import FAULT_MARKER, CurrentTest
+from pytest_npipeline._current import FAULT_MARKER, CurrentTest, current_test
 from pytest_npipeline._faults import Fault
+from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.injection import ArmedFault
+from pytest_npipeline._support.text import counted
 
 
 @dataclass
@@ -55,7 +57,7 @@ class FaultTally:
                 total.eligible = max(total.eligible, armed.eligible)
                 total.fired += armed.fired
                 total.led_to |= armed.led_to
-                if armed.strikes_calls:
+                if armed.targets_calls:
                     total.call_names = call_names | (total.call_names or set())
 
     def complaints(self) -> Iterator[str]:
@@ -67,8 +69,8 @@ class FaultTally:
             elif fault.expect is not None and fault.expect not in total.led_to:
                 led_to = ", ".join(map(repr, sorted(total.led_to))) or "no decision"
                 yield (
-                    f"{name} did not lead to {fault.expect!r}. It fired {total.fired} "
-                    f"time{'' if total.fired == 1 else 's'}, and led to {led_to}. Change the "
+                    f"{name} did not lead to {fault.expect!r}. It fired "
+                    f"{counted(total.fired, 'time')}, and led to {led_to}. Change the "
                     "node's policy, or expect=."
                 )
 
@@ -114,3 +116,14 @@ def tally_of(test: CurrentTest) -> FaultTally:
         return FaultTally(Fault.from_arguments(*mark.args, **mark.kwargs) for mark in marks)
 
     return test.state.get(FaultTally, read_markers)
+
+
+def tally_run(armed: Sequence[ArmedFault], calls: Iterable[Call]) -> None:
+    """Add a finished run's faults to the test's tally. Outside a test, judge them at once."""
+    if not any(each.fault.must_fire for each in armed):
+        return
+    test = current_test()
+    tally = FaultTally() if test is None else tally_of(test)
+    tally.add_run(armed, {call.name for call in calls})
+    if test is None and (complaints := list(tally.complaints())):
+        raise AssertionError("\n".join(complaints))

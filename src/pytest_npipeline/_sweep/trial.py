@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field, replace
-from typing import NoReturn
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import pytest
 
 from pytest_npipeline._current import current_test
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._harness.outcome import Job
-from pytest_npipeline._harness.result import PipelineTestResult
-from pytest_npipeline._harness.setup import Setup
-from pytest_npipeline._harness.sweeping.job import Operator, Remedies
-from pytest_npipeline._sweep.job import Symptom, fatal_symptom, side_symptoms, why_unjudged
+from pytest_npipeline._sweep.job import JobOutcome, Problem, Recovery, SweptJob
 from pytest_npipeline._sweep.tally import tally_of
 
 __tracebackhide__ = True
@@ -32,44 +28,42 @@ class Trial:
     """
 
     faults: tuple[Fault, ...] = ()
-    remedies: Remedies = field(default_factory=Remedies)
-    usual: dict[int, Job] = field(default_factory=dict)
-    usual_seconds: float | None = None
-    jobs: dict[int, Job] = field(default_factory=dict)
-    symptoms: list[Symptom] = field(default_factory=list)
+    recovery: Recovery = field(default_factory=Recovery)
+    baseline: dict[int, JobOutcome[Any]] = field(default_factory=dict)
+    baseline_seconds: float | None = None
+    jobs: dict[int, SweptJob[Any]] = field(default_factory=dict)
+    outcomes: dict[int, JobOutcome[Any]] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
     was_ended: bool = False
     """Whether the harness ended the test's body, for a symptom or for `unjudged`."""
     unjudged: str | None = None
 
     @property
-    def struck(self) -> Job | None:
-        return next((job for job in self.jobs.values() if job.was_struck), None)
+    def faulted(self) -> JobOutcome[Any] | None:
+        return next((outcome for outcome in self.outcomes.values() if outcome.was_faulted), None)
 
-    async def run(self, setup: Setup, number: int, operator: Operator) -> Job:
+    async def run(self, job: SweptJob[Any], number: int) -> JobOutcome[Any]:
+        """Run the test's job with this number, and end the test if its assertions cannot judge it."""
         faults = tuple(fault for fault in self.faults if fault.run in (None, number))
-        if not faults:
-            self.jobs[number] = job = await operator.run_once(setup)
-        else:
-            job = await operator.run_trial(setup, faults, self.remedies, self.usual.get(number))
-            job.on_unknown_output = self._leave_unjudged_for_output
-            self.jobs[number] = job
-        self.symptoms += side_symptoms(job)
-        if (symptom := fatal_symptom(job, self.remedies)) is not None:
-            self.symptoms.append(symptom)
+        baseline = self.baseline.get(number)
+        running = job.run_trial(faults, self.recovery, baseline) if faults else job.run_once()
+        outcome: JobOutcome[Any] = await running
+        outcome.leave_unjudged = self._leave_unjudged
+        self.jobs[number], self.outcomes[number] = job, outcome
+        self.problems += outcome.hidden_problems()
+        if (problem := outcome.fatal_problem(self.recovery)) is not None:
+            self.problems.append(problem)
             self.was_ended = True
-            if job.broken_invariant is not None:
-                raise job.broken_invariant
-            raise AssertionError(f"{symptom.message}\n\n{PipelineTestResult(job).describe()}")
-        # A drop asks whether the test notices, so the test must see how the run ended.
-        if not any(fault.drop for fault in faults) and (reason := why_unjudged(job)) is not None:
+            if outcome.broken_invariant is not None:
+                raise outcome.broken_invariant
+            raise AssertionError(f"{problem.message}\n\n{job.describe(outcome)}".rstrip())
+        # A drop checks whether the test notices a loss, so the test must see how the run ended.
+        if (
+            not any(fault.drop for fault in faults)
+            and (reason := outcome.why_unjudged()) is not None
+        ):
             self._leave_unjudged(reason)
-        return job
-
-    def _leave_unjudged_for_output(self, sink_id: str) -> NoReturn:
-        self._leave_unjudged(
-            f"the test reads the output of {sink_id!r}, a context manager that took items in a "
-            "failed run. Assert on what it saved"
-        )
+        return outcome
 
     def _leave_unjudged(self, reason: str) -> NoReturn:
         self.unjudged, self.was_ended = reason, True
@@ -81,31 +75,41 @@ class _RunNumbers:
         self.next = itertools.count().__next__
 
 
-async def run_for_test(setup: Setup, stall_timeout: float | None, *, is_async: bool) -> Job:
-    """Raises what a broken invariant raised. In a trial, it may also fail or skip the test."""
-    test = current_test()
-    marked: tuple[Fault, ...] = ()
-    number, trial = 0, None
-    if test is not None:
-        # A wider fixture runs in the first execution only, so its runs would shift the numbers.
-        number = -1 if test.in_wide_fixture else test.state.get(_RunNumbers).next()
-        if setup.uses_markers:
-            trial = test.state.find(Trial)
-            marked = tally_of(test).marked if trial is None else ()
-    faults = tuple(each for each in (*marked, *setup.faults) if each.run in (None, number))
-    if faults or setup.faults:
-        setup = replace(setup, faults=faults)
-    if setup.checkpointing is not None and not all(fault.must_fire for fault in faults):
-        setup = replace(setup, checkpointing=setup.checkpointing.anew())  # a drawn plan
-    if stall_timeout is None:
-        stall_timeout = STALL_TIMEOUT
-        if trial is not None and trial.usual_seconds is not None:
-            patience = max(_LEAST_STALL_TIMEOUT_IN_A_SWEEP, 3 * trial.usual_seconds)
-            stall_timeout = min(stall_timeout, patience)
-    operator = Operator(stall_timeout, is_async)
-    if trial is not None and number >= 0:
-        return await trial.run(setup, number, operator)
-    job = await operator.run_once(setup)
-    if job.broken_invariant is not None:
-        raise job.broken_invariant
-    return job
+class JobStart:
+    """Connects one start of a job to the running test's markers, and to its trial if it has one."""
+
+    def __init__(self, *, uses_markers: bool = True) -> None:
+        self._number = 0
+        self._trial: Trial | None = None
+        self._marked: tuple[Fault, ...] = ()
+        if (test := current_test()) is None:
+            return
+        # A fixture with a wider scope runs in the first execution only, so its runs get no number.
+        self._number = -1 if test.in_wide_fixture else test.state.get(_RunNumbers).next()
+        if uses_markers:
+            self._trial = test.state.find(Trial)
+            self._marked = tally_of(test).marked if self._trial is None else ()
+
+    def faults_with(self, own: tuple[Fault, ...]) -> tuple[Fault, ...]:
+        """Return the faults of the markers and of `own` that apply to this start of the job."""
+        return tuple(each for each in (*self._marked, *own) if each.run in (None, self._number))
+
+    @property
+    def stall_timeout(self) -> float:
+        """The default number of real seconds without progress that count as a hang."""
+        if self._trial is None or self._trial.baseline_seconds is None:
+            return STALL_TIMEOUT
+        scaled = max(_LEAST_STALL_TIMEOUT_IN_A_SWEEP, 3 * self._trial.baseline_seconds)
+        return min(STALL_TIMEOUT, scaled)
+
+    async def run(self, job: SweptJob[Any]) -> Any:
+        """Return the job's outcome, or raise what a broken invariant raised.
+
+        In a trial, this may also fail or skip the test.
+        """
+        if self._trial is not None and self._number >= 0:
+            return await self._trial.run(job, self._number)
+        outcome = await job.run_once()
+        if outcome.broken_invariant is not None:
+            raise outcome.broken_invariant
+        return outcome

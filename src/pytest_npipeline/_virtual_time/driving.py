@@ -23,7 +23,7 @@ from pytest_npipeline._virtual_time.clocks import RunClock
 from pytest_npipeline._virtual_time.endless import Endless
 from pytest_npipeline._virtual_time.loop import VirtualLoop
 
-Work: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
+_Main: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
 
 # A stuck run is cancelled, which can get stuck too. It gets this many tries, of a second at most.
 _CANCELLATIONS = 4
@@ -51,7 +51,7 @@ class _Supervision:
         self._clock = clock
         self._activity = activity
 
-    async def run(self, work: Work) -> None:
+    async def run(self, work: _Main) -> None:
         try:
             await work()
         except Endless as endless:
@@ -70,7 +70,7 @@ class _Supervision:
 
 
 def drive(
-    work: Work, clock: RunClock, activity: Activity, stall_timeout: float, *, skips: bool
+    work: _Main, clock: RunClock, activity: Activity, stall_timeout: float, *, skips: bool
 ) -> Ending:
     """On a new `VirtualLoop`."""
     supervision = _Supervision(clock, activity, stall_timeout)
@@ -107,7 +107,7 @@ def drive(
 
 
 async def drive_async(
-    work: Work, clock: RunClock, activity: Activity, stall_timeout: float
+    work: _Main, clock: RunClock, activity: Activity, stall_timeout: float
 ) -> Ending:
     """On the running loop."""
     supervision = _Supervision(clock, activity, stall_timeout)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from npipeline import PipelineGraph
 from npipeline.extend import NodeKind, NodeSpec
-from pytest_npipeline._harness.outcome import FinishedRun, Job, Repeat
+from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun, Repeat
 from pytest_npipeline._harness.recording import Completion, NodeRecord
 from pytest_npipeline._harness.setup import is_within
 from pytest_npipeline._interception.call import Call
@@ -22,7 +22,7 @@ from pytest_npipeline._support.comparing import (
     without_repeats,
 )
 from pytest_npipeline._support.text import brief
-from pytest_npipeline._sweep.job import Symptom
+from pytest_npipeline._sweep.job import Problem
 
 Origins: TypeAlias = frozenset[tuple[str, int]]
 
@@ -38,14 +38,14 @@ class _Arrival:
     regrouped: bool = False
 
 
-def sinks_of(run: FinishedRun) -> list[NodeRecord]:
+def sinks_of(run: PipelineRun) -> list[NodeRecord]:
     return [record for record in run.recording.nodes.values() if record.spec.kind is NodeKind.SINK]
 
 
 class Comparison:
     """Order counts only where the engine guarantees it, and timing may regroup batches."""
 
-    def __init__(self, baseline: FinishedRun, normalize: Callable[[Any], Any] | None) -> None:
+    def __init__(self, baseline: PipelineRun, normalize: Callable[[Any], Any] | None) -> None:
         self._normalize = normalize
         self._arrivals: dict[str, _Arrival] = {}
         self._copy = baseline.recording.context.copy
@@ -168,44 +168,51 @@ _ADVICE_FOR_HTTP = "Send one that comes from the item, so that it is the same in
 class RepeatJudge:
     """At the `judged` nodes a check or a fake's state says what harms, and not `idempotent=`."""
 
-    def __init__(self, usual: Job, judged: set[str]) -> None:
-        self._usual = usual.first
+    def __init__(self, baseline: PipelineOutcome, judged: set[str]) -> None:
+        self._baseline = baseline.first
         self._judged = judged
         self._excused = {
-            (each.node_id, each.key) for each in (*usual.repeated_calls(), *usual.repeated_work())
+            (each.node_id, each.key)
+            for each in (*baseline.repeated_calls(), *baseline.repeated_work())
         }
 
-    def symptoms(self, job: Job) -> list[Symptom]:
+    def problems(self, outcome: PipelineOutcome) -> list[Problem]:
         """At most one for each node."""
         found: dict[str, str] = {}
-        for repeat in filter(self._is_new, job.repeated_calls()):
+        for repeat in filter(self._is_new, outcome.repeated_calls()):
             found.setdefault(repeat.node_id, f"{repeat} {_ADVICE_FOR_HTTP}")
-        for repeat in filter(self._is_new, [*job.repeated_work(), *self._after_lost_reply(job)]):
+        for repeat in filter(
+            self._is_new, [*outcome.repeated_work(), *self._after_lost_reply(outcome)]
+        ):
             # A rerun passes every node again, so only what can be seen outside counts then.
             is_judged = repeat.node_id in self._judged or (repeat.key is None and self._judged)
             if not is_judged:
                 found.setdefault(repeat.node_id, f"{repeat} {_ADVICE}")
-        for repeat in self._done_and_dead_lettered(job):
+        for repeat in self._done_and_dead_lettered(outcome):
             found.setdefault(
                 repeat.node_id,
                 f"{repeat.node_id!r} did its work for {brief(repeat.item)}, which was then "
                 f"dead-lettered, so a replay would do it again. {_ADVICE}",
             )
-        return [Symptom("repeated", node_id, text, node_id) for node_id, text in found.items()]
+        return [Problem("repeated", node_id, text, node_id) for node_id, text in found.items()]
 
     def _is_new(self, repeat: Repeat) -> bool:
         return (repeat.node_id, repeat.key) not in self._excused
 
-    def _at_risk(self, run: FinishedRun) -> Iterator[NodeRecord]:
+    def _at_risk(self, run: PipelineRun) -> Iterator[NodeRecord]:
         for node_id, record in run.recording.nodes.items():
-            if not (record.spec.idempotent or node_id in self._judged or node_id in run.drafting):
+            if not (
+                record.spec.idempotent
+                or node_id in self._judged
+                or node_id in run.transactional_sinks
+            ):
                 yield record
 
-    def _finished_by_lost_reply(self, job: Job) -> Iterator[Call]:
+    def _finished_by_lost_reply(self, outcome: PipelineOutcome) -> Iterator[Call]:
         """Struck calls that were a node's last for their item, and took effect."""
-        at_risk = {record.spec.id for record in self._at_risk(job.first)}
-        for strike in job.first.strikes_of(job.faults or ()):
-            call = strike.call
+        at_risk = {record.spec.id for record in self._at_risk(outcome.first)}
+        for injection in outcome.first.injections_of(outcome.faults or ()):
+            call = injection.call
             if (
                 call is None
                 or call.node_id not in at_risk
@@ -214,7 +221,7 @@ class RepeatJudge:
                 continue
             same_item = [
                 each
-                for each in self._usual.calls_within(call.node_id)
+                for each in self._baseline.calls_within(call.node_id)
                 if each.details.key == call.details.key
             ]
             # HTTP says for itself which requests are safe to repeat.
@@ -222,9 +229,9 @@ class RepeatJudge:
             if same_item and same_item[-1].details.lines == call.details.lines and not is_http:
                 yield from [call] if same_item[-1].name == call.name else []
 
-    def _after_lost_reply(self, job: Job) -> Iterator[Repeat]:
-        for call in self._finished_by_lost_reply(job):
-            later = job.first.calls_within(call.node_id)
+    def _after_lost_reply(self, outcome: PipelineOutcome) -> Iterator[Repeat]:
+        for call in self._finished_by_lost_reply(outcome):
+            later = outcome.first.calls_within(call.node_id)
             if any(
                 (each.name, each.details.key) == (call.name, call.details.key)
                 and each.details.order > call.details.order
@@ -233,8 +240,8 @@ class RepeatJudge:
             ):
                 yield Repeat(call.node_id, call.details.key, call.item)
 
-    def _done_and_dead_lettered(self, job: Job) -> Iterator[Repeat]:
-        run = job.first
+    def _done_and_dead_lettered(self, outcome: PipelineOutcome) -> Iterator[Repeat]:
+        run = outcome.first
         done = [
             (record.spec.id, each.provenance.key, each.origins, each.item)
             for record in self._at_risk(run)
@@ -243,15 +250,17 @@ class RepeatJudge:
         ]
         done += [
             (call.node_id, call.details.key, call.details.origins, call.item)
-            for call in self._finished_by_lost_reply(job)
+            for call in self._finished_by_lost_reply(outcome)
         ]
-        for letter in run.recording.decisions("dead_letter"):
-            if letter.provenance is None or letter.error is None:
+        for dead_letter in run.recording.decisions("dead_letter"):
+            if dead_letter.provenance is None or dead_letter.error is None:
                 continue
-            if not run.is_caused_by(letter.error, job.faults or ()):
+            if not run.is_caused_by(dead_letter.error, outcome.faults or ()):
                 continue
             for node_id, key, origins, item in done:
-                is_own = node_id == letter.node_id and key == letter.provenance.key
-                is_inner = node_id != letter.node_id and is_within(node_id, letter.node_id)
-                if is_own or (is_inner and origins & letter.provenance.origins()):
+                is_own = node_id == dead_letter.node_id and key == dead_letter.provenance.key
+                is_inner = node_id != dead_letter.node_id and is_within(
+                    node_id, dead_letter.node_id
+                )
+                if is_own or (is_inner and origins & dead_letter.provenance.origins()):
                     yield Repeat(node_id, key, item)

@@ -14,114 +14,105 @@ from npipeline.extend import NO_ITEM, Edge, NodeKind, PipelineDraft, hookimpl
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness.node_faults import Gating
-from pytest_npipeline._harness.outcome import FinishedRun, Job
+from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun, is_by_design
 from pytest_npipeline._harness.recording import NodeRecord, Recording, TimelineEvent
 from pytest_npipeline._harness.result import PipelineTestResult
 from pytest_npipeline._harness.setup import COLLECTOR_ID
 from pytest_npipeline._harness.sweeping.comparison import Comparison, Origins, RepeatJudge, sinks_of
-from pytest_npipeline._harness.sweeping.job import Remedies, require_truth
-from pytest_npipeline._harness.sweeping.runner import Rig
+from pytest_npipeline._harness.sweeping.runner import RepeatableRunner
 from pytest_npipeline._interception.call import NamedOperation
 from pytest_npipeline._support.comparing import same
 from pytest_npipeline._support.text import brief, brief_error
 from pytest_npipeline._sweep.fake_state import state_differences
-from pytest_npipeline._sweep.job import (
-    NEVER_FIRED,
-    Symptom,
-    failing_line,
-    fatal_symptom,
-    is_by_design,
-    side_symptoms,
-    why_unjudged,
-)
+from pytest_npipeline._sweep.job import NEVER_FIRED, Problem, Recovery, failing_line, require_truth
 from pytest_npipeline._sweep.sweep import Verdict
 
 __tracebackhide__ = True
 
 
-class Oracle:
+class BaselineJudge:
     """Making one runs the pipeline twice, and raises `ExplorationError` if those runs differ."""
 
     def __init__(
         self,
-        rig: Rig,
-        remedies: Remedies,
+        runner: RepeatableRunner,
+        recovery: Recovery,
         check: Callable[[PipelineTestResult], object] | None,
         normalize: Callable[[Any], Any] | None,
         *,
         made_up_errors: bool,
     ) -> None:
-        self._rig = rig
-        self._remedies = remedies
+        self._runner = runner
+        self._recovery = recovery
         self._check = check
         self._made_up_errors = made_up_errors
-        rig.reset()
+        runner.reset()
         at_start = self._state()
         # The later run is the baseline: a client library may be imported only by the first.
         earlier, earlier_state = self._checked_baseline().first, self._state()
-        self.usual = self._checked_baseline()
-        self.baseline = baseline = self.usual.first
-        self._usual_state = self._state()
+        self._baseline_outcome = self._checked_baseline()
+        self.baseline = baseline = self._baseline_outcome.first
+        self._baseline_state = self._state()
         self._comparison = Comparison(baseline, normalize)
-        self._refuse_if_unsteady(earlier, earlier_state)
+        self._refuse_if_nondeterministic(earlier, earlier_state)
         self._fates = {
             (record.source_id, record.index): record.fate for record in baseline.recording.settled
         }
-        self._usual_drops = set(map(_place, _drops(baseline)))
-        self._usual_outputs = {
+        self._baseline_drops = set(map(_place, _drops(baseline)))
+        self._baseline_outputs = {
             (node_id, key): item for node_id, key, item in baseline.recording.emissions
         }
-        self._unsteady_nodes = set(self._changed_nodes(earlier))
-        self._repeats = RepeatJudge(self.usual, self._judged_nodes(at_start))
+        self._nondeterministic_nodes = set(self._changed_nodes(earlier))
+        self._repeats = RepeatJudge(self._baseline_outcome, self._judged_nodes(at_start))
 
     def judge(self, faults: tuple[Fault, ...]) -> Verdict:
         """Make the trial. Its likeliest cause comes first: the rest may only follow from that."""
-        job = self._rig.run_trial(faults, self._remedies, self.usual)
-        if not job.was_struck:
+        outcome = self._runner.run_trial(faults, self._recovery, self._baseline_outcome)
+        if not outcome.was_faulted:
             return Verdict(None, [], NEVER_FIRED)
-        self._refuse_if_policy_choked(job.first, faults[0])
-        found = list(side_symptoms(job))
-        if (fatal := fatal_symptom(job, self._remedies)) is not None:
-            return Verdict(job, [*found, fatal] if fatal.kind != "hang" else [fatal], None)
-        found += self._repeats.symptoms(job)
-        unjudged = why_unjudged(job)
-        if job.last.error is None:
-            found += self._wrong_endings(job, is_judged=unjudged is None)
-        return Verdict(job, found, unjudged)
+        self._refuse_if_policy_raised(outcome.first, faults[0])
+        found = list(outcome.hidden_problems())
+        if (fatal := outcome.fatal_problem(self._recovery)) is not None:
+            return Verdict(outcome, [*found, fatal] if fatal.kind != "hang" else [fatal], None)
+        found += self._repeats.problems(outcome)
+        unjudged = outcome.why_unjudged()
+        if outcome.last.error is None:
+            found += self._wrong_endings(outcome, is_judged=unjudged is None)
+        return Verdict(outcome, found, unjudged)
 
     def notices(self, drop: Fault) -> bool:
         """Whether `check` fails once this item is dropped."""
-        job = self._rig.run_trial((drop,), Remedies(), self.usual)
-        has_failed = job.last.error is not None or job.broken_invariant is not None
-        return has_failed or self._failed_check(job) is not None
+        outcome = self._runner.run_trial((drop,), Recovery(), self._baseline_outcome)
+        has_failed = outcome.last.error is not None or outcome.broken_invariant is not None
+        return has_failed or self._failed_check(outcome) is not None
 
-    def _wrong_endings(self, job: Job, *, is_judged: bool) -> list[Symptom]:
+    def _wrong_endings(self, outcome: PipelineOutcome, *, is_judged: bool) -> list[Problem]:
         # These go first: judging the outputs may take another run, which resets the fakes.
-        failed_check = self._failed_check(job) if is_judged else None
+        failed_check = self._failed_check(outcome) if is_judged else None
         state = self._state()
-        run = job.first
-        drops = [drop for drop in _drops(run) if _place(drop) not in self._usual_drops]
-        is_whole = all(drop.kind == "dead_letter" and job.replayed for drop in drops)
+        run = outcome.first
+        drops = [drop for drop in _drops(run) if _place(drop) not in self._baseline_drops]
+        is_whole = all(drop.kind == "dead_letter" and outcome.replayed for drop in drops)
         found = list(self._lost(run, drops)) if run.error is None else []
-        if len(job.runs) == 1:
+        if len(outcome.runs) == 1:
             found += self._diverged(run, drops)
         elif is_whole:
-            found += self._diverged_over_runs(job)
-        for place, difference in state_differences(self._usual_state, state) if is_whole else ():
+            found += self._diverged_over_runs(outcome)
+        for place, difference in state_differences(self._baseline_state, state) if is_whole else ():
             message = f"In {place}, {difference}, and the run succeeded."
-            found.append(Symptom("diverged", place.partition("[")[0], message))
+            found.append(Problem("diverged", place.partition("[")[0], message))
             break
         return [*found, failed_check] if failed_check else found
 
     def _state(self) -> dict[str, Any]:
         """A `check` judges the fakes itself."""
-        return self._rig.fakes.public_state() if self._check is None else {}
+        return self._runner.fakes.public_state() if self._check is None else {}
 
     def _judged_nodes(self, at_start: dict[str, Any]) -> set[str]:
         """Those whose calls `check`, or the state of a fake, can judge."""
         stateful = {
             name
-            for name, state in self._usual_state.items()
+            for name, state in self._baseline_state.items()
             if any(state_differences({name: at_start[name]}, {name: state}))
         }
         return {
@@ -132,15 +123,15 @@ class Oracle:
             or (isinstance(call.details.operation, NamedOperation) and call.dependency in stateful)
         }
 
-    def _checked_baseline(self) -> Job:
-        job = self._rig.run_without_faults()
-        if failed := self._failed_check(job):
+    def _checked_baseline(self) -> PipelineOutcome:
+        outcome = self._runner.run_without_faults()
+        if failed := self._failed_check(outcome):
             raise ExplorationError(
                 f"With no fault injected, {failed.message}\nReset fakes with before_each=."
             )
-        return job
+        return outcome
 
-    def _refuse_if_unsteady(self, earlier: FinishedRun, state: dict[str, Any]) -> None:
+    def _refuse_if_nondeterministic(self, earlier: PipelineRun, state: dict[str, Any]) -> None:
         for sink in sinks_of(self.baseline):
             if difference := self._comparison.difference(
                 earlier.recording.nodes[sink.spec.id], sink
@@ -150,13 +141,13 @@ class Oracle:
                     "timestamps with normalize=, reset fakes with before_each=, and give items an "
                     "__eq__."
                 )
-        for place, difference in state_differences(state, self._usual_state):
+        for place, difference in state_differences(state, self._baseline_state):
             raise ExplorationError(
                 f"Two runs with no fault differ: in {place}, {difference}. Give that attribute a "
                 "name that starts with an underscore, or judge the fake with check=."
             )
 
-    def _refuse_if_policy_choked(self, run: FinishedRun, fault: Fault) -> None:
+    def _refuse_if_policy_raised(self, run: PipelineRun, fault: Fault) -> None:
         error = run.error
         if not isinstance(error, PipelineExecutionError) or error.raised_by != "policy":
             return
@@ -167,27 +158,27 @@ class Oracle:
                 "TheError(...)]; otherwise mend the policy."
             ) from error.__cause__
 
-    def _diverged_over_runs(self, job: Job) -> Iterator[Symptom]:
+    def _diverged_over_runs(self, outcome: PipelineOutcome) -> Iterator[Problem]:
         for sink in sinks_of(self.baseline):
             sink_id = sink.spec.id
-            if job.knows_output_of(sink_id) and (
+            if outcome.knows_output_of(sink_id) and (
                 difference := self._comparison.difference_over_runs(
-                    sink_id, sink.outputs, job.output_of(sink_id)
+                    sink_id, sink.outputs, outcome.output_of(sink_id)
                 )
             ):
                 message = f"In {_name(sink)} over all the runs, {difference}."
-                yield Symptom("diverged", sink_id, message, sink_id)
+                yield Problem("diverged", sink_id, message, sink_id)
                 return
 
-    def _lost(self, run: FinishedRun, drops: list[TimelineEvent]) -> Iterator[Symptom]:
-        usual = self.baseline.report.nodes
+    def _lost(self, run: PipelineRun, drops: list[TimelineEvent]) -> Iterator[Problem]:
+        baseline = self.baseline.report.nodes
         for drop in drops:
             # The counts leave out a skip that a composite's retry undid.
             if (
                 drop.kind != "skip"
                 or is_by_design(run, drop)
                 or drop.node_id in _steps_that_pass_their_input_on(run)
-                or run.report.nodes[drop.node_id].skipped <= usual[drop.node_id].skipped
+                or run.report.nodes[drop.node_id].skipped <= baseline[drop.node_id].skipped
             ):
                 continue
             fates = {self._fates.get(origin) for origin in _origins_of([drop])}
@@ -203,10 +194,10 @@ class Oracle:
                     "skip only errors that mean a bad item."
                 )
                 cause = drop.rule.location if drop.rule else drop.node_id
-                yield Symptom("lost", cause, message, drop.node_id)
+                yield Problem("lost", cause, message, drop.node_id)
                 return
 
-    def _diverged(self, run: FinishedRun, drops: list[TimelineEvent]) -> Iterator[Symptom]:
+    def _diverged(self, run: PipelineRun, drops: list[TimelineEvent]) -> Iterator[Problem]:
         differences = self._differences(self.baseline, run, _origins_of(drops))
         culprits: list[str] = []
         if drops:
@@ -215,7 +206,7 @@ class Oracle:
             changed = (
                 node_id
                 for node_id in culprits or self._changed_nodes(run)
-                if node_id not in self._unsteady_nodes
+                if node_id not in self._nondeterministic_nodes
             )
             node_id = next(changed, sink_id)
             start = (
@@ -228,10 +219,10 @@ class Oracle:
                 f"and the run succeeded.{start} "
                 "Look for state that a failed attempt leaves behind."
             )
-            yield Symptom("diverged", node_id, message, node_id)
+            yield Problem("diverged", node_id, message, node_id)
 
     def _beyond_the_drops(
-        self, run: FinishedRun, drops: list[TimelineEvent], differences: dict[str, str]
+        self, run: PipelineRun, drops: list[TimelineEvent], differences: dict[str, str]
     ) -> tuple[dict[str, str], list[str]]:
         """The differences that a run without the dropped items does not explain, and who made them.
 
@@ -241,11 +232,11 @@ class Oracle:
         suspects = [
             place
             for place in _new_answers(run, self.baseline)
-            if place[0] not in self._unsteady_nodes
+            if place[0] not in self._nondeterministic_nodes
         ]
         if not differences and not suspects:
             return {}, []
-        without = self._rig.run_with_plugin(Omission(run.recording, drops)).first
+        without = self._runner.run_with_plugin(Omission(run.recording, drops)).first
         if without.error is not None:
             return differences, []
         confirmed = set(_new_answers(run, without))
@@ -258,7 +249,7 @@ class Oracle:
         return {sink: text for sink, text in differences.items() if sink in unexplained}, culprits
 
     def _differences(
-        self, expected: FinishedRun, actual: FinishedRun, dropped: Origins
+        self, expected: PipelineRun, actual: PipelineRun, dropped: Origins
     ) -> dict[str, str]:
         found = {
             sink.spec.id: self._comparison.difference(
@@ -268,23 +259,23 @@ class Oracle:
         }
         return {sink_id: text for sink_id, text in found.items() if text}
 
-    def _changed_nodes(self, run: FinishedRun) -> Iterator[str]:
+    def _changed_nodes(self, run: PipelineRun) -> Iterator[str]:
         # After a drop, batches rightly have new keys. Otherwise a new key is a new output.
         has_drops = bool(_drops(run))
         for node_id, key, item in run.recording.emissions:
-            usual = self._usual_outputs.get((node_id, key), item if has_drops else NO_ITEM)
-            if not same(usual, item):
+            baseline = self._baseline_outputs.get((node_id, key), item if has_drops else NO_ITEM)
+            if not same(baseline, item):
                 yield node_id
 
-    def _failed_check(self, job: Job) -> Symptom | None:
+    def _failed_check(self, outcome: PipelineOutcome) -> Problem | None:
         if self._check is None:
             return None
         try:
-            answer = self._check(PipelineTestResult(job))
+            answer = self._check(PipelineTestResult(outcome))
         except (Exception, pytest.fail.Exception) as error:
             place, line = failing_line(error)
             number = f" at line {place[1]}" if isinstance(place, tuple) else ""
-            return Symptom("check", place, f"check failed{number}.\n{line}")
+            return Problem("check", place, f"check failed{number}.\n{line}")
         if inspect.iscoroutine(answer):
             answer.close()
             raise ExplorationError(
@@ -295,17 +286,17 @@ class Oracle:
         except ConfigurationError as error:
             raise ExplorationError(str(error)) from None
         except AssertionError as error:
-            return Symptom("check", None, str(error))
+            return Problem("check", None, str(error))
         return None
 
 
-def _steps_that_pass_their_input_on(run: FinishedRun) -> set[str]:
+def _steps_that_pass_their_input_on(run: PipelineRun) -> set[str]:
     """A helper composite, as documents have for `onError`, puts back what its steps skip."""
     helpers = (node.child for node in run.graph.walk() if node.internal and node.child)
     return {step.id for graph in helpers for step in graph.nodes if step.child is not None}
 
 
-def _new_answers(run: FinishedRun, other: FinishedRun) -> Iterator[tuple[str, Hashable]]:
+def _new_answers(run: PipelineRun, other: PipelineRun) -> Iterator[tuple[str, Hashable]]:
     """The transforms and items where both runs had the same input, and gave another output."""
     outputs = {(node_id, key): item for node_id, key, item in other.recording.emissions}
     for node_id, key, item in run.recording.emissions:
@@ -319,7 +310,7 @@ def _new_answers(run: FinishedRun, other: FinishedRun) -> Iterator[tuple[str, Ha
             yield node_id, key
 
 
-def _drops(run: FinishedRun) -> list[TimelineEvent]:
+def _drops(run: PipelineRun) -> list[TimelineEvent]:
     return run.recording.decisions("skip", "dead_letter")
 
 

@@ -2,129 +2,241 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
-from npipeline import Action, ConfigurationError, PipelineGraph, Rule, RulePolicy
-from npipeline.extend import NodeSpec
-from pytest_npipeline._error_making import ErrorLike, make_error
-from pytest_npipeline._errors import ExplorationError, InjectedFault
-from pytest_npipeline._interception.call import NamedOperation
-from pytest_npipeline._interception.patches import is_transient
-from pytest_npipeline.adapters import CallPhase, Operation
+from npipeline import Rule, RulePolicy, UnknownNodeError
+from npipeline.extend import NodeKind, NodeSpec
+from pytest_npipeline._errors import ExplorationError
+from pytest_npipeline._faults import Fault
+from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun
+from pytest_npipeline._harness.setup import CHECKPOINT, is_harness_node, is_within
+from pytest_npipeline._harness.sweeping.explanation import PipelineExplanation
+from pytest_npipeline._harness.sweeping.rules import Rules, errors_around_node, matches, rules_over
+from pytest_npipeline._interception.call import FRAMEWORK, Call, NamedOperation
+from pytest_npipeline._support.objects import listed
+from pytest_npipeline._support.text import relative
+from pytest_npipeline._sweep.planning import Choice, Evidence, Planner, Site, SweptError, spread
 
-_REPEATING = (Action.RETRY, Action.RESTART)
-_BOTH: tuple[CallPhase, ...] = ("before", "after")
+__tracebackhide__ = True
+
+# These run no code of the user's, so nothing can fail there. They are swept only when named.
+_CODELESS = (NodeKind.BATCH, NodeKind.UNBATCH, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
 
 
-class SweptError(NamedTuple):
-    """A refusal, which means that nothing was done, has only the phase "before"."""
-
-    error: ErrorLike
-    phases: tuple[CallPhase, ...]
+def _last_save(run: PipelineRun) -> Call | None:
+    saves = (call for call in reversed(run.all_calls) if call.name == f"{CHECKPOINT}.save")
+    return next(saves, None)
 
 
-class Rules(tuple[Rule, ...]):
-    """The rules over a node: its own, and then those of each composite around it."""
+@dataclass(frozen=True)
+class NodeChoice(Choice):
+    """A choice that may also limit the sweep to the nodes with exactly these ids."""
 
-    def named(self, *actions: Action) -> list[type[Exception]]:
-        """The errors that the rules name; with `actions`, only the rules that take one of those."""
-        rules = [rule for rule in self if not actions or rule.action in actions]
-        return list(dict.fromkeys(error for rule in rules for error in rule.errors))
+    nodes: tuple[str, ...] | None = None
 
-    def names_as_bad_item(self, error: ErrorLike) -> bool:
-        """Whether they name it only to give up on an item, and it does not pass with time."""
-        made = _made(error)
-        cls = error if isinstance(error, type) else type(made)
-        is_named = cls is not Exception and cls in self.named()
-        return is_named and cls not in self.named(*_REPEATING) and not is_transient(made)
+    @classmethod
+    def of(cls, errors: object, nodes: object, *, crashes: bool = False) -> Self:
+        """From the arguments of `explore()` or `fault_plans()`."""
+        given, chosen = (None if each is None else listed(each) for each in (errors, nodes))
+        if () in (given, chosen):
+            raise ExplorationError(
+                "There is no node or no error to inject. Leave out nodes= and errors=, or fill them."
+            )
+        return cls(given, nodes=chosen, crashes=crashes)
 
-    def most_attempts(self) -> int:
-        """No fewer than they allow for one item, even if each rule's retries multiply the others'."""
-        return math.prod(rule.limit + 2 for rule in self)
 
-    def should_handle(self, error: BaseException) -> bool:
-        """Where the rules name errors to recover from, a run need survive only those."""
-        handled = self.named(*(action for action in Action if action is not Action.FAIL))
-        return not handled or isinstance(error, tuple(handled))
+class PipelinePlanner(Planner[PipelineRun]):
+    """Adds the faults around the code of nodes, and the errors that their policies name."""
 
-    def with_phases(self, error: ErrorLike, refusals: tuple[ErrorLike, ...] = ()) -> SweptError:
-        classes = [each if isinstance(each, type) else type(_made(each)) for each in refusals]
-        is_refusal = isinstance(_made(error), (ConnectionRefusedError, *classes))
-        return SweptError(
-            error, ("before",) if is_refusal or self.names_as_bad_item(error) else _BOTH
+    def __init__(self, baseline: PipelineRun, choice: Choice, number: int | None = None) -> None:
+        super().__init__(baseline, choice, number)
+        self.rules = {node.id: rules for node, rules in rules_over(baseline.graph)}
+        self._nodes = choice.nodes if isinstance(choice, NodeChoice) else None
+        self._last_save = _last_save(baseline)
+        known = [node_id for node_id in self.rules if not is_harness_node(node_id)]
+        for node_id in self._nodes or ():
+            if node_id not in known:
+                raise UnknownNodeError.for_id(node_id, known)
+
+    def has_work(self) -> bool:
+        records = self.baseline.recording.nodes.values()
+        return any(each.outputs and each.spec.kind is NodeKind.SOURCE for each in records)
+
+    def handling_at(self, caller: str) -> Rules:
+        return self.rules.get(caller, Rules())
+
+    def timeouts_over(self, call: Call) -> Iterable[float]:
+        nodes = (node for node in self.baseline.graph.walk() if is_within(call.node_id, node.id))
+        return (node.timeout for node in nodes if node.timeout is not None)
+
+    def is_named(self, name: str, call: Call) -> bool:
+        return super().is_named(name, call) or is_within(call.node_id, name)
+
+    def takes_call(self, run: PipelineRun, call: Call) -> bool:
+        # Once the last checkpoint says that the job is finished, a rerun would start a new job.
+        if run is self.baseline and (save := self._last_save) is not None:
+            is_acknowledgement = call.details.purpose == FRAMEWORK and call.dependency != CHECKPOINT
+            if call.details.order > save.details.order and not is_acknowledgement:
+                return False
+        if self._nodes is not None:
+            return any(is_within(call.node_id, node_id) for node_id in self._nodes)
+        return super().takes_call(run, call)
+
+    def is_internal(self, fault: Fault) -> bool:
+        return fault.node_id.startswith(f"{CHECKPOINT}.")
+
+    def new_evidence(self, planners: Sequence[PipelinePlanner]) -> Evidence:
+        return _NodeEvidence(planners)
+
+    def explain(self, outcome: PipelineOutcome) -> PipelineExplanation:
+        return PipelineExplanation(outcome)
+
+    def chosen_nodes(self) -> list[NodeSpec]:
+        return list(filter(self._takes_node, self.baseline.graph.walk()))
+
+    def sites(self) -> list[Site]:
+        """In the order of the nodes, and within a node in that of the calls."""
+        around = [self._node_site(node) for node in self.chosen_nodes()]
+        sites = [*filter(None, around), *self.call_sites(self.baseline)]
+        places = {node_id: place for place, node_id in enumerate(self.rules)}
+        return sorted(sites, key=lambda site: places.get(site.node_id, len(places)))
+
+    def drops(self, most: int, seed: int) -> Iterator[Fault]:
+        """Faults that each drop one item of a source."""
+        for node_id, record in self.baseline.recording.nodes.items():
+            if record.spec.kind is NodeKind.SOURCE:
+                for item in spread(len(record.outputs), most, f"{seed} {node_id}"):
+                    yield self._fault(node_id, item=item, drop=True)
+
+    def _node_site(self, node: NodeSpec) -> Site | None:
+        """Faults around the node's code stand in for the calls that cannot be seen."""
+        calls = self.baseline.calls_within(node.id)
+        errors = self._errors_around(node, calls)
+        if calls and not errors:
+            return None
+        fault = functools.partial(self._fault, node.id)
+        crashes: list[Any] = ["before", "after"] if self.choice.crashes and not calls else []
+
+        def faults_at(item: int) -> list[Fault]:
+            faults = [
+                fault(error, item=item, phase=at) for error, phases in errors for at in phases
+            ]
+            return faults + [fault(item=item, phase=phase, crash=True) for phase in crashes]
+
+        for_node = []
+        if node.has_lifecycle and not calls:
+            for_node = [fault(e, phase="open") for e, _ in errors]
+        # These are exited only once the checkpoint says that the job is finished.
+        exits_late = self._last_save is not None and node.code and node.code.participant
+        if node.has_lifecycle and not calls and not exits_late:
+            for_node += [fault(e, phase="close") for e, _ in errors]
+            for_node += [fault(phase="close", crash=True)] if crashes else []
+        count = self.baseline.recording.nodes[node.id].item_count
+        return Site(node.id, node.id, node.id, count, faults_at, for_node)
+
+    def _errors_around(self, node: NodeSpec, calls: list[Call]) -> list[SweptError]:
+        rules, given = self.rules[node.id], self.choice.errors
+        if not calls:
+            return errors_around_node(rules, given)
+        # What follows is never a lost reply: that is known to happen only at the calls.
+        if all(call.details.purpose in ("open", "close") for call in calls):
+            return [SweptError(error, ("before",)) for error, _ in errors_around_node(rules, given)]
+        if (
+            given
+            or node.child
+            or any(isinstance(c.details.operation, NamedOperation) for c in calls)
+        ):
+            return []
+        # A client library raises only its own errors. That of a bad item comes from the node.
+        tried = {error for call in calls for error, _ in self._errors_of(call)}
+        bad_items = (e for e in rules.named() if e not in tried and rules.means_bad_input(e))
+        return [SweptError(error, ("before",)) for error in bad_items]
+
+    def _takes_node(self, node: NodeSpec) -> bool:
+        if self._nodes is not None:
+            return node.id in self._nodes
+        is_users = node.kind not in _CODELESS and not node.internal and not is_harness_node(node.id)
+        if self.choice.only is None:
+            return is_users
+        return node.id in self.choice.only or (
+            is_users and any(is_within(node.id, n) for n in self.choice.only)
         )
 
-
-def rules_over(
-    graph: PipelineGraph, outer: tuple[Rule, ...] = ()
-) -> Iterator[tuple[NodeSpec, Rules]]:
-    for node in graph.nodes:
-        policy = node.effective_policy
-        rules = Rules((*policy.rules, *outer) if isinstance(policy, RulePolicy) else outer)
-        yield node, rules
-        if node.child is not None:
-            yield from rules_over(node.child, rules)
+    def _faults_of_call(self, calls: Sequence[Call], lasts: set[Call], index: int) -> list[Fault]:
+        faults = super()._faults_of_call(calls, lasts, index)
+        is_last_save = calls[index] is self._last_save
+        return [each for each in faults if not is_last_save or each.phase == "before"]
 
 
-def errors_around_node(rules: Rules, given: tuple[ErrorLike, ...] | None) -> list[SweptError]:
-    errors = given or dict.fromkeys([*rules.named(), InjectedFault])
-    return [rules.with_phases(error) for error in errors]
+class _NodeEvidence(Evidence):
+    """`survival` has, by node: the fault that failed the run, or whether one that counts was tried."""
 
+    def __init__(self, planners: Sequence[PipelinePlanner]) -> None:
+        self._planners = planners
+        self._exercised: set[Hashable] = set()
+        ids = (node_id for each in planners for node_id in each.rules)
+        super().__init__(planners, itertools.filterfalse(is_harness_node, ids))
 
-def errors_of_call(
-    operation: Operation, rules: Rules, given: tuple[ErrorLike, ...] | None
-) -> list[SweptError]:
-    """`given` are the errors that were passed to the sweep itself."""
-    if not isinstance(operation, NamedOperation):
+    def note_single_fault(
+        self, planner: PipelinePlanner, node_id: str, fault: Fault, outcome: PipelineOutcome
+    ) -> None:
+        [injection, *_] = outcome.first.injections_of([fault])
+        if not fault.raises or node_id not in self.survival or fault.error is None:
+            return
+        call, rules = injection.call, planner.rules[node_id]
+        # A `try` in the node may keep a call's error from a rule, but not one from around the node.
+        if call is None or _is_given(planner, fault, call.details.operation):
+            self._exercised.update(_identity(r) for r in rules if matches(r, fault.error))
+        # Only faults on items count: no policy can skip or dead-letter an opening or a closing.
+        on_item = fault.phase in ("before", "after") and (
+            call is None or call.details.purpose in ("item", "read")
+        )
+        error = fault.make_error() if call is None else call.error
+        if not on_item or error is None or not rules.should_handle(error):
+            return
+        # A composite whose nodes make calls is struck only through them.
+        for each in self.survival:
+            is_faulted = each == node_id or (call is not None and is_within(node_id, each))
+            if is_faulted and not isinstance(self.survival[each], Fault):
+                self.survival[each] = outcome.first.error is None or fault
+
+    def unreached(self) -> list[str]:
         return [
-            *_errors_of_client(operation, rules),
-            *(SweptError(e, ("before",)) for e in given or ()),
+            node.id
+            for planner in self._planners
+            for node in planner.chosen_nodes()
+            if not planner.baseline.recording.nodes[node.id].item_count
         ]
-    named = operation.named
-    errors = given if named.errors is None else named.errors
-    if errors is None:
-        errors = (*(error for error in rules.named() if error is not Exception), ConnectionError)
-        # A when= names no error, but can be asked about the other one that any service can give.
-        unfired = (
-            rule for rule in rules if not any(matches(rule, error) for error in errors or ())
-        )
-        if any(not rule.errors and matches(rule, TimeoutError) for rule in unfired):
-            errors += (TimeoutError,)
-    distinct = {id(error): error for error in (*errors, *named.refusals)}
-    return [rules.with_phases(error, named.refusals) for error in distinct.values()]
+
+    def unfired(self) -> list[str]:
+        found: dict[Hashable, str] = {}
+        unreached = self.unreached()
+        for node in (node for planner in self._planners for node in planner.chosen_nodes()):
+            policy = node.effective_policy
+            if not isinstance(policy, RulePolicy) or node.id in unreached:
+                continue
+            for rule in policy.rules:
+                if _identity(rule) not in self._exercised:
+                    place = f"{relative(rule.location.file)}:{rule.location.line}"
+                    found.setdefault(_identity(rule), f"The rule {rule} of {node.id!r} ({place})")
+        return list(found.values())
+
+    def note_run(self, run: PipelineRun) -> None:
+        super().note_run(run)
+        self._exercised.update(_identity(e.rule) for e in run.recording.decisions() if e.rule)
 
 
-def matches(rule: Rule, error: ErrorLike) -> bool:
-    with suppress(Exception):  # a when= that chokes on it is found by the trial itself
-        made = make_error(error, "")
-        return isinstance(made, Exception) and rule.matches(made)
-    return False
+def _identity(rule: Rule) -> Hashable:
+    """Each run's `define` may build the rule anew."""
+    return rule.location, str(rule)
 
 
-def _errors_of_client(operation: Operation, rules: Rules) -> Iterator[SweptError]:
-    for phase in _BOTH:
-        errors = list(operation.errors(phase))
-        for rule in rules:
-            if rule.errors and not any(issubclass(error, rule.errors) for error in errors):
-                errors += [e for e in operation.rare_errors(phase) if issubclass(e, rule.errors)][
-                    :1
-                ]
-            elif not rule.errors and not any(matches(rule, error) for error in errors):
-                errors += [e for e in operation.rare_errors(phase) if matches(rule, e)][:1]
-        yield from (SweptError(error, (phase,)) for error in errors)
-
-
-def _made(error: ErrorLike) -> BaseException:
-    try:
-        return make_error(error, "")
-    except ConfigurationError as problem:
-        if not isinstance(error, type):
-            raise
-        raise ExplorationError(
-            f"A policy names {error.__name__}, and the harness cannot make one. Pass "
-            f"errors=[lambda: {error.__name__}(...)] to explore() or with_dependency(), or leave "
-            "the node out of the sweep."
-        ) from problem
+def _is_given(planner: PipelinePlanner, fault: Fault, operation: object) -> bool:
+    given = [*(planner.choice.errors or ())]
+    if isinstance(operation, NamedOperation):
+        given += [*(operation.named.errors or ()), *operation.named.refusals]
+    return any(fault.error is error for error in given)

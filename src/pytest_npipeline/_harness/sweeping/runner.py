@@ -9,15 +9,16 @@ from dataclasses import replace
 
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._harness.outcome import Job
+from pytest_npipeline._harness.outcome import PipelineOutcome
 from pytest_npipeline._harness.result import PipelineTestResult
 from pytest_npipeline._harness.run import seed_of
 from pytest_npipeline._harness.setup import Setup
 from pytest_npipeline._harness.sweeping.comparison import sinks_of
-from pytest_npipeline._harness.sweeping.job import Operator, Remedies
+from pytest_npipeline._harness.sweeping.job import PipelineJob
 from pytest_npipeline._support.awaiting import finish_now
 from pytest_npipeline._support.text import redact
 from pytest_npipeline._sweep.fake_state import Snapshot
+from pytest_npipeline._sweep.job import Recovery
 
 __tracebackhide__ = True
 
@@ -25,7 +26,7 @@ __tracebackhide__ = True
 _SILENT = logging.Logger("npipeline.generated", logging.CRITICAL + 1)
 
 
-class Rig:
+class RepeatableRunner:
     """Runs a harness's pipeline without the harness's own faults."""
 
     def __init__(
@@ -42,7 +43,7 @@ class Rig:
         self.runs_without_faults = 0
         self.fakes = Snapshot(setup.dependencies)
         self._before_each = before_each
-        self._operator = Operator(stall_timeout)
+        self._stall_timeout = stall_timeout
 
     def reset(self) -> None:
         """Put the named fakes back as they were, and call `before_each`."""
@@ -53,40 +54,40 @@ class Rig:
                 "before_each= is async, so it would never run. Make it a sync function."
             )
 
-    def run(self, setup: Setup) -> Job:
+    def run(self, setup: Setup) -> PipelineOutcome:
         """Unlike the other runs, this one does not reset anything first."""
         self.runs_without_faults += 1
-        return finish_now(self._operator.run_once(_with_new_store(setup)))
+        return finish_now(self._job(setup).run_once())
 
-    def run_with_plugin(self, plugin: object) -> Job:
+    def run_with_plugin(self, plugin: object) -> PipelineOutcome:
         self.reset()
         return self.run(replace(self.setup, plugins=(*self.setup.plugins, plugin)))
 
-    def run_trial(self, faults: tuple[Fault, ...], remedies: Remedies, usual: Job) -> Job:
+    def run_trial(
+        self, faults: tuple[Fault, ...], recovery: Recovery, baseline: PipelineOutcome
+    ) -> PipelineOutcome:
         self.reset()
-        setup = _with_new_store(self.setup)
-        return finish_now(self._operator.run_trial(setup, faults, remedies, usual))
+        return finish_now(self._job(self.setup).run_trial(faults, recovery, baseline))
 
-    def run_without_faults(self) -> Job:
+    def run_without_faults(self) -> PipelineOutcome:
         """Raises `ExplorationError` if the run gives nothing to compare others with."""
         self.reset()
-        job = self.run(self.setup)
-        if job.broken_invariant is not None:
-            raise job.broken_invariant
-        if job.last.error is not None:
+        outcome = self.run(self.setup)
+        if outcome.broken_invariant is not None:
+            raise outcome.broken_invariant
+        if outcome.last.error is not None:
             raise ExplorationError(
                 "The pipeline fails with no fault injected, so there is nothing to compare with. "
-                f"{redact(str(job.last.error))}\n\n{PipelineTestResult(job).describe()}"
+                f"{redact(str(outcome.last.error))}\n\n{PipelineTestResult(outcome).describe()}"
             )
-        if not any(record.outputs for record in sinks_of(job.last)):
+        if not any(record.outputs for record in sinks_of(outcome.last)):
             raise ExplorationError(
                 "With no fault injected, no item reaches a sink, so a sweep would show nothing. Give "
                 "the pipeline input that gets through, and reset fakes with before_each=."
             )
-        return job
+        return outcome
 
-
-def _with_new_store(setup: Setup) -> Setup:
-    if setup.checkpointing is None:
-        return setup
-    return replace(setup, checkpointing=setup.checkpointing.anew())
+    def _job(self, setup: Setup) -> PipelineJob:
+        if setup.checkpointing is not None:
+            setup = replace(setup, checkpointing=setup.checkpointing.anew())
+        return PipelineJob(setup, self._stall_timeout)

@@ -432,3 +432,23 @@ def test_a_long_sweep_shows_progress_on_a_terminal(pytester):
     os.close(terminal)
     os.close(screen)
     assert b"exploring 1/4, at 'read'" in shown
+
+
+def test_an_item_that_a_rerun_leaves_out_is_found(pipeline_harness):
+    seen = set()
+
+    def is_new(item):
+        """Marks the item before it is saved, so a rerun passes over one that failed."""
+        return item not in seen and not seen.add(item)
+
+    def job(builder, context):
+        builder.connect(
+            builder.add_source([1, 2], "read"),
+            builder.add_filter(is_new, "new"),
+            builder.add_sink(lambda item: None, "save", idempotent=True),
+        )
+
+    report = pipeline_harness(job).explore(nodes="save", rerun=True, before_each=seen.clear)
+    assert [(each.kind, each.message) for each in report.findings] == [
+        ("diverged", "In what 'save' took over all the runs, 1 is missing.")
+    ]

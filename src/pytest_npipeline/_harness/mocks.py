@@ -120,7 +120,7 @@ class Mocks:
             name = event.error.name or "" if isinstance(event.error, AttributeError) else ""
             if (
                 event.node_id in self._composites
-                and name in vars(PipelineBuilder)
+                and hasattr(PipelineBuilder, name)
                 and name[0] != "_"
             ):
                 raise ConfigurationError(

@@ -1,12 +1,15 @@
-"""Makes text fit for a log or a terminal: on one line, and without the rows that libraries quote.
+"""Makes text fit for a log, a terminal or a file: on one line, and without secrets or rows.
 
-It works on the text alone, so it imports no library, and also cleans a message that a user has
-pasted into an error of their own.
+Every rule about what a message must not show is here. The rules work on the text alone, so they
+import no library, and also clean a message that a user has pasted into an error of their own.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
 
 _UNPRINTABLE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u2028\u2029"  # control characters and line ends
@@ -38,9 +41,39 @@ _PYDANTIC_INPUT = re.compile(
     r"(?:\n +For further information visit \S+)?"
 )
 
-# HTTP clients quote the whole URL, or urllib3 its path, and keys often travel in it.
-_URL_USER = re.compile(r"(?<=://)[^\s/?#'\"]{1,500}@")
-_URL_QUERY = re.compile(r"((?:://|\burl: /)[^\s?#'\"]{0,2000})\?[^\s\"]*?(?='?[),.]?(?:\s|\"|$))")
+_WORD = re.compile(r"\w+")
+_LONG_NUMBER = re.compile(r"\d{5}")
+
+_URL_USER = re.compile(
+    r"""(?<=\w\w:/) (/?+)                         # a path that was made from a URL has one slash
+        (?: [^\s/?:\[]{0,200}+ :
+            (?! \d{1,5} (?:[/?'",)]) )            # this would be a port
+            [^\s@]{0,4000}+ @                     # people type / ? # and @ in a password as they are
+            (?: [^\s?'"]{0,500} @ )?
+          | [^\s/?\#"]{1,4000} @
+        )""",
+    re.VERBOSE,
+)
+# urllib3 quotes only the path and the query, after "url: ".
+_URL_QUERY = re.compile(
+    r"""( (?: \w\w:/ | \burl:\ / ) [^\s?"]{0,2000}+ \? ) (?!\.\.\.)
+        (?: \\\S | [^\s"\\] )+? (?= '? [),.:;>\]]{0,3} (?:[\s"]|\\?$) )""",
+    re.VERBOSE,
+)
+# These are left in a relative URL, a fragment, a query with a space in it, or an ODBC string.
+_PARAMETER = re.compile(
+    r"([?&#][\w.%$\[\]~+-]{1,100}+=|;(?:password|passwd|pwd)=)[^&\s'\"\\]+", re.IGNORECASE
+)
+_WEB_PATH = re.compile(r"(\b(?:http|ws)s?:/[^\s?\"][^\s/?\"]*+|\burl: (?=/))([^\s?\"]*+)", re.I)
+_LONG_SEGMENT = re.compile(r"[\w%][\w%.:@=~+-]{18,}[\w=-]")
+_NAME_OR_NUMBER = re.compile(
+    r"[A-Za-z][a-z]{1,18}(?:[A-Z][a-z]{2,18})*[0-9]{0,4}|[A-Z]{1,12}|[0-9]{1,10}|.{1,5}"
+)
+# redis-py quotes the failed command of a pipeline, and Redis one that it does not know.
+_REDIS_COMMAND = re.compile(
+    r"(?<=Command # )(\d+) \((?s:.*?)(?:\)(?= of pipeline caused error)|\Z)"
+    r"|, with args beginning with: .*"
+)
 
 
 def printable(text: str) -> str:
@@ -48,10 +81,29 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def without_secrets(text: str) -> str:
+    """Return `text` without the secrets of the URLs in it, and the Redis commands that it quotes.
+
+    A URL loses its user and password. Its query becomes `...`, and so does each part of an HTTP
+    path that has 20 or more characters and is not made of words, such as a webhook's token.
+    """
+    text = _REDIS_COMMAND.sub(r"\1", text)
+    if "@" in text:
+        text = _URL_USER.sub(r"\1", text)
+    if "?" in text:
+        text = _URL_QUERY.sub(r"\1...", text)
+    text = _PARAMETER.sub(r"\1...", text)
+    return _WEB_PATH.sub(lambda url: url[1] + _LONG_SEGMENT.sub(_unless_token, url[2]), text)
+
+
+def _unless_token(segment: re.Match[str]) -> str:
+    parts = re.findall("[A-Za-z0-9]+", unquote(segment[0]))
+    return segment[0] if all(map(_NAME_OR_NUMBER.fullmatch, parts)) else "..."
+
+
 def without_rows(message: str, error_class: type) -> str:
-    """An error's message, less the data that SQLAlchemy, a database, pydantic or a URL put in it."""
-    cleaned = _URL_QUERY.sub(r"\1?...", _URL_USER.sub("", message))
-    cleaned, inputs = _PYDANTIC_INPUT.subn("]", cleaned)
+    """An error's message, less its secrets and the data that a database or pydantic put in it."""
+    cleaned, inputs = _PYDANTIC_INPUT.subn("]", message)
     if inputs:
         cleaned = cleaned.replace("\n  ", ": ").replace("\n", "; ")
     if row := _ROW_FOLLOWS.search(cleaned):
@@ -59,10 +111,34 @@ def without_rows(message: str, error_class: type) -> str:
     if (row or _is_database_error(error_class)) and (value := _QUOTED_VALUE.search(cleaned)):
         places = _AFTER_VALUE.findall(cleaned, value.end())
         cleaned = f"{cleaned[: value.start()]} ...{places[-1] if places else ''}"
-    return cleaned.strip()
+    return without_secrets(cleaned).strip()
 
 
 def _is_database_error(cls: type) -> bool:
     # PEP 249 gives every driver a `DatabaseError`; SQLAlchemy and asyncpg have bases of their own.
     names = {base.__name__ for base in cls.__mro__}
     return not names.isdisjoint(("DatabaseError", "StatementError", "PostgresError", "DataError"))
+
+
+def without_values(message: str, data: Any) -> str:
+    """A message that other code wrote about `data`, with `...` for each word of a value in it.
+
+    Long numbers go too, as the other code may have taken the spaces out of a card number.
+    """
+    words, seen, pending = set(), set(), [data]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Mapping | list | tuple | set | frozenset):
+            if id(value) not in seen:
+                seen.add(id(value))
+                pending += value.values() if isinstance(value, Mapping) else value
+        elif not isinstance(value, int) or value.bit_length() < 64:  # str() refuses a huge one
+            words.update(_WORD.findall(str(value).casefold()))
+
+    def shown(match: re.Match[str]) -> str:
+        word = match[0]
+        is_telling = len(word) > 2 or not (word.isalpha() and word.isascii())
+        is_value = (is_telling and word.casefold() in words) or _LONG_NUMBER.search(word)
+        return "..." if is_value else word
+
+    return _WORD.sub(shown, message)

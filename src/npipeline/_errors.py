@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from npipeline._error_text import printable, without_rows
+from npipeline._error_text import printable, without_rows, without_secrets
 
 if TYPE_CHECKING:
     from npipeline._report import RunReport
@@ -15,6 +16,7 @@ Culprit = Literal["node", "policy", "dead_letter_sink", "plugin", "engine"]
 E = TypeVar("E", bound=BaseException)
 
 _MOST_MEMBERS_SHOWN = 5
+_PRINTED_BY_BUILT_IN_ERRORS = ("strerror", "filename", "filename2", "msg")
 
 
 class NPipelineError(Exception):
@@ -66,7 +68,7 @@ class PipelineValidationError(NPipelineError):
 
     def __init__(self, pipeline_name: str, problems: Iterable[str]) -> None:
         self.pipeline_name = pipeline_name
-        self.problems = tuple(problems)
+        self.problems = tuple(map(without_secrets, problems))
         listing = "".join(f"\n  - {printable(problem)}" for problem in self.problems)
         super().__init__(f"Pipeline {pipeline_name!r} is invalid:{listing}")
 
@@ -159,7 +161,9 @@ def describe_error(error: BaseException) -> str:
     """`ValueError: the message`, on one line that is fit for a log. It never raises.
 
     Control characters are escaped. The statement, parameters and row that SQLAlchemy or a database
-    adds to a message are left out, and so is pydantic's input; what your own code puts there stays.
+    adds to a message are left out, and so are pydantic's input and the secrets of URLs. Anything
+    else that your own code puts there stays.
+
     An `ExceptionGroup` is followed by the first few distinct errors in it. An error that has no
     message, or whose `str()` raises, is its type alone.
     """
@@ -178,6 +182,59 @@ def _describe_one(error: BaseException) -> str:
     except Exception:  # a broken __str__ must not keep the error from its policy
         message = ""
     return printable(f"{type(error).__name__}: {message}" if message else type(error).__name__)
+
+
+def hide_secrets(error: BaseException) -> None:
+    """Take the secrets out of what a traceback would print for `error`. It never raises.
+
+    Python and `logging` print an error's causes, members and notes themselves, so we have to
+    change the errors. Attributes that are not printed, such as `request`, stay as they are.
+    """
+    seen: set[int] = set()
+    waiting: list[BaseException | None] = [error]
+    while waiting:
+        current = waiting.pop()
+        if current is None or id(current) in seen:
+            continue
+        seen.add(id(current))
+        waiting += (current.__cause__, current.__context__)
+        if isinstance(current, BaseExceptionGroup):
+            waiting += current.exceptions
+        with suppress(Exception):  # a broken __str__ must not replace the run's error
+            if isinstance(notes := getattr(current, "__notes__", None), list):
+                notes[:] = map(_cleaned, notes)
+            _reword(current)
+
+
+def _reword(error: BaseException) -> None:
+    message = without_secrets(str(error))
+    if message == str(error):
+        return
+    # These calls go past the `__setattr__` of a frozen exception.
+    for name in _PRINTED_BY_BUILT_IN_ERRORS:
+        if (value := getattr(error, name, None)) is not None:
+            with suppress(AttributeError):  # a subclass may have made it a property
+                object.__setattr__(error, name, _cleaned(value))
+    object.__setattr__(error, "args", tuple(map(_cleaned, error.args)))
+    if without_secrets(str(error)) != str(error):
+        object.__setattr__(error, "__class__", _with_message(type(error), message))
+
+
+def _cleaned(value: object) -> object:
+    text = without_secrets(str(value))
+    return value if text == str(value) else text
+
+
+def _with_message(cls: type[BaseException], message: str) -> type[BaseException]:
+    """A subclass of the same name, for an error that makes its message from its attributes."""
+
+    def reduce(error: BaseException, protocol: int) -> tuple[Any, ...]:
+        make, *rest = cls.__reduce_ex__(error, protocol)
+        return cls if make is type(error) else make, *rest
+
+    members = {"__str__": lambda _: message, "__reduce_ex__": reduce, "__slots__": ()}
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(cls.__name__, (cls,), members | names)
 
 
 def leaf_errors(error: E, whole: tuple[type, ...] = ()) -> list[E]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from npipeline._clock import SYSTEM_CLOCK, Clock
 from npipeline._context.context import PipelineContext
 from npipeline._durable.threads import in_thread
-from npipeline._errors import ConfigurationError, PipelineValidationError
+from npipeline._errors import ConfigurationError, PipelineValidationError, hide_secrets
 from npipeline._graph.builder import PipelineBuilder
 from npipeline._graph.code import definition_name
 from npipeline._graph.expansion import Expansion, Resolver
@@ -80,7 +80,7 @@ class PipelineRunner:
         However it ends, every node has been exited and every task of the engine has ended.
         """
         context = _checked(context)
-        with self._serving(definition, context):
+        with _HidingSecrets(), self._serving(definition, context):
             graph = self._expand(definition, context)
             if any(node.kind is NodeKind.COMPOSITE_INPUT for node in graph.nodes):
                 problem = (
@@ -102,7 +102,7 @@ class PipelineRunner:
     ) -> PipelineGraph:
         """Define and validate, as a run does, and open nothing."""
         context = _checked(context)
-        with self._serving(definition, context):
+        with _HidingSecrets(), self._serving(definition, context):
             return self._expand(definition, context)
 
     def _jitter(self) -> Random:
@@ -127,6 +127,17 @@ class PipelineRunner:
             PipelineBuilder, self._resolver, self._fallback, context._services.observer
         )
         return expansion.build(definition, context)
+
+
+class _HidingSecrets:
+    """Cleans the error that leaves its block, because the caller may print a traceback."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            hide_secrets(error)
 
 
 async def _open_job(graph: PipelineGraph, context: PipelineContext) -> OpenJob | None:

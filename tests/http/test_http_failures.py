@@ -107,7 +107,7 @@ def call(request, run):
 def test_a_wrong_address(closed_port, call, told):
     result = call(with_secrets(closed_port))
     assert isinstance(result.error, httpx.ConnectError)
-    assert f"http://127.0.0.1:{closed_port}/a?key=...&...: cannot connect" in told(result)
+    assert f"http://127.0.0.1:{closed_port}/a?...: cannot connect" in told(result)
     assert result.waits in ([], [0.25, 0.5, 1, 2, 4])
 
 
@@ -119,7 +119,7 @@ def test_a_refused_login_is_not_tried_again(server, call, told, caplog):
     assert "401 Unauthorized. The server refused the login" in told(result)
     assert result.error.response.json() == {"bad key": SECRET}
     assert [request.headers["Authorization"][:5] for request in server.requests] == ["Basic"]
-    assert f'{server.url}/a?key=...&... "HTTP/1.1 401' in caplog.text
+    assert f'{server.url}/a?... "HTTP/1.1 401' in caplog.text
 
 
 def test_other_requests_are_logged_as_ever(server, call, caplog):

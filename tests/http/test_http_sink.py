@@ -80,7 +80,7 @@ def test_a_dead_letter_holds_no_secret(server, pipeline_harness, tmp_path):
 
     pipeline_harness(post).run()
     letters = (tmp_path / "letters.jsonl").read_text()
-    assert "/a?key=...: 422" in letters
+    assert "/a?...: 422" in letters
     assert "hunter2" not in letters + repr(HttpSink(url))
 
 

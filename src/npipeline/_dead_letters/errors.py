@@ -18,7 +18,7 @@ class JobUnfinishedError(ReplayRefusedError, CheckpointError):
 
 
 class RecordedError(NPipelineError):
-    """The `error` of a letter that was read from a file. `str()` gives the original message."""
+    """The `error` of a letter that was read from a file. `str()` gives the stored message."""
 
     def __init__(self, type_name: str, module: str, message: str) -> None:
         super().__init__(message)

@@ -15,6 +15,7 @@ from npipeline._dead_letters.errors import DeadLetterFileError, RecordedError
 from npipeline._dead_letters.lines import MAX_LINE_BYTES
 from npipeline._durable.classes import KnownClasses
 from npipeline._durable.errors import CodecError
+from npipeline._error_text import without_secrets
 from npipeline._errors import describe_error
 from npipeline._resilience.dead_letters import DeadLetter
 
@@ -26,6 +27,7 @@ def to_line(letter: DeadLetter, pipeline: str, job: str | None = None) -> bytes:
     error = letter.error
     if not isinstance(error, RecordedError):
         error = RecordedError(type(error).__name__, type(error).__module__, _message(error))
+    message = without_secrets(str(error))
     line = codec.to_json(
         {
             "version": VERSION,
@@ -37,7 +39,7 @@ def to_line(letter: DeadLetter, pipeline: str, job: str | None = None) -> bytes:
             "decision_node_id": letter.decision_node_id,
             "origin_node_id": letter.origin_node_id,
             "retry_count": letter.retry_count,
-            "error": {"type": error.type_name, "module": error.module, "message": str(error)},
+            "error": {"type": error.type_name, "module": error.module, "message": message},
             "item": codec.encode(letter.item),
         }
     )

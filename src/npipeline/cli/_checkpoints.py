@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from npipeline import Checkpoint
-from npipeline.cli._display import counts_as_json, shortened, without_passwords
-from npipeline.extend import printable
+from npipeline.cli._display import counts_as_json, shortened
+from npipeline.extend import printable, without_secrets
 from npipeline.extend.checkpoints import JobSummary, list_jobs, reset_job
 
 _OPTIONS = (
@@ -65,7 +65,7 @@ def show(store: str, as_json: bool) -> None:
     """Print the latest job under each name in STORE, with its age and its sources' positions."""
     jobs = list_jobs(store)
     if as_json:
-        click.echo(without_passwords(json.dumps({"jobs": [*map(_as_json, jobs)]})))
+        click.echo(without_secrets(json.dumps({"jobs": [*map(_as_json, jobs)]})))
     else:
         click.echo("\n\n".join("\n".join(_lines(job)) for job in jobs) or "No jobs.")
 
@@ -90,7 +90,7 @@ def _lines(job: JobSummary) -> Iterator[str]:
     yield f"  saved {_when(job.saved_at)}"
     for source, position in job.positions.items():
         verb = "resumes at" if job.phase == "running" else "starts the next job at"
-        text = without_passwords(json.dumps(position, ensure_ascii=False))
+        text = without_secrets(json.dumps(position, ensure_ascii=False))
         yield f"  {source!r} {verb} {shortened(text)}"
 
 

@@ -28,14 +28,13 @@ from npipeline.cli._display import (
     new_console,
     print_out,
     printable_lines,
-    without_passwords,
 )
 from npipeline.cli._loading import MisuseError, load_definition
 from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import showing_logs
 from npipeline.cli._running import Watch
 from npipeline.cli._target import Target, is_stages
-from npipeline.extend import printable
+from npipeline.extend import printable, without_secrets
 from npipeline.extend.dead_letters import ReplayOptions, prepare_replay, without_helpers
 
 _FAILED, _MISUSE, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141
@@ -57,7 +56,7 @@ def _exit_codes() -> Iterator[None]:
         sys.exit(_INTERRUPTED)
     except click.ClickException as error:
         error.show(text := io.StringIO())
-        click.echo(without_passwords(text.getvalue()), err=True, nl=False)  # it quotes arguments
+        click.echo(without_secrets(text.getvalue()), err=True, nl=False)  # it quotes arguments
         sys.exit(error.exit_code)
     except (NPipelineError, OSError) as error:
         code = _FAILED if isinstance(error, OSError) else _MISUSE

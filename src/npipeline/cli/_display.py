@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
@@ -25,17 +24,6 @@ _STYLES = {
     NodeExecutionStatus.FAILED: "red",
     NodeExecutionStatus.CANCELLED: "yellow",
 }
-# A path that was made from a URL has one slash. Digits and then a slash are a port.
-_PASSWORD = re.compile(
-    r"(\w:/{1,2}[^\s/:]{0,200}:)(?!\d{1,5}/)\S{1,500}(?=@)"
-    r"|([?&;]\w{0,20}(?:password|passwd|pwd)=)[^&\s'\"\\]+",
-    re.IGNORECASE,
-)
-
-
-def without_passwords(text: str) -> str:
-    """`text` with `***` for the password of each URL in it, whoever wrote the text."""
-    return _PASSWORD.sub(lambda match: f"{match[1] or match[2]}***", text)
 
 
 def printable_lines(text: str) -> str:

@@ -10,9 +10,9 @@ from typing import Any
 from rich.table import Table
 
 from npipeline import Fate, RecordedError, ReplayReport, SqlDeadLetterSink
-from npipeline.cli._display import counted, shortened, table, without_passwords
+from npipeline.cli._display import counted, shortened, table
 from npipeline.cli._loading import MisuseError
-from npipeline.extend import printable
+from npipeline.extend import printable, without_secrets
 from npipeline.extend.dead_letters import SOURCE_LETTERS, stored_letters
 
 
@@ -75,7 +75,7 @@ def summarise(letters: str | SqlDeadLetterSink) -> Summary:
             letter.error.type_name,
         )
         group = groups.setdefault(key, Group(*key))
-        group.latest, group.message = when, without_passwords(str(letter.error))
+        group.latest, group.message = when, without_secrets(str(letter.error))
         for tally in (group, runs.setdefault(letter.run_id, Run(letter.run_id, when))):
             tally.letters += 1
             tally.replayed += record.replayed

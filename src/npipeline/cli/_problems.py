@@ -22,8 +22,8 @@ from npipeline import (
     PipelineValidationError,
     ReplayRefusedError,
 )
-from npipeline.cli._display import printable_lines, without_passwords
-from npipeline.extend import printable
+from npipeline.cli._display import printable_lines
+from npipeline.extend import printable, without_secrets
 
 _MARGIN = "  | "
 _OF_SEVERAL_LINES = (PipelineExecutionError, CheckpointError, ReplayRefusedError)
@@ -51,15 +51,15 @@ def explain(error: BaseException, *, verbose: bool = False, message: str = "") -
     summary = traceback.TracebackException.from_exception(error) if verbose else _users_part(error)
     lines = [] if summary is None else [*_traceback_lines(summary), ""]
     if not isinstance(error, PipelineValidationError):
-        text = f"Error: {message or error}"
+        text = without_secrets(f"Error: {message or error}")
         parts = text.split("\n") if isinstance(error, _OF_SEVERAL_LINES) else [text]
         lines.append(f"\n{_MARGIN}".join(map(printable, parts)))
-        return without_passwords("\n".join(lines))
+        return "\n".join(lines)
     lines.append(f"Error: Pipeline {error.pipeline_name!r} is invalid:")
     lines += [printable(f"  - {problem}") for problem in error.problems]
     if isinstance(cause := error.__cause__, KeyError) and cause.args:
         lines.append(printable(f"A parameter is given as -p {cause.args[0]}=VALUE."))
-    return without_passwords("\n".join(lines))
+    return "\n".join(lines)
 
 
 def _users_part(error: BaseException | None) -> traceback.TracebackException | None:
@@ -81,7 +81,7 @@ def _traceback_lines(summary: traceback.TracebackException) -> Iterator[str]:
     for piece in summary.format():
         # Frames and headings start with a space or a newline, and the members of a group have a
         # margin. Any other piece is an error's type and message.
-        text = piece.removesuffix("\n")
+        text = without_secrets(piece.removesuffix("\n"))
         yield printable_lines(text) if piece[0].isspace() else printable(text)
 
 

@@ -15,8 +15,8 @@ from rich.live import Live
 from rich.text import Text
 
 from npipeline import PipelineContext, RunReport, hookimpl
-from npipeline.cli._display import node_table, without_passwords
-from npipeline.extend import printable
+from npipeline.cli._display import node_table
+from npipeline.extend import printable, without_secrets
 
 _REFRESH_SECONDS = 0.2
 _LINES_PER_NODE = 5
@@ -96,7 +96,7 @@ class _LogLines(logging.Handler):
                 return  # the run's error is shown at the end
             if self._decisions[node_id] > _LINES_PER_NODE:
                 line = f"Node {node_id!r}: further errors are only counted. --verbose shows each."
-        self._console.print(printable(without_passwords(line)), style="yellow", soft_wrap=True)
+        self._console.print(printable(without_secrets(line)), style="yellow", soft_wrap=True)
 
 
 @contextlib.contextmanager

@@ -25,13 +25,12 @@ from npipeline.cli._display import (
     counts_as_json,
     new_console,
     node_table,
-    without_passwords,
 )
 from npipeline.cli._drops import dropped_everything
 from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import Progress, showing_logs
 from npipeline.cli._signals import Signals
-from npipeline.extend import printable
+from npipeline.extend import printable, without_secrets
 
 _EXIT_CODES = {"failed": 1, "invalid": 2}
 _ALL_DROPPED = 3
@@ -170,7 +169,7 @@ class Watch:
         node_id = getattr(error, "node_id", None)
         return {
             "type": type(original).__name__,
-            "message": without_passwords(self._describe(error)),
+            "message": without_secrets(self._describe(error)),
             "node_id": node_id,
         }
 

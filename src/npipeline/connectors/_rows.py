@@ -29,8 +29,8 @@ from typing_extensions import TypedDict, TypeVar
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import Unfit, brief, kind_of
 from npipeline.connectors._nanoseconds import nanoseconds_of
-from npipeline.connectors._redaction import without_values
 from npipeline.connectors._validation import refusal
+from npipeline.extend import without_values
 
 Row = TypeVar("Row", default=dict[str, Any])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from npipeline.connectors._errors import Unfit
-from npipeline.connectors._redaction import without_values
+from npipeline.extend import without_values
 
 _MAY_QUOTE_THE_VALUE = ("value_error", "assertion_error", "union_tag_invalid", "uuid_parsing")
 

@@ -3,7 +3,7 @@
 from npipeline._clock import to_seconds
 from npipeline._context.context import parent_of, root_of
 from npipeline._copying import is_reference
-from npipeline._error_text import printable
+from npipeline._error_text import printable, without_secrets, without_values
 from npipeline._errors import describe_error, require_choice, require_count, require_instance
 from npipeline._fingerprint import fingerprint
 from npipeline._graph.builder import draft_of
@@ -53,4 +53,6 @@ __all__ = [
     "to_seconds",
     "was_cut_short",
     "when_committed",
+    "without_secrets",
+    "without_values",
 ]

@@ -1,10 +1,12 @@
-"""Keeps user info, query values and headers out of messages and logs."""
+"""Names a request's URL in messages, and keeps its secrets and headers out of httpx's logs."""
 
 from __future__ import annotations
 
 import logging
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
+
+from npipeline.extend import without_secrets
 
 if TYPE_CHECKING:
     import httpx
@@ -16,11 +18,9 @@ _LOGS_WITH_HEADERS = ("httpcore.http11", "httpcore.http2", "httpcore.proxy", "hp
 
 
 def shown(url: httpx.URL) -> str:
-    """`url` without its user info, and with `...` for each query value."""
+    """`url` as a message may show it."""
     path = url.raw_path.partition(b"?")[0].decode("ascii")
-    fields = (field.partition("=") for field in url.query.decode("ascii").split("&") if field)
-    query = "&".join(f"{name}=..." if value else "..." for name, _, value in fields)
-    return f"{origin_of(url)}{path}{'?' if query else ''}{query}"
+    return without_secrets(f"{origin_of(url)}{path}{'?...' if url.query else ''}")
 
 
 def origin_of(url: httpx.URL) -> str:

@@ -229,7 +229,7 @@ def _with_message(cls: type[BaseException], message: str) -> type[BaseException]
     """A subclass of the same name, for an error that makes its message from its attributes."""
 
     def reduce(error: BaseException, protocol: int) -> tuple[Any, ...]:
-        make, *rest = cls.__reduce_ex__(error, protocol)
+        make, *rest = tuple(cls.__reduce_ex__(error, protocol))
         return cls if make is type(error) else make, *rest
 
     members = {"__str__": lambda _: message, "__reduce_ex__": reduce, "__slots__": ()}

@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime as dt
+import io
 import re
 import sqlite3
 import threading
@@ -9,7 +10,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 import pytest
+import requests
+import sqlalchemy as sa
+from sqlalchemy.orm import Session, sessionmaker
 
 from npipeline import (
     Checkpoint,
@@ -106,6 +111,16 @@ class Client:
         self.lock, self.calls = threading.Lock(), 0
 
 
+@dataclass
+class Picture:
+    """Data that can be closed."""
+
+    width: int
+
+    def close(self):
+        pass
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -114,6 +129,8 @@ class Client:
         lambda n: Path(f"in/{n}.csv"),
         lambda n: Limits(n, dt.date(2026, 1, 1)),
         Settings,
+        Picture,
+        lambda n: io.BytesIO(bytes(n)),
         lambda n: re.compile(f"a{n}"),
         range,
         lambda n: dt.timezone(dt.timedelta(hours=n)),
@@ -121,7 +138,7 @@ class Client:
 )
 def test_a_resume_needs_equal_parameters(jobs, make):
     jobs.run(jobs.line(stop_at=2), {"p": make(1)})
-    jobs.refuses(r"'p' has another value.*ignore=\['p'\]", jobs.line(), {"p": make(2)})
+    jobs.refuses(r"'p' has another value.*ignore=\['p'\].*--ignore p", jobs.line(), {"p": make(2)})
     jobs.refuses("'p' is missing", jobs.line())
     jobs.refuses("'q' is new", jobs.line(), {"p": make(1), "q": 0})
     jobs.run(jobs.line(), {"p": make(1)})
@@ -138,6 +155,64 @@ def test_references_and_ignored_parameters_do_not_count(jobs):
     run(1, stop_at=2)
     run(2)
     assert jobs.saved == [1, 2, 3, 4]
+
+
+def engine_and_its_use():
+    engine = sa.create_engine("sqlite://", poolclass=sa.NullPool)
+
+    def use():
+        table = sa.Table("t", sa.MetaData(), sa.Column("n", sa.Integer))
+        with engine.begin() as connection:
+            table.create(connection)
+            connection.execute(table.insert(), {"n": 1})
+
+    return engine, use
+
+
+def made_of_an_engine(make):
+    engine, use = engine_and_its_use()
+    return make(engine), use
+
+
+def with_cookies(client):
+    return client, lambda: client.cookies.set("session", "1")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        engine_and_its_use,
+        lambda: made_of_an_engine(Session),
+        lambda: made_of_an_engine(sessionmaker),
+        lambda: with_cookies(httpx.Client(transport=httpx.MockTransport(print))),
+        lambda: with_cookies(httpx.AsyncClient(transport=httpx.MockTransport(print))),
+        lambda: with_cookies(requests.Session()),
+    ],
+    ids=["engine", "session", "sessionmaker", "httpx", "async httpx", "requests"],
+)
+def test_a_client_does_not_count_however_it_has_been_used(jobs, make):
+    def parameters(region="eu"):
+        return {"client": client, "settings": {"client": client, "region": region}}
+
+    client, use = make()
+    jobs.run(jobs.line(stop_at=2), parameters())
+    use()
+    jobs.refuses("'settings' has another value", jobs.line(), parameters("us"))
+    jobs.run(jobs.line(in_a_child(lambda b: b.add_transform(int), False)), parameters())
+    assert jobs.saved == [1, 2, 3, 4]
+
+
+class Cache:
+    def __init__(self, size):
+        self.size = size
+
+
+def test_a_digest_in_which_a_client_counted_still_fits(jobs, monkeypatch):
+    """Release 0.2.0 took a client with no lock for data, as is done here before it has `close`."""
+    jobs.run(jobs.line(stop_at=2), {"p": [Cache(1), "eu"]})
+    monkeypatch.setattr(Cache, "close", print, raising=False)
+    jobs.refuses("'p' has another value", jobs.line(), {"p": [Cache(1), "us"]})
+    assert jobs.run(jobs.line(), {"p": [Cache(1), "eu"]}).resumed is not None
 
 
 def test_parameters_and_targets_are_kept_only_as_salted_digests(jobs):

@@ -159,7 +159,8 @@ def test_a_checkpoint_that_fails_in_mid_run_exits_with_1(npipeline):
 
 
 def test_an_ignored_parameter_may_differ(npipeline):
-    stop(npipeline, f"{RUN} -p token=old --ignore token")
+    stop(npipeline, f"{RUN} -p token=old")
+    assert "--ignore token" in npipeline(f"{RUN} -p token=new").stderr
     assert npipeline(f"{RUN} -p token=new --ignore token").stdout == "2\n3\n"
 
 

@@ -8,10 +8,12 @@ import logging
 import re
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 from unittest.mock import patch
 
+import pytest
 import timed_plans
 from generated_plans import Planner, walk
 from plan_jobs import Crash, JobWorld
@@ -19,8 +21,14 @@ from plan_model import Model, TooBig, Unhandled
 from plan_pipeline import Bad, World, define
 from runtime_kit import run
 
-from npipeline import Checkpoint, LateItemError, PipelineCancelledError, PipelineExecutionError
-from npipeline.extend.checkpoints import MemoryStore
+from npipeline import (
+    Checkpoint,
+    CheckpointError,
+    LateItemError,
+    PipelineCancelledError,
+    PipelineExecutionError,
+)
+from npipeline.extend.checkpoints import MemoryStore, list_jobs
 from pytest_npipeline import PipelineTestHarness
 
 KINDS = ("line", "graph", "stop", "cancel", "early", "job", "timed")
@@ -178,6 +186,17 @@ def check_stopped(plan, whole, world, reports):
             assert origins.isdisjoint(world.fates), (name, label)
 
 
+def check_swapped_joins_are_refused(plan, world, store):
+    """Once a join has had an item, its sides cannot change places until the job has finished."""
+    counts = next((job.counts for job in list_jobs(store) if job.phase == "running"), {})
+    for step in plan:
+        has_begun = step.name in counts and counts[step.name].received
+        if step.kind == "join" and has_begun and len(set(step.inputs)) == 2:
+            swapped = [replace(s, inputs=s.inputs[::-1]) if s is step else s for s in plan]
+            with pytest.raises(CheckpointError, match=f"side of '{step.name}'"):
+                run(functools.partial(define, world, swapped), checkpoint=Checkpoint(store, "job"))
+
+
 def check_job(schedule, plan, model):
     """Crash or stop the job up to three times. It must end as the model's one whole run does."""
     random, store = Random(schedule.seed), MemoryStore()
@@ -185,6 +204,7 @@ def check_job(schedule, plan, model):
     options = random.choice([{"every_items": 1}, {"every_items": 3}, {"every": 1}, {"every": 4}])
     lineage = id if schedule.path == "harness" else None
     for disruption in [*random.choices(["crash", "crash in checkpoint", "stop"], k=3), None]:
+        check_swapped_joins_are_refused(plan, world, store)
         world.begin_run(disruption, random.randint(0, schedule.moment))
         try:
             with patch("npipeline._runtime.core.channel.CAPACITY", schedule.capacity):

@@ -174,7 +174,7 @@ class OpenJob:
     def _resumed(self, last: JobRecord) -> JobRecord:
         checkpoint = self._checkpoint
         shapes = shapes_of(self._graph, last.salt)
-        parameters = self._parameters(last.salt)
+        parameters = self._parameters(last.salt, last.parameters)
         problems = [
             *refusals.changed_parameters(last.parameters, parameters, checkpoint.ignore),
             *refusals.changed_nodes(last, self._graph, shapes),
@@ -200,7 +200,7 @@ class OpenJob:
             saved_at=self._now(),
             finished_jobs=[] if last is None else _finished_jobs(last),
             salt=salt,
-            parameters=self._parameters(salt),
+            parameters=self._parameters(salt, {}),
             nodes=shapes_of(self._graph, salt),
             inherited={} if last is None else last.carried,
         )
@@ -230,10 +230,10 @@ class OpenJob:
                 f"{how_to_reset(self._checkpoint.store, self.name)}."
             ) from None
 
-    def _parameters(self, salt: str) -> dict[str, str | None]:
+    def _parameters(self, salt: str, saved: Mapping[str, str | None]) -> dict[str, str | None]:
         context = self._context
         shared = context._services.shared
-        return digest_parameters(context.parameters, shared, self._checkpoint.ignore, salt)
+        return digest_parameters(context.parameters, shared, self._checkpoint.ignore, salt, saved)
 
     def _now(self) -> str:
         return self._context.clock.now().isoformat()

@@ -1,16 +1,20 @@
 """Digests of a run's parameters, which tell a resume that they differ and tell nobody what they are.
 
 A digest is the same in every process. References, as the copy rule has them, do not count at any
-depth: a client or a function is a new object in each run.
+depth: a client or a function is a new object in each run. Nor does a client that the copy rule would
+copy, since its pools, caches and cookies change with use.
 """
 
 from __future__ import annotations
 
 import enum
+import io
 import os
 import re
+import shlex
 import types
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import npipeline._durable.classes as classes
@@ -22,6 +26,7 @@ from npipeline._errors import CheckpointError, NestingLimitError
 
 _REFERENCE = {"$type": "reference"}
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_CLOSERS = ("close", "aclose", "dispose", "__exit__", "__aexit__")
 
 
 def salted(salt: str, node: Any) -> str:
@@ -29,10 +34,22 @@ def salted(salt: str, node: Any) -> str:
     return codec.digest([salt, node])
 
 
+def how_to_ignore(name: str) -> str:
+    """The end of a sentence, for a program and for the command."""
+    return f"pass Checkpoint(ignore=[{name!r}]), or give the command --ignore {shlex.quote(name)}"
+
+
 def digest_parameters(
-    parameters: Mapping[str, Any], shared: Mapping[int, object], ignore: Collection[str], salt: str
+    parameters: Mapping[str, Any],
+    shared: Mapping[int, object],
+    ignore: Collection[str],
+    salt: str,
+    saved: Mapping[str, str | None],
 ) -> dict[str, str | None]:
-    """By name. None for a reference, and for a parameter in `ignore`."""
+    """By name. None for a reference, and for a parameter in `ignore`.
+
+    `saved` are the digests of the job that is resumed, if any.
+    """
     digests: dict[str, str | None] = {}
     for name, value in parameters.items():
         try:
@@ -41,22 +58,37 @@ def digest_parameters(
         except (RecursionError, NestingLimitError):
             raise CheckpointError(
                 f"The parameter {name!r} is nested too deeply to be compared when the job is "
-                f"resumed. Leave it out with Checkpoint(ignore=[{name!r}])."
+                f"resumed. To leave it out, {how_to_ignore(str(name))}."
             ) from None
+        digest, before = digests[str(name)], saved.get(str(name))
+        if digest and before and digest != before:
+            # In a digest by release 0.2.0, the contents of the clients inside a value count.
+            with suppress(RecursionError, NestingLimitError):
+                if salted(salt, _Contents(shared, with_clients=True).of(value)) == before:
+                    digests[str(name)] = before
     return digests
+
+
+def _is_client(cls: Any) -> bool:
+    """Whether its objects can be closed and, unlike data, are equal only to themselves."""
+    is_data = cls.__eq__ is not object.__eq__ or issubclass(cls, io.BytesIO | io.StringIO)
+    return not is_data and any(callable(getattr(cls, name, None)) for name in _CLOSERS)
 
 
 class _Contents:
     """Makes JSON data of any value, for `codec.digest` alone: it cannot be decoded."""
 
-    def __init__(self, shared: Mapping[int, object]) -> None:
+    def __init__(self, shared: Mapping[int, object], *, with_clients: bool = False) -> None:
         self._shared = shared
+        self._with_clients = with_clients
         self._open: set[int] = set()
 
     def of(self, value: Any) -> Any:
         if value is None or type(value) in (str, bool, int, float):
             return codec.encode(value)
         if id(value) in self._shared or id(value) in self._open or isinstance(value, _CODE):
+            return _REFERENCE
+        if not self._with_clients and _is_client(type(value)):
             return _REFERENCE
         self._open.add(id(value))
         try:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from npipeline._checkpoints.parameters import how_to_ignore
 from npipeline._checkpoints.record import JobRecord
-from npipeline._checkpoints.shapes import job_nodes
+from npipeline._checkpoints.rewiring import rewired
+from npipeline._checkpoints.shapes import Shapes, job_nodes
 from npipeline._graph.code import defines_method
 from npipeline._graph.participant import Participant
 from npipeline._graph.policy_checks import restart_obstacle
@@ -15,8 +17,6 @@ from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._naming import CompositeNaming
 from npipeline._resilience.decisions import Action
 from npipeline._resilience.policy import possible_actions
-
-Shapes = Mapping[str, Mapping[str, Any]]
 
 _DEAD_LETTERS = "<dead letters>"
 _OR_STOP = "End each run with a stop, so that the next one resumes the same job."
@@ -81,7 +81,7 @@ def changed_parameters(
         change = "is new" if not before else "is missing" if not after else "has another value"
         yield (
             f"The parameter {name!r} {change}. Start the run as before or, if it does not matter "
-            f"to the result, pass Checkpoint(ignore=[{name!r}])."
+            f"to the result, {how_to_ignore(name)}."
         )
 
 
@@ -108,6 +108,9 @@ def changed_nodes(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> It
             yield from _cannot_take_state(node_id, before, now, "saved state")
         if record.waiting.get(node_id):
             yield from _cannot_take_items(node_id, before, now)
+    if record.phase == "running":  # while a job publishes, no item moves
+        with_state = {key for key, state in record.states.items() if _holds_something(state)}
+        yield from rewired(record, shapes, with_state)
     letter_keys = _letter_keys(graph)
     for key in record.states:
         composite_id, _, last = key.rpartition(CompositeNaming.SEPARATOR)

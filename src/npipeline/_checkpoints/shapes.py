@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from npipeline._checkpoints.parameters import salted
 from npipeline._graph.checkpoint_checks import saves_state
+from npipeline._graph.reach import flat_edges
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
+
+Shapes = Mapping[str, Mapping[str, Any]]
 
 
 def job_nodes(graph: PipelineGraph) -> Iterator[NodeSpec]:
@@ -27,6 +30,7 @@ def shapes_of(graph: PipelineGraph, salt: str) -> dict[str, dict[str, Any]]:
         if node.is_stream_node and node.code is not None and node.code.participant is not None:
             nodes.setdefault(node.id, node)
     namesakes = Counter(map(_stem, nodes.values()))
+    inputs = _inputs(graph)
     shapes = {}
     for node in nodes.values():
         participant = node.code.participant if node.code is not None else None
@@ -37,9 +41,30 @@ def shapes_of(graph: PipelineGraph, salt: str) -> dict[str, dict[str, Any]]:
             "window": _window(node),
             "target": target and salted(salt, target),
             "namesakes": namesakes[_stem(node)] - 1,
+            "inputs": inputs[node.id],
         }
         shapes[node.id] = {key: value for key, value in shape.items() if value}
     return shapes
+
+
+def _inputs(graph: PipelineGraph) -> defaultdict[str, list[list[Any]]]:
+    """By node id, `[feeder, side of a join, number of a route's branch]` for each edge into it."""
+    # A composite that runs per item stands for all the nodes in it.
+    owners = {
+        inner.id: node.id
+        for node in job_nodes(graph)
+        if node.child is not None and not node.whole_stream
+        for inner in node.child.walk()
+    }
+    inputs: defaultdict[str, list[list[Any]]] = defaultdict(list)
+    branches: Counter[str] = Counter()
+    for edge in sorted(flat_edges(graph), key=lambda edge: edge.otherwise):
+        feeder, branch = owners.get(edge.source, edge.source), None
+        if edge.source not in owners and (edge.otherwise or edge.predicate is not None):
+            branch = branches[feeder]
+            branches[feeder] += 1
+        inputs[edge.target].append([feeder, edge.side, branch])
+    return inputs
 
 
 def _stem(node: NodeSpec) -> str:

@@ -91,12 +91,18 @@ def refill(node: Node, inbox: Channel) -> None:
         if tag == DONE:
             entry = Finished(entry)
         elif inbox.by_port:
-            entry = Port(*tag[1:]), entry
+            entry = _port_now(node, Port(*tag[1:])), entry
         elif tag is not None and tag[0] == "delivery" and defers_writes(node):
             entry = Numbered(entry, *tag[1:])
         inbox.put(entry)
     if restored and node.run.timing is not None:
         node.run.timing.stamp_restored((node.id, "inbox"), restored)
+
+
+def _port_now(node: Node, saved: Port) -> Port:
+    """If a node before it has come or gone, the only port of that side. Any other was refused."""
+    ports = [Port(edge.source, edge.side) for edge in node.plan.level.incoming[node.id]]
+    return saved if saved in ports else next(port for port in ports if port.side == saved.side)
 
 
 def defers_writes(node: Node) -> bool:

@@ -138,6 +138,22 @@ def test_acknowledgements_that_cannot_be_stored_are_warned_of(caplog):
     assert "on_settled may never hear of some" in caplog.messages[-1]
 
 
+def test_an_item_whose_acknowledgement_fails_is_unfinished_in_the_lineage():
+    def settle(item, fate):
+        if item == 1:
+            raise ConnectionError
+
+    records = []
+    job = Job(line(range(3), sink=discard, on_settled=settle), every=60)
+    with pytest.raises(PipelineExecutionError):
+        job.run(lineage_sink=records.append)
+    assert [(each.item, each.fate) for each in records] == [
+        (0, Fate.SAVED),
+        (1, Fate.UNFINISHED),
+        (2, Fate.UNFINISHED),
+    ]
+
+
 def test_lineage_waits_for_the_fate_of_an_item_that_lies_in_a_batch():
     def define(b, context):
         reject = b.add_sink(lambda batch: 1 / 0, "sink", policy=on(Exception).skip().build())

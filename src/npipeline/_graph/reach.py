@@ -16,6 +16,10 @@ class FileSink(Protocol):
 
     def file_to_replace(self) -> str | None: ...
 
+    def adds_to_earlier_rows(self) -> bool: ...
+
+    def keep_old_file(self) -> None: ...
+
 
 def file_sink_of(node: NodeSpec) -> FileSink | None:
     instance = node.code.instance if node.code is not None else None

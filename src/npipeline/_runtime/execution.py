@@ -20,6 +20,7 @@ from npipeline._errors import (
     describe_error,
 )
 from npipeline._graph.participant import DELIVERY, LOCK_CHECK
+from npipeline._graph.reach import file_sink_of
 from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._report import Fate, NodeExecutionStatus, Resumed, RunReport
 from npipeline._runtime.binding import Binding
@@ -31,6 +32,7 @@ from npipeline._runtime.core.plan import NodePlan
 from npipeline._runtime.core.scopes import settle
 from npipeline._runtime.core.tasks import start_task
 from npipeline._runtime.core.traffic import HAND
+from npipeline._runtime.dropped import emptied_by_drops
 from npipeline._runtime.equipping import dispatcher_for, new_run, set_budgets
 from npipeline._runtime.outlasting import outlasting_of, register_stateful
 from npipeline._runtime.participants import Part, parts_of
@@ -296,7 +298,19 @@ class Execution:
                         node.plan, functools.partial(self._announce_finished, node, report)
                     )
 
+    def _keep_files_if_all_was_dropped(self) -> None:
+        sinks = {
+            p.key: sink for p in self._parts if p.is_node and (sink := file_sink_of(p.node.spec))
+        }
+        if not sinks or self._run.stopped_early:
+            return
+        counts = self.report().nodes if self._checkpointer is None else self._checkpointer.counts()
+        for node_id in sinks.keys() & emptied_by_drops(self._graph, counts):
+            sinks[node_id].keep_old_file()
+
     async def _prepare(self, *, sources: bool) -> None:
+        if not sources:
+            self._keep_files_if_all_was_dropped()
         for part in self._parts:
             if part.is_source == sources:
                 await self._ask(part, part.participant.prepare)

@@ -28,6 +28,7 @@ from npipeline._runtime.core.failure import NodeFailure, fatal
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.run import Run
 from npipeline._runtime.drivers import restoring
+from npipeline._runtime.drivers.bookmark import carried_by
 from npipeline._runtime.participants import Part
 
 
@@ -96,7 +97,7 @@ class Checkpointer:
         if saved is None or resumed is None:
             # So that even a crash before the first checkpoint leaves a job to resume.
             states = dict(self._progress.resumed)
-            await self._save(Snapshot("running", states, {}, {}, self._items(), self._counts()))
+            await self._save(Snapshot("running", states, {}, {}, self._items(), self.counts()))
             return
         _restore_items(self._run.context.items, saved.items)
         for node in () if self.is_publishing else self._stateful:
@@ -182,9 +183,7 @@ class Checkpointer:
             await self._save_and_commit(snapshot)
             await self.acknowledge()
         await prepare()
-        last = Snapshot(
-            "publishing", {}, {}, self._carried(snapshot), self._items(), self._counts()
-        )
+        last = Snapshot("publishing", {}, {}, self._carried(snapshot), self._items(), self.counts())
         await self._add_participants(last)
         await self._save(last)
         await self._publish(last)
@@ -245,7 +244,7 @@ class Checkpointer:
                     snapshot.states.setdefault(part.key, {})["state"] = state
 
     async def _save_and_commit(self, snapshot: Snapshot) -> None:
-        snapshot.counts = self._counts()
+        snapshot.counts = self.counts()
         await self._add_participants(snapshot)
         if owed := self._owed():
             self._once_acknowledged = self._encode(snapshot)
@@ -348,7 +347,7 @@ class Checkpointer:
     def _carried(self, snapshot: Snapshot) -> dict[str, Any]:
         """By source id, where the next job starts."""
         carried = {
-            node.id: _carried_by(node, snapshot.states.get(node.id, {}))
+            node.id: carried_by(node.plan.code, snapshot.states.get(node.id, {}))
             for node in self._nodes.values()
             if node.spec.kind is NodeKind.SOURCE and not node.plan.per_item
         }
@@ -367,7 +366,8 @@ class Checkpointer:
     def _items(self) -> dict[str, Any]:
         return without_references(self._run.context.items, self._run.shared)
 
-    def _counts(self) -> dict[str, NodeReport]:
+    def counts(self) -> dict[str, NodeReport]:
+        """Over all the runs of the job."""
         earlier = {} if self._job.saved is None else self._job.saved.counts
         return capturing.counts_of_job(self._run, self._nodes, earlier)
 
@@ -384,14 +384,6 @@ def _restore_items(items: Any, saved: dict[str, Any]) -> None:
             present.update(value)
         else:
             items[name] = value
-
-
-def _carried_by(source: Node, state: dict[str, Any]) -> Any:
-    code = source.plan.code
-    value = state.get("position" if code.takes_position else "state")
-    if code.participant is not None:
-        return code.participant.carry_over(value)
-    return value if code.takes_position else None
 
 
 def _overrides(part: Part, method: str) -> bool:

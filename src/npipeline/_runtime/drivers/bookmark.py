@@ -15,6 +15,7 @@ from typing import Any
 
 from npipeline._errors import CheckpointError
 from npipeline._fingerprint import fingerprint
+from npipeline._graph.code import NodeCode
 from npipeline._graph.specs import NodeKind, NodeSpec
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.pacing import Meter
@@ -115,6 +116,14 @@ class Bookmark:
         assert self._range is not None
         first = self._range[:length]
         return fingerprint([len(first), *first[:2]], {}, lasting=True)
+
+
+def carried_by(code: NodeCode, state: dict[str, Any]) -> Any:
+    """What the next job would start a source from, given its state. None starts it over."""
+    value = state.get("position" if code.takes_position else "state")
+    if code.participant is not None:
+        return code.participant.carry_over(value)
+    return value if code.takes_position else None
 
 
 def _acts_on_the_end(spec: NodeSpec) -> bool:

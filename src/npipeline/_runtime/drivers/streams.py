@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterable
 
+from npipeline._errors import CheckpointError
 from npipeline._graph.nodes import FailedItem
+from npipeline._graph.reach import file_sink_of, flat_edges, reach
+from npipeline._graph.specs import NodeKind, NodeSpec
 from npipeline._report import Fate
 from npipeline._runtime.core.failure import fatal
 from npipeline._runtime.core.invocation import Invocation
 from npipeline._runtime.core.node import Node
+from npipeline._runtime.core.progress import Progress
 from npipeline._runtime.core.recovery import report_bad_item
 from npipeline._runtime.core.scopes import settle, settle_on_exit
+from npipeline._runtime.drivers.bookmark import carried_by
 from npipeline._runtime.drivers.intake import Intake, Items
 from npipeline._runtime.drivers.ledger import Ledger
 from npipeline._runtime.drivers.wiring import Wiring
@@ -24,6 +29,45 @@ async def restore_for_replay(node: Node) -> None:
     if progress is not None and node.id in progress.at_start:
         state = node.run.context.copy(progress.at_start[node.id])
         await node.invoke("checkpoint", node.plan.code.instance.restore, state)
+
+
+async def _run_intake(node: Node, intake: Intake, wiring: Wiring) -> None:
+    await intake.run()
+    progress = node.run.progress
+    if progress is not None and node.id in progress.ended and not wiring.inbox.ended:
+        _refuse_to_repeat_in_next_job(node, progress)
+
+
+def _refuse_to_repeat_in_next_job(node: Node, progress: Progress) -> None:
+    """The node has left items unread, so the next job would have to start where this one did.
+
+    The run fails before a checkpoint records the node's end, so the job can be mended and resumed.
+    """
+    graph = [node.plan, *node.plan.ancestry()][-1].level.graph
+    for source in node.plan.upstream():
+        if source.kind is not NodeKind.SOURCE or source.code is None:
+            continue
+        way = reach([source.id], flat_edges(graph))
+        sink = next((s for s in graph.walk() if s.id in way and _would_repeat(s)), None)
+        if sink is None:
+            continue
+        saver = progress.savers.get(source.id)
+        state = saver() if saver else progress.resumed.get(source.id, {})
+        if carried_by(source.code, state) is not None:
+            error = CheckpointError(
+                f"It returned before the end of its input, and the position of {source.id!r} "
+                f"carries over. The next job would miss the unread items, or give {sink.id!r} the "
+                "same items again. Read the input to its end, or put the limit in the source, and "
+                "run again to resume. If a repeat is harmless, mark the sink idempotent=True."
+            )
+            raise fatal(node.plan, error)
+
+
+def _would_repeat(spec: NodeSpec) -> bool:
+    if spec.kind is not NodeKind.SINK or spec.idempotent:
+        return False
+    file = file_sink_of(spec)
+    return file is None or file.adds_to_earlier_rows()
 
 
 async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
@@ -68,7 +112,7 @@ async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
 
     intake = Intake(node, wiring, read_to_end)
     intake.on_input_done = ledger.forget
-    await intake.run()
+    await _run_intake(node, intake, wiring)
     if intake.is_holding_back:
         node.note_held_back(intake.taken)
     elif not intake.is_suspended:
@@ -92,7 +136,7 @@ async def drive_stream_sink(node: Node, wiring: Wiring) -> None:
     intake = Intake(node, wiring, read_to_end)
     if progress is not None and not node.plan.per_item:
         progress.savers[node.id] = count_saved
-    await intake.run()
+    await _run_intake(node, intake, wiring)
     if intake.is_holding_back:
         node.note_held_back(intake.taken)
         return

@@ -55,13 +55,16 @@ class Sealed(NamedTuple):
 
     def is_at(self, storage: Storage, name: str) -> bool:
         """Whether the file `name` has exactly these contents."""
-        if storage.folder.size(name) != self.size:
-            return False
-        checksum = 0
+        return storage.folder.size(name) == self.size and self.of(storage, name)[1:] == self[1:]
+
+    @classmethod
+    def of(cls, storage: Storage, name: str) -> Sealed:
+        """Read the file `name`, and describe it."""
+        size = checksum = 0
         with storage.folder.open(name) as file:
             for data in chunks(file):
-                checksum = zlib.crc32(data, checksum)
-        return checksum == self.checksum
+                size, checksum = size + len(data), zlib.crc32(data, checksum)
+        return cls(name, size, checksum)
 
 
 class Draft:

@@ -66,6 +66,14 @@ class FileSink(SinkNode[Any], Participant):
             return None
         return storage.name
 
+    def adds_to_earlier_rows(self) -> bool:
+        """Whether the rows of earlier jobs stay, so that a row that comes again is there twice."""
+        return self._is_stream or self._has_parts or bool(self._job and self._job.carried_over)
+
+    def keep_old_file(self) -> None:
+        """The engine calls this before `prepare` if every row for this sink was dropped."""
+        self._keeps_old_file = True
+
     def checkpoint_obstacle(self) -> str | None:
         if self._storage.compression == "zip" and not self._has_parts:
             return (
@@ -99,7 +107,7 @@ class FileSink(SinkNode[Any], Participant):
         context = PipelineContext.current()
         await output.open(context)
         self._output, self._context = output, context and root_of(context)
-        self._has_begun = self._is_prepared = self._broke_off = False
+        self._has_begun = self._is_prepared = self._broke_off = self._keeps_old_file = False
         self._writing = asyncio.Lock()
         return self
 
@@ -160,7 +168,15 @@ class FileSink(SinkNode[Any], Participant):
     async def prepare(self) -> None:
         report = self._context and self._context.observability.progress()
         is_cut_short = self._broke_off or bool(report and report.stopped)
-        await self._output.prepare(self._context, not is_cut_short)
+        name = await asyncio.to_thread(self.file_to_replace) if self._keeps_old_file else None
+        if name and isinstance(self._output, WholeFile | ResumableFile):
+            await self._output.keep_old_file()
+            if self._context is not None:
+                self._context.observability.logger.warning(
+                    "%s was left as it was, as every row for it was skipped or dead-lettered.", name
+                )
+        else:
+            await self._output.prepare(self._context, not is_cut_short)
         self._is_prepared = True
 
     async def commit(self, finished: bool) -> None:

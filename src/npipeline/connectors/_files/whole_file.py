@@ -96,6 +96,9 @@ class WholeFile(DraftOutput):
         async with self._step():
             self._sealed = await self._seal()
 
+    async def keep_old_file(self) -> None:
+        """In place of `prepare`. A draft that is not sealed is discarded."""
+
     def _close(self, succeeded: bool) -> None:
         storage, sealed = self._storage, self._sealed
         published = None
@@ -203,6 +206,13 @@ class ResumableFile(DraftOutput):
             if is_whole and not self._saved["sealed"]:
                 _refuse_to_replace_unread_input(self._storage, context)
                 await self._seal_and_remember()
+
+    async def keep_old_file(self) -> None:
+        """In place of `prepare`. The old file counts as the job's result, already published."""
+        async with self._step():
+            await self._save()
+            old = await self._in_thread(Sealed.of, self._storage, self._storage.file_name)
+            self._saved = {**self._saved, "sealed": list(old._replace(name=self._draft.stem))}
 
     async def _seal_and_remember(self) -> None:
         await self._in_thread(self._check_old_file)

@@ -49,6 +49,8 @@ def _spelling(value: Any, known: dict[int, tuple[str, Any]]) -> str:
     if cls in IMMUTABLE_TYPES or issubclass(cls, type):
         # A function made anew by each replay is the same function, at another address.
         return repr(value).partition(" at 0x")[0]
+    if hasattr(cls, "as_builtin"):  # a connector's value, which was the built-in one in 0.2.0
+        return _spelling(value.as_builtin(), known)
     key = id(value)
     if key in known:
         return known[key][0]

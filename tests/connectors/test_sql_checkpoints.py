@@ -263,7 +263,7 @@ def events(db, *rows):
 
 
 @pytest.mark.parametrize("given", ["table", "text", "statement"])
-def test_the_next_job_reads_strictly_after_the_cursor_and_key(given, db):
+def test_the_next_job_reads_the_new_rows_from_the_saved_cursor_on(given, db):
     events(db, (5, 1), (4, 0), (3, 1))
     table = sa.Table("events", sa.MetaData(), autoload_with=db.engine)
     what = {
@@ -276,7 +276,8 @@ def test_the_next_job_reads_strictly_after_the_cursor_and_key(given, db):
     assert jobs.ids(source) == [4, 3, 5]
     assert jobs.ids(source) == []
     events(db, (1, 1), (6, 1), (2, 2), (7, 0))
-    assert jobs.ids(source) == [6, 2]
+    assert jobs.ids(source) == [1, 6, 2]
+    assert jobs.ids(source) == []
     assert Jobs().ids(source) == [4, 7, 1, 3, 5, 6, 2]
 
 

@@ -34,6 +34,8 @@ def kind_of(cls: Any) -> str | None:
         return "namedtuple" if hasattr(cls, "_fields") else None
     if issubclass(cls, int | str) and cls is not bool and not _can_hold_attributes(cls):
         return "int_subclass" if issubclass(cls, int) else "str_subclass"
+    if issubclass(cls, float | datetime.timedelta) and hasattr(cls, "exact_text"):
+        return "exact_text"  # what a database holds, where the built-in type only comes close
     if issubclass(cls, datetime.datetime | datetime.time | datetime.timedelta):
         return "nanoseconds"  # the one thing that a subclass of these may add
     if _range_fields(cls):

@@ -103,10 +103,11 @@ def encode(value: Any, depth: int = 0) -> Any:
         return _encode_mapping(value, depth)
     if cls is SimpleNamespace:
         return {"$type": "namespace", "value": _encode_named(vars(value), ".{}", depth)}
-    if issubclass(cls, moments.TYPES):
+    kind = classes.kind_of(cls)
+    if issubclass(cls, moments.TYPES) and kind != "exact_text":
         if moment := moments.encode(value):
             return moment
-    elif kind := classes.kind_of(cls):
+    elif kind:
         return _encode_instance(value, kind, depth)
     raise CodecError(
         f"is a {cls.__module__}.{cls.__qualname__}, which could not be read back. Make it a "
@@ -168,6 +169,8 @@ def _encode_instance(value: Any, kind: str, depth: int) -> dict[str, Any]:
         return node | {"value": encode(int.__int__(value))}
     if kind == "str_subclass":
         return node | {"value": str.__str__(value)}
+    if kind == "exact_text":
+        return node | {"value": encode(value.as_builtin()), "text": value.exact_text}
     fields, attributes, unset = classes.take_apart(value, kind)
     node["fields"] = _encode_named(fields, ".{}", depth)
     if attributes:
@@ -223,6 +226,8 @@ def _decode_tagged(node: dict[str, Any], known: classes.KnownClasses, depth: int
         return int.__new__(known.find(node["class"], tag), decode(node["value"], known, depth))
     if tag == "str_subclass":
         return str.__new__(known.find(node["class"], tag), node["value"])
+    if tag == "exact_text":
+        return known.find(node["class"], tag).of(decode(node["value"], known, depth), node["text"])
     if tag in _CLASS_KINDS:
         cls = known.find(node["class"], tag)
         fields = _decode_named(node["fields"], ".{}", known, depth)

@@ -16,9 +16,10 @@ from npipeline.connectors._kafka import KafkaSink, KafkaSource
 from npipeline.connectors._messages import BrokerError, BrokerUnavailableError, Message
 from npipeline.connectors._parquet import ParquetSink, ParquetSource
 from npipeline.connectors._redis import RedisStreamSink, RedisStreamSource
-from npipeline.connectors._sql import SqlSink, SqlSource
+from npipeline.connectors._sql import JSON_NULL, SqlSink, SqlSource
 
 __all__ = [
+    "JSON_NULL",
     "BrokerError",
     "BrokerUnavailableError",
     "ConnectorError",

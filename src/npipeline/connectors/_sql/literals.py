@@ -1,10 +1,16 @@
-"""Spells values as the text that a database reads, where drivers would each do otherwise."""
+"""Spells values as the text that a database reads, where drivers would each do otherwise.
+
+The classes mark what a source has read, so that a sink can write the same value again. Checkpoints
+and dead letters store their names.
+"""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from enum import Enum
+from typing import Any, Self
 
 
 class JsonString(str):
@@ -14,6 +20,73 @@ class JsonString(str):
     """
 
     __slots__ = ()
+
+
+class JsonNull(Enum):
+    """A JSON column's `null`, as opposed to SQL's NULL, which is None. It is false, like None."""
+
+    JSON_NULL = None
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return "JSON_NULL"
+
+    def as_builtin(self) -> None:
+        return None
+
+
+JSON_NULL = JsonNull.JSON_NULL
+
+
+class ExactFloat(float):
+    """A float that remembers the digits that the database has. Arithmetic drops them."""
+
+    exact_text = ""
+
+    @classmethod
+    def of(cls, value: float, text: str) -> Self:
+        number = cls(value)
+        number.exact_text = text
+        return number
+
+    def as_builtin(self) -> float:
+        return float(self)
+
+
+class Interval(timedelta):
+    """A `timedelta` that remembers the months, days and hours of a PostgreSQL interval.
+
+    Arithmetic drops them.
+    """
+
+    exact_text = ""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        return timedelta(*arguments, **keywords)  # for the results of arithmetic
+
+    @classmethod
+    def of(cls, value: timedelta, text: str) -> Self:
+        interval = timedelta.__new__(cls, value.days, value.seconds, value.microseconds)
+        interval.exact_text = text
+        return interval
+
+    def __reduce__(self) -> Any:
+        return self.of, (self.as_builtin(), self.exact_text)
+
+    def as_builtin(self) -> timedelta:
+        return timedelta(self.days, self.seconds, self.microseconds)
+
+
+def json_with_digits(text: str) -> Any:
+    """Parses JSON. A number that a float would spell in another way is an `ExactFloat`."""
+    return json.loads(text, parse_float=_float_with_digits)
+
+
+def _float_with_digits(text: str) -> float:
+    number = float(text)
+    return number if repr(number) == text else ExactFloat.of(number, text)
 
 
 def is_range(value: Any) -> bool:

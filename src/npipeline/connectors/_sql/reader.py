@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import pickle
 import tempfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeAlias
@@ -16,13 +15,16 @@ import sqlalchemy as sa
 
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import ConnectorError, brief
-from npipeline.connectors._sql.cursors import Place, moved_back, require_order, storable, stretches
-from npipeline.connectors._sql.database import ExistingDatabase
+from npipeline.connectors._sql import cursors
+from npipeline.connectors._sql.database import ExistingDatabase, Untyped
 from npipeline.connectors._sql.failures import without_data
-from npipeline.connectors._sql.literals import JsonString
+from npipeline.connectors._sql.literals import ExactFloat, JsonString
+from npipeline.connectors._sql.ordering import as_single_precision, ordered_columns
+from npipeline.connectors._sql.postgres_reading import reading_exactly
 
-Batch: TypeAlias = Sequence[tuple[dict[str, Any], Place | None]]
-"""Rows, each with the place just after it if there is a cursor."""
+Placed: TypeAlias = tuple[dict[str, Any], int, cursors.Mark]
+"""A row, where it lies from the saved place, and its mark. Without a cursor, the mark is empty."""
+Batch: TypeAlias = Sequence[Placed]
 
 _POSTGRES_JSON_TYPES = (114, 3802)
 _POSTGRES_BYTES_TYPES = (17, 1001)
@@ -42,61 +44,88 @@ class Reader:
     key: list[str] | None
     lag: float | timedelta | None
 
-    def batches(self, start: Place) -> Generator[Batch]:
-        """Blocks. One thread must run it from its first batch to its close."""
+    def batches(self, progress: cursors.Progress) -> Generator[Batch]:
+        """Reads from `progress.start`. One thread must run it from its first batch to its close."""
         database = self.database
         with without_data(database.name, database.kind), database.engine() as engine:
             table = None if self.table is None else database.table(engine, self.table, self.schema)
-            batches = self._read(engine, table, start)
+            batches = self._read(engine, table, progress)
             if database.is_being_written:
                 batches = _read_ahead(batches, database)
             yield from batches
 
-    def _read(self, engine: sa.Engine, table: sa.Table | None, start: Place) -> Generator[Batch]:
-        with self.database.connect(engine) as connection:
-            if engine.driver == "psycopg":
-                sa.event.listen(connection, "before_cursor_execute", _keep_odd_times_as_text)
+    def _read(
+        self, engine: sa.Engine, table: sa.Table | None, progress: cursors.Progress
+    ) -> Generator[Batch]:
+        with (
+            self.database.connect(engine) as connection,
+            reading_exactly(connection) if self.database.kind == "postgresql" else nullcontext(),
+        ):
             if self.cursor is not None:
-                placed = self._after(connection, table, self.cursor, start)
+                placed = self._after(connection, table, self.cursor, progress)
                 with closing(placed):
                     while batch := list(itertools.islice(placed, self.batch_size)):
                         yield batch
                 return
             statement = self.query
             if table is not None:  # in order, so that a restart can replay it
-                everything = sa.select(self._everything(table)).select_from(table)
+                everything = sa.select(*self._everything(table)).select_from(table)
                 statement = everything.order_by(*table.primary_key)
-            with closing(self._fetch(connection, statement, 0)) as fetched:
+            with closing(self._fetch(connection, statement, table, 0)) as fetched:
                 for names, rows in fetched:
-                    yield [(dict(zip(names, row, strict=True)), None) for row in rows]
+                    yield [(dict(zip(names, row, strict=False)), cursors.AHEAD, ()) for row in rows]
 
-    def _everything(self, rows: sa.FromClause) -> Any:
+    def _everything(self, rows: sa.FromClause) -> list[Any]:
         """Only types that the caller declared may convert values: reflected ones round them."""
         is_text = isinstance(self.table, str) or isinstance(self.query, sa.TextClause)
-        return sa.text("*") if is_text else rows
+        doubles = [
+            sa.type_coerce(column.op("+")(sa.literal_column("0e0")), Untyped()).label(
+                f"npipeline_float_{number}"
+            )
+            for number, column in enumerate(self._rounded_columns(rows))
+        ]
+        return [sa.text("*") if is_text else rows, *doubles]
+
+    def _rounded_columns(self, table: sa.FromClause | None) -> list[Any]:
+        """MySQL sends only six digits of a FLOAT, so a table's are also selected as doubles."""
+        if self.database.kind != "mysql" or not isinstance(table, sa.Table):
+            return []
+        return [column for column in table.c if isinstance(column.type, sa.FLOAT)]
 
     def _after(
-        self, connection: sa.Connection, table: sa.Table | None, cursor: str, start: Place
-    ) -> Generator[tuple[dict[str, Any], Place]]:
+        self,
+        connection: sa.Connection,
+        table: sa.Table | None,
+        cursor: str,
+        progress: cursors.Progress,
+    ) -> Generator[Placed]:
         """Holds each row back until the next one is known to differ from it."""
         rows, names = self._ordered_by(table, cursor)
-        columns = [rows.c[name] for name in names]
-        kind, place = self.database.kind, start
-        for stretch in stretches(rows, self._everything(rows), columns, start, self.lag):
-            held, before = None, None
-            with closing(self._fetch(connection, stretch.statement, len(names))) as fetched:
+        kind, start, lag = self.database.kind, progress.start, progress.lag
+        columns = ordered_columns(connection, kind, rows, names, self.parameters)
+        if kind == "sqlite" and start.after is not None:
+            cursors.require_sqlite_times_in_order(
+                connection, columns[0], cursor, start.after[0], lag, self.parameters
+            )
+        may_be_null = table is None or bool(table.c[cursor].nullable)
+        everything, extra = self._everything(rows), len(names) + 1
+        for statement in cursors.statements(rows, everything, columns, may_be_null, start, lag):
+            held: Placed | None = None
+            with closing(self._fetch(connection, statement, table, extra)) as fetched:
                 for columns_read, row in _one_by_one(fetched):
-                    mark = tuple(storable(value, kind) for value in row[-len(names) :])
-                    require_order(mark, before, names)
+                    mark = tuple(
+                        None if value is None else column.saved(value)
+                        for column, value in zip(columns, row[-extra:-1], strict=True)
+                    )
+                    cursors.require_order(mark, held and held[2], names, kind)
                     if held is not None:
                         yield held
-                    elif self.lag and mark[0] is not None:
-                        moved_back(mark[0], self.lag)  # fails now, not in the next job
-                    if stretch.kind == "nulls":
-                        place = Place(start.after, mark[1:] or None)
-                    else:
-                        place = Place(mark if stretch.kind == "new" else start.after, "all")
-                    held, before = (dict(zip(columns_read, row, strict=False)), place), mark
+                    elif mark[0] is not None:
+                        if start.after is not None:
+                            cursors.require_comparable(start.after[0], mark[0], cursor, kind)
+                        if self.lag:
+                            cursors.moved_back(mark[0], self.lag)  # fails now, not in the next job
+                    held = dict(zip(columns_read, row, strict=False)), row[-1], mark
             if held is not None:
                 yield held
 
@@ -118,7 +147,7 @@ class Reader:
         return rows, names
 
     def _fetch(
-        self, connection: sa.Connection, statement: Any, extra: int
+        self, connection: sa.Connection, statement: Any, table: sa.Table | None, extra: int
     ) -> Generator[tuple[list[str], Sequence[Any]]]:
         """The names of the columns but the last `extra`, with each batch of rows."""
         options = {"yield_per": self.batch_size}
@@ -130,9 +159,18 @@ class Reader:
                     "Name them apart with AS."
                 )
             special = self.database.kind == "postgresql" and _special_columns(result)
+            rounded = self._rounded_columns(table)
+            own = names[: len(names) - extra - len(rounded)]
+            floats = {
+                own.index(column.name): number
+                for number, column in enumerate(rounded, len(own))
+                if column.name in own  # `*` leaves out an invisible column
+            }
             for rows in result.partitions(self.batch_size):
-                kept = [_kept(row, special) for row in rows] if special else rows
-                yield names[: len(names) - extra], kept
+                if special:
+                    yield own, [_kept(row, special) for row in rows]
+                else:
+                    yield own, [_with_all_digits(row, floats) for row in rows] if floats else rows
 
 
 def _one_by_one(fetched: Iterator[tuple[list[str], Sequence[Any]]]) -> Iterator[Any]:
@@ -161,30 +199,13 @@ def _lasting(value: Any) -> Any:
     return JsonString(value) if type(value) is str else value
 
 
-def _keep_odd_times_as_text(_connection: object, cursor: Any, *_: object) -> None:
-    """psycopg would end the whole stream at one time that Python lacks, such as `infinity`."""
-    for name in ("date", "time", "timetz", "timestamp", "timestamptz", "interval"):
-        oid = cursor.adapters.types[name].oid
-        strict = cursor.adapters.get_loader(oid, 0)
-        cursor.adapters.register_loader(oid, _tolerant(strict))
-
-
-@functools.cache
-def _tolerant(strict: Any) -> Any:
-    import psycopg
-
-    class TolerantLoader(psycopg.adapt.Loader):
-        def __init__(self, oid: int, context: Any = None) -> None:
-            super().__init__(oid, context)
-            self._load = strict(oid, context).load
-
-        def load(self, data: Any) -> Any:
-            try:
-                return self._load(data)
-            except psycopg.DataError:
-                return bytes(data).decode()
-
-    return TolerantLoader
+def _with_all_digits(row: Any, doubles: dict[int, int]) -> list[Any]:
+    """`doubles` says, for each FLOAT of the row, where its exact value is."""
+    values = list(row)
+    for number, double in doubles.items():
+        if type(value := row[number]) is float and as_single_precision(value) != row[double]:
+            values[number] = ExactFloat.of(value, repr(row[double]))
+    return values
 
 
 def _read_ahead(batches: Generator[Batch], database: ExistingDatabase) -> Generator[Batch]:

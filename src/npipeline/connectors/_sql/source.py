@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import json
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, suppress
 from datetime import datetime, time, timedelta
 from typing import TYPE_CHECKING, Any, TypeVar, get_origin
+from weakref import WeakKeyDictionary
 
 from npipeline import ConfigurationError, FailedItem, PipelineContext, SourceNode
 from npipeline.connectors._errors import Unfit, import_extra, require_positive
@@ -21,16 +22,22 @@ from npipeline.connectors._rows import (
     is_row_class,
     row_builder,
 )
+from npipeline.connectors._sql.literals import JSON_NULL, json_with_digits
 from npipeline.connectors._sql.query_text import for_sqlalchemy
-from npipeline.extend import Job, Participant, to_seconds
+from npipeline.extend import Job, NodeSpec, Participant, to_seconds
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
 
-    from npipeline.connectors._sql.cursors import Place
+    from npipeline.connectors._sql.cursors import Progress
     from npipeline.extend.databases import DatabaseLike
 
 T = TypeVar("T")
+
+_CURSOR_IS_NULL = (
+    "the cursor is NULL, so no job could tell whether the row is new. Give it a value, or leave "
+    "such rows out in the query."
+)
 
 
 class SqlSource(SourceNode[Row], Participant):
@@ -38,23 +45,23 @@ class SqlSource(SourceNode[Row], Participant):
 
     Values are those that the driver gives. A row that does not fit `row_type` goes to the policy as
     a `RowError`. The database's errors end the stream, as SQLAlchemy's, with no values in their
-    messages. A restart runs the query again, and drops what was delivered. Fetching happens in a
-    thread, unless the `Engine` is tied to its own, and a cancelled run waits for it.
+    messages. A restart goes on from the `cursor`. Without one, it runs the query again and drops
+    what was delivered. Fetching happens in a thread, unless the `Engine` is tied to its own, and a
+    cancelled run waits for it.
 
     Args:
         database: The path of a SQLite file, a SQLAlchemy URL or a sync `Engine`.
         query: SQL text with `:name` for each of the `parameters`, or a SQLAlchemy statement.
         batch_size: How many rows are fetched at once.
         cursor: A column that grows when a row is added or changed. Rows come in its order. Under a
-            checkpoint, a resume and the next job read only those after the saved cursor and key.
-            A row where it is NULL is a `RowError`, in each job.
+            checkpoint, a resume and the next job read the rows with a higher cursor, and those with
+            the saved one that were not delivered. A row where it is NULL is a `RowError`, in each
+            job.
         key: The columns that tell apart rows with the same cursor. For a table, by default its
             primary key. If they do not, the stream ends with a `ConnectorError`.
         lag: How far behind the saved cursor to read again, for rows that were committed late:
             seconds or a timedelta for a time, a number for a number. It repeats rows.
     """
-
-    on_restart = "replay"
 
     def __init__(
         self,
@@ -96,32 +103,49 @@ class SqlSource(SourceNode[Row], Participant):
         self._build = _builder(row_type, self._database.kind)
         self.resumes = cursor is not None
         self.repeats_items = bool(lag)
-        self._start = self._place = self._beginning = Place()
+        self.on_restart = "resume" if self.resumes else "replay"
+        self._start = Place()
+        self._has_checkpoint = self._restarts_from_cursor = False
+        self._latest: Progress | None = None
+        # A restart has the same context and task as the reading before it. Another child of a
+        # composite has another context, and another node has another task.
+        self._readings: WeakKeyDictionary[PipelineContext, WeakKeyDictionary[Any, Progress]]
+        self._readings = WeakKeyDictionary()
 
     async def open_stream(self, context: PipelineContext) -> AsyncGenerator[Row | FailedItem]:
-        name, number = self._database.name, 0
-        self._place = self._start
+        from npipeline.connectors._sql.cursors import MOST_KEYS, NO_CURSOR, Progress
+
+        name, cursor, task = self._database.name, self._reader.cursor, asyncio.current_task()
+        readings: MutableMapping[Any, Progress] = {}
+        if self._restarts_from_cursor:
+            readings = self._readings.setdefault(context, WeakKeyDictionary())
+        earlier = readings.get(task)
+        # Without a checkpoint no later job could miss a row, so a restart need not repeat any.
+        lag = self._reader.lag if self._has_checkpoint else None
+        progress = Progress(earlier.place() if earlier else self._start, lag)
+        progress.rows = earlier.rows if earlier else 0
+        self._latest = readings[task] = progress
         take = _on_the_loop if self._database.is_tied_to_thread else _in_a_thread
-        async with aclosing(take(self._reader.batches(self._start))) as batches:
+        async with aclosing(take(self._reader.batches(progress))) as batches:
             async for batch in batches:
-                for record, place in batch:
-                    number += 1
+                for record, where, mark in batch:
+                    if mark and not progress.take(where, mark):
+                        continue
+                    progress.rows += 1
                     try:
-                        if place is not None:
-                            self._move_to(place)
+                        if where == NO_CURSOR:
+                            raise Unfit(_CURSOR_IS_NULL, cursor)
                         row = self._build(record)
                     except Unfit as unfit:
-                        item = {"database": name, "row": number, "raw": record}
-                        row = FailedItem(item, unfit.at(f"{name}, row {number}"))
+                        item = {"database": name, "row": progress.rows, "raw": record}
+                        row = FailedItem(item, unfit.at(f"{name}, row {progress.rows}"))
                     yield row
-
-    def _move_to(self, place: Place) -> None:
-        self._place = place
-        if place.nulls_after != "all":
-            raise Unfit(
-                "the cursor is NULL, so no job could tell whether the row is new. Give it a value, "
-                "or leave such rows out in the query.",
-                self._reader.cursor,
+        progress.finish()
+        if progress.too_many_keys and self._has_checkpoint:
+            context.observability.logger.warning(
+                "%s: more than %s rows have the last value of the cursor %r, so the next job would "
+                "miss a new row with that value and a lower key. Use a finer cursor, or lag=.",
+                *(name, f"{MOST_KEYS:,}", cursor),
             )
 
     def checkpoint_target(self) -> str:
@@ -134,14 +158,29 @@ class SqlSource(SourceNode[Row], Participant):
         what = [query, values, reader.schema, str(reader.table), reader.cursor, reader.key]
         return json.dumps([self._database.address, *what])
 
+    def note_place(self, node: NodeSpec, downstream: Sequence[NodeSpec]) -> None:
+        self._restarts_from_cursor = self.resumes and node.on_restart == "resume"
+
     def join_job(self, job: Job | None, state: Any) -> None:
-        self._start = self._place = self._beginning._replace(**(state or {}))
+        self._start = type(self._start)(**(state or {}))
+        self._has_checkpoint, self._latest = job is not None, None
+        self._readings.clear()
 
     def snapshot(self) -> Any:
-        return self._place._asdict() if self.resumes else None
+        place = self._latest.place() if self._latest else self._start
+        return place._asdict() if self.resumes else None
 
     def carry_over(self, state: Any) -> Any:
-        return {"after": state["after"]} if state and state["after"] is not None else None
+        if not state or state["after"] is None:
+            return None
+        return {name: value for name, value in state.items() if name != "nulls_after"}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as for a worker process, has no part in the readings of this one."""
+        return vars(self) | {"_readings": None, "_latest": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _readings=WeakKeyDictionary())
 
 
 def _statement(query: Any, parameters: Mapping[str, Any], kind: str) -> Any:
@@ -183,6 +222,8 @@ def _builder(row_type: Any, kind: str) -> Callable[[dict[str, Any]], Any]:
             readers |= dict.fromkeys(names, _parsed_json)
         elif hints == [time]:
             readers |= dict.fromkeys(names, _time_of_day)
+        elif kind == "postgresql" and field.hint not in (Any, object):
+            readers |= dict.fromkeys(names, _null_as_none)
     if not readers:
         return build
     return lambda record: build(
@@ -201,8 +242,12 @@ def _is_container(hint: Any) -> bool:
 
 def _parsed_json(value: Any) -> Any:
     with suppress(ValueError, RecursionError):  # then the row type refuses the text
-        return json.loads(value) if isinstance(value, str) else value
+        return json_with_digits(value) if isinstance(value, str) else value
     return value
+
+
+def _null_as_none(value: Any) -> Any:
+    return None if value is JSON_NULL else value
 
 
 def _time_of_day(value: Any) -> Any:

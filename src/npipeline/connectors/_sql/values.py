@@ -8,6 +8,7 @@ drop a part of it. No message here shows a value.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -20,6 +21,8 @@ from sqlalchemy.dialects import mysql, postgresql
 from npipeline.connectors._errors import Unfit, kind_of
 from npipeline.connectors._rows import jsonable, plain
 from npipeline.connectors._sql.literals import (
+    ExactFloat,
+    Interval,
     is_range,
     mysql_duration,
     postgres_array,
@@ -30,6 +33,7 @@ from npipeline.connectors._sql.literals import (
 Binder: TypeAlias = Callable[[Any], Any]
 
 _SENT_AS_THEY_ARE = (str, int, bool, bytes)
+_NUMBER = re.compile(r"\s*[-+]?(\d++\.?\d*|\.\d+)([eE][-+]?\d{1,9})?\s*", re.ASCII)
 
 
 def converts_itself(column_type: Any, kind: str, declared: bool) -> bool:
@@ -58,7 +62,9 @@ def binder(column_type: Any, kind: str, declared: bool) -> Binder:
             return _moment_without_zone
         return _day if isinstance(column_type, sa.Date) else _unchanged
     if isinstance(column_type, sa.JSON):
-        return _json if declared else _json_unless_text
+        bind = _json if declared else _json_unless_text
+        # In SQLite, a JSON column is numeric, so it converts a document that is just a number.
+        return (lambda value: _sqlite_number(bind(value))) if kind == "sqlite" else bind
     if isinstance(column_type, sa.ARRAY):
         return _array(column_type.item_type, kind, declared)
     if isinstance(column_type, postgresql.HSTORE):
@@ -68,6 +74,9 @@ def binder(column_type: Any, kind: str, declared: bool) -> Binder:
     if isinstance(column_type, mysql.SET):
         return _mysql_set
     fit, send = _fitting(column_type, kind), _SENDERS.get(kind, _single)
+    if kind == "sqlite" and _is_exact_number(column_type):
+        whole = fit or _unchanged
+        return lambda value: _for_sqlite(_sqlite_number(whole(plain(value))))
     if kind == "sqlite" and isinstance(column_type, sa.DateTime | sa.Date):
         return _checked_text(fit)
     if fit is None:
@@ -92,15 +101,47 @@ def _fitting(column_type: Any, kind: str) -> Binder | None:
     return None
 
 
+def _is_exact_number(column_type: Any) -> bool:
+    is_number = isinstance(column_type, sa.Numeric | sa.Integer)
+    return is_number and not isinstance(column_type, sa.Float)
+
+
 def _unchanged(value: Any) -> Any:
     return value
 
 
 def _json(value: Any) -> str:
     try:
-        return json.dumps(jsonable(value), allow_nan=False, ensure_ascii=False)
+        return _dumps_with_digits(value) if _has_exact_float(value) else _dumps(value)
     except ValueError:
         raise Unfit("JSON has no NaN or infinity. Replace it with None.") from None
+    except RecursionError:
+        raise Unfit("the value contains itself, or is nested too deeply. Flatten it.") from None
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(jsonable(value), allow_nan=False, ensure_ascii=False)
+
+
+def _has_exact_float(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_has_exact_float, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_has_exact_float, value))
+    return isinstance(value, ExactFloat)
+
+
+def _dumps_with_digits(value: Any) -> str:
+    """The `json` module has no way to write a number's own digits."""
+    if isinstance(value, ExactFloat):
+        return value.exact_text
+    if isinstance(value, dict):
+        # A key is written with the value 0, and cut out, so that one that is no text is converted.
+        pairs = (_dumps({key: 0})[1:-2] + _dumps_with_digits(each) for key, each in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if type(value) in (list, tuple):
+        return "[" + ", ".join(map(_dumps_with_digits, value)) + "]"
+    return _dumps(value)
 
 
 def _json_unless_text(value: Any) -> str:
@@ -219,7 +260,40 @@ def _single(value: Any) -> Any:
     return str(value) if isinstance(value, str) else value
 
 
+def _sqlite_number(value: Any) -> Any:
+    """A numeric column turns text into a 64-bit integer or a float, whatever digits that drops."""
+    text = value.exact_text if isinstance(value, ExactFloat) else value
+    text = str(text) if isinstance(text, Decimal) else text
+    if not (isinstance(text, str) and _NUMBER.fullmatch(text)):
+        return value
+    number = Decimal(text)
+    if -(2**63) <= number < 2**63 and number == number.to_integral_value():
+        return int(number)
+    if Decimal(repr(float(number))) == number:
+        return float(number)
+    raise Unfit(
+        "SQLite would keep this number as a float, and drop some of its digits. Round it to 15 "
+        "digits, or make the column TEXT."
+    )
+
+
+def _without_months(value: Any) -> Any:
+    """For a database that has no intervals."""
+    if not isinstance(value, Interval):
+        return value
+    if re.search("mon|year", value.exact_text):
+        raise Unfit("the interval has months, which the column cannot hold. Select it as text.")
+    return value.as_builtin()
+
+
+def _for_postgres(value: Any) -> Any:
+    # As text, the value takes its type from the column.
+    return value.exact_text if isinstance(value, ExactFloat | Interval) else _single(value)
+
+
 def _for_sqlite(value: Any) -> Any:
+    if isinstance(value, ExactFloat):
+        return float(value.exact_text)
     if isinstance(value, Decimal | UUID | date | time):
         return str(value)
     if isinstance(value, float) and value != value:
@@ -228,11 +302,17 @@ def _for_sqlite(value: Any) -> Any:
 
 
 def _for_mysql(value: Any) -> Any:
+    if isinstance(value, ExactFloat):
+        return value.exact_text
     if isinstance(value, timedelta):
-        return mysql_duration(value)
+        return mysql_duration(_without_months(value))
     if isinstance(value, float | Decimal) and not Decimal(value).is_finite():
         raise Unfit("the database has no NaN or infinity. Replace it with None.")
     return bytes(value) if isinstance(value, memoryview) else _single(value)
 
 
-_SENDERS: dict[str, Binder] = {"sqlite": _for_sqlite, "mysql": _for_mysql}
+_SENDERS: dict[str, Binder] = {
+    "postgresql": _for_postgres,
+    "sqlite": _for_sqlite,
+    "mysql": _for_mysql,
+}

@@ -11,6 +11,7 @@ from npipeline import (
     PipelineRunner,
     Position,
     SinkNode,
+    hookimpl,
 )
 from npipeline.connectors import JsonLinesSink, JsonLinesSource
 from npipeline.extend.checkpoints import MemoryStore
@@ -40,9 +41,11 @@ class Load:
     def add_head(self, b):
         return b.add_stream_transform(self.head, "head", stateless=True)
 
-    def run(self):
+    def run(self, *plugins):
         context = PipelineContext(checkpoint=Checkpoint(self.store, "load", every_items=1))
-        PipelineRunner().run(lambda b, _: self.connect(b, b.add_source(self.read), self), context)
+        PipelineRunner(plugins=plugins).run(
+            lambda b, _: self.connect(b, b.add_source(self.read), self), context
+        )
 
 
 def numbers_in(folder):
@@ -87,12 +90,43 @@ def test_the_run_fails_and_the_mended_job_publishes_each_row_once(wire, name, tm
 def test_a_stream_sink_that_returns_early_fails_the_run_too():
     class First(SinkNode):
         async def consume(self, items, context):
-            await anext(items)
+            async for item in items:
+                if item["n"] == 2:
+                    return
 
     load = Load(lambda b, source, _: b.connect(source, b.add_sink(First(), stateless=True)))
-    load.rows = [1, 2, 3]
+    load.run()
+    load.rows = [1, 2, 3, 4]
     with pytest.raises(CheckpointError, match="returned before the end of its input"):
         load.run()
+
+
+class CrashBeforeFinish:
+    @hookimpl
+    def npipeline_checkpoint_step(self, step):
+        if step == "finish":
+            raise Crash
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_first_job_finishes_and_the_next_is_refused(crashes, tmp_path):
+    options = {}
+
+    def connect(b, *rest):
+        in_line(b, *rest, b.add_sink(JsonLinesSink(tmp_path / "out-{part}"), "save", **options))
+
+    load = Load(connect)
+    load.rows, load.limit = [1, 2, 3, 4], 2
+    if crashes:
+        with pytest.raises(Crash):
+            load.run(CrashBeforeFinish())
+    load.run()
+    with pytest.raises(CheckpointError, match="'save' would get the last job's items again"):
+        load.run()
+    assert numbers_in(tmp_path) == [1, 2]
+    options["idempotent"] = True
+    load.run()
+    assert numbers_in(tmp_path) == [1, 2, 1, 2]
 
 
 def test_a_file_that_each_job_replaces_gets_no_row_twice(tmp_path):

@@ -121,7 +121,8 @@ class OpenJob:
             counts={node_id: _as_json(counts) for node_id, counts in snapshot.counts.items()},
         )
         if snapshot.phase == "finished":
-            return replace(record, inherited={})
+            states = {key: s for key, s in snapshot.states.items() if "would_repeat_in" in s}
+            return replace(record, inherited={}, states=states)
         try:
             items = codec.encode(dict(snapshot.items))
         except CodecError as error:
@@ -189,7 +190,7 @@ class OpenJob:
 
     def _next_after(self, last: JobRecord | None) -> JobRecord:
         salt = secrets.token_hex(16)
-        if last is not None and last.carried:
+        if last is not None and (last.carried or last.states):
             shapes = shapes_of(self._graph, last.salt)
             problems = refusals.unfit_to_carry_over(last, self._graph, shapes)
             self._refuse(f"A new job of {self._place} cannot go on from the last one", problems)

@@ -181,6 +181,15 @@ def _window(shape: Mapping[str, Any]) -> str:
 
 def unfit_to_carry_over(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> Iterator[str]:
     """For a new job, whose sources would go on from where the finished `record` left them."""
+    for source_id, state in record.states.items():
+        for sink in graph.walk() if source_id in shapes else ():
+            if sink.id in state["would_repeat_in"] and not sink.idempotent:
+                yield (
+                    f"A stream node returned before it had read all of {source_id!r}, so that "
+                    f"position did not move on, and {sink.id!r} would get the last job's items "
+                    "again. If that is harmless, mark the sink idempotent=True. Otherwise remove "
+                    "what that job saved before you reset it, and put the limit in the source."
+                )
     for source_id in record.carried:
         before, now = record.nodes.get(source_id, {"kind": "source"}), shapes.get(source_id)
         yield from _cannot_take_state(source_id, before, now, "a position from the last job")

@@ -48,6 +48,17 @@ def flat_edges(graph: PipelineGraph) -> Iterator[Edge]:
         yield replace(edge, source=outputs.get(edge.source, edge.source))
 
 
+def sinks_that_would_repeat(graph: PipelineGraph, source_id: str) -> list[str]:
+    """During a run: the sinks that would save an item twice, if the next job read it again."""
+    way = reach([source_id], flat_edges(graph))
+    return [
+        node.id
+        for node in graph.walk()
+        if node.kind is NodeKind.SINK and node.id in way and not node.idempotent
+        if (file := file_sink_of(node)) is None or file.adds_to_earlier_rows()
+    ]
+
+
 def reach(starts: Iterable[str], edges: Iterable[Edge]) -> set[str]:
     """These nodes, and all that the edges lead to from them."""
     following = defaultdict(list)

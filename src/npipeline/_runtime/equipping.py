@@ -69,9 +69,9 @@ def _progress_of(job: OpenJob) -> Progress:
         node_id: {"position": value, "state": value} for node_id, value in job.carried.items()
     }
     if job.saved is None:
-        return Progress(states, {})
+        return Progress(states, {}, job.carried_over)
     states |= {node_id: state for node_id, state in job.saved.states.items() if state}
-    return Progress(states, job.saved.waiting)
+    return Progress(states, job.saved.waiting, job.carried_over)
 
 
 def dispatcher_for(node: Node) -> Remote:

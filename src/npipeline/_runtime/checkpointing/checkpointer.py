@@ -19,6 +19,7 @@ from npipeline._durable.threads import in_thread
 from npipeline._errors import describe_error
 from npipeline._graph.code import defines_method
 from npipeline._graph.participant import LOCK_CHECK, Job, Participant
+from npipeline._graph.reach import sinks_that_would_repeat
 from npipeline._graph.specs import NodeKind
 from npipeline._report import NodeReport, Resumed
 from npipeline._runtime.binding import Binding
@@ -183,7 +184,8 @@ class Checkpointer:
             await self._save_and_commit(snapshot)
             await self.acknowledge()
         await prepare()
-        last = Snapshot("publishing", {}, {}, self._carried(snapshot), self._items(), self.counts())
+        last = Snapshot("publishing", {}, {}, {}, self._items(), self.counts())
+        self._add_carried(last, snapshot)
         await self._add_participants(last)
         await self._save(last)
         await self._publish(last)
@@ -310,7 +312,7 @@ class Checkpointer:
 
     async def _publish(self, snapshot: Snapshot) -> None:
         await self._commit(finished=True)
-        await self._save(dataclasses.replace(snapshot, phase="finished", states={}), "finish")
+        await self._save(dataclasses.replace(snapshot, phase="finished"), "finish")
         self._has_finished = True
         for part in self._open_parts():
             if not _overrides(part, "clean_up"):
@@ -344,8 +346,8 @@ class Checkpointer:
         except Exception as error:
             raise self._root.plugin_failure(error) from None
 
-    def _carried(self, snapshot: Snapshot) -> dict[str, Any]:
-        """By source id, where the next job starts."""
+    def _add_carried(self, last: Snapshot, snapshot: Snapshot) -> None:
+        """Note in `last` where the next job starts, and which sinks it would give a repeat."""
         carried = {
             node.id: carried_by(node.plan.code, snapshot.states.get(node.id, {}))
             for node in self._nodes.values()
@@ -355,13 +357,15 @@ class Checkpointer:
             for source in self._nodes[node_id].plan.upstream():
                 if carried.get(source.id) is not None:
                     carried[source.id] = self._job.carried.get(source.id)
+                    if sinks := sinks_that_would_repeat(self._root.plan.level.graph, source.id):
+                        last.states[source.id] = {"would_repeat_in": sinks}
                     self._root.services.logger.warning(
                         "Node %r returned before the end of its input, so the next job reads %r "
                         "from where this one began. To go on from here, end the source, or call "
                         "context.request_stop().",
                         *(node_id, source.id),
                     )
-        return {node_id: value for node_id, value in carried.items() if value is not None}
+        last.carried = {node_id: value for node_id, value in carried.items() if value is not None}
 
     def _items(self) -> dict[str, Any]:
         return without_references(self._run.context.items, self._run.shared)

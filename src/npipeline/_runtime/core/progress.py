@@ -22,6 +22,8 @@ class Progress:
     resumed: dict[str, dict[str, Any]]
     waiting: dict[str, list[Any]]
     """The items that were in flight, as `[tag, item]`."""
+    carried_over: bool
+    """Whether some source goes on from where an earlier job ended."""
     at_start: dict[str, Any] = field(default_factory=dict)
     """The state in which this run found each node whose input a restart may replay."""
     savers: dict[str, Callable[[], dict[str, Any]]] = field(default_factory=dict)

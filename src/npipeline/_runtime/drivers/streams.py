@@ -6,8 +6,8 @@ from collections.abc import AsyncIterable
 
 from npipeline._errors import CheckpointError
 from npipeline._graph.nodes import FailedItem
-from npipeline._graph.reach import file_sink_of, flat_edges, reach
-from npipeline._graph.specs import NodeKind, NodeSpec
+from npipeline._graph.reach import sinks_that_would_repeat
+from npipeline._graph.specs import NodeKind
 from npipeline._report import Fate
 from npipeline._runtime.core.failure import fatal
 from npipeline._runtime.core.invocation import Invocation
@@ -34,7 +34,8 @@ async def restore_for_replay(node: Node) -> None:
 async def _run_intake(node: Node, intake: Intake, wiring: Wiring) -> None:
     await intake.run()
     progress = node.run.progress
-    if progress is not None and node.id in progress.ended and not wiring.inbox.ended:
+    has_returned = progress is not None and node.id in progress.ended
+    if progress and progress.carried_over and has_returned and not wiring.inbox.ended:
         _refuse_to_repeat_in_next_job(node, progress)
 
 
@@ -42,32 +43,24 @@ def _refuse_to_repeat_in_next_job(node: Node, progress: Progress) -> None:
     """The node has left items unread, so the next job would have to start where this one did.
 
     The run fails before a checkpoint records the node's end, so the job can be mended and resumed.
+    A first job may well be the only one, so it finishes, and the job after it is refused instead.
     """
     graph = [node.plan, *node.plan.ancestry()][-1].level.graph
     for source in node.plan.upstream():
         if source.kind is not NodeKind.SOURCE or source.code is None:
             continue
-        way = reach([source.id], flat_edges(graph))
-        sink = next((s for s in graph.walk() if s.id in way and _would_repeat(s)), None)
-        if sink is None:
+        if not (sinks := sinks_that_would_repeat(graph, source.id)):
             continue
         saver = progress.savers.get(source.id)
         state = saver() if saver else progress.resumed.get(source.id, {})
         if carried_by(source.code, state) is not None:
             error = CheckpointError(
                 f"It returned before the end of its input, and the position of {source.id!r} "
-                f"carries over. The next job would miss the unread items, or give {sink.id!r} the "
+                f"carries over. The next job would miss the unread items, or give {sinks[0]!r} the "
                 "same items again. Read the input to its end, or put the limit in the source, and "
                 "run again to resume. If a repeat is harmless, mark the sink idempotent=True."
             )
             raise fatal(node.plan, error)
-
-
-def _would_repeat(spec: NodeSpec) -> bool:
-    if spec.kind is not NodeKind.SINK or spec.idempotent:
-        return False
-    file = file_sink_of(spec)
-    return file is None or file.adds_to_earlier_rows()
 
 
 async def drive_stream_transform(node: Node, wiring: Wiring) -> None:

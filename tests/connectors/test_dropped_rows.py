@@ -72,6 +72,14 @@ def drop_first(b):
     return b.add_transform(lambda row: row if row["n"] else fail(row), policy=SKIP)
 
 
+def drop_first_or_give_nothing(b):
+    return b.add_flat_map(lambda row: [] if row["n"] else fail(row), policy=SKIP)
+
+
+def copy(b):
+    return b.add_transform(dict)
+
+
 def total(b):
     return b.add_aggregate(initial=0, accumulate=lambda count, row: count + 1)
 
@@ -145,8 +153,12 @@ REAL_RESULTS = {
         line(lambda b: b.add_filter(lambda row: 1 / row["n"] < 0, policy=SKIP)),
         [],
     ),
-    "one bad row in a flat map": (
-        line(lambda b: b.add_flat_map(lambda row: [] if row["n"] else fail(row), policy=SKIP)),
+    "one bad row in a flat map": (line(drop_first_or_give_nothing), []),
+    "the same in a child": (line(child(drop_first_or_give_nothing)), []),
+    "the same in a whole-stream child": (line(child(drop_first_or_give_nothing, True)), []),
+    "the same after a child": (line(child(copy), drop_first_or_give_nothing), []),
+    "the same after a whole-stream child": (
+        line(child(copy, True), drop_first_or_give_nothing),
         [],
     ),
     "one bad row": (line(drop_first), [1, 2, 3, 4]),
@@ -231,6 +243,27 @@ def test_rows_that_the_sink_itself_cannot_write_never_empty_the_file(run, out, p
     with pytest.raises(PipelineExecutionError):
         run(define)
     assert out.read_bytes() == OLD
+
+
+def test_a_row_that_a_resume_tries_again_counts_once(out):
+    is_down = True
+
+    def look_up(row, context):
+        if is_down:
+            context.request_stop()
+        raise ConnectionError
+
+    def define(b, context):
+        rule = ResiliencePolicyBuilder().on_any().retry(1, backoff=3600 * is_down, then="skip")
+        step = b.add_flat_map(look_up, policy=rule.build())
+        b.connect(source(b), step, b.add_sink(JsonLinesSink(out)))
+
+    store = MemoryStore()
+    assert PipelineRunner().run(define, PipelineContext(checkpoint=store)).stopped
+    is_down = False
+    report = PipelineRunner().run(define, PipelineContext(checkpoint=store))
+    assert report.resumed.nodes["look_up"].received + report.nodes["look_up"].received > 5
+    assert_untouched(out)
 
 
 class CrashAt:

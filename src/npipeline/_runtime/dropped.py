@@ -5,7 +5,7 @@ An empty source, or a filter that passes nothing, gives a real result. Dropping 
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from graphlib import TopologicalSorter
 
@@ -20,8 +20,12 @@ def emptied_by_drops(graph: PipelineGraph, counts: Mapping[str, NodeReport]) -> 
     """The nodes that dropped all their items, and those that had nothing else to work on."""
     specs = {spec.id: spec for spec in graph.walk()}
     emptied: set[str] = set()
+    offered: Counter[str] = Counter()
+    for level in (graph, *(spec.child for spec in specs.values() if spec.child)):
+        for edge in level.edges:
+            offered[edge.target] += counts[edge.source].emitted
     for spec in specs.values():
-        if _dropped_all(spec, counts[spec.id]):
+        if _dropped_all(spec, counts[spec.id], offered[spec.id]):
             emptied.add(spec.id)
             emptied.update(inner.id for inner in (spec.child.walk() if spec.child else ()))
     if not emptied:
@@ -38,9 +42,11 @@ def emptied_by_drops(graph: PipelineGraph, counts: Mapping[str, NodeReport]) -> 
     return emptied
 
 
-def _dropped_all(spec: NodeSpec, own: NodeReport) -> bool:
+def _dropped_all(spec: NodeSpec, own: NodeReport, offered: int) -> bool:
     drops = own.skipped + own.dead_lettered
     if not drops or own.emitted or own.filtered:
         return False
+    # An item that a checkpoint saved during a backoff is received again after the resume.
+    items = min(own.received, offered)
     # Each split makes two parts of one batch, and each part can be dropped.
-    return spec.kind not in _MAY_GIVE_NOTHING or drops >= own.received + own.splits
+    return spec.kind not in _MAY_GIVE_NOTHING or drops >= items + own.splits

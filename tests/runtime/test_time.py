@@ -304,6 +304,16 @@ def test_a_partition_is_idle_beside_a_busy_one_unless_it_has_a_backlog(has_backl
     assert Outcome([source], windows(idle_timeout=5)).moments[0] == closes_at
 
 
+def test_a_backlog_that_shows_up_in_idleness_closes_no_window():
+    class CutOff(Partitions):
+        def partitions(self):
+            return {"a": 7 < now() < 30}
+
+    outcome = Outcome([CutOff(None, *at(1), 30, *at(2))], windows(idle_timeout=5))
+
+    assert (outcome.values, outcome.late) == ([[1, 2]], [])
+
+
 def test_an_error_in_partitions_fails_the_run_and_names_the_source():
     def pipeline(b, context):
         source = b.add_source(Partitions(None, *at(1), 1), "topic")

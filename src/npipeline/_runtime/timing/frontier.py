@@ -57,6 +57,7 @@ class Frontier:
         self._was_kept_waiting = False
         self._idle_since: float | None = None
         self._idle_until = math.inf
+        self._seen_idle_at = 0.0
         for feed in feeds:
             feed.followers.append(self)
 
@@ -194,8 +195,9 @@ class Frontier:
                 self._time.begin_idleness()
         elif all_are_idle:
             self._time.go_on(now - self._idle_since)
-        else:
-            self._end_idleness(now)
+        else:  # a backlog has shown up, and it may be as old as the last look
+            self._end_idleness(self._seen_idle_at)
+        self._seen_idle_at = now
 
     def _review(self, now: float) -> bool:
         """Mark the idle lanes, and plan the next review. Returns whether all feeds are idle."""

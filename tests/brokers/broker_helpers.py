@@ -22,11 +22,13 @@ class Stream:
     def __init__(self, url, client, name):
         self.url, self.client, self.name = url, client, name
 
-    def source(self, row_type=None, *, until_end=True, **options):
-        return RedisStreamSource(self.url, self.name, "g", row_type, until_end=until_end, **options)
+    def source(self, row_type=None, *, until_end=True, address=None, **options):
+        return RedisStreamSource(
+            address or self.url, self.name, "g", row_type, until_end=until_end, **options
+        )
 
-    def sink(self):
-        return RedisStreamSink(self.url, self.name)
+    def sink(self, **options):
+        return RedisStreamSink(self.url, self.name, **options)
 
     def send(self, values):
         commands = self.client.pipeline()
@@ -58,10 +60,10 @@ class Topic:
         # On the mock, a classic group takes three seconds to form.
         self.quick = {**self.classic, "group.protocol": "consumer"} if is_mock else self.classic
 
-    def source(self, row_type=None, *, until_end=True, config=None, **options):
+    def source(self, row_type=None, *, until_end=True, config=None, address=None, **options):
         config = self.quick if config is None else config
         return KafkaSource(
-            self.servers,
+            address or self.servers,
             self.name,
             self.name,
             row_type,
@@ -185,7 +187,7 @@ class Proxy:
     def __init__(self, host, port, rewrite=lambda reply: reply):
         self.is_down = False
         self.loses_reply_with = None
-        self._target, self._rewrite, self._sockets = (host, port), rewrite, []
+        self.target, self._rewrite, self._sockets = (host, port), rewrite, []
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port = self._server.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -208,7 +210,7 @@ class Proxy:
                 if self.is_down:
                     client.close()
                     continue
-                server = socket.create_connection(self._target)
+                server = socket.create_connection(self.target)
                 self._sockets += [client, server]
                 for ends in (client, server, False), (server, client, True):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -226,7 +228,7 @@ class Proxy:
 
 
 @contextmanager
-def behind_proxy(broker):
+def behind_proxy(broker, change=lambda reply: reply):
     """Gives the address to use in place of the broker's, and the proxies."""
     if isinstance(broker, Stream):
         options = broker.client.connection_pool.connection_kwargs
@@ -240,7 +242,7 @@ def behind_proxy(broker):
         """Kafka's replies name the brokers, and clients go on to those addresses."""
         for port, proxy in proxies.items():
             reply = reply.replace(*(b"127.0.0.1" + p.to_bytes(4) for p in (port, proxy.port)))
-        return reply
+        return change(reply)
 
     for server in broker.servers.split(","):
         port = int(server.rpartition(":")[2])

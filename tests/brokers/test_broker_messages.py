@@ -9,11 +9,12 @@ from datetime import date
 from decimal import Decimal
 
 import pytest
-from broker_helpers import closed_port, line, read, run, running, until, values
+from broker_helpers import behind_proxy, closed_port, line, read, run, running, until, values
 
 from npipeline import (
     Backoff,
     Checkpoint,
+    ConfigurationError,
     JsonLinesDeadLetterSink,
     PipelineContext,
     PipelineExecutionError,
@@ -74,6 +75,71 @@ def test_a_batch_with_a_bad_value_sends_nothing_so_that_it_can_be_split(broker):
 
     assert sorted(broker.payloads()) == [b"1", b"2", b"3"]
     assert report.nodes["save"].skipped == 1
+
+
+def test_dumps_encodes_each_value_and_its_error_is_about_one_row(broker):
+    with broker.sink(dumps=lambda value: value and f"<{int(value)}>") as sink:
+        sink([1, Message("2")])
+        with pytest.raises(RowError, match="dumps= raised ValueError") as raised:
+            sink([3, "secret"])
+        with pytest.raises(RowError, match="must return bytes or text"):
+            sink(0)
+
+    assert "secret" not in str(raised.value)
+    assert sorted(broker.payloads()) == [b"<1>", b"<2>"]
+    with pytest.raises(ConfigurationError, match="dumps must be a function"):
+        broker.sink(dumps="json")
+
+
+@pytest.mark.parametrize("has_batch", [False, True])
+def test_on_settled_of_the_users_own_runs_before_the_acknowledgement(broker, has_batch):
+    broker.send([1, 2])
+    heard = []
+
+    async def hear(message, fate):
+        heard.append(1 / (2 - message.value))
+
+    middle = [lambda b: b.add_batch(1)] * has_batch
+    with pytest.raises(PipelineExecutionError, match="ZeroDivisionError"):
+        run(line(broker.source(), id, *middle, on_settled=hear))
+
+    assert (heard, broker.acknowledged()) == ([1], 1)
+
+
+def test_on_settled_of_the_users_own_hears_of_what_a_checkpoint_had_covered(broker, tmp_path):
+    broker.send([1])
+    heard, saved = [], []
+
+    def attempt(hear):
+        context = PipelineContext(checkpoint=tmp_path / "job.db")
+        run(line(broker.source(), saved.append, on_settled=hear), context)
+
+    with pytest.raises(PipelineExecutionError, match="ZeroDivisionError"):
+        attempt(lambda message, fate: 1 / 0)
+    attempt(lambda message, fate: heard.append(message))
+
+    assert values(heard) == values(saved) == [1]
+
+
+@pytest.mark.slow
+def test_a_source_that_is_cut_off_has_a_backlog_and_so_is_not_idle(broker):
+    if not getattr(broker, "is_mock", True):
+        pytest.skip("the proxy knows only the mock cluster's addresses")
+    broker.send([1])
+
+    with behind_proxy(broker) as (address, proxies):
+        source = broker.source(until_end=False, address=address)
+
+        def backlogs():
+            return set(source.partitions().values())
+
+        with running(line(source, id)):
+            until(lambda: broker.acknowledged() and backlogs() == {False})
+            for is_down in True, False:
+                for proxy in proxies:
+                    proxy.is_down = is_down
+                    proxy.cut()
+                until(lambda is_down=is_down: backlogs() == {is_down})
 
 
 def test_each_bad_message_is_one_letter_with_its_bytes(broker, tmp_path):

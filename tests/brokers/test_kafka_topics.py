@@ -6,12 +6,14 @@ from contextlib import ExitStack
 
 import pytest
 from broker_helpers import behind_proxy, line, read, run, running, until, values
+from confluent_kafka import KafkaError, Producer
 
 from npipeline import (
     Backoff,
     Checkpoint,
     CheckpointError,
     ConfigurationError,
+    InMemoryDeadLetterSink,
     PipelineContext,
     PipelineExecutionError,
     ResiliencePolicyBuilder,
@@ -24,6 +26,7 @@ from npipeline.connectors import (
     Message,
     RowError,
 )
+from npipeline.connectors._kafka.cluster import Cluster, Connection, explain
 from npipeline.connectors._kafka.partitions import Partition
 from npipeline.extend.checkpoints import list_jobs
 
@@ -72,7 +75,11 @@ def test_concurrent_batches_keep_each_keys_order_through_a_small_queue(topic):
 
 @pytest.mark.parametrize(
     ("bad", "problem"),
-    [(Message("x" * 2000), "over the limit of 1,000"), (Message(1, 0.5), "cannot be a key")],
+    [
+        (Message("x" * 2000), "over the limit of 1,000"),
+        (Message(1, 0.5), "cannot be a key"),
+        (Message(1, headers={"\udcff": b""}), "name of a header"),
+    ],
 )
 def test_a_sink_refuses_a_batch_before_it_sends_any_of_it(topic, bad, problem):
     with topic.sink({"message.max.bytes": 1000}) as sink, pytest.raises(RowError, match=problem):
@@ -94,7 +101,110 @@ def test_a_sink_raises_if_the_cluster_never_has_the_message(topic):
             sink(1)
 
 
-def test_a_missing_topic_is_named(topic):
+def test_a_key_goes_to_the_partition_that_java_chooses(topic):
+    messages = [Message(1, key=f"customer-{n}") for n in range(20)]
+    for config in None, {"partitioner": "murmur2"}:
+        with topic.sink(config) as sink:
+            sink(messages)
+
+    assert len({(record.key(), record.partition()) for record in topic.records()}) == 20
+
+
+def test_a_refusal_is_a_row_error_only_if_nothing_was_sent(topic, monkeypatch):
+    # The sink's own check then passes a message that the client refuses.
+    monkeypatch.setattr("npipeline.connectors._kafka.sink._RECORD_OVERHEAD", -10_000)
+
+    with topic.sink({"message.max.bytes": 1000}) as sink:
+        with pytest.raises(RowError, match="refused a message"):
+            sink(["x" * 2000, 1])
+        with pytest.raises(BrokerError, match="took 1 of the batch's 2 messages"):
+            sink([2, "x" * 2000])
+
+    assert topic.payloads() == [b"2"]
+
+
+def test_a_topic_that_is_being_created_is_waited_for(topic):
+    needs_mock(topic)
+    topic.name += "-new"
+    creation = threading.Timer(0.3, topic.producer.list_topics, [topic.name, 10])
+    creation.start()
+
+    with topic.sink({"allow.auto.create.topics": False}) as sink:
+        sink(1)
+
+    creation.join()
+    assert topic.payloads() == [b"1"]
+
+
+def test_a_header_name_that_is_not_text_is_one_bad_message(topic):
+    needs_mock(topic)
+    topic.send([2] * 100)  # so that Python has optimised the code that reads headers
+    topic.send([1], headers={"odd-name": b"x", "other": b"y"})
+    topic.send([2])
+    letters = InMemoryDeadLetterSink()
+    policy = ResiliencePolicyBuilder().on(RowError).dead_letter().build()
+
+    with behind_proxy(topic, lambda data: data.replace(b"odd-name", b"odd\xffname")) as (at, _):
+        assert values(read(topic.source(address=at), policy=policy, letters=letters)) == [2] * 101
+
+    assert [letter.item.value for letter in letters.letters] == [b"1"]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_refusal"),
+    [
+        ("SASL PLAIN mechanism handshake failed: Local: Broker transport failure", False),
+        ("SASL authentication error: SaslAuthenticateRequest failed: Local: Timed out", False),
+        ("SASL authentication error: Invalid username or password", True),
+    ],
+)
+def test_a_dropped_handshake_is_not_a_refused_login(text, is_refusal):
+    """The mock cluster has no SASL, so these are librdkafka's reports as text."""
+    connection = Connection(Cluster("127.0.0.1", None, {}), "Producer", {})
+    connection._note(error := KafkaError(KafkaError._AUTHENTICATION, text))
+
+    if is_refusal:
+        with pytest.raises(BrokerError, match="the login was refused"):
+            connection.raise_if_refused("here")
+    else:
+        connection.raise_if_refused("here")
+        assert isinstance(explain("here", error), BrokerUnavailableError)
+
+
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_the_saved_offset_passes_the_marker_of_a_transaction(topic, has_checkpoint, tmp_path):
+    settings = {"bootstrap.servers": topic.servers, "transactional.id": topic.name}
+    producer = Producer(topic.config | settings)
+    producer.init_transactions(20)
+    producer.begin_transaction()
+    producer.produce(topic.name, b"1", partition=0)
+    producer.commit_transaction(20)
+    with topic.consumer() as consumer:
+        if consumer.get_watermark_offsets(topic.places()[0], 20)[1] != 2:
+            pytest.skip("this version of the mock cluster writes no marker")
+    context = PipelineContext(checkpoint=tmp_path / "job.db" if has_checkpoint else None)
+
+    assert values(read(topic.source(), context)) == [1]
+    assert topic.committed() == [2, 0, 0, 0]
+
+
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_a_first_message_that_failed_comes_again_with_latest(topic, has_checkpoint, tmp_path):
+    topic.send(["old"])
+    config = {**topic.quick, "auto.offset.reset": "latest"}
+    store = tmp_path / "job.db" if has_checkpoint else None
+    source = topic.source(until_end=False, config=config)
+
+    with running(line(source, lambda _: 1 / 0), PipelineContext(checkpoint=store)) as outcome:
+        until(source.partitions)
+        topic.send(["new"])
+        until(lambda: outcome)
+
+    assert values(read(topic.source(config=config), PipelineContext(checkpoint=store))) == ["new"]
+
+
+def test_a_missing_topic_is_named(topic, monkeypatch):
+    monkeypatch.setattr("npipeline.connectors._kafka.cluster._SECONDS_FOR_A_NEW_TOPIC", 0)
     config = {**topic.config, "allow.auto.create.topics": False}
     source = KafkaSource(topic.servers, [topic.name, "misspelt"], "g", config=topic.config)
 

@@ -2,6 +2,7 @@ import asyncio
 import threading
 import time
 import traceback
+from dataclasses import dataclass
 from uuid import uuid4
 
 import pytest
@@ -35,17 +36,30 @@ def taken_by(stream, consumer, count=None):
 
 def test_a_message_has_its_id_its_time_and_any_other_fields(stream):
     stream.client.xadd(stream.name, {"value": "1", "trace": "a"}, id="1500-3")
-    stream.client.xadd(stream.name, {"body": "2"}, id="2000-0")
-    letters = InMemoryDeadLetterSink()
 
-    [message] = read(stream.source(), policy=SET_ASIDE, letters=letters)
+    [message] = read(stream.source())
 
     assert message == Message(
         1, None, {"trace": b"a"}, timestamp=1.5, stream=stream.name, id="1500-3"
     )
-    [letter] = letters.letters
-    assert letter.item.headers == {"body": b"2"}
-    assert "entry 2000-0: it has no field 'value'" in str(letter.error)
+
+
+def test_an_entry_with_no_field_value_is_the_dict_of_its_fields(stream):
+    @dataclass
+    class Order:
+        id: int
+        name: str
+
+    stream.client.xadd(stream.name, {"id": "7", "name": "é"})
+    assert values(read(stream.source())) == [{"id": "7", "name": "é"}]
+
+    for fields in {"id": "8", "name": "a"}, {"id": "x", "name": "a"}, {"id": b"\xff"}:
+        stream.client.xadd(stream.name, fields)
+    letters = InMemoryDeadLetterSink()
+
+    assert values(read(stream.source(Order), policy=SET_ASIDE, letters=letters)) == [Order(8, "a")]
+    assert [letter.item.headers["id"] for letter in letters.letters] == [b"x", b"\xff"]
+    assert "are not UTF-8 text" in str(letters.letters[1].error)
 
 
 def test_a_named_worker_reads_its_own_pending_messages_first(stream):
@@ -131,17 +145,6 @@ def test_a_message_that_ends_every_run_is_set_aside_and_its_neighbours_are_not(
     assert f"delivered {max_deliveries} times" in str(letter.error)
 
 
-def test_a_pending_message_that_was_trimmed_is_reported(stream):
-    ids = stream.send([1, 2])
-    taken_by(stream, "dead")
-    stream.client.xdel(stream.name, ids[0])
-    letters = InMemoryDeadLetterSink()
-
-    assert values(read(stream.source(claim_after=0), policy=SET_ASIDE, letters=letters)) == [2]
-    [letter] = letters.letters
-    assert (letter.item.id, "was deleted" in str(letter.error)) == (ids[0], True)
-
-
 def test_no_more_than_max_in_flight_are_unacknowledged(stream):
     stream.send(range(40))
     pending = []
@@ -169,10 +172,10 @@ def test_what_is_read_past_the_end_is_handed_back(stream):
 
 
 def test_messages_whose_reply_was_lost_are_read_again(stream):
-    stream.send(sent := ["first", *range(500)])
+    stream.send(sent := [-1, "lost", *range(500)])
 
     with behind_proxy(stream) as (url, [proxy]):
-        proxy.loses_reply_with = b'"first"'
+        proxy.loses_reply_with = b'"lost"'
         messages = read(RedisStreamSource(url, stream.name, "g", until_end=True))
 
     assert (values(messages), proxy.loses_reply_with) == (sent, None)

@@ -73,6 +73,21 @@ class Participant:
         """
         return None
 
+    def snapshot_covered(self, items: Sequence[Any]) -> Any:
+        """For a source that has `on_settled` and does not resume: return the state to save.
+
+        The checkpoint covers `items`, which are acknowledged only after it. With this state, a
+        resumed run can acknowledge them, and keep its broker from giving them again.
+        """
+        return None
+
+    def note_rest_check(self, is_at_rest: Callable[[], Awaitable[bool]]) -> None:
+        """For a source under a checkpoint: take a function that it may await while it reads.
+
+        That returns whether each item given so far is finished, or lies in a node until more input
+        or a checkpoint comes. Such an item has not ended the process.
+        """
+
     def carry_over(self, state: Any) -> Any:
         """What a source's next job starts from, given its last state. None starts it over."""
         return None

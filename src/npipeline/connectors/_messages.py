@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import ConnectorError, Unfit
+from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
 from npipeline.connectors._json import RecordParser, to_json
 from npipeline.connectors._redaction import without_values
 
@@ -28,7 +28,7 @@ class Message:
     bytes that could not be decoded.
 
     Attributes:
-        value: The decoded payload.
+        value: The decoded payload. For a Redis entry with no field `value`, the dict of its fields.
         key: Kafka's key, as bytes. A sink also takes text or a whole number.
         headers: Kafka's headers as bytes, with a list for a name that repeats. From Redis, any
             fields of the entry beside `value`.
@@ -70,7 +70,7 @@ def require_name(option: str, name: object) -> str:
     return name
 
 
-def decoder(row_type: Any, loads: Callable[[bytes], Any] | None) -> Callable[[bytes], Any]:
+def decoder(row_type: Any, loads: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
     """A function from a payload to its value. It raises `Unfit`."""
     from pydantic_core import from_json as parse_quickly
 
@@ -111,8 +111,30 @@ def decoder(row_type: Any, loads: Callable[[bytes], Any] | None) -> Callable[[by
     return from_plain_json if row_type is None else from_json
 
 
-def encode(value: Any) -> bytes:
-    """Bytes as they are, and anything else as JSON. Raises `Unfit`."""
+def encoder(dumps: Callable[[Any], bytes | str] | None) -> Callable[[Any], bytes]:
+    """Return a function from a value to its payload. It raises `Unfit`."""
+    if dumps is None:
+        return _bytes_or_json
+    if not callable(dumps):
+        raise ConfigurationError(
+            f"dumps must be a function, such as json.dumps, not {kind_of(dumps)}."
+        )
+
+    def through_dumps(value: Any) -> bytes:
+        try:
+            payload: object = dumps(value)
+            payload = payload.encode() if isinstance(payload, str) else payload
+        except Exception as error:
+            problem = without_values(str(error), value)
+            raise Unfit(f"dumps= raised {type(error).__name__}: {problem}") from error
+        if not isinstance(payload, bytes | bytearray | memoryview):
+            raise Unfit(f"dumps= returned {kind_of(payload)}. It must return bytes or text.")
+        return bytes(payload)
+
+    return through_dumps
+
+
+def _bytes_or_json(value: Any) -> bytes:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
-    return to_json(value, fix="Convert it in a transform; bytes are sent as they are.")
+    return to_json(value, fix="Convert it in a transform, or pass dumps=.")

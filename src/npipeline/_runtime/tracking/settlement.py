@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import inspect
 import math
 from collections import deque
 from collections.abc import Callable
@@ -15,9 +16,9 @@ from typing import Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._errors import StateLimitError
-from npipeline._graph.code import adapt, defines_method
+from npipeline._graph.code import NodeCode, adapt, defines_method
 from npipeline._graph.nodes import FailedItem
-from npipeline._graph.specs import STARTS
+from npipeline._graph.specs import STARTS, NodeKind
 from npipeline._report import Fate, LineageRecord
 from npipeline._runtime.core.failure import NodeFailure, fatal
 from npipeline._runtime.core.invocation import Invocation, Subject
@@ -40,6 +41,12 @@ class Settlement:
         self.node = node
         spec = node.spec
         self.on_settled = None if spec.on_settled is None else adapt(spec.on_settled, 2)
+        self._participant = participant = node.plan.code.participant
+        own = getattr(participant, "on_settled", None)
+        self._is_users = spec.on_settled is not None and inspect.unwrap(spec.on_settled) != own
+        self._callbacks: list[NodeCode] = [] if self.on_settled is None else [self.on_settled]
+        if own is not None and self._is_users:  # last, so that an error in the user's prevents it
+            self._callbacks.append(adapt(own, 2))
         self.steady = asyncio.Event()
         """Clear from an error in the source until it is open again, or its reading has ended."""
         self.before_restart: Callable[[], None] | None = None
@@ -50,6 +57,10 @@ class Settlement:
         self._limit: float = spec.max_in_flight or math.inf
         if node.run.progress is not None and not node.plan.per_item:
             self._limit = min(self._limit, spec.max_state_items, _MOST_BETWEEN_CHECKPOINTS)
+            if participant is not None:
+                participant.note_rest_check(self._is_at_rest)
+                if spec.resume_kind == "acknowledge":
+                    node.run.progress.savers[node.id] = self._state_of_participant
 
     @property
     def is_full(self) -> bool:
@@ -109,12 +120,29 @@ class Settlement:
                 self._covered.append((origin, default if fate is Fate.FILTERED else fate))
         self._unsettled = lying
 
+    def _state_of_participant(self) -> dict[str, Any]:
+        assert self._participant is not None
+        origins = (*(origin for origin, _ in self._covered), *self._unsettled)
+        state = self._participant.snapshot_covered([origin.source_item for origin in origins])
+        return {} if state is None else {"state": state}
+
+    async def _is_at_rest(self) -> bool:
+        traffic = self.node.run.traffic
+        assert traffic is not None
+        await traffic.until_still()
+        # The read that asks is one timed rest. Another may be a batch that is about to be sent.
+        may_send_batch = traffic.timed_rests > 1 and any(
+            spec.kind is NodeKind.BATCH for spec in self.node.plan.downstream()
+        )
+        is_in_step = any(hand.in_mid_step for hand in traffic.hands)
+        return not (may_send_batch or traffic.parked or traffic.is_gate_closed or is_in_step)
+
     def owed(self) -> list[list[Any]]:
         """`[item, fate]` for each covered item that a resumed run would not be given again."""
-        spec = self.node.spec
-        is_given_again = spec.resume_kind == "acknowledge"
-        # A participant goes on from its own state, and knows nothing of an earlier run's items.
-        if self.on_settled is None or is_given_again or self.node.plan.code.participant:
+        if not self._is_users:
+            return []
+        is_asked_again = self.node.spec.resume_kind == "acknowledge"
+        if is_asked_again and (self._participant is None or not self._state_of_participant()):
             return []
         return [[origin.source_item, fate.value] for origin, fate in self._covered]
 
@@ -127,8 +155,11 @@ class Settlement:
                 self.node.id,
             )
         self.steady.set()
-        for item, fate in owed if self.on_settled is not None else ():
+        # A participant goes on from its own state, and knows nothing of an earlier run's items.
+        callbacks, self._callbacks = self._callbacks, self._callbacks[:1]
+        for item, fate in owed if self._is_users else ():
             await self.acknowledge(item, Fate(fate))
+        self._callbacks = callbacks
 
     async def settle_covered(self) -> None:
         while self._covered:
@@ -161,7 +192,7 @@ class Settlement:
         code, context = self.on_settled, self.node.run.context
         if code is None:
             return None
-        if self.node.thread is not None:
+        if self.node.thread is not None or len(self._callbacks) > 1:
             return self._acknowledge_once
         call = functools.partial(code.call, context) if code.takes_context else code.function
         finishing_first = self.node.run.canceller.finishing_first
@@ -191,21 +222,21 @@ class Settlement:
     async def _acknowledge_once(
         self, item: Any, fate: Fate, invocation: Invocation | None = None
     ) -> None:
-        node, code = self.node, self.on_settled
-        assert code is not None
+        node = self.node
         while not self.steady.is_set():
             await self.steady.wait()
         if not node.life.is_open:  # a restart has closed it, and no read has opened it since
             await start(node)
         if invocation is not None:
             invocation.generation = node.life.generation
-        extra = (node.run.context,) if code.takes_context else ()
         with node.life:
-            if code.is_async:
-                call = node.calling(code.function(item, fate, *extra), "acknowledge")
-                await node.run.canceller.finishing_first(call)
-            else:
-                await node.invoke("acknowledge", code.function, item, fate, *extra)
+            for code in self._callbacks:
+                extra = (node.run.context,) if code.takes_context else ()
+                if code.is_async:
+                    call = node.calling(code.function(item, fate, *extra), "acknowledge")
+                    await node.run.canceller.finishing_first(call)
+                else:
+                    await node.invoke("acknowledge", code.function, item, fate, *extra)
 
     async def _completed(self, origin: Origin) -> None:
         waits_for_checkpoint = self.node.run.progress is not None and self.on_settled is not None

@@ -17,6 +17,8 @@ ANSWER_SECONDS = 10.0
 # A name may have a second address, which the client tries only after it has given up on the first.
 _SECONDS_AFTER_ALL_DOWN = 2.0
 _ASKING_SECONDS = 0.5
+# A cluster calls a topic unknown until the news of its creation has reached every broker.
+_SECONDS_FOR_A_NEW_TOPIC = 5.0
 _TOPIC_NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
 _PASSING = frozenset(
     {
@@ -28,6 +30,8 @@ _PASSING = frozenset(
     }
 )
 _REFUSED_LOGIN = ("_AUTHENTICATION", "SASL_AUTHENTICATION_FAILED")
+# librdkafka gives every failed login one code. Only its text says that the connection failed.
+_DROPPED_CONNECTION = re.compile("transport failure|timed out|disconnected|send failed", re.I)
 MISSING_TOPIC = ("UNKNOWN_TOPIC_OR_PART", "_UNKNOWN_TOPIC")
 
 
@@ -41,7 +45,13 @@ def require_topic(topic: object) -> str:
 
 
 def is_passing(error: Any) -> bool:
+    if error.name() == "_AUTHENTICATION":
+        return bool(_DROPPED_CONNECTION.search(error.str()))
     return bool(error.retriable()) or error.name() in _PASSING
+
+
+def _is_refused_login(error: Any) -> bool:
+    return error.name() in _REFUSED_LOGIN and not is_passing(error)
 
 
 def explain(place: str, error: Any) -> BrokerError:
@@ -49,7 +59,7 @@ def explain(place: str, error: Any) -> BrokerError:
     name, text = error.name(), error.str().rstrip(".")
     if name in MISSING_TOPIC:
         return BrokerError(f"{place}: there is no such topic. Check its name, or create it.")
-    if name in _REFUSED_LOGIN:
+    if _is_refused_login(error):
         return BrokerError(
             f"{place}: the login was refused ({text}). Check the sasl.* settings in config=."
         )
@@ -102,6 +112,8 @@ class Connection:
         self._cluster = cluster
         self._refusal = self._trouble = None
         self._all_down_at = math.inf
+        self.may_be_down = False
+        """Set when a connection fails. The client does not report that it is back."""
         self._users_callback = settings.get("error_cb")
         settings = {"logger": logging.getLogger("npipeline.kafka"), **settings}
         try:
@@ -124,8 +136,11 @@ class Connection:
                 self.client.poll(0)  # which reports why
                 error = self._refusal or self._trouble or raised.args[0]
             deadline = min(began + ANSWER_SECONDS, self._all_down_at + _SECONDS_AFTER_ALL_DOWN)
-            is_final = error.name() in (*MISSING_TOPIC, *_REFUSED_LOGIN) or not is_passing(error)
-            if is_final or gives_up() or time.monotonic() >= deadline:
+            if error.name() in MISSING_TOPIC:
+                deadline = began + _SECONDS_FOR_A_NEW_TOPIC
+            elif not is_passing(error):
+                deadline = began
+            if gives_up() or time.monotonic() >= deadline:
                 raise explain(place, error)
             time.sleep(0.05)
 
@@ -134,7 +149,8 @@ class Connection:
             raise explain(place, self._refusal)
 
     def _note(self, error: Any) -> None:
-        if error.fatal() or error.name() in _REFUSED_LOGIN:
+        self.may_be_down = True
+        if error.fatal() or _is_refused_login(error):
             self._refusal = error
         elif error.name() == "_ALL_BROKERS_DOWN":
             self._all_down_at = min(self._all_down_at, time.monotonic())

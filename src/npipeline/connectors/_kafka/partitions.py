@@ -23,7 +23,7 @@ class Mark(NamedTuple):
 class Partition:
     """One assignment of a partition. If it is revoked and comes back, that is a new object."""
 
-    def __init__(self, key: Key, end: int | None) -> None:
+    def __init__(self, key: Key, end: int | None, committed_offset: int = 0) -> None:
         self.key = key
         self.end = end
         """With `until_end`: the first offset not to read."""
@@ -41,6 +41,7 @@ class Partition:
         # The thread writes these.
         self.committed = 0
         """How many of the messages that were given."""
+        self.committed_offset = committed_offset
         self.high = -1
         """The end of the log, when the client last heard of it."""
         self.is_revoked = False
@@ -59,6 +60,15 @@ class Partition:
         self.is_caught_up = False
         self.unsettled.add(offset)
         self._from_first_unsettled.append(offset)
+
+    def pass_gap(self, offset: int) -> None:
+        """Move on to `offset`, over what is no message, such as a transaction's marker.
+
+        Otherwise, once retention has removed the marker, it would look like a lost message.
+        """
+        self.position = max(self.position, offset)
+        if not self._from_first_unsettled:
+            self._settled = (self.given, self.position)
 
     def settle(self, offset: int) -> None:
         unsettled, waiting = self.unsettled, self._from_first_unsettled

@@ -28,6 +28,7 @@ _POLL_SECONDS = 0.05
 # A pause throws away what the client has fetched, so a short wait is sat out without polling.
 _SECONDS_BEFORE_PAUSING = 0.5
 _SECONDS_BETWEEN_LOOKS = 30.0
+_SECONDS_TO_CHECK = 1.0
 _LAST_COMMIT_ATTEMPTS = 4
 _REBALANCING = (
     *("REBALANCE_IN_PROGRESS", "ILLEGAL_GENERATION", "UNKNOWN_MEMBER_ID", "_ASSIGNMENT_LOST"),
@@ -47,6 +48,7 @@ class Subscription:
     """A join or aggregate that the messages reach, if no checkpoint saves it."""
     positions: Offsets | None
     """Under a checkpoint: where each partition goes on."""
+    is_resumed: bool
     ends: Offsets | None = None
     lost: BrokerError | None = None
     checkpointed: Offsets = field(default_factory=dict)
@@ -80,6 +82,8 @@ class KafkaSession(Session):
         self._connection: Connection | None = None
         self._consumer: Any = None
         self._paused: set[Key] = set()
+        self._uncommitted_starts: Offsets = {}
+        """Where a new group starts at the latest offset. These partitions wait for their commit."""
         self._polled_at = self._committed_at = self._looked_at = time.monotonic()
         self._reported: Offsets = {}
         self._last_warning = ""
@@ -89,6 +93,11 @@ class KafkaSession(Session):
         if not self._wants_commit and self.owes_acknowledgements():
             self._wants_commit = True
             self.nudge.set()
+
+    @property
+    def may_be_down(self) -> bool:
+        """Whether a connection has failed, and the brokers have not answered since."""
+        return self._connection is None or self._connection.may_be_down
 
     def _work(self) -> None:
         try:
@@ -165,7 +174,8 @@ class KafkaSession(Session):
             self.nudge.wait(TICK_SECONDS)
             return
         self._is_backed_up = is_full
-        self._pause({key for key, each in self.assigned.items() if is_full or each.has_ended})
+        held_up = {key for key, each in self.assigned.items() if is_full or each.has_ended}
+        self._pause(held_up | self._uncommitted_starts.keys())
         self._poll(waits=self.is_wanted and not self.fetched)
         self._polled_at = time.monotonic()
 
@@ -213,11 +223,24 @@ class KafkaSession(Session):
     def _commit(self, partitions: list[Partition]) -> Any:
         """The error, if it is one that a later commit may not meet. Raises any other."""
         subscription = self._subscription
-        marks = {each: mark for each in partitions if (mark := each.settled).count > each.committed}
-        offsets = {each.key: mark.offset for each, mark in marks.items()}
+        if self._consumer is None:
+            return None
+        marks = {
+            each: mark
+            for each in partitions
+            if (mark := each.settled).count > each.committed or mark.offset > each.committed_offset
+        }
+        offsets = self._uncommitted_starts | {each.key: mark.offset for each, mark in marks.items()}
         if subscription.positions is not None and subscription.checkpointed != self._reported:
             offsets = subscription.checkpointed
-        if not offsets or self._consumer is None:
+        if (error := self._send_offsets(offsets)) is None:
+            self._reported, self._uncommitted_starts = offsets or self._reported, {}
+            for partition, mark in marks.items():
+                partition.committed, partition.committed_offset = mark
+        return error
+
+    def _send_offsets(self, offsets: Offsets) -> Any:
+        if not offsets:
             return None
         places = [self._kafka.TopicPartition(*key, offset) for key, offset in offsets.items()]
         try:
@@ -226,10 +249,8 @@ class KafkaSession(Session):
         except self._kafka.KafkaException as raised:
             error = raised.args[0]
         if error is None:
-            self._reported = offsets
-            for partition, mark in marks.items():
-                partition.committed = mark.count
-        elif subscription.positions is not None:
+            return None
+        if self._subscription.positions is not None:
             self._warn(f"the offsets for monitoring were not committed ({error.str()})")
         elif is_passing(error) or error.name() in _REBALANCING:
             self._warn(f"a commit failed, so some messages may come again ({error.str()})")
@@ -245,6 +266,7 @@ class KafkaSession(Session):
                 partition.high = self._consumer.get_watermark_offsets(place, cached=True)[1]
         waited = time.monotonic() - self._looked_at
         try:
+            self._check_connection()
             if subscription.ends is not None:
                 # A worker with no partition may be about to get one, unless all has been read.
                 if not self.assigned and waited >= 1:
@@ -261,27 +283,42 @@ class KafkaSession(Session):
         except self._kafka.KafkaException as error:
             self._warn(error.args[0].str())
 
+    def _check_connection(self) -> None:
+        """After a failed connection, ask each partition's leader how far its log has come."""
+        assert self._connection is not None
+        if self._connection.may_be_down:
+            for key, partition in self.assigned.items():
+                partition.high = self._log_of(key, _SECONDS_TO_CHECK)[1]
+            self._connection.may_be_down = False
+
     def _take(self, keys: list[Key], at_latest: bool) -> None:
         """Under a checkpoint: read these partitions, without the group."""
         positions = self._subscription.positions
         assert positions is not None
         keys = [key for key in keys if key not in self.assigned]
-        at_latest = at_latest and not positions  # or else a partition was added, and all is new
-        positions.update(
-            {key: self._log_of(key)[at_latest] for key in keys if key not in positions}
-        )
+        if at_latest and not positions:  # or else a partition was added, and all of it is new
+            # The run may fail before its first checkpoint, so the group keeps the start as well.
+            kept = self._committed(keys) if self._subscription.is_resumed else {}
+            starts = {k: kept[k] if kept.get(k, -1) >= 0 else self._log_of(k)[1] for k in keys}
+            self._send_offsets(starts)
+            positions.update(starts)
+        positions.update({key: self._log_of(key)[0] for key in keys if key not in positions})
         if keys:
             places = [self._kafka.TopicPartition(*key, positions[key]) for key in keys]
             self._consumer.incremental_assign(places)
-            self._add(keys)
+            self._add(dict.fromkeys(keys, 0))
 
     def _on_assign(self, consumer: Any, places: list[Any]) -> None:
         if self._closing.is_set():
             return
         config, kafka = self._subscription.cluster.config, self._kafka
         keys = [(place.topic, place.partition) for place in places]
-        first = kafka.OFFSET_END if self._subscription.starts_at_latest else kafka.OFFSET_BEGINNING
-        offsets = self._committed(keys)
+        first, offsets = kafka.OFFSET_BEGINNING, self._committed(keys)
+        if self._subscription.starts_at_latest:
+            # Or the next run would start at the end again, past a message that failed this one.
+            starts = {key: self._log_of(key)[1] for key in keys if offsets[key] < 0}
+            self._uncommitted_starts |= starts
+            offsets |= starts
         places = [kafka.TopicPartition(*k, offsets[k] if offsets[k] >= 0 else first) for k in keys]
         is_incremental = config.get("group.protocol") == "consumer" or "cooperative" in str(
             config.get("partition.assignment.strategy")
@@ -289,7 +326,8 @@ class KafkaSession(Session):
         (consumer.incremental_assign if is_incremental else consumer.assign)(places)
         consumer.resume(places)  # a pause outlasts a rebalance
         self._paused -= set(keys)
-        self._add(keys)
+        self._pause(self._paused | self._uncommitted_starts.keys())
+        self._add(offsets)
 
     def _on_revoke(self, consumer: Any, places: list[Any]) -> None:
         dropped = self._drop(places)
@@ -307,9 +345,12 @@ class KafkaSession(Session):
                 count,
             )
 
-    def _add(self, keys: list[Key]) -> None:
+    def _add(self, committed: Offsets) -> None:
         ends = self._subscription.ends
-        added = {key: Partition(key, None if ends is None else ends.get(key, 0)) for key in keys}
+        added = {
+            key: Partition(key, None if ends is None else ends.get(key, 0), max(offset, 0))
+            for key, offset in committed.items()
+        }
         self.assigned = self.assigned | added
         self._wake()
 
@@ -320,6 +361,8 @@ class KafkaSession(Session):
             partition.is_revoked = True
         self.assigned = {key: each for key, each in self.assigned.items() if key not in keys}
         self._paused -= keys
+        for key in keys:
+            self._uncommitted_starts.pop(key, None)
         self._subscription.note_loss(self.place, dropped, "the group has moved")
         self._wake()
         return dropped
@@ -333,10 +376,10 @@ class KafkaSession(Session):
                 raise self._kafka.KafkaException(reply.error)
         return {(reply.topic, reply.partition): reply.offset for reply in replies}
 
-    def _log_of(self, key: Key) -> tuple[int, int]:
+    def _log_of(self, key: Key, seconds: float = ANSWER_SECONDS) -> tuple[int, int]:
         """A partition's first offset, and the one after its last."""
         place = self._kafka.TopicPartition(*key)
-        low, high = self._consumer.get_watermark_offsets(place, timeout=ANSWER_SECONDS)
+        low, high = self._consumer.get_watermark_offsets(place, timeout=seconds)
         return low, high
 
     def _warn(self, problem: str) -> None:

@@ -10,7 +10,7 @@ from uuid import UUID
 from npipeline import ConfigurationError, PipelineContext
 from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
 from npipeline.connectors._kafka.cluster import Cluster, Connection, explain, require_topic
-from npipeline.connectors._messages import Message, encode
+from npipeline.connectors._messages import BrokerError, Message, encoder
 from npipeline.connectors._rows import rows_of
 from npipeline.extend import Participant
 
@@ -21,7 +21,9 @@ _DEFAULTS = {
     "enable.idempotence": True,  # or the client's own retries could repeat and reorder messages
     "linger.ms": 0,  # each call waits for its messages, so nothing would join them
     "message.timeout.ms": 30_000,
+    "partitioner": "murmur2_random",  # as in Java, so that all producers agree on a key's partition
 }
+_REFUSED_MESSAGE = ("MSG_SIZE_TOO_LARGE", "INVALID_RECORD")
 
 
 class KafkaSink(Participant):
@@ -29,7 +31,8 @@ class KafkaSink(Participant):
 
     Bytes are sent as they are, and anything else as JSON. A `Message` with a key and the value None
     is a tombstone. One that is too large or has no JSON form is a `RowError`, and nothing of its
-    batch is sent. A call runs in a thread, and returns once the cluster has all of its messages.
+    batch is sent. If the cluster takes only a part of a batch, that is a `BrokerError`.
+    A call runs in a thread, and returns once the cluster has all of its messages.
     After 30 s without that it raises `BrokerUnavailableError`. Some may have arrived, so a
     policy's retry can send them twice.
 
@@ -37,7 +40,9 @@ class KafkaSink(Participant):
         servers: Such as `"host:9092,other:9092"`, or a list.
         topic: It must exist, unless the cluster creates topics by itself.
         key: Given each value or `Message`, returns its key: bytes, text, a whole number or None.
+            A key goes to the partition that Kafka's Java producer chooses for it.
         config: librdkafka's settings, such as those for a login.
+        dumps: Encodes each value as bytes or text, in place of JSON.
     """
 
     blocking = True
@@ -50,6 +55,7 @@ class KafkaSink(Participant):
         *,
         key: Callable[[Any], Any] | None = None,
         config: Mapping[str, Any] | None = None,
+        dumps: Callable[[Any], bytes | str] | None = None,
     ) -> None:
         self._cluster = Cluster(servers, config, {"delivery.report.only.error": False})
         self._topic = require_topic(topic)
@@ -57,7 +63,7 @@ class KafkaSink(Participant):
             raise ConfigurationError(
                 f"key must be a function, such as lambda order: order['id'], not {key!r}."
             )
-        self._key = key
+        self._key, self._encode = key, encoder(dumps)
         self._settings = self._with_defaults(self._cluster.config)
         self._max_bytes = int(self._settings.get("message.max.bytes", _DEFAULT_MAX_BYTES))
         self._place = f"{self._cluster.name}, topic {topic!r}"
@@ -96,23 +102,31 @@ class KafkaSink(Participant):
             records = [self._record(each) for each in rows_of(item)]
         except Unfit as unfit:
             raise unfit.at(self._place) from None
+        kafka = self._cluster.library
         try:
-            errors = self._send(self._connections[0].client, records)
-        except self._cluster.library.KafkaException as raised:
-            errors = [raised.args[0]]
-        if (error := next((each for each in errors if each is not None), None)) is None:
+            reports = self._send(self._connections[0].client, records)
+        except kafka.KafkaException as raised:
+            raise explain(self._place, raised.args[0]) from raised
+        errors = [each for each in reports if each is not None]
+        for error in errors:
+            if error.name() not in _REFUSED_MESSAGE:
+                raise explain(self._place, error) from kafka.KafkaException(error)
+        if not errors:
             return
-        if error.name() in ("MSG_SIZE_TOO_LARGE", "INVALID_RECORD"):
-            raise Unfit(f"the topic refused a message ({error.str()}). Check its settings.").at(
-                self._place
-            )
-        raise explain(self._place, error) from self._cluster.library.KafkaException(error)
+        problem = f"the topic refused a message ({errors[0].str()}). Check its settings."
+        if len(errors) == len(records):
+            raise Unfit(problem).at(self._place)
+        raise BrokerError(
+            f"{self._place}: {problem} It took {len(records) - len(errors)} of the batch's "
+            f"{len(records)} messages, which a retry would send twice. Set message.max.bytes in "
+            "config= to the topic's limit, to have a large message refused before any is sent."
+        )
 
     def checkpoint_target(self) -> str:
         return self._place
 
     def _send(self, producer: Any, records: list[dict[str, Any]]) -> list[Any]:
-        """Each record's error, or None."""
+        """Return an error or None for each record, in no order."""
         reports: list[Any] = []
 
         def report(error: Any, _: object) -> None:
@@ -132,6 +146,9 @@ class KafkaSink(Participant):
                 sent += 1
             except BufferError:
                 wait()
+            except self._cluster.library.KafkaException as raised:
+                reports.extend([raised.args[0]] * (len(records) - sent))
+                break
         while len(reports) < len(records):
             wait()
         return reports
@@ -140,20 +157,27 @@ class KafkaSink(Participant):
         message = item if isinstance(item, Message) else Message(item)
         key = _as_bytes("a key", message.key if self._key is None else self._key(item))
         is_tombstone = message is item and message.value is None and key is not None
-        value = None if is_tombstone else encode(message.value)
+        value = None if is_tombstone else self._encode(message.value)
         headers = [
-            (name, _as_bytes("a header", each))
+            (_header_name(name), _as_bytes("a header", each))
             for name, values in message.headers.items()
             for each in rows_of(values)
         ]
         size = len(key or b"") + len(value or b"") + _RECORD_OVERHEAD
-        size += sum(len(name) + len(each or b"") for name, each in headers)
+        size += sum(len(name.encode()) + len(each or b"") for name, each in headers)
         if size > self._max_bytes:
             raise Unfit(
                 f"a message of {size:,} bytes is over the limit of {self._max_bytes:,}. Make it "
                 "smaller, or raise message.max.bytes in config= and on the topic."
             )
         return {"value": value, "key": key, "headers": headers}
+
+
+def _header_name(name: object) -> str:
+    """Check it here, since the client would refuse it after a part of the batch was sent."""
+    if not isinstance(name, str) or not name.isprintable():
+        raise Unfit("the name of a header must be printable text. Rename it in a transform.")
+    return name
 
 
 def _as_bytes(what: str, value: Any) -> bytes | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
@@ -14,6 +15,10 @@ from npipeline.connectors._kafka.session import KafkaSession, Subscription
 from npipeline.connectors._messages import Message, decoder, require_name
 from npipeline.extend import Job, NodeKind, NodeSpec
 
+# For a name that is not UTF-8, the client returns a broken list with an error set. A direct call,
+# once Python has optimised it, misses that error, and reading the list then crashes the process.
+_headers_of = methodcaller("headers")
+
 
 class KafkaSource(GroupSource[KafkaSession]):
     """Gives the messages of topics as `Message`s, each partition in order.
@@ -24,7 +29,7 @@ class KafkaSource(GroupSource[KafkaSession]):
     partition that feeds a join or an aggregate fails the run.
 
     Under a checkpoint it takes all partitions and goes on from the saved offsets, so each message
-    counts once. The group's offsets are then written for monitoring, and never read.
+    counts once. The group's offsets are then written for monitoring.
 
     A message that cannot be decoded is a `RowError` for the node's policy, and a tombstone has the
     value None. A missing topic, a refused login or an offset that retention has removed is a
@@ -93,6 +98,7 @@ class KafkaSource(GroupSource[KafkaSession]):
             starts_at_latest=start in ("latest", "largest", "end"),
             keeper_of_state=self._keeper_of_state if job is None else None,
             positions=None if job is None else _from_rows(state.get("offsets", ())),
+            is_resumed=job is not None and job.resumed,
             ends=_from_rows(state["ends"]) if self._until_end and "ends" in state else None,
         )
         self._snapshot: Offsets = {}
@@ -115,8 +121,13 @@ class KafkaSource(GroupSource[KafkaSession]):
 
     def partitions(self) -> dict[Key, bool]:
         """For watermarks: those that are assigned and not ended, and whether each has a backlog."""
-        assigned = {} if self._session is None else self._session.assigned
-        return {key: each.has_backlog for key, each in assigned.items() if not each.has_ended}
+        if (session := self._session) is None:
+            return {}
+        return {
+            key: each.has_backlog or session.may_be_down
+            for key, each in session.assigned.items()
+            if not each.has_ended
+        }
 
     def on_settled(self, message: Message, fate: Fate) -> None:
         """Let the message's offset be committed, once those before it have settled too."""
@@ -161,7 +172,11 @@ class KafkaSource(GroupSource[KafkaSession]):
                     continue
                 end = partition.end
                 if record.error() is not None or (end is not None and offset >= end):
-                    partition.position = offset if end is None else min(offset, end)
+                    reached = offset if end is None else min(offset, end)
+                    if positions is not None:
+                        positions[key] = partition.position = max(positions[key], reached)
+                    elif not partition.is_revoked and subscription.lost is None:
+                        partition.pass_gap(reached)
                     partition.is_caught_up, partition.has_ended = True, end is not None
                     continue
                 if room <= 0 and positions is None:
@@ -213,8 +228,13 @@ class KafkaSource(GroupSource[KafkaSession]):
             value = None if value is None else self._decode(value)
         except Unfit as unfit:
             problem = unfit
-        pairs, (kind, milliseconds) = record.headers(), record.timestamp()
+        try:
+            pairs = _headers_of(record)
+        except (UnicodeDecodeError, SystemError):
+            pairs, value = None, record.value()
+            problem = Unfit("the name of a header is not UTF-8 text. Mend its producer.")
         headers = _grouped(pairs) if pairs else {}
+        kind, milliseconds = record.timestamp()
         timestamp = milliseconds / 1000 if kind else None
         message = Message(value, record.key(), headers, key[0], key[1], offset, timestamp)
         if problem is None:

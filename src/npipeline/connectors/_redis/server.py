@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,6 +11,8 @@ from npipeline.connectors._errors import import_extra
 from npipeline.connectors._messages import BrokerError, BrokerUnavailableError
 
 _TIMEOUT_SECONDS = 5
+# The replies of a server that is changing its role, or cannot serve for a moment.
+_PASSING_REPLY = re.compile(r"\b(READONLY|MASTERDOWN|NOREPLICAS|LOADING|BUSY)\b|state changed")
 
 
 class Server:
@@ -43,13 +46,16 @@ class Server:
         errors = self.library.exceptions
         passing = (errors.ConnectionError, errors.TimeoutError, errors.ReadOnlyError)
         refusals = (errors.AuthenticationError, errors.AuthorizationError)
-        return isinstance(error, passing) and not isinstance(error, refusals)
+        if isinstance(error, passing):
+            return not isinstance(error, refusals)
+        return isinstance(error, errors.MasterDownError) or bool(
+            _PASSING_REPLY.search(_said(error))
+        )
 
     def explain(self, place: str, error: Exception) -> BrokerError:
-        """For an error of redis-py's, which becomes the cause."""
-        # Redis echoes the arguments of a command that it does not know, which may be AUTH.
-        text, _, echo = str(error).partition(", with args")
-        text = text.rstrip(". ")
+        """Translate an error of redis-py's. It becomes the cause, unless it quotes a command."""
+        said = _said(error)
+        text = said.rstrip(". ")
         explained: BrokerError
         if self.is_passing(error):
             explained = BrokerUnavailableError(
@@ -62,12 +68,20 @@ class Server:
             )
         elif "WRONGTYPE" in text:
             explained = BrokerError(f"{place}: this key holds something else. Name another stream.")
-        elif text.startswith(("NOGROUP", "UNBLOCKED")):
+        elif text.startswith(("NOGROUP", "no such key")):
             explained = BrokerError(
                 f"{place}: the stream or its group was deleted while it was being read. A new run "
                 "makes the group again, and starts at the first message."
             )
         else:
             explained = BrokerError(f"{place}: the server refused a command ({text}).")
-        explained.__cause__ = None if echo else error
+        explained.__cause__ = error if said == str(error) else None
         return explained
+
+
+def _said(error: BaseException) -> str:
+    """Return the server's reply, without the arguments of a command, which may be secret."""
+    # redis-py puts the failed command of a transaction first, with its payload.
+    reply = str(error).rpartition(" caused error: ")[2]
+    # Redis echoes the arguments of a command that it does not know, which may be AUTH.
+    return reply.partition(", with args")[0]

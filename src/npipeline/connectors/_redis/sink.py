@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from npipeline.connectors._errors import ConnectorError, Unfit
-from npipeline.connectors._messages import Message, encode, require_name
+from npipeline.connectors._messages import Message, encoder, require_name
 from npipeline.connectors._redis.server import Server
 from npipeline.connectors._rows import rows_of
 from npipeline.extend import Participant
@@ -22,12 +23,16 @@ class RedisStreamSink(Participant):
     Args:
         url: Such as `redis://:password@host:6379/0`. Its query can hold redis-py's options.
         stream: The key. Redis makes the stream if it is missing.
+        dumps: Encodes each value as bytes or text, in place of JSON.
     """
 
     blocking = True
     idempotent = False
 
-    def __init__(self, url: str, stream: str) -> None:
+    def __init__(
+        self, url: str, stream: str, *, dumps: Callable[[Any], bytes | str] | None = None
+    ) -> None:
+        self._encode = encoder(dumps)
         self._server = Server(url)
         self._stream = require_name("stream", stream)
         self._place = f"{self._server.name}, stream {stream!r}"
@@ -54,7 +59,8 @@ class RedisStreamSink(Participant):
                 "`with`."
             )
         try:
-            payloads = [encode(m.value if isinstance(m, Message) else m) for m in rows_of(item)]
+            values = (each.value if isinstance(each, Message) else each for each in rows_of(item))
+            payloads = list(map(self._encode, values))
         except Unfit as unfit:
             raise unfit.at(self._place) from None
         client, is_batch = self._clients[0], len(payloads) > 1
@@ -64,13 +70,12 @@ class RedisStreamSink(Participant):
                 commands.xadd(self._stream, {"value": payload})
             if is_batch:
                 commands.execute()
+            return
         except self._server.library.RedisError as error:
             explained = self._server.explain(self._place, error)
-            if is_batch and not self._server.is_passing(error):
-                # redis-py quotes the failed command of a transaction, with its payload.
-                reason = type(error)(str(error).rpartition(" caused error: ")[2])
-                explained = self._server.explain(self._place, reason)
-            raise explained from explained.__cause__
+        # After a failover, the open connections lead to a replica.
+        client.connection_pool.disconnect(inuse_connections=False)
+        raise explained  # outside the handler, so that its context does not hold a payload
 
     def checkpoint_target(self) -> str:
         return self._place

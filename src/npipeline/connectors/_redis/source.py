@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +11,7 @@ from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
 from npipeline.connectors._consuming import GroupSource
 from npipeline.connectors._errors import Unfit
 from npipeline.connectors._messages import Message, decoder, require_name
+from npipeline.connectors._redis.scripts import GAP_PREFIX
 from npipeline.connectors._redis.server import Server
 from npipeline.connectors._redis.session import Entry, Member, RedisSession
 from npipeline.extend import Job, require_count, to_seconds
@@ -20,17 +21,20 @@ class RedisStreamSource(GroupSource[RedisSession]):
     """Gives a stream's entries as `Message`s, and acknowledges each once it has settled.
 
     Delivery is at least once, also under a checkpoint. Workers with the same `group` share the
-    entries; a new group starts at the first. An entry that cannot be decoded is a `RowError` for
-    the node's policy. A lost connection is made again, for about ten seconds; after that, or if
-    the first cannot be made, the stream ends with `BrokerUnavailableError` and can be restarted.
+    entries; a new group starts at the first. An entry with no field `value` gives the dict of its
+    fields, as text. One that cannot be decoded, or was trimmed before the group had finished it, is
+    a `RowError` for the node's policy. A lost connection is made again, for about ten seconds;
+    after that, or if the first cannot be made, the stream ends with `BrokerUnavailableError` and
+    can be restarted.
 
     Args:
         url: Such as `redis://:password@host:6379/0`. Its query can hold redis-py's options.
         stream: The key. A missing stream is made, or with `until_end` is a `BrokerError`.
         group: The consumer group, which is made if it is missing.
         row_type: A class to build and check each value as.
-        consumer: This worker's name in the group; by default one that is unique to the run. A
-            worker with a lasting name takes up what it left pending without waiting.
+        consumer: This worker's name in the group; by default one that is unique to the run, or
+            under a checkpoint to the job. A worker with a lasting name takes up what it left
+            pending first, without waiting.
         claim_after: Seconds after which the entries of a worker that has died are taken over. A
             living worker keeps its own, however long they take.
         max_deliveries: An entry on its last delivery is processed alone. After that it is a
@@ -65,6 +69,8 @@ class RedisStreamSource(GroupSource[RedisSession]):
             require_count("max_deliveries", max_deliveries)
         self._max_deliveries, self._until_end = max_deliveries, until_end
         self._decode = decoder(row_type, loads)
+        self._decode_fields = decoder(row_type, _as_text)
+        self._is_at_rest: Callable[[], Awaitable[bool]] | None = None
         self._place = f"{self._server.name}, stream {stream!r}"
         self._member = self._new_member(None)
 
@@ -73,6 +79,32 @@ class RedisStreamSource(GroupSource[RedisSession]):
 
     def join_job(self, job: Job | None, state: Any) -> None:
         self._member = self._new_member(job)
+        self._member.settled.update((state or "").split())
+
+    def note_rest_check(self, is_at_rest: Callable[[], Awaitable[bool]]) -> None:
+        self._is_at_rest = is_at_rest
+
+    def snapshot_covered(self, items: Sequence[Message]) -> str | None:
+        """Save their ids, so that a resume acknowledges these entries and does not read them."""
+        return " ".join([*(str(each.id) for each in items), *list(self._member.settled)]) or None
+
+    def commit(self, finished: bool) -> None:
+        if finished:  # so the job's name leaves the group
+            self._member.consumer = self._consumer
+
+    def partition_of(self, message: Message) -> None:
+        """For watermarks: a stream is not partitioned, which they and checkpoints record as None."""
+
+    def partitions(self) -> dict[None, bool]:
+        """For watermarks: a source that cannot reach its server has a backlog, and is not idle."""
+        return {None: self._session is None or self._session.has_backlog}
+
+    async def __aexit__(self, error_type: Any, *_: object) -> None:
+        context = PipelineContext.current()
+        is_unread = self._session is None and self._closed_session is None
+        if is_unread and self._member.settled and context is not None:
+            self._session = self._new_session(context)  # a resume does not read an ended source
+        await super().__aexit__(error_type)
 
     async def open_stream(self, context: PipelineContext) -> AsyncIterator[Message | FailedItem]:
         session = await self._begin(context)
@@ -82,6 +114,9 @@ class RedisStreamSource(GroupSource[RedisSession]):
                 yield self._item(session.give())
             session.is_wanted = True
             while not (entries or session.has_ended):
+                if session.asks_if_at_rest and self._is_at_rest is not None:
+                    session.is_at_rest = await self._is_at_rest()
+                    session.asks_if_at_rest = False
                 await session.until_changed()
             if not entries:
                 return
@@ -99,32 +134,37 @@ class RedisStreamSource(GroupSource[RedisSession]):
         return RedisSession(self._member, self._place, context)
 
     def _new_member(self, job: Job | None) -> Member:
+        jobs_name = None if job is None else f"job-{job.id}-{job.node_id}"
         return Member(
             self._server,
             self._stream,
             self._group,
-            self._consumer,
+            self._consumer or jobs_name,
             claim_after=self._claim_after,
             max_deliveries=self._max_deliveries,
             until_end=self._until_end,
             max_in_flight=self._max_in_flight,
             # A checkpoint settles whatever a node holds.
             can_wait_for_items=job is not None or not self._may_need_more_to_settle,
+            is_checkpointed=job is not None,
         )
 
     def _item(self, entry: Entry) -> Message | FailedItem:
         entry_id, fields, deliveries = entry
+        if fields is None and entry_id.startswith(GAP_PREFIX):
+            return self._gap(entry_id)
         value = None if fields is None else fields.pop(b"value", None)
         problem = None
         if fields is None:
             problem = Unfit(
                 "it was deleted before any worker had finished it. Trim the stream less eagerly."
             )
-        elif value is None:
-            problem = Unfit("it has no field 'value'. Have the producer put the payload there.")
         else:
             try:
-                value = self._decode(value)
+                if value is None:
+                    value, fields = self._decode_fields(fields), None
+                else:
+                    value = self._decode(value)
             except Unfit as unfit:
                 problem = unfit
         if deliveries and problem is None and deliveries >= (self._max_deliveries or math.inf):
@@ -140,3 +180,24 @@ class RedisStreamSource(GroupSource[RedisSession]):
         if problem is None:
             return message
         return FailedItem(message, problem.at(f"{self._place}, entry {entry_id}"))
+
+    def _gap(self, name: str) -> FailedItem:
+        count, after, _ = name.removeprefix(GAP_PREFIX).split(":")
+        what = f"{count} of the entries after {after} were trimmed or deleted"
+        if not count:
+            what = f"entries after {after} may have been trimmed or deleted"
+        problem = Unfit(
+            f"{what} before the group {self._group!r} had read them. Trim the stream less eagerly. "
+            "To go on without them, have the source's policy skip or dead-letter this RowError."
+        )
+        return FailedItem(Message(None, stream=self._stream, id=name), problem.at(self._place))
+
+
+def _as_text(fields: dict[bytes, bytes]) -> dict[str, str]:
+    try:
+        return {name.decode(): value.decode() for name, value in fields.items()}
+    except UnicodeDecodeError:
+        raise Unfit(
+            "it has no field 'value', and its other fields are not UTF-8 text. Have the producer "
+            "put a binary payload in 'value'."
+        ) from None

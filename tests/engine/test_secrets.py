@@ -16,9 +16,11 @@ from engine_kit import Flaky, failure, line, on, run, step
 
 from npipeline import (
     JsonLinesDeadLetterSink,
+    PipelineExecutionError,
     PipelineRunner,
     PipelineValidationError,
     SqlDeadLetterSink,
+    hookimpl,
     read_dead_letters,
 )
 from npipeline.connectors import HttpSink
@@ -154,6 +156,17 @@ def test_a_traceback_shows_no_secret(make, caplog):
     assert f"{cls.__name__}" in caplog.text
     assert failed.__cause__ is error
     assert isinstance(error, cls)
+
+
+def test_a_plugin_that_logs_the_end_of_a_run(caplog):
+    class Alerts:
+        @hookimpl
+        def npipeline_run_finished(self, error):
+            logging.getLogger("app").error("The run failed", exc_info=error)
+
+    with pytest.raises(PipelineExecutionError):
+        PipelineRunner(plugins=[Alerts()]).run(line([1], step(call)))
+    assert_clean(caplog.text)
 
 
 def test_a_cleaned_error_keeps_its_attributes_and_can_be_pickled():

@@ -30,7 +30,6 @@ def test_without_a_cursor_each_job_starts_at_the_first_page(server, run, store):
         ("2026-03-14T10:00:00Z", "2026-03-14T10:00:00.5Z", "2026-03-14T09:00:00-02:00"),
         ("2026-03-14", "2026-03-15", "2026-03-15 00:00:01"),
         ("evt_9", "evt_10", "evt_11"),
-        (999, 1e22, 10**23),
         ("65a1f0c2e4b0a1b2c3d4e5f6", "660000001234567890123456", "66000001e4b0a1b2c3d4e5f8"),
         ("650000001234567890123456", "65a1f0c2e4b0a1b2c3d4e5f6", "660000001234567890123456"),
         ("1299", "12e4", "1300"),  # as a number, the second would be the highest
@@ -87,6 +86,14 @@ def test_a_record_that_cannot_be_ordered_is_one_row_error(server, run, store, ba
     result = run(changes(server, [{"at": 1}, bad, {"at": 2}]), checkpoint=store)
     assert result.items == [{"at": 1}, {"at": 2}]
     assert [letter.error.column for letter in result.letters] == ["at"]
+
+
+def test_a_json_number_with_an_exponent_is_no_hex_id(server, run, store):
+    source = changes(server, [])
+    server.replies(b'[{"at": 999}, {"at": 1e3}]', [])
+    run(source, checkpoint=store)
+    run(source, checkpoint=store)
+    assert server.requests[-1].query["since"] == "1e3"
 
 
 def test_a_word_among_numbers_does_not_become_the_cursor(server, run, store):

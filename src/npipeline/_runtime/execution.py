@@ -18,6 +18,7 @@ from npipeline._errors import (
     PipelineCancelledError,
     PipelineExecutionError,
     describe_error,
+    hide_secrets,
 )
 from npipeline._graph.participant import DELIVERY, LOCK_CHECK
 from npipeline._graph.reach import file_sink_of
@@ -137,6 +138,8 @@ class Execution:
             node.services.progress = lambda: report
         run.forget_nodes()
         failure = cancelled or self._public_error(report)
+        if failure is not None:
+            hide_secrets(failure)  # a plugin may log its traceback
         run.plugins.call(
             "npipeline_run_finished", context=run.context, report=report, error=failure
         )

@@ -1,4 +1,4 @@
-"""The session and the test that are running. It imports nothing of the plugin or the engine."""
+"""Keeps track of the running session and test. This module imports nothing else of npipeline."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ EXPLORE_MARKER = "explore"
 DEFAULT_SEED = 0
 
 
-class Options(NamedTuple):
-    """What the command line and the ini file ask of this session."""
+class SessionOptions(NamedTuple):
+    """The options that the command line and the ini file set for this session."""
 
     seed: int = DEFAULT_SEED
     shows_coverage: bool = False
@@ -32,10 +32,10 @@ class Options(NamedTuple):
 
 
 class CurrentTest:
-    """A pytest item while it runs. Its body may be executed many times, by a sweep or a rerun.
+    """A pytest item while it runs. A sweep or a rerun may execute its body many times.
 
-    Other modules keep their state here, by its type: in `lasting` for all of the item's executions,
-    and in `state` for the present one. Both stay empty for a test that does not use the plugin.
+    Other modules keep their state here. `lasting` lasts for all executions of the item, and `state`
+    for the present one. Both stay empty for a test that does not use the plugin.
     """
 
     def __init__(self, item: pytest.Item) -> None:
@@ -45,12 +45,12 @@ class CurrentTest:
         self.is_being_swept = False
         self.is_debugged = False
         self.has_failed_subtest = False
-        self.lasting = Store()
-        self.state = Store()
+        self.lasting = StateByType()
+        self.state = StateByType()
 
 
-class Store:
-    """At most one object of each type."""
+class StateByType:
+    """Holds at most one object of each type."""
 
     def __init__(self) -> None:
         self._objects: dict[type, Any] = {}
@@ -65,32 +65,32 @@ class Store:
         self._objects.pop(cls, None)
 
     def get(self, cls: type[_T], make: Callable[[], _T] | None = None) -> _T:
-        """The object of this type, which is made if there is none."""
+        """Return the object of this type, and make it first if there is none."""
         if cls not in self._objects:
             self._objects[cls] = (make or cls)()
         found: _T = self._objects[cls]
         return found
 
 
-# Stacks, since pytester runs tests inside a test. Not context variables: plugins for async tests
-# run them in contexts and threads of their own.
+# These are stacks because pytester runs tests inside a test. They are not context variables,
+# because plugins for async tests run the tests in contexts and threads of their own.
 _running: list[CurrentTest] = []
-_sessions: list[Options] = []
+_sessions: list[SessionOptions] = []
 
 
 def current_test() -> CurrentTest | None:
     return _running[-1] if _running else None
 
 
-def session_options() -> Options:
-    return _sessions[-1] if _sessions else Options()
+def session_options() -> SessionOptions:
+    return _sessions[-1] if _sessions else SessionOptions()
 
 
 def session_seed() -> int:
     return session_options().seed
 
 
-def begin_session(config: pytest.Config, options: Options) -> None:
+def begin_session(config: pytest.Config, options: SessionOptions) -> None:
     _sessions.append(options)
     config.add_cleanup(_sessions.pop)  # type: ignore[arg-type]
 

@@ -1,4 +1,4 @@
-"""Makes a fault's exception from its `error=`, and spells that option as source code."""
+"""Makes a fault's exception from its `error=`, and writes that option as source code."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pytest_npipeline._current import current_test
 from pytest_npipeline._error_parts import Parts, parts_for
 
 ErrorLike: TypeAlias = type[BaseException] | BaseException | Callable[[], BaseException] | str
-"""A class, an instance, a factory, or the dotted name of one."""
+"""An exception class, an exception, a function that makes one, or the dotted name of any of these."""
 
 _E = TypeVar("_E", bound=BaseException)
 _NUMERIC = re.compile(r"\b(int|float)\b|after|delay|seconds|wait|code|status|\bpos\b")
@@ -42,7 +42,11 @@ def make_error(error: ErrorLike, message: str) -> BaseException:
 
 
 def error_named(path: str) -> Any:
-    """A class that a function defines is made anew by each call, so the latest one is meant."""
+    """Return what a dotted name refers to.
+
+    A function that defines a class makes a new class at each call. For such a name, this returns
+    the latest one.
+    """
     if not is_local_name(path):
         return pkgutil.resolve_name(path)
     classes: list[type] = [BaseException]
@@ -55,10 +59,11 @@ def error_named(path: str) -> Any:
 
 
 def renewed(error: Any, listed: Sequence[ErrorLike] = ()) -> Any:
-    """The same error for this execution of a swept test. `listed` are those that it gave.
+    """Return the equivalent of `error` in the present execution of a swept test.
 
-    A sweep plans with the classes and functions of one execution, and strikes another. If the test
-    defines them itself, that one has new ones, and its rules would not match the old.
+    A sweep plans its faults in one execution of the test, and injects them in another. If the test
+    body defines an error class or factory, each execution has a new one, and its rules would not
+    match the old one. `listed` holds the factories that the present execution gave.
     """
     test = current_test()
     if test is None or not test.is_being_swept:
@@ -78,15 +83,15 @@ def _path_of(definition: Any) -> str:
 
 
 def is_local_name(error: object) -> bool:
-    """Whether it names a class inside a function, which does not exist until that has run."""
+    """Return whether `error` is the name of a class that is defined inside a function."""
     return isinstance(error, str) and ".<locals>." in error
 
 
 def instance_of(cls: type[_E], message: str, **known: Any) -> _E:
-    """An error of this class, with attributes that a rule can read.
+    """Return an error of this class, with attributes that a rule can read.
 
-    A parameter gets its value from `known`, or from what is known of the class's library. Any other
-    that is required gets the message, or 1 if it looks like a number, as `retry_after` does.
+    A parameter gets its value from `known`, or from what we know of the class's library. Any other
+    required parameter gets the message, or 1 if it looks like a number, as `retry_after` does.
     """
     if (special := _with_fixed_arguments(cls, message)) is not None:
         return cast(_E, special)
@@ -98,7 +103,7 @@ def instance_of(cls: type[_E], message: str, **known: Any) -> _E:
 
 
 def _with_fixed_arguments(cls: type[Any], message: str) -> object:
-    """For the classes whose signature does not say what they take. None for all others."""
+    """Make an error of a class whose signature does not say what it takes. Return None for others."""
     if cls.__init__ is UnicodeDecodeError.__init__:
         return cls("utf-8", b"\xff", 0, 1, message)
     if cls.__init__ is UnicodeEncodeError.__init__:
@@ -131,13 +136,13 @@ def _constructed(cls: type[_E], message: str, parts: Parts) -> _E:
                 keywords[name] = value
             else:
                 arguments.append(value)
-    with suppress(TypeError):  # a subclass may hand its **kwargs to a base that takes none
+    with suppress(TypeError):  # A subclass may pass its **kwargs to a base class that takes none.
         return cls(*arguments, **keywords, **further)
     return cls(*arguments, **keywords)
 
 
 def _guess(cls: type, parameter: inspect.Parameter, message: str) -> object:
-    with suppress(Exception):  # an annotation can be anything
+    with suppress(Exception):  # Evaluating an annotation can raise anything.
         wanted = get_type_hints(cls.__init__)[parameter.name]  # type: ignore[misc]
         for part in parts_for(wanted, message).values():
             if isinstance(part, wanted):
@@ -152,7 +157,7 @@ def spell(value: object) -> str:
 
 
 def spell_error(error: Any) -> str:
-    """Text that can be pasted into the running test's module without a new import, where there is any."""
+    """Return source code for `error` that, if possible, needs no new import in the test's module."""
     name = getattr(error, "__name__", None)
     if name is None:
         return spell(error)
@@ -173,11 +178,14 @@ def spell_error(error: Any) -> str:
 
 
 def _source_of_lambda(function: Any, module: object) -> str | None:
-    """Its text, if that means the same at the top of `module`. An error's repr often loses parts."""
+    """Return a lambda's source code, if it would mean the same at the top level of `module`.
+
+    We prefer this to the repr of the error that the lambda makes, which often leaves parts out.
+    """
     code = function.__code__
     if code.co_freevars or function.__globals__ is not getattr(module, "__dict__", None):
         return None
-    # Several lambdas can share a line. This one's body starts where one of its instructions does.
+    # Several lambdas can share a line. The right one has an instruction where its body starts.
     starts = {(line, column) for line, _, column, _ in code.co_positions()}
     for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
         if not isinstance(node, ast.Lambda) or node.lineno != code.co_firstlineno:

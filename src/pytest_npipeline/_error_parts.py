@@ -1,6 +1,6 @@
-"""The parts that a made-up error of a well-known library needs, so that a rule can read them.
+"""Supplies the constructor arguments for errors of well-known libraries, so that rules can read them.
 
-Each function imports its library, so it is called only for a class that comes from there.
+Each function imports its library, so it is called only for a class from that library.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ _HEADERS = {"Retry-After": "1", "Content-Type": "application/json"}
 
 
 def parts_for(cls: type, message: str) -> Parts:
-    """For a class that comes from such a library, or derives from one that does."""
+    """Return the arguments for a class that comes from a known library, or derives from one that does."""
     for base in cls.__mro__:
         if (parts := _LIBRARIES.get(base.__module__.partition(".")[0])) is not None:
             return parts(cls, message)
@@ -49,7 +49,7 @@ def _requests(cls: type, message: str) -> Parts:
     response.status_code, response.reason, response.url = _STATUS.value, _STATUS.phrase, _URL
     response.headers.update(_HEADERS)
     response._content = b"{}"
-    # As in requests itself, an error of the connection has no response.
+    # In requests itself, a connection error has no response.
     is_unanswered = issubclass(cls, requests.ConnectionError | requests.Timeout)
     return {"request": response.request, "response": None if is_unanswered else response}
 

@@ -8,13 +8,13 @@ from npipeline import NPipelineError
 
 
 class InjectedFault(NPipelineError):
-    """What a fault raises when it is given no `error=`, except in a watched client library."""
+    """The error that a fault raises when it has no `error=`, except in a watched client library."""
 
 
 class InjectedCrash(BaseException):
-    """The process is taken to have died, by a fault with `crash=True`.
+    """A fault with `crash=True` raises this to simulate the death of the process.
 
-    It is no `Exception`, so no policy sees it. Every later call of the run raises it too.
+    It is not an `Exception`, so no policy sees it. Every later call of the run raises it too.
     """
 
 
@@ -39,7 +39,7 @@ class PipelineHangError(NPipelineError):
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
-    """An error, those that it was raised from, and the members of each group among them."""
+    """Yield an error, the errors that it was raised from, and the members of any group among them."""
     waiting, seen = [error], set()
     while waiting:
         link = waiting.pop()

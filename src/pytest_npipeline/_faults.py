@@ -1,4 +1,4 @@
-"""A fault: what the `inject_fault` marker and `with_fault` describe."""
+"""Defines `Fault`, which is what the `inject_fault` marker and `with_fault` describe."""
 
 from __future__ import annotations
 
@@ -51,13 +51,13 @@ class FaultOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, repr=False)
 class Fault:
-    """Fires on `times` eligible attempts or calls, after letting `after` of them pass.
+    """A fault fires on `times` eligible attempts or calls, after it has let `after` of them pass.
 
-    Raises `ConfigurationError` for options that could not work.
+    Making one raises `ConfigurationError` for options that could not work.
 
     Attributes:
-        node_id: A node's id, to strike around its code. Or a dependency, such as "gateway", or
-            one of its methods, such as "gateway.charge", to strike calls.
+        node_id: A node's id, to fail around its code. Or a dependency, such as "gateway", or
+            one of its methods, such as "gateway.charge", to fail calls.
         error: What to raise. None gives `delay` alone.
         item: Only the node's n-th item, from 0.
         when: Only the items, or the calls, that this accepts.
@@ -93,11 +93,11 @@ class Fault:
     drop: bool = False
     run: int | None = None
     must_fire: bool = True
-    """False for a generated fault, which the test is not failed for missing."""
+    """This is False for a generated fault. A test does not fail if such a fault never fires."""
 
     @classmethod
     def from_arguments(cls, *arguments: Any, **options: Any) -> Fault:
-        """As the constructor, with a clear error for a mistyped option."""
+        """Make a fault as the constructor does, but raise a clear error for a mistyped option."""
         known = ["node_id", *FaultOptions.__annotations__]
         for option in options:
             if option not in known:
@@ -126,12 +126,12 @@ class Fault:
 
     @property
     def needs_call(self) -> bool:
-        """Whether it has an option that makes no sense around a node."""
+        """Whether the fault has an option that applies only to a call, and not to a node."""
         return self.reply or (self.call, self.status, self.value) != (None, None, None)
 
     @property
     def raises(self) -> bool:
-        """Whether it strikes with `error`, and not in one of the other ways."""
+        """Whether the fault raises `error`, and is not a status, bad reply, crash or drop."""
         other_way = self.status is not None or self.reply or self.crash or self.drop
         return self.error is not None and not other_way
 
@@ -147,12 +147,12 @@ class Fault:
         )
 
     def identity(self) -> Hashable:
-        """The same for a fault that a loop or a `@given` test writes again with a new lambda."""
+        """Return a key that stays equal when a loop or `@given` makes this fault again with a new lambda."""
         values = (getattr(self, option.name) for option in dataclasses.fields(self))
         return tuple(getattr(value, "__code__", None) or repr(value) for value in values)
 
     def arguments(self) -> str:
-        """What to write in the marker's parentheses."""
+        """Return the source code to write between the marker's parentheses."""
         parts = [spell(self.node_id)]
         for option in sorted(dataclasses.fields(self)[1:], key=lambda each: each.name != "call"):
             value = getattr(self, option.name)
@@ -222,13 +222,11 @@ class Fault:
             raise ConfigurationError(f"{' and '.join(ways)} exclude each other. Keep one.")
         if self.needs_call and (self.drop or self.phase in ("open", "close")):
             raise ConfigurationError(
-                "call=, status=, reply= and value= strike a call, which has only the phases "
+                "call=, status=, reply= and value= apply to a call, which has only the phases "
                 "'before' and 'after', and no drop=."
             )
         if self.value is not None and (self.reply or self.status or self.phase != "before"):
-            raise ConfigurationError(
-                "value= says when it strikes: remove phase=, reply= or status=."
-            )
+            raise ConfigurationError("value= says when it fires: remove phase=, reply= or status=.")
         if not to_seconds(self.delay, "delay") and self.only_delays:
             raise ConfigurationError("with error=None and no delay, it would do nothing.")
         if self.phase in ("open", "close") and (self.item is not None or self.when is not None):

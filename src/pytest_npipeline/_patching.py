@@ -1,6 +1,6 @@
-"""Patches that last for a run. Runs that overlap share one, and the last to end removes it.
+"""Applies patches for the length of a run. Overlapping runs share a patch, and the last removes it.
 
-No patch knows which run made it: each finds the calling run through a context variable.
+No patch knows which run made it. Each finds the calling run through a context variable.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _lock = threading.RLock()
 def shared_patch(
     key: Hashable, make: Callable[[], AbstractContextManager[object]]
 ) -> Iterator[None]:
-    """Hold the patch that `make` gives, unless one with this key is held already."""
+    """Apply the patch that `make` returns, or share the one that is already applied under this key."""
     with _lock:
         if key not in _shared:
             patch = _Shared()
@@ -54,14 +54,15 @@ def is_patched(key: Hashable) -> bool:
 
 @contextmanager
 def replaced(owner: Any, name: str, replacement: object) -> Iterator[None]:
-    """Set an attribute of a class, a module or an instance, past any `__setattr__` of its own."""
+    """Replace an attribute of a class, a module or an instance, bypassing its own `__setattr__`."""
     setter: Any = type if isinstance(owner, type) else object
     earlier = vars(owner).get(name, _ABSENT)
     setter.__setattr__(owner, name, replacement)
     try:
         yield
     finally:
-        if vars(owner).get(name) is replacement:  # or else the run has set it itself
+        if vars(owner).get(name) is replacement:
+            # If the job has set the attribute itself, its value stays.
             if earlier is _ABSENT:
                 setter.__delattr__(owner, name)
             else:
@@ -69,7 +70,11 @@ def replaced(owner: Any, name: str, replacement: object) -> Iterator[None]:
 
 
 class Setting:
-    """Sets a context variable for a block. Unlike a `contextmanager`, it lets frozen errors pass."""
+    """Sets a context variable for a block.
+
+    It is a class because `contextmanager` assigns to an error's `__traceback__`, which fails for an
+    error that is a frozen dataclass.
+    """
 
     def __init__(self, variable: contextvars.ContextVar[Any], value: object) -> None:
         self._variable = variable
@@ -85,5 +90,5 @@ class Setting:
 
 
 def outside_the_run() -> Setting:
-    """No call made in this block is intercepted."""
+    """Return a context manager in which no call is intercepted."""
     return Setting(INTERCEPTOR, None)

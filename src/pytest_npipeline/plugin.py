@@ -1,4 +1,4 @@
-"""pytest's entry point: options, the fixture, the markers, and the judging of faults.
+"""This is pytest's entry point. It adds the options, the fixture and the markers.
 
 It imports the engine, and the rest of the plugin, only for a test that uses them.
 """
@@ -14,7 +14,7 @@ from pytest_npipeline._current import (
     EXPLORE_MARKER,
     FAULT_MARKER,
     CurrentTest,
-    Store,
+    StateByType,
     begin_session,
     current_test,
     running,
@@ -62,11 +62,11 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     options = read_options(config)
     begin_session(config, options)
-    if not hasattr(config, "workerinput"):  # an xdist worker only sends its reports
+    if not hasattr(config, "workerinput"):  # An xdist worker only sends its reports.
         config.pluginmanager.register(SessionReport(config, options), "npipeline-session")
 
 
-# Session-scoped and stateless, since Hypothesis refuses function-scoped fixtures.
+# The fixture is session-scoped and has no state, because Hypothesis refuses function-scoped ones.
 @pytest.fixture(scope="session")
 def pipeline_harness() -> Callable[[Definition], PipelineTestHarness]:
     """`pipeline_harness(definition)` gives a harness whose runs get the running test's markers."""
@@ -83,12 +83,12 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup() -> Generator[None, None, None]:
-    """Each execution starts afresh: a trial, and also a new attempt by pytest-rerunfailures."""
+    """Give each execution new state, whether it is a trial or a new attempt by pytest-rerunfailures."""
     __tracebackhide__ = True
     test = current_test()
     if test is None:
         return (yield)
-    test.state, test.has_failed_subtest = Store(), False
+    test.state, test.has_failed_subtest = StateByType(), False
     if test.item.get_closest_marker(EXPLORE_MARKER) is not None:
         _begin_explored(test)
     return (yield)
@@ -111,7 +111,7 @@ def pytest_fixture_setup(fixturedef: pytest.FixtureDef[Any]) -> Generator[None, 
 def pytest_runtest_call() -> Generator[None, None, None]:
     __tracebackhide__ = True
     test = current_test()
-    if test is None:  # another plugin runs the test outside the usual protocol
+    if test is None:  # Another plugin is running the test outside the usual protocol.
         return (yield)
     _check_markers(test)
     explored = _explored(test)
@@ -136,7 +136,8 @@ def pytest_runtest_call() -> Generator[None, None, None]:
     return None
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)  # outermost, so that xfail has had its say
+# This wrapper is the outermost, so that it sees the report after xfail has changed it.
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(
     call: pytest.CallInfo[None],
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -150,9 +151,9 @@ def pytest_runtest_makereport(
         explored.follow_up(call)
     report = yield
     if test.lasting:
-        from pytest_npipeline._reporting.journal import Journal
+        from pytest_npipeline._reporting.journal import ReportJournal
 
-        if (journal := test.lasting.find(Journal)) is not None:
+        if (journal := test.lasting.find(ReportJournal)) is not None:
             journal.attach(report)
     return report
 
@@ -163,7 +164,7 @@ def pytest_enter_pdb() -> None:
 
 
 def _note_subtest(test: CurrentTest, call: pytest.CallInfo[None]) -> None:
-    """A subtest is reported while its test runs. In a trial, its failure must be the trial's."""
+    """Record a subtest's failure. In a trial, raise it, so that it becomes the trial's failure."""
     error = None if call.excinfo is None else call.excinfo.value
     if error is None or isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
         return
@@ -181,7 +182,8 @@ def _begin_explored(test: CurrentTest) -> None:
     try:
         test.lasting.get(ExploredTest, lambda: ExploredTest(test)).begin_execution()
     except ConfigurationError:
-        return  # the call reports it, so that the test fails and is not an error
+        # The call reports the mistake, so that the test fails and is not counted as an error.
+        return
 
 
 def _explored(test: CurrentTest) -> ExploredTest | None:
@@ -209,7 +211,7 @@ def _failing_on_misuse(read_markers: Callable[[], _T]) -> _T:
 
 
 def _complaints(test: CurrentTest) -> list[str]:
-    """In a trial, the test's own faults may rightly not get their turn."""
+    """Return the complaints about faults that did not fire. In a trial they need not fire."""
     if not test.state or test.is_being_swept:
         return []
     from pytest_npipeline._sweep.tally import tally_of

@@ -29,7 +29,7 @@ _LEAVES = (
 
 
 def context_data(max_leaves: int = 8) -> st.SearchStrategy[dict[str, Any]]:
-    """Mappings for a context, with nested lists, dicts, sets and tuples. Each equals its own copy."""
+    """Draw mappings for a context, with nested lists, dicts, sets and tuples. Each equals its copy."""
     values = st.recursive(
         _LEAVES | st.sets(st.integers(), max_size=3),
         lambda inner: (
@@ -43,7 +43,7 @@ def context_data(max_leaves: int = 8) -> st.SearchStrategy[dict[str, Any]]:
 
 
 def composite_configurations() -> st.SearchStrategy[CompositeContextConfiguration]:
-    """Every combination of the inheritance options. Shrinks towards the default."""
+    """Draw any combination of the inheritance options. It shrinks towards the default."""
     options = {
         option.name: st.sampled_from([option.default, not option.default])
         for option in dataclasses.fields(CompositeContextConfiguration)
@@ -58,11 +58,11 @@ def fault_plans(
     nodes: Iterable[str] | None = None,
     max_faults: int = 4,
 ) -> st.SearchStrategy[tuple[Fault, ...]]:
-    """Plans for `with_faults`, of the faults that `explore()` tries one at a time, and of timeouts.
+    """Draw plans for `with_faults`, made of timeouts and the faults that `explore()` tries one by one.
 
     Before its first draw it runs the pipeline once, to learn its nodes and calls. A plan shrinks to
-    the fewest faults, and a test is not failed for one of them that never fires. Each draw puts
-    the named fakes back as they were before that first run.
+    the fewest faults, and a test does not fail if one of them never fires. Each draw restores the
+    named fakes to their state before that first run.
     """
 
     def plans() -> st.SearchStrategy[tuple[Fault, ...]]:
@@ -88,7 +88,7 @@ def fault_plans(
 
 
 def _faults_at(site: Site, timeout: float | None) -> Iterable[st.SearchStrategy[Fault]]:
-    """`timeout` is set for a site around a node that has one."""
+    """Yield strategies for a site's faults. `timeout` is set for the site around a node that has one."""
     indexes, times = st.integers(0, max(0, site.count - 1)), st.sampled_from([1, 2, 3, None])
     if site.faults_at(0):
         once = indexes.flatmap(lambda index: st.sampled_from(site.faults_at(index)))

@@ -1,1 +1,1 @@
-"""Makes one run: its mocks, its patches, and the tally of its faults."""
+"""Runs one pipeline for a test, with mocks and faults, and records what it did."""

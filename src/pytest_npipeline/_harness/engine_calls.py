@@ -1,4 +1,8 @@
-"""The engine plugin that turns acknowledgements, dead-letter writes and checkpoints into calls."""
+"""Connects the engine to the interception of calls.
+
+It says which node is calling. It also presents acknowledgements, dead-letter writes and checkpoint
+steps as calls, so that they can get faults.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +67,7 @@ def _work_of_caller() -> Work | None:
 
 
 class EngineCalls:
-    """Its patches of client libraries and dead-letter sinks go on `patches`, which the run closes."""
+    """An engine plugin that intercepts a run's calls. Closing `patches` removes all that it patched."""
 
     def __init__(self, watcher: CallWatcher, recording: Recording, patches: ExitStack) -> None:
         self._recording = recording
@@ -72,9 +76,9 @@ class EngineCalls:
         self._patches = patches
         self._saving: LiveCall | None = None
         self._taken: dict[str, int] = {}
-        """How many completions each node had at its snapshot for the next checkpoint."""
+        """The number of completions that each node had at its snapshot for the next checkpoint."""
         self._completed: dict[str, int] = {}
-        """The same for every node, in the checkpoint that is being saved."""
+        """The number of completions of each node that the checkpoint now being saved covers."""
 
     @hookimpl
     def npipeline_run_started(self) -> None:
@@ -91,7 +95,11 @@ class EngineCalls:
 
     @hookimpl
     def npipeline_checkpoint_step(self, step: str, node_id: str) -> None:
-        """The hook comes before each step, so the step after a save is where its reply is lost."""
+        """Treat each step of a checkpoint as a call.
+
+        The engine calls this hook before each step. So a save ends, and can lose its reply, when
+        the next step begins.
+        """
         records = self._recording.nodes
         if self._saving is not None:
             saving, self._saving = self._saving, None

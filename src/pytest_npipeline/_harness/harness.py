@@ -1,4 +1,4 @@
-"""The harness: a pipeline, and how a test wants it run."""
+"""Defines the harness, which holds a pipeline and the way in which a test wants it run."""
 
 from __future__ import annotations
 
@@ -48,7 +48,10 @@ class PipelineTestHarness:
         self._setup = Setup(definition=definition, uses_markers=use_markers)
 
     def with_parameter(self, key: str, value: object) -> Self:
-        """The key `CompositeContextKeys.INPUT_ITEM` feeds a sub-pipeline one item."""
+        """Add one parameter.
+
+        The key `CompositeContextKeys.INPUT_ITEM` feeds one item to a sub-pipeline.
+        """
         return self.with_parameters({key: value})
 
     def with_parameters(self, parameters: Mapping[str, object]) -> Self:
@@ -78,7 +81,7 @@ class PipelineTestHarness:
         replies: Mapping[str, Callable[..., object]] | None = None,
         on_disconnect: Callable[[], object] | None = None,
     ) -> Self:
-        """Watch the calls that a run makes to a fake or a client, so that faults can strike them.
+        """Watch the calls that a run makes to a fake or a client, so that they can get faults.
 
         The object is shared, keeps its identity and type, and is patched only while a run lasts.
         Calls that the test itself makes, or that one of its methods makes, are not watched.
@@ -106,9 +109,9 @@ class PipelineTestHarness:
         return self._with(dependencies=(*others, added))
 
     def with_invariant(self, invariant: Callable[[], object]) -> Self:
-        """Call `invariant()` after every run, failed and crashed ones too, and raise what it raises.
+        """Call `invariant()` after every run, also a failed or crashed one, and raise what it raises.
 
-        It may assert or answer. Any false answer but None fails.
+        The function may assert, or return a value. Any false value other than None is a failure.
         """
         if not callable(invariant):
             raise ConfigurationError(
@@ -128,7 +131,7 @@ class PipelineTestHarness:
         return self._with(checkpointing=Checkpointing(given))
 
     def with_context(self, **options: Any) -> Self:
-        """Other arguments of `PipelineContext`, such as `resilience_policy=` or `lineage_sink=`."""
+        """Pass other arguments to `PipelineContext`, such as `resilience_policy=` or `lineage_sink=`."""
         for option in options:
             if option not in _CONTEXT_OPTIONS:
                 raise ConfigurationError(
@@ -152,7 +155,11 @@ class PipelineTestHarness:
         return self._replacing(node, "inputs", listed)
 
     def with_mock_composite(self, node_id: str, replacement: object) -> Self:
-        """A per-item callable or another definition. The real child is never built."""
+        """Replace a composite with a callable of one item, or with another definition.
+
+        The replacement is a definition if it is a `PipelineDefinition`, or if its first parameter
+        is annotated `PipelineBuilder`. The real sub-pipeline is never built.
+        """
         return self._replacing(node_id, "mock_composites", replacement)
 
     def with_mock_node(self, node_id: str, replacement: object) -> Self:
@@ -164,7 +171,7 @@ class PipelineTestHarness:
         return self._merged("mock_resources", {name: obj})
 
     def with_mock_sinks(self) -> Self:
-        """Keep in memory what would reach every sink, the dead-letter sink too."""
+        """Replace every sink, and the dead-letter sink, with one that keeps its items in memory."""
         return self._with(mock_sinks=True)
 
     def with_service(self, cls: type[Any], instance: object) -> Self:
@@ -176,11 +183,14 @@ class PipelineTestHarness:
         return self._with(plugins=(*self._setup.plugins, plugin))
 
     def with_seed(self, seed: int) -> Self:
-        """The seed of jitter and of random faults."""
+        """Set the seed for jitter and for random faults."""
         return self._with(seed=seed)
 
     def with_fault(self, node_id: str, **options: Unpack[FaultOptions]) -> Self:
-        """As the `inject_fault` marker: the test fails if the fault never fires. See `Fault`."""
+        """Add a fault, as the `inject_fault` marker does.
+
+        The test fails if it never fires. See `Fault`.
+        """
         return self.with_faults([Fault.from_arguments(node_id, **options)])
 
     def with_faults(self, plan: Iterable[Fault]) -> Self:
@@ -189,7 +199,7 @@ class PipelineTestHarness:
         if not all(isinstance(fault, Fault) for fault in faults):
             raise ConfigurationError(f"with_faults() takes Fault objects, not {faults!r}.")
         test = current_test()
-        # A fixture's faults count only once run, since the fixture may serve other tests.
+        # A fixture may serve other tests too, so its faults count only once a run has used them.
         if test is not None and test.in_call:
             tally_of(test).declare(faults)
         return self._with(faults=(*self._setup.faults, *faults))
@@ -203,11 +213,11 @@ class PipelineTestHarness:
         return self._with(frozen_at=start)
 
     def with_real_time(self) -> Self:
-        """Really wait, for backoff and everything else."""
+        """Wait in real time, for backoff and for everything else."""
         return self._with(real_time=True)
 
     def with_max_items(self, count: int) -> Self:
-        """Let a node give this many items, in any amount of memory, before it is called endless."""
+        """Let a node emit this many items, in any amount of memory, before the run is ended as endless."""
         return self._with(max_items=count)
 
     def with_real_executors(self) -> Self:
@@ -215,9 +225,10 @@ class PipelineTestHarness:
         return self._with(real_executors=True)
 
     def run(self, stall_timeout: float | None = None) -> PipelineTestResult:
-        """Run in virtual time. A failed run is a result too; an invalid graph or misuse raises.
+        """Run the pipeline in virtual time, and return the result, even if the run failed.
 
-        In a trial of the `explore` marker, this also reruns and replays.
+        An invalid graph, or a misuse of the harness, raises an error. In a trial of the `explore`
+        marker, this method also makes the reruns and the replay.
 
         Args:
             stall_timeout: The real seconds without progress that end the run as a hang. By
@@ -228,9 +239,10 @@ class PipelineTestHarness:
         )
 
     async def run_async(self, stall_timeout: float | None = None) -> PipelineTestResult:
-        """As `run`, on the caller's loop, where only the engine's waits and faults' delays are skipped.
+        """Run the pipeline as `run` does, but on the caller's event loop.
 
-        Cancelling it cancels the run, and waits until that has ended.
+        Only the engine's waits and the delays of faults are skipped. If the caller is cancelled,
+        this cancels the run and waits until it has ended.
         """
         return PipelineTestResult(await run_for_test(self._setup, stall_timeout, is_async=True))
 
@@ -247,15 +259,15 @@ class PipelineTestHarness:
         rerun: bool = False,
         replay: bool | Iterable[str] = False,
     ) -> ExplorationReport:
-        """Run with one fault at a time, at each call and item, and compare with no fault.
+        """Inject one fault at a time, at each call and item, and compare each trial with a baseline run.
 
-        Raises `ExplorationError` if the sweep could show nothing. The harness's own faults are
-        left out, and named fakes are put back as they were before each trial and at the end.
+        It raises `ExplorationError` if the sweep could show nothing. The harness's own faults are
+        left out. Named fakes are restored before each trial and at the end.
 
         Args:
             errors: What to inject, in place of the errors that the policies name.
-            nodes: The ids of the nodes to strike. By default, all that run the user's code.
-            sample: The most calls of a line, or items of a node, to strike. None takes all.
+            nodes: The ids of the nodes that get faults. By default, all that run the user's code.
+            sample: The most calls of a line, or items of a node, to try. None tries all.
             before_each: Resets, before every trial, the fakes that are not named.
             check: Asserts on the fakes after each trial that ends in success.
             normalize: Gives an output without its ids and timestamps.
@@ -277,7 +289,7 @@ class PipelineTestHarness:
         return self._with(**{field: {**getattr(self._setup, field), **entries}})
 
     def _replacing(self, node_id: str | None, field: str, replacement: object) -> Self:
-        """The last replacement given for a node wins, whichever method gave it."""
+        """Replace a node, and forget any earlier replacement of it, whichever method gave that."""
         others = {
             name: {
                 key: value for key, value in getattr(self._setup, name).items() if key != node_id

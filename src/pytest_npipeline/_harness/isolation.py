@@ -36,9 +36,10 @@ def check_isolation(
 ) -> None:
     """Raise `AssertionError` if the sub-pipeline changes a shared object, or remembers earlier items.
 
-    `inputs` draws one item. Each item is run alone, then with others, and must give the same.
+    `inputs` draws one item. Each item is run alone and then with others, and must give the same
+    output both times.
     """
-    try:  # late, so that the package's other names need only pytest
+    try:  # The import is late, so that the package's other names work without Hypothesis.
         from hypothesis import HealthCheck, Phase, find, settings
         from hypothesis import strategies as st
         from hypothesis.errors import NoSuchExample
@@ -97,7 +98,7 @@ class _Check:
         self._verdicts: dict[int, str | None] = {}
 
     def violation(self, inputs: list[Any]) -> str | None:
-        # Remembered, since state that leaks would make the same list behave differently next time.
+        # The verdict is cached, because leaked state would make the same list behave differently later.
         key = fingerprint(inputs, {})
         if key not in self._verdicts:
             try:
@@ -116,7 +117,7 @@ class _Check:
         together = self._run(inputs)
         if together.recording.nodes[WRAPPER_ID].spec.whole_stream:
             self.compared = True
-            return None  # it is meant to see all the items
+            return None  # A whole-stream sub-pipeline is meant to see all the items.
         expected = [output for _, run in alone for output in self._outputs(run)]
         self.compared = self.compared or bool(expected)
         if together.error is None and same(self._outputs(together), expected):
@@ -141,13 +142,13 @@ class _Check:
     def _run(self, inputs: list[Any]) -> PipelineRun:
         setup = self._runner.setup
         self._runner.reset()
-        # What cannot be copied is shared without being marked, so the mappings are watched too.
+        # A value that cannot be copied is shared even if unmarked, so the mappings are checked too.
         watched = [
             *((f"The shared {type(value).__name__}", value) for value in setup.shared),
             *((f"parameters[{key!r}]", value) for key, value in setup.parameters.items()),
             *((f"items[{key!r}]", value) for key, value in setup.items.items()),
         ]
-        # A library's client changes merely by being used, so it counts by its identity alone.
+        # A library's client changes whenever it is used, so only its identity is compared.
         clients = {id(each): each for each in reachable(watched) if is_client(each)}
         before = [fingerprint(value, clients) for _, value in watched]
         run = self._runner.run(dataclasses.replace(setup, inputs={None: inputs})).first

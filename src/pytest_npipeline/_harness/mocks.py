@@ -50,7 +50,11 @@ _WITHOUT_CODE = (NodeKind.ROUTE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OU
 
 
 class Mocks:
-    """`drafting` has the sinks, real or replaced, that keep only what a run has committed."""
+    """Rewrites a pipeline's draft with the harness's inputs and mocks.
+
+    `transactional_sinks` collects the sinks, real or mocked, that keep only what a run has
+    committed.
+    """
 
     def __init__(self, setup: Setup, context: PipelineContext) -> None:
         self.mocked: set[str] = set()
@@ -94,7 +98,7 @@ class Mocks:
         for node in graph.walk():
             if node.code is not None and _is_file_sink(node.code.instance):
                 self.transactional_sinks.add(node.id)
-        if setup.replay is not None:  # which leaves nodes out
+        if setup.replay is not None:  # A replay leaves nodes out, so a mock's node may be absent.
             return
         known = [node.id for node in graph.walk() if not is_harness_node(node.id)]
         for node_id in (*self._inputs, *setup.mock_composites, *setup.mock_nodes):
@@ -187,14 +191,14 @@ class Mocks:
         draft.edges = [Edge(FEEDER_ID, WRAPPER_ID), Edge(WRAPPER_ID, COLLECTOR_ID)]
         draft.definition, draft.policy, draft.problems = None, None, []
         draft.dead_letter_sink = _MockDeadLetterSink(None)
-        # What the sub-pipeline expects of its parent.
+        # The parent supplies the resources that the sub-pipeline expects.
         supplied = self._setup.mock_resources.items()
         draft.resources = {name: nullcontext(resource) for name, resource in supplied}
         self._resources.update(draft.resources)
 
 
 class _MockDeadLetterSink(InMemoryDeadLetterSink):
-    """Keeps letters in memory, and refuses one that the real sink could not store."""
+    """Keeps dead letters in memory, and refuses any that the real sink could not store."""
 
     def __init__(self, real: Any) -> None:
         super().__init__(real.capacity if isinstance(real, InMemoryDeadLetterSink) else sys.maxsize)
@@ -206,7 +210,7 @@ class _MockDeadLetterSink(InMemoryDeadLetterSink):
 
 
 def _mock_node(draft: PipelineDraft, node: NodeSpec, replacement: Any) -> dict[str, Any]:
-    """The changes that make `replacement` this node's code. The node keeps its options."""
+    """Return the changes that make `replacement` this node's code. The node keeps its options."""
     if node.kind in _WITHOUT_CODE:
         raise ConfigurationError(
             f"{node.id!r} is a {node.kind}, which has no code to mock. Mock a node beside it."
@@ -238,7 +242,7 @@ def _mock_source(node: NodeSpec, replacement: Any) -> dict[str, Any]:
     real = node.target
     on_restart = node.on_restart or (real.on_restart if _is_a(real, SourceNode) else None)
     changes = {"target": replacement, "on_restart": on_restart}
-    if isinstance(replacement, Sequence):  # which is never waited for
+    if isinstance(replacement, Sequence):  # Reading a sequence never waits.
         changes |= {"on_restart": "replay", "timeout": None, "blocking": False}
     # The real source was not opened, and its broker never gave these items.
     if getattr(node.on_settled, "__self__", None) is real:
@@ -247,7 +251,7 @@ def _mock_source(node: NodeSpec, replacement: Any) -> dict[str, Any]:
 
 
 def _kept_traits(node: NodeSpec) -> dict[str, Any]:
-    """A node's class can say that it is idempotent. That is one of the options that a mock keeps."""
+    """Return the `idempotent` option that the node's class declares, so that its mock keeps it."""
     trait = _trait(node.target, "idempotent")
     if trait is None or "idempotent" in node.given_options:
         return {}
@@ -261,13 +265,17 @@ def _trait(target: object, name: str) -> bool | None:
 
 
 def _as_async(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Fit for `timeout=`, never sent to a thread, and no context manager, as a `MagicMock` is."""
+    """Wrap a mock in a plain async function.
+
+    The wrapper works with `timeout=` and is never sent to a thread. It also hides that a
+    `MagicMock` is a context manager, which the engine would enter.
+    """
 
     async def mock(*arguments: Any, **keywords: Any) -> Any:
         result = function(*arguments, **keywords)
         return await result if inspect.isawaitable(result) else result
 
-    with suppress(TypeError, ValueError):  # some built-ins have no signature
+    with suppress(TypeError, ValueError):  # Some built-in functions have no signature.
         mock.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     return mock
 
@@ -281,7 +289,7 @@ def _is_a(target: object, base: type) -> bool:
 
 
 def _is_file_sink(target: object) -> bool:
-    """As the engine's replay knows a shipped file sink."""
+    """Return whether this is a built-in file sink, by the same test that the engine's replay uses."""
     return hasattr(_class_of(target), "file_to_replace")
 
 
@@ -297,7 +305,7 @@ def _require_kind(node: NodeSpec, kind: NodeKind, method: str) -> None:
 
 
 async def _discard(item: object) -> None:
-    """The recording already holds what reaches a sink."""
+    """Do nothing, because the recording already holds each item that reaches a sink."""
 
 
 class _StreamDrain(SinkNode[Any]):

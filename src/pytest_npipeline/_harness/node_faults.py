@@ -1,4 +1,7 @@
-"""Engine plugins that keep some items out of a run, by putting a filter on their way."""
+"""Injects the faults that are aimed at nodes and items, and not at calls.
+
+A gate is a filter that the harness adds to a graph, to keep some items out of a run.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ from pytest_npipeline._interception.injection import ArmedFault, Injector
 
 
 class _Gate(NodeWatcher):
-    """Both a filter and its watcher, since only a watcher learns which item this is."""
+    """A gate is also its own watcher, because only a watcher is told an item's provenance."""
 
     def __init__(self, stops: Callable[[Any, Hashable], bool]) -> None:
         self._stops = stops
@@ -41,7 +44,7 @@ class _Gate(NodeWatcher):
 
 
 class Gating:
-    """Watches the gates that it has added."""
+    """The base of the engine plugins that add gates to a pipeline."""
 
     def __init__(self) -> None:
         self._gates: dict[str, _Gate] = {}
@@ -86,7 +89,7 @@ class NodeInjector(Injector):
     """Adds the faults around a node's code, and follows each fault to a policy's decision."""
 
     def on_node(self, node_id: str) -> list[ArmedFault]:
-        """The faults around this node's code."""
+        """Return the faults that fire around this node's code."""
         return [
             armed
             for armed in self.armed
@@ -96,7 +99,10 @@ class NodeInjector(Injector):
     async def inject(
         self, faults: Iterable[ArmedFault], attempt: Attempt, item: Any, index: int | None
     ) -> None:
-        """Of several faults that are due, the first with an error raises; the rest wait their turn."""
+        """Fire the faults that are due.
+
+        The first that has an error raises it, and the rest do not fire.
+        """
         origins = frozenset() if attempt.provenance is None else attempt.provenance.origins()
         for armed in [armed for armed in faults if self._is_due(armed, item, index)]:
             fault = armed.fault
@@ -110,7 +116,7 @@ class NodeInjector(Injector):
                 raise error
 
     def drops(self, source_id: str, item: Any, index: int) -> bool:
-        """Whether a fault with `drop=True` takes this item of a source."""
+        """Return whether a fault with `drop=True` removes this item of a source."""
         for armed in self.armed:
             fault = armed.fault
             if fault.drop and fault.node_id == source_id and self._is_due(armed, item, index):
@@ -119,7 +125,7 @@ class NodeInjector(Injector):
         return False
 
     def note_cancelled(self, node_id: str, error: BaseException, attempt: Attempt) -> None:
-        """An attempt that a timeout may have cut short."""
+        """Blame a cancelled attempt on the faults that delayed its item, as a timeout may have ended it."""
         if attempt.provenance is not None:
             self.blame(error, self._delayers(node_id, attempt.provenance.origins()))
 
@@ -130,7 +136,7 @@ class NodeInjector(Injector):
         )
         if timed_out and failure.provenance is not None:
             self.blame(failure.error, self._delayers(failure.node_id, failure.provenance.origins()))
-        # A dead letter or a failure counts only once it stands: a composite may yet undo it.
+        # A dead letter or a failure is credited later, because a composite's retry may still undo it.
         if action not in ("dead_letter", "fail"):
             self.credit(failure.error, action)
 
@@ -144,7 +150,10 @@ class NodeInjector(Injector):
 
 
 def fires_before(fault: Fault, phase: str, *, is_source: bool) -> bool:
-    """A source's item is known only once it has been read, so `when` has to wait for that."""
+    """Return whether the fault fires before the node's code runs.
+
+    A source's item is known only once it has been read, so a fault with `when=` fires afterwards.
+    """
     if phase == "item":
         return fault.phase == "before" and not (is_source and fault.when is not None)
     return fault.phase == phase == "open"

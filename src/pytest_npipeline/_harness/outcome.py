@@ -1,4 +1,4 @@
-"""A run that has ended, and what can be read off it."""
+"""Describes a pipeline's finished run, and the outcome of a run with its reruns and its replay."""
 
 from __future__ import annotations
 
@@ -30,7 +30,11 @@ from pytest_npipeline._sweep.job import JobOutcome, JobRun, Problem, failing_lin
 
 @dataclass(eq=False, kw_only=True)
 class PipelineRun(JobRun):
-    """`drafting` has the sinks that keep only what was committed, as the shipped file sinks do."""
+    """One run of a pipeline, which has ended.
+
+    `transactional_sinks` holds the sinks that keep only what was committed, as the built-in file
+    sinks do.
+    """
 
     setup: Setup
     recording: Recording
@@ -49,7 +53,7 @@ class PipelineRun(JobRun):
         return self.error.node_ids if isinstance(self.error, PipelineHangError) else ()
 
     def calls_within(self, node_id: str) -> list[Call]:
-        """The calls that can fail which a node's own code made, or that of the nodes inside it."""
+        """Return the calls that can fail and were made by this node, or by the nodes inside it."""
         return [
             call
             for call in self.all_calls
@@ -59,7 +63,7 @@ class PipelineRun(JobRun):
         ]
 
     def stored_dead_letters(self) -> list[DeadLetter]:
-        """The dead letters, less any whose write a fault defeated without the run being told."""
+        """Return the dead letters, except those whose write failed without the run being told."""
         lost = {
             id(call.args[0])
             for call in self.all_calls
@@ -78,7 +82,7 @@ _COUNTS = [each.name for each in dataclasses.fields(NodeReport) if each.name != 
 
 
 class Repeat(NamedTuple):
-    """Work that was done twice for one item: a node's, or that of one of its calls."""
+    """Work that a node, or one of its calls, did twice for one item."""
 
     node_id: str
     key: Hashable
@@ -96,11 +100,11 @@ class Repeat(NamedTuple):
 
 @dataclass(eq=False)
 class PipelineOutcome(JobOutcome[PipelineRun]):
-    """`faults` is None outside a trial. `usual` is the same job with no fault, if that is known."""
+    """The outcome of a pipeline: its runs, and what its sinks and dead letters hold after all of them."""
 
     replayed: list[DeadLetter] = field(default_factory=list)
     refusal: str | None = None
-    """Why its dead letters could not be replayed."""
+    """The reason why the dead letters could not be replayed."""
 
     def last_failure(self, error: BaseException) -> tuple[BaseException, str | None]:
         return error.__cause__ or error, next(iter(self.last.failed_node_ids), None)
@@ -126,7 +130,10 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
         return [run.recording.nodes[node_id] for run in self.runs if node_id in run.recording.nodes]
 
     def output_of(self, node_id: str) -> list[Any]:
-        """What left a node, or what a sink took. In a trial, as the sink would hold it by the end."""
+        """Return what a node emitted, or what a sink took.
+
+        In a trial, return what the sink finally holds.
+        """
         records = self.records_of(node_id)
         spec = records[0].spec
         if self.faults is None or spec.kind is not NodeKind.SINK:
@@ -145,7 +152,11 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
         return without_repeats(items, baseline)
 
     def knows_output_of(self, sink_id: str) -> bool:
-        """A user's context manager may have saved a failed run's items, or thrown them away."""
+        """Return whether we can tell what this sink holds.
+
+        We cannot if it is a user's context manager that took items in a failed run, because it may
+        have saved them or thrown them away.
+        """
         return not any(
             run.error is not None
             and sink_id not in run.transactional_sinks
@@ -157,7 +168,10 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
         )
 
     def dead_letters(self) -> list[DeadLetter]:
-        """Those that are left. A bad item that each rerun meets again counts once."""
+        """Return the dead letters that were not replayed.
+
+        A bad item that each rerun meets counts once.
+        """
         replayed = set(map(id, self.replayed))
         by_run = [
             [
@@ -167,18 +181,18 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
             ]
             for run in self.runs
         ]
-        letters = [dead_letter for written in by_run for dead_letter in written]
+        dead_letters = [dead_letter for written in by_run for dead_letter in written]
         if len(self.runs) == 1:
-            return letters
+            return dead_letters
         baseline = _most_of(list(map(dead_letter_contents, written)) for written in by_run)
         if self.baseline is not None:
             baseline = _most_of(
                 [baseline, list(map(dead_letter_contents, self.baseline.dead_letters()))]
             )
-        return without_repeats(letters, baseline, dead_letter_contents)
+        return without_repeats(dead_letters, baseline, dead_letter_contents)
 
     def reports(self) -> dict[str, NodeReport]:
-        """The sum of the runs' counts, but for the dead letters, which are those that are left."""
+        """Return each node's counts, summed over the runs. Replayed dead letters are not counted."""
         if len(self.runs) == 1:
             return dict(self.first.report.nodes)
         left = Counter(dead_letter.decision_node_id for dead_letter in self.dead_letters())
@@ -190,7 +204,7 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
         return total
 
     def could_repeat(self) -> bool:
-        """Whether it did any work that must not be done twice."""
+        """Return whether the runs did any work that must not be done twice."""
         return any(
             any(r.completions and not r.spec.idempotent for r in run.recording.nodes.values())
             or any(map(_is_write_without_key, run.calls))
@@ -209,7 +223,10 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
                         yield Repeat(record.spec.id, done.key, done.item, how=how)
 
     def repeated_work(self) -> Iterator[Repeat]:
-        """At the nodes that are not idempotent. Between runs, items are known by their values."""
+        """Yield the work that a node did twice, unless the node is idempotent.
+
+        Items of different runs are matched by their values.
+        """
         for node_id, first in self.first.recording.nodes.items():
             if first.spec.idempotent:
                 continue
@@ -225,7 +242,7 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
                     yield Repeat(node_id, None, item, how=", in two runs")
 
     def repeated_calls(self) -> Iterator[Repeat]:
-        """The POST and PATCH requests that took effect again, with no key to tell the server so."""
+        """Yield the POST and PATCH requests that took effect twice, with no key that shows it is a repeat."""
         earlier_runs = Bag()
         for run in self.runs:
             yield from _resent_with_new_key(run)
@@ -240,7 +257,7 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
                 earlier_runs.add(((call.node_id, call.details.operation.repeat_key), call.item))
 
     def _given_again(self, source: NodeRecord) -> set[tuple[str, int]]:
-        """Equal items on both sides of a restart are no repeat if they come with no fault too."""
+        """Return the items that a source emitted again after a restart, beyond those of the baseline run."""
         again = source.given_again()
         if not again or self.baseline is None:
             return again
@@ -252,7 +269,10 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
         return [each.item for kept in self._kept_by(node_id) for each in kept]
 
     def _kept_by(self, node_id: str) -> Iterator[list[Completion]]:
-        """Each run's completions, less what a shipped sink discarded or knew that it had."""
+        """Yield the items that the node completed in each run.
+
+        Rows that a built-in sink rolled back, or skipped as already written, are left out.
+        """
         delivered: set[Hashable] = set()
         for run in self.runs:
             if (record := run.recording.nodes.get(node_id)) is None:
@@ -267,12 +287,12 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
 
 
 def dead_letter_contents(dead_letter: DeadLetter) -> tuple[str, type, Any]:
-    """What two runs' letters for the same trouble have in common."""
+    """Return the parts of a dead letter that are equal when two runs fail on an item in the same way."""
     return dead_letter.decision_node_id, type(dead_letter.error), dead_letter.item
 
 
 def _most_of(lists: Any) -> list[Any]:
-    """Each value, as often as the list that has most of it."""
+    """Return each value as many times as it occurs in the list that has it most often."""
     most: list[Any] = []
     for values in lists:
         most += missing_and_extra(values, most)[0]
@@ -280,12 +300,12 @@ def _most_of(lists: Any) -> list[Any]:
 
 
 def _is_built_in(sink: NodeSpec) -> bool:
-    """Those that write no file save each item in its call, and discard nothing when they close."""
+    """Return whether the sink is built in. Unless it writes a file, it saves each item in its call."""
     return sink.code is not None and type(sink.code.instance).__module__.startswith("npipeline.")
 
 
 def _resent_with_new_key(run: PipelineRun) -> Iterator[Repeat]:
-    """A key that is made anew for each attempt prevents no repeat."""
+    """Yield the writes that were sent again with a new idempotency key, which prevents no repeat."""
     unanswered: dict[Hashable, bool] = {}
     known: set[Hashable] = set()
     for call in filter(_reached_the_server, run.calls):
@@ -312,14 +332,14 @@ SKIPPED_BY_DESIGN = "a rule skipped the item by design"
 
 
 def is_by_design(run: PipelineRun, skip: TimelineEvent) -> bool:
-    """Whether a rule names the error as that of a bad item, and skips at once."""
+    """Return whether a rule names the error as that of a bad item, and skips the item at once."""
     rule, error = skip.rule, skip.error
     if rule is None or error is None or rule.action not in (Action.SKIP, Action.SPLIT):
         return False
     if skip.attempt != 1 or rule.matches_everything or Exception in rule.errors:
         return False
     if isinstance(error, InjectedFault) and InjectedFault not in rule.errors:
-        return False  # a when= that accepts an error of which it knows nothing
+        return False  # The rule's when= accepted an error that it knows nothing about.
     statuses = [armed.fault.status or 0 for armed in run.injector.culprits(error)]
     return not is_transient(error) and not any(each == 429 or each >= 500 for each in statuses)
 

@@ -1,4 +1,4 @@
-"""All that happened in one run, and at each of its nodes."""
+"""Records what happens in one run of a pipeline, and at each of its nodes."""
 
 from __future__ import annotations
 
@@ -65,14 +65,14 @@ class TimelineEvent:
 
 
 class Completion(NamedTuple):
-    """A node's code returned for this item, or for this part of a batch."""
+    """The record that a node's code returned for an item, or for a part of a batch."""
 
     key: Hashable
     part: tuple[int, int] | None
     item: Any
     provenance: Provenance | None
     delivery: tuple[int, int] | None = None
-    """The number by which a sink that defers its writes knows that it has had the item."""
+    """The number by which a sink that defers its writes recognises an item that it already has."""
 
     @property
     def origins(self) -> frozenset[tuple[str, int]]:
@@ -80,7 +80,7 @@ class Completion(NamedTuple):
 
 
 class Recording:
-    """All that happened in one run, but its calls. `order` numbers its events and its calls."""
+    """Holds everything that happened in one run, except for its calls."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Recording:
         self.timeline.append(TimelineEvent(time, node_id, kind, order=order, **details))
 
     def decisions(self, *kinds: str) -> list[TimelineEvent]:
-        """The policies' decisions; with `kinds`, only those."""
+        """Return the decisions of the policies. If `kinds` are given, return only those kinds."""
         return [
             event
             for event in self.timeline
@@ -124,7 +124,7 @@ class Recording:
 
 
 class NodeRecord(NodeWatcher):
-    """Items are kept as copies, so that what a later node does to them does not show here."""
+    """Watches one node. It keeps copies of items, so a later node's changes to them do not show here."""
 
     def __init__(self, recording: Recording, spec: NodeSpec) -> None:
         self.spec = spec
@@ -132,18 +132,18 @@ class NodeRecord(NodeWatcher):
         self.arrived: dict[Hashable, Any] = {}
         """The inputs, by their keys."""
         self.outputs: list[Any] = []
-        """For a sink: each item that its code took without raising, repeats included."""
+        """What the node emitted. For a sink, each item that it took without raising, with repeats."""
         self.completions: list[Completion] = []
-        """Kept for sinks, and for other nodes that are not idempotent."""
+        """Completions are kept only for sinks, and for other nodes that are not idempotent."""
         self.checkpointed = 0
-        """How many of the completions the last saved checkpoint covers."""
+        """The number of completions that the last saved checkpoint covers."""
         self.restarted_at: list[int] = []
-        """How many inputs it had at each restart."""
+        """The number of inputs that the node had at each restart."""
         self.last_attempt = 1
         self.child_contexts: list[PipelineContext] = []
         self.recent_failures: list[BaseException] = []
         self.interruption: BaseException | None = None
-        """What ended the last call that was cancelled. Its traceback shows where the call waited."""
+        """The error that ended the last cancelled call. Its traceback shows where the call waited."""
         self._recording = recording
         self._activity = recording.activity
         self._injector = recording.injector
@@ -156,18 +156,18 @@ class NodeRecord(NodeWatcher):
 
     @property
     def item_count(self) -> int:
-        """How many values of a fault's `item=` the node has seen."""
+        """The number of distinct items that the node has seen."""
         return len(self.inputs if self._is_source else self._indexes)
 
     def index_of(self, key: Hashable) -> int:
-        """The number by which a fault's `item=` names the item with this key."""
+        """Return the number by which a fault's `item=` selects the item with this key."""
         return self._indexes.setdefault(key, len(self._indexes))
 
     def first_completions(self) -> list[Completion]:
         return self._sorted_completions()[0]
 
     def repeats(self) -> list[Completion]:
-        """The completions for items on which the node had already done its work."""
+        """Return the completions for items on which the node had already done its work."""
         return self._sorted_completions()[1]
 
     def _sorted_completions(self) -> tuple[list[Completion], list[Completion]]:
@@ -183,9 +183,10 @@ class NodeRecord(NodeWatcher):
         return first, again
 
     def given_again(self) -> set[tuple[str, int]]:
-        """For a source that resumes: the items just after a restart that it had given before it.
+        """Return the items that a resuming source emitted just before a restart and again just after it.
 
-        A value that also comes twice with no restart in between is taken to be two items.
+        A value that also occurs twice with no restart in between is taken to be two different
+        items.
         """
         if self.spec.on_restart != "resume" or not self.restarted_at:
             return set()
@@ -211,7 +212,7 @@ class NodeRecord(NodeWatcher):
         self.inputs.append(item := self._copy(item))
         if provenance is not None and not self._is_source:
             self.arrived[key := provenance.key] = item
-            # By key, so that an item keeps its number when a composite's retry brings it again.
+            # Items are numbered by key, so an item keeps its number when a composite retries it.
             self.index_of(key)
 
     def emitted(self, item: Any, provenance: Provenance | None) -> None:
@@ -227,7 +228,7 @@ class NodeRecord(NodeWatcher):
 
     async def before(self, attempt: Attempt) -> None:
         self.last_attempt = attempt.number
-        # A node is still exited after a crash, to free what it holds.
+        # A node is still closed after a crash, so that it frees what it holds.
         if attempt.phase != "close":
             self._injector.raise_if_crashed()
         if self._is_source and attempt.phase == "item":
@@ -250,7 +251,7 @@ class NodeRecord(NodeWatcher):
         if attempt.phase != "item":
             self._activity.progress += 1
         elif item is NO_ITEM:
-            return  # the end of a source
+            return  # The source has reached its end.
         elif self._is_sink or not self.spec.idempotent:
             delivery = current_delivery()
             self.completions.append(
@@ -278,7 +279,7 @@ class NodeRecord(NodeWatcher):
         self.child_contexts.append(context)
 
     def _item_in(self, attempt: Attempt) -> Any:
-        """The attempt's item as it arrived."""
+        """Return the attempt's item as it was when it arrived."""
         if attempt.phase != "item" or self._is_source:
             return attempt.item
         item = self.arrived[attempt.key]
@@ -311,6 +312,8 @@ def _has_twice(items: list[Any], item: Any) -> bool:
 
 
 class Recorder:
+    """The engine plugin that fills a run's recording."""
+
     observes_isolated_children = True
 
     def __init__(self, recording: Recording) -> None:

@@ -1,4 +1,4 @@
-"""The text of a failed assertion: it has to fit one screen."""
+"""Builds the text of a failed assertion, which has to fit on one screen."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _COUNTS = (
 
 
 def difference(actual: list[Any], expected: list[Any]) -> list[str]:
-    """pytest's own comparison, when there is a pytest to ask."""
+    """Return pytest's own comparison of two lists, or a plain one outside a test."""
     test, plain = current_test(), [f"got      {brief(actual)}", f"expected {brief(expected)}"]
     if test is None:
         return plain
@@ -76,7 +76,7 @@ def node_table(nodes: Mapping[str, NodeReport]) -> list[str]:
 
 
 def timeline(events: Sequence[TimelineEvent]) -> list[str]:
-    """What went wrong and what was done about it. Attempts that worked first time are left out."""
+    """Return lines that show each failure and its handling. Successful first attempts are left out."""
     shown = [event for event in events if _is_notable(event)]
     lines, last_item = [], None
     hidden = 0 if _is_verbose() else max(0, len(shown) - _MOST_EVENTS)
@@ -109,7 +109,7 @@ def describe_decision(event: TimelineEvent) -> str:
 
 
 def users_lines(error: BaseException, node: NodeSpec | None) -> Iterator[str]:
-    """The user's frames of an error. An injected one has none, so the node's own line stands in."""
+    """Yield the user's frames of an error. For an injected error, yield the line that adds the node."""
     for link in chain(error):
         frames = traceback.extract_tb(link.__traceback__)
         own = [frame for frame in frames if not is_hidden_file(frame.filename)]
@@ -132,7 +132,8 @@ def users_lines(error: BaseException, node: NodeSpec | None) -> Iterator[str]:
 def _is_notable(event: TimelineEvent) -> bool:
     if event.kind == "success":
         return event.attempt != 1
-    return event.kind != "fault" or bool(event.delay)  # an injected error shows in its decision
+    # An injected error is already shown with the decision about it.
+    return event.kind != "fault" or bool(event.delay)
 
 
 def _is_troubled(report: NodeReport) -> bool:

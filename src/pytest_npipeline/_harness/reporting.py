@@ -1,4 +1,4 @@
-"""Reads off a finished run which paths its pipelines have, and which of them it took."""
+"""Turns a finished run into data for the reports: its recovery coverage and its timeline."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class _Observation:
             for path, taken, description in self._node_paths(key, node):
                 learn(coverage.paths, path, (taken, taken, description))
             for path, events, description in self._policy_paths(key, node):
-                # A default policy's rule is in no doubt once a node with no calls has taken it.
+                # Once a node with no calls has taken a default policy's rule, the rule cannot be dead code.
                 is_sure = node.policy is None and not makes_calls
                 within = any(is_sure or not self._came_from_around(event) for event in events)
                 learn(coverage.paths, path, (bool(events), within, description))
@@ -82,7 +82,7 @@ class _Observation:
     def _policy_paths(
         self, key: str, node: NodeSpec
     ) -> Iterator[tuple[PathKey, list[TimelineEvent], str]]:
-        """Each path, with the decisions that took it."""
+        """Yield each path of the node's policy, with the decisions that took it."""
         name, events, policy = _short(node.id), self._events[node.id], node.effective_policy
         owner = WHOLE_PIPELINE if node.policy is None else name
         decisions = [event for event in events if event.error is not None]
@@ -100,7 +100,8 @@ class _Observation:
                         event for event in fired if event.exhausted and event.kind == rule.then
                     ]
                     yield path._replace(kind=f"then {rule.then}"), reached, f"{rule} reaches then="
-        elif policy is not None:  # what it may decide is unknown, so it is one path
+        elif policy is not None:
+            # We cannot know what a custom policy may decide, so it is one path.
             cls = type(policy).__name__
             path = PathKey(key, owner, *_defined_at(policy.decide), 0, f"custom {cls}")
             yield path, decisions, f"{cls} decides"
@@ -111,7 +112,7 @@ class _Observation:
         return bool(culprits) and not any(armed.targets_calls for armed in culprits)
 
     def _ran(self, node: NodeSpec) -> bool:
-        """Whether an item reached its own code: not a mock, and not only a fault in front of it."""
+        """Return whether an item reached the node's own code, and not only a mock or a fault before it."""
         report = self._run.report.nodes[node.id]
         if node.id in self._run.mocked or not report.received:
             return False
@@ -136,7 +137,10 @@ def _stops_the_call(fault: Fault, node: NodeSpec) -> bool:
 
 
 def _identify(graph: PipelineGraph) -> tuple[str, Location]:
-    """A key that is the same in every process, and for every instance or closure of a definition."""
+    """Return a key and a location.
+
+    The key is equal in every process, and for every instance or closure.
+    """
     definition = graph.definition
     owner: Any
     function: Any
@@ -149,7 +153,8 @@ def _identify(graph: PipelineGraph) -> tuple[str, Location]:
         function = getattr(owner, "define", owner.__call__)
     location = _defined_at(function)
     key = f"{graph.name}\0{owner.__module__}.{owner.__qualname__}\0{location}"
-    if location == _NOWHERE:  # built from data, so only its nodes tell it from others of its class
+    if location == _NOWHERE:
+        # It was built from data, so only its nodes tell it from others of its class.
         key += "".join(f"\0{_short(node.id)}" for node in graph.nodes)
     return key, location
 
@@ -188,7 +193,7 @@ def timeline_of(run: PipelineRun, number: int) -> dict[str, Any]:
         text = f"{sum(map(len, left_out))} events left out"
         rows.append(_span(left_out[0][0].time, left_out[-1][-1].time, "gap", text))
     rows += [_row(group, ends) for group in later[len(left_out) :]]
-    letters = run.recording.dead_letters
+    dead_letters = run.recording.dead_letters
     return {
         "number": number,
         "pipeline": run.graph.name,
@@ -196,20 +201,20 @@ def timeline_of(run: PipelineRun, number: int) -> dict[str, Any]:
         "duration": run.ending.duration,
         "error": None if run.error is None else _safely(brief_error, run.error),
         "rows": rows,
-        "letter_count": len(letters),
-        "letters": [
+        "dead_letter_count": len(dead_letters),
+        "dead_letters": [
             (
                 dead_letter.origin_node_id,
                 _safely(brief, dead_letter.item),
                 _safely(brief_error, dead_letter.error),
             )
-            for dead_letter in letters[:_MOST_DEAD_LETTERS]
+            for dead_letter in dead_letters[:_MOST_DEAD_LETTERS]
         ],
     }
 
 
 def _grouped(events: Sequence[TimelineEvent]) -> Iterator[list[TimelineEvent]]:
-    """Each event alone, but attempts in a row that worked first time together."""
+    """Yield each event alone, but group consecutive attempts that succeeded the first time."""
     for is_plain, group in itertools.groupby(events, _is_plain):
         together = list(group)
         yield from [together] if is_plain else ([event] for event in together)
@@ -220,7 +225,7 @@ def _is_plain(event: TimelineEvent) -> bool:
 
 
 def _breaker_state_ends(events: Sequence[TimelineEvent], duration: float) -> dict[int, float]:
-    """When each open or half-open state ended, by the `id` of the event that began it."""
+    """Return when each open or half-open state ended, by the `id` of the event that began it."""
     ends: dict[int, float] = {}
     next_change: dict[str, float] = {}
     for event in reversed(events):
@@ -249,7 +254,7 @@ def _span(
 
 
 def _safely(describe: Callable[[Any], str], value: object) -> str:
-    """A user's broken `__str__`, called inside a pytest hook, would end the whole session."""
+    """Describe a value. An error from a user's `__str__` in a pytest hook would end the whole session."""
     try:
         return describe(value)
     except Exception as error:

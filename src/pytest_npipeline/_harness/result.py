@@ -1,4 +1,4 @@
-"""What a harness run gives back, and the assertions on it."""
+"""Defines the result of a harness run, and the assertions on it."""
 
 from __future__ import annotations
 
@@ -46,23 +46,23 @@ class PipelineTestResult:
 
     @property
     def error(self) -> BaseException | None:
-        """What the runner raised; or `PipelineHangError`, `InjectedCrash` or `SharedItemError`."""
+        """What the runner raised, or a `PipelineHangError`, `InjectedCrash` or `SharedItemError`."""
         self._failure_was_seen = True
         return self._outcome.last.error
 
     @property
     def node_errors(self) -> list[BaseException]:
-        """Every exception that a node raised, those that a policy handled too."""
+        """Every exception that a node raised, including those that a policy handled."""
         return [error for run in self._outcome.runs for error in run.recording.errors]
 
     @property
     def output(self) -> list[Any]:
-        """What the only sink took, or what a sub-pipeline put out."""
+        """The items that the only sink took, or that a sub-pipeline emitted."""
         return self._outcome.output_of(self._sink(None).id)
 
     @property
     def dead_letters(self) -> list[DeadLetter]:
-        """The letters that were written, less those that a trial replayed."""
+        """The dead letters that were written, except those that a trial replayed."""
         return self._outcome.dead_letters()
 
     @property
@@ -78,12 +78,12 @@ class PipelineTestResult:
 
     @property
     def context(self) -> PipelineContext:
-        """The run's context. After a rerun, that of the last one."""
+        """The run's context. After a rerun, this is the context of the last rerun."""
         return self._outcome.main.recording.context
 
     @property
     def duration(self) -> float:
-        """Virtual seconds."""
+        """The length of the run in virtual seconds."""
         return sum(run.ending.duration for run in self._outcome.runs)
 
     @property
@@ -95,20 +95,23 @@ class PipelineTestResult:
 
     @property
     def leaked_tasks(self) -> list[str]:
-        """The coroutines of the tasks that outlived the run. `run()` then cancelled them."""
+        """The coroutine names of the tasks that outlived the run. `run()` has cancelled those tasks."""
         return sorted(name for run in self._outcome.runs for name in run.leaked_tasks)
 
     def inputs_of(self, node_id: str) -> list[Any]:
-        """The items that reached a node, as they arrived. A retry is no new arrival."""
+        """Return the items that reached a node, as they were on arrival. A retry does not add one."""
         records = self._outcome.records_of(self._node(node_id).id)
         return [item for record in records for item in record.inputs]
 
     def outputs_of(self, node_id: str) -> list[Any]:
-        """The items that left a node, as they left. For a sink, those that it took."""
+        """Return the items that left a node, as they were then. For a sink, return those that it took."""
         return self._outcome.output_of(self._node(node_id).id)
 
     def child_contexts(self, node_id: str | None = None) -> list[PipelineContext]:
-        """A composite's contexts, one per attempt. With no id, those of a sub-pipeline tested alone."""
+        """Return a composite's contexts, one for each attempt.
+
+        Omit the id for a sub-pipeline tested alone.
+        """
         if node_id is None and WRAPPER_ID not in self._outcome.first.recording.nodes:
             raise ConfigurationError("child_contexts() needs the id of a composite.")
         node = self._node(WRAPPER_ID if node_id is None else node_id)
@@ -121,7 +124,7 @@ class PipelineTestResult:
         ]
 
     def should_be_successful(self) -> Self:
-        """The run ended without an error. A policy may have handled some."""
+        """Assert that the run ended without an error. A policy may have handled some errors."""
         if self.error is not None:
             self._fail(f"The run should have succeeded. {self._ending()}")
         return self
@@ -129,7 +132,11 @@ class PipelineTestResult:
     def should_fail(
         self, error_type: type[BaseException] | None = None, node: str | None = None
     ) -> Self:
-        """`error_type` is the original error's; `node` is where it arose, or a composite around that."""
+        """Assert that the run failed.
+
+        `error_type` is the class of the original error. `node` is the node where the error arose,
+        or a composite around that node.
+        """
         if isinstance(error_type, str):
             raise ConfigurationError(
                 f"should_fail() takes an error class first. For a node, write node={error_type!r}."
@@ -152,7 +159,7 @@ class PipelineTestResult:
         return self
 
     def should_have_no_errors(self) -> Self:
-        """Not even one that a policy handled."""
+        """Assert that the run succeeded, and that no node raised an error, even one that was handled."""
         self.should_be_successful()
         if errors := self.node_errors:
             self._fail(f"No node should have raised, but there were {len(errors)} errors.")
@@ -161,7 +168,7 @@ class PipelineTestResult:
     def should_output(
         self, items: Iterable[Any], sink: str | None = None, ordered: bool = True
     ) -> Self:
-        """The sink took these items. Arrays, frames and NaN compare by their contents.
+        """Assert that the sink took these items. Arrays, frames and NaN compare by their contents.
 
         The output of a failed run counts only after the test has looked at the failure. After a
         trial's replay, order is ignored.
@@ -186,9 +193,9 @@ class PipelineTestResult:
     def should_lose_nothing(
         self, allow_dead_letters: bool = False, allow_stop: bool = False
     ) -> Self:
-        """Items were read, to the end, and none was skipped, left unfinished or dead-lettered.
+        """Assert that the input was read to its end, and no item was skipped, unfinished or dead-lettered.
 
-        A stop leaves input unread, so it fails this too, unless `allow_stop` is set.
+        A stop leaves input unread, so it fails this assertion too, unless `allow_stop` is set.
         """
         outcome, nodes = self._outcome, self._outcome.reports()
         settled = [record for run in outcome.runs for record in run.recording.settled]
@@ -210,7 +217,8 @@ class PipelineTestResult:
                 for node_id, r in nodes.items()
                 if r.dead_lettered
             ]
-        last = outcome.main.recording.settled  # a rerun reads again what an earlier run left
+        # Only the last run counts, because a rerun reads again what an earlier run left unfinished.
+        last = outcome.main.recording.settled
         if unfinished := [record.item for record in last if record.fate is Fate.UNFINISHED]:
             losses.append(
                 f"{len(unfinished)} were read and left unfinished, first {brief(unfinished[0])}"
@@ -222,9 +230,10 @@ class PipelineTestResult:
         return self
 
     def should_repeat_nothing(self) -> Self:
-        """No node that is not `idempotent` completed twice for one item. Sinks are not, by default.
+        """Assert that no node did its work twice for one item, unless the node is `idempotent`.
 
-        Nor did a POST or PATCH with no `Idempotency-Key` reach its server twice for one item.
+        Sinks are not idempotent by default. This also fails if a POST or PATCH with no
+        `Idempotency-Key` reached its server twice for one item.
         """
         for repeat in self._outcome.repeats():
             self._fail(str(repeat))
@@ -233,21 +242,24 @@ class PipelineTestResult:
         return self
 
     def should_have_retried(self, node_id: str, times: int | None = None) -> Self:
-        """The node was retried exactly `times` times, or with None at least once."""
+        """Assert that the node was retried exactly `times` times or, by default, at least once."""
         return self._should_have(node_id, "retried", self._report(node_id).retries, times)
 
     def should_have_restarted(self, node_id: str, times: int | None = None) -> Self:
-        """The node was restarted exactly `times` times, or with None at least once."""
+        """Assert that the node was restarted exactly `times` times or, by default, at least once."""
         return self._should_have(node_id, "restarted", self._report(node_id).restarts, times)
 
     def should_have_opened_circuit(self, node_id: str, times: int | None = None) -> Self:
-        """The node's breaker opened exactly `times` times, or with None at least once."""
+        """Assert that the node's breaker opened exactly `times` times or, by default, at least once."""
         return self._should_have(
             node_id, "opened its circuit", self._report(node_id).circuit_opens, times
         )
 
     def should_have_dead_lettered(self, node_id: str, times: int | None = None) -> Self:
-        """Counts the letters that this node decided on, or whose error it raised."""
+        """Assert that the node caused exactly `times` dead letters or, by default, at least one.
+
+        A dead letter counts if this node's policy decided on it, or if this node raised its error.
+        """
         self._node(node_id)
         count = sum(
             node_id in (each.decision_node_id, each.origin_node_id) for each in self.dead_letters
@@ -255,7 +267,7 @@ class PipelineTestResult:
         return self._should_have(node_id, "dead-lettered", count, times)
 
     def describe(self) -> str:
-        """The nodes' counts, the timeline and the last error's own lines, as a failed assertion shows."""
+        """Return the nodes' counts, the timeline and the last error's lines, as a failed assertion does."""
         sections = [
             node_table(self.nodes),
             timeline(self.timeline),

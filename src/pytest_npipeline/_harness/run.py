@@ -1,4 +1,4 @@
-"""One run of a harness: a new context, new mocks and new fault counters, on the real engine."""
+"""Makes one run of a harness on the real engine, with a new context, mocks and fault counters."""
 
 from __future__ import annotations
 
@@ -46,17 +46,17 @@ from pytest_npipeline._virtual_time.endless import ItemLimit
 
 __tracebackhide__ = True
 
-# A task that was cancelled, or has only its last step to go, is no leak.
+# A task that was cancelled, or is about to finish, gets this many turns before it counts as leaked.
 _TURNS_FOR_TASKS_TO_END = 10
 
 
 def seed_of(setup: Setup) -> int:
-    """The harness's own seed, or else the session's."""
+    """Return the harness's own seed, or else the session's."""
     return session_seed() if setup.seed is None else setup.seed
 
 
 def run(setup: Setup, stall_timeout: float) -> PipelineRun:
-    """On a new loop with a virtual clock. Raises only for a mistake in the graph or the test."""
+    """Run on a new loop with a virtual clock. This raises only for a mistake in the graph or the test."""
     if asyncio._get_running_loop() is not None:
         raise ConfigurationError(
             "An event loop is running here. Use `await harness.run_async()`. explore(), "
@@ -70,7 +70,7 @@ def run(setup: Setup, stall_timeout: float) -> PipelineRun:
 
 
 async def run_async(setup: Setup, stall_timeout: float) -> PipelineRun:
-    """As `run`, on the caller's loop."""
+    """Run as `run` does, but on the caller's loop."""
     activity, loop = _activity(setup), asyncio.get_running_loop()
     clock = RunClock() if setup.real_time else SkippingClock(activity)
     with (
@@ -87,7 +87,7 @@ def _activity(setup: Setup) -> Activity:
 
 
 class _LiveRun:
-    """A run that is under way. Everything that it patches is as it was once `of` is left."""
+    """A run that is under way. Leaving the context manager `of` undoes all of its patches."""
 
     @classmethod
     @contextmanager
@@ -118,7 +118,7 @@ class _LiveRun:
         )
         self._watcher = CallWatcher(recording.injector, setup.dependencies, NodeCallers(recording))
         calls = EngineCalls(self._watcher, recording, patches)
-        # pluggy calls the last first: the user's plugins, then the mocks, and only then the rest.
+        # pluggy calls the last plugin first, so the user's plugins and the mocks come before these.
         self._plugins: list[object] = [Recorder(recording), calls]
         if setup.faults:
             self._plugins.append(FaultTargets(setup, self._mocks))
@@ -129,7 +129,7 @@ class _LiveRun:
     async def work(self) -> None:
         loop, injector = asyncio.get_running_loop(), self._recording.injector
         running = task = asyncio.current_task()
-        # The task that crashed may be one of the user's, which the engine would never hear from.
+        # The crash may be in a user's task, which the engine does not watch, so it cancels the run.
         injector.on_crash = lambda: loop.call_soon_threadsafe(lambda: running and running.cancel())
         has_failed = True
         try:
@@ -147,7 +147,11 @@ class _LiveRun:
                 await self._watcher.abandon()
 
     async def tasks_left(self) -> list[asyncio.Future[Any]]:
-        """On the caller's loop. Those of a run that others follow end with it, as with a process."""
+        """Return the tasks that the run left on the caller's loop.
+
+        After a crash or in a trial they are also cancelled, because they would end with the
+        process.
+        """
         tasks = self._watcher.tasks
         for _ in range(_TURNS_FOR_TASKS_TO_END if tasks else 0):
             await asyncio.sleep(0)
@@ -165,7 +169,8 @@ class _LiveRun:
             raise recording.injector.misuse
         report = recording.report or self._context.observability.progress()
         if recording.graph is None or report is None:
-            raise error or ConfigurationError("There was nothing to run.")  # it hung in `define`
+            # The run hung in `define`.
+            raise error or ConfigurationError("There was nothing to run.")
         self._mocks.refuse_undeclared_definition(recording.decisions())
         tally_run(recording.injector.armed, self._watcher.calls)
         names = sorted(getattr(task.get_coro(), "__qualname__", "") for task in tasks_left)
@@ -202,13 +207,13 @@ class _LiveRun:
         if setup.replay is None:
             await PipelineRunner(**options).run_async(setup.definition, self._context)
         else:
-            letters, allow = MemoryLetters(setup.replay.letters), setup.replay.allow
+            dead_letters, allow = MemoryLetters(setup.replay.dead_letters), setup.replay.allow
             await replay_dead_letters_async(
-                setup.definition, letters, self._context, allow=allow, **options
+                setup.definition, dead_letters, self._context, allow=allow, **options
             )
 
     def _is_followed(self, has_failed: bool) -> bool:
-        """Whether a rerun or a replay comes next, which in production is another process."""
+        """Return whether a rerun or a replay comes next. In production, that would be another process."""
         if has_failed:
             return self._setup.is_in_trial
         recording = self._recording
@@ -243,6 +248,8 @@ def _new_context(setup: Setup) -> PipelineContext:
 
 
 class FaultTargets:
+    """An engine plugin that refuses a fault whose target the pipeline does not have."""
+
     def __init__(self, setup: Setup, mocks: Mocks) -> None:
         self._setup = setup
         self._mocks = mocks

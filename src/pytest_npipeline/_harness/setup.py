@@ -1,4 +1,4 @@
-"""Everything that a harness has been told."""
+"""Holds a harness's settings, and the names of the nodes and calls that the harness adds."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from pytest_npipeline._interception.dependencies import Dependency
 from pytest_npipeline._virtual_time.clocks import Moment
 
 
-class Replay(NamedTuple):
-    """Makes a run the replay of these letters. `allow` is passed on to it."""
+class ReplayRequest(NamedTuple):
+    """The dead letters that a run is to replay, and the `allow=` to pass to the replay."""
 
-    letters: list[DeadLetter]
+    dead_letters: list[DeadLetter]
     allow: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """Never changed: each `with_` method, and each run of a sweep, makes another."""
+    """The settings of a harness. Each `with_` method, and each run of a sweep, makes a changed copy."""
 
     definition: Definition
     parameters: Mapping[str, Any] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class Setup:
     shared: tuple[object, ...] = ()
     context_options: Mapping[str, Any] = field(default_factory=dict)
     inputs: Mapping[str | None, list[Any]] = field(default_factory=dict)
-    """By source id; None stands for the only source, or a sub-pipeline's input."""
+    """The items by source id. None stands for the only source, or for a sub-pipeline's input."""
     mock_composites: Mapping[str, Any] = field(default_factory=dict)
     mock_nodes: Mapping[str, Any] = field(default_factory=dict)
     mock_resources: Mapping[str, Any] = field(default_factory=dict)
@@ -50,12 +50,12 @@ class Setup:
     real_time: bool = False
     real_executors: bool = False
     generated: bool = False
-    """One of the many runs that a sweep or a property makes, rather than the test's own."""
+    """Whether a sweep or a property made this run, and not the test itself."""
     is_in_trial: bool = False
-    """Whether other runs may follow it as another process would, if it fails."""
+    """Whether this run is part of a trial, in which a rerun may follow a failure."""
     may_be_replayed: bool = False
-    """Whether a replay follows it, if its faults cause dead letters."""
-    replay: Replay | None = None
+    """Whether a replay will follow if the run's faults cause dead letters."""
+    replay: ReplayRequest | None = None
 
     @property
     def references(self) -> tuple[object, ...]:
@@ -65,19 +65,22 @@ class Setup:
 
 
 class _Stores(dict["Checkpointing", MemoryStore]):
-    """Those of one execution of a test."""
+    """The checkpoint stores of one execution of a test."""
 
 
 class Checkpointing:
-    """A harness and those made from it share a store, which is new for each execution of a test."""
+    """The settings of `with_checkpoint`.
+
+    A harness and those made from it share one store, which is new for each execution of a test.
+    """
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self._store = MemoryStore()
-        Checkpoint(self._store, **options)  # refuses a bad option where it was written
+        Checkpoint(self._store, **options)  # This refuses a bad option at the line that gave it.
 
     def anew(self) -> Checkpointing:
-        """The same options, and an empty store."""
+        """Return the same options with an empty store."""
         return Checkpointing(self._options)
 
     def checkpoint(self) -> Checkpoint:
@@ -88,13 +91,14 @@ class Checkpointing:
         return Checkpoint(store, **self._options)
 
 
-# The parent that the harness puts around a sub-pipeline. The child keeps its own, short ids.
+# These nodes make up the parent that the harness puts around a sub-pipeline that is tested alone.
+# The sub-pipeline keeps its own, short ids.
 FEEDER_ID, WRAPPER_ID, COLLECTOR_ID = "<input>", "<sub-pipeline>", "<output>"
 _GATE = " <gate>"
 
 
 def gate_id(name: str) -> str:
-    """The id of a filter that keeps some items out of a run."""
+    """Return the id for a gate, which is a filter that keeps some items out of a run."""
     return name + _GATE
 
 
@@ -103,12 +107,12 @@ def is_gate(node_id: str) -> bool:
 
 
 def is_harness_node(node_id: str) -> bool:
-    """Whether the harness added this node, so that no result shows it."""
+    """Return whether the harness added this node. Results do not show such nodes."""
     return node_id in (FEEDER_ID, WRAPPER_ID, COLLECTOR_ID) or is_gate(node_id)
 
 
 def is_within(node_id: str, composite_id: str) -> bool:
-    """Whether the node is that node, or nested in it."""
+    """Return whether the node is `composite_id` itself, or is nested in it."""
     return node_id == composite_id or node_id.startswith(composite_id + CompositeNaming.SEPARATOR)
 
 

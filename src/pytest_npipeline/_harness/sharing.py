@@ -1,4 +1,4 @@
-"""Notices a node that changes an item which `HIGH_THROUGHPUT` hands on without a copy."""
+"""Detects a node that changes an item which `HIGH_THROUGHPUT` passes on without a copy."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _REUSING_ACTIONS = (Action.RETRY, Action.RESTART, Action.SPLIT, Action.DEAD_LETT
 
 
 class SharingCheck:
-    """`error` describes the first such change. Objects in `shared` are meant to change."""
+    """Looks for such changes in one run. `error` describes the first. Objects in `shared` may change."""
 
     def __init__(self, shared: Iterable[object]) -> None:
         self.error: SharedItemError | None = None

@@ -1,4 +1,4 @@
-"""The record of one request from a run to something outside it."""
+"""Defines the record of a call to something outside the job, and the operations with no adapter."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from pytest_npipeline.adapters import CallPhase, Operation
 Lines: TypeAlias = tuple[tuple[str, int], ...]
 
 FRAMEWORK = "engine"
-"""The purpose of the engine's own calls, and of those that stand in their place."""
+"""The purpose of a `FrameworkOperation`, and of the watched calls that are made inside one."""
 
 _MOST_LINES = 4
 _ENGINE_PACKAGES = ("npipeline", "pytest_npipeline")
@@ -58,11 +58,11 @@ class Call:
     injected: bool = False
     took_effect: bool = False
     details: CallDetails = field(kw_only=True)
-    """For the sweep. Not part of the interface."""
+    """The sweep uses these details. They are not part of the public interface."""
 
     @property
     def name(self) -> str:
-        """What a fault calls it, such as "gateway.charge"."""
+        """The name by which a fault refers to the call, such as "gateway.charge"."""
         if self.method == self.dependency:
             return self.dependency
         return f"{self.dependency}.{self.method}"
@@ -78,7 +78,7 @@ class Call:
         return self.item is not NO_ITEM
 
     def is_named(self, target: str) -> bool:
-        """Whether `target` is its dependency or its full name, in any case."""
+        """Return whether `target` is the call's dependency or its full name, ignoring case."""
         return target.casefold() in (self.dependency.casefold(), self.name.casefold())
 
     def __str__(self) -> str:
@@ -90,33 +90,33 @@ class Call:
 
 @dataclass(eq=False)
 class CallDetails:
-    """Where a call was made, and what can be done to it."""
+    """Says where a call was made, and which faults are possible there."""
 
     operation: Operation
     order: int
-    """Its place among the run's calls and timeline events."""
+    """The call's position among all the calls and events of the run."""
     number: int
-    """How many calls with the same name came before it in the run."""
+    """The number of calls with the same name that came before this one in the run."""
     purpose: str | None
-    """As `Work.purpose`, or `ENGINE`. None while the pipeline is being defined."""
+    """The caller's `purpose`, or `FRAMEWORK`. None means that the call gets no fault."""
     key: Hashable
-    """Identifies the node's item."""
+    """The caller's `key`, which identifies the piece of work that the call was made for."""
     origins: frozenset[tuple[str, int]]
     lines: Lines
-    """The user's lines that led to it, innermost first."""
+    """The user's lines that led to the call, innermost first."""
     slow_phases: tuple[CallPhase, ...] = ()
-    """Where the caller can be kept waiting while other tasks go on."""
+    """The phases in which the caller can be kept waiting while other tasks go on."""
     time_left: float | None = None
-    """The seconds until a timeout around it, such as the node's own `wait_for`, would cancel it."""
+    """The seconds until a timeout around the call, such as a `wait_for`, would cancel it."""
     values: int = 0
-    """How many values it gave, if it is a generator."""
+    """The number of values that the call has yielded, if it is a generator."""
     is_delegated: bool = False
-    """One of the engine's own, which made watched calls that stand in its place."""
+    """Whether this is a framework's call that made watched calls, which are shown in its place."""
     delay: float = 0.0
 
 
 def calling_lines() -> Lines:
-    """The user's frames on the stack, out to the start of the task or thread."""
+    """Return the user's lines on the stack, out to the start of the task or thread."""
     lines: list[tuple[str, int]] = []
     frame: FrameType | None = sys._getframe(1)
     # SQLAlchemy runs an async call's sync half in a greenlet, whose stack ends short of the caller.
@@ -154,21 +154,21 @@ class NamedOperation(Operation):
         self._function = function
 
     def keep_copies(self, copy: Callable[[Any], Any]) -> None:
-        """So that the record still shows a buffer's rows once the caller has cleared it."""
+        """Copy the arguments, so that the record still shows a buffer's rows after the caller clears it."""
         self.args, self.kwargs = copy((self.args, self.kwargs))
 
     def describe(self) -> str:
         names: list[str] = []
-        with suppress(TypeError, ValueError):  # some built-ins have no signature
+        with suppress(TypeError, ValueError):  # Some built-in functions have no signature.
             names = list(inspect.signature(self._function).parameters)
         return brief_arguments(self.args, self.kwargs, names)
 
 
 class FrameworkOperation(Operation):
-    """An acknowledgement, a dead-letter write or a step of a checkpoint.
+    """A call that the job's framework makes itself, such as an acknowledgement or a checkpoint step.
 
-    Watched calls that are made inside it are not part of it, but stand in its place.
-    `can_fail` is False for a step that writes nothing, at which the process can only crash.
+    Calls made inside it are still watched, and are shown in its place. `can_fail` is False for a
+    step that writes nothing, where the only possible fault is a crash.
     """
 
     def __init__(
@@ -186,7 +186,7 @@ class FrameworkOperation(Operation):
         self.node_id = node_id
         self.can_fail = can_fail
         self.was_lost = False
-        """Whether a fault struck a call inside it, and no later call made up for that."""
+        """Whether a call inside this one got a fault, and no later call made up for that."""
 
     def describe(self) -> str:
         return "" if self.item is NO_ITEM else brief(self.item)

@@ -1,4 +1,4 @@
-"""A dependency: a fake or a client that a test has named, so that its calls are watched."""
+"""Defines a dependency, which is a fake or a client that a test has named so that it is watched."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ ALWAYS_RELIABLE = frozenset({"close", "aclose", "release", "rollback"})
 
 @dataclass(frozen=True, eq=False)
 class Dependency:
-    """The checked arguments of `with_dependency`. For a dotted path, `subject` holds `function`."""
+    """The checked arguments of `with_dependency`.
+
+    For a dotted path, `function` is the last name, and `subject` is the module or class that has
+    it.
+    """
 
     subject: Any
     function: str | None

@@ -22,12 +22,12 @@ from pytest_npipeline._support.objects import attributes_of, holds_user_data, is
 from pytest_npipeline.adapters import Operation
 
 Wrap: TypeAlias = Callable[[Any, Callable[..., Any]], Callable[..., Any]]
-"""Given an instance and its bound method, gives what to call in place of the method."""
+"""A function that takes an instance and its bound method, and returns the method's replacement."""
 
 
 @contextmanager
 def watching(dependency: Dependency, others: Iterable[Dependency]) -> Iterator[None]:
-    """`others` are those of the same run. One that is a part of this keeps its own name."""
+    """Patch a dependency. If one of the run's `others` is a part of it, that part keeps its own name."""
     subject, function = dependency.subject, dependency.function
     with ExitStack() as stack:
         if function is not None and isinstance(subject, type):
@@ -44,9 +44,10 @@ def watching(dependency: Dependency, others: Iterable[Dependency]) -> Iterator[N
 
 
 def _watch_object(root: Any, others: Iterable[Dependency], stack: ExitStack) -> None:
-    """An object with no method but `close` stands for its parts, as in `client.charges.create`.
+    """Patch an object's methods or, if it has none but `close`, those of its attributes.
 
-    Beside other methods, a part is more likely a helper, such as a clock, which must get no fault.
+    This reaches calls such as `client.charges.create`. If an object has methods of its own, its
+    attributes are more likely helpers, such as a clock, which must get no fault.
     """
     waiting, seen = deque([(root, "")]), {id(root), *(id(each.subject) for each in others)}
     while waiting:
@@ -61,7 +62,7 @@ def _watch_object(root: Any, others: Iterable[Dependency], stack: ExitStack) -> 
 
 
 def _watch_methods(part: Any, root: object, prefix: str, stack: ExitStack) -> set[str]:
-    """Returns their names."""
+    """Patch the public methods of one object, and return their names."""
     cls, own, patches = type(part), getattr(part, "__dict__", {}), {}
     for name, value in list(own.items()):
         is_foreign = inspect.ismodule(part) and inspect.getmodule(value) is not part
@@ -95,13 +96,13 @@ def watching_method(instance: object, name: str, reason: str, wrap: Wrap) -> Ite
 
 
 class _Method:
-    """Stands in a class for one of its methods."""
+    """A descriptor that replaces a method in its class, and wraps it only for watched instances."""
 
     def __init__(self, cls: type, name: str) -> None:
         self.wraps: dict[str, Wrap] = {}
         self._name = name
         self._real = inspect.getattr_static(cls, name)
-        if isinstance(self._real, _Method):  # inherited from a class that is patched too
+        if isinstance(self._real, _Method):  # It is inherited from a class that is patched too.
             self._real = self._real._real
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -120,7 +121,8 @@ def _wrap_named(root: object, method: str) -> Wrap:
 def _watching_attribute(part: Any, name: str, root: object, prefix: str = "") -> Any:
     def patch() -> Any:
         function, method = getattr(part, name), prefix + name
-        if isinstance(function, NonCallableMock):  # which a test may still configure or question
+        if isinstance(function, NonCallableMock):
+            # The mock stays in place, because the test may still configure it or assert on it.
             return _watching_calls_of_mock(function, root, method)
         return replaced(part, name, watched(function, _describer(root, method, function)))
 
@@ -128,7 +130,7 @@ def _watching_attribute(part: Any, name: str, root: object, prefix: str = "") ->
 
 
 def _watching_class(cls: type, name: str) -> Any:
-    """For a dotted path that leads to a method, which is then watched on every instance."""
+    """Return a patch that watches a method on every instance of its class, for a dotted path."""
 
     def patch() -> Any:
         real = inspect.getattr_static(cls, name)
@@ -142,7 +144,7 @@ def _watching_class(cls: type, name: str) -> Any:
 
 @contextmanager
 def _watching_mock(root: NonCallableMock) -> Iterator[None]:
-    """A mock makes its methods on first use, and each mock has a class of its own to patch."""
+    """Patch a mock and its children, which it makes on first use. Each mock has a class of its own."""
     seen: set[int] = set()
 
     def watch(mock: Any, path: str) -> None:

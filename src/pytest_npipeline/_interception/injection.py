@@ -21,10 +21,11 @@ from pytest_npipeline._virtual_time.clocks import RunClock
 
 @dataclass(eq=False)
 class ArmedFault:
-    """A fault in one run.
+    """A fault and its counters in one run.
 
-    `chances` counts the attempts in its phase, or the calls with its name. `eligible` counts those
-    that also met its options, and `claimed` the calls under way that it is waiting to strike.
+    `chances` counts the attempts in the fault's phase, or the calls with its name. `eligible`
+    counts those that also met its options. `claimed` counts the calls under way in which it is
+    about to fire.
     """
 
     fault: Fault
@@ -35,13 +36,13 @@ class ArmedFault:
     claimed: int = 0
     fired: int = 0
     scope: Hashable = None
-    """With `call=`: the method, node and item of that call."""
+    """For a fault with `call=`, the method, caller and key of that call."""
     led_to: set[str] = field(default_factory=set)
     delayed_origins: set[tuple[str, int]] = field(default_factory=set)
 
 
 class Injection(NamedTuple):
-    """One firing of a fault: on `call`, or else around the code of the node."""
+    """The record that a fault fired once: in `call` or, if that is None, around a node's code."""
 
     fault: Fault
     node_id: str
@@ -55,7 +56,7 @@ class Injector:
     """Holds a run's faults. Calls from any thread may ask it which of them are due."""
 
     def __init__(self, faults: Iterable[Fault], seed: int, clock: RunClock) -> None:
-        # Seeded apart, so that a fault on one node does not change when one on another fires.
+        # Each fault has its own seed, so that a fault at one place does not change when another fires.
         ranks: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.armed = [
             ArmedFault(fault, Random(f"{seed} {fault.node_id} {next(ranks[fault.node_id])}"))
@@ -63,7 +64,7 @@ class Injector:
         ]
         self.injections: list[Injection] = []
         self.misuse: ConfigurationError | None = None
-        """An error in a fault's own `when` or `error`, which a policy must not be able to hide."""
+        """An error in a fault's own `when` or `error`. It is kept here so that the job cannot hide it."""
         self.crash: InjectedCrash | None = None
         self.on_injection: Callable[[Injection], None] = lambda injection: None
         self.on_crash: Callable[[], object] = lambda: None
@@ -75,7 +76,7 @@ class Injector:
         self._unsettled: dict[tuple[str, Hashable], set[ArmedFault]] = defaultdict(set)
 
     def claim(self, call: Call, index: int | None) -> list[ArmedFault]:
-        """The faults that are to strike this call. Each must be given to `release` afterwards."""
+        """Return the faults that are due in this call. Each must be passed to `release` afterwards."""
         due = []
         with self._lock:
             for armed in self.armed:
@@ -116,11 +117,14 @@ class Injector:
             raise InjectedCrash(*self.crash.args)
 
     def note_faulted_call(self, armed: ArmedFault, node_id: str, key: Hashable) -> None:
-        """Whatever error ends the attempt that made the call is put down to this fault."""
+        """Remember to blame this fault for whatever error ends the attempt that made the call."""
         self._unsettled[node_id, key].add(armed)
 
     def note_end(self, node_id: str, key: Hashable, error: BaseException | None) -> None:
-        """An attempt is over, or with no `key`, whatever a node does outside its attempts."""
+        """Blame `error` on the faults that fired in an attempt which has now ended.
+
+        A `key` of None stands for what the caller does outside its attempts.
+        """
         faults = self._unsettled.pop((node_id, key), ())
         if error is not None:
             self.blame(error, faults)
@@ -130,7 +134,7 @@ class Injector:
             self._culprits.setdefault(id(error), (error, set()))[1].update(culprits)
 
     def culprits(self, error: BaseException) -> set[ArmedFault]:
-        """The faults that caused this error, or one that it was raised from."""
+        """Return the faults that caused this error, or an error that it was raised from."""
         return {
             armed for link in chain(error) for armed in self._culprits.get(id(link), (link, ()))[1]
         }
@@ -140,7 +144,7 @@ class Injector:
             armed.led_to.add(consequence)
 
     def checked(self, fault: Fault, function: Callable[[], Any]) -> Any:
-        """Call a function that the fault was given. If it raises, `run()` will, and not the node."""
+        """Call a function that was given to the fault. If it raises, record a misuse and return None."""
         try:
             with outside_the_run():
                 return function()
@@ -154,7 +158,7 @@ class Injector:
             self.misuse.__cause__ = cause
 
     def _is_in_scope(self, armed: ArmedFault, call: Call) -> bool:
-        # A restarted source reads from another place, but it is the same outage.
+        # A restarted reader goes on from another position, but it is still in the same outage.
         key = None if call.details.purpose == "read" else call.details.key
         scope = (call.name, call.node_id, key)
         if armed.chances == armed.fault.call:

@@ -1,4 +1,4 @@
-"""One call while it is under way, and what each kind of fault does to it."""
+"""Follows one call while it is under way, and carries out each kind of fault on it."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ from pytest_npipeline.adapters import CallPhase, Operation
 _T = TypeVar("_T")
 
 NO_REPLY: Any = object()
-"""What `LiveCall.strike` gives when no fault answers in place of the call."""
+"""`LiveCall.inject` returns this when no fault supplies a reply in place of the real one."""
 
 FRAMEWORK_CALL: ContextVar[Call | None] = ContextVar("npipeline_engine_call", default=None)
-"""The engine's own call that the running code is inside, if any."""
+"""The framework's call that the running code is inside, if there is one."""
 
 
 class LiveCall:
@@ -64,7 +64,7 @@ class LiveCall:
             self._report_to_outer_call(self._outer.details.operation)
 
     def inside(self) -> Setting:
-        """For the real call: what that calls in turn is part of it."""
+        """Return the context manager to make the real call in, so that its own calls count as part of it."""
         if isinstance(self._operation, FrameworkOperation):
             return Setting(FRAMEWORK_CALL, self.call)
         return outside_the_run()
@@ -81,8 +81,8 @@ class LiveCall:
         self._injector.raise_if_crashed()
 
     async def finish(self, proceed: Callable[[], Awaitable[_T]]) -> _T:
-        """Make the real call, and then strike with the faults that come after its effect."""
-        self._injector.raise_if_crashed()  # it may have been kept waiting
+        """Make the real call, and then inject the faults that come after its effect."""
+        self._injector.raise_if_crashed()  # The job may have crashed while this call was delayed.
         with self.inside():
             reply = await proceed()
         self.note_reply(reply)
@@ -99,17 +99,18 @@ class LiveCall:
         return rest()
 
     def go_on_later(self) -> None:
-        """The call outlasts the present `with` block, and ends with the next."""
+        """Keep the call open past the present `with` block. It ends when the next one is left."""
         self._goes_on_later = True
 
     def inject_now(self, moment: CallPhase | int, reply: Any = None) -> Any:
-        """`strike`, for a sync call."""
+        """Do what `inject` does, for a sync call."""
         return finish_now(self.inject(moment, reply)) if self._due else NO_REPLY
 
     async def inject(self, moment: CallPhase | int, reply: Any = None) -> Any:
-        """Fire the faults of this phase, or of this count of a generator's values.
+        """Fire the faults that are due in this phase, or after this many values of a generator.
 
-        Raises a fault's error, or returns the reply that takes the real one's place, or `NO_REPLY`.
+        It raises a fault's error, or returns the reply that replaces the real one, or returns
+        `NO_REPLY`.
         """
         call = self.call
         phase: CallPhase = "before" if moment in ("before", 0) else "after"
@@ -131,7 +132,8 @@ class LiveCall:
     async def _wait(self, armed: ArmedFault, phase: CallPhase, reply: Any) -> None:
         details = self.call.details
         details.delay = seconds = to_seconds(armed.fault.delay, "delay")
-        if phase not in details.slow_phases:  # sync code holds up the whole loop
+        if phase not in details.slow_phases:
+            # Sync code holds up the whole loop, so only the clock moves.
             self._clock.skip_to(self._clock.monotonic() + seconds)
             return
         try:
@@ -210,9 +212,9 @@ def _moment_of(fault: Fault) -> str | int:
 
 
 def followed(live: LiveCall, reply: _T) -> _T:
-    """The reply of a plain method or a mock, which may be a generator too.
+    """Return a dependency's reply. If that is a generator, wrap it so that it can get faults too.
 
-    The dependency may still hold that generator, so a reader who stops early does not close it.
+    The dependency may still hold the generator, so a reader that stops early does not close it.
     """
     is_generator = inspect.isgenerator(reply) or inspect.isasyncgen(reply)
     if not is_generator or not isinstance(live.call.details.operation, NamedOperation):
@@ -226,6 +228,7 @@ def followed(live: LiveCall, reply: _T) -> _T:
 def stream(
     live: LiveCall, values: Generator[Any, Any, Any], *, is_lent: bool = False
 ) -> Generator[Any, Any, Any]:
+    """Yield a generator's values as one call, with faults between them. A lent one is not closed."""
     stays_open = False
     with live:
         try:

@@ -1,4 +1,4 @@
-"""The adapters of the client libraries that are imported, and which errors pass with time."""
+"""Installs the patches of a run: on client libraries, dependencies, threads and tasks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from pytest_npipeline.adapters import INTERCEPTOR, Adapter
 
 
 def all_adapters() -> list[Adapter]:
-    """The shipped ones, and those of the running test's plugins and `conftest.py` files."""
+    """Return the built-in adapters, and those of the running test's plugins and `conftest.py` files."""
     test = current_test()
     answers = [] if test is None else test.item.ihook.pytest_npipeline_adapters()
     return [*ADAPTERS, *(adapter for answer in answers for adapter in answer)]
@@ -32,7 +32,7 @@ def adapters_in_use() -> list[Adapter]:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether it, or an error that it was raised from, says that a service was out of reach."""
+    """Return whether the error, or one that it was raised from, says that a service was unreachable."""
     adapters = adapters_in_use()
     return any(
         isinstance(link, ConnectionError | TimeoutError)
@@ -77,7 +77,7 @@ def _following_threads() -> Iterator[None]:
         if INTERCEPTOR.get() is None:
             return real_submit(pool, job, *args, **kwargs)
         job = _as_part_of_run(job)
-        with outside_the_run():  # a worker that starts now will serve others too
+        with outside_the_run():  # A worker thread that starts now will serve other runs too.
             return real_submit(pool, job, *args, **kwargs)
 
     with (
@@ -89,7 +89,7 @@ def _following_threads() -> Iterator[None]:
 
 @contextmanager
 def following_tasks(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-    """Pass each task that is made on this loop to `note`, in the context of its maker."""
+    """Add each task that a run starts on this loop to its watcher's `tasks`, until the task ends."""
     earlier = loop.get_task_factory()
 
     def factory(loop: Any, coroutine: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Records one run's calls, strikes them with its faults, and stops them all after a crash."""
+"""Records the calls of one run, injects its faults into them, and stops them all after a crash."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ class Callers:
 
 
 class CallWatcher:
-    """The interceptor of one run. Once the run is over it lets calls pass, unless it crashed."""
+    """The interceptor of one run. Once the run is over, it lets calls pass, unless the run crashed."""
 
     def __init__(
         self, injector: Injector, dependencies: Sequence[Dependency], callers: Callers
@@ -109,7 +109,7 @@ class CallWatcher:
 
     @staticmethod
     def current() -> CallWatcher | None:
-        """That of the run which the caller belongs to. None inside a call."""
+        """Return the watcher of the run that the calling code belongs to. Inside a call, return None."""
         watcher = INTERCEPTOR.get()
         if not isinstance(watcher, CallWatcher) or watcher._lets_calls_pass():
             return None
@@ -134,7 +134,8 @@ class CallWatcher:
                 return reply
             with live.inside():
                 reply = proceed()
-            if inspect.iscoroutine(reply):  # a plain function in front of an async one
+            if inspect.iscoroutine(reply):
+                # A plain function has returned the coroutine of an async one.
                 return live.finish_later(reply)  # type: ignore[return-value]
             live.note_reply(reply)
             other: _T = live.inject_now("after", reply)
@@ -148,7 +149,10 @@ class CallWatcher:
             return followed(live, await live.finish(proceed)) if reply is NO_REPLY else reply
 
     def begin(self, operation: Operation, *, can_wait: bool) -> LiveCall:
-        """Record a call, and claim the faults that are due on it. Raises after a crash."""
+        """Record a call, and claim the faults that are due in it.
+
+        After a crash, raise `InjectedCrash`.
+        """
         self.injector.raise_if_crashed()
         caller = self._identify(operation)
         call = self._describe(operation, caller)
@@ -208,10 +212,12 @@ class CallWatcher:
 
 
 Describe: TypeAlias = Callable[[CallWatcher, tuple[Any, ...], dict[str, Any]], Operation | None]
-"""Gives the operation for a call's arguments, or None if this run does not watch it."""
+"""A function that returns the operation for a call, or None if this run does not watch the call."""
 
 
 def watched(function: Callable[..., Any], describe: Describe, is_async: bool = False) -> Any:
+    """Wrap a function so that its calls are intercepted. It stays sync, async or a generator."""
+
     def operation_for(args: Any, kwargs: Any) -> tuple[CallWatcher, Operation] | None:
         watcher = CallWatcher.current()
         operation = None if watcher is None else describe(watcher, args, kwargs)

@@ -1,1 +1,1 @@
-"""What a session prints and writes."""
+"""Prints and writes a session's reports: the terminal summary, recovery coverage and the HTML page."""

@@ -1,4 +1,7 @@
-"""Recovery coverage as plain data, which can be sent between processes and merged in any order."""
+"""Holds recovery coverage as plain data, and prints it as a table.
+
+The data can be sent between processes, and merged in any order.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,11 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 WHOLE_PIPELINE = ""
-"""The node of a default policy's paths: they count once, at whichever node they are taken."""
+"""The paths of a default policy have this as their node. They count once, wherever they are taken."""
 
 
 class PathKey(NamedTuple):
-    """`ordinal` tells apart the rules of one policy that were written on one line."""
+    """Identifies a path. `ordinal` tells apart the rules of one policy that were written on one line."""
 
     pipeline: str
     node: str
@@ -31,7 +34,7 @@ class Path(NamedTuple):
     description: str
     taken: bool
     only_around: bool = False
-    """Whether only faults around its node took it, though that node makes watched calls."""
+    """Whether only faults around the node took this path, although the node makes watched calls."""
 
 
 class Share(NamedTuple):
@@ -45,25 +48,25 @@ class Share(NamedTuple):
 
     @property
     def percent(self) -> str:
-        """Rounded down, so that 100% means every path."""
+        """The share as a percentage. It is rounded down, so that 100% means every path."""
         return f"{100 * self.taken // self.total}%" if self.total else "-"
 
 
 @dataclass(eq=False)
 class Pipeline:
-    """All that the runs showed of one definition. Node ids are short, without their composite's."""
+    """What all the runs showed of one definition. Node ids do not include their composite's id."""
 
     name: str
     file: str
     line: int
     kinds: dict[str, str] = field(default_factory=dict)
-    """By node; empty for a node that was always mocked."""
+    """The kind of each node. It is empty for a node that was always mocked."""
     edges: list[tuple[str, str, str]] = field(default_factory=list)
     children: dict[str, list[Pipeline]] = field(default_factory=lambda: defaultdict(list))
     paths: list[Path] = field(default_factory=list)
 
     def share(self) -> Share:
-        """Over its own paths and those of its sub-pipelines, each sub-pipeline once."""
+        """Return the share of paths taken here and in the sub-pipelines, each of which counts once."""
         family, pending = {self}, [self]
         while pending:
             found = {child for each in pending.pop().children.values() for child in each}
@@ -78,20 +81,24 @@ def total_share(pipelines: Iterable[Pipeline]) -> Share:
 
 @dataclass
 class Coverage:
-    """Tables of facts. Of two values for one key the greater stands: taken, known, labelled."""
+    """Tables of what the runs have shown.
+
+    When two values for one key are merged, the greater is kept. So "taken" wins over "not taken",
+    and a known kind or label wins over an empty one.
+    """
 
     names: dict[tuple[str], tuple[str, str, int]] = field(default_factory=dict)
-    """(pipeline) -> name, file, line"""
+    """Maps a pipeline to its name, file and line."""
     kinds: dict[tuple[str, str], tuple[str]] = field(default_factory=dict)
-    """(pipeline, node) -> kind"""
+    """Maps a pipeline and a node to the node's kind."""
     edges: dict[tuple[str, str, str], tuple[str]] = field(default_factory=dict)
-    """(pipeline, source, target) -> label"""
+    """Maps a pipeline, a source and a target to the edge's label."""
     children: dict[tuple[str, str, str], tuple[()]] = field(default_factory=dict)
-    """(pipeline, composite, sub-pipeline)"""
+    """Each key is a pipeline, one of its composites, and that composite's sub-pipeline."""
     paths: dict[PathKey, tuple[bool, bool, str]] = field(default_factory=dict)
-    """-> taken, taken other than by a fault around the node, description"""
+    """Maps a path to whether it was taken, whether without a fault around the node, and its description."""
     callers: dict[tuple[str, str], tuple[()]] = field(default_factory=dict)
-    """(pipeline, node that makes watched calls)"""
+    """Each key is a pipeline, and one of its nodes that makes watched calls."""
 
     def to_json(self) -> dict[str, Any]:
         return {table.name: list(getattr(self, table.name).items()) for table in fields(self)}
@@ -102,7 +109,7 @@ class Coverage:
                 learn(getattr(self, name), tuple(key), tuple(value))
 
     def pipelines(self) -> list[Pipeline]:
-        """In the same order, whatever the order of the tests."""
+        """Return the pipelines, in an order that does not depend on the order of the tests."""
         found = {key: Pipeline(*value) for (key,), value in sorted(self.names.items())}
         for (key, node), (kind,) in sorted(self.kinds.items()):
             found[key].kinds[node] = kind
@@ -131,7 +138,7 @@ ONLY_AROUND = (
 
 
 def table(pipelines: Sequence[Pipeline], folder: str) -> Iterator[str]:
-    """Each pipeline's share, then the paths not taken. Files in `folder` are shown relative to it."""
+    """Yield each pipeline's share, and then the paths not taken. Files are shown relative to `folder`."""
     if not pipelines:
         yield NOTHING_RAN
         return
@@ -158,7 +165,7 @@ def _listing(title: str, paths: Sequence[Path], folder: str) -> Iterator[str]:
 
 
 def shortfall(pipelines: Sequence[Pipeline], least: float) -> str | None:
-    """Why the gate fails, or None if it passes."""
+    """Return the reason why coverage is below `least` percent, or None if it is not."""
     share = total_share(pipelines)
     required = f"Recovery coverage of {least:g}% is required"
     if not share.total:

@@ -1,4 +1,4 @@
-"""What one test's runs leave behind. It rides on the test's reports, and so survives xdist."""
+"""Collects what one test's runs report. The data travels on the test's reports, so xdist passes it on."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from pytest_npipeline._current import CurrentTest, Options, session_options
+from pytest_npipeline._current import CurrentTest, SessionOptions, session_options
 from pytest_npipeline._reporting.coverage import Coverage
 from pytest_npipeline._reporting.session import ATTRIBUTE
 
 if TYPE_CHECKING:
     import pytest
 
-# The last ones, since Hypothesis ends on its smallest failing example.
+# The last timelines are kept, because Hypothesis ends on its smallest failing example.
 _MOST_TIMELINES = 3
 _MOST_MESSAGE = 4000
 _MOST_FINDINGS = 20
@@ -22,10 +22,10 @@ _MOST_FINDINGS = 20
 _MakeTimeline: TypeAlias = Callable[[int], dict[str, Any]]
 
 
-class Journal:
-    """Spans all the executions of its test. Only those outside a sweep keep their timelines."""
+class ReportJournal:
+    """Collects data over all the executions of a test. Runs in a sweep do not keep their timelines."""
 
-    def __init__(self, test: CurrentTest, options: Options) -> None:
+    def __init__(self, test: CurrentTest, options: SessionOptions) -> None:
         self._test = test
         self._sweep: list[str] = []
         self._findings: list[dict[str, Any]] = []
@@ -52,14 +52,15 @@ class Journal:
 
     def add_sweep(self, summary: list[str]) -> None:
         self._sweep = summary
-        self._own_runs = 0  # the run as written passed, and says nothing about a finding
+        # The run as written passed, so its timeline says nothing about a finding.
+        self._own_runs = 0
         self._last_runs.clear()
 
     def add_findings(self, findings: list[dict[str, Any]]) -> None:
         self._findings += findings
 
     def attach(self, report: pytest.TestReport) -> None:
-        """Hand over what has happened since the last report."""
+        """Attach to a report all that has happened since the last report."""
         if report.failed:
             self._print_seed(report)
         elif not self._runs:
@@ -82,7 +83,7 @@ class Journal:
                 "runs": self._own_runs,
                 "timelines": [make(number) for number, make in self._last_runs],
             }
-        # As text, since xdist cannot send every Python string, nor an enum.
+        # It is sent as JSON, because xdist cannot send an enum, or every Python string.
         setattr(report, ATTRIBUTE, json.dumps(entry))
         self._runs, self._faults, self._skipped, self.coverage = 0, 0, 0.0, Coverage()
         self._sweep, self._findings = [], []
@@ -91,12 +92,12 @@ class Journal:
         text = f"Repeat with --npipeline-seed={self._options.seed}"
         if self._last_seed != self._options.seed:
             text += f" (the last run had its own seed: with_seed({self._last_seed}))"
-        # A section of the traceback, where there is one, shows even under --show-capture=no.
+        # A section of the traceback is shown even under --show-capture=no, so we prefer that.
         if add_section := getattr(report.longrepr, "addsection", None):
             add_section("npipeline", text)
         else:
             report.sections.append(("npipeline", text))
 
 
-def journal_of(test: CurrentTest) -> Journal:
-    return test.lasting.get(Journal, lambda: Journal(test, session_options()))
+def journal_of(test: CurrentTest) -> ReportJournal:
+    return test.lasting.get(ReportJournal, lambda: ReportJournal(test, session_options()))

@@ -1,4 +1,4 @@
-"""The HTML report. It is built as a tree, so users' text can only ever be text."""
+"""Builds the HTML report. It is built as a tree of elements, so users' text never becomes markup."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _coverage(pipelines: Sequence[Pipeline], folder: str) -> Iterator[Element]:
 
 
 class _Drawing:
-    """One pipeline's graph, children nested, as `graphs.js` reads it."""
+    """Turns one pipeline's graph, with its sub-pipelines nested, into the data that `graphs.js` reads."""
 
     def __init__(self) -> None:
         self._room = _MOST_DRAWN_NODES
@@ -175,16 +175,16 @@ def _timeline(run: dict[str, Any], runs: int) -> Iterator[Element]:
         time = f"{row['start']:.2f} s"
         rows.append(_cells(time, _track(row, length), row["node"], row["text"], item))
     yield from _table(("Time", f"0 to {length:.2f} s", "Node", "Event", "Item"), rows, "timeline")
-    title = counted(run["letter_count"], "dead letter")
-    if run["letter_count"] > len(run["letters"]):
-        title += f" (the first {len(run['letters'])})"
+    title = counted(run["dead_letter_count"], "dead letter")
+    if run["dead_letter_count"] > len(run["dead_letters"]):
+        title += f" (the first {len(run['dead_letters'])})"
     yield from _table(
-        (title, "Item", "Error"), [_cells(*dead_letter) for dead_letter in run["letters"]]
+        (title, "Item", "Error"), [_cells(*dead_letter) for dead_letter in run["dead_letters"]]
     )
 
 
 def _track(row: dict[str, Any], length: float) -> Element:
-    """A mark at the event's time, as long as the backoff, delay or breaker state that it began."""
+    """Return a mark at the event's time, as wide as the backoff, delay or breaker state that it began."""
     start, end = (100 * min(row[edge] / length, 1) if length else 0 for edge in ("start", "end"))
     style = f"left:{start:.2f}%;width:{end - start:.2f}%"
     return _tag("div", _tag("span", class_=row["kind"], style=style), class_="track")
@@ -212,7 +212,10 @@ def _cells(*contents: str | Element) -> Element:
 
 
 def _tag(tag: str, /, *contents: str | Element, **attributes: str) -> Element:
-    """Text, if any, comes first. In an attribute's name, `_` stands for `-`, or for nothing at the end."""
+    """Make an element, with its text before its children.
+
+    In an attribute's name, a final `_` is dropped, and any other becomes `-`.
+    """
     names = {name.rstrip("_").replace("_", "-"): value for name, value in attributes.items()}
     element = Element(tag, names)
     element.text = "".join(content for content in contents if isinstance(content, str))

@@ -1,4 +1,7 @@
-"""Adds up the tests' journals, in the process that owns the terminal. The idle plugin imports this."""
+"""Reads the session's options, and adds up the tests' journals in the process that has the terminal.
+
+pytest imports this module at every start, so it imports the rest of the plugin only when needed.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_npipeline._current import DEFAULT_SEED, Options
+from pytest_npipeline._current import DEFAULT_SEED, SessionOptions
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -26,7 +29,7 @@ _UNITS = ((86_400, "days"), (3600, "h"), (60, "min"))
 
 
 class SessionReport:
-    def __init__(self, config: pytest.Config, options: Options) -> None:
+    def __init__(self, config: pytest.Config, options: SessionOptions) -> None:
         self._options = options
         self._folder = str(config.invocation_params.dir)
         self._runs = self._faults = self._failed = 0
@@ -50,14 +53,14 @@ class SessionReport:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        # Listing tests or fixtures neither fails the gate nor replaces the page.
+        # A session that only lists tests or fixtures must not fail on coverage, or replace the page.
         self._runs_tests = not any(
             session.config.getoption(name, False) for name in ("collectonly", "setuponly")
         )
         return (yield)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # Taken off, since pytest keeps every report to the end.
+        # The entry is removed, because pytest keeps every report until the end.
         text = vars(report).pop(ATTRIBUTE, None)
         if text is None:
             return
@@ -184,15 +187,15 @@ def add_options(parser: pytest.Parser) -> None:
     )
 
 
-def read_options(config: pytest.Config) -> Options:
+def read_options(config: pytest.Config) -> SessionOptions:
     is_off = config.getoption("no_npipeline_cov")
     fail_under = None if is_off else _fail_under(config)
     is_asked = bool(_value(config, "npipeline_cov")) or fail_under is not None
-    return Options(_seed(config), is_asked and not is_off, fail_under, _page(config))
+    return SessionOptions(_seed(config), is_asked and not is_off, fail_under, _page(config))
 
 
 def _value(config: pytest.Config, name: str) -> Any:
-    """The command line wins over the ini file."""
+    """Return an option's value from the command line, or else from the ini file."""
     given = config.getoption(name)
     try:
         return config.getini(name) if given is None else given
@@ -200,7 +203,7 @@ def _value(config: pytest.Config, name: str) -> Any:
         TypeError,
         ValueError,
         pytest.UsageError,
-    ) as error:  # which, depends on pytest's version
+    ) as error:  # The class of the error depends on pytest's version.
         raise pytest.UsageError(f"Mend the ini option {name}: {error}") from None
 
 
@@ -242,7 +245,8 @@ def _page(config: pytest.Config) -> Path | None:
         return None
     is_ini = config.getoption("npipeline_report") is None
     path = (config.rootpath if is_ini else config.invocation_params.dir) / Path(name).expanduser()
-    # With the value forgotten, the next argument is taken: a test file, which must not be replaced.
+    # If the user forgot the value, pytest takes the next argument. That may be a test file, which
+    # must not be overwritten.
     if path.suffix.lower() not in (".html", ".htm"):
         raise _refusal(config, "npipeline_report", "the name of a file that ends in .html")
     return path

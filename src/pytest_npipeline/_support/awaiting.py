@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 def finish_now(coroutine: Coroutine[Any, Any, _T]) -> _T:
-    """The result of a coroutine that never has to wait."""
+    """Return the result of a coroutine that never suspends."""
     try:
         coroutine.send(None)
     except StopIteration as end:
@@ -24,5 +24,5 @@ def finish_now(coroutine: Coroutine[Any, Any, _T]) -> _T:
 
 
 async def awaited(value: Any) -> Any:
-    """What a function returned, whether it was sync or async. Other awaitables are left alone."""
+    """Await `value` if it is a coroutine or a future. Return any other value as it is."""
     return await value if inspect.iscoroutine(value) or asyncio.isfuture(value) else value

@@ -1,4 +1,4 @@
-"""Compares items as a test means it: arrays and frames by their contents, and NaN equal to NaN."""
+"""Compares items as a test expects: arrays and frames by their contents, and NaN as equal to NaN."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ _T = TypeVar("_T")
 
 
 def same(first: Any, second: Any) -> bool:
-    """`first == second`, wherever that gives a yes or a no, and except for NaN."""
+    """Return whether two values are equal, also where `==` gives no plain answer, and for NaN."""
     if first is second:
         return True
-    # An array's answer has no single truth, and frames with other labels refuse to be compared.
+    # Comparing arrays gives no single truth value, and comparing frames with other labels raises.
     with suppress(Exception):
         answer = first == second
         if getattr(answer, "shape", ()) == () and answer:
@@ -36,15 +36,16 @@ def same(first: Any, second: Any) -> bool:
 
 
 def _same_contents(first: Any, second: Any) -> bool:
-    """For two objects of one type, of which `==` did not say yes."""
+    """Compare two objects of one type by their contents, after `==` has not said that they are equal."""
     cls = type(first)
-    if hasattr(cls, "equals"):  # pandas, polars and pyarrow
+    if hasattr(cls, "equals"):  # pandas, polars and pyarrow have this.
         return bool(first.equals(second)) or (
             hasattr(cls, "to_pylist") and same(first.to_pylist(), second.to_pylist())
         )
-    if hasattr(cls, "tolist") and hasattr(cls, "shape"):  # numpy, and those that follow it
+    if hasattr(cls, "tolist") and hasattr(cls, "shape"):
+        # numpy and the libraries that imitate it have these.
         return bool(first.shape == second.shape) and same(first.tolist(), second.tolist())
-    if hasattr(cls, "is_nan"):  # Decimal
+    if hasattr(cls, "is_nan"):  # Decimal has this.
         return bool(first.is_nan() and second.is_nan())
     if has_no_equality(cls):
         return False
@@ -60,7 +61,7 @@ def _same_contents(first: Any, second: Any) -> bool:
 
 
 class Bag:
-    """Items in no order, from which equal ones are taken one at a time."""
+    """A multiset that can hold unhashable items, and compares them with `same`."""
 
     def __init__(
         self, items: Iterable[Any] = (), is_same: Callable[[Any, Any], bool] = same
@@ -78,8 +79,8 @@ class Bag:
         self._added += 1
 
     def take(self, item: Any) -> bool:
-        """Remove one item that equals this one. False if there is none."""
-        # The fingerprint is only a short cut: 1 equals 1.0, and anything equals `mock.ANY`.
+        """Remove one item that equals this one. Return False if there is none."""
+        # The fingerprint only finds likely matches first: 1 equals 1.0, and anything equals `mock.ANY`.
         likely = self._places.get(fingerprint(item, {}), deque())
         while likely and likely[0] not in self._items:
             likely.popleft()
@@ -100,7 +101,7 @@ class Bag:
 
 
 def in_order_of(expected: list[Any], actual: list[Any]) -> list[Any]:
-    """`actual`, with what matches `expected` in its order, and the rest after."""
+    """Return `actual` sorted like `expected`, with the items that match nothing at the end."""
     bag = Bag(actual)
     return [item for item in expected if bag.take(item)] + bag.rest()
 
@@ -108,7 +109,7 @@ def in_order_of(expected: list[Any], actual: list[Any]) -> list[Any]:
 def missing_and_extra(
     expected: Iterable[Any], actual: Iterable[Any], is_same: Callable[[Any, Any], bool] = same
 ) -> tuple[list[Any], list[Any]]:
-    """What only `expected` has, and what only `actual` has. Repeats count; order does not."""
+    """Return what only `expected` has, and what only `actual` has. Repeats count, but order does not."""
     bag = Bag(actual, is_same)
     return [item for item in expected if not bag.take(item)], bag.rest()
 
@@ -118,7 +119,7 @@ def without_repeats(
     expected: Iterable[Any],
     value_of: Callable[[_T], Any] = lambda each: each,
 ) -> list[_T]:
-    """The first entries with each value: as many as `usual` has of it, and at least one."""
+    """Return the first entries with each value: as many as `baseline` has of it, and at least one."""
     allowed, seen, kept = Bag(expected), Bag(), []
     for entry in entries:
         value = value_of(entry)
@@ -131,7 +132,7 @@ def without_repeats(
 def describe_difference(
     expected: list[Any], actual: list[Any], is_same: Callable[[Any, Any], bool] = same
 ) -> str:
-    """What is missing, doubled or changed in `actual`, or failing that, what is out of order."""
+    """Say what is missing, doubled or changed in `actual` or, if nothing is, what is out of order."""
     missing, extra = missing_and_extra(expected, actual, is_same)
     known = Bag(expected, is_same)
     doubled = [item for item in extra if item in known]

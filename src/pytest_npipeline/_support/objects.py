@@ -36,7 +36,7 @@ _PLAIN_HOLDERS = (types.SimpleNamespace, NonCallableMock, queue.Queue, Queue, Ev
 
 
 def is_library_file(path: str) -> bool:
-    """Whether it is part of Python, of an installed package or of this plugin, or is generated."""
+    """Return whether a file is generated, or is part of Python, an installed package or this plugin."""
     return path.startswith((*_LIBRARY_FOLDERS, _OWN_FOLDER, "<"))
 
 
@@ -48,37 +48,37 @@ def is_library_class(cls: type) -> bool:
 
 
 def is_immutable(cls: type) -> bool:
-    """Whether its methods cannot be replaced, as with most classes that are written in C."""
+    """Return whether the class's methods cannot be replaced, as with most classes written in C."""
     return bool(cls.__flags__ & _IMMUTABLE_TYPE_FLAG)
 
 
 def has_no_equality(cls: Any) -> bool:
-    """Whether its instances are equal only to themselves."""
+    """Return whether the class's instances are equal only to themselves."""
     return cls.__eq__ is object.__eq__
 
 
 def is_client(value: object) -> bool:
-    """Whether it is a library's connection, pool or the like, which changes merely by being used."""
+    """Return whether this is a library's connection, pool or the like, which changes when it is used."""
     cls: type = type(value)
     can_be_closed = any(hasattr(cls, name) for name in ("close", "aclose", "dispose"))
     return can_be_closed and is_library_class(cls) and cls not in (io.StringIO, io.BytesIO)
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    """Its instance attributes, those in slots too."""
+    """Return an object's instance attributes, including those in slots."""
     found = dict(getattr(value, "__dict__", {}))
     for base in type(value).__mro__:
         for name, member in vars(base).items():
             if "__slots__" in vars(base) and inspect.ismemberdescriptor(member):
                 try:
                     found[name] = member.__get__(value)
-                except AttributeError:  # the slot is empty
+                except AttributeError:  # The slot is empty.
                     continue
     return found
 
 
 def class_data_of(value: object) -> dict[str, Any]:
-    """The lists, dicts and sets that it shares with the other instances of a user's class."""
+    """Return the lists, dicts and sets that an object shares with other instances of a user's class."""
     return {
         name: member
         for name, member in _members_of_users_classes(value).items()
@@ -87,7 +87,7 @@ def class_data_of(value: object) -> dict[str, Any]:
 
 
 def public_properties_of(value: object) -> dict[str, Any]:
-    """What the properties of a user's class give. One that raises is left out."""
+    """Return the values of the properties of a user's class. A property that raises is left out."""
     found = {}
     for name, member in _members_of_users_classes(value).items():
         if isinstance(member, property) and not name.startswith("_"):
@@ -102,7 +102,7 @@ def _members_of_users_classes(value: object) -> dict[str, Any]:
 
 
 def holds_user_data(value: object) -> bool:
-    """Whether its attributes are a user's own data."""
+    """Return whether the object's attributes are a user's own data, and not a library's internals."""
     if isinstance(value, type | types.ModuleType):
         return False
     cls: type = type(value)
@@ -110,7 +110,7 @@ def holds_user_data(value: object) -> bool:
 
 
 def reachable(root: object) -> Iterator[Any]:
-    """`root`, and each object that its attributes, and the containers among them, lead to."""
+    """Yield `root`, and each object that can be reached from it through attributes and containers."""
     waiting: list[Any] = [root]
     seen = set()
     while waiting:
@@ -119,7 +119,8 @@ def reachable(root: object) -> Iterator[Any]:
             continue
         seen.add(id(value))
         yield value
-        cls = type(value)  # not isinstance: a mock with a spec claims to be of that class
+        # `isinstance` would be wrong, because a mock with a spec claims to be of that class.
+        cls = type(value)
         if issubclass(cls, dict):
             waiting += value.values()
         elif issubclass(cls, list | tuple | set | frozenset | deque):
@@ -139,10 +140,10 @@ _HIDDEN_FILES = (
 
 
 def is_hidden_file(path: str) -> bool:
-    """Whether its frames say nothing to a user: the engine's, the plugin's and asyncio's."""
+    """Return whether a file is the engine's, the plugin's or asyncio's, whose frames users do not need."""
     return path.startswith(_HIDDEN_FILES)
 
 
 def listed(given: Any) -> tuple[Any, ...]:
-    """One error or name on its own is taken as a list of one."""
+    """Return the given errors or names as a tuple. A single one becomes a tuple of one."""
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)

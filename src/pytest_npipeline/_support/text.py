@@ -1,4 +1,4 @@
-"""Users' values and errors as short text, without the secrets that URLs and headers hold."""
+"""Turns users' values and errors into short text, without the secrets in URLs and headers."""
 
 from __future__ import annotations
 
@@ -19,18 +19,18 @@ _MOST_ERROR = 120
 
 
 def redact(text: str) -> str:
-    """`text`, less the user, password and query values of each URL in it."""
+    """Return `text` with the user, password and query values of each URL hidden."""
     return _QUERY_VALUE.sub(rf"\1{_HIDDEN}", _CREDENTIALS.sub(f"{_HIDDEN}@", text))
 
 
 class _Brief(reprlib.Repr):
-    """Redacts before it shortens, since a URL that is cut in the middle would not be recognised."""
+    """A short repr. It redacts first, because a URL that is cut in the middle would not be recognised."""
 
     def repr_str(self, x: str, level: int) -> str:
         return super().repr_str(redact(x), level)
 
     def repr_instance(self, x: Any, level: int) -> str:
-        # The default shows an address, which differs from run to run.
+        # The default repr shows an address, which differs from run to run.
         if inspect.getattr_static(type(x), "__repr__") is object.__repr__:
             return f"<{type(x).__name__}>"
         try:
@@ -58,7 +58,7 @@ def brief_error(error: BaseException) -> str:
 def brief_arguments(
     args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str] = ()
 ) -> str:
-    """A call's arguments. `names` are those of the positional ones, as far as they are known."""
+    """Return a call's arguments as text. `names` are those of the positional ones, where known."""
 
     def shown(name: str, value: object) -> str:
         is_query = name in ("params", "query") and isinstance(value, Mapping)

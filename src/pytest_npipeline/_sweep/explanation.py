@@ -1,4 +1,4 @@
-"""Tells what happened in a trial: one sentence, the calls around the fault, and the usual cure."""
+"""Explains a trial with one sentence, a timeline of the calls around the fault, and the usual cure."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from pytest_npipeline._interception.injection import Injection
 from pytest_npipeline._support.text import brief
 from pytest_npipeline._sweep.job import JobOutcome, JobRun
 
-_MOST_STEPS = 10
-_MOST_LATER_STEPS = 5
+_MOST_ROWS = 10
+_MOST_LATER_ROWS = 5
 _NEIGHBOURS = 3
 CURES = {
     "invariant": "Do writes that belong together in one transaction, or write aside and then swap.",
@@ -23,7 +23,7 @@ CURES = {
 
 
 class TimelineRow(NamedTuple):
-    """One line of a finding's timeline. A step with only an `action` is a heading or a gap."""
+    """One row of a finding's timeline. A row with only an `action` is a heading or a gap."""
 
     actor: str
     action: str
@@ -35,6 +35,8 @@ _Outcome = TypeVar("_Outcome", bound=JobOutcome[Any])
 
 
 class Explanation(Generic[_Outcome]):
+    """Explains one trial from its calls. A kind of job adds what it knows about their handling."""
+
     def __init__(self, outcome: _Outcome) -> None:
         self._outcome = outcome
         self._run: JobRun = outcome.first
@@ -60,33 +62,33 @@ class Explanation(Generic[_Outcome]):
             for call in self._run.calls
             if call.details.order < first.order
             and call is not first.call
-            and _is_related(call, first)
+            and is_related(call, first)
             and call.took_effect
         ]
         if earlier and len(groups) == 1 and not (first.fault.crash or first.fault.only_delays):
-            # An effect on another service is the one that no rollback undoes.
+            # An effect on another service is named first, because no rollback undoes it.
             faulted = first.call and first.call.dependency
             elsewhere = [call for call in earlier if call.dependency != faulted]
             text += f" after {(elsewhere or earlier)[-1].name} had succeeded"
-        sequel = self._handling()
+        clauses = self._handling()
         if self._run.error is not None and not self._run.crashed:
-            sequel.append("the run failed")
-        sequel += ["the job was run again"] if self._outcome.was_rerun else []
-        sequel += ["the dead letter was replayed"] if self._outcome.last.is_replay else []
+            clauses.append("the run failed")
+        clauses += ["the job was run again"] if self._outcome.was_rerun else []
+        clauses += ["the dead letter was replayed"] if self._outcome.last.is_replay else []
 
-        return ", ".join([text, *sequel[:-1], *(f"and {last}" for last in sequel[-1:])])
+        return ", ".join([text, *clauses[:-1], *(f"and {last}" for last in clauses[-1:])])
 
     def steps(self) -> list[TimelineRow]:
         shown = self._calls_around_fault()
         fatal = self._run.error and self._run.error.__cause__
         shown += [c for c in self._run.calls if fatal and c.error is fatal and c not in shown][:1]
-        steps = _shortened(self._rows(self._run, shown), _MOST_STEPS)
+        steps = _shortened(self._rows(self._run, shown), _MOST_ROWS)
         items = {brief(call.item) for call in shown if call.has_item}
         items |= {brief(each.item) for each in self._injections if each.item is not NO_ITEM}
         for run in self._outcome.runs[1:3]:
             candidates = self._calls_to_show(run)
             calls = [call for call in candidates if brief(call.item) in items]
-            calls = (calls or candidates)[:_MOST_LATER_STEPS]
+            calls = (calls or candidates)[:_MOST_LATER_ROWS]
             title = "replay" if run.is_replay else "rerun"
             steps.append(
                 TimelineRow("", f"-- {title}{'' if calls else ', with no watched call'} --")
@@ -109,33 +111,21 @@ class Explanation(Generic[_Outcome]):
         """Return the timeline's rows for these calls of one run."""
         return list(map(row_of_call, calls))
 
-    def _was_swallowed(self) -> bool:
-        """Whether a call failed, and neither a policy nor the end of the run heard of it."""
-        last = self._injections[-1]
-        if last.call is None or not last.call.injected or self._run.error is not None:
-            return False
-        namesakes = [call for call in self._run.calls if call.name == last.call.name]
-        baseline = self._outcome.baseline.first.calls if self._outcome.baseline else []
-        # With no more calls than usual, the later ones are for the rest of a batch.
-        was_repeated = len(namesakes) > sum(
-            call.name == last.call.name for call in baseline
-        ) and any(call.details.order > last.order and _is_related(call, last) for call in namesakes)
-        return not self._run.armed(last.fault).led_to and not was_repeated
-
     def _calls_around_fault(self) -> list[Call]:
         calls, first = self._calls_to_show(self._run), self._injections[0]
-        if first.call is not None and first.fault.only_delays:  # with those that overtook it
-            start = min(call.details.order for call in calls if _is_related(call, first))
+        if first.call is not None and first.fault.only_delays:
+            # A slow call is shown with the calls that overtook it.
+            start = min(call.details.order for call in calls if is_related(call, first))
             until = first.call.time + first.call.details.delay
             return [call for call in calls if call.details.order >= start and call.time <= until]
         related = [
-            n for n, c in enumerate(calls) if any(_is_related(c, s) for s in self._injections)
+            n for n, c in enumerate(calls) if any(is_related(c, s) for s in self._injections)
         ]
         at = sum(call.details.order < first.order for call in calls)
         if len(related) > 1:
             return calls[related[0] : related[-1] + 1]
         around = calls[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS - 1]
-        # From the first call for the earliest item, since that is the one which a rerun repeats.
+        # The timeline starts at the first call for the earliest item, because a rerun repeats that call.
         origins = around[0].details.origins if around else frozenset()
         earlier = [
             each for each in calls[: max(at - _NEIGHBOURS, 0)] if each.details.origins & origins
@@ -143,7 +133,7 @@ class Explanation(Generic[_Outcome]):
         return [*earlier[-_NEIGHBOURS:], *around]
 
 
-def _is_related(call: Call, injection: Injection) -> bool:
+def is_related(call: Call, injection: Injection) -> bool:
     if injection.call is None:
         return bool(call.details.origins & injection.origins)
     is_same_item = (call.node_id, call.details.key) == (
@@ -192,7 +182,7 @@ def actor_of(node_id: str, item: object) -> str:
 
 
 def _shortened(steps: list[TimelineRow], most: int) -> list[TimelineRow]:
-    """Keeps the first fault, what led up to it, and the end."""
+    """Shorten a timeline. Keep the first fault, the rows just before it, and the end."""
     if len(steps) <= most:
         return steps
     at = next((n for n, step in enumerate(steps) if step.is_fault), 0)

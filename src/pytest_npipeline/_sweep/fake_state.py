@@ -1,4 +1,4 @@
-"""Puts named fakes back as they were, and compares what two runs left in them."""
+"""Restores named fakes to an earlier state, and compares what two runs left in them."""
 
 from __future__ import annotations
 
@@ -28,10 +28,11 @@ from pytest_npipeline._support.objects import (
 from pytest_npipeline._support.text import brief
 
 
-class Snapshot:
-    """Restores in place, so that a test's own references to a fake's lists and dicts stay good.
+class FakeSnapshot:
+    """The saved state of the named fakes.
 
-    What belongs to a library, such as a client's pool of connections, is left alone.
+    It is restored in place, so a test's own references to a fake's lists and dicts stay valid. What
+    belongs to a library, such as a client's pool of connections, is left alone.
     """
 
     def __init__(self, dependencies: Iterable[Dependency]) -> None:
@@ -44,7 +45,10 @@ class Snapshot:
             restore()
 
     def public_state(self) -> dict[str, Any]:
-        """A copy of each fake's public attributes and properties, as plain data. A mock has none."""
+        """Return a copy of each fake's public attributes and properties as plain data.
+
+        Mocks are left out.
+        """
         return {
             name: _state_of(fake)
             for name, fake in self._fakes.items()
@@ -53,7 +57,7 @@ class Snapshot:
 
 
 def state_differences(expected: Any, actual: Any, place: str = "") -> Iterator[tuple[str, str]]:
-    """Each place where two results of `public_state` differ, and how. Order does not count."""
+    """Yield each place where two results of `public_state` differ, and how. Order does not count."""
     if _same_in_any_order(expected, actual):
         return
     if isinstance(expected, dict) and isinstance(actual, dict):
@@ -73,11 +77,11 @@ def state_differences(expected: Any, actual: Any, place: str = "") -> Iterator[t
 
 
 class _Attributes(dict[str, Any]):
-    """An object's, as against the entries of a real dict."""
+    """The attributes of an object. The class tells them apart from the entries of a real dict."""
 
 
 def _state_of(fake: object) -> Any:
-    """Only a fake's own properties are read: those of what they give could lead on for ever."""
+    """Return a fake's state. Only its own properties are read, as nested ones could go on for ever."""
     members = class_data_of(fake) | _public_attributes(fake) | public_properties_of(fake)
     parents = frozenset([id(fake)])
     state = _Attributes({k: _plain(v, parents) for k, v in members.items() if k[0] != "_"})
@@ -103,12 +107,13 @@ def _plain(value: Any, parents: frozenset[int]) -> Any:
         return tuple(_plain(member, parents) for member in value)
     if isinstance(value, io.StringIO | io.BytesIO) and not value.closed:
         return value.getvalue()
-    if isinstance(value, str | bytes | int | float):  # or an enum of them
+    if isinstance(value, str | bytes | int | float):  # This includes enums of these types.
         return value
     if holds_user_data(value) and not isinstance(value, NonCallableMock):
         if public := _public_attributes(value):
             return _Attributes({name: _plain(member, parents) for name, member in public.items()})
-        return getattr(value, "_name_", type(value).__name__)  # an enum's member has a name
+        # An enum's member is represented by its name.
+        return getattr(value, "_name_", type(value).__name__)
     has_no_value = callable(value) or is_client(value) or has_no_equality(type(value))
     return type(value).__name__ if has_no_value else copy.copy(value)
 
@@ -136,7 +141,7 @@ def _restorers_of(value: Any) -> Iterator[Callable[[], object]]:
     elif cls in (io.StringIO, io.BytesIO) and not value.closed:
         yield functools.partial(value.__setstate__, value.__getstate__())
     elif issubclass(cls, sqlite3.Connection):
-        with suppress(sqlite3.Error):  # it is closed, or belongs to another thread
+        with suppress(sqlite3.Error):  # The connection may be closed, or belong to another thread.
             yield _database_restorer(value)
     if holds_user_data(value):
         yield _attribute_restorer(value)
@@ -149,13 +154,14 @@ def _refill(container: Any, fill: Callable[[Any], object], members: list[Any]) -
 
 def _refill_dict(mapping: dict[Any, Any], pairs: list[tuple[Any, Any]]) -> None:
     mapping.clear()
-    for key, member in pairs:  # not update(), which a Counter takes to mean adding
+    for key, member in pairs:
+        # `update()` would be wrong, because a Counter takes it to mean adding.
         mapping[key] = member
 
 
 def _attribute_restorer(value: object) -> Callable[[], None]:
     earlier = attributes_of(value)
-    # A counter cannot be turned back, so it is made anew. Reading it uses it up.
+    # An `itertools.count` cannot be rewound, so we read its start and step, and later make a new one.
     counters = {k: (next(v), next(v)) for k, v in earlier.items() if type(v) is itertools.count}
 
     def restore() -> None:
@@ -187,5 +193,5 @@ def _database_restorer(connection: sqlite3.Connection) -> Callable[[], None]:
 
 
 def _has_tables(connection: sqlite3.Connection) -> bool:
-    """SQLite refuses to serialize a database that has nothing in it."""
+    """Return whether the database has any table. SQLite refuses to serialize an empty one."""
     return connection.execute("select 1 from sqlite_master").fetchone() is not None

@@ -1,4 +1,4 @@
-"""What a sweep found."""
+"""Defines the findings of a sweep and its report, and prints them."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _WIDEST_ALIGNED_ACTION = 64
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause, with the smallest fault that shows it.
+    """One cause of failure, with the smallest fault that shows it.
 
     Attributes:
         kind: What went wrong, such as "repeated" or "rerun".
-        node_id: The node where it went wrong, or else the one that the fault struck.
-        faults: One fault, or two if the second strikes the handling of the first.
+        node_id: The node where it went wrong, or else the one that got the fault.
+        faults: One fault, or two if the second fires in the handling of the first.
         message: What is wrong, with the line that failed if there is one.
         runs: In how many trials it showed.
         summary: One sentence on what the fault was, and what was done about it.
@@ -47,7 +47,7 @@ class Finding:
 
     @property
     def marker(self) -> str:
-        """Paste this above a test to get the same run."""
+        """The decorators to paste above a test to repeat this trial."""
         return "\n".join(fault.marker for fault in self.faults)
 
     def __str__(self) -> str:
@@ -58,7 +58,7 @@ class Finding:
         return _block(headline, *parts, self.marker)
 
     def for_test(self) -> str:
-        """As the `explore` marker shows it."""
+        """Return the finding as the `explore` marker prints it."""
         trials = "" if self.kind == "blind" else f", in {counted(self.runs, 'trial')}"
         cure = _wrapped(f"Usual cure: {self.cure}")
         parts = (*_table(self.steps), self.message, cure, self.marker)
@@ -94,25 +94,25 @@ class ExplorationReport:
     unjudged: Mapping[str, int]
     unfired: list[str]
     _consequences: list[tuple[frozenset[str], Finding]] = field(repr=False)
-    """Findings that showed only in runs that also had one of the given, likelier kinds."""
+    """The findings that appeared only together with likelier kinds, each with the set of those kinds."""
     _survival: Mapping[str, Fault | bool] = field(repr=False)
-    """For each node: the fault that failed the run, or whether any that counts was tried."""
+    """For each node: the fault that failed the run, or else whether any relevant fault was tried."""
 
     @property
     def judged(self) -> int:
-        """How many trials were judged."""
+        """The number of trials that were judged."""
         return self.trials - sum(self.unjudged.values())
 
     def findings_beyond(self, allow: Iterable[str]) -> list[Finding]:
-        """The findings of other kinds, and those that only the allowed kinds had hidden."""
+        """Return the findings that are not allowed, including those that only allowed kinds had hidden."""
         allowed = checked_kinds(allow)
         uncovered = [finding for causes, finding in self._consequences if causes <= allowed]
         return [each for each in (*self.findings, *uncovered) if each.kind not in allowed]
 
     def should_be_safe(self, allow: Iterable[str] = ()) -> Self:
-        """There is no finding but of the allowed kinds, and the sweep tested what it was to test.
+        """Assert that every finding is of an allowed kind, and that the sweep tested all that it should.
 
-        So it also fails if no item reached a chosen node, or if a rule never fired. The kind
+        So this also fails if no item reached a chosen node, or if a rule never fired. The kind
         "unfired" allows the latter.
         """
         allowed = checked_kinds(allow)
@@ -136,7 +136,7 @@ class ExplorationReport:
         return self
 
     def should_survive(self, *node_ids: str) -> Self:
-        """One fault, fired once, at any of these nodes does not fail the run."""
+        """Assert that one fault, fired once at any of these nodes, does not fail the run."""
         if not node_ids:
             raise ConfigurationError(
                 "should_survive() needs the ids of the nodes that must survive a fault."
@@ -178,13 +178,13 @@ def _block(headline: str, *parts: str) -> str:
 
 
 def _wrapped(text: str) -> str:
-    """Only the first line is prose: what follows it is the user's code."""
+    """Wrap the first line of a message. The lines after it are the user's code, and stay as they are."""
     prose, newline, rest = text.partition("\n")
     return textwrap.fill(prose, _WIDTH) + newline + rest
 
 
 def _table(steps: Iterable[TimelineRow]) -> list[str]:
-    """An actor is named only where it changes."""
+    """Return a timeline as aligned lines. An actor is named only where it changes."""
     rows, last = [], None
     for step in steps:
         actor = (

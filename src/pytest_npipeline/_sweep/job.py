@@ -1,4 +1,8 @@
-"""What is wrong with a trial's job whatever the test asserts, and when it cannot be judged."""
+"""Defines what a sweep needs from a job, and how a job is rerun after a fault.
+
+A kind of job subclasses `SweptJob`. It may also subclass `JobRun` and `JobOutcome` here, and
+`Planner` and `Explanation`, whose base classes know only about calls.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +53,11 @@ NOT_RERUN = "the run failed, and rerun=False"
 
 
 class Problem(NamedTuple):
-    """Symptoms of one kind and one `cause` are one finding. `node_id` is None for the struck node."""
+    """Something that went wrong in a trial.
+
+    Problems with the same `kind` and `cause` become one finding. A `node_id` of None means the
+    place that got the fault.
+    """
 
     kind: FindingKind
     cause: Hashable
@@ -62,7 +70,7 @@ MOST_RERUNS = 3
 
 @dataclass(frozen=True)
 class Recovery:
-    """What is done after a fault. `allow` is given to the replay."""
+    """Says what is done after a fault. `allow` is passed to the replay."""
 
     rerun: bool = False
     replay: bool = False
@@ -70,7 +78,7 @@ class Recovery:
 
     @classmethod
     def of(cls, rerun: object, replay: Any) -> Recovery:
-        """From the arguments of a sweep, where `replay` may be a list of node ids."""
+        """Check and convert the arguments of a sweep, where `replay` may be a list of node ids."""
         ids = [replay] if isinstance(replay, str) else replay
         is_list = isinstance(ids, list | tuple | set) and all(isinstance(id_, str) for id_ in ids)
         if not isinstance(rerun, bool) or not (is_list or isinstance(replay, bool)):
@@ -89,21 +97,21 @@ class JobRun:
     all_calls: list[Call]
     ending: Ending
     error: BaseException | None
-    """What made the run fail, or None if it succeeded."""
+    """The error that made the run fail, or None if it succeeded."""
     leaked_tasks: list[str]
     dependency_names: list[str]
     seed: int
     is_replay: bool = False
-    """Whether it only finished what an earlier run had set aside."""
+    """Whether this run only finished work that an earlier run had set aside."""
 
     @property
     def calls(self) -> list[Call]:
-        """Without those of the engine's own that made watched calls, which stand in their place."""
+        """The run's calls. A framework's call that made watched calls is replaced by those."""
         return [call for call in self.all_calls if not call.details.is_delegated]
 
     @property
     def listed_calls(self) -> list[Call]:
-        """Without the steps of a checkpoint that write nothing, too, unless a fault struck there."""
+        """The calls to show to a user. Steps that write nothing are left out, unless they got a fault."""
         return [
             call
             for call in self.calls
@@ -122,7 +130,7 @@ class JobRun:
         return [each for each in self.injector.injections if id(each.fault) in wanted]
 
     def is_caused_by(self, error: BaseException, faults: Iterable[Fault]) -> bool:
-        """Whether one of the faults raised it, or struck the attempt that did."""
+        """Return whether one of the faults raised this error, or fired in the attempt that raised it."""
         culprits = {id(armed.fault) for armed in self.injector.culprits(error)}
         return not culprits.isdisjoint(map(id, faults))
 
@@ -157,7 +165,7 @@ class JobOutcome(Generic[_Run]):
 
     @property
     def main(self) -> _Run:
-        """The last run that read the pipeline's own sources."""
+        """The last run that was not a replay."""
         return next(run for run in reversed(self.runs) if not run.is_replay)
 
     @property
@@ -298,7 +306,7 @@ def _can_be_rerun(outcome: JobOutcome[Any]) -> bool:
 
 
 def require_truth(answer: Any, function: Callable[..., object], role: str) -> None:
-    """A user's check may assert, or may answer. Any false answer but None is a failure."""
+    """Raise `AssertionError` if a user's check returned a false value other than None."""
     if inspect.isgenerator(answer) or inspect.isasyncgen(answer):
         raise ConfigurationError(
             f"{role} gave a generator, whose body would never run. Assert, or return all(...)."
@@ -317,7 +325,7 @@ def require_truth(answer: Any, function: Callable[..., object], role: str) -> No
 
 
 def failing_line(error: BaseException) -> tuple[Hashable, str]:
-    """Where the user's code raised it, and `file:line: message` with the line's source if needed."""
+    """Return the place where the user's code raised an error, and a `file:line: message` text for it."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
@@ -332,7 +340,7 @@ def failing_line(error: BaseException) -> tuple[Hashable, str]:
     if not frames:
         return text, text
     frame = frames[-1]
-    # pytest spreads `a == b and c == d` over many lines, of which the first alone would mislead.
+    # pytest spreads `a == b and c == d` over many lines, and the first line alone would mislead.
     if text.startswith("assert (") and text.count("(") > text.count(")"):
         text = frame.line or text
     elif not text.startswith("assert "):

@@ -1,4 +1,4 @@
-"""A test under `@pytest.mark.explore`: a sweep in which the test's own assertions judge."""
+"""Implements `@pytest.mark.explore`, a sweep in which the test's own assertions judge each trial."""
 
 from __future__ import annotations
 
@@ -27,7 +27,12 @@ from pytest_npipeline._sweep.job import (
     failing_line,
 )
 from pytest_npipeline._sweep.planning import Choice
-from pytest_npipeline._sweep.repeater import Execution, Repeater, has_hidden_failure, replace_result
+from pytest_npipeline._sweep.repeater import (
+    ExecutionErrors,
+    Repeater,
+    has_hidden_failure,
+    replace_result,
+)
 from pytest_npipeline._sweep.sweep import Sweep, Verdict
 from pytest_npipeline._sweep.tally import tally_of
 from pytest_npipeline._sweep.trial import Trial
@@ -37,7 +42,10 @@ __tracebackhide__ = True
 
 
 class ExploredTest:
-    """With `inject_fault` markers beside it there is no sweep: their one trial is the test."""
+    """A test that has the `explore` marker.
+
+    If it also has `inject_fault` markers, as pasted from a finding, only their trial is run.
+    """
 
     def __init__(self, test: CurrentTest) -> None:
         mark = test.item.get_closest_marker(EXPLORE_MARKER)
@@ -53,19 +61,22 @@ class ExploredTest:
         self._test.state.get(Trial, lambda: self._trial)
 
     def hidden_problems_of_pasted_trial(self) -> list[str]:
-        """What the test's own assertions cannot see."""
+        """Return the problems of the pasted trial that the test's own assertions cannot see."""
         kinds = {"error", "leak"} - self._options.allowed if self._pasted else set()
         return [
             f"{each.kind}: {each.message}" for each in self._trial.problems if each.kind in kinds
         ]
 
     def judge_pasted_trial(self) -> None:
-        """Call it unless the test's own assertions have failed."""
+        """Fail the test if the pasted trial has hidden problems.
+
+        Call this unless it has already failed.
+        """
         if problems := self.hidden_problems_of_pasted_trial():
             raise AssertionError("\n".join(problems))
 
     def follow_up(self, call: pytest.CallInfo[None]) -> None:
-        """The test has passed as written. Sweep it, and put the verdict into `call`."""
+        """Sweep a test that has passed as written, and put the verdict into `call`."""
         if has_hidden_failure(self._test.item):
             return
         if self._pasted:
@@ -144,10 +155,12 @@ class ExploredTest:
         return Verdict(outcome, [*trial.problems, failure], None)
 
     def _notices(self, drop: Fault) -> bool:
-        # If the drop fails the run, a rerun would bring the item back before the test looks.
+        # There is no rerun, because that would bring the item back before the test looks.
         return any(self._execute((drop,), Recovery())[1])
 
-    def _execute(self, faults: tuple[Fault, ...], recovery: Recovery) -> tuple[Trial, Execution]:
+    def _execute(
+        self, faults: tuple[Fault, ...], recovery: Recovery
+    ) -> tuple[Trial, ExecutionErrors]:
         seconds = self._baseline_seconds if self._baseline else None
         self._trial = trial = Trial(faults, recovery, self._baseline, seconds)
         return trial, self._repeater.execute()
@@ -182,7 +195,7 @@ class ExploredTest:
 
 
 def _fail(text: str) -> NoReturn:
-    __tracebackhide__ = False  # or pytest would say that every frame is hidden
+    __tracebackhide__ = False  # Otherwise pytest would say that every frame is hidden.
     pytest.fail(text, pytrace=False)
 
 
@@ -195,7 +208,7 @@ class MarkerOptions:
 
     @classmethod
     def of(cls, mark: pytest.Mark) -> MarkerOptions:
-        """Raises `ConfigurationError` for a marker that is written wrongly."""
+        """Read the marker's arguments, and raise `ConfigurationError` if they are wrong."""
         try:
             inspect.signature(_read).bind(*mark.args, **mark.kwargs)
             return _read(*mark.args, **mark.kwargs)

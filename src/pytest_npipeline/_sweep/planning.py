@@ -1,4 +1,4 @@
-"""Where a sweep can strike, and with which faults, as seen in a run that has ended."""
+"""Works out from a finished run where a sweep can inject faults, and which faults."""
 
 from __future__ import annotations
 
@@ -28,21 +28,21 @@ _MOST_VALUES = 5
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """A calling line, or a node's code. It was reached `count` times, and can be struck at each."""
+    """A place that can get faults, such as a calling line. The run reached it `count` times."""
 
     key: Hashable
     name: str
     node_id: str
     count: int
     faults_at: Callable[[int], list[Fault]]
-    """The faults for one of those times. Each fires once."""
+    """Returns the faults for the n-th time that the site is reached. Each fault fires once."""
     lifecycle_faults: list[Fault] = field(default_factory=list)
-    """Those at the node's opening and closing."""
+    """The faults for the opening and closing of the site's owner."""
 
 
 @dataclass(frozen=True)
 class Choice:
-    """What a sweep was asked to try. `only` has names of any kind; `nodes` has exact node ids."""
+    """The errors and places that a sweep was asked to try, and whether to try crashes."""
 
     errors: tuple[ErrorLike, ...] | None = None
     only: tuple[str, ...] | None = None
@@ -50,7 +50,7 @@ class Choice:
 
 
 def spread(count: int, sample: int | None, seed: str) -> list[int]:
-    """Of `range(count)`: the first, the last, and one at random from each equal stretch between."""
+    """Sample `range(count)`: the first, the last, and a random one from each equal stretch between."""
     if sample is None or count <= sample:
         return list(range(count))
     random, stretches = Random(seed), max(sample - 2, 1)
@@ -63,7 +63,10 @@ _BOTH: tuple[CallPhase, ...] = ("before", "after")
 
 
 class SweptError(NamedTuple):
-    """A refusal, which means that nothing was done, has only the phase "before"."""
+    """An error to try, and its phases.
+
+    A refusal means that nothing was done, so it comes only "before".
+    """
 
     error: ErrorLike
     phases: tuple[CallPhase, ...]
@@ -126,7 +129,11 @@ _Run = TypeVar("_Run", bound=JobRun)
 
 
 class Planner(Generic[_Run]):
-    """Plans for one of a test's runs. `number` is what its faults get as `run=`."""
+    """Plans the faults for one of a test's runs. Its faults get `number` as their `run=`.
+
+    This base class plans faults at calls. A kind of job overrides the methods that it knows more
+    about.
+    """
 
     def __init__(self, baseline: _Run, choice: Choice, number: int | None = None) -> None:
         self.baseline = baseline
@@ -203,7 +210,7 @@ class Planner(Generic[_Run]):
             faults += [fault(None, delay=delay, phase=phase) for phase in details.slow_phases]
         if self.choice.crashes:
             faults += [fault(crash=True), *(fault(crash=True, value=k) for k in between)]
-            # Otherwise the crash before the next call leaves the same behind.
+            # After any other call, a crash has the same result as the crash before the next call.
             if call in lasts and getattr(operation, "can_fail", True):
                 faults.append(fault(crash=True, phase="after"))
         return faults
@@ -217,7 +224,7 @@ class Planner(Generic[_Run]):
         return self._errors[key]
 
     def _delays(self, call: Call) -> list[float]:
-        """One that lets other calls overtake, and one past each timeout over the call."""
+        """Return one delay that lets other calls overtake this one, and one past each timeout around it."""
         timeouts = sorted(set(self.timeouts_over(call)))
         delays = [min([_SLOW_SECONDS, *(each / 2 for each in timeouts)])]
         delays += [timeout + _SLOW_SECONDS for timeout in timeouts]

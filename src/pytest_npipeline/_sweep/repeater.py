@@ -1,7 +1,8 @@
-"""Executes a pytest item again, with new function-scoped fixtures. All that is private to pytest is here.
+"""Executes a pytest item again, with new function-scoped fixtures.
 
-It works between the item's call and the report of that call. So whichever plugin drives the item's
-protocol, it sees one test, with one setup, one call and one teardown.
+All use of pytest's private names is in this module. It works between the item's call and the report
+of that call. So any plugin that drives the item sees one test, with one setup, one call and one
+teardown.
 """
 
 from __future__ import annotations
@@ -14,15 +15,15 @@ import pytest
 _ENDING_THE_SESSION = (KeyboardInterrupt, pytest.exit.Exception)
 
 
-class Execution(NamedTuple):
-    """What the test raised, and what the teardown of its fixtures raised."""
+class ExecutionErrors(NamedTuple):
+    """The errors that the test, and the teardown of its fixtures, raised in one execution."""
 
     error: BaseException | None
     teardown_error: BaseException | None
 
 
 class Repeater:
-    """For an item whose call has just passed. Between its methods the item is torn down."""
+    """Repeats an item whose call has just passed. The item is torn down between the method calls."""
 
     def __init__(self, item: Any, first_call: pytest.CallInfo[None]) -> None:
         self._item = item
@@ -34,13 +35,13 @@ class Repeater:
         self._item.ihook.pytest_runtest_makereport(item=self._item, call=self._first_call)
         return self._tear_down()
 
-    def execute(self) -> Execution:
+    def execute(self) -> ExecutionErrors:
         self._renew()
         error = self._phase("setup") or self._phase("call")
-        return Execution(error, self._tear_down())
+        return ExecutionErrors(error, self._tear_down())
 
     def prepare_for_teardown(self) -> None:
-        """Plugins expect a setup before the teardown that is still to come. No fixture is made."""
+        """Run a setup that makes no fixture, because plugins expect one before the final teardown."""
         self._renew()
         self._item.setup = lambda: None
         try:
@@ -71,20 +72,25 @@ class Repeater:
             getattr(hooks, f"pytest_runtest_{when}"), item=self._item, **arguments
         )
         call = pytest.CallInfo.from_call(run, when, reraise=_ENDING_THE_SESSION)
-        # Fixtures such as tmp_path wait for a report. That of a failure is slow to make, and unused.
+        # Fixtures such as tmp_path wait for a report. They get a passing one, because a failure's
+        # report is slow to make.
         passed = pytest.CallInfo.from_call(lambda: None, when)
         hooks.pytest_runtest_makereport(item=self._item, call=passed)
-        failure = call.excinfo or passed.excinfo  # where pytest puts a unittest's failure
+        # pytest puts a unittest's failure into the second of these.
+        failure = call.excinfo or passed.excinfo
         return None if failure is None else failure.value
 
 
 def has_hidden_failure(item: pytest.Item) -> bool:
-    """A unittest method's failure is kept on its item until the report is made."""
+    """Return whether a unittest method failed.
+
+    pytest keeps that on the item until it makes the report.
+    """
     return bool(getattr(item, "_excinfo", None))
 
 
 def replace_result(call: pytest.CallInfo[None], action: Any) -> None:
-    """Do `action` as part of the call, which gets its error and its time."""
+    """Run `action` as part of the test's call, so that the call gets its error and its duration."""
     more = pytest.CallInfo.from_call(action, "call", reraise=_ENDING_THE_SESSION)
     call.excinfo, call.stop = more.excinfo or call.excinfo, more.stop
     call.duration += more.duration

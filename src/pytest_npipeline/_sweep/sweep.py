@@ -29,10 +29,11 @@ __tracebackhide__ = True
 
 _MOST_DROPS = 25
 _RECOVERY_KINDS = ("replay", "rerun")
-# An outage gets every length up to the first of these. Past it, lengths grow until the node gives up.
+# An outage is a fault that fires several times in a row. Every length up to the first number is
+# tried. After that, the length is multiplied by the second until the job gives up.
 _EVERY_OUTAGE_UP_TO = 6
 _OUTAGE_GROWTH = 4
-# A node that outlasts this many failures is taken to try for ever, unless its rules allow more.
+# A job that survives this many failures is taken to retry for ever, unless it declares more attempts.
 _LONGEST_OUTAGE = 500
 _LONGEST_OUTAGE_BY_RULES = 5000
 # A loop that really sleeps would make a longer outage look like a hang.
@@ -40,16 +41,20 @@ _MOST_SECONDS_OF_OUTAGE = 1.0
 
 
 class Verdict(NamedTuple):
-    """Of one trial. `job` is the one that its faults struck; None if they never fired."""
+    """The result of one trial.
+
+    `outcome` is that of the job which got the faults, or None if they never fired. `unjudged` is
+    the reason why the trial could not be judged, if there is one.
+    """
 
     outcome: JobOutcome[Any] | None
     problems: list[Problem]
-    """The likeliest cause first."""
+    """The likeliest cause comes first."""
     unjudged: str | None
 
 
 class _Target(NamedTuple):
-    """One call of a site, or one item. `number` is None for a node's opening and closing."""
+    """One time that a site was reached. A `number` of None stands for the site's lifecycle faults."""
 
     planner: Planner[Any]
     site: Site
@@ -63,7 +68,7 @@ class _Target(NamedTuple):
 
 @dataclass
 class _Cause:
-    """The smallest trial that showed it."""
+    """One cause of failure, with the smallest trial that showed it."""
 
     planner: Planner[Any]
     problem: Problem
@@ -71,15 +76,19 @@ class _Cause:
     faults: tuple[Fault, ...]
     trials: int = 0
     messages: set[str] = field(default_factory=set)
-    """Those of all its trials."""
+    """The messages of all the trials that showed this cause."""
 
 
 _CauseKey: TypeAlias = tuple[frozenset[str], str, Hashable]
-"""The likelier kinds that its trials also showed, its own kind, and the symptom's cause."""
+"""The likelier kinds that the same trials showed, the problem's own kind, and the problem's cause."""
 
 
 class Sweep:
-    """`judge(faults)` makes a trial. There is one planner for each run that is to be struck."""
+    """Runs the trials of a sweep.
+
+    `judge(faults)` makes and judges one trial. There is one planner for each run of the test that
+    is to get faults.
+    """
 
     def __init__(
         self,
@@ -102,7 +111,7 @@ class Sweep:
         self._show: Callable[[int, int, str], None] = lambda *_: None
 
     def try_sample(self, sample: int | None) -> None:
-        """Up to `sample` calls or items of each site, in their order."""
+        """Try up to `sample` calls or items of each site, in their order."""
         targets = []
         for planner, site in self._sites():
             indexes = spread(site.count, sample, f"{self._seed} {site.name}")
@@ -111,7 +120,10 @@ class Sweep:
         self._try_targets(targets, len(targets), 0)
 
     def try_up_to(self, max_trials: int) -> None:
-        """Every site's first call gets every fault. Then its last and the rest, while trials remain."""
+        """Try every fault at each site's first call.
+
+        While trials remain, try its last call, and the rest.
+        """
         sites = list(self._sites())
         required = [
             _Target(*each, n) for each in sites for n in (0, None) if n is None or each[1].count
@@ -126,9 +138,9 @@ class Sweep:
         self._try_targets([*required, *lasts, *rest], len(required), max_trials)
 
     def check_for_blindness(self, notices: Callable[[Fault], bool], judge_name: str) -> None:
-        """Drop single items until `notices` says that one was missed."""
+        """Drop single items until `notices` reports a loss. If it never does, add the finding "blind"."""
         drops = [drop for each in self._planners for drop in each.drops(_MOST_DROPS, self._seed)]
-        # Where a test runs its job twice, one run makes up for an item that the other lost.
+        # If a test runs its job twice, one run makes up for the other's loss, so both must drop the item.
         in_every_run = {(each.node_id, each.item): replace(each, run=None) for each in drops}
         further = in_every_run.values() if len(self._planners) > 1 else ()
         if drops and not any(map(notices, [*drops, *further])):
@@ -139,7 +151,10 @@ class Sweep:
             self._blind = [replace(blind, cure=CURES["blind"])]
 
     def report(self, other_runs: int = 0) -> ExplorationReport:
-        """Raises `ExplorationError` if something that the test named was never reached."""
+        """Return the report.
+
+        Raise `ExplorationError` if something that the test named was never reached.
+        """
         for problem in self._evidence.names_never_met():
             raise ExplorationError(problem)
         findings = _findings_of(self._causes)
@@ -169,7 +184,8 @@ class Sweep:
         return ((planner, site) for planner in self._planners for site in planner.sites())
 
     def _try_targets(self, targets: list[_Target], required: int, max_trials: int) -> None:
-        sizes: dict[Hashable, int] = {}  # the spots of a site have nearly the same faults
+        # The targets of one site have nearly the same number of faults.
+        sizes: dict[Hashable, int] = {}
         for target in targets:
             if (kind := (target.site, target.number is None)) not in sizes:
                 sizes[kind] = len(target.faults())
@@ -193,7 +209,7 @@ class Sweep:
             return
         self._evidence.note_single_fault(target.planner, target.site.node_id, fault, outcome)
         fails_before = fault.phase == "before" and not (fault.crash or fault.only_delays)
-        # If the item got no second attempt, a longer fault is the trial just made.
+        # If the job made no second attempt, a longer outage would repeat the trial just made.
         if not fails_before or not _was_tried_again(outcome, fault):
             return
         if fault.needs_call:
@@ -216,7 +232,7 @@ class Sweep:
             if (outcome := self._try_further(target, outage)) is None:
                 return
             if not _was_tried_again(outcome, outage):
-                # The other end: the longest outage that the node outlasts.
+                # The job has given up, so also try the longest outage that it survives.
                 if (
                     survived := outcome.first.armed(outage).fired - 1
                 ) not in tried and survived > 0:
@@ -228,7 +244,7 @@ class Sweep:
         self._endless_loops.add(target.site)
 
     def _try_second_faults(self, target: _Target, first: Fault, outcome: JobOutcome[Any]) -> None:
-        """On the calling lines that only this fault has led to."""
+        """Try a second fault at each calling line that only the first fault has led to."""
         planner, start = target.planner, outcome.first.injections_of([first])[0].order
         new = {
             site_of(call) for call in outcome.first.calls if call.details.order > start
@@ -242,7 +258,7 @@ class Sweep:
                         self._try_further(target, first, second)
 
     def _try_further(self, target: _Target, *faults: Fault) -> JobOutcome[Any] | None:
-        """A trial that an earlier one has shown the need for."""
+        """Make a trial that was not planned, but that an earlier trial has shown the need for."""
         if target.site in self._stalled:
             return None
         self._planned += 1
@@ -262,7 +278,7 @@ class Sweep:
         self._note_problems(target.planner, problems, outcome, faults)
         if any(
             run.ending.stalled for run in outcome.runs
-        ):  # each further one would cost real time too
+        ):  # Each further trial at this site would cost real time too.
             self._stalled.add(target.site)
             self._is_exhaustive = False
         elif len(faults) == 1:
@@ -279,7 +295,8 @@ class Sweep:
         likelier: frozenset[str] = frozenset()
         for problem in problems:
             cause = problem.cause
-            # One assertion can fail for a different bug in each node. A rerun passes them all.
+            # One assertion can fail for a different bug in each part of the job. A rerun passes
+            # through every part, so its problems are not told apart in this way.
             if problem.kind in ("assertion", "replay"):
                 cause = (cause, planner.explain(outcome).deciding_node)
             causes = frozenset() if problem.kind == "leak" else likelier - {problem.kind}
@@ -295,13 +312,13 @@ class Sweep:
 
 
 def _was_tried_again(outcome: JobOutcome[Any], fault: Fault) -> bool:
-    """Whether the node tried again after the fault's last strike."""
+    """Return whether the job tried again after the last time that the fault fired."""
     armed: ArmedFault = outcome.first.armed(fault)
     return armed.eligible > armed.fired
 
 
 def _size(faults: tuple[Fault, ...], planner: Planner[Any]) -> tuple[float, ...]:
-    """What is easiest to understand is smallest: one error, once, at a user's call, and early."""
+    """Return a sort key that puts the simplest faults first: one error, once, early, at a user's call."""
     fault = faults[0]
     return (
         len(faults),
@@ -318,7 +335,10 @@ def _size(faults: tuple[Fault, ...], planner: Planner[Any]) -> tuple[float, ...]
 
 
 def _findings_of(causes: dict[_CauseKey, _Cause]) -> dict[_CauseKey, Finding]:
-    """A failure after a rerun or a replay goes under a plainer one that has the very same values."""
+    """Make the findings.
+
+    A failure after a rerun or a replay joins a simpler one with the same message.
+    """
     findings: dict[_CauseKey, Finding] = {}
     heads: list[_CauseKey] = []
     # A rerun repeats everything, so its finding says least about where a bug is.
@@ -356,7 +376,7 @@ _ERASE_TO_END = "\x1b[K"
 
 @contextmanager
 def progress() -> Iterator[Callable[[int, int, str], None]]:
-    """Gives `show(done, total, place)`. The text goes after pytest's own, and is erased at the end."""
+    """Yield `show(done, total, place)`, which prints a counter on the terminal until the block ends."""
     test = current_test()
     plugins = None if test is None else test.item.config.pluginmanager
     terminal = plugins and plugins.get_plugin("terminalreporter")

@@ -22,11 +22,11 @@ class _Total:
     fired: int = 0
     led_to: set[str] = field(default_factory=set)
     call_names: set[str] | None = None
-    """The calls that its runs made, if it is a fault on calls."""
+    """The names of the calls that the fault's runs made, if it is a fault on calls."""
 
 
 class FaultTally:
-    """`marked` are the faults of the test's markers, from the top down."""
+    """Counts the faults of one test. `marked` holds those of its markers, from the top down."""
 
     def __init__(self, marked: Iterable[Fault] = ()) -> None:
         self.marked = tuple(marked)
@@ -39,14 +39,14 @@ class FaultTally:
                 self._totals.setdefault((fault.identity(), 1), _Total(fault))
 
     def withdraw(self, faults: Iterable[Fault]) -> None:
-        """Their run raised, which has told the test all there is to say."""
+        """Stop requiring these faults to fire, because their run raised an error that the test has seen."""
         for fault in faults:
             total = self._totals.get(key := (fault.identity(), 1))
             if total is not None and not total.runs and total.fault not in self.marked:
                 del self._totals[key]
 
     def add_run(self, faults: Iterable[ArmedFault], call_names: set[str]) -> None:
-        # Faults of one run are judged apart, even if one lambda made the `when` of them all.
+        # The faults of one run are judged separately, even if one lambda made the `when` of them all.
         alike: Counter[Hashable] = Counter()
         for armed in faults:
             if armed.fault.must_fire:
@@ -108,10 +108,10 @@ class FaultTally:
 
 
 def tally_of(test: CurrentTest) -> FaultTally:
-    """Raises `ConfigurationError` for a marker that is written wrongly."""
+    """Return the test's tally. Raise `ConfigurationError` if an `inject_fault` marker is wrong."""
 
     def read_markers() -> FaultTally:
-        # pytest lists the closest marker first; people read from the top.
+        # pytest lists the closest marker first, but people read from the top.
         marks = reversed(list(test.item.iter_markers(FAULT_MARKER)))
         return FaultTally(Fault.from_arguments(*mark.args, **mark.kwargs) for mark in marks)
 

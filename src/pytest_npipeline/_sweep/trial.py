@@ -1,4 +1,4 @@
-"""Connects a test's own `run()` to its markers, and to the trial that it may be part of."""
+"""Connects the jobs that a test starts to its markers, and to the trial that it may be part of."""
 
 from __future__ import annotations
 
@@ -16,15 +16,16 @@ from pytest_npipeline._sweep.tally import tally_of
 __tracebackhide__ = True
 
 STALL_TIMEOUT = 30.0
-# A stall costs a sweep real time, so a test that is quick without faults gets less patience.
+# A stall costs a sweep real time, so a test that is quick without faults gets a shorter timeout.
 _LEAST_STALL_TIMEOUT_IN_A_SWEEP = 5.0
 
 
 @dataclass
 class Trial:
-    """One execution of a test under the `explore` marker. With no `faults`, it runs as written.
+    """One execution of a test under the `explore` marker. With no `faults`, the test runs as written.
 
-    `usual` has the jobs of an execution with no fault, by run number, if one was made.
+    `baseline` holds the outcomes of an execution with no fault, if one was made. Like `jobs` and
+    `outcomes`, it is keyed by the run's number.
     """
 
     faults: tuple[Fault, ...] = ()
@@ -35,7 +36,7 @@ class Trial:
     outcomes: dict[int, JobOutcome[Any]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     was_ended: bool = False
-    """Whether the harness ended the test's body, for a symptom or for `unjudged`."""
+    """Whether the plugin ended the test's body, because of a problem or because it cannot be judged."""
     unjudged: str | None = None
 
     @property

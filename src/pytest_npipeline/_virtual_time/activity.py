@@ -1,6 +1,6 @@
-"""What a run is doing, as far as time needs to know: who waits for user code, and what has moved.
+"""Tracks which user code a run is waiting for, and whether the run is making progress.
 
-Every moment here is in real seconds.
+Every time in this module is in real seconds.
 """
 
 from __future__ import annotations
@@ -20,14 +20,14 @@ from pytest_npipeline._current import current_test
 from pytest_npipeline._virtual_time.endless import ItemLimit
 
 LISTEN_SECONDS = 0.02
-"""How long a socket or thread gets to answer, before a sleep beside it is skipped."""
+"""A socket or thread gets this long to answer before a concurrent sleep is skipped."""
 OVERTAKING_SECONDS = 0.25
-"""How long another call gets to finish, before the sleep of an item beside it is skipped."""
+"""Another call gets this long to finish before the concurrent sleep of an item is skipped."""
 _LONGEST_IDLE_SECONDS = 5.0
 
 
 def real_seconds() -> float:
-    """The monotonic clock, even while freezegun has replaced it."""
+    """Return the real monotonic clock, even while freezegun has replaced it."""
     if "freezegun.api" not in sys.modules:
         return time.monotonic()
     seconds: float = getattr(sys.modules["freezegun.api"], "real_monotonic", time.monotonic)()
@@ -35,31 +35,37 @@ def real_seconds() -> float:
 
 
 class Wait:
-    """Who began to wait, and when. `task` is the caller's own."""
+    """Records which task began to wait, for which work, and when."""
 
     def __init__(self, task: asyncio.Task[Any] | None) -> None:
         self.task = task
         self.work = current_work()
         self.began = real_seconds()
         self.sleeps = 0
-        """For a call: how often it has slept beside real work, up to `last_sleep`."""
+        """For a call, the number of times that it has slept during real work, up to `last_sleep`."""
         self.last_sleep: Wait | None = None
 
     @property
     def source(self) -> str | None:
-        """The source whose read it is part of, unless in a composite, which may have a timeout."""
+        """The source that this wait is reading.
+
+        It is None inside a composite, which may have a timeout.
+        """
         work = self.work
         if work is None or work.purpose != "read" or "::" in work.node_id:
             return None
         return work.node_id
 
     def is_part_of(self, call: Wait) -> bool:
-        """Whether the call's own task waits here, or one that the call has started."""
+        """Return whether the waiting task is the call's own, or one that the call has started."""
         return self.task is call.task or (self.work is not None and self.work is call.work)
 
 
 class Activity:
-    """`progress` grows whenever an item moves, or a node opens or closes."""
+    """Tracks a run's calls of user code.
+
+    `progress` grows when an item moves, or a node opens or closes.
+    """
 
     def __init__(self, items: ItemLimit) -> None:
         self.progress = 0
@@ -92,14 +98,17 @@ class Activity:
             self.on_busy_changed(False)
 
     def calls(self) -> list[Wait]:
-        """The calls of user code that are under way."""
+        """Return the calls of user code that are under way."""
         return [call for calls in self._calls.values() for call in calls if _is_live(call)]
 
     def busy_nodes(self) -> tuple[str, ...]:
         return tuple(node_id for node_id, calls in self._calls.items() if any(map(_is_live, calls)))
 
     def holds_up_an_item(self, sleep: Wait) -> bool:
-        """True of a backoff or a slow call; not of a timer beside the work, such as `max_wait`."""
+        """Return whether a sleep delays an item, as a backoff does.
+
+        A timer such as `max_wait` does not.
+        """
         if sleep.source is not None:
             return False
         return sleep.task in self._callers or any(map(sleep.is_part_of, self.calls()))
@@ -110,17 +119,17 @@ def _is_live(call: Wait) -> bool:
 
 
 class StallTimer:
-    """Measures real time since the run last made progress. Ask it at least once each `interval`.
+    """Measures the real time since the run last made progress. Ask it at least once each `interval`.
 
-    Any longer gap is time for which the whole process stood still, as in a garbage collection or
-    on a busy machine. That is not the run's doing, and is left out.
+    A longer gap means that the whole process stood still, as in a garbage collection or on a busy
+    machine. That is not the run's fault, so the extra time is left out.
     """
 
     def __init__(self, activity: Activity, timeout: float) -> None:
         self.timeout = timeout
         self.interval = min(timeout / 2, 1.0)
         self._activity = activity
-        # A run whose source is idle must move on before it is called stuck.
+        # A run whose source is idle must be able to skip ahead before it is declared stuck.
         activity.idle_after = min(_LONGEST_IDLE_SECONDS, timeout / 2)
         self.reset()
 
@@ -135,7 +144,7 @@ class StallTimer:
         if self._waited < self.timeout:
             return False
         test = current_test()
-        return test is None or not test.is_debugged  # a stop at a breakpoint is no stall
+        return test is None or not test.is_debugged  # A stop at a breakpoint is not a stall.
 
     @property
     def reason(self) -> str:
@@ -146,11 +155,14 @@ class StallTimer:
 
 
 def start_real_timer(seconds: float, callback: Callable[[], object]) -> threading.Timer:
-    """Call `callback` on the running loop after `seconds`, unless the timer is cancelled first."""
+    """Call `callback` on the running loop after `seconds` of real time, unless the timer is cancelled.
+
+    It uses a thread, because a test's `freeze_time` may have stopped the loop's own clock.
+    """
     loop = asyncio.get_running_loop()
 
     def wake() -> None:
-        with suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # The loop may have closed.
             loop.call_soon_threadsafe(callback)
 
     timer = threading.Timer(seconds, wake)

@@ -1,4 +1,4 @@
-"""The engine's clock in a test. Each reads 0 when its run starts."""
+"""Provides the engine's clock in a test, and makes the date follow it. Each clock starts at 0."""
 
 from __future__ import annotations
 
@@ -25,12 +25,13 @@ from pytest_npipeline._virtual_time.activity import (
     start_real_timer,
 )
 
-# The caller's loop cannot be asked whether it is idle, so it gets this many turns to show work.
+# We cannot ask the caller's loop whether it is idle. It counts as idle after this many turns with
+# no progress.
 _QUIET_TURNS = 25
 
 
 class RunClock(Clock):
-    """Real time, until `pause()`. Then it moves only by `skip_to()`."""
+    """A clock that follows real time until `pause()`. After that, only `skip_to()` moves it."""
 
     def __init__(self) -> None:
         self.start = datetime.datetime.now(datetime.UTC)
@@ -81,9 +82,10 @@ _limits: contextvars.ContextVar[tuple[_Limit, ...]] = contextvars.ContextVar("li
 
 
 class SkippingClock(RunClock):
-    """For the caller's own loop: skips the engine's waits, and runs while a node really waits.
+    """The clock for the caller's own loop. It skips the engine's waits, and runs during real waits.
 
-    A timeout is real, less what was skipped inside it, so one node's backoff never times out another.
+    A timeout counts real time, plus the time that was skipped inside it. So one node's backoff
+    never makes another node time out.
     """
 
     def __init__(self, activity: Activity) -> None:
@@ -118,7 +120,7 @@ class SkippingClock(RunClock):
             if limit.active and deadline is not None and not limit.timeout.expired():
                 limit.timeout.reschedule(deadline - slept if limit.seconds_left > 0 else 0)
         if seconds >= allowed:
-            await self._loop.create_future()  # until the timeout cancels it
+            await self._loop.create_future()  # This waits until the timeout cancels it.
 
     @asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[asyncio.Timeout]:
@@ -143,9 +145,9 @@ class SkippingClock(RunClock):
         if progress != self._activity.progress:
             progress, turns = self._activity.progress, 0
         if turns >= _QUIET_TURNS:
-            if patience := self._wake_earliest():
+            if grace := self._wake_earliest():
                 self._watching = False
-                self._alarm = start_real_timer(min(patience, LISTEN_SECONDS), self._watch)
+                self._alarm = start_real_timer(min(grace, LISTEN_SECONDS), self._watch)
                 return
             turns = 0
         self._watching = bool(self._sleepers)
@@ -153,15 +155,15 @@ class SkippingClock(RunClock):
             self._loop.call_soon(self._wait_for_quiet, progress, turns + 1)
 
     def _wake_earliest(self) -> float:
-        """Skip to the next sleeper, or else give the real seconds for which it has to wait."""
+        """Skip to the next sleeper. If that is not allowed yet, return the real seconds to wait first."""
         sleepers = self._sleepers
         while sleepers and sleepers[0][2].done():
             heapq.heappop(sleepers)
         if sleepers:
             moment, _, _, sleep = sleepers[0]
-            patience = min(self._skippable_from(sleep) - real_seconds(), moment - self.monotonic())
-            if patience > 0:
-                return patience
+            grace = min(self._skippable_from(sleep) - real_seconds(), moment - self.monotonic())
+            if grace > 0:
+                return grace
             self.skip_to(moment)
         while sleepers and sleepers[0][0] <= self.monotonic():
             woken = heapq.heappop(sleepers)[2]
@@ -170,7 +172,10 @@ class SkippingClock(RunClock):
         return 0.0
 
     def _skippable_from(self, sleep: Wait) -> float:
-        """A real moment. What a call waits for cannot be seen here, so it is taken to be real work."""
+        """Return the real time from which a sleep may be skipped.
+
+        We cannot see here what another call waits for, so we take it to be real work.
+        """
         sleeping = {wait.task for _, _, woken, wait in self._sleepers if not woken.done()}
         holds_up_an_item = self._activity.holds_up_an_item(sleep)
         moments = [0.0]
@@ -201,7 +206,10 @@ _Shift: TypeAlias = Callable[[datetime.timedelta], object]
 
 @contextmanager
 def frozen_time(start: Moment, clock: RunClock, *, ticks: bool) -> Iterator[None]:
-    """The local time zone is UTC meanwhile, so that a test reads the same on every machine."""
+    """Make `datetime.now()` and `time.time()` start at `start` and follow the run's clock.
+
+    The local time zone is UTC meanwhile, so that a test reads the same on every machine.
+    """
     with ExitStack() as stack:
         try:
             shift = _freeze(stack, start, ticks)
@@ -225,6 +233,11 @@ def frozen_time(start: Moment, clock: RunClock, *, ticks: bool) -> Iterator[None
 
 
 def _freeze(stack: ExitStack, start: Moment, ticks: bool) -> _Shift:
+    """Start controlling the date, and return the function that moves it.
+
+    time-machine patches the functions that read the date. freezegun swaps the classes instead, which
+    breaks libraries that are first imported meanwhile, so we use it only if the test already does.
+    """
     freezegun = sys.modules.get("freezegun.api")
     if freezegun is not None and freezegun.freeze_factories:
         freezer = freezegun.freeze_time(start, tick=ticks, real_asyncio=True)
@@ -238,6 +251,6 @@ def _freeze(stack: ExitStack, start: Moment, ticks: bool) -> _Shift:
         ) from None
     if isinstance(start, datetime.datetime) and start.tzinfo is not None:
         start = start.astimezone(datetime.UTC)
-    # Travel to a moment in UTC sets the local zone, in which text with no zone is then read.
+    # Travelling to a time in UTC sets the local zone. Text with no zone is then read as UTC.
     stack.enter_context(time_machine.travel(datetime.datetime.now(datetime.UTC)))
     return stack.enter_context(time_machine.travel(start, tick=ticks)).shift

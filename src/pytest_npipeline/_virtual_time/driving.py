@@ -1,4 +1,4 @@
-"""Runs a pipeline to its end, or until it is stuck, on a virtual loop or on the caller's."""
+"""Runs a coroutine until it ends or is stuck, on a virtual loop or on the caller's loop."""
 
 from __future__ import annotations
 
@@ -25,15 +25,17 @@ from pytest_npipeline._virtual_time.loop import VirtualLoop
 
 _Main: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
 
-# A stuck run is cancelled, which can get stuck too. It gets this many tries, of a second at most.
+# A stuck run is cancelled, and that can get stuck too. We try this many times, for a second each.
 _CANCELLATIONS = 4
 
 
 @dataclass
 class Ending:
-    """`leaked_tasks` were started during the run and outlived it; known only on a virtual loop.
+    """Describes how a run ended.
 
-    `stalled` says that `hang` was found by the passing of real time, so a slow machine can cause it.
+    `leaked_tasks` were started during the run and outlived it. They are known only on a virtual
+    loop. `stalled` means that the hang was found by a real-time limit, so a slow machine can cause
+    it.
     """
 
     error: BaseException | None = None
@@ -72,7 +74,7 @@ class _Supervision:
 def drive(
     work: _Main, clock: RunClock, activity: Activity, stall_timeout: float, *, skips: bool
 ) -> Ending:
-    """On a new `VirtualLoop`."""
+    """Run `work` on a new `VirtualLoop`."""
     supervision = _Supervision(clock, activity, stall_timeout)
     turns_seen = -1
 
@@ -109,7 +111,7 @@ def drive(
 async def drive_async(
     work: _Main, clock: RunClock, activity: Activity, stall_timeout: float
 ) -> Ending:
-    """On the running loop."""
+    """Run `work` on the running loop."""
     supervision = _Supervision(clock, activity, stall_timeout)
     main = asyncio.create_task(supervision.run(work))
     woken = asyncio.Event()
@@ -133,18 +135,22 @@ async def drive_async(
 
 
 async def _let_tasks_finish() -> None:
-    """A task that was cancelled, or has only its last step to go, is no leak."""
+    """Give the loop a few turns, so that a task which is about to end does not count as leaked."""
     for _ in range(10):
         await asyncio.sleep(0)
 
 
 class Blocked(BaseException):
-    """Raised inside the blocked call. Not an `Exception`, so that no policy sees it."""
+    """The watchdog raises this inside a blocked call. It is not an `Exception`, so no policy sees it."""
 
 
 @contextmanager
 def watchdog(interval: float, is_blocked: Callable[[], bool]) -> Iterator[None]:
-    """Ask `is_blocked` every `interval` seconds. Needs signals: the main thread, and not Windows."""
+    """Ask `is_blocked` every `interval` seconds, and raise `Blocked` in the main thread if it is true.
+
+    This interrupts sync code that blocks the loop, such as a wait for a `threading.Lock`. It needs
+    signals, so it does nothing in other threads or on Windows.
+    """
     if (
         not hasattr(signal, "setitimer")
         or threading.current_thread() is not threading.main_thread()

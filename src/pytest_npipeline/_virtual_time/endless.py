@@ -1,4 +1,4 @@
-"""Ends a run that gives items without end. The harness keeps every item, so it would fill memory."""
+"""Ends a run that emits items without end. The harness keeps every item, so memory would fill."""
 
 from __future__ import annotations
 
@@ -17,14 +17,18 @@ _ADVICE = (
 
 
 class Endless(BaseException):
-    """Ends the run. Not an `Exception`, so that no policy sees it."""
+    """This ends an endless run. It is not an `Exception`, so no policy sees it."""
 
     def __init__(self, hang: PipelineHangError) -> None:
         self.hang = hang
 
 
 class ItemLimit:
-    """With no `max_items`, a node may give `MAX_ITEMS` more than `inputs`, in a gigabyte of memory."""
+    """Limits the items that a node emits.
+
+    By default, a node may emit `MAX_ITEMS` more than `inputs`, and the run may grow by one
+    gigabyte.
+    """
 
     def __init__(self, max_items: int | None = None, inputs: int = 0) -> None:
         if max_items is not None:
@@ -35,7 +39,7 @@ class ItemLimit:
         self._first_peak: int | None = None
 
     def count(self, node_id: str) -> None:
-        """Note an item that the node gave. Raises `Endless` past the limit."""
+        """Count an item that the node emitted, and raise `Endless` if that is past the limit."""
         self._counts[node_id] = count = self._counts.get(node_id, 0) + 1
         if count > self._max_items:
             reason = f"it has given more than {self._max_items:,} items"
@@ -48,14 +52,14 @@ class ItemLimit:
     def _has_filled_memory(self) -> bool:
         if not self._watches_memory:
             return False
-        # Counted from the first check, so that what nodes load when they open is left out.
+        # Growth is counted from the first check, to leave out what nodes load when they open.
         if self._first_peak is None:
             self._first_peak = _peak_memory()
         return _peak_memory() - self._first_peak > _MAX_GROWTH_BYTES
 
 
 def _peak_memory() -> int:
-    """The most bytes that the process has ever held; 0 on Windows."""
+    """Return the most bytes that the process has ever held, or 0 on Windows."""
     if sys.platform == "win32":
         return 0
     import resource

@@ -17,13 +17,13 @@ from pytest_npipeline._virtual_time.waits import Waits, nearest_deadline, timer_
 
 _Events = list[tuple[selectors.SelectorKey, int]]
 
-# A thread ends, and a stall begins, without any event on the loop.
+# The loop polls this often, because a thread can end, or a stall begin, with no event on the loop.
 _POLL_SECONDS = 0.02
-# A thread from before the run does not hold virtual time, but may still be about to wake a node.
+# A thread from before the run does not stop virtual time, but it may be about to wake a task.
 _OLDER_THREAD_GRACE_SECONDS = 1.0
-# Workers of the engine and of asyncio. They idle between jobs, and the jobs are counted instead.
+# The workers of the engine and of asyncio idle between jobs, so their jobs are counted instead.
 _POOL_THREADS = ("npipeline ", "asyncio_")
-# As asyncio limits its own waits. A timer may be infinitely far off.
+# A timer may be infinitely far off. asyncio limits its own waits to the same length.
 _LONGEST_SKIP_SECONDS = 24 * 3600
 NOTHING_CAN_WAKE_IT = (
     "it waits for something that nothing can bring about: there is no timer, open socket or "
@@ -32,9 +32,10 @@ NOTHING_CAN_WAKE_IT = (
 
 
 def time_left() -> float | None:
-    """The seconds until the nearest `asyncio.timeout` or `wait_for` of the caller's work expires.
+    """Return the seconds until the nearest `asyncio.timeout` or `wait_for` of the caller's work expires.
 
-    None if there is none, or if the loop is not virtual: no delay that is skipped could trip it.
+    Return None if there is none. Also return None if the loop is not virtual, because a skipped
+    delay could not trip a timeout there.
     """
     loop = asyncio._get_running_loop()
     if not isinstance(loop, VirtualLoop):
@@ -54,7 +55,7 @@ class _Selector(selectors.DefaultSelector):
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
-    """Calls `on_hang(reason)` when the run is stuck. With `skips` off, time is real."""
+    """A loop in virtual time, or in real time without `skips`. It calls `on_hang(reason)` when stuck."""
 
     _scheduled: list[Any]
     """asyncio's own heap of timers."""
@@ -105,7 +106,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return task
 
     async def shutdown_default_executor(self, *timeout: Any) -> None:
-        self._skips = False  # it waits for threads, under a timer of its own
+        self._skips = False  # This waits for real threads, under a timer of its own.
         self._clock.resume()
         await super().shutdown_default_executor(*timeout)
 
@@ -118,7 +119,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             return self._poller.poll(
                 _POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)
             )
-        # Asked before the poll: a thread that has ended by now has already sent its wake-up.
+        # We ask before the poll, because a thread that has ended by now has already sent its wake-up.
         real_work = self._has_real_work()
         events = self._poller.poll(0)
         idle_since, self._idle_since = self._idle_since, None
@@ -150,9 +151,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def _wait_beside_real_work(self, timeout: float | None) -> _Events:
         skip = self._waits.next_skip(self._scheduled, self._last_skip)
-        patience = skip.allowed_from - real_seconds()
-        if timeout is None or patience > 0:
-            return self._wait_really(timeout and min(timeout, patience))
+        grace = skip.allowed_from - real_seconds()
+        if timeout is None or grace > 0:
+            return self._wait_really(timeout and min(timeout, grace))
         seconds = min(skip.to - self.time(), _LONGEST_SKIP_SECONDS)
         for timer in skip.held:
             timer._when += seconds
@@ -173,5 +174,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def _skip(self, seconds: float) -> None:
         now = self._clock.monotonic()
         self._clock.skip_to(now + seconds)
-        # asyncio runs the timers before `time() + resolution`, a sum that rounds away after months.
+        # asyncio runs the timers that are due before `time() + resolution`. After months of virtual
+        # time, rounding would lose the default resolution in that sum.
         self._clock_resolution = max(1e-9, 4 * math.ulp(now + seconds))

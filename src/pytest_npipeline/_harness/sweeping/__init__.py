@@ -1,1 +1,1 @@
-"""A run with its reruns and its replay, and what a test sees of that."""
+"""The pipeline's side of a sweep: all that concerns nodes, items and policies, and `explore()`."""

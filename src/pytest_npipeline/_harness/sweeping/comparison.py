@@ -1,4 +1,4 @@
-"""Compares what the sinks of two runs took, allowing for what may rightly differ."""
+"""Compares a trial of `explore()` with the baseline run: what the sinks took, and repeated work."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _KEEPS_BATCHES = (NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.ROUTE, NodeKind.
 
 @dataclass(frozen=True, slots=True)
 class _Arrival:
-    """How items reach a node. `regrouped`: timing can change which items share a batch upstream."""
+    """Describes how items reach a node. `regrouped` means that timing can change the batches upstream."""
 
     ordered: bool = True
     in_batches: bool = False
@@ -43,7 +43,7 @@ def sinks_of(run: PipelineRun) -> list[NodeRecord]:
 
 
 class Comparison:
-    """Order counts only where the engine guarantees it, and timing may regroup batches."""
+    """Compares the outputs of sinks. Order counts only where the engine guarantees it."""
 
     def __init__(self, baseline: PipelineRun, normalize: Callable[[Any], Any] | None) -> None:
         self._normalize = normalize
@@ -54,7 +54,10 @@ class Comparison:
     def difference(
         self, expected: NodeRecord, actual: NodeRecord, dropped: Origins = frozenset()
     ) -> str | None:
-        """How a sink's items differ, leaving out those that the dropped source items had a part in."""
+        """Describe how a sink's items differ.
+
+        Outputs that involve a `dropped` source item are left out.
+        """
         arrival = self._arrivals[expected.spec.id]
         before, after = expected.first_completions(), actual.first_completions()
         are_lists = all(isinstance(each.item, list | tuple) for each in (*before, *after))
@@ -79,7 +82,10 @@ class Comparison:
         return describe_difference(wanted, got)
 
     def difference_over_runs(self, sink_id: str, before: list[Any], after: list[Any]) -> str | None:
-        """For a job of several runs, in which order, batches and repeats say nothing."""
+        """Describe how a sink's items differ after several runs.
+
+        Order, batches and repeats are ignored.
+        """
         are_lists = all(isinstance(each, list | tuple) for each in (*before, *after))
         flat = self._arrivals[sink_id].in_batches and are_lists
         wanted, got = self._normalized(before, flat), self._normalized(after, flat)
@@ -92,7 +98,7 @@ class Comparison:
         items = [item for each in taken for item in (each if flat else [each])]
         if self._normalize is None:
             return items
-        # Copies, since `normalize` may well delete a key, and the same outputs are compared again.
+        # `normalize` gets copies, because it may delete a key, and the outputs are compared again.
         return [self._normalize(self._copy(item)) for item in items]
 
     def _trace(self, graph: PipelineGraph, at_input: _Arrival) -> _Arrival:
@@ -143,7 +149,7 @@ def _origins(completion: Completion) -> Origins:
 
 
 def _spread(dropped: Origins, groups: Iterable[Origins]) -> set[tuple[str, int]]:
-    """The dropped items, and all that share an output with one: a drop shifts every later batch."""
+    """Return the dropped items and all that share an output with one, as a drop shifts later batches."""
     groups_of = defaultdict(list)
     for group in set(groups):
         for origin in group:
@@ -166,7 +172,11 @@ _ADVICE_FOR_HTTP = "Send one that comes from the item, so that it is the same in
 
 
 class RepeatJudge:
-    """At the `judged` nodes a check or a fake's state says what harms, and not `idempotent=`."""
+    """Finds the work that a trial did twice, or that a replay would do twice.
+
+    At the `judged` nodes, a check or a fake's state decides whether a repeat does harm. At the
+    others, `idempotent=` decides.
+    """
 
     def __init__(self, baseline: PipelineOutcome, judged: set[str]) -> None:
         self._baseline = baseline.first
@@ -177,14 +187,14 @@ class RepeatJudge:
         }
 
     def problems(self, outcome: PipelineOutcome) -> list[Problem]:
-        """At most one for each node."""
+        """Return the repeats as problems, with at most one for each node."""
         found: dict[str, str] = {}
         for repeat in filter(self._is_new, outcome.repeated_calls()):
             found.setdefault(repeat.node_id, f"{repeat} {_ADVICE_FOR_HTTP}")
         for repeat in filter(
             self._is_new, [*outcome.repeated_work(), *self._after_lost_reply(outcome)]
         ):
-            # A rerun passes every node again, so only what can be seen outside counts then.
+            # A rerun passes through every node again, so only its visible effects count.
             is_judged = repeat.node_id in self._judged or (repeat.key is None and self._judged)
             if not is_judged:
                 found.setdefault(repeat.node_id, f"{repeat} {_ADVICE}")
@@ -209,7 +219,7 @@ class RepeatJudge:
                 yield record
 
     def _finished_by_lost_reply(self, outcome: PipelineOutcome) -> Iterator[Call]:
-        """Struck calls that were a node's last for their item, and took effect."""
+        """Yield the faulted calls that took effect, and were their node's last call for the item."""
         at_risk = {record.spec.id for record in self._at_risk(outcome.first)}
         for injection in outcome.first.injections_of(outcome.faults or ()):
             call = injection.call
@@ -224,7 +234,7 @@ class RepeatJudge:
                 for each in self._baseline.calls_within(call.node_id)
                 if each.details.key == call.details.key
             ]
-            # HTTP says for itself which requests are safe to repeat.
+            # For HTTP, the method and the idempotency key say which requests are safe to repeat.
             is_http = bool(call.details.operation.statuses)
             if same_item and same_item[-1].details.lines == call.details.lines and not is_http:
                 yield from [call] if same_item[-1].name == call.name else []

@@ -19,6 +19,7 @@ from pytest_npipeline._sweep.explanation import (
     Explanation,
     TimelineRow,
     actor_of,
+    is_related,
     row_of_call,
 )
 
@@ -66,7 +67,7 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
 
     @property
     def deciding_node(self) -> str:
-        """The node whose policy dealt with the fault, or else the one that it struck."""
+        """The node whose policy dealt with the fault, or else the node that got the fault."""
         return next((each.node_id for each in self._handled()), self.faulted_node)
 
     def cure(self, kind: str) -> str:
@@ -104,7 +105,7 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
             return "shared"
         if getattr(error, "raised_by", None) == "policy":
             return "policy"
-        # This is the smallest fault that shows it, so one failure alone did no harm.
+        # This is the smallest fault that shows the problem, so a single failure did no harm.
         if fault.delay or (len(self._injections) > 1 and self._run.ending.duration):
             return "expired"
         return "done already" if fault.phase == "after" else "left broken"
@@ -117,8 +118,21 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
             if each.kind in _DECISIONS and each.error and self._run.is_caused_by(each.error, faults)
         ]
 
+    def _was_swallowed(self) -> bool:
+        """Return whether a call failed, and its error neither reached a policy nor ended the run."""
+        last = self._injections[-1]
+        if last.call is None or not last.call.injected or self._run.error is not None:
+            return False
+        same_name = [call for call in self._run.calls if call.name == last.call.name]
+        baseline = self._outcome.baseline.first.calls if self._outcome.baseline else []
+        # If there are no more calls than in the baseline run, the later ones are for the rest of a batch.
+        was_repeated = len(same_name) > sum(
+            call.name == last.call.name for call in baseline
+        ) and any(call.details.order > last.order and is_related(call, last) for call in same_name)
+        return not self._run.armed(last.fault).led_to and not was_repeated
+
     def _calls_to_show(self, run: PipelineRun) -> list[Call]:
-        """Of several checkpoints with no other call between them, only the last."""
+        """Return the run's calls, but keep only the last of several consecutive checkpoint saves."""
         calls = run.listed_calls
         return [
             call
@@ -139,19 +153,19 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
 
     def _rows(self, run: PipelineRun, calls: list[Call]) -> list[TimelineRow]:
         if run is not self._run:
-            return _steps(calls, run.recording.decisions("fail")[:1], [])
+            return _timeline_rows(calls, run.recording.decisions("fail")[:1], [])
         low = min([self._injections[0].order, *(call.details.order for call in calls)])
         high = max([self._injections[-1].order, *(call.details.order for call in calls)])
         decisions = [each for each in run.recording.decisions() if low < each.order < high]
         later = [each for each in self._decisions if each.order > high]
         decisions += later[:1] + [each for each in later[1:] if each.kind == "fail"][-1:]
-        return _steps(calls, decisions, self._injections)
+        return _timeline_rows(calls, decisions, self._injections)
 
 
-def _steps(
+def _timeline_rows(
     calls: list[Call], decisions: list[TimelineEvent], injections: list[Injection]
 ) -> list[TimelineRow]:
-    """A decision goes on the line of the failure that it answers, if that is shown."""
+    """Return the timeline's rows. A decision joins the row of the failure that caused it, if shown."""
     lines = {call.details.order: row_of_call(call) for call in calls}
     failures = {
         call.details.order: (call.node_id, call.details.origins)
@@ -193,7 +207,7 @@ def _row_of_injection(injection: Injection) -> TimelineRow:
 
 
 def _effects(outcome: PipelineOutcome) -> Counter[tuple[str, str]]:
-    """For each item, the calls that took effect and the sinks that took it."""
+    """Count, for each item, the calls that took effect and the sinks that took the item."""
     found: Counter[tuple[str, str]] = Counter()
     for run in outcome.runs:
         found.update(

@@ -1,4 +1,4 @@
-"""`harness.explore()`: a sweep that is judged by comparison, and needs no test around it."""
+"""Implements `harness.explore()`, a sweep that compares each trial with a baseline run."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def explore(
     check: Callable[[PipelineTestResult], object] | None,
     normalize: Callable[[Any], Any] | None,
 ) -> ExplorationReport:
-    """Leaves the named fakes as it found them."""
+    """Sweep the pipeline and return the report. The named fakes are restored afterwards."""
     if sample is not None and (type(sample) is not int or sample < 1):
         raise ConfigurationError(
             f"sample must be a whole number from 1, or None for all, not {sample!r}."

@@ -1,4 +1,4 @@
-"""Runs a job as an operator would: after a fault, rerun what failed, and replay the dead letters."""
+"""Makes a pipeline a job that a sweep can run, rerun and replay."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun, dead_letter_contents
 from pytest_npipeline._harness.result import PipelineTestResult
 from pytest_npipeline._harness.run import run, run_async
-from pytest_npipeline._harness.setup import WRAPPER_ID, Replay, Setup
+from pytest_npipeline._harness.setup import WRAPPER_ID, ReplayRequest, Setup
 from pytest_npipeline._harness.sweeping.planning import PipelinePlanner
 from pytest_npipeline._interception.patches import is_transient
 from pytest_npipeline._support.comparing import Bag
@@ -55,24 +55,26 @@ class PipelineJob(SweptJob[PipelineOutcome]):
         if not recovery.replay:
             return
         setup = self._setup
-        letters, first = _dead_letters_caused(outcome), outcome.first
+        dead_letters, first = _dead_letters_caused(outcome), outcome.first
         nodes = first.recording.nodes
-        if not letters:
+        if not dead_letters:
             return
         if WRAPPER_ID in nodes:
             outcome.refusal = "a sub-pipeline that runs alone cannot be replayed into"
             return
-        if any(nodes[each.decision_node_id].spec.kind is NodeKind.SOURCE for each in letters):
-            outcome.refusal = "a source's letters hold no items, so they cannot be replayed"
+        if any(nodes[each.decision_node_id].spec.kind is NodeKind.SOURCE for each in dead_letters):
+            outcome.refusal = "a source's dead letters hold no items, so they cannot be replayed"
             return
-        # A mock has no earlier output that it could replace.
+        # A mocked sink is always allowed, because it has no earlier output that a replay could replace.
         mocked_sinks = [
             id_ for id_ in sorted(first.mocked) if nodes[id_].spec.kind is NodeKind.SINK
         ]
-        copies = [replace(each, item=first.recording.context.copy(each.item)) for each in letters]
+        copies = [
+            replace(each, item=first.recording.context.copy(each.item)) for each in dead_letters
+        ]
         replaying = replace(
             _later(setup, outcome),
-            replay=Replay(copies, (*recovery.allow, *mocked_sinks)),
+            replay=ReplayRequest(copies, (*recovery.allow, *mocked_sinks)),
             faults=(),
             checkpointing=None,
             context_options={**setup.context_options, "checkpoint": None},
@@ -83,7 +85,7 @@ class PipelineJob(SweptJob[PipelineOutcome]):
             problem = str(refusal).partition("\n  - ")[2].partition("\n")[0] or str(refusal)
             outcome.refusal = problem.partition(" If that does no harm")[0]
         else:
-            outcome.replayed = letters
+            outcome.replayed = dead_letters
 
     async def _run(self, setup: Setup) -> PipelineRun:
         if self.is_async:
@@ -112,7 +114,7 @@ def _later(setup: Setup, outcome: PipelineOutcome) -> Setup:
 
 
 def _dead_letters_caused(outcome: PipelineOutcome) -> list[DeadLetter]:
-    """The letters of the struck run that would not be there without the fault."""
+    """Return the dead letters of the faulted run that would not exist without the fault."""
     first: PipelineRun = outcome.first
     if outcome.baseline is not None:
         baseline = Bag(map(dead_letter_contents, outcome.baseline.dead_letters()))
@@ -121,7 +123,7 @@ def _dead_letters_caused(outcome: PipelineOutcome) -> list[DeadLetter]:
             for each in first.stored_dead_letters()
             if not baseline.take(dead_letter_contents(each))
         ]
-    # A trial that runs alone has nothing to compare with, and goes by each letter's error.
+    # A pasted trial has no baseline to compare with, so each dead letter's error decides.
     return [
         dead_letter
         for dead_letter in first.stored_dead_letters()

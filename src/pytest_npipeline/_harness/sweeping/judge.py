@@ -1,4 +1,4 @@
-"""Judges a trial of `explore()` against the run without a fault, where there is no test to do so."""
+"""Judges a trial of `explore()` against the baseline run, because there is no test to judge it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,11 @@ __tracebackhide__ = True
 
 
 class BaselineJudge:
-    """Making one runs the pipeline twice, and raises `ExplorationError` if those runs differ."""
+    """Makes and judges the trials of `explore()`.
+
+    The constructor runs the pipeline twice with no fault, and raises `ExplorationError` if those
+    runs differ.
+    """
 
     def __init__(
         self,
@@ -48,7 +52,7 @@ class BaselineJudge:
         self._made_up_errors = made_up_errors
         runner.reset()
         at_start = self._state()
-        # The later run is the baseline: a client library may be imported only by the first.
+        # The second run is the baseline, because the first may import a client library too late to watch it.
         earlier, earlier_state = self._checked_baseline().first, self._state()
         self._baseline_outcome = self._checked_baseline()
         self.baseline = baseline = self._baseline_outcome.first
@@ -66,7 +70,10 @@ class BaselineJudge:
         self._repeats = RepeatJudge(self._baseline_outcome, self._judged_nodes(at_start))
 
     def judge(self, faults: tuple[Fault, ...]) -> Verdict:
-        """Make the trial. Its likeliest cause comes first: the rest may only follow from that."""
+        """Make the trial, and return its problems.
+
+        The likeliest cause is first, as it may explain the rest.
+        """
         outcome = self._runner.run_trial(faults, self._recovery, self._baseline_outcome)
         if not outcome.was_faulted:
             return Verdict(None, [], NEVER_FIRED)
@@ -81,13 +88,13 @@ class BaselineJudge:
         return Verdict(outcome, found, unjudged)
 
     def notices(self, drop: Fault) -> bool:
-        """Whether `check` fails once this item is dropped."""
+        """Return whether `check` fails when this item is dropped."""
         outcome = self._runner.run_trial((drop,), Recovery(), self._baseline_outcome)
         has_failed = outcome.last.error is not None or outcome.broken_invariant is not None
         return has_failed or self._failed_check(outcome) is not None
 
     def _wrong_endings(self, outcome: PipelineOutcome, *, is_judged: bool) -> list[Problem]:
-        # These go first: judging the outputs may take another run, which resets the fakes.
+        # These come first, because judging the outputs may take another run, which resets the fakes.
         failed_check = self._failed_check(outcome) if is_judged else None
         state = self._state()
         run = outcome.first
@@ -105,11 +112,11 @@ class BaselineJudge:
         return [*found, failed_check] if failed_check else found
 
     def _state(self) -> dict[str, Any]:
-        """A `check` judges the fakes itself."""
+        """Return the state of the fakes, or nothing if a `check` judges them itself."""
         return self._runner.fakes.public_state() if self._check is None else {}
 
     def _judged_nodes(self, at_start: dict[str, Any]) -> set[str]:
-        """Those whose calls `check`, or the state of a fake, can judge."""
+        """Return the nodes whose calls can be judged by `check`, or by the state of a fake."""
         stateful = {
             name
             for name, state in self._baseline_state.items()
@@ -177,7 +184,7 @@ class BaselineJudge:
             if (
                 drop.kind != "skip"
                 or is_by_design(run, drop)
-                or drop.node_id in _steps_that_pass_their_input_on(run)
+                or drop.node_id in _nodes_whose_skips_are_undone(run)
                 or run.report.nodes[drop.node_id].skipped <= baseline[drop.node_id].skipped
             ):
                 continue
@@ -224,10 +231,11 @@ class BaselineJudge:
     def _beyond_the_drops(
         self, run: PipelineRun, drops: list[TimelineEvent], differences: dict[str, str]
     ) -> tuple[dict[str, str], list[str]]:
-        """The differences that a run without the dropped items does not explain, and who made them.
+        """Return the differences that the dropped items do not explain, and the nodes that caused them.
 
-        A batch, a total or a stream mixes the dropped item with the others, so that little is left
-        to compare at the sink. A transform that answers one input in a new way still shows the bug.
+        A batch, a total or a stream mixes a dropped item with the others, so little is left to
+        compare at the sink. A transform that gives a new output for the same input still shows the
+        bug.
         """
         suspects = [
             place
@@ -260,7 +268,7 @@ class BaselineJudge:
         return {sink_id: text for sink_id, text in found.items() if text}
 
     def _changed_nodes(self, run: PipelineRun) -> Iterator[str]:
-        # After a drop, batches rightly have new keys. Otherwise a new key is a new output.
+        # After a drop, batches are expected to have new keys. Otherwise a new key means a new output.
         has_drops = bool(_drops(run))
         for node_id, key, item in run.recording.emissions:
             baseline = self._baseline_outputs.get((node_id, key), item if has_drops else NO_ITEM)
@@ -290,14 +298,14 @@ class BaselineJudge:
         return None
 
 
-def _steps_that_pass_their_input_on(run: PipelineRun) -> set[str]:
-    """A helper composite, as documents have for `onError`, puts back what its steps skip."""
+def _nodes_whose_skips_are_undone(run: PipelineRun) -> set[str]:
+    """Return the nodes whose skipped items are put back by an internal composite, as for `onError`."""
     helpers = (node.child for node in run.graph.walk() if node.internal and node.child)
     return {step.id for graph in helpers for step in graph.nodes if step.child is not None}
 
 
 def _new_answers(run: PipelineRun, other: PipelineRun) -> Iterator[tuple[str, Hashable]]:
-    """The transforms and items where both runs had the same input, and gave another output."""
+    """Yield each transform and item for which both runs had the same input but different outputs."""
     outputs = {(node_id, key): item for node_id, key, item in other.recording.emissions}
     for node_id, key, item in run.recording.emissions:
         record = run.recording.nodes[node_id]
@@ -327,10 +335,10 @@ def _name(sink: NodeRecord) -> str:
 
 
 class Omission(Gating):
-    """For a run in which the items that another run skipped or dead-lettered simply never come.
+    """An engine plugin that leaves out the items that another run skipped or dead-lettered.
 
-    A running total rightly changes once an item is dead-lettered. What the run gives without that
-    item, and without any fault, tells such a change from a corrupted one.
+    A running total is expected to change when an item is dead-lettered. A run without that item,
+    and without any fault, tells such a change from a corrupted total.
     """
 
     def __init__(self, recording: Recording, drops: Iterable[TimelineEvent]) -> None:
@@ -344,7 +352,7 @@ class Omission(Gating):
 
     @hookimpl(trylast=True)
     def npipeline_rewrite(self, draft: PipelineDraft) -> None:
-        """A gate stands before each node that such an item reached, so that it reaches none."""
+        """Put a gate before each node that such an item reached, so that it now reaches none of them."""
         edges = []
         for number, edge in enumerate(draft.edges):
             if edge.target not in self._reached:

@@ -1,4 +1,4 @@
-"""Which errors a sweep injects at a node or a call, and which of them can follow the effect."""
+"""Plans the faults of a pipeline's sweep, and tracks which nodes and rules they reached."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from pytest_npipeline._sweep.planning import Choice, Evidence, Planner, Site, Sw
 
 __tracebackhide__ = True
 
-# These run no code of the user's, so nothing can fail there. They are swept only when named.
+# These nodes run none of the user's code, so they are swept only when they are named.
 _CODELESS = (NodeKind.BATCH, NodeKind.UNBATCH, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
 
 
@@ -40,7 +40,7 @@ class NodeChoice(Choice):
 
     @classmethod
     def of(cls, errors: object, nodes: object, *, crashes: bool = False) -> Self:
-        """From the arguments of `explore()` or `fault_plans()`."""
+        """Make a choice from the arguments of `explore()` or `fault_plans()`."""
         given, chosen = (None if each is None else listed(each) for each in (errors, nodes))
         if () in (given, chosen):
             raise ExplorationError(
@@ -99,21 +99,21 @@ class PipelinePlanner(Planner[PipelineRun]):
         return list(filter(self._takes_node, self.baseline.graph.walk()))
 
     def sites(self) -> list[Site]:
-        """In the order of the nodes, and within a node in that of the calls."""
+        """Return the sites in the order of the nodes and, within a node, in the order of its calls."""
         around = [self._node_site(node) for node in self.chosen_nodes()]
         sites = [*filter(None, around), *self.call_sites(self.baseline)]
         places = {node_id: place for place, node_id in enumerate(self.rules)}
         return sorted(sites, key=lambda site: places.get(site.node_id, len(places)))
 
     def drops(self, most: int, seed: int) -> Iterator[Fault]:
-        """Faults that each drop one item of a source."""
+        """Yield faults that each drop one item of a source."""
         for node_id, record in self.baseline.recording.nodes.items():
             if record.spec.kind is NodeKind.SOURCE:
                 for item in spread(len(record.outputs), most, f"{seed} {node_id}"):
                     yield self._fault(node_id, item=item, drop=True)
 
     def _node_site(self, node: NodeSpec) -> Site | None:
-        """Faults around the node's code stand in for the calls that cannot be seen."""
+        """Return the site around a node's code. Its faults stand in for calls that cannot be seen."""
         calls = self.baseline.calls_within(node.id)
         errors = self._errors_around(node, calls)
         if calls and not errors:
@@ -130,7 +130,7 @@ class PipelinePlanner(Planner[PipelineRun]):
         for_node = []
         if node.has_lifecycle and not calls:
             for_node = [fault(e, phase="open") for e, _ in errors]
-        # These are exited only once the checkpoint says that the job is finished.
+        # Such a node is closed only after the checkpoint has said that the job is finished.
         exits_late = self._last_save is not None and node.code and node.code.participant
         if node.has_lifecycle and not calls and not exits_late:
             for_node += [fault(e, phase="close") for e, _ in errors]
@@ -142,7 +142,7 @@ class PipelinePlanner(Planner[PipelineRun]):
         rules, given = self.rules[node.id], self.choice.errors
         if not calls:
             return errors_around_node(rules, given)
-        # What follows is never a lost reply: that is known to happen only at the calls.
+        # The node's calls are visible, and only they can lose a reply, so these errors come only before.
         if all(call.details.purpose in ("open", "close") for call in calls):
             return [SweptError(error, ("before",)) for error, _ in errors_around_node(rules, given)]
         if (
@@ -151,7 +151,7 @@ class PipelinePlanner(Planner[PipelineRun]):
             or any(isinstance(c.details.operation, NamedOperation) for c in calls)
         ):
             return []
-        # A client library raises only its own errors. That of a bad item comes from the node.
+        # A client library raises only its own errors, so the error of a bad item comes from the node.
         tried = {error for call in calls for error, _ in self._errors_of(call)}
         bad_items = (e for e in rules.named() if e not in tried and rules.means_bad_input(e))
         return [SweptError(error, ("before",)) for error in bad_items]
@@ -173,7 +173,7 @@ class PipelinePlanner(Planner[PipelineRun]):
 
 
 class _NodeEvidence(Evidence):
-    """`survival` has, by node: the fault that failed the run, or whether one that counts was tried."""
+    """Also tracks which nodes survived a fault, and which rules fired."""
 
     def __init__(self, planners: Sequence[PipelinePlanner]) -> None:
         self._planners = planners
@@ -188,7 +188,7 @@ class _NodeEvidence(Evidence):
         if not fault.raises or node_id not in self.survival or fault.error is None:
             return
         call, rules = injection.call, planner.rules[node_id]
-        # A `try` in the node may keep a call's error from a rule, but not one from around the node.
+        # A `try` in the node may hide a call's error from a rule, but not an error from around the node.
         if call is None or _is_given(planner, fault, call.details.operation):
             self._exercised.update(_identity(r) for r in rules if matches(r, fault.error))
         # Only faults on items count: no policy can skip or dead-letter an opening or a closing.
@@ -198,7 +198,7 @@ class _NodeEvidence(Evidence):
         error = fault.make_error() if call is None else call.error
         if not on_item or error is None or not rules.should_handle(error):
             return
-        # A composite whose nodes make calls is struck only through them.
+        # A composite whose nodes make calls gets its faults only through those calls.
         for each in self.survival:
             is_faulted = each == node_id or (call is not None and is_within(node_id, each))
             if is_faulted and not isinstance(self.survival[each], Fault):
@@ -231,7 +231,7 @@ class _NodeEvidence(Evidence):
 
 
 def _identity(rule: Rule) -> Hashable:
-    """Each run's `define` may build the rule anew."""
+    """Return a key for a rule that is equal in every run, although `define` may build the rule anew."""
     return rule.location, str(rule)
 
 

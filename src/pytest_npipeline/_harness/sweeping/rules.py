@@ -1,4 +1,4 @@
-"""What a node's policies say about the errors that a sweep should try there."""
+"""Works out from a node's policies which errors a sweep should try there."""
 
 from __future__ import annotations
 
@@ -18,26 +18,26 @@ _REPEATING = (Action.RETRY, Action.RESTART)
 
 
 class Rules(tuple[Rule, ...], ErrorHandling):
-    """The rules over a node: its own, and then those of each composite around it."""
+    """The rules that apply to a node: its own, and then those of each composite around it."""
 
     def named(self, *actions: Action) -> list[type[Exception]]:
-        """The errors that the rules name; with `actions`, only the rules that take one of those."""
+        """Return the errors that the rules name. If `actions` are given, only rules with those count."""
         rules = [rule for rule in self if not actions or rule.action in actions]
         return list(dict.fromkeys(error for rule in rules for error in rule.errors))
 
     def means_bad_input(self, error: ErrorLike) -> bool:
-        """Whether they name it only to give up on an item, and it does not pass with time."""
+        """Return whether the error is not transient, and the rules name it only to give up on an item."""
         made = example_of(error)
         cls = error if isinstance(error, type) else type(made)
         is_named = cls is not Exception and cls in self.named()
         return is_named and cls not in self.named(*_REPEATING) and not is_transient(made)
 
     def most_attempts(self) -> int:
-        """No fewer than they allow for one item, even if each rule's retries multiply the others'."""
+        """Return an upper bound on the attempts for one item, even if the rules' retries multiply."""
         return math.prod(rule.limit + 2 for rule in self)
 
     def should_handle(self, error: BaseException) -> bool:
-        """Where the rules name errors to recover from, a run need survive only those."""
+        """Return whether a run must survive this error. If the rules name errors, only those count."""
         handled = self.named(*(action for action in Action if action is not Action.FAIL))
         return not handled or isinstance(error, tuple(handled))
 
@@ -76,7 +76,7 @@ def errors_around_node(rules: Rules, given: tuple[ErrorLike, ...] | None) -> lis
 
 
 def matches(rule: Rule, error: ErrorLike) -> bool:
-    with suppress(Exception):  # a when= that chokes on it is found by the trial itself
+    with suppress(Exception):  # If a when= raises on this error, the trial itself reports that.
         made = make_error(error, "")
         return isinstance(made, Exception) and rule.matches(made)
     return False

@@ -1,4 +1,4 @@
-"""Makes the runs of `explore()` and of the properties, each from the same starting point."""
+"""Makes the runs of `explore()`, `fault_plans()` and `check_isolation()` from one starting state."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pytest_npipeline._harness.sweeping.comparison import sinks_of
 from pytest_npipeline._harness.sweeping.job import PipelineJob
 from pytest_npipeline._support.awaiting import finish_now
 from pytest_npipeline._support.text import redact
-from pytest_npipeline._sweep.fake_state import Snapshot
+from pytest_npipeline._sweep.fake_state import FakeSnapshot
 from pytest_npipeline._sweep.job import Recovery
 
 __tracebackhide__ = True
@@ -41,7 +41,7 @@ class RepeatableRunner:
         )
         self.seed = seed_of(setup)
         self.runs_without_faults = 0
-        self.fakes = Snapshot(setup.dependencies)
+        self.fakes = FakeSnapshot(setup.dependencies)
         self._before_each = before_each
         self._stall_timeout = stall_timeout
 
@@ -55,7 +55,7 @@ class RepeatableRunner:
             )
 
     def run(self, setup: Setup) -> PipelineOutcome:
-        """Unlike the other runs, this one does not reset anything first."""
+        """Make one run. Unlike the other methods, this does not reset anything first."""
         self.runs_without_faults += 1
         return finish_now(self._job(setup).run_once())
 
@@ -70,7 +70,10 @@ class RepeatableRunner:
         return finish_now(self._job(self.setup).run_trial(faults, recovery, baseline))
 
     def run_without_faults(self) -> PipelineOutcome:
-        """Raises `ExplorationError` if the run gives nothing to compare others with."""
+        """Make a baseline run.
+
+        Raise `ExplorationError` if it gives nothing to compare other runs with.
+        """
         self.reset()
         outcome = self.run(self.setup)
         if outcome.broken_invariant is not None:

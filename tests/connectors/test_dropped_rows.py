@@ -1,6 +1,8 @@
 """A run that skipped or dead-lettered every row leaves the old file as it was."""
 
 import json
+import subprocess
+import sys
 from contextlib import suppress
 from itertools import count
 
@@ -81,7 +83,10 @@ def copy(b):
 
 
 def total(b):
-    return b.add_aggregate(initial=0, accumulate=lambda count, row: count + 1)
+    async def count_rows(rows):
+        yield {"n": len([row async for row in rows])}
+
+    return b.add_stream_transform(count_rows, stateless=True)
 
 
 def child(step, whole_stream=False, **options):
@@ -138,7 +143,7 @@ ALL_DROPPED = {
     "in a flat map": line(lambda b: b.add_flat_map(fail, policy=SKIP)),
     "in a stream": line(lambda b: b.add_stream_transform(fail_each, policy=SKIP, stateless=True)),
     "after a split": line(lambda b: b.add_batch(2), lambda b: b.add_transform(fail, policy=SPLIT)),
-    "before a total": line(drop_all, total, lambda b: b.add_transform(lambda t: {"n": t.value})),
+    "before a total": line(drop_all, total, child(copy)),
     "in a child": line(child(drop_all)),
     "in a whole-stream child": line(child(drop_all, whole_stream=True)),
     "by a composite": line(child(lambda b: b.add_transform(fail), policy=SKIP)),
@@ -190,6 +195,18 @@ def test_every_file_sink_keeps_its_file_and_the_dead_letters_are_written(run, ou
     run(define)
     assert_untouched(out)
     assert len(list(read_dead_letters(tmp_path / "rejects.jsonl"))) == 5
+
+
+@pytest.mark.parametrize("per_document", [False, True])
+def test_documents_that_a_skipping_step_passes_on_are_written(out, per_document, tmp_path):
+    step = {"pipeline": [{"$set": {"r": {"$abs": "a"}}}], "onError": "skip"}
+    stages, rows = tmp_path / "stages.json", tmp_path / "in.jsonl"
+    stages.write_text(json.dumps([{"$subPipeline": [step | {"perDocument": per_document}]}]))
+    rows.write_text('{"n": 1}\n')
+    out = out.rename(out.with_suffix(".jsonl"))
+    words = ["run", stages, "--input", rows, "--output", out]
+    subprocess.run([sys.executable, "-m", "npipeline", *words], check=True, capture_output=True)
+    assert json.loads(out.read_text()) == {"n": 1}
 
 
 def test_each_sink_is_judged_by_its_own_rows(run, out, tmp_path):

@@ -30,14 +30,23 @@ def emptied_by_drops(graph: PipelineGraph, counts: Mapping[str, NodeReport]) -> 
             emptied.update(inner.id for inner in (spec.child.walk() if spec.child else ()))
     if not emptied:
         return emptied
+    owners = {
+        inner.id: spec.id
+        for spec in specs.values()
+        if spec.child is not None and not spec.whole_stream
+        for inner in spec.child.walk()
+    }
     feeders = defaultdict(set)
     for edge in flat_edges(graph):
         feeders[edge.target].add(edge.source)
     for node_id in TopologicalSorter(feeders).static_order():
         own, is_join = counts[node_id], specs[node_id].kind is NodeKind.JOIN
         has_nothing = not (own.emitted if is_join else own.received)
-        # An aggregate emits a total even of no items, so a later node can have received one.
-        if feeders[node_id] & emptied and (has_nothing or feeders[node_id] <= emptied):
+        # A stream node may emit a total of no items, which is no result. But in a composite that
+        # runs per item, what it emits stands in for the dropped item.
+        may_be_stand_in = node_id in owners and owners[node_id] not in emptied
+        is_from_nothing = feeders[node_id] <= emptied and not may_be_stand_in
+        if feeders[node_id] & emptied and (has_nothing or is_from_nothing):
             emptied.add(node_id)
     return emptied
 

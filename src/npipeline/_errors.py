@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from npipeline._error_text import printable, without_rows, without_secrets
+from npipeline._text import printable, without_rows, without_secrets
 
 if TYPE_CHECKING:
     from npipeline._report import RunReport

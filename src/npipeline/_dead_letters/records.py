@@ -15,9 +15,9 @@ from npipeline._dead_letters.errors import DeadLetterFileError, RecordedError
 from npipeline._dead_letters.lines import MAX_LINE_BYTES
 from npipeline._durable.classes import KnownClasses
 from npipeline._durable.errors import CodecError
-from npipeline._error_text import without_secrets
 from npipeline._errors import describe_error
 from npipeline._resilience.dead_letters import DeadLetter
+from npipeline._text import without_secrets
 
 VERSION = 1
 

@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from npipeline import Checkpoint
+from npipeline._text import printable, without_secrets
 from npipeline.cli._display import counts_as_json, shortened
-from npipeline.extend import printable, without_secrets
 from npipeline.extend.checkpoints import JobSummary, list_jobs, reset_job
 
 _OPTIONS = (

@@ -20,6 +20,7 @@ from npipeline import (
     PipelineGraph,
     PipelineRunner,
 )
+from npipeline._text import printable, without_secrets
 from npipeline.cli import _letters
 from npipeline.cli._checkpoints import checkpoint_group, checkpoint_options
 from npipeline.cli._display import (
@@ -34,7 +35,6 @@ from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import showing_logs
 from npipeline.cli._running import Watch
 from npipeline.cli._target import Target, is_stages
-from npipeline.extend import printable, without_secrets
 from npipeline.extend.dead_letters import ReplayOptions, prepare_replay, without_helpers
 
 _FAILED, _MISUSE, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141

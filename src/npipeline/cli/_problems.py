@@ -22,8 +22,8 @@ from npipeline import (
     PipelineValidationError,
     ReplayRefusedError,
 )
+from npipeline._text import printable, without_secrets
 from npipeline.cli._display import printable_lines
-from npipeline.extend import printable, without_secrets
 
 _MARGIN = "  | "
 _OF_SEVERAL_LINES = (PipelineExecutionError, CheckpointError, ReplayRefusedError)

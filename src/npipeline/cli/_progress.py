@@ -15,8 +15,8 @@ from rich.live import Live
 from rich.text import Text
 
 from npipeline import PipelineContext, RunReport, hookimpl
+from npipeline._text import printable, without_secrets
 from npipeline.cli._display import node_table
-from npipeline.extend import printable, without_secrets
 
 _REFRESH_SECONDS = 0.2
 _LINES_PER_NODE = 5

@@ -20,6 +20,7 @@ from npipeline import (
     RunReport,
     hookimpl,
 )
+from npipeline._text import printable, without_secrets
 from npipeline.cli._display import (
     counted,
     counts_as_json,
@@ -30,7 +31,6 @@ from npipeline.cli._drops import dropped_everything
 from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import Progress, showing_logs
 from npipeline.cli._signals import Signals
-from npipeline.extend import printable, without_secrets
 
 _EXIT_CODES = {"failed": 1, "invalid": 2}
 _ALL_DROPPED = 3

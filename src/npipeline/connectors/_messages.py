@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npipeline import ConfigurationError
+from npipeline._text import without_values
 from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
 from npipeline.connectors._json import RecordParser, to_json
-from npipeline.extend import without_values
 
 
 class BrokerError(ConnectorError):

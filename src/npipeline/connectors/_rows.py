@@ -27,10 +27,10 @@ from typing import (
 from typing_extensions import TypedDict, TypeVar
 
 from npipeline import ConfigurationError
+from npipeline._text import without_values
 from npipeline.connectors._errors import Unfit, brief, kind_of
 from npipeline.connectors._nanoseconds import nanoseconds_of
 from npipeline.connectors._validation import refusal
-from npipeline.extend import without_values
 
 Row = TypeVar("Row", default=dict[str, Any])
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from npipeline._text import without_values
 from npipeline.connectors._errors import Unfit
-from npipeline.extend import without_values
 
 _MAY_QUOTE_THE_VALUE = ("value_error", "assertion_error", "union_tag_invalid", "uuid_parsing")
 

@@ -3,7 +3,6 @@
 from npipeline._clock import to_seconds
 from npipeline._context.context import parent_of, root_of
 from npipeline._copying import is_reference
-from npipeline._error_text import printable, without_secrets, without_values
 from npipeline._errors import describe_error, require_choice, require_count, require_instance
 from npipeline._fingerprint import fingerprint
 from npipeline._graph.builder import draft_of
@@ -16,6 +15,7 @@ from npipeline._location import Location
 from npipeline._resilience.retry_after import requested_wait
 from npipeline._runtime.core.scopes import when_committed
 from npipeline._runtime.drivers.intake import was_cut_short
+from npipeline._text import printable
 from npipeline._watching import NO_ITEM, Attempt, NodeWatcher, Provenance, Work, current_work
 
 __all__ = [
@@ -53,6 +53,4 @@ __all__ = [
     "to_seconds",
     "was_cut_short",
     "when_committed",
-    "without_secrets",
-    "without_values",
 ]

@@ -6,7 +6,7 @@ import logging
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from npipeline.extend import without_secrets
+from npipeline._text import without_secrets
 
 if TYPE_CHECKING:
     import httpx

@@ -6,9 +6,9 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from npipeline._text import without_values
 from npipeline.connectors._errors import Unfit, kind_of
 from npipeline.connectors._rows import jsonable, own_json
-from npipeline.extend import without_values
 
 Dumps: TypeAlias = Callable[[Any], str | bytes]
 

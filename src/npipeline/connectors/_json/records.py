@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from npipeline import NPipelineError
+from npipeline._text import without_values
 from npipeline.connectors._errors import Unfit, kind_of
 from npipeline.connectors._json.digits import Digits
 from npipeline.connectors._rows import adapter_of, type_name
 from npipeline.connectors._validation import refusal, schema_parts
-from npipeline.extend import without_values
 
 _LONG_EXPONENT = re.compile(r"[eE][-+]?[0-9]{3,}(?![^\s,\]}])").search
 

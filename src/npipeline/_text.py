@@ -2,11 +2,14 @@
 
 Every rule about what a message must not show is here. The rules work on the text alone, so they
 import no library, and also clean a message that a user has pasted into an error of their own.
+The connectors, the command and the pytest plugin import this module too.
 """
 
 from __future__ import annotations
 
+import inspect
 import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -142,3 +145,45 @@ def without_values(message: str, data: Any) -> str:
         return "..." if is_value else word
 
     return _WORD.sub(shown, message)
+
+
+class _ShortRepr(reprlib.Repr):
+    """Removes secrets before it cuts, because a URL that is cut in two would not be recognised."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(without_secrets(x), level)
+
+    def repr_int(self, x: int, level: int) -> str:
+        return super().repr_int(x, level) if x.bit_length() < 2000 else "<int>"
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        # The default repr shows an address, which differs from run to run.
+        if inspect.getattr_static(type(x), "__repr__") is object.__repr__:
+            return f"<{type(x).__name__}>"
+        try:
+            text = " ".join(without_secrets(repr(x)).split())
+        except Exception:
+            return f"<{type(x).__name__}>"
+        half = self.maxother // 2 - 2
+        return text if len(text) <= self.maxother else f"{text[:half]}...{text[-half:]}"
+
+
+def brief(value: object, *, most_elements: int = 6) -> str:
+    """Return a `repr` of `value` that is short enough for a message, and has no URL's secrets."""
+    short = _ShortRepr()
+    short.maxother = short.maxstring = 70
+    short.maxdict = short.maxlist = most_elements
+    return short.repr(value)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "1 row" or "2,000 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def kind_of(value: object) -> str:
+    """Return words such as "a str", for a message that must not show the value itself."""
+    if value is None:
+        return "None"
+    name = type(value).__name__
+    return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"

@@ -67,7 +67,7 @@ def run(sink, *plugins, rows=ROWS, at=None, store="ck.db", letters=None, source=
     """`at` is `(n, action)`: the action is called just before the row n reaches the sink."""
 
     def watch(row):
-        if at and row.get("n") == at[0]:
+        if at and row == {"n": at[0]}:
             at[1]()
         return row
 
@@ -342,15 +342,15 @@ def target(request):
 
 
 @contextmanager
-def then_refused_from_an_older_store(sink, rows_in, **options):
+def then_refused_from_an_older_store(sink, rows_in, match="does not know of", **options):
     """Puts back the store as it was before the block, and in the end the latest one."""
     shutil.copy("ck.db", "older")
     yield
     shutil.copy("ck.db", "latest")
     shutil.copy("older", "ck.db")
     before = rows_in()
-    with pytest.raises(CheckpointError, match="older copy"):
-        run(sink(), **options)
+    with pytest.raises(CheckpointError, match=match):
+        run(sink(), AtStep("commit", crash), **options)  # refused before anything is done
     assert rows_in() == before
     shutil.copy("latest", "ck.db")
 
@@ -365,16 +365,12 @@ def test_an_older_copy_of_an_unfinished_job_is_refused(target, first_crash):
     assert rows_in() == ROWS
 
 
-@pytest.mark.parametrize("stops", [False, True])
-def test_an_older_copy_is_refused_once_the_job_has_finished(target, stops):
-    sink, rows_in = target
-    if stops:  # the second stop leaves nothing waiting to be published
-        for n in (2, 3):
-            run(sink(), at=(n, lambda: PipelineContext.current().request_stop()))
-    else:
-        crashed(sink(), at=(3, crash))
-    with then_refused_from_an_older_store(sink, rows_in):
-        run(sink())
+@pytest.mark.parametrize("empty_batches", [0, 4])  # with some, the copy has no waiting part
+def test_an_older_copy_is_refused_once_the_job_has_finished(target, empty_batches):
+    (sink, rows_in), rows = target, [*ROWS[:2], *[[]] * empty_batches, *ROWS[2:]]
+    crashed(sink(), rows=rows, at=(3, crash))
+    with then_refused_from_an_older_store(sink, rows_in, "older copy", rows=rows):
+        run(sink(), rows=rows)
     assert rows_in() == ROWS
 
 
@@ -389,6 +385,7 @@ def check_an_incremental_load(sink, rows_in):
     run(sink(), rows=feed(10))
 
 
+@pytest.mark.slow
 def test_an_incremental_load_is_refused_from_the_store_of_an_earlier_job(target):
     check_an_incremental_load(*target)
 

@@ -2,17 +2,25 @@
 
 import asyncio
 from collections import Counter
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 
 from generated_plans import number, walk
 from plan_pipeline import Code, World
 
 from npipeline import Position, hookimpl
 from npipeline.extend import Participant, current_delivery
+from npipeline.extend.checkpoints import MemoryStore
 
 
 class Crash(BaseException):
     pass
+
+
+class LosableStore(MemoryStore):
+    @contextmanager
+    def lock(self, name):
+        with super().lock(name) as self.lease:
+            yield self.lease
 
 
 class Letters(Participant):
@@ -33,6 +41,7 @@ class Letters(Participant):
         return self.draft
 
     def commit(self, finished):
+        self.world.require(not self.world.has_lost_lock, "a run committed without its lock")
         if finished:
             self.world.dead = Counter(self.draft)
 
@@ -47,10 +56,11 @@ class JobWorld(World):
         self.salt = str(random.random())
         self.totals = {}
         self.delivered = set()
+        self.store = LosableStore()
 
     def begin_run(self, disruption, moment):
         self.disruption, self.moment, self.events, self.steps = disruption, moment, 0, 0
-        self.fates = {}
+        self.fates, self.has_lost_lock = {}, False
         self.open.clear()
 
     def letter_sink(self):
@@ -68,7 +78,9 @@ class JobWorld(World):
     def npipeline_checkpoint_step(self):
         self.steps += 1
         if self.steps > self.moment and self.disruption == "crash in checkpoint":
-            raise Crash
+            if self.moment % 2 == 0:
+                raise Crash
+            self.store.lease.is_held, self.has_lost_lock = False, True  # and the run goes on
 
 
 class JobCode(Code):
@@ -113,6 +125,7 @@ class JobCode(Code):
         return self.draft
 
     def publish(self):
+        self.world.require(not self.world.has_lost_lock, "a run published without its lock")
         if not self.defers:
             self.world.saved[self.step.name] = list(self.draft)
 

@@ -28,7 +28,7 @@ from npipeline import (
     PipelineCancelledError,
     PipelineExecutionError,
 )
-from npipeline.extend.checkpoints import MemoryStore, list_jobs
+from npipeline.extend.checkpoints import list_jobs
 from pytest_npipeline import PipelineTestHarness
 
 KINDS = ("line", "graph", "stop", "cancel", "early", "job", "timed")
@@ -188,7 +188,7 @@ def check_stopped(plan, whole, world, reports):
 
 def check_swapped_joins_are_refused(plan, world, store):
     """Once a join has had an item, its sides cannot change places until the job has finished."""
-    counts = next((job.counts for job in list_jobs(store) if job.phase == "running"), {})
+    counts = next((job.counts for job in list_jobs(world.store) if job.phase == "running"), {})
     for step in plan:
         has_begun = step.name in counts and counts[step.name].received
         if step.kind == "join" and has_begun and len(set(step.inputs)) == 2:
@@ -199,25 +199,27 @@ def check_swapped_joins_are_refused(plan, world, store):
 
 def check_job(schedule, plan, model):
     """Crash or stop the job up to three times. It must end as the model's one whole run does."""
-    random, store = Random(schedule.seed), MemoryStore()
+    random = Random(schedule.seed)
     world = JobWorld(plan, random, acknowledges=schedule.path == "acknowledged")
     options = random.choice([{"every_items": 1}, {"every_items": 3}, {"every": 1}, {"every": 4}])
     lineage = id if schedule.path == "harness" else None
     for disruption in [*random.choices(["crash", "crash in checkpoint", "stop"], k=3), None]:
-        check_swapped_joins_are_refused(plan, world, store)
+        check_swapped_joins_are_refused(plan, world, world.store)
         world.begin_run(disruption, random.randint(0, schedule.moment))
         try:
             with patch("npipeline._runtime.core.channel.CAPACITY", schedule.capacity):
                 report = run(
                     functools.partial(define, world, plan),
                     plugins=[world],
-                    checkpoint=Checkpoint(store, "job", job="tonight", **options),
+                    checkpoint=Checkpoint(world.store, "job", job="tonight", **options),
                     lineage_sink=lineage,
                     logger=QUIET,
                 )
         except Crash:
             continue
         except PipelineExecutionError as error:
+            if isinstance(error, CheckpointError) and world.has_lost_lock:
+                continue
             if isinstance(model, Unhandled) and isinstance(error.__cause__, Bad | LateItemError):
                 return
             raise

@@ -23,8 +23,9 @@ from npipeline import (
     hookimpl,
     read_dead_letters,
 )
+from npipeline._text import without_secrets
 from npipeline.connectors import HttpSink
-from npipeline.extend import describe_error, without_secrets
+from npipeline.extend import describe_error
 
 SECRET, TOKEN = "hunter2", "Xq7Lm2Rv9Tz4Kb8Wn3Yc6Hd1"
 URL = f"https://ada:{SECRET}@api.example/hooks/{TOKEN}?key={SECRET}"

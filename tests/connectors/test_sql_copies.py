@@ -4,7 +4,7 @@ import copy
 import json
 import pickle
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -179,6 +179,23 @@ def test_a_mariadb_table_is_copied_with_all_digits_of_a_float(cursor, mariadb, r
     assert read(source) == mariadb.do("SELECT * FROM a")
     run(source, SqlSink(mariadb.url, "b"))
     assert mariadb.do("SELECT c0 + 0e0 FROM b") == mariadb.do("SELECT c0 + 0e0 FROM a")
+
+
+def test_a_mariadb_table_is_copied_through_the_hour_that_comes_twice(mariadb, run):
+    for table in "ab":
+        mariadb.do(f"CREATE TABLE {table} (id INT PRIMARY KEY, at TIMESTAMP(6), made TIMESTAMP)")
+    mariadb.do("""
+        SET STATEMENT time_zone = '+00:00' FOR INSERT INTO a SELECT seq,
+        TIMESTAMP '2026-10-24 23:30:00.5' + INTERVAL seq * 30 MINUTE, '2026-10-25 00:10:00'
+        FROM seq_0_to_6
+    """)
+    url = mariadb.url.update_query_dict({"init_command": "SET time_zone = 'Europe/Berlin'"})
+    run(SqlSource(url, table="a"), SqlSink(url, "b"), batch=9)
+    instants = "SELECT id, UNIX_TIMESTAMP(at), UNIX_TIMESTAMP(made) FROM {} ORDER BY id"
+    assert mariadb.do(instants.format("b")) == mariadb.do(instants.format("a"))
+    # Just before the hour, a time comes only once, so its fold means nothing.
+    run([{"id": 9, "at": datetime(2026, 10, 25, 1, 30, 0, 500000, fold=1)}], SqlSink(url, "b"))
+    assert len(mariadb.do("SELECT DISTINCT UNIX_TIMESTAMP(at) FROM b WHERE id IN (0, 9)")) == 1
 
 
 @pytest.mark.parametrize("column", ["NUMERIC", "DECIMAL(30, 2)", "MONEY", "JSON"])

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, TypeAlias
 
 import sqlalchemy as sa
@@ -78,19 +78,17 @@ class Reader:
     def _everything(self, rows: sa.FromClause) -> list[Any]:
         """Only types that the caller declared may convert values: reflected ones round them."""
         is_text = isinstance(self.table, str) or isinstance(self.query, sa.TextClause)
-        doubles = [
-            sa.type_coerce(column.op("+")(sa.literal_column("0e0")), Untyped()).label(
-                f"npipeline_float_{number}"
-            )
-            for number, column in enumerate(self._rounded_columns(rows))
+        details = [
+            sa.type_coerce(_detail_of(column), Untyped()).label(f"npipeline_detail_{number}")
+            for number, column in enumerate(self._inexact_columns(rows))
         ]
-        return [sa.text("*") if is_text else rows, *doubles]
+        return [sa.text("*") if is_text else rows, *details]
 
-    def _rounded_columns(self, table: sa.FromClause | None) -> list[Any]:
-        """MySQL sends only six digits of a FLOAT, so a table's are also selected as doubles."""
+    def _inexact_columns(self, table: sa.FromClause | None) -> list[Any]:
+        """MySQL sends six digits of a FLOAT, and a TIMESTAMP as a local time that may come twice."""
         if self.database.kind != "mysql" or not isinstance(table, sa.Table):
             return []
-        return [column for column in table.c if isinstance(column.type, sa.FLOAT)]
+        return [column for column in table.c if isinstance(column.type, sa.FLOAT | sa.TIMESTAMP)]
 
     def _after(
         self,
@@ -159,18 +157,18 @@ class Reader:
                     "Name them apart with AS."
                 )
             special = self.database.kind == "postgresql" and _special_columns(result)
-            rounded = self._rounded_columns(table)
-            own = names[: len(names) - extra - len(rounded)]
-            floats = {
+            inexact = self._inexact_columns(table)
+            own = names[: len(names) - extra - len(inexact)]
+            details = {
                 own.index(column.name): number
-                for number, column in enumerate(rounded, len(own))
+                for number, column in enumerate(inexact, len(own))
                 if column.name in own  # `*` leaves out an invisible column
             }
             for rows in result.partitions(self.batch_size):
                 if special:
                     yield own, [_kept(row, special) for row in rows]
                 else:
-                    yield own, [_with_all_digits(row, floats) for row in rows] if floats else rows
+                    yield own, [_with_details(row, details) for row in rows] if details else rows
 
 
 def _one_by_one(fetched: Iterator[tuple[list[str], Sequence[Any]]]) -> Iterator[Any]:
@@ -199,12 +197,22 @@ def _lasting(value: Any) -> Any:
     return JsonString(value) if type(value) is str else value
 
 
-def _with_all_digits(row: Any, doubles: dict[int, int]) -> list[Any]:
-    """`doubles` says, for each FLOAT of the row, where its exact value is."""
+def _detail_of(column: Any) -> Any:
+    """A FLOAT as a double. For a TIMESTAMP, whether its local time would name an earlier instant."""
+    if isinstance(column.type, sa.FLOAT):
+        return column.op("+")(sa.literal_column("0e0"))
+    return sa.func.unix_timestamp(column) > sa.func.unix_timestamp(sa.func.concat(column))
+
+
+def _with_details(row: Any, details: dict[int, int]) -> list[Any]:
+    """`details` says, for each inexact column of the row, where its detail is."""
     values = list(row)
-    for number, double in doubles.items():
-        if type(value := row[number]) is float and as_single_precision(value) != row[double]:
-            values[number] = ExactFloat.of(value, repr(row[double]))
+    for number, place in details.items():
+        value, detail = row[number], row[place]
+        if type(value) is float and as_single_precision(value) != detail:
+            values[number] = ExactFloat.of(value, repr(detail))
+        elif type(value) is datetime and detail:
+            values[number] = value.replace(fold=1)
     return values
 
 

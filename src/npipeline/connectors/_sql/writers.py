@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 
 import sqlalchemy as sa
@@ -206,6 +206,7 @@ class MySqlWriter(Writer):
 
     def write(self, connection: sa.Connection, records: Sequence[Record]) -> None:
         """A TIMESTAMP is read in the session's zone, and drivers just drop a value's own zone."""
+        records = [self._with_folds_resolved(connection, record) for record in records]
         local = _in_session_zone(connection, {m for r in records for m in self._aware(r).values()})
 
         def is_ambiguous(record: Record) -> bool:
@@ -217,6 +218,17 @@ class MySqlWriter(Writer):
             else:
                 moved = [r | {n: local[m] for n, m in self._aware(r).items()} for r in alike]
                 super().write(connection, moved)
+
+    def _with_folds_resolved(self, connection: sa.Connection, record: Record) -> Record:
+        """If a local time has `fold=1`, gives all the record's local times a zone."""
+        local = {
+            name: value
+            for name in self._instants
+            if isinstance(value := record.get(name), datetime) and not value.tzinfo
+        }
+        if not any(value.fold for value in local.values()):
+            return record
+        return record | {name: _instant_of(connection, value) for name, value in local.items()}
 
     def _write_in_utc(self, connection: sa.Connection, records: list[Record]) -> None:
         """For the hour that comes twice when summer time ends, which no local time can name."""
@@ -308,6 +320,19 @@ class MySqlWriter(Writer):
             except sa.exc.IntegrityError as error:
                 if mysql_number(error) != 1062 or not connection.execute(update, record).rowcount:
                     raise
+
+
+def _instant_of(connection: sa.Connection, local: datetime) -> datetime:
+    """The instant of a time in the session's zone. If it comes twice, `fold=1` is the second."""
+    session: Any = sa.literal_column("@@session.time_zone")
+    shift = timedelta(hours=3 * local.fold)  # far enough to be past any change of the clocks
+    in_utc = sa.select(
+        *(sa.func.convert_tz(at, session, "+00:00") for at in (local, local + shift))
+    )
+    first, later = connection.execute(in_utc).one()
+    back = connection.scalar(sa.select(sa.func.convert_tz(later - shift, "+00:00", session)))
+    instant: datetime = later - shift if back == local else first
+    return instant.replace(tzinfo=UTC)
 
 
 def _in_session_zone(

@@ -29,6 +29,7 @@ from npipeline.connectors import (
     SqlSink,
     SqlSource,
 )
+from npipeline.documents import aggregate
 from npipeline.extend import fingerprint
 
 DOCUMENT = '{"a": [12345678901234567.89, 1.10, 0.5, null], "b": "1.0"}'
@@ -91,6 +92,7 @@ def test_such_values_behave_as_the_drivers_do(odd_row):
     assert odd_row == plain | {"n": JSON_NULL}
     assert (bool(JSON_NULL), repr(JSON_NULL)) == (False, "JSON_NULL")
     assert type(odd_row["i"] * 2) is timedelta
+    assert aggregate([odd_row | {"i": 1}], []) == [plain | {"i": 1}]
     # A resume compares this number with the one that release 0.2.0 saved.
     assert fingerprint(odd_row, {}) == fingerprint(plain, {})
 

@@ -191,6 +191,22 @@ def test_each_node_that_shares_a_source_reads_all_rows(sqlite):
     assert sorted(row["id"] for row in rows) == [1] * 4 + [2] * 4
 
 
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_each_child_of_a_composite_reads_all_rows(concurrency, sqlite):
+    source, rows = add(sqlite, 1, 1, 2), []
+
+    def child(builder, context):
+        builder.connect(builder.add_composite_input(), builder.add_composite_output())
+        builder.connect(builder.add_source(source), builder.add_sink(rows.append))
+
+    def define(builder, context):
+        each = builder.add_composite(child, concurrency=concurrency)
+        builder.connect(builder.add_source(range(3)), each, builder.add_sink(lambda _: None))
+
+    PipelineRunner().run(define)
+    assert sorted(row["id"] for row in rows) == [1, 1, 1, 2, 2, 2]
+
+
 def test_a_source_that_has_been_used_can_be_sent_to_a_worker(sqlite, read):
     cloudpickle, source = pytest.importorskip("cloudpickle"), add(sqlite, 1, 1, 2)
     assert read(source) == read(pickle.loads(cloudpickle.dumps(source)))

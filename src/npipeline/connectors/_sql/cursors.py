@@ -113,10 +113,12 @@ def _digest(mark: Mark) -> bytes:
 
 def _may_be_equal(one: Any, other: Any) -> bool:
     """Whether the database could call two cursors equal. A wrong yes only keeps a few more keys."""
+    if one == other:
+        return True
     if isinstance(one, str) and isinstance(other, str):
         # A collation may ignore case, accents, spaces and punctuation.
         return not (one.isascii() and other.isascii()) or _folded(one) == _folded(other)
-    return bool(one == other or (one != one and other != other))  # NaN equals itself in SQL
+    return bool(one != one and other != other)  # NaN equals itself in SQL
 
 
 def _folded(text: str) -> str:

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Mutabl
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, suppress
 from datetime import datetime, time, timedelta
-from typing import TYPE_CHECKING, Any, TypeVar, get_origin
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_origin
 from weakref import WeakKeyDictionary
 
 from npipeline import ConfigurationError, FailedItem, PipelineContext, SourceNode
@@ -63,6 +63,8 @@ class SqlSource(SourceNode[Row], Participant):
             seconds or a timedelta for a time, a number for a number. It repeats rows.
     """
 
+    on_restart: Literal["replay", "resume"] | None = "replay"
+
     def __init__(
         self,
         database: DatabaseLike,
@@ -103,7 +105,8 @@ class SqlSource(SourceNode[Row], Participant):
         self._build = _builder(row_type, self._database.kind)
         self.resumes = cursor is not None
         self.repeats_items = bool(lag)
-        self.on_restart = "resume" if self.resumes else "replay"
+        if self.resumes:
+            self.on_restart = "resume"
         self._start = Place()
         self._has_checkpoint = self._restarts_from_cursor = False
         self._latest: Progress | None = None

@@ -1,6 +1,6 @@
 """The source and the sink for JSON over HTTP. httpx is imported only when one is made."""
 
-from npipeline.connectors._http.failures import ReplyError, is_transient
+from npipeline.connectors._http.errors import ReplyError, is_transient
 from npipeline.connectors._http.paging import Pages
 from npipeline.connectors._http.sink import HttpSink
 from npipeline.connectors._http.source import HttpSource

@@ -14,8 +14,16 @@ from urllib.parse import unquote_plus
 
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import import_extra, kind_of
-from npipeline.connectors._http.failures import ReplyError, place_of, reword, status_error
-from npipeline.connectors._http.secrecy import IN_OUR_REQUEST, clean_library_logs, origin_of, shown
+from npipeline.connectors._http.errors import (
+    IN_OUR_REQUEST,
+    ReplyError,
+    clean_library_logs,
+    origin_of,
+    place_of,
+    reword,
+    shown,
+    status_error,
+)
 
 if TYPE_CHECKING:
     import httpx

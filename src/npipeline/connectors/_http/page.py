@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import brief
-from npipeline.connectors._http.failures import ReplyError, place_of
+from npipeline.connectors._http.errors import ReplyError, place_of
 
 if TYPE_CHECKING:
     import httpx

@@ -11,7 +11,7 @@ from uuid import UUID
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
 from npipeline.connectors._http.endpoint import Endpoint
-from npipeline.connectors._http.secrecy import shown
+from npipeline.connectors._http.errors import shown
 from npipeline.connectors._json import to_json
 from npipeline.extend import Participant, require_choice
 

@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, Any
 from npipeline import ConfigurationError, FailedItem, PipelineContext, Position, SourceNode
 from npipeline.connectors._errors import Unfit, kind_of, require_positive
 from npipeline.connectors._http.endpoint import Endpoint, with_params
-from npipeline.connectors._http.failures import is_transient
-from npipeline.connectors._http.increments import Increment, carried
+from npipeline.connectors._http.errors import is_transient, shown
+from npipeline.connectors._http.incremental import Increment, carried
 from npipeline.connectors._http.page import Page, require_name
 from npipeline.connectors._http.paging import (
     Pages,
+    Trail,
     as_target,
     first_url,
     next_url,
     refuse_unless_whole,
 )
-from npipeline.connectors._http.secrecy import shown
-from npipeline.connectors._http.trail import Trail
 from npipeline.connectors._json import RecordParser
 from npipeline.connectors._rows import Row
 from npipeline.extend import Job, Participant, requested_wait, require_count

@@ -1,4 +1,4 @@
-"""The source and the sink for JSON over HTTP. httpx is imported only when one is made."""
+"""The HTTP source and sink. They import httpx only when one of them is created."""
 
 from npipeline.connectors._http.errors import ReplyError, is_transient
 from npipeline.connectors._http.paging import Pages

@@ -1,4 +1,4 @@
-"""Sends a connector's requests. None leaves the origin, and no reply is held past its size limit."""
+"""Sends HTTP requests, only to the configured origin and with a limit on the size of a reply."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ from npipeline.connectors._http.errors import (
     clean_library_logs,
     origin_of,
     place_of,
+    redacted_url,
     reword,
-    shown,
     status_error,
 )
 
 if TYPE_CHECKING:
     import httpx
 
-_MOST_REDIRECTS = 10
+_MAX_REDIRECTS = 10
 _REDIRECTS_THAT_KEEP_THE_BODY = (307, 308)
 
 
 class Endpoint:
-    """A URL, and the user's client for it, if any."""
+    """Sends the requests of one source or sink to its URL, with the user's client if there is one."""
 
     def __init__(
         self,
@@ -47,15 +47,15 @@ class Endpoint:
         self._given = client
         self.url = with_params(_absolute(url, client), params or {})
         self._added_by_auth: dict[str, None] = {}
-        """The query parameters that the client's `auth` has been seen to add."""
+        """These are the names of the query parameters that the client's `auth` has added so far."""
 
     @property
     def target(self) -> str:
-        """Where it points. The user info and the client's parameters may change within a job."""
+        """The URL that a checkpoint compares. It omits credentials, which may change during a job."""
         return str(self.url.copy_with(userinfo=b""))
 
     def client(self) -> AbstractAsyncContextManager[httpx.AsyncClient]:
-        """The user's client, which stays open, or a new one."""
+        """Return a context manager for the user's client, which it leaves open, or for a new one."""
         import httpx
 
         clean_library_logs()
@@ -68,14 +68,14 @@ class Endpoint:
         )
 
     def with_client_params(self, url: httpx.URL) -> httpx.URL:
-        """httpx would put them in place of the URL's own query."""
+        """Add the client's query parameters to `url`. httpx would replace the URL's query with them."""
         params = self._given.params if self._given is not None else None
         if not params:
             return url
         return with_params(url, {k: params.get_list(k) for k in params if k not in url.params})
 
     def follow(self, request: httpx.Request, link: str) -> httpx.URL:
-        """Where a link in the reply to `request` leads. Another origin is a `ReplyError`."""
+        """Resolve a link from the reply to `request`. Raise `ReplyError` if it has another origin."""
         import httpx
 
         try:
@@ -87,10 +87,10 @@ class Endpoint:
             url = url.copy_with(scheme=self.url.scheme)
         if origin_of(url) != origin_of(self.url):
             raise ReplyError(
-                f"{place_of(request)}: the reply points to {shown(url)}, which is another origin, "
+                f"{place_of(request)}: the reply points to {redacted_url(url)}, which is another origin, "
                 "so the credentials are not sent there. If the service has moved, use its new URL."
             )
-        url = with_params(url, self._added_by_auth)  # an echo of a token, which may be stale
+        url = with_params(url, self._added_by_auth)  # The link may repeat an expired token.
         return url.copy_with(userinfo=self.url.userinfo, fragment=None)
 
     async def send(
@@ -103,11 +103,12 @@ class Endpoint:
         content: bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> httpx.Response:
-        """The 2xx reply, after any redirects. Any other status is an `httpx.HTTPStatusError`.
+        """Follow any redirects and return the 2xx reply, or raise `httpx.HTTPStatusError`.
 
-        Only a GET needs its reply's body. Any other body is empty if it cannot be read.
+        If a body is unreadable or over `limit` bytes, only a successful GET raises an error for
+        that. Any other reply is given an empty body.
         """
-        for _ in range(_MOST_REDIRECTS + 1):
+        for _ in range(_MAX_REDIRECTS + 1):
             request = client.build_request(method, url, content=content, headers=headers)
             request.url = url = self.with_client_params(url)
             request.headers["Accept-Encoding"] = "gzip"
@@ -123,13 +124,13 @@ class Endpoint:
                 raise status_error(response)
             url = self.follow(request, response.headers["Location"])
         raise ReplyError(
-            f"{place_of(request)}: over {_MOST_REDIRECTS} redirects in a row. Check the URL, and "
+            f"{place_of(request)}: over {_MAX_REDIRECTS} redirects in a row. Check the URL, and "
             "the credentials."
         )
 
 
 def with_params(url: httpx.URL, params: Mapping[str, Any]) -> httpx.URL:
-    """`url` with these parameters set, or removed by None. The rest keeps its exact spelling."""
+    """Return `url` with `params` set. None removes a parameter. The others keep their spelling."""
     import httpx
 
     if not params:
@@ -140,7 +141,7 @@ def with_params(url: httpx.URL, params: Mapping[str, Any]) -> httpx.URL:
 
 
 def fields_of(url: httpx.URL) -> list[str]:
-    """Each `name=value` of the query, as it is spelled."""
+    """Return each `name=value` of the query, without decoding it."""
     return [field for field in url.query.decode("ascii").split("&") if field]
 
 
@@ -173,7 +174,7 @@ def _absolute(given: str | httpx.URL, client: httpx.AsyncClient | None) -> httpx
 
 @functools.cache
 def _default_tls() -> ssl.SSLContext:
-    """Loading the certificates takes longer than most requests."""
+    """Return a shared TLS context, because loading certificates takes longer than most requests."""
     import httpx
 
     return httpx.create_ssl_context()
@@ -182,7 +183,7 @@ def _default_tls() -> ssl.SSLContext:
 async def _exchange(
     client: httpx.AsyncClient, request: httpx.Request, limit: int
 ) -> httpx.Response:
-    """One request, and a copy of its reply that holds the decoded body."""
+    """Send one request, and return a copy of the reply that holds the decompressed body."""
     import httpx
 
     token = IN_OUR_REQUEST.set(True)
@@ -193,7 +194,7 @@ async def _exchange(
         except (ReplyError, httpx.RequestError):
             if request.method == "GET" and response.is_success:
                 raise
-            body = b""  # the status has said what became of the request
+            body = b""  # The status already tells whether the request succeeded.
         finally:
             await response.aclose()
     except httpx.RequestError as error:
@@ -212,7 +213,7 @@ async def _exchange(
 
 
 async def _body_of(response: httpx.Response, limit: int) -> bytes:
-    if response.is_stream_consumed:  # by a mock transport or one of the client's hooks
+    if response.is_stream_consumed:  # A mock transport or a client hook has read it.
         body = response.content
     else:
         # httpx's own decoders have no limit, and one small chunk can grow to gigabytes.

@@ -15,24 +15,24 @@ if TYPE_CHECKING:
     import httpx
 
 IN_OUR_REQUEST: ContextVar[bool] = ContextVar("npipeline.http", default=False)
-"""While this is set, the libraries' logs are cleaned. The program's other requests are left alone."""
+"""This is true during a connector's request. Only the logs of those requests are redacted."""
 
 _LOGS_WITH_HEADERS = ("httpcore.http11", "httpcore.http2", "httpcore.proxy", "hpack.hpack")
 
 
-def shown(url: httpx.URL) -> str:
-    """`url` as a message may show it."""
+def redacted_url(url: httpx.URL) -> str:
+    """Return `url` without its user info, its query and any token in its path."""
     path = url.raw_path.partition(b"?")[0].decode("ascii")
     return without_secrets(f"{origin_of(url)}{path}{'?...' if url.query else ''}")
 
 
 def origin_of(url: httpx.URL) -> str:
-    """The scheme, host and port. httpx has already dropped a default port and lowered the case."""
+    """Return the scheme, host and port. httpx has already normalised the port and the case."""
     return f"{url.scheme}://{url.netloc.decode('ascii')}"
 
 
 def clean_library_logs() -> None:
-    """Calling it again changes nothing."""
+    """Add our filters to the loggers of httpx and its libraries. A second call changes nothing."""
     logging.getLogger("httpx").addFilter(_hide_url)
     for name in _LOGS_WITH_HEADERS:
         logging.getLogger(name).addFilter(_is_for_another_request)
@@ -42,7 +42,7 @@ def _hide_url(record: logging.LogRecord) -> bool:
     if IN_OUR_REQUEST.get() and isinstance(record.args, tuple):
         import httpx
 
-        record.args = tuple(shown(x) if isinstance(x, httpx.URL) else x for x in record.args)
+        record.args = tuple(redacted_url(x) if isinstance(x, httpx.URL) else x for x in record.args)
     return True
 
 
@@ -61,15 +61,15 @@ _QUOTED_BYTES = re.compile(r":? ?(?:bytearray\()?\bb['\"].*", re.DOTALL)
 
 
 class ReplyError(ConnectorError):
-    """A server's reply cannot be used: it is too large, is no page of records, or leads astray."""
+    """A reply is too large, is not a page of records, repeats a page, or links to another origin."""
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether the same httpx request may succeed later. Pass it to a policy's `when()`.
+    """Return whether the same httpx request may succeed later. Pass this to a policy's `when()`.
 
-    True for a transport error, and for the statuses 408, 429 and 5xx other than 501, and for a 403 with
-    `Retry-After`, which is a rate limit. False for a request that httpx refuses to send, and for
-    every error that is not httpx's.
+    It is true for a transport error, for the statuses 408, 429 and 5xx other than 501, and for a
+    403 with `Retry-After`, which is a rate limit. It is false for a request that httpx refuses to
+    send, and for every error that is not httpx's.
     """
     library = sys.modules.get("httpx")
     if library is None:
@@ -88,11 +88,11 @@ def _is_rate_limit(response: httpx.Response) -> bool:
 
 
 def place_of(request: httpx.Request) -> str:
-    return f"{request.method} {shown(request.url)}"
+    return f"{request.method} {redacted_url(request.url)}"
 
 
 def status_error(response: httpx.Response) -> httpx.HTTPStatusError:
-    """What `raise_for_status` would raise, but for the URL's secrets."""
+    """Return the error that `raise_for_status` would raise, but with a redacted URL."""
     import httpx
 
     status, request = response.status_code, response.request
@@ -101,7 +101,7 @@ def status_error(response: httpx.Response) -> httpx.HTTPStatusError:
         advice = "It has Retry-After, so it is a rate limit."
     if response.next_request is not None:
         advice = (
-            f"It points to {shown(response.next_request.url)}, and following it would drop the "
+            f"It points to {redacted_url(response.next_request.url)}, and following it would drop the "
             "body. If the item belongs there, use that URL."
         )
     name = f"{status} {httpx.codes.get_reason_phrase(status)}".strip()
@@ -110,7 +110,7 @@ def status_error(response: httpx.Response) -> httpx.HTTPStatusError:
 
 
 def reword(error: httpx.RequestError, request: httpx.Request) -> None:
-    """Name the request in `error`, whose own message is often empty. It keeps its class."""
+    """Rewrite the message of `error`, which is often empty, to name the request and a fix."""
     import httpx
 
     # A protocol error quotes the bytes at fault, such as a token that ends in a line break.

@@ -1,7 +1,8 @@
-"""For incremental loads: the highest value of the cursor field, and the records that have it.
+"""Filters out the records that an earlier job of an incremental load has already read.
 
-The server gives the records at the last job's highest value again, and new ones may have that
-value too. So those records are remembered by digest, and each is left out once.
+A job asks for the records from the previous job's highest cursor value onwards. The server sends
+the records with that value again, and new records may have it too. So we store a digest of each
+record with the highest value, and the next job skips one record for each stored digest.
 """
 
 from __future__ import annotations
@@ -23,17 +24,17 @@ _LONG_ID = re.compile(r"(?=.*[0-9])\w{8,}", re.ASCII)
 _FIX = "Correct it, or name another field in cursor=."
 
 
-class Increment:
-    """What one job reads. Values are kept as the server spelled them."""
+class IncrementalFilter:
+    """Tracks the highest cursor value of one job. Values are kept as the server's text."""
 
-    def __init__(self, field: str, most: int | None, position: dict[str, Any]) -> None:
-        self._field, self._most = field, most
+    def __init__(self, field: str, max_records: int | None, position: dict[str, Any]) -> None:
+        self._field, self._max_records = field, max_records
         self.since: str | None = position.get("since")
         self._highest: str | None = position.get("highest", self.since)
         self._known: bytes = position.get("known", b"")
         self._left_out = bytearray(position.get("left_out", b""))
         self._at_highest = bytearray(position.get("at_highest", self._known))
-        self._to_leave_out = _counted(self._known) - _counted(bytes(self._left_out))
+        self._to_leave_out = _count_digests(self._known) - _count_digests(bytes(self._left_out))
 
     def state(self) -> dict[str, Any]:
         return {
@@ -45,7 +46,7 @@ class Increment:
         }
 
     def is_new(self, record: Any) -> bool:
-        """Whether no earlier job gave it. Raises `Unfit` if its value cannot be ordered."""
+        """Return whether no earlier job read `record`. Raise `Unfit` if its cursor cannot be ordered."""
         value = value_at(record, self._field)
         self._check(value)
         to_since, to_highest = _compare(value, self.since), _compare(value, self._highest)
@@ -58,11 +59,11 @@ class Increment:
         if to_highest > 0:
             self._highest = str(value)
             self._at_highest.clear()
-        if to_highest >= 0 and self._most is not None:
+        if to_highest >= 0 and self._max_records is not None:
             self._at_highest += digest(record)
-            if len(self._at_highest) > self._most * DIGEST_SIZE:
+            if len(self._at_highest) > self._max_records * DIGEST_SIZE:
                 raise StateLimitError(
-                    f"Over {self._most:,} records have the same {self._field!r}, and each must be "
+                    f"Over {self._max_records:,} records have the same {self._field!r}, and each must be "
                     "remembered for the next job. Name a finer field in cursor=, or raise "
                     "HttpSource's max_state_items=."
                 )
@@ -86,15 +87,15 @@ class Increment:
                 )
 
 
-def carried(position: dict[str, Any]) -> dict[str, Any] | None:
-    """The position that the next job starts from."""
+def next_job_position(position: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the position that the next job starts from, given this job's last position."""
     if position.get("highest") is None:
         return None
     return {"since": position["highest"], "known": position["at_highest"]}
 
 
 def _compare(value: str, earlier: str | None) -> int:
-    """-1, 0 or 1 if `value` is below, equal to or above `earlier`. Any value is above None."""
+    """Return -1, 0 or 1 if `value` is below, equal to or above `earlier`. None is the lowest."""
     if earlier is None:
         return 1
     rank, earlier_rank = _ranks(value, earlier)
@@ -102,7 +103,7 @@ def _compare(value: str, earlier: str | None) -> int:
 
 
 def _ranks(value: str, earlier: str) -> tuple[tuple[str, Any], tuple[str, Any]]:
-    """Rank two values together, since an id such as "6600" or "66e5" looks like a number alone."""
+    """Return sort keys for both values. Seen alone, an id such as "66e5" would look like a number."""
     pair = value, earlier
     if not isinstance(value, Number) and not (value + earlier).isdigit():
         is_fixed_width = len(value) == len(earlier) and all(map(_LONG_ID.fullmatch, pair))
@@ -119,7 +120,7 @@ def _as_id(value: str) -> tuple[str, Any]:
 
 
 def _rank(value: str) -> tuple[str, Any] | None:
-    """The kind of a value, and what orders it. As text, "9" would follow "10", and "1Z" "1.5Z"."""
+    """Return the value's kind and sort key, or None. Text order is wrong: "9" would follow "10"."""
     if _NUMBER.fullmatch(value):
         return "a number", Decimal(value)
     try:
@@ -129,5 +130,5 @@ def _rank(value: str) -> tuple[str, Any] | None:
     return "a time with an offset" if moment.tzinfo else "a time with no offset", moment
 
 
-def _counted(digests: bytes) -> Counter[bytes]:
+def _count_digests(digests: bytes) -> Counter[bytes]:
     return Counter(digests[at : at + DIGEST_SIZE] for at in range(0, len(digests), DIGEST_SIZE))

@@ -1,7 +1,7 @@
-"""Reads a reply as a page of records. No message shows a value of the body.
+"""Parses a reply as a page of records. No error message shows a value from the body.
 
-The page is parsed with its numbers left as text, so that a token keeps every digit. Each record
-is also cut out as text, so that it is judged alone, as a line of JSON Lines is.
+Numbers are left as text, so that a page token keeps every digit. The text of each record is also
+extracted, so that each record is validated on its own, like a line of JSON Lines.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ MISSING: Any = object()
 
 
 class Number(str):
-    """A JSON number, as the server spelled it."""
+    """Holds a JSON number as the text that the server sent."""
 
     __slots__ = ()
 
@@ -35,10 +35,11 @@ _BETWEEN_VALUES = re.compile(r"[ \t\r\n,:]*")
 
 
 class Page:
-    """Raises `ReplyError` unless the reply is JSON with a list, or null, at the path `records`.
+    """A parsed reply. It must be JSON with a list or null at the path `records`, or be a 204 or
+    205.
 
-    For a page after the first, `next_path` is the path that names the next page, or "" if there is
-    none. Such a page may leave out its list if it holds nothing but that path.
+    `next_path` is None for the first page. For later pages it is the path that names the next page,
+    or "" if there is none. A later page may omit its list if it holds nothing but that path.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Page:
             self._find_records(records, next_path)
 
     def texts(self) -> Iterator[str]:
-        """The text of each of `records`."""
+        """Yield the JSON text of each record, in the order of `self.records`."""
         if not self.records:
             return
         text = self._text
@@ -103,19 +104,19 @@ class Page:
 
 
 def value_at(data: Any, path: str) -> Any:
-    """The value at a path such as "meta.next", or `MISSING`."""
+    """Return the value at a path such as "meta.next", or `MISSING`."""
     return _walk(data, path)[1]
 
 
 def members_of(data: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """The path and value of each member of an object, and of the objects in it."""
+    """Yield the dotted path and the value of each member of an object, down to `depth` levels."""
     for key, value in data.items() if isinstance(data, dict) and depth else ():
         yield key, value
         yield from ((f"{key}.{path}", inner) for path, inner in members_of(value, depth - 1))
 
 
 def digest(data: Any) -> bytes:
-    """The same in any process, whatever the order of keys. Checkpoints store these."""
+    """Return a digest that ignores the order of keys. Checkpoints store it, so it must not change."""
     return blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=DIGEST_SIZE).digest()
 
 
@@ -138,7 +139,7 @@ def _walk(data: Any, path: str) -> tuple[list[str], Any]:
 
 
 def _holds_only(data: Any, path: str) -> bool:
-    """Whether `data` is an object with nothing in it but `path`, or the first keys of `path`."""
+    """Return whether `data` is an object that holds nothing but `path`, or a prefix of `path`."""
     if not isinstance(data, dict):
         return False
     key, _, rest = (path, "", "") if path in data else path.partition(".")
@@ -148,13 +149,13 @@ def _holds_only(data: Any, path: str) -> bool:
 
 
 def _reports_error(data: Any) -> bool:
-    """Some APIs report an error with the status 200, and with null in place of the list."""
+    """Return whether the body reports an error. Some APIs do that with the status 200."""
     values = map(data.get, ("error", "errors")) if isinstance(data, dict) else ()
     return any(value and value != "0" for value in values)
 
 
 def _spans(text: str, opening: int) -> Iterator[tuple[int, int]]:
-    """Where each key and value lies, in the valid object or array that starts at `opening`."""
+    """Yield the start and end of each key and value in the object or array at `opening`."""
     start = _skip(text, opening + 1)
     while text[start] not in "]}":
         end = _DECODER.raw_decode(text, start)[1]

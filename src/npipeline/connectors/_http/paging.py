@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import unquote_plus
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import brief, kind_of, require_positive
+from npipeline.connectors._errors import brief, kind_of
 from npipeline.connectors._http.endpoint import (
     Endpoint,
     fields_of,
@@ -95,16 +95,17 @@ class Pages:
 
         A short page is not the end, since a server may give fewer than it is asked for.
         """
+        require_count("size", size)
         return cls(
             "offset",
             param=require_name("param", param),
             size_param=require_name("size_param", size_param),
-            size=require_positive("size", size),
+            size=size,
         )
 
 
 def as_target(pages: Pages) -> tuple[Any, ...]:
-    """What a checkpoint compares. A change between the default, `link` and `single` is allowed."""
+    """Return the paging settings that a checkpoint compares. `single` counts as `link`."""
     return astuple(Pages.link() if pages.kind == "single" else pages)
 
 
@@ -115,7 +116,7 @@ def first_url(pages: Pages, url: httpx.URL) -> httpx.URL:
 
 
 def next_url(pages: Pages, endpoint: Endpoint, url: httpx.URL, page: Page) -> httpx.URL | None:
-    """What follows `page`, which was asked for as `url`. None after the last."""
+    """Return the URL of the page after `page`, which was requested as `url`, or None at the end."""
     if pages.kind == "single":
         return None
     if pages.kind in ("numbered", "offset"):
@@ -123,7 +124,7 @@ def next_url(pages: Pages, endpoint: Endpoint, url: httpx.URL, page: Page) -> ht
         number = int(url.params[pages.param]) + step
         return with_params(url, {pages.param: number}) if page.records else None
     if pages.kind == "link":
-        found: Any = next_link(page.response.headers.get_list("Link"))
+        found: Any = _next_link(page.response.headers.get_list("Link"))
     else:
         found = value_at(page.data, pages.path)
     if found is MISSING:
@@ -140,11 +141,11 @@ def next_url(pages: Pages, endpoint: Endpoint, url: httpx.URL, page: Page) -> ht
     return endpoint.follow(page.response.request, found)
 
 
-def refuse_unless_whole(page: Page) -> None:
-    """Check a first page that has no link to a next one, when `paginate=` was left out.
+def require_only_page(page: Page) -> None:
+    """Raise `ReplyError` if a first page with no `Link` header might not be the only page.
 
-    APIs name their next page in too many ways to list, so we accept only a reply that has no room
-    to name one.
+    This applies when `paginate=` was left out. APIs name their next page in too many ways to list,
+    so we accept only a bare list with no paging headers.
     """
     status = page.response.status_code
     if status == 204:
@@ -169,7 +170,7 @@ def refuse_unless_whole(page: Page) -> None:
 
 
 def _refuse_if_there_is_more(page: Page, missing_path: str) -> None:
-    """A mistake in `paginate=` must not pass the first page off as the whole."""
+    """Raise `ReplyError` if the body says that more pages follow, since the path is then wrong."""
     for path, value in members_of(page.data):
         if _says_more(path, value):
             raise ReplyError(
@@ -193,8 +194,12 @@ _LINK = re.compile(rf"<(?P<target>[^<>]*+)>(?P<parameters>(?:{_QUOTED}|[^<,\"])*
 _PARAMETER = re.compile(rf";\s*+(?P<name>[^\s=;]++)\s*+(?:=\s*+(?P<value>{_QUOTED}|[^;]*+))?")
 
 
-def next_link(headers: Iterable[str]) -> str | None:
-    """The target of the first link whose relation is `next`."""
+def _next_link(headers: Iterable[str]) -> str | None:
+    """Return the target of the first `Link` header entry (RFC 8288) whose relation is `next`.
+
+    httpx's `Response.links` cuts a URL at a semicolon, and misses `rel="next last"` and `REL=Next`.
+    Each of those would end a load early, with no error.
+    """
     for header in headers:
         for link in _LINK.finditer(header):
             values = (
@@ -207,23 +212,23 @@ def next_link(headers: Iterable[str]) -> str | None:
     return None
 
 
-_MOST_MARKS = 100_000
+_MAX_DIGESTS = 100_000
 
 
-class Trail:
-    """The way through the pages of one job. `url` is the next one's, or None after the last.
+class PageTracker:
+    """Tracks which page comes next, and detects a loop. `url` is None after the last page.
 
-    A page has two marks: digests of its address and of its records. A position keeps those of the
-    last page, and of pages 1, 2, 4, 8 and so on, which is enough to end any loop across restarts.
+    A page is recognised by a digest of its URL and a digest of its records. A saved position keeps
+    those of the last page and of pages 1, 2, 4, 8 and so on, which finds any loop across restarts.
     """
 
     def __init__(self, endpoint: Endpoint, first: httpx.URL, position: dict[str, Any]) -> None:
-        self._own = endpoint.with_client_params(endpoint.url)
+        self._base_url = endpoint.with_client_params(endpoint.url)
         self.number: int = position.get("page", 1)
         self.url: httpx.URL | None = first
-        self._landmarks: dict[str, int] = dict(position.get("landmarks", {}))
+        self._sampled_digests: dict[str, int] = dict(position.get("landmarks", {}))
         self._last: list[str] = position.get("last", [])
-        self._marks = dict.fromkeys(self._last, self.number - 1) | self._landmarks
+        self._page_by_digest = dict.fromkeys(self._last, self.number - 1) | self._sampled_digests
         if "next" in position:
             self.url = position["next"] and self._restored(position["next"])
 
@@ -232,29 +237,29 @@ class Trail:
             "page": self.number,
             "next": self.url and self._stored(self.url),
             "last": self._last,
-            "landmarks": self._landmarks,
+            "landmarks": self._sampled_digests,
         }
 
-    def go_on(self, page: Page, following: httpx.URL | None) -> None:
-        """Raises `ReplyError` if `page` has come before, or `following` has."""
+    def advance(self, page: Page, following: httpx.URL | None) -> None:
+        """Move on to `following`. Raise `ReplyError` if it or `page` has been seen before."""
         assert self.url is not None
-        address = self._mark(self.url)
+        address = self._url_digest(self.url)
         contents = [digest(page.records).hex()] if page.records else []
-        if contents and contents[0] in self._marks:
-            problem = f"has the same records as page {self._marks[contents[0]]:,}"
+        if contents and contents[0] in self._page_by_digest:
+            problem = f"has the same records as page {self._page_by_digest[contents[0]]:,}"
             raise self._repeat(page, problem)
         if following is not None:
-            mark = self._mark(following)
-            if mark == address or mark in self._marks:
-                earlier = self._marks.get(mark, self.number)
+            mark = self._url_digest(following)
+            if mark == address or mark in self._page_by_digest:
+                earlier = self._page_by_digest.get(mark, self.number)
                 raise self._repeat(page, f"names page {earlier:,} as the next")
-        if len(self._marks) > _MOST_MARKS:
-            self._marks = dict(self._landmarks)
+        if len(self._page_by_digest) > _MAX_DIGESTS:
+            self._page_by_digest = dict(self._sampled_digests)
         self._last = [address, *contents]
         marks = dict.fromkeys(self._last, self.number)
-        self._marks |= marks
+        self._page_by_digest |= marks
         if self.number.bit_count() == 1:
-            self._landmarks = self._landmarks | marks
+            self._sampled_digests = self._sampled_digests | marks
         self.url, self.number = following, self.number + 1
 
     def _repeat(self, page: Page, problem: str) -> ReplyError:
@@ -263,28 +268,32 @@ class Trail:
             "paginate= has the names that the server uses."
         )
 
-    def _mark(self, url: httpx.URL) -> str:
+    def _url_digest(self, url: httpx.URL) -> str:
         stored = self._stored(url)
         fields = sorted(unquote_plus(each) for each in stored["query"] if isinstance(each, str))
         return digest([stored["path"], fields]).hex()
 
     def _stored(self, url: httpx.URL) -> dict[str, Any]:
-        """A server's link often echoes our API key. So our own fields are stored by name alone."""
+        """Return `url` in the form that a checkpoint stores.
+
+        A server's link often repeats the user's API key. So a query field that the base URL also
+        has is stored as its name and index, without its value.
+        """
         query: list[Any] = []
         for field in fields_of(url):
             name, text = name_of(field), unquote_plus(field)
-            own = [unquote_plus(each) for each in self._own_fields(name)]
+            own = [unquote_plus(each) for each in self._base_fields(name)]
             query.append([name, own.index(text)] if text in own else field)
         path = url.raw_path.partition(b"?")[0].decode("ascii")
-        return {"path": None if url.path == self._own.path else path, "query": query}
+        return {"path": None if url.path == self._base_url.path else path, "query": query}
 
     def _restored(self, stored: dict[str, Any]) -> httpx.URL:
         fields: list[str] = []
         for field in stored["query"]:
             is_own = not isinstance(field, str)
-            fields += self._own_fields(field[0])[field[1] :][:1] if is_own else [field]
+            fields += self._base_fields(field[0])[field[1] :][:1] if is_own else [field]
         path = stored["path"]
-        return with_fields(self._own.copy_with(path=path) if path else self._own, fields)
+        return with_fields(self._base_url.copy_with(path=path) if path else self._base_url, fields)
 
-    def _own_fields(self, name: str) -> list[str]:
-        return [field for field in fields_of(self._own) if name_of(field) == name]
+    def _base_fields(self, name: str) -> list[str]:
+        return [field for field in fields_of(self._base_url) if name_of(field) == name]

@@ -11,7 +11,7 @@ from uuid import UUID
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
 from npipeline.connectors._http.endpoint import Endpoint
-from npipeline.connectors._http.errors import shown
+from npipeline.connectors._http.errors import redacted_url
 from npipeline.connectors._json import to_json
 from npipeline.extend import Participant, require_choice
 
@@ -66,7 +66,7 @@ class HttpSink(Participant):
         self._entries: list[tuple[AbstractAsyncContextManager[Any], httpx.AsyncClient]] = []
 
     def __repr__(self) -> str:
-        return f"HttpSink({shown(self._endpoint.url)!r})"
+        return f"HttpSink({redacted_url(self._endpoint.url)!r})"
 
     async def __aenter__(self) -> Self:
         manager = self._endpoint.client()
@@ -88,7 +88,7 @@ class HttpSink(Participant):
             if self._key_of is not None:
                 headers["Idempotency-Key"] = _as_header(self._key_of(item))
         except Unfit as unfit:
-            raise unfit.at(f"{self._method} {shown(url)}") from None
+            raise unfit.at(f"{self._method} {redacted_url(url)}") from None
         client = self._entries[0][1]  # the last to close, if several nodes share this sink
         await self._endpoint.send(
             client, self._method, url, limit=_LARGEST_KEPT_REPLY, content=content, headers=headers

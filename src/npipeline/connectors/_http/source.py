@@ -8,18 +8,18 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, FailedItem, PipelineContext, Position, SourceNode
-from npipeline.connectors._errors import Unfit, kind_of, require_positive
+from npipeline.connectors._errors import Unfit, kind_of
 from npipeline.connectors._http.endpoint import Endpoint, with_params
-from npipeline.connectors._http.errors import is_transient, shown
-from npipeline.connectors._http.incremental import Increment, carried
+from npipeline.connectors._http.errors import is_transient, redacted_url
+from npipeline.connectors._http.incremental import IncrementalFilter, next_job_position
 from npipeline.connectors._http.page import Page, require_name
 from npipeline.connectors._http.paging import (
     Pages,
-    Trail,
+    PageTracker,
     as_target,
     first_url,
     next_url,
-    refuse_unless_whole,
+    require_only_page,
 )
 from npipeline.connectors._json import RecordParser
 from npipeline.connectors._rows import Row
@@ -54,8 +54,8 @@ class HttpSource(SourceNode[Row], Participant):
             open.
         retries: How often a page is asked for again after an error that `is_transient`. It waits
             as `Retry-After` says, up to an hour, or else 0.25 s and twice as long each time.
-        max_reply_size: The most bytes in one reply, once it is decompressed.
-        max_state_items: The most records that may share the highest value of the cursor field.
+        max_reply_size: The max_records bytes in one reply, once it is decompressed.
+        max_state_items: The max_records records that may share the highest value of the cursor field.
         loads: Replaces the parser of one record's text.
     """
 
@@ -82,20 +82,21 @@ class HttpSource(SourceNode[Row], Participant):
                 f"not {kind_of(paginate)}."
             )
         require_count("retries", retries, 0)
+        require_count("max_reply_size", max_reply_size)
+        require_count("max_state_items", max_state_items)
         self._endpoint = Endpoint(url, client, params)
         self._records = None if records is None else require_name("records", records)
         self._pages, self._paging_is_assumed = paginate or Pages.link(), paginate is None
         self._cursor = None if cursor is None else _checked_cursor(cursor, self._pages)
         self._retries = retries
-        self._max_reply_size = require_positive("max_reply_size", max_reply_size)
-        self._max_state_items = require_positive("max_state_items", max_state_items)
+        self._max_reply_size, self._max_state_items = max_reply_size, max_state_items
         self._parser = RecordParser(
             row_type, loads, "Correct it.", "For other values, pass row_type=object."
         )
         self._has_next_job = False
 
     def __repr__(self) -> str:
-        return f"HttpSource({shown(self._endpoint.url)!r})"
+        return f"HttpSource({redacted_url(self._endpoint.url)!r})"
 
     async def open_stream(
         self, context: PipelineContext, *, position: dict[str, Any] | None = None
@@ -103,19 +104,19 @@ class HttpSource(SourceNode[Row], Participant):
         position, url, increment = position or {}, self._endpoint.url, None
         if self._cursor is not None:
             field, param = self._cursor
-            most = self._max_state_items if self._has_next_job else None
-            increment = Increment(field, most, position)
+            max_records = self._max_state_items if self._has_next_job else None
+            increment = IncrementalFilter(field, max_records, position)
             if increment.since is not None:
                 url = with_params(url, {param: increment.since})
-        trail = Trail(self._endpoint, first_url(self._pages, url), position)
+        tracker = PageTracker(self._endpoint, first_url(self._pages, url), position)
         async with self._endpoint.client() as client:
-            while trail.url is not None:
-                reply, number = await self._fetch(client, trail.url, context), trail.number
+            while tracker.url is not None:
+                reply, number = await self._fetch(client, tracker.url, context), tracker.number
                 page = Page(reply, self._records, None if number == 1 else self._pages.path)
-                trail.go_on(page, self._following(trail.url, page, number))
+                tracker.advance(page, self._following(tracker.url, page, number))
                 for item in self._items(page, number, increment):
                     yield item
-                yield Position(trail.state() | (increment.state() if increment else {}))
+                yield Position(tracker.state() | (increment.state() if increment else {}))
 
     def checkpoint_target(self) -> str:
         return json.dumps(
@@ -126,7 +127,7 @@ class HttpSource(SourceNode[Row], Participant):
         self._has_next_job = job is not None
 
     def carry_over(self, state: Any) -> Any:
-        return carried(state or {})
+        return next_job_position(state or {})
 
     async def _fetch(
         self, client: httpx.AsyncClient, url: httpx.URL, context: PipelineContext
@@ -151,11 +152,11 @@ class HttpSource(SourceNode[Row], Participant):
     def _following(self, url: httpx.URL, page: Page, number: int) -> httpx.URL | None:
         following = next_url(self._pages, self._endpoint, url, page)
         if following is None and number == 1 and self._paging_is_assumed:
-            refuse_unless_whole(page)
+            require_only_page(page)
         return following
 
     def _items(
-        self, page: Page, number: int, increment: Increment | None
+        self, page: Page, number: int, increment: IncrementalFilter | None
     ) -> Iterator[Row | FailedItem]:
         for index, (record, text) in enumerate(zip(page.records, page.texts(), strict=True), 1):
             try:

@@ -97,3 +97,16 @@ async def test_by_hand_it_must_be_open_and_gives_the_item_back(server):
 def test_bad_options(options):
     with pytest.raises(ConfigurationError, match=next(iter(options))):
         HttpSink("http://127.0.0.1", **options)
+
+
+@pytest.mark.parametrize("body", ['"é"', '"é"'.encode()])
+def test_dumps_makes_the_body(server, run, body):
+    server.replies((204, b""))
+    assert run([object()], HttpSink(server.url, dumps=lambda item: body)).error is None
+    assert [request.body for request in server.requests] == ['"é"'.encode()]
+
+
+def test_an_item_that_dumps_refuses_is_not_sent(server, run):
+    error = run([{"total": Decimal(1)}], HttpSink(server.url, dumps=json.dumps)).error
+    assert isinstance(error, RowError)
+    assert server.requests == []

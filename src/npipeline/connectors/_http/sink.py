@@ -44,6 +44,7 @@ class HttpSink(Participant):
             whenever that item comes again. With it, the node counts as `idempotent`.
         client: An `httpx.AsyncClient`, for authentication, timeouts, proxies and TLS. It is left
             open.
+        dumps: Replaces the JSON encoder of one item. It returns text or bytes.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class HttpSink(Participant):
         method: str = "POST",
         idempotency_key: Callable[[Any], str | int | UUID] | None = None,
         client: httpx.AsyncClient | None = None,
+        dumps: Callable[[Any], str | bytes] | None = None,
     ) -> None:
         self._endpoint = Endpoint(url, client)
         self._method = str(method).upper()
@@ -61,7 +63,7 @@ class HttpSink(Participant):
             raise ConfigurationError(
                 "idempotency_key must be a function of the item, such as lambda order: order.id."
             )
-        self._key_of = idempotency_key
+        self._key_of, self._dumps = idempotency_key, dumps
         self.idempotent = idempotency_key is not None
         self._entries: list[tuple[AbstractAsyncContextManager[Any], httpx.AsyncClient]] = []
 
@@ -84,7 +86,9 @@ class HttpSink(Participant):
             )
         url, headers = self._endpoint.url, {"Content-Type": "application/json"}
         try:
-            content = to_json(item)
+            content = to_json(
+                item, self._dumps, "Convert the value in a transform, or pass dumps=."
+            )
             if self._key_of is not None:
                 headers["Idempotency-Key"] = _as_header(self._key_of(item))
         except Unfit as unfit:

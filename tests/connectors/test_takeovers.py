@@ -133,7 +133,7 @@ def other_process(monkeypatch):
         def add(self, identity):
             pass
 
-    monkeypatch.setattr("npipeline.connectors._files.whole_file._being_written", Forgetful())
+    monkeypatch.setattr("npipeline.connectors._files.file_outputs._being_written", Forgetful())
 
 
 @pytest.mark.parametrize("in_composite", [False, True])

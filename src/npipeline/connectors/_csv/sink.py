@@ -13,7 +13,7 @@ from npipeline.connectors._csv.formulas import unescape
 from npipeline.connectors._csv.lines import LineMaker
 from npipeline.connectors._csv.records import Dialect, check_marks
 from npipeline.connectors._errors import Unfit, brief
-from npipeline.connectors._files.formats import RowWriter
+from npipeline.connectors._files.outputs import RowWriter
 from npipeline.connectors._files.sink import FileSink
 from npipeline.connectors._files.source import MAX_RECORD_SIZE
 from npipeline.connectors._files.storage import Target

@@ -11,7 +11,7 @@ from npipeline.connectors._csv.records import RecordReader, check_marks
 from npipeline.connectors._csv.rows import RowReader, TypedRowReader
 from npipeline.connectors._csv.table import Table, TableOptions, find_table, stray_quotes
 from npipeline.connectors._errors import Unfit, require_positive
-from npipeline.connectors._files.formats import Bookmark
+from npipeline.connectors._files.positions import Bookmark
 from npipeline.connectors._files.source import MAX_RECORD_SIZE
 from npipeline.connectors._files.storage import Target
 from npipeline.connectors._files.text import TextReader, TextSource

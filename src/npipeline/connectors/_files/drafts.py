@@ -8,17 +8,28 @@ from __future__ import annotations
 
 import hashlib
 import io
+import re
 import secrets
 import zlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, NamedTuple, TypeAlias, cast
 
+from npipeline import CheckpointError
 from npipeline.connectors._errors import ConnectorError
-from npipeline.connectors._files.adapters import Forward, buffered, chunks, writer_to
-from npipeline.connectors._files.compression import compressing, uncompressing
-from npipeline.connectors._files.formats import Conversion
+from npipeline.connectors._files.adapters import (
+    Forward,
+    buffered,
+    chunks,
+    compressing,
+    uncompressing,
+    writer_to,
+)
 from npipeline.connectors._files.storage import Storage
+from npipeline.extend import Job
+
+Conversion: TypeAlias = Callable[[IO[bytes], IO[bytes]], None]
+"""Reads a draft that is not in the final format, and writes the final file."""
 
 
 class Naming(NamedTuple):
@@ -224,3 +235,55 @@ class _Reader:
             self._current = io.BytesIO(next(self._chunks, b""))
             data = self._current.read(size)
         return data
+
+
+# An incremental load keeps its mark for the next job. Any other removes it when it has finished.
+_KEPT, _TEMPORARY = ".latest", ".published"
+
+
+class Mark:
+    """A `step` is a number that rises within a job, such as that of a part.
+
+    A mark is only ever replaced by a higher one, so a run that has lost its lock cannot lower it.
+    """
+
+    def __init__(self, storage: Storage, job: Job) -> None:
+        self._storage, self._job = storage, job
+        self._prefix = job_naming(job.series, job.node_id, storage.file_name).prefix
+        self._found: dict[str, tuple[int, int]] = {}
+        """By file name, the job's number and the step."""
+
+    def check(self, step: int) -> None:
+        """Read the mark, and refuse the job if it is past `step`, the last that the store knows."""
+        for name in self._storage.folder.sizes(self._prefix):
+            if match := re.match(r"([0-9]+)-([0-9]+)\.", name.removeprefix(self._prefix)):
+                self._found[name] = int(match[1]), int(match[2])
+        if self.has_reached(step + 1):
+            raise CheckpointError(
+                f"{self._storage.name} has been given rows that the checkpoint {self._job.name!r} "
+                "does not know of, so its store is an older copy, and they would be written twice. "
+                "Put back the latest store. Or remove those rows and the files "
+                f"{self._prefix}* in that folder, and start over with npipeline checkpoint reset."
+            )
+
+    def has_reached(self, step: int) -> bool:
+        return any(place >= (self._job.number, step) for place in self._found.values())
+
+    def advance(self, step: int) -> None:
+        """Call this just before the rename that publishes `step`."""
+        folder, place = self._storage.folder, (self._job.number, step)
+        if not self.has_reached(step):
+            ending = _KEPT if self._job.carried_over else _TEMPORARY
+            name = f"{self._prefix}{self._job.number}-{step}{ending}"
+            with folder.create(name, like=self._storage.file_name) as file:
+                folder.sync(file)
+            self._found[name] = place
+        self._remove([name for name, other in self._found.items() if other < place])
+
+    def clean_up(self) -> None:
+        self._remove([name for name in self._found if name.endswith(_TEMPORARY)])
+
+    def _remove(self, names: list[str]) -> None:
+        for name in names:
+            self._storage.folder.remove(name)
+            del self._found[name]

@@ -11,17 +11,40 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 
 from npipeline import PipelineContext
 from npipeline.connectors._errors import ConnectorError, Unfit
 from npipeline.connectors._files import pipes
-from npipeline.connectors._files.adapters import CHUNK
-from npipeline.connectors._files.compression import compressing
-from npipeline.connectors._files.formats import Format, RowWriter
+from npipeline.connectors._files.adapters import CHUNK, compressing
 from npipeline.connectors._files.storage import Storage
 
 T = TypeVar("T")
+
+
+class RowWriter(Protocol):
+    """Turns rows into the bytes of one file. Its output is a buffer, so a write never waits."""
+
+    def write(self, row: Any) -> None:
+        """Write the row, or hold it for later. Raise `Unfit` if it cannot be written."""
+
+    def state(self) -> Any:
+        """Plain data, held rows included, from which a new writer goes on after the same bytes."""
+
+    def finish(self) -> None:
+        """Write the held rows, and whatever ends the file. Nothing is called afterwards."""
+
+
+class Format(Protocol):
+    """What an output needs of its sink. See `FileSink`."""
+
+    _appends: bool
+
+    def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter: ...
+
+    def _state_after(self, file: IO[bytes]) -> Any: ...
+
+    def _conversion(self, writer: Any) -> Conversion | None: ...
 
 
 class Output(ABC):

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import os
+import pickle
+import tempfile
+import weakref
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import IO, Any, Self
 
 from npipeline import ConfigurationError, JsonLinesDeadLetterSink, PipelineContext, SinkNode
 from npipeline.connectors._errors import ConnectorError
-from npipeline.connectors._files.formats import Conversion, RowWriter
-from npipeline.connectors._files.held_rows import HeldRows
-from npipeline.connectors._files.outputs import Output, StreamOutput
-from npipeline.connectors._files.parts import PART, Parts
+from npipeline.connectors._files.drafts import Conversion
+from npipeline.connectors._files.file_outputs import PART, Parts, ResumableFile, WholeFile
+from npipeline.connectors._files.outputs import Output, RowWriter, StreamOutput
 from npipeline.connectors._files.storage import Storage, Target
-from npipeline.connectors._files.whole_file import ResumableFile, WholeFile
 from npipeline.connectors._rows import rows_of
 from npipeline.extend import Job, Participant, parent_of, root_of, when_committed
 
@@ -208,3 +209,44 @@ class FileSink(SinkNode[Any], Participant):
                 f"{self._storage.name} also keeps this run's dead letters, and the output would "
                 "replace them. Give each its own file."
             )
+
+
+_IN_MEMORY = 10_000
+
+
+class HeldRows:
+    """Older rows go to a temporary file, which has no name, and goes when this object does."""
+
+    def __init__(self) -> None:
+        self._recent: list[Any] = []
+        self._older: list[list[Any] | int] = []
+        """Each batch, or its size in the file."""
+        self._file: IO[bytes] | None = None
+
+    def extend(self, rows: Sequence[Any]) -> None:
+        self._recent += rows
+        if len(self._recent) < _IN_MEMORY:
+            return
+        import cloudpickle  # type: ignore[import-untyped]  # slow to import
+
+        batch, self._recent = self._recent, []
+        try:
+            data = cloudpickle.dumps(batch)
+        except Exception:  # such rows may still be fit to write, so they stay in memory
+            self._older.append(batch)
+            return
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self._older.append(self._file.write(data))
+
+    def batches(self) -> Iterator[list[Any]]:
+        """All rows, in order."""
+        if self._file is not None:
+            self._file.seek(0)
+        for batch in self._older:
+            if isinstance(batch, int):
+                assert self._file is not None
+                batch = pickle.loads(self._file.read(batch))
+            yield batch
+        yield self._recent

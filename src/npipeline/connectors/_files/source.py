@@ -13,10 +13,8 @@ from weakref import WeakSet
 
 from npipeline import CheckpointError, FailedItem, NodeEnvironment, PipelineContext, SourceNode
 from npipeline.connectors._errors import ConnectorError, FileFormatError, MissingFileError
-from npipeline.connectors._files.formats import Bookmark
-from npipeline.connectors._files.pipes import Interruption
-from npipeline.connectors._files.progress import Place, Progress, still_leads_to
-from npipeline.connectors._files.read_ahead import read_ahead
+from npipeline.connectors._files.pipes import Interruption, read_ahead
+from npipeline.connectors._files.positions import Bookmark, Place, Progress, still_leads_to
 from npipeline.connectors._files.storage import Storage, Target
 from npipeline.connectors._rows import Row
 from npipeline.extend import Job, Participant, root_of

@@ -10,8 +10,7 @@ from typing import IO, Any, TypeAlias
 
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import import_extra
-from npipeline.connectors._files.adapters import Relay, buffered
-from npipeline.connectors._files.compression import compression_of, uncompressing
+from npipeline.connectors._files.adapters import Relay, buffered, compression_of, uncompressing
 from npipeline.connectors._files.folders import LocalFolder, RemoteFolder, without_caches
 from npipeline.connectors._files.pipes import Interruption, is_pipe, open_for_reading, pipe_reader
 

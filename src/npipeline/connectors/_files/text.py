@@ -16,7 +16,7 @@ import webencodings  # type: ignore[import-untyped]
 
 from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, require_positive
-from npipeline.connectors._files.formats import Bookmark
+from npipeline.connectors._files.positions import Bookmark
 from npipeline.connectors._files.source import FileSource
 from npipeline.connectors._files.storage import Target
 from npipeline.connectors._rows import Row

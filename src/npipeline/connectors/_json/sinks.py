@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from npipeline import CheckpointError
 from npipeline.connectors._errors import Unfit
-from npipeline.connectors._files.formats import RowWriter
+from npipeline.connectors._files.outputs import RowWriter
 from npipeline.connectors._files.sink import FileSink
 from npipeline.connectors._files.storage import Target
 from npipeline.connectors._files.text import TextReader, ends_in_line_end

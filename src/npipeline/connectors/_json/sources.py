@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, too_large
-from npipeline.connectors._files.formats import Bookmark
+from npipeline.connectors._files.positions import Bookmark
 from npipeline.connectors._files.source import MAX_RECORD_SIZE
 from npipeline.connectors._files.storage import Target
 from npipeline.connectors._files.text import TextReader, TextSource, is_undecoded, wrong_encoding

@@ -11,8 +11,9 @@ from typing import IO, TYPE_CHECKING, Any
 from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, import_extra, require_positive
 from npipeline.connectors._files.adapters import random_access
-from npipeline.connectors._files.formats import Bookmark, Conversion, RowWriter
-from npipeline.connectors._files.progress import Place, Progress
+from npipeline.connectors._files.drafts import Conversion
+from npipeline.connectors._files.outputs import RowWriter
+from npipeline.connectors._files.positions import Bookmark, Place, Progress
 from npipeline.connectors._files.sink import FileSink
 from npipeline.connectors._files.source import MAX_RECORD_SIZE, FileSource, sources_opened_in
 from npipeline.connectors._files.storage import Target

@@ -6,13 +6,25 @@ import copy
 import threading
 import zlib
 from collections import deque
+from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from npipeline.connectors._files.adapters import Forward, buffered, chunks
-from npipeline.connectors._files.formats import Bookmark
 
 _LINE_ENDS = (b"\n", b"\r", b"\0")
 """In UTF-16, a line end begins or ends with a zero."""
+
+
+@dataclass(slots=True)
+class Bookmark:
+    """The place just after the last row that was yielded. A format moves it before each yield."""
+
+    offset: int = 0
+    """In bytes of the uncompressed file. A resume is refused if one of them has changed."""
+    line: int = 1
+    """The number of the line that `offset` is in."""
+    state: Any = None
+    """What was learned so far, such as the header, as plain data. Replace it; never change it."""
 
 
 class Place(NamedTuple):

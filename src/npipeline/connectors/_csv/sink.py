@@ -16,7 +16,7 @@ from npipeline.connectors._errors import Unfit, brief
 from npipeline.connectors._files.outputs import RowWriter
 from npipeline.connectors._files.sink import FileSink
 from npipeline.connectors._files.source import MAX_RECORD_SIZE
-from npipeline.connectors._files.storage import Target
+from npipeline.connectors._files.storage import PathOrFile
 from npipeline.connectors._files.text import (
     TextReader,
     checked_encoding,
@@ -48,7 +48,7 @@ class CsvSink(FileSink):
 
     def __init__(
         self,
-        path: Target,
+        path: PathOrFile,
         row_type: type | None = None,
         *,
         columns: Sequence[str] | None = None,

@@ -11,9 +11,9 @@ from npipeline.connectors._csv.records import RecordReader, check_marks
 from npipeline.connectors._csv.rows import RowReader, TypedRowReader
 from npipeline.connectors._csv.table import Table, TableOptions, find_table, stray_quotes
 from npipeline.connectors._errors import Unfit, require_positive
-from npipeline.connectors._files.positions import Bookmark
+from npipeline.connectors._files.positions import FilePosition
 from npipeline.connectors._files.source import MAX_RECORD_SIZE
-from npipeline.connectors._files.storage import Target
+from npipeline.connectors._files.storage import PathOrFile
 from npipeline.connectors._files.text import TextReader, TextSource
 from npipeline.connectors._rows import Row, columns_option, fields_of, row_builder
 
@@ -39,7 +39,7 @@ class CsvSource(TextSource[Row]):
 
     def __init__(
         self,
-        path: Target,
+        path: PathOrFile,
         row_type: type[Row] | None = None,
         *,
         delimiter: str | None = None,
@@ -78,7 +78,9 @@ class CsvSource(TextSource[Row]):
         nulls = [null_values] if isinstance(null_values, str) else null_values
         self._spelling = Spelling(decimal, day_first, date_format, frozenset(["", *nulls]))
 
-    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+    def _read_rows(
+        self, file: IO[bytes], bookmark: FilePosition | None
+    ) -> Iterator[Row | FailedItem]:
         text = TextReader(file, self._encoding, bookmark)
         reader = RecordReader(text, self._storage.name, self._limit)
         if text.saved:

@@ -241,7 +241,7 @@ class _Reader:
 _KEPT, _TEMPORARY = ".latest", ".published"
 
 
-class Mark:
+class PublishMarker:
     """A `step` is a number that rises within a job, such as that of a part.
 
     A mark is only ever replaced by a higher one, so a run that has lost its lock cannot lower it.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from npipeline import CheckpointError, PipelineContext
 from npipeline.connectors._errors import ConnectorError
-from npipeline.connectors._files.drafts import Draft, Mark, Naming, Sealed, job_naming
+from npipeline.connectors._files.drafts import Draft, Naming, PublishMarker, Sealed, job_naming
 from npipeline.connectors._files.outputs import Format, Output
 from npipeline.connectors._files.source import is_unread_input
 from npipeline.connectors._files.storage import Storage
@@ -134,7 +134,7 @@ class ResumableFile(DraftOutput):
         self._naming = job_naming(job.name, job.node_id, storage.file_name)
         self._has_swept = False
         # Only a file that is added to can get a row twice.
-        self._mark = Mark(storage, job) if job.carried_over else None
+        self._mark = PublishMarker(storage, job) if job.carried_over else None
 
     async def check(self) -> None:
         if self._mark is not None:
@@ -286,7 +286,7 @@ class Parts(DraftOutput):
 
     def __init__(self, storage: Storage, format: Format, state: Any, job: Job | None) -> None:
         super().__init__(storage, format, state)
-        self._mark = None if job is None else Mark(storage, job)
+        self._mark = None if job is None else PublishMarker(storage, job)
         if job is not None:
             # With the job's id, as several jobs may be filling one folder.
             self._naming = job_naming(job.id, job.node_id, storage.file_name)

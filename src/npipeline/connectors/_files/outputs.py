@@ -17,6 +17,7 @@ from npipeline import PipelineContext
 from npipeline.connectors._errors import ConnectorError, Unfit
 from npipeline.connectors._files import pipes
 from npipeline.connectors._files.adapters import CHUNK, compressing
+from npipeline.connectors._files.drafts import Conversion
 from npipeline.connectors._files.storage import Storage
 
 T = TypeVar("T")

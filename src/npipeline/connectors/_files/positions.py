@@ -16,7 +16,7 @@ _LINE_ENDS = (b"\n", b"\r", b"\0")
 
 
 @dataclass(slots=True)
-class Bookmark:
+class FilePosition:
     """The place just after the last row that was yielded. A format moves it before each yield."""
 
     offset: int = 0
@@ -27,8 +27,8 @@ class Bookmark:
     """What was learned so far, such as the header, as plain data. Replace it; never change it."""
 
 
-class Place(NamedTuple):
-    """A `Bookmark` that no longer moves, as a checkpoint holds it."""
+class SavedFilePosition(NamedTuple):
+    """A `FilePosition` that no longer moves, as a checkpoint holds it."""
 
     offset: int = 0
     line: int = 1
@@ -37,14 +37,14 @@ class Place(NamedTuple):
     open_ended: bool = False
     """Whether the last row was ended by the end of the file, so that more bytes could extend it."""
 
-    def bookmark(self) -> Bookmark:
-        return Bookmark(self.offset, self.line, copy.deepcopy(self.state))
+    def bookmark(self) -> FilePosition:
+        return FilePosition(self.offset, self.line, copy.deepcopy(self.state))
 
 
-class Progress:
+class ReadTracker:
     """Follows one reading. `delivered` is the bookmark of the last row that was handed on."""
 
-    def __init__(self, start: Place) -> None:
+    def __init__(self, start: SavedFilePosition) -> None:
         self.delivered = start.bookmark()
         self._summed = start
         self._unsummed: deque[bytes] = deque()
@@ -65,7 +65,7 @@ class Progress:
 
         return buffered(Recording(file))
 
-    def place(self) -> Place:
+    def place(self) -> SavedFilePosition:
         """The checksum is of the bytes that were parsed, whatever has become of the file since."""
         with self._lock:
             mark = self.delivered
@@ -99,7 +99,7 @@ class Progress:
             )
 
 
-def still_leads_to(place: Place, file: IO[bytes]) -> bool:
+def still_leads_to(place: SavedFilePosition, file: IO[bytes]) -> bool:
     """Whether `file` begins with the rows that had been read at `place`."""
     size = checksum = 0
     for data in chunks(file, place.offset):

@@ -17,7 +17,7 @@ from npipeline.connectors._errors import ConnectorError
 from npipeline.connectors._files.drafts import Conversion
 from npipeline.connectors._files.file_outputs import PART, Parts, ResumableFile, WholeFile
 from npipeline.connectors._files.outputs import Output, RowWriter, StreamOutput
-from npipeline.connectors._files.storage import Storage, Target
+from npipeline.connectors._files.storage import PathOrFile, Storage
 from npipeline.connectors._rows import rows_of
 from npipeline.extend import Job, Participant, parent_of, root_of, when_committed
 
@@ -31,7 +31,7 @@ class FileSink(SinkNode[Any], Participant):
     _appends = False
     """Whether the format has `_state_after`."""
 
-    def __init__(self, path: Target, storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, path: PathOrFile, storage_options: Mapping[str, Any] | None) -> None:
         self._storage = storage = Storage(path, storage_options)
         self._has_parts = PART in storage.file_name
         if storage.stream is None and PART in storage.folder.path_of(""):

@@ -14,8 +14,13 @@ from weakref import WeakSet
 from npipeline import CheckpointError, FailedItem, NodeEnvironment, PipelineContext, SourceNode
 from npipeline.connectors._errors import ConnectorError, FileFormatError, MissingFileError
 from npipeline.connectors._files.pipes import Interruption, read_ahead
-from npipeline.connectors._files.positions import Bookmark, Place, Progress, still_leads_to
-from npipeline.connectors._files.storage import Storage, Target
+from npipeline.connectors._files.positions import (
+    FilePosition,
+    ReadTracker,
+    SavedFilePosition,
+    still_leads_to,
+)
+from npipeline.connectors._files.storage import PathOrFile, Storage
 from npipeline.connectors._rows import Row
 from npipeline.extend import Job, Participant, root_of
 
@@ -34,19 +39,21 @@ class FileSource(SourceNode[Row], Participant):
     on_restart = "replay"
     resumes = True
 
-    def __init__(self, path: Target, storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, path: PathOrFile, storage_options: Mapping[str, Any] | None) -> None:
         self._storage = Storage(path, storage_options)
         self._opened_in: NodeEnvironment | None = None
         self._finished = False
-        self._start: Place | None = None
-        self._progress: Progress | None = None
+        self._start: SavedFilePosition | None = None
+        self._progress: ReadTracker | None = None
         with _sources_lock:
             _sources.add(self)
         if self._storage.stream is not None or self._storage.is_special:
             self.on_restart = None  # type: ignore[assignment]
 
     @abstractmethod
-    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+    def _read_rows(
+        self, file: IO[bytes], bookmark: FilePosition | None
+    ) -> Iterator[Row | FailedItem]:
         """The rows from `bookmark` on, where `file` stands. It is None without a checkpoint."""
 
     def open_stream(self, context: PipelineContext) -> Iterable[Row | FailedItem]:
@@ -59,15 +66,15 @@ class FileSource(SourceNode[Row], Participant):
             raise ConnectorError(f"{storage.name} can be read only once. Pass a path instead.")
         self._opened_in, self._finished = root_of(context).node_environment, False
         if self._start is not None:
-            self._progress = Progress(self._start)
+            self._progress = ReadTracker(self._start)
         progress = self._progress
         rows = self._rows(progress, progress.delivered if progress else None)
         return _SlowRows(rows, self._rows_from_a_thread(progress)) if storage.may_wait else rows
 
     def _rows(
         self,
-        progress: Progress | None,
-        bookmark: Bookmark | None,
+        progress: ReadTracker | None,
+        bookmark: FilePosition | None,
         interruption: Interruption | None = None,
     ) -> Generator[Row | FailedItem]:
         with self._storage.reading(interruption) as file:
@@ -81,15 +88,15 @@ class FileSource(SourceNode[Row], Participant):
             self._finished = True
 
     async def _rows_from_a_thread(
-        self, progress: Progress | None
+        self, progress: ReadTracker | None
     ) -> AsyncIterator[Row | FailedItem]:
         interruption = Interruption()
         ahead = replace(progress.delivered) if progress else None
 
-        def marked_rows() -> Generator[tuple[Row | FailedItem, Bookmark | None]]:
+        def marked_rows() -> Generator[tuple[Row | FailedItem, FilePosition | None]]:
             with closing(self._rows(progress, ahead, interruption)) as rows:
                 for row in rows:
-                    yield row, ahead and Bookmark(ahead.offset, ahead.line, ahead.state)
+                    yield row, ahead and FilePosition(ahead.offset, ahead.line, ahead.state)
 
         async with aclosing(read_ahead(marked_rows(), interruption)) as rows:
             async for row, bookmark in rows:
@@ -111,7 +118,7 @@ class FileSource(SourceNode[Row], Participant):
 
     async def join_job(self, job: Job | None, state: Any) -> None:
         """Raises `CheckpointError` if the part of the file that the job has read has changed."""
-        place = Place() if state is None else Place(**state)
+        place = SavedFilePosition() if state is None else SavedFilePosition(**state)
         if job is not None and place.offset:
             try:
                 verified = await asyncio.to_thread(self._verify, place)
@@ -130,19 +137,21 @@ class FileSource(SourceNode[Row], Participant):
         self._start, self._progress = None if job is None else place, None
 
     def snapshot(self) -> dict[str, Any]:
-        return (self._progress.place() if self._progress else self._start or Place())._asdict()
+        return (
+            self._progress.place() if self._progress else self._start or SavedFilePosition()
+        )._asdict()
 
     # A format whose offsets are not bytes overrides the next three.
 
-    def _follow(self, file: IO[bytes], progress: Progress) -> IO[bytes]:
+    def _follow(self, file: IO[bytes], progress: ReadTracker) -> IO[bytes]:
         return progress.follow(file)
 
-    def _verify(self, place: Place) -> Place | None:
+    def _verify(self, place: SavedFilePosition) -> SavedFilePosition | None:
         """The place to go on from, or None if what lies before it has changed."""
         with self._storage.reading() as file:
             return place if still_leads_to(place, file) else None
 
-    def _describe(self, place: Place) -> str:
+    def _describe(self, place: SavedFilePosition) -> str:
         return f"before line {place.line:,}"
 
 

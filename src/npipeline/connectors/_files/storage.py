@@ -14,7 +14,7 @@ from npipeline.connectors._files.adapters import Relay, buffered, compression_of
 from npipeline.connectors._files.folders import LocalFolder, RemoteFolder, without_caches
 from npipeline.connectors._files.pipes import Interruption, is_pipe, open_for_reading, pipe_reader
 
-Target: TypeAlias = str | os.PathLike[str] | IO[bytes]
+PathOrFile: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 _WEB = ("http://", "https://")
 
@@ -28,7 +28,7 @@ class Storage:
     """Equal for two spellings of one path, within this process."""
     folder: LocalFolder | RemoteFolder
 
-    def __init__(self, target: Target, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, target: PathOrFile, options: Mapping[str, Any] | None) -> None:
         self.stream: IO[bytes] | None = None
         self.compression: str | None = None
         self.local_path: str | None = None

@@ -16,9 +16,9 @@ import webencodings  # type: ignore[import-untyped]
 
 from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, require_positive
-from npipeline.connectors._files.positions import Bookmark
+from npipeline.connectors._files.positions import FilePosition
 from npipeline.connectors._files.source import FileSource
-from npipeline.connectors._files.storage import Target
+from npipeline.connectors._files.storage import PathOrFile
 from npipeline.connectors._rows import Row
 
 UNDECODED = re.compile("[\udc80-\udcff]")
@@ -36,7 +36,7 @@ class TextSource(FileSource[Row]):
 
     def __init__(
         self,
-        path: Target,
+        path: PathOrFile,
         encoding: str,
         max_record_size: int,
         storage_options: Mapping[str, Any] | None,
@@ -62,7 +62,7 @@ class TextReader:
     With a bookmark, the caller hands all text back in order: to `pass_over`, or to `mark`.
     """
 
-    def __init__(self, file: IO[bytes], encoding: str, bookmark: Bookmark | None) -> None:
+    def __init__(self, file: IO[bytes], encoding: str, bookmark: FilePosition | None) -> None:
         self._read = getattr(file, "read1", file.read)
         self._bookmark = bookmark
         self._offset = bookmark.offset if bookmark else 0

@@ -9,7 +9,7 @@ from npipeline import CheckpointError
 from npipeline.connectors._errors import Unfit
 from npipeline.connectors._files.outputs import RowWriter
 from npipeline.connectors._files.sink import FileSink
-from npipeline.connectors._files.storage import Target
+from npipeline.connectors._files.storage import PathOrFile
 from npipeline.connectors._files.text import TextReader, ends_in_line_end
 from npipeline.connectors._json.encoding import Dumps, to_json
 
@@ -19,7 +19,7 @@ _FIX = "Convert the value in a transform, or pass dumps=."
 class _JsonSink(FileSink):
     def __init__(
         self,
-        path: Target,
+        path: PathOrFile,
         *,
         dumps: Dumps | None = None,
         storage_options: Mapping[str, Any] | None = None,

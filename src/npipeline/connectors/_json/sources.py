@@ -8,9 +8,9 @@ from typing import IO, Any
 
 from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, too_large
-from npipeline.connectors._files.positions import Bookmark
+from npipeline.connectors._files.positions import FilePosition
 from npipeline.connectors._files.source import MAX_RECORD_SIZE
-from npipeline.connectors._files.storage import Target
+from npipeline.connectors._files.storage import PathOrFile
 from npipeline.connectors._files.text import TextReader, TextSource, is_undecoded, wrong_encoding
 from npipeline.connectors._json.array import ArrayScanner
 from npipeline.connectors._json.records import RecordParser
@@ -24,7 +24,7 @@ class _JsonSource(TextSource[Row]):
 
     def __init__(
         self,
-        path: Target,
+        path: PathOrFile,
         row_type: type[Row] | None = None,
         *,
         loads: Callable[[str], Any] | None = None,
@@ -60,7 +60,7 @@ class JsonSource(_JsonSource[Row]):
 
     def __init__(
         self,
-        path: Target,
+        path: PathOrFile,
         row_type: type[Row] | None = None,
         *,
         records: str | Sequence[str] | None = None,
@@ -83,7 +83,9 @@ class JsonSource(_JsonSource[Row]):
         """The file and the keys of its list, as a place in one list means nothing in another."""
         return f"{super().checkpoint_target()} {self._keys!r}"
 
-    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+    def _read_rows(
+        self, file: IO[bytes], bookmark: FilePosition | None
+    ) -> Iterator[Row | FailedItem]:
         text, parser = TextReader(file, self._encoding, bookmark), self._parser()
         scanner = ArrayScanner(text, self._storage.name, self._limit)
         for line, raw in scanner.elements(self._keys):
@@ -104,7 +106,9 @@ class JsonLinesSource(_JsonSource[Row]):
     _syntax_fix = "Put one whole record on each line or, for an array, use JsonSource."
     _array_fix = " This line is an array: for an array of records, use JsonSource."
 
-    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+    def _read_rows(
+        self, file: IO[bytes], bookmark: FilePosition | None
+    ) -> Iterator[Row | FailedItem]:
         text, parser, limit = (
             TextReader(file, self._encoding, bookmark),
             self._parser(),

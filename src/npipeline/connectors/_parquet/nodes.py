@@ -13,10 +13,10 @@ from npipeline.connectors._errors import Unfit, import_extra, require_positive
 from npipeline.connectors._files.adapters import random_access
 from npipeline.connectors._files.drafts import Conversion
 from npipeline.connectors._files.outputs import RowWriter
-from npipeline.connectors._files.positions import Bookmark, Place, Progress
+from npipeline.connectors._files.positions import FilePosition, ReadTracker, SavedFilePosition
 from npipeline.connectors._files.sink import FileSink
 from npipeline.connectors._files.source import MAX_RECORD_SIZE, FileSource, sources_opened_in
-from npipeline.connectors._files.storage import Target
+from npipeline.connectors._files.storage import PathOrFile
 from npipeline.connectors._parquet.needed_columns import needed_columns
 from npipeline.connectors._rows import Row, columns_of, row_builder
 
@@ -37,7 +37,7 @@ class ParquetSource(FileSource[Row]):
 
     def __init__(
         self,
-        path: Target,
+        path: PathOrFile,
         row_type: type[Row] | None = None,
         *,
         batch_size: int = 1000,
@@ -55,7 +55,9 @@ class ParquetSource(FileSource[Row]):
     # A bookmark's offset counts rows, and its state is the columns and a checksum of their values.
     # Bytes would not do: to mend one row of a Parquet file is to write all of it anew.
 
-    def _read_rows(self, file: IO[bytes], bookmark: Bookmark | None) -> Iterator[Row | FailedItem]:
+    def _read_rows(
+        self, file: IO[bytes], bookmark: FilePosition | None
+    ) -> Iterator[Row | FailedItem]:
         name, skip = self._storage.name, bookmark.offset if bookmark else 0
         checksum = bookmark.state[1] if bookmark and skip else 0
         with self._reader(file, self._wanted) as reader:
@@ -82,10 +84,10 @@ class ParquetSource(FileSource[Row]):
         with random_access(file, copy=self._storage.compression is not None) as whole:
             yield ParquetReader(whole, self._storage.name, wanted, self._batch_size, self._limit)
 
-    def _follow(self, file: IO[bytes], progress: Progress) -> IO[bytes]:
+    def _follow(self, file: IO[bytes], progress: ReadTracker) -> IO[bytes]:
         return file
 
-    def _verify(self, place: Place) -> Place | None:
+    def _verify(self, place: SavedFilePosition) -> SavedFilePosition | None:
         def state_of(wanted: Collection[str] | None) -> list[Any] | None:
             count = checksum = 0
             with self._storage.reading() as file, self._reader(file, wanted) as reader:
@@ -99,7 +101,7 @@ class ParquetSource(FileSource[Row]):
         # The row type has other fields by now, or the file other columns.
         return place._replace(state=state) if state_of(place.state[0]) == place.state else None
 
-    def _describe(self, place: Place) -> str:
+    def _describe(self, place: SavedFilePosition) -> str:
         return f"up to row {place.offset:,}"
 
 
@@ -118,7 +120,7 @@ class ParquetSink(FileSink):
 
     def __init__(
         self,
-        path: Target,
+        path: PathOrFile,
         row_type: type | None = None,
         *,
         schema: Any = None,

@@ -20,6 +20,7 @@ class Shop:
         self.down, self.lost, self.saved = False, [], []
         self.error = ValueError("down")
         self.items, self.batch, self.options = [], None, {}
+        self.check_options = {"idempotent": True}
         self.wrap = lambda builder, **options: builder.add_sink(self.save, "save", **options)
 
     def check(self, item):
@@ -38,7 +39,7 @@ class Shop:
         builder.connect(
             builder.add_source(self.items),
             *([builder.add_batch(self.batch)] if self.batch else []),
-            builder.add_transform(self.check, "check", policy=REJECT),
+            builder.add_transform(self.check, "check", policy=REJECT, **self.check_options),
             self.wrap(builder, **self.options),
         )
 

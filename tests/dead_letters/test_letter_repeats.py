@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -26,6 +27,7 @@ from npipeline import (
     replay_dead_letters_async,
 )
 from npipeline.connectors import JsonLinesSink
+from npipeline.documents import DocumentPipeline
 from npipeline.extend.dead_letters import MemoryLetters, check_storable, stored_letters
 
 
@@ -92,6 +94,85 @@ def test_an_idempotent_sink_takes_copies_and_interrupted_letters(shop):
     shop.interrupt(1)
     shop.replay()
     assert shop.saved == [1, 1, 1]
+
+
+def test_a_transform_that_says_nothing_gets_no_item_twice(shop):
+    shop.options, shop.check_options = {"idempotent": True}, {}
+    shop.reject(1)
+    shop.interrupt(1)
+    advice = "If a second call of 'check' is harmless, give that node idempotent=True"
+    with pytest.raises(ReplayRefusedError, match=f"--interrupted repeat.*{advice}"):
+        shop.replay()
+    shop.replay(interrupted="repeat")
+
+    shop.reject(2)
+    shop.reject(2)
+    with pytest.raises(ReplayRefusedError, match=f"equal items.*{advice}"):
+        shop.replay()
+    assert shop.saved == [1, 1]
+
+    shop.check_options = {"idempotent": True}
+    shop.replay()
+    assert shop.saved == [1, 1, 2, 2]
+
+
+def test_a_refusal_names_a_node_that_is_known_to_have_effects(shop):
+    shop.check_options = {}
+    shop.reject(1)
+    shop.reject(1)
+    with pytest.raises(ReplayRefusedError, match="node 'save' would get both") as raised:
+        shop.replay()
+    assert "idempotent=True" not in str(raised.value)
+
+
+async def passing(items):
+    async for item in items:
+        yield item
+
+
+def paying_child(builder, context):
+    start, end = builder.add_composite_input(), builder.add_composite_output()
+    builder.connect(start, builder.add_transform(abs, "pay"), end)
+
+
+def followed_by_a_sink(shop, add):
+    def wrap(builder):
+        first = add(builder)
+        builder.connect(first, builder.add_sink(shop.save, idempotent=True))
+        return first
+
+    return wrap
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda b, pool: b.add_filter(bool, "pay"),
+        lambda b, pool: b.add_flat_map(lambda n: [n], "pay"),
+        lambda b, pool: b.add_stream_transform(passing, "pay", stateless=True),
+        lambda b, pool: b.add_composite(paying_child, "pay"),
+        lambda b, pool: b.add_composite(paying_child, "pay", executor=pool),
+    ],
+    ids=["filter", "flat map", "stream", "child", "child on an executor"],
+)
+def test_any_step_with_user_code_may_have_effects(shop, add):
+    with ThreadPoolExecutor(1) as pool:
+        shop.wrap = followed_by_a_sink(shop, lambda builder: add(builder, pool))
+        shop.reject(1)
+        shop.lost = [1]
+        with pytest.raises(PipelineExecutionError):
+            shop.replay(allow=["pay"])
+        with pytest.raises(ReplayRefusedError, match=r"pay'.*--interrupted"):
+            shop.replay()
+
+
+def test_the_stages_of_a_document_pipeline_have_no_effects(shop):
+    stages = DocumentPipeline([{"$set": {"m": 2}}, {"$match": {"m": 2}}])
+    shop.wrap = followed_by_a_sink(shop, lambda builder: builder.add_composite(stages, "stages"))
+    shop.reject({"n": 1})
+    shop.reject({"n": 1})
+    shop.replay(allow=["stages"])
+    assert shop.saved == [{"n": 1, "m": 2}] * 2
 
 
 def in_a_child(shop, whole_stream):

@@ -210,7 +210,7 @@ def test_a_failed_replay_carries_on_where_it_ended(world):
         world.replay(pipeline)
 
     world.broken = {}
-    world.replay(pipeline)
+    world.replay(pipeline, interrupted="repeat")
     assert world.saved == ["1 a", "2 a", "3 a"]
 
 
@@ -418,6 +418,29 @@ def test_a_join_that_would_repeat_or_miss_items_is_always_refused(world, options
     with pytest.raises(ReplayRefusedError, match=message):
         world.replay(pipeline, allow=["join"])
     assert world.saved == []
+
+
+@pytest.mark.parametrize(
+    ("idempotent", "allow", "message"),
+    [
+        (None, [], "would get the same items again: 'charge'"),
+        (False, ["join"], "without repeating items"),
+    ],
+)
+def test_a_replay_minds_the_effects_on_the_other_side_of_a_join(world, idempotent, allow, message):
+    def pipeline(builder, context):
+        left, right = (
+            world.step(builder, "a"),
+            builder.add_transform(str, "charge", idempotent=idempotent),
+        )
+        builder.connect(world.source(builder), left)
+        builder.connect(world.source(builder, name="other"), right)
+        join = builder.add_join(left, right, "join", left_key=min, right_key=min)
+        builder.connect(join, world.sink(builder))
+
+    world.first_run(pipeline, "2 a")
+    with pytest.raises(ReplayRefusedError, match=message):
+        world.replay(pipeline, allow=allow)
 
 
 def test_letters_of_another_pipeline_stay_out(world):

@@ -153,6 +153,8 @@ class Planner:
             self.nest(step, depth, per_item)
 
     def item_options(self, step):
+        if not step.child and number(f"idempotent {step.name} {step.size}") % 4 == 0:
+            step.options["idempotent"] = True
         if not self.linear and self.chance(0.4):
             step.options["concurrency"] = self.random.randint(1, 4)
             step.is_async = step.is_async or self.chance(0.8)

@@ -156,6 +156,12 @@ class Code:
             items[0]["label"] = "spoiled"
         return error
 
+    def may_be_cut(self):
+        """Only a cancellation or a crash interrupts a call, unless the node says it is idempotent."""
+        if self.step.kind in ("route", "join", "aggregate") or self.step.options.get("idempotent"):
+            return True
+        return self.world.disruption not in (None, "stop", "early")
+
     def item_call(self, work):
         def call(item):
             with self.in_call():
@@ -165,7 +171,11 @@ class Code:
 
         async def async_call(item):
             with self.in_call():
-                await asyncio.sleep(number(self.step.name + str(self.world.events)) % 3)
+                try:
+                    await asyncio.sleep(number(self.step.name + str(self.world.events)) % 3)
+                except asyncio.CancelledError:
+                    self.world.require(self.may_be_cut(), f"a call of {self.step.name} was cut")
+                    raise
                 error = self.error_for(item)
                 if isinstance(error, Transient) and self.step.transient == "timeout":
                     await asyncio.Event().wait()

@@ -27,6 +27,7 @@ from runtime_kit import (
 from npipeline import (
     CompositeContextConfiguration,
     FailedItem,
+    Fate,
     InMemoryDeadLetterSink,
     PipelineContext,
     StateLimitError,
@@ -389,3 +390,22 @@ def test_lineage_gives_each_source_item_its_path_and_fate(inherits):
 
 def test_a_lineage_sink_that_fails_fails_the_run():
     run_failing(line([1], sink=discard), TypeError, "source", lineage_sink=len)
+
+
+@pytest.mark.parametrize("lineage", [None, id])
+@pytest.mark.parametrize("parts", [["dead", "skip"], ["skip", "dead"]])
+def test_an_item_with_a_dead_lettered_part_and_a_skipped_one_is_dead_lettered(parts, lineage):
+    def save(part):
+        raise KeyError if part == "dead" else ValueError
+
+    def pipeline(b, context):
+        policy = on(KeyError).dead_letter().on(ValueError).skip().build()
+        b.connect(
+            b.add_source([parts], on_settled=lambda item, fate: fates.append(fate)),
+            b.add_flat_map(list),
+            b.add_sink(save, policy=policy),
+        )
+
+    fates = []
+    run(pipeline, dead_letter_sink=InMemoryDeadLetterSink(), lineage_sink=lineage)
+    assert fates == [Fate.DEAD_LETTERED]

@@ -14,6 +14,7 @@ from runtime_kit import (
     line,
     now,
     on,
+    pass_on,
     run,
     run_failing,
     slow,
@@ -22,10 +23,12 @@ from runtime_kit import (
 )
 
 from npipeline import (
+    CircuitBreakerOptions,
     PipelineCancelledError,
     PipelineContext,
     PipelineRunner,
     PipelineValidationError,
+    TransformNode,
     Window,
     WindowResult,
 )
@@ -232,20 +235,109 @@ def test_a_payment_under_way_finishes_and_none_starts(lineage, as_lambda, concur
         (5, {"idempotent": True}, [], 1),
     ],
 )
-def test_the_wait_for_a_payment_is_limited(seconds, options, booked, duration):
+@pytest.mark.parametrize("lineage", [None, id])
+@pytest.mark.parametrize("kind", ["sink", "transform"])
+def test_the_wait_for_a_payment_is_limited(seconds, options, booked, duration, kind, lineage):
     payments = Payments(seconds)
-    pipeline = beside_a_failure(lambda b: [b.add_sink(payments.pay, **options)])
-    error = run_failing(pipeline, ZeroDivisionError, "other")
+    steps = [step(kind, payments.pay, **options)] + [step("sink", discard)] * (kind != "sink")
+    pipeline = beside_a_failure(lambda b: [add(b) for add in steps])
+    error = run_failing(pipeline, ZeroDivisionError, "other", lineage_sink=lineage)
     assert (payments.booked, error.report.duration) == (booked, duration)
 
 
-def test_no_later_node_starts_on_a_payment_that_finished():
+def as_list(pay):
+    async def paying(number):
+        await pay(number)
+        return [number]
+
+    return paying
+
+
+def as_generator(pay):
+    async def paying(number):
+        yield await pay(number)
+
+    return paying
+
+
+def as_stream(pay):
+    async def paying(numbers):
+        async for number in numbers:
+            yield await pay(number)
+
+    return paying
+
+
+def in_child(*steps, whole_stream=False, **options):
+    return step("composite", sub_pipeline(*steps, whole_stream=whole_stream), **options)
+
+
+PAYING_STEPS = {
+    "transform": lambda pay: [step("transform", pay)],
+    "not idempotent": lambda pay: [step("transform", pay, idempotent=False)],
+    "before a sync step": lambda pay: [step("transform", pay), step("flat_map", lambda n: [n])],
+    "before a paying step": lambda pay: [step("transform", pay), step("transform", pay)],
+    "lambda": lambda pay: [step("transform", lambda n: pay(n))],
+    "timeout": lambda pay: [step("transform", pay, timeout=60)],
+    "breaker": lambda pay: [step("transform", pay, circuit_breaker=CircuitBreakerOptions())],
+    "filter": lambda pay: [step("filter", as_list(pay))],
+    "flat map": lambda pay: [step("flat_map", as_list(pay))],
+    "generator": lambda pay: [step("flat_map", as_generator(pay))],
+    "stream": lambda pay: [step("stream_transform", as_stream(pay))],
+    "after a stream": lambda pay: [step("stream_transform", pass_on), step("transform", pay)],
+    "after a batch": lambda pay: [step("batch", 1), step("unbatch"), step("transform", pay)],
+    "after a pool": lambda pay: [step("transform", slow(0), concurrency=2), step("transform", pay)],
+    "child": lambda pay: [in_child(step("transform", pay))],
+    "timed child": lambda pay: [in_child(step("transform", pay), timeout=60)],
+    "whole child": lambda pay: [in_child(step("transform", pay), whole_stream=True)],
+}
+
+
+@pytest.mark.parametrize("lineage", [None, id])
+@pytest.mark.parametrize("form", PAYING_STEPS)
+def test_a_step_that_says_nothing_finishes_its_payment_and_no_later_node_starts(form, lineage):
     payments, later = Payments(), []
-    pipeline = beside_a_failure(
-        lambda b: [b.add_transform(payments.pay, idempotent=False), b.add_sink(later.append)]
-    )
+    steps = [*PAYING_STEPS[form](payments.pay), step("sink", later.append)]
+    pipeline = beside_a_failure(lambda b: [add(b) for add in steps])
+
+    error = run_failing(pipeline, ZeroDivisionError, "other", lineage_sink=lineage)
+
+    assert (payments.charged, payments.booked, later) == ([0], [0], [])
+    assert error.report.duration == 5
+
+
+@pytest.mark.parametrize("lineage", [None, id])
+def test_a_payment_that_fails_while_the_run_waits_for_it_is_not_retried(lineage, caplog):
+    payments = Payments()
+
+    async def pay(number):
+        await payments.pay(number)
+        raise OSError
+
+    retried = step("transform", pay, policy=on(OSError).retry(3, backoff=0).build())
+    pipeline = beside_a_failure(lambda b: [retried(b), b.add_sink(discard)])
+    run_failing(pipeline, ZeroDivisionError, "other", lineage_sink=lineage)
+    assert payments.charged == payments.booked == [0]
+    assert "'pay' raised OSError while it was being cancelled" in caplog.text
+
+
+def test_a_child_that_is_not_idempotent_finishes_all_of_its_steps():
+    payments = Payments(3)
+    twice = in_child(*[step("transform", payments.pay)] * 2, idempotent=False)
+    pipeline = beside_a_failure(lambda b: [twice(b), b.add_sink(discard)])
     run_failing(pipeline, ZeroDivisionError, "other")
-    assert (payments.booked, later) == ([0], [])
+    assert len(payments.booked) == 2
+
+
+def test_a_class_can_say_that_its_calls_need_not_finish():
+    class LookUp(TransformNode):
+        idempotent = True
+
+        async def transform(self, item, context):
+            await for_ever()
+
+    pipeline = beside_a_failure(lambda b: [b.add_transform(LookUp), b.add_sink(discard)])
+    assert run_failing(pipeline, ZeroDivisionError, "other").report.duration == 1
 
 
 def test_other_stages_stop_while_a_pool_waits_for_its_payments():

@@ -145,7 +145,18 @@ class _Planner:
                 "repeating items. Feed read_dead_letters() to a pipeline written for the purpose."
             )
             return set()
-        self._needs_consent(join, f"needs its {side} side, whose sources would be read again.")
+        risk = f"needs its {side} side, whose sources would be read again."
+        unsure = [
+            repr(node.id)
+            for node in graph.walk()
+            if node.may_have_effects and any(node.id == n or is_inside(node.id, n) for n in other)
+        ]
+        if unsure:
+            risk += (
+                " These nodes do not say idempotent=True, and would get the same items again: "
+                f"{', '.join(unsure)}."
+            )
+        self._needs_consent(join, risk)
         return other
 
     def _needs_consent(self, node: NodeSpec, risk: str) -> None:
@@ -160,8 +171,10 @@ _ONE_AT_A_TIME = "Replay one node at a time, with --node (nodes= in Python)."
 
 
 def _only_reads(node: NodeSpec) -> bool:
+    if not node.idempotent:
+        return False
     if node.child is not None:
-        return all(inner.kind is not NodeKind.SINK for inner in node.child.walk())
+        return all(each.idempotent and each.kind is not NodeKind.SINK for each in node.child.walk())
     return node.kind is NodeKind.SOURCE or node.kind not in STARTS
 
 

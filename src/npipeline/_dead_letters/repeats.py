@@ -20,8 +20,10 @@ from npipeline._watching import Attempt, NodeWatcher
 
 def leaves_effects(node: NodeSpec) -> bool:
     """Whether a call, in a run that then fails, may do something that must not be done again."""
+    if node.child is not None and node.executor is not None:  # no watcher sees inside it
+        return node.may_have_effects or any(map(leaves_effects, node.child.walk()))
     if file_sink_of(node) is None:
-        return not node.idempotent
+        return node.may_have_effects
     # A file sink discards its draft, but has none for an open file, which has no target.
     participant = node.code.participant if node.code is not None else None
     return participant is not None and participant.checkpoint_target() is None
@@ -31,10 +33,12 @@ class EqualLetters:
     """Finds letters of different runs that would bring equal items to a node that minds."""
 
     def __init__(self, graph: PipelineGraph, named_runs: Collection[str]) -> None:
-        self._nodes = list(graph.walk())
+        # An error names the first node that minds, so those that are known to mind come first.
+        by_certainty = sorted(graph.walk(), key=lambda node: node.idempotence_is_assumed)
+        self._nodes = {node.id: node for node in by_certainty}
         self._edges = list(flat_edges(graph))
         self._named_runs = set(named_runs)
-        batches = {node.id for node in self._nodes if node.kind is NodeKind.BATCH}
+        batches = {node.id for node in graph.walk() if node.kind is NodeKind.BATCH}
         self._takes_batches = {edge.target for edge in self._edges if edge.source in batches}
         self._minding: dict[str, list[str]] = {}
         # By the node that minds and the item: each run that has it, and whether it is still to come.
@@ -78,6 +82,7 @@ class EqualLetters:
             f"Nothing was replayed. Two runs left letters for equal items ({first_place}; {place}), "
             f"and node {node_id!r} would get both. If the later run read the same input again, "
             f"{fix}. If they are different items, name both runs: --run {first_run} --run {run}."
+            + _if_harmless(self._nodes[node_id])
         )
 
     def _nodes_that_mind(self, start: str) -> list[str]:
@@ -85,19 +90,27 @@ class EqualLetters:
             way = reach([start], self._edges)
             self._minding[start] = [
                 node.id
-                for node in self._nodes
+                for node in self._nodes.values()
                 if (node.id in way or is_inside(start, node.id))
-                and (not node.idempotent or (node.id in way and node.kind is NodeKind.AGGREGATE))
+                and (node.may_have_effects or (node.id in way and node.kind is NodeKind.AGGREGATE))
             ]
         return self._minding[start]
 
 
-def interrupted_error(record: Record, node_id: str) -> ReplayRefusedError:
+def _if_harmless(node: NodeSpec | None) -> str:
+    if node is None or not node.idempotence_is_assumed:
+        return ""
+    return f" If a second call of {node.id!r} is harmless, give that node idempotent=True."
+
+
+def interrupted_error(record: Record, node_id: str, graph: PipelineGraph) -> ReplayRefusedError:
+    node = next((node for node in graph.walk() if node.id == node_id), None)  # it may be gone
     return ReplayRefusedError(
         f"Nothing was replayed. An earlier replay ended after it had given a letter "
-        f"({record.place}) to node {node_id!r}, which is not idempotent, so that work may be done "
-        "already. If it is not, or may be done twice, pass --interrupted repeat "
+        f"({record.place}) to node {node_id!r}, which does not say that it is idempotent, so that "
+        "work may be done already. If it is not, or may be done twice, pass --interrupted repeat "
         "(interrupted='repeat' in Python). To replay only the other letters, pass --interrupted skip."
+        + _if_harmless(node)
     )
 
 

@@ -76,7 +76,7 @@ def select(
                 "another item, give it another id."
             )
         elif begun_at and not (again or interrupted == "repeat"):
-            raise interrupted_error(record, begun_at[-1])
+            raise interrupted_error(record, begun_at[-1], graph)
         else:
             record.item(known)
             equal_letters.add(record, pending=True)

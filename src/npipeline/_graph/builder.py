@@ -176,8 +176,10 @@ class PipelineBuilder(Connections):
             executor (Executor): Runs it on a process pool or a Dask cluster.
             blocking (bool): Runs sync code in one thread of its own, off the event loop. It excludes
                 `timeout`, `executor` and a `concurrency` above 1.
-            idempotent (bool): Whether running twice on one item is harmless; True by default. If it
-                is not, a failing run lets a call that is under way finish first.
+            idempotent (bool): Whether running twice on one item is harmless. Unless it is True, a
+                failing run lets a call that is under way finish first, and a replay of dead letters
+                that could give the node an item twice is refused. With False, a resume and the
+                test harness also report the items that it may see, or saw, twice.
         """
         return self._add(NodeKind.TRANSFORM, transform, name, options)
 
@@ -249,7 +251,7 @@ class PipelineBuilder(Connections):
             stateless (bool): Promises that it holds no item when it asks for the next. Items then
                 settle promptly, and a checkpoint needs no `snapshot()` and `restore(state)` of it.
             max_materialized_items (int): How many inputs are kept for a restart; 10,000 by default.
-            idempotent (bool): Whether seeing an item twice is harmless; True by default.
+            idempotent (bool): Whether seeing an item twice is harmless, as for `add_transform`.
         """
         return self._add(NodeKind.STREAM_TRANSFORM, transform, name, options)
 

@@ -55,7 +55,13 @@ def with_code(node: NodeSpec, instance: Any) -> NodeSpec:
     Raises `ConfigurationError` if `instance` cannot be a node of this kind.
     """
     code, defaults = _classify(instance, node.kind), _class_defaults(instance, node)
-    node = node._with(code=code, on_restart=node.on_restart or code.on_restart, **defaults)
+    is_stated = "idempotent" in node.given_options or "idempotent" in defaults or node.internal
+    node = node._with(
+        code=code,
+        on_restart=node.on_restart or code.on_restart,
+        idempotence_is_assumed=node.idempotent and not (is_stated or node.kind is NodeKind.SOURCE),
+        **defaults,
+    )
     if defaults.get("blocking") and blocking_obstacle(node):
         return node._with(blocking=False)  # nobody asked for it, so it gives way
     return node

@@ -96,6 +96,13 @@ class NodeSpec:
     effective_policy: ResiliencePolicy | None = field(default=None, repr=False)
     code: NodeCode | None = field(default=None, repr=False)
     child: PipelineGraph | None = field(default=None, repr=False)
+    idempotence_is_assumed: bool = field(default=False, repr=False)
+    """Whether `idempotent` is true only by default: neither its options nor its class say so."""
+
+    @property
+    def may_have_effects(self) -> bool:
+        """Whether a call may do something, such as charge a card, that must be done only once."""
+        return not self.idempotent or self.idempotence_is_assumed
 
     @property
     def is_item_node(self) -> bool:

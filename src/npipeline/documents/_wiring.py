@@ -125,6 +125,8 @@ class Line:
 
     def _add(self, add: Callable[..., Handle], node: object, stem: str, **options: Any) -> None:
         before = self.end()
+        if add not in (self._builder.add_batch, self._builder.add_composite):
+            options["idempotent"] = True  # a stage only computes
         self._tail = add(node, self._name(stem), **options)
         self._builder.connect(before, self._tail)
 
@@ -142,7 +144,9 @@ class Line:
             branch.extend(plan)
             branch._add(self._builder.add_transform, _tagger(number), "$branch", internal=True)
             ends.append(branch.end())
-        self._tail = self._builder.add_stream_transform(MergeNode(stage), self._name(stage.name))
+        self._tail = self._builder.add_stream_transform(
+            MergeNode(stage), self._name(stage.name), idempotent=True
+        )
         for end in ends:
             self._builder.connect(end, self._tail)
 

@@ -12,6 +12,8 @@ from npipeline._cancellation import CancellationToken
 T = TypeVar("T")
 
 GRACE_SECONDS = 10.0
+PROTECTED_LINES = "PROTECTED_LINES"
+"""A global of each generated loop: for each line that awaits a protected call, its step's name."""
 
 
 class Canceller:
@@ -30,15 +32,23 @@ class Canceller:
         self._loop = asyncio.get_running_loop()  # to look it up each time takes a system call
         self._gives_grace = True
         self._told: weakref.WeakSet[asyncio.Task[Any]] | None = None
+        self._hurried: set[asyncio.Task[Any]] = set()
         self._protected: dict[asyncio.Task[Any] | None, float] = {}
         self.stepping: dict[asyncio.Task[Any] | None, Callable[[], bool]] = {}
         """The tasks of stream nodes, each with a test of whether it is at work on an item."""
         self.finishing: dict[asyncio.Task[Any], asyncio.TimerHandle] = {}
         """The tasks that will be told to end once their protected call has."""
+        self.on_grace: list[Callable[[], None]] = []
+        """Each makes a generated loop call `end_call` after its protected calls from then on."""
 
     def cancel(self, task: asyncio.Task[Any], *, at_once: bool = False) -> None:
         """End `task`: after its protected call, if it is in one, unless `at_once`."""
+        if at_once:
+            self._hurried.add(task)
+            task.add_done_callback(self._hurried.discard)
         seconds = None if task in self.unprotected else self._protected.get(task)
+        if seconds is None and not (task in self.unprotected or self._was_told(task)):
+            seconds = _grace_in_a_loop(task)
         if seconds is None and task in self.stepping and self.stepping[task]():
             seconds = None if self._was_told(task) else GRACE_SECONDS
         if seconds is not None and self._gives_grace and not at_once:
@@ -46,6 +56,8 @@ class Canceller:
                 timer = task.get_loop().call_later(seconds, self._end_grace, task)
                 self.finishing[task] = timer
                 task.add_done_callback(self._forget)
+                while self.on_grace:
+                    self.on_grace.pop()()
         elif task in self.finishing:
             if at_once:
                 self._end_grace(task)
@@ -70,6 +82,11 @@ class Canceller:
             self._told is not None and self._was_told(asyncio.current_task())
         )
 
+    def is_hurried(self) -> bool:
+        """Whether the current task must end at once, so that the tasks it waits for must too."""
+        # A cancellation that is not the engine's is a composite's timeout.
+        return not self.is_cancelling() or asyncio.current_task() in self._hurried
+
     def raise_if_cancelling(self) -> None:
         if self.is_cancelling():
             raise asyncio.CancelledError
@@ -92,6 +109,23 @@ class Canceller:
         if self.finishing and not is_last:
             self.raise_if_cancelling()
         return result
+
+    def end_call(self, *, has_failed: bool = False) -> None:
+        """A generated loop's protected call has ended, so a cancellation waits no longer."""
+        task = asyncio.current_task(self._loop)
+        if task is not None and task in self.finishing and task not in self._protected:
+            self._tell(task)
+            if not has_failed:  # or else the error is logged first
+                raise asyncio.CancelledError
+
+    def after_end_of_call(self, function: Callable[..., T]) -> Callable[..., T]:
+        """`function`, for a generated loop that calls it straight after a protected call."""
+
+        def guarded(*arguments: Any) -> T:
+            self.end_call()
+            return function(*arguments)
+
+        return guarded
 
     def finishing_first(self, call: Awaitable[T]) -> Awaitable[T]:
         """As `protecting`, for a call that records an item's fate. It may follow a protected one."""
@@ -124,3 +158,17 @@ class Canceller:
     def _forget(self, task: asyncio.Task[Any]) -> None:
         if timer := self.finishing.pop(task, None):
             timer.cancel()
+
+
+def _grace_in_a_loop(task: asyncio.Task[Any]) -> float | None:
+    """How long to wait for `task`, if it is suspended in a protected call of a generated loop.
+
+    `protecting` costs several times as much as a cheap async step. So these loops record nothing
+    for each call, and we look at the line on which they wait when the run fails.
+    """
+    awaited: Any = task.get_coro()
+    while (frame := getattr(awaited, "cr_frame", None)) is not None:
+        if step := frame.f_globals.get(PROTECTED_LINES, {}).get(frame.f_lineno):
+            return frame.f_locals[step].node.spec.timeout or GRACE_SECONDS
+        awaited = awaited.cr_await
+    return None

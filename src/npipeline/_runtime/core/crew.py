@@ -47,8 +47,7 @@ class Crew:
                 await (self._idle.wait() if self._traffic is None else resting(self._idle.wait()))
             except asyncio.CancelledError as error:
                 cancelled = error
-                # A cancellation that is not the engine's is a composite's timeout.
-                self._cancel_all(at_once=not self._run.canceller.is_cancelling())
+                self._cancel_all(at_once=self._run.canceller.is_hurried())
         waiting.discard(task)
         if self._ending is not None and HAND.get() is not None:
             self._ending.finish()  # the caller is busy now. At the root, the run is over

@@ -68,6 +68,14 @@ class NodePlan:
             bool(actions) and Action.RESTART in actions and restart_obstacle(spec) is None
         )
         self.may_split: Final = bool(actions) and Action.SPLIT in actions and spec.is_item_node
+        self.protects_awaits: Final[bool] = spec.idempotence_is_assumed and not any(
+            composite.spec.timeout for composite in self.ancestry()
+        )
+        """Whether a failing run waits for its call only where the call awaits something.
+
+        That is the cheap form of protection, for the many steps that say nothing of effects. It
+        must see what a task awaits, which the timeout of a composite hides.
+        """
 
     def ancestry(self) -> Iterator[NodePlan]:
         """The composites around this node, innermost first."""

@@ -139,7 +139,7 @@ class Intake:
     async def run(self) -> None:
         """Call `read_to_end`, again after each restart."""
         spec = self._node.spec
-        if not (spec.idempotent or spec.child or self._node.plan.code.participant):
+        if spec.may_have_effects and not (spec.child or self._node.plan.code.participant):
             self._canceller.stepping[self._task] = lambda: self.is_at_work
         try:
             await attempt(self.stream)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Generator, Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
 from npipeline._errors import ConfigurationError, StateLimitError
 from npipeline._graph.specs import NodeKind
+from npipeline._runtime.core.cancelling import GRACE_SECONDS
 from npipeline._runtime.core.failure import CarriedError, fatal
 from npipeline._runtime.core.invocation import Call, Invocation
 from npipeline._runtime.core.node import Node, is_awaitable
@@ -46,13 +47,20 @@ def own_call(node: Node, threads: Executor | None) -> Call:
         result = call_now(invocation)
         return _first_outputs(node, result) if expands and isinstance(result, Iterable) else result
 
+    def protected(awaitable: Awaitable[Any]) -> Awaitable[Any]:
+        if not node.plan.protects_awaits:
+            return awaitable
+        seconds = node.spec.timeout or GRACE_SECONDS
+        return node.run.canceller.protecting(awaitable, seconds, is_last=False)
+
     async def call(invocation: Invocation) -> Any:
         if threads is None:
             result = call_now(invocation)
         else:
             result = await in_thread(threads, in_a_thread, invocation)
         if is_awaitable(result):
-            result = await result
+            if not expands:  # `collect` awaits it, so that one protection covers all of the call
+                result = await protected(result)
         elif must_wait and not isinstance(result, AsyncIterable):
             error = ConfigurationError(
                 f"timeout= cannot interrupt a sync call, and this one gave a {type(result).__name__}, "
@@ -60,7 +68,7 @@ def own_call(node: Node, threads: Executor | None) -> Call:
             )
             raise fatal(node.plan, error)
         if expands:
-            return await collect(node, result)
+            return await protected(collect(node, result))
         return bool(result) if is_filter else result
 
     return call

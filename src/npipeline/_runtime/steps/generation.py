@@ -19,6 +19,9 @@ For a source, a transform and a sink it is, in short:
 
 A child that gives at most one output for its item needs no loop. It is the body alone, and returns
 that output or `NOTHING`.
+
+A line that awaits a call which a failing run must let finish ends with a comment that says so. The
+canceller finds out from the line's number that a task is in such a call.
 """
 
 from __future__ import annotations
@@ -30,6 +33,8 @@ from npipeline._graph.specs import NodeKind
 
 _PASSING = frozenset({NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT})
 _REPLACING = frozenset({NodeKind.TRANSFORM, NodeKind.COMPOSITE})
+_CALLING = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK})
+_PROTECTS = "  # protects "
 _ACKNOWLEDGE = [
     "try:",
     "    reply = on_settled(given, fate)",
@@ -53,6 +58,7 @@ class StepShape(NamedTuple):
     has_wait: bool = False
     has_shortcut: bool = False
     is_range: bool = False
+    protects_awaits: bool = False
 
 
 class LineShape(NamedTuple):
@@ -72,25 +78,41 @@ class LineShape(NamedTuple):
 
 
 def source_of(line: LineShape) -> str:
-    """Defines `bind`, which gives the loop and a function that makes it forget the classes it saw."""
+    """Defines `bind`, which gives the loop and two functions.
+
+    `forget` makes it forget the classes it saw, and `on_grace` tells it that some task must end.
+    """
     numbers = range(len(line.steps))
     depths = range(1 + sum(step.expands for step in line.steps))
     checked = [n for n in numbers if _checks_result(line.steps[n])]
     shared = [f"nonlocal plain{n}" for n in checked]
+    guarded = [n for n in numbers if _guards_call(line, n)]
     parameters = "item, context" if line.takes_one else "entries, context, emit"
     lines = [
         "def bind(steps, meters, pacer, rest, settlement, on_settled):",
         *(f"    step{n}, plain{n} = steps[{n}], None" for n in numbers),
         *(f"    call{n}, wait{n} = step{n}.function, step{n}.wait" for n in numbers),
         *(f"    meter{depth} = meters[{depth}]" for depth in depths),
+        "    has_grace_begun = False",
+        "    def on_grace():",
+        "        nonlocal has_grace_begun",
+        *(f"        nonlocal call{n}" for n in guarded),
+        *(f"        call{n} = pacer.canceller.after_end_of_call(call{n})" for n in guarded),
+        "        has_grace_begun = True",
         "    def forget():",
         *_indent(_indent([*shared, *(f"plain{n} = None" for n in checked), "return"])),
         f"    async def segment({parameters}):",
         "        __tracebackhide__ = True",
         *_indent(_indent([*shared, *_loop(line, 0, 0, "entries")])),
-        "    return segment, forget",
+        "    return segment, forget, on_grace",
     ]
     return "\n".join(lines) + "\n"
+
+
+def protected_lines(source: str) -> dict[int, str]:
+    """By the number of each line that awaits a protected call, the variable that holds its step."""
+    steps = (line.partition(_PROTECTS)[2] for line in source.splitlines())
+    return {number: step for number, step in enumerate(steps, 1) if step}
 
 
 def _loop(line: LineShape, first: int, depth: int, entries: str) -> list[str]:
@@ -106,7 +128,7 @@ def _loop(line: LineShape, first: int, depth: int, entries: str) -> list[str]:
     next_item = [*ending, "return NOTHING" if line.takes_one else "continue"]
     for n in range(first, len(line.steps)):
         shape = line.steps[n]
-        body += _StepWriter(shape, n, item, meter, next_item, line.acknowledges).lines()
+        body += _StepWriter(line, n, item, meter, next_item).lines()
         if shape.kind in _REPLACING and not (shape.is_general or shape.expands):
             item = f"result{n}"
         if shape.expands:
@@ -138,22 +160,35 @@ def _hand_on(line: LineShape, item: str) -> list[str]:
 
 def _checks_result(shape: StepShape) -> bool:
     """Whether the step calls a sync function, which may return a coroutine."""
-    is_call = shape.kind in (NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK)
-    return is_call and shape.has_function and not shape.is_async
+    return shape.kind in _CALLING and shape.has_function and not shape.is_async
+
+
+def _guards_call(line: LineShape, n: int) -> bool:
+    """Whether step `n` always makes its own call straight after a protected async transform.
+
+    The loop then needs no test between the two, since `on_grace` can put one into that call.
+    """
+    if not 0 < n < len(line.steps):
+        return False
+    before, step = line.steps[n - 1 : n + 1]
+    follows = before.protects_awaits and before.is_async and before.kind is NodeKind.TRANSFORM
+    is_call = step.kind in _CALLING and step.has_function and not step.has_shortcut
+    return follows and is_call
 
 
 class _StepWriter:
     """The lines of step `n`, whose input is in the variable `item` and whose result in `result{n}`."""
 
     def __init__(
-        self, shape: StepShape, n: int, item: str, meter: str, next_item: list[str], has_fate: bool
+        self, line: LineShape, n: int, item: str, meter: str, next_item: list[str]
     ) -> None:
-        self._shape = shape
+        self._shape = line.steps[n]
+        self._tests_for_grace = self._shape.protects_awaits and not _guards_call(line, n + 1)
         self._n = n
         self._item = item
         self._meter = meter
         self._next_item = next_item
-        self._has_fate = has_fate
+        self._has_fate = line.acknowledges
         self._step, self._node, self._result = f"step{n}", f"step{n}.node", f"result{n}"
 
     def lines(self) -> list[str]:
@@ -256,10 +291,14 @@ class _StepWriter:
         shape, node, result = self._shape, self._node, self._result
         call = f"call{self._n}({self._item}{', context' * shape.takes_context})"
         lines = [f"{result} = {self._awaiting(call) if shape.is_async else call}"]
+        if shape.is_async and not shape.expands:
+            lines += self._end_of_call()
         if shape.expands:
             too_long = f"len({result}) > {node}.spec.max_state_items"
             lines.append(f"if {result}.__class__ is not list or {too_long}:")
             lines.append(f"    {result} = {self._awaiting(f'collect({node}, {result})')}")
+            # An async flat map can return a list, but a sync one that does has awaited nothing.
+            lines += self._end_of_call() if shape.is_async else _indent(self._end_of_call())
         if _checks_result(shape):
             lines += self._await_if_needed()
         if shape.kind is NodeKind.FILTER:
@@ -278,6 +317,7 @@ class _StepWriter:
             f"if {f'{result} is not None and ' * is_sink}{result}.__class__ is not {plain}:",
             f"    if is_awaitable({result}):",
             f"        {result} = {self._awaiting(result)}",
+            *_indent(_indent(self._end_of_call())),
             f"    elif {self._meter}.limit > 1 and type({result}) is not GeneratorType:",
             f"        {plain} = type({result})",
         ]
@@ -285,7 +325,13 @@ class _StepWriter:
         return lines if is_sink else [*lines, *sharing]
 
     def _awaiting(self, call: str) -> str:
-        return f"await wait{self._n}({call})" if self._shape.has_wait else f"await {call}"
+        """The end of a line that awaits `call`."""
+        code = f"await wait{self._n}({call})" if self._shape.has_wait else f"await {call}"
+        return f"{code}{_PROTECTS}{self._step}" if self._shape.protects_awaits else code
+
+    def _end_of_call(self) -> list[str]:
+        lines = ["if has_grace_begun:", "    pacer.canceller.end_call()"]
+        return lines if self._tests_for_grace else []
 
     def _if_mutable(self, line: str) -> list[str]:
         return [f"if {self._item}.__class__ not in IMMUTABLE_TYPES:", f"    {line}"]

@@ -80,6 +80,8 @@ async def after_error(
     step: Step, error: BaseException, arrived: Any, context: PipelineContext, permit: int = 0
 ) -> Invocation:
     """For a segment whose own call has raised."""
+    if step.node.plan.protects_awaits:
+        step.node.run.canceller.end_call(has_failed=True)
     invocation = Invocation(step.node, step.call, context, arrived)
     step.node.counts.not_passed_on += 1
     if step.shortcut is not None:

@@ -20,12 +20,12 @@ _ATTEMPTS_BEFORE_SAMPLING = 256
 
 
 def wait_for(node: Node) -> Wait | None:
-    """The timeout and, for a node that is not idempotent, the protection of a call under way."""
+    """The timeout and, for a node that may have effects, the protection of a call under way."""
     spec = node.spec
     if spec.executor is not None:  # the worker times the call, and a chunk is always waited for
         return None
     timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
-    if spec.idempotent:
+    if not spec.may_have_effects or node.plan.protects_awaits:
         return timeout
     protecting, seconds = node.run.canceller.protecting, spec.timeout or GRACE_SECONDS
     is_last = spec.kind is NodeKind.SINK

@@ -13,6 +13,7 @@ from typing import Any
 from npipeline._context.context import ChildContext
 from npipeline._copying import IMMUTABLE_TYPES
 from npipeline._report import Fate
+from npipeline._runtime.core.cancelling import PROTECTED_LINES
 from npipeline._runtime.core.node import Entry, Loop, Node, is_awaitable
 from npipeline._runtime.core.pacing import Meter, SliceMeter
 from npipeline._runtime.core.run import Run
@@ -20,12 +21,13 @@ from npipeline._runtime.core.scopes import commit
 from npipeline._runtime.core.traffic import LEAVING, Holding, Waiting
 from npipeline._runtime.steps import items
 from npipeline._runtime.steps.calls import collect
-from npipeline._runtime.steps.generation import LineShape, StepShape, source_of
+from npipeline._runtime.steps.generation import LineShape, StepShape, protected_lines, source_of
 from npipeline._runtime.steps.step import Step
 
 # Python allows 20 nested blocks. A longer line goes on in a second segment.
 MAX_INNER_LOOPS = 6
 _serial_numbers = itertools.count(1)
+_Bind = Callable[..., tuple[Loop, Callable[[], None], Callable[[], None]]]
 
 
 class Segment:
@@ -61,7 +63,9 @@ class Segment:
             acknowledges=on_settled is not None,
             takes_one=takes_one,
         )
-        loop, forget = _compile(line)(steps, self._meters, run.pacer, rest, settlement, on_settled)
+        bind = _compile(line)
+        loop, forget, on_grace = bind(steps, self._meters, run.pacer, rest, settlement, on_settled)
+        run.canceller.on_grace.append(on_grace)
         self.loop: Callable[..., Awaitable[Any]] = loop
         for each in self._meters:
             each.on_interrupt = forget
@@ -117,11 +121,12 @@ def _shape(step: Step) -> StepShape:
         has_wait=step.wait is not None,
         has_shortcut=step.shortcut is not None,
         is_range=type(code.instance) is range,
+        protects_awaits=node.plan.protects_awaits,
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def _compile(line: LineShape) -> Callable[..., tuple[Loop, Callable[[], None]]]:
+def _compile(line: LineShape) -> _Bind:
     source = source_of(line)
     filename = f"<npipeline segment {next(_serial_numbers)}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
@@ -140,8 +145,9 @@ def _compile(line: LineShape) -> Callable[..., tuple[Loop, Callable[[], None]]]:
         "handed_to_child": items.handed_to_child,
         "is_awaitable": is_awaitable,
         "process": items.process,
+        PROTECTED_LINES: protected_lines(source),
         **Fate.__members__,
     }
     exec(compile(source, filename, "exec"), namespace)
-    bind: Callable[..., tuple[Loop, Callable[[], None]]] = namespace["bind"]
+    bind: _Bind = namespace["bind"]
     return bind

@@ -37,3 +37,10 @@ def refuse_all_but_loopback(event, arguments):
         if host != "localhost" and not (host and ipaddress.ip_address(host).is_loopback):
             os.write(2, f"{event} to {host!r} was refused\n".encode())
             os._exit(70)
+
+
+COLLECTED = []
+
+
+def collect_in_module(item):
+    COLLECTED.append(item)

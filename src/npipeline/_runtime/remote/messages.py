@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import uuid
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +13,12 @@ from npipeline._resilience.dead_letters import DeadLetter
 
 # Long enough to hide what a task costs, short enough to share the work out evenly.
 CHUNK_SECONDS = 0.1
+_IMPORT_ID = uuid.uuid4().hex
+
+
+def this_process() -> str:
+    """Differs from process to process, also between machines and after a fork."""
+    return f"{_IMPORT_ID} {os.getpid()}"
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Chunk:
     ends_at_error: bool
     contexts: list[Any]
     items: list[tuple[int, Any]]
+    driver: str = field(default_factory=this_process)
 
 
 class Raised(NamedTuple):

@@ -26,7 +26,7 @@ from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._resilience.breaker import CircuitBreaker
 from npipeline._runtime.binding import Binding
 from npipeline._runtime.core.drops import Drop
-from npipeline._runtime.core.failure import NodeFailure, cause_of
+from npipeline._runtime.core.failure import NodeFailure, cause_of, fatal
 from npipeline._runtime.core.invocation import Invocation
 from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.opening import ensure_open
@@ -34,8 +34,16 @@ from npipeline._runtime.core.restarting import close, closing_order
 from npipeline._runtime.core.run import Run
 from npipeline._runtime.core.scopes import scope_of
 from npipeline._runtime.core.tasks import error_of
+from npipeline._runtime.remote.copied_state import CopiedState
 from npipeline._runtime.remote.home_thread import run_beside
-from npipeline._runtime.remote.messages import CHUNK_SECONDS, ChildResult, Chunk, Raised, Reply
+from npipeline._runtime.remote.messages import (
+    CHUNK_SECONDS,
+    ChildResult,
+    Chunk,
+    Raised,
+    Reply,
+    this_process,
+)
 from npipeline._runtime.remote.packing import Table, context_with
 from npipeline._runtime.steps.step import Step
 from npipeline._runtime.tracking import tickets
@@ -53,6 +61,7 @@ class _Kept:
 
     table: Table = field(default_factory=Table)
     breakers: dict[str, CircuitBreaker] = field(default_factory=dict)
+    sinks: dict[str, CopiedState] = field(default_factory=dict)
 
 
 class _PerThread(threading.local):
@@ -95,6 +104,11 @@ async def _serve(chunk: Chunk, kept: _Kept, home: Executor) -> Reply:
     binding = Binding(run, graph)
     [node] = binding.roots
     before = _state_of(node, contexts)
+    sinks = [inner for inner in node.subtree() if inner.spec.kind is NodeKind.SINK]
+    is_with_driver = chunk.driver == this_process()
+    for sink in sinks:
+        if sink.id not in kept.sinks:
+            kept.sinks[sink.id] = CopiedState(sink.spec, contexts[0], is_with_driver=is_with_driver)
     try:
         try:
             await _work_through(chunk, binding.steps[node.id], contexts, table, reply)
@@ -104,6 +118,11 @@ async def _serve(chunk: Chunk, kept: _Kept, home: Executor) -> Reply:
             raise ExecutorError(
                 "It wrote to its context, which on a worker is a copy. Return the value with the item."
             )
+        for sink in sinks:
+            try:
+                kept.sinks[sink.id].require_unchanged()
+            except ExecutorError as error:
+                raise fatal(sink.plan, error) from None
     except Exception as error:
         reply.fatal = table.pack(_raised(error))
     except asyncio.CancelledError:

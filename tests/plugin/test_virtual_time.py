@@ -568,13 +568,13 @@ def test_an_endless_source_ends_at_the_limit_with_advice(pipeline_harness, how):
 
 
 def test_the_default_limits_bound_items_and_memory(pipeline_harness, monkeypatch):
-    monkeypatch.setattr("pytest_npipeline._virtual_time.endless.MAX_ITEMS", 500)
+    monkeypatch.setattr("pytest_npipeline._virtual_time.activity.MAX_ITEMS", 500)
     harness = pipeline_harness(line(items=itertools.count))
     assert "more than 500 items" in str(harness.run().error)
     harness.with_input(range(600)).run().should_be_successful()
 
     peaks = itertools.count(step=2**28)
-    monkeypatch.setattr("pytest_npipeline._virtual_time.endless._peak_memory", peaks.__next__)
+    monkeypatch.setattr("pytest_npipeline._virtual_time.activity._peak_memory", peaks.__next__)
     assert "more than 1 GiB" in str(harness.run().error)
     harness.with_max_items(600).with_input(range(600)).run().should_be_successful()
 

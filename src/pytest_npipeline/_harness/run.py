@@ -39,10 +39,9 @@ from pytest_npipeline._interception.patches import all_adapters, following_tasks
 from pytest_npipeline._interception.watcher import CallWatcher
 from pytest_npipeline._patching import shared_patch
 from pytest_npipeline._sweep.tally import tally_of, tally_run
-from pytest_npipeline._virtual_time.activity import Activity
+from pytest_npipeline._virtual_time.activity import Activity, ItemLimit
 from pytest_npipeline._virtual_time.clocks import RunClock, SkippingClock, frozen_time
 from pytest_npipeline._virtual_time.driving import Ending, drive, drive_async
-from pytest_npipeline._virtual_time.endless import ItemLimit
 
 __tracebackhide__ = True
 

@@ -15,12 +15,12 @@ from typing import Any, TypeAlias
 from pytest_npipeline._errors import PipelineHangError
 from pytest_npipeline._virtual_time.activity import (
     Activity,
+    Endless,
     StallTimer,
     real_seconds,
     start_real_timer,
 )
 from pytest_npipeline._virtual_time.clocks import RunClock
-from pytest_npipeline._virtual_time.endless import Endless
 from pytest_npipeline._virtual_time.loop import VirtualLoop
 
 _Main: TypeAlias = Callable[[], Coroutine[Any, Any, object]]

@@ -1,25 +1,38 @@
-"""Plans the faults of a pipeline's sweep, and tracks which nodes and rules they reached."""
+"""Plans the faults of a pipeline's sweep from its nodes and their rules, and tracks what they reached."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from npipeline import Rule, RulePolicy, UnknownNodeError
+from npipeline import Action, PipelineGraph, Rule, RulePolicy, UnknownNodeError
 from npipeline.extend import NodeKind, NodeSpec
-from pytest_npipeline._errors import ExplorationError
+from pytest_npipeline._error_making import ErrorLike, make_error
+from pytest_npipeline._errors import ExplorationError, InjectedFault
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun
 from pytest_npipeline._harness.setup import CHECKPOINT, is_harness_node, is_within
 from pytest_npipeline._harness.sweeping.explanation import PipelineExplanation
-from pytest_npipeline._harness.sweeping.rules import Rules, errors_around_node, matches, rules_over
 from pytest_npipeline._interception.call import FRAMEWORK, Call, NamedOperation
+from pytest_npipeline._interception.patches import is_transient
 from pytest_npipeline._support.objects import listed
 from pytest_npipeline._support.text import relative
-from pytest_npipeline._sweep.planning import Choice, Evidence, Planner, Site, SweptError, spread
+from pytest_npipeline._sweep.planning import (
+    Choice,
+    ErrorHandling,
+    Evidence,
+    Planner,
+    Site,
+    SweptError,
+    example_of,
+    spread,
+)
+from pytest_npipeline.adapters import CallPhase, Operation
 
 __tracebackhide__ = True
 
@@ -30,6 +43,51 @@ _CODELESS = (NodeKind.BATCH, NodeKind.UNBATCH, NodeKind.COMPOSITE_INPUT, NodeKin
 def _last_save(run: PipelineRun) -> Call | None:
     saves = (call for call in reversed(run.all_calls) if call.name == f"{CHECKPOINT}.save")
     return next(saves, None)
+
+
+_REPEATING = (Action.RETRY, Action.RESTART)
+
+
+class Rules(tuple[Rule, ...], ErrorHandling):
+    """The rules that apply to a node: its own, and then those of each composite around it."""
+
+    def named(self, *actions: Action) -> list[type[Exception]]:
+        """Return the errors that the rules name. If `actions` are given, only rules with those count."""
+        rules = [rule for rule in self if not actions or rule.action in actions]
+        return list(dict.fromkeys(error for rule in rules for error in rule.errors))
+
+    def means_bad_input(self, error: ErrorLike) -> bool:
+        """Return whether the error is not transient, and the rules name it only to give up on an item."""
+        made = example_of(error)
+        cls = error if isinstance(error, type) else type(made)
+        is_named = cls is not Exception and cls in self.named()
+        return is_named and cls not in self.named(*_REPEATING) and not is_transient(made)
+
+    def most_attempts(self) -> int:
+        """Return an upper bound on the attempts for one item, even if the rules' retries multiply."""
+        return math.prod(rule.limit + 2 for rule in self)
+
+    def should_handle(self, error: BaseException) -> bool:
+        """Return whether a run must survive this error. If the rules name errors, only those count."""
+        handled = self.named(*(action for action in Action if action is not Action.FAIL))
+        return not handled or isinstance(error, tuple(handled))
+
+    def default_errors(self) -> tuple[ErrorLike, ...]:
+        errors = (*(error for error in self.named() if error is not Exception), ConnectionError)
+        # A rule with only when= names no error, so it is asked about a timeout too.
+        unfired = (rule for rule in self if not any(matches(rule, error) for error in errors))
+        if any(not rule.errors and matches(rule, TimeoutError) for rule in unfired):
+            return (*errors, TimeoutError)
+        return errors
+
+    def client_errors(self, operation: Operation, phase: CallPhase) -> list[type[Exception]]:
+        errors, rare = super().client_errors(operation, phase), operation.rare_errors(phase)
+        for rule in self:
+            if rule.errors and not any(issubclass(error, rule.errors) for error in errors):
+                errors += [error for error in rare if issubclass(error, rule.errors)][:1]
+            elif not rule.errors and not any(matches(rule, error) for error in errors):
+                errors += [error for error in rare if matches(rule, error)][:1]
+        return errors
 
 
 @dataclass(frozen=True)
@@ -240,3 +298,26 @@ def _is_given(planner: PipelinePlanner, fault: Fault, operation: object) -> bool
     if isinstance(operation, NamedOperation):
         given += [*(operation.named.errors or ()), *operation.named.refusals]
     return any(fault.error is error for error in given)
+
+
+def rules_over(
+    graph: PipelineGraph, outer: tuple[Rule, ...] = ()
+) -> Iterator[tuple[NodeSpec, Rules]]:
+    for node in graph.nodes:
+        policy = node.effective_policy
+        rules = Rules((*policy.rules, *outer) if isinstance(policy, RulePolicy) else outer)
+        yield node, rules
+        if node.child is not None:
+            yield from rules_over(node.child, rules)
+
+
+def errors_around_node(rules: Rules, given: tuple[ErrorLike, ...] | None) -> list[SweptError]:
+    errors = given or dict.fromkeys([*rules.named(), InjectedFault])
+    return [rules.with_phases(error) for error in errors]
+
+
+def matches(rule: Rule, error: ErrorLike) -> bool:
+    with suppress(Exception):  # If a when= raises on this error, the trial itself reports that.
+        made = make_error(error, "")
+        return isinstance(made, Exception) and rule.matches(made)
+    return False

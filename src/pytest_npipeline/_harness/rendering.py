@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from npipeline import NodeExecutionStatus, NodeReport
-from npipeline.extend import NO_ITEM, NodeSpec
+from npipeline.extend import NO_ITEM, NodeSpec, without_secrets
 from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import chain
 from pytest_npipeline._harness.recording import TimelineEvent
 from pytest_npipeline._support.comparing import same
 from pytest_npipeline._support.objects import is_hidden_file
-from pytest_npipeline._support.text import brief, brief_error, redact, relative
+from pytest_npipeline._support.text import brief, brief_error, relative
 
 _MOST_NODES = 12
 _MOST_EVENTS = 10
@@ -44,7 +44,7 @@ def difference(actual: list[Any], expected: list[Any]) -> list[str]:
     answers = config.hook.pytest_assertrepr_compare(
         config=config, op="==", left=left, right=expected
     )
-    lines = [redact(line) for line in next(iter(answers), plain) if line.strip()]
+    lines = [without_secrets(line) for line in next(iter(answers), plain) if line.strip()]
     return lines if _is_verbose() else _cut(lines, _MOST_DIFF_LINES)
 
 

@@ -14,7 +14,7 @@ from npipeline import (
     PipelineExecutionError,
     UnknownNodeError,
 )
-from npipeline.extend import NodeKind, NodeSpec
+from npipeline.extend import NodeKind, NodeSpec, without_secrets
 from pytest_npipeline._errors import PipelineHangError
 from pytest_npipeline._harness.outcome import PipelineOutcome
 from pytest_npipeline._harness.recording import TimelineEvent
@@ -22,7 +22,7 @@ from pytest_npipeline._harness.rendering import difference, node_table, timeline
 from pytest_npipeline._harness.setup import COLLECTOR_ID, WRAPPER_ID, is_harness_node, is_within
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._support.comparing import in_order_of, same
-from pytest_npipeline._support.text import brief, brief_error, redact
+from pytest_npipeline._support.text import brief, brief_error
 
 __tracebackhide__ = True
 
@@ -309,7 +309,7 @@ class PipelineTestResult:
         return node
 
     def _ending(self) -> str:
-        return redact(str(self._outcome.last.error))
+        return without_secrets(str(self._outcome.last.error))
 
     def _users_lines(self) -> list[str]:
         run = self._outcome.last

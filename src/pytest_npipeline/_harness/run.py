@@ -41,12 +41,9 @@ from pytest_npipeline._patching import shared_patch
 from pytest_npipeline._sweep.tally import tally_of, tally_run
 from pytest_npipeline._virtual_time.activity import Activity, ItemLimit
 from pytest_npipeline._virtual_time.clocks import RunClock, SkippingClock, frozen_time
-from pytest_npipeline._virtual_time.driving import Ending, drive, drive_async
+from pytest_npipeline._virtual_time.driving import Ending, drive, drive_async, let_tasks_finish
 
 __tracebackhide__ = True
-
-# A task that was cancelled, or is about to finish, gets this many turns before it counts as leaked.
-_TURNS_FOR_TASKS_TO_END = 10
 
 
 def seed_of(setup: Setup) -> int:
@@ -152,14 +149,13 @@ class _LiveRun:
         process.
         """
         tasks = self._watcher.tasks
-        for _ in range(_TURNS_FOR_TASKS_TO_END if tasks else 0):
-            await asyncio.sleep(0)
+        if tasks:
+            await let_tasks_finish()
         left = list(tasks)
         if left and (self._setup.is_in_trial or self._recording.injector.crash is not None):
             for task in left:
                 task.cancel()
-            for _ in range(_TURNS_FOR_TASKS_TO_END):
-                await asyncio.sleep(0)
+            await let_tasks_finish()
         return left
 
     def finish(self, ending: Ending, tasks_left: list[Any]) -> PipelineRun:

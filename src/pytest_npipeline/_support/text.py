@@ -9,32 +9,25 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from npipeline.extend import describe_error
+from npipeline.extend import describe_error, without_secrets
 
 _HIDDEN = "***"
 _SECRET_KEYWORDS = re.compile("header|cookie|auth$|authorization|password|secret|token|api_?key")
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s'\"]*@")
-_QUERY_VALUE = re.compile(r"([?&][\w.%\[\]~+-]{1,100}=)[^&#\s'\"]+")
 _MOST_ERROR = 120
-
-
-def redact(text: str) -> str:
-    """Return `text` with the user, password and query values of each URL hidden."""
-    return _QUERY_VALUE.sub(rf"\1{_HIDDEN}", _CREDENTIALS.sub(f"{_HIDDEN}@", text))
 
 
 class _Brief(reprlib.Repr):
     """A short repr. It redacts first, because a URL that is cut in the middle would not be recognised."""
 
     def repr_str(self, x: str, level: int) -> str:
-        return super().repr_str(redact(x), level)
+        return super().repr_str(without_secrets(x), level)
 
     def repr_instance(self, x: Any, level: int) -> str:
         # The default repr shows an address, which differs from run to run.
         if inspect.getattr_static(type(x), "__repr__") is object.__repr__:
             return f"<{type(x).__name__}>"
         try:
-            text = " ".join(redact(repr(x)).split())
+            text = " ".join(without_secrets(repr(x)).split())
         except Exception:
             return f"<{type(x).__name__}>"
         half = self.maxother // 2 - 2
@@ -51,7 +44,7 @@ def brief(value: object) -> str:
 
 
 def brief_error(error: BaseException) -> str:
-    text = redact(describe_error(error))
+    text = without_secrets(describe_error(error))
     return text if len(text) <= _MOST_ERROR else f"{text[: _MOST_ERROR - 3]}..."
 
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeV
 import pytest
 
 from npipeline import ConfigurationError
+from npipeline.extend import without_secrets
 from pytest_npipeline._errors import InjectedCrash, PipelineHangError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call
@@ -25,7 +26,7 @@ from pytest_npipeline._interception.injection import ArmedFault, Injection, Inje
 from pytest_npipeline._support.awaiting import awaited
 from pytest_npipeline._support.comparing import missing_and_extra
 from pytest_npipeline._support.objects import is_hidden_file, is_library_file
-from pytest_npipeline._support.text import brief, brief_error, redact, relative
+from pytest_npipeline._support.text import brief, brief_error, relative
 from pytest_npipeline._virtual_time.driving import Ending
 
 if TYPE_CHECKING:
@@ -334,7 +335,7 @@ def failing_line(error: BaseException) -> tuple[Hashable, str]:
     text = brief_error(error)
     if isinstance(error, AssertionError) and str(error):
         # A message of the test's own, or of a `should_` method, has the values on its second line.
-        text, *more = redact(str(error)).splitlines()
+        text, *more = without_secrets(str(error)).splitlines()
         if not text.startswith("assert "):
             text = "\n    ".join([text, *filter(None, more[:1])])
     if not frames:

@@ -100,7 +100,7 @@ def drive(
         try:
             loop.run_until_complete(main)
             if asyncio.all_tasks(loop):
-                loop.run_until_complete(_let_tasks_finish())
+                loop.run_until_complete(let_tasks_finish())
                 supervision.ending.leaked_tasks = list(asyncio.all_tasks(loop))
         finally:
             with asyncio.Runner(loop_factory=lambda: loop):  # Leaving it shuts the loop down.
@@ -134,7 +134,7 @@ async def drive_async(
     return supervision.ending
 
 
-async def _let_tasks_finish() -> None:
+async def let_tasks_finish() -> None:
     """Give the loop a few turns, so that a task which is about to end does not count as leaked."""
     for _ in range(10):
         await asyncio.sleep(0)

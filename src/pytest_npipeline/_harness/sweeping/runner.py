@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
+from npipeline.extend import without_secrets
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness.outcome import PipelineOutcome
@@ -16,7 +17,6 @@ from pytest_npipeline._harness.setup import Setup
 from pytest_npipeline._harness.sweeping.comparison import sinks_of
 from pytest_npipeline._harness.sweeping.job import PipelineJob
 from pytest_npipeline._support.awaiting import finish_now
-from pytest_npipeline._support.text import redact
 from pytest_npipeline._sweep.fake_state import FakeSnapshot
 from pytest_npipeline._sweep.job import Recovery
 
@@ -81,7 +81,7 @@ class RepeatableRunner:
         if outcome.last.error is not None:
             raise ExplorationError(
                 "The pipeline fails with no fault injected, so there is nothing to compare with. "
-                f"{redact(str(outcome.last.error))}\n\n{PipelineTestResult(outcome).describe()}"
+                f"{without_secrets(str(outcome.last.error))}\n\n{PipelineTestResult(outcome).describe()}"
             )
         if not any(record.outputs for record in sinks_of(outcome.last)):
             raise ExplorationError(

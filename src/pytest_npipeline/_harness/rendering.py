@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from npipeline import NodeExecutionStatus, NodeReport
-from npipeline.extend import NO_ITEM, NodeSpec, without_secrets
+from npipeline._text import without_secrets
+from npipeline.extend import NO_ITEM, NodeSpec
 from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import chain
 from pytest_npipeline._harness.recording import TimelineEvent

@@ -14,7 +14,8 @@ from npipeline import (
     PipelineExecutionError,
     UnknownNodeError,
 )
-from npipeline.extend import NodeKind, NodeSpec, without_secrets
+from npipeline._text import without_secrets
+from npipeline.extend import NodeKind, NodeSpec
 from pytest_npipeline._errors import PipelineHangError
 from pytest_npipeline._harness.outcome import PipelineOutcome
 from pytest_npipeline._harness.recording import TimelineEvent

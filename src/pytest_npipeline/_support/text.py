@@ -9,7 +9,8 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from npipeline.extend import describe_error, without_secrets
+from npipeline._text import without_secrets
+from npipeline.extend import describe_error
 
 _HIDDEN = "***"
 _SECRET_KEYWORDS = re.compile("header|cookie|auth$|authorization|password|secret|token|api_?key")

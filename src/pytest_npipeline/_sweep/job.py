@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeV
 import pytest
 
 from npipeline import ConfigurationError
-from npipeline.extend import without_secrets
+from npipeline._text import without_secrets
 from pytest_npipeline._errors import InjectedCrash, PipelineHangError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call

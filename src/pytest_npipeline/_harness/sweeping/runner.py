@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from npipeline.extend import without_secrets
+from npipeline._text import without_secrets
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness.outcome import PipelineOutcome

@@ -52,12 +52,17 @@ class Adapter:
             run, so it should be quick, and never twice at once. Import the library in here.
         is_transient: Whether an error is one of the library's that passes with time: a transport
             error, 429 or 5xx. It gets any error at all. To skip an item for one is to lose it.
+        unsupported: Returns None if the installed library can be watched in full. Otherwise it
+            returns the reason, such as "broker 1.2 is installed, and the harness needs 2.0 or
+            later", or the name of a method that it lacks. It is called only if `module` is
+            imported. `patch` is still used, and should patch what it can.
     """
 
     module: str
     dependency: str
     patch: Callable[[], AbstractContextManager[object]]
     is_transient: Callable[[BaseException], bool] = lambda error: False
+    unsupported: Callable[[], str | None] = lambda: None
 
 
 class Operation:

@@ -1,10 +1,22 @@
 # pytester forgets the modules that a test imported, and a second import would make second classes.
 import importlib
 
+import pytest
+from sql_kit import table_for
+
 from pytest_npipeline._interception.adapters import ADAPTERS
 
 for adapter in ADAPTERS:
-    importlib.import_module(f"pytest_npipeline._interception.adapters.for_{adapter.module}")
+    importlib.import_module(adapter.module)
+    adapter.unsupported()  # which loads the adapter
 for dialect in ("psycopg", "asyncpg"):
     importlib.import_module(f"sqlalchemy.dialects.postgresql.{dialect}")
 importlib.import_module("sqlalchemy.ext.asyncio")
+
+
+@pytest.fixture
+def table(request, tmp_path):
+    """A new table in the database of the test's `driver` parameter, or else in PostgreSQL."""
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    with table_for(parameters.get("driver", "psycopg"), tmp_path) as table:
+        yield table

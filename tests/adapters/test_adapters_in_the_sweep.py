@@ -253,4 +253,5 @@ print(*sys.modules)
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "pytest_npipeline._interception.adapters" in modules
     libraries = "httpx requests aiohttp sqlalchemy psycopg asyncpg redis confluent_kafka botocore"
+    libraries += " django psycopg2 pymysql"
     assert set(modules).isdisjoint(libraries.split())

@@ -1,96 +1,23 @@
-import os
+"""Each SQL adapter's injected faults, compared with real ones on a real server."""
+
+import io
 import sqlite3
-import uuid
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, closing
 
 import asyncpg
 import psycopg
+import psycopg2
+import psycopg2.extras
+import pymysql
 import pytest
 import sqlalchemy
-from adapter_kit import Proxy, calls_of, done, error_of, harness_for, outcome
+from adapter_kit import calls_of, done, error_of, harness_for, outcome
+from sql_kit import SERVER_DRIVERS, connected
 from sqlalchemy import exc, orm, text
-from sqlalchemy.ext.asyncio import create_async_engine
 
-DRIVERS = [
-    "psycopg",
-    "async psycopg",
-    "asyncpg",
-    "sqlalchemy+psycopg",
-    "sqlalchemy+psycopg_async",
-    "sqlalchemy+asyncpg",
-]
-each_driver = pytest.mark.parametrize("driver", DRIVERS)
+from pytest_npipeline._interception.adapters import ADAPTERS
 
-
-class Table:
-    """A new table in PostgreSQL, reached through a proxy."""
-
-    def __init__(self, connection, url, proxy):
-        self.name = f"t{uuid.uuid4().hex}"
-        self.url = url.set(port=proxy.port).render_as_string(hide_password=False)
-        self.proxy = proxy
-        self._connection = connection
-        connection.execute(f"CREATE TABLE {self.name} (id int PRIMARY KEY)")
-
-    def insert(self, number):
-        return f"INSERT INTO {self.name} VALUES ({number})"
-
-    def kill_writers(self):
-        self._connection.execute(
-            "SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE relation = %s::regclass",
-            [self.name],
-        )
-
-    def take_rows(self):
-        return sorted(
-            n for (n,) in self._connection.execute(f"DELETE FROM {self.name} RETURNING id")
-        )
-
-
-@pytest.fixture
-def table():
-    address = os.environ.get("NPIPELINE_TEST_POSTGRES_URL")
-    if address is None:
-        pytest.skip("needs PostgreSQL: run under .ci/with-postgres")
-    url = sqlalchemy.make_url(address).set(drivername="postgresql")
-    with psycopg.connect(url.render_as_string(hide_password=False), autocommit=True) as connection:
-        with Proxy(url.port) as proxy:
-            yield (table := Table(connection, url, proxy))
-        connection.execute(f"DROP TABLE {table.name}")
-
-
-class Client:
-    """One open transaction, in the words of each library."""
-
-    def __init__(self, execute, commit, is_broken):
-        self.execute, self.commit, self.is_broken = execute, commit, is_broken
-
-
-@asynccontextmanager
-async def connected(driver, url):
-    if driver == "asyncpg":
-        connection = await asyncpg.connect(url)
-        await (transaction := connection.transaction()).start()
-        client = Client(connection.execute, transaction.commit, connection.is_closed)
-        closers = [connection.close]
-    elif driver.startswith("sqlalchemy"):
-        create = create_async_engine if "async" in driver else sqlalchemy.create_engine
-        engine = create(url.replace("postgresql", driver.replace("sqlalchemy", "postgresql")))
-        connection = await done(engine.connect())
-        client = Client(
-            connection.exec_driver_sql, connection.commit, lambda: connection.invalidated
-        )
-        closers = [connection.close, engine.dispose]
-    else:
-        kind = psycopg.Connection if driver == "psycopg" else psycopg.AsyncConnection
-        connection = await done(kind.connect(url))
-        client = Client(connection.execute, connection.commit, lambda: connection.broken)
-        closers = [connection.close]
-    try:
-        yield client
-    finally:
-        for close in closers:
-            await done(close())
+each_driver = pytest.mark.parametrize("driver", SERVER_DRIVERS)
 
 
 def story(driver, table, step, cause=lambda: None):
@@ -108,7 +35,9 @@ def story(driver, table, step, cause=lambda: None):
             is_broken = client.is_broken()
             next_error = await error_of(lambda: client.execute("SELECT 1"))
             flag = getattr(error, "connection_invalidated", None)
-            return type(error), flag, is_broken, type(next_error)
+            source = getattr(error, "orig", error)
+            code = source.args[0] if source and "mysql" in driver else None
+            return type(error), flag, code, is_broken, type(next_error)
 
     return work
 
@@ -125,7 +54,7 @@ def test_a_fault_is_what_a_cut_connection_gives(driver, table, step, call, phase
     assert table.take_rows() == rows
 
 
-@each_driver
+@pytest.mark.parametrize("driver", [each for each in SERVER_DRIVERS if "mysql" not in each])
 def test_a_fault_leaves_what_a_killed_backend_leaves(driver, table):
     real = outcome(story(driver, table, "commit", table.kill_writers))
     assert table.take_rows() == []
@@ -192,6 +121,102 @@ def test_an_asyncpg_pool_replaces_a_broken_connection(table):
 
     assert outcome(work, "sql.execute") is asyncpg.ConnectionDoesNotExistError
     assert table.take_rows() == [2]
+
+
+@pytest.mark.parametrize("driver", [each for each in SERVER_DRIVERS if "alchemy" not in each])
+class TestAConnectionThatTheTestMade:
+    async def test_it_stays_usable_after_a_fault(self, driver, table):
+        async with connected(driver, table.url, begin=False) as client:
+
+            async def work():
+                error = await error_of(lambda: client.execute(table.insert(1)))
+                await done(client.execute(table.insert(2)))
+                return error is not None
+
+            result = await harness_for(work).with_fault("sql.execute", call=0).run_async()
+            assert result.output == [True]
+            await done(client.execute("COMMIT"))
+        assert table.take_rows() == [2]
+
+    async def test_it_does_not_hide_that_a_transaction_was_lost(self, driver, table):
+        async with connected(driver, table.url, begin=False) as client:
+
+            async def work():
+                if driver == "asyncpg":
+                    await client.execute("BEGIN")
+                await done(client.execute(table.insert(1)))
+                errors = [await error_of(lambda: client.execute(table.insert(2))) for _ in "ab"]
+                await done(client.execute("ROLLBACK"))
+                await done(client.execute(table.insert(3)))
+                await done(client.execute("COMMIT"))
+                return [type(error) for error in errors]
+
+            result = await harness_for(work).with_fault("sql.execute", call=1).run_async()
+        [(injected, second)] = result.output
+        assert injected is second is not type(None)
+        assert table.take_rows() == [3]
+
+
+def test_psycopg2s_blocks_helpers_and_cursor_classes_are_watched(table):
+    connect = psycopg2.connect  # bound before the run
+
+    def work():
+        factory = psycopg2.extras.RealDictCursor
+        with closing(connect(table.url, cursor_factory=factory)) as connection, connection:
+            cursor = connection.cursor()
+            psycopg2.extras.execute_values(cursor, f"INSERT INTO {table.name} VALUES %s", [[1]])
+            cursor.executemany(f"INSERT INTO {table.name} VALUES (%s)", [[2], [3]])
+            cursor.copy_from(io.StringIO("4"), table.name)
+            cursor.copy_expert(f"COPY {table.name} FROM STDIN", io.StringIO("5"))
+            cursor.callproc("now")
+            cursor.execute(psycopg2.sql.SQL("SELECT 1"))
+
+    assert calls_of(work) == [*["sql.execute"] * 6, "sql.commit"]
+    assert table.take_rows() == [1, 2, 3, 4, 5]
+
+
+def test_a_connection_that_the_job_drops_gives_up_its_locks(table):
+    def work():
+        for _ in range(2):
+            connection = psycopg2.connect(table.url, options="-clock_timeout=5s")
+            connection.cursor().execute(table.insert(1))
+            del connection
+
+    result = harness_for(work).run().should_be_successful()
+    table.execute("SET lock_timeout = '5s'")
+    table.execute(table.insert(1))
+    assert len(result.calls) == 2
+
+
+@pytest.mark.parametrize("driver", ["psycopg2"])
+def test_a_psycopg2_error_has_its_real_code(driver, table):
+    async def work():
+        async with connected(driver, table.url) as client:
+            client.execute(table.insert(1))
+            return (await error_of(lambda: client.execute(table.insert(1)))).pgcode
+
+    injected = outcome(work, "sql.execute", call=1, error=psycopg2.errors.UniqueViolation)
+    assert injected == outcome(work) == "23505"
+
+
+@pytest.mark.parametrize(
+    ("error", "passes"),
+    [
+        (sqlite3.OperationalError("database is locked"), True),
+        (sqlite3.OperationalError("no such table: t"), False),
+        (psycopg2.OperationalError("server closed the connection"), True),
+        (psycopg2.InterfaceError("connection already closed"), True),
+        (psycopg2.errors.UniqueViolation(), False),
+        (pymysql.OperationalError(2013, "Lost connection"), True),
+        (pymysql.OperationalError(1213, "Deadlock"), True),
+        (pymysql.OperationalError(1054, "Unknown column"), False),
+        (exc.OperationalError("", (), sqlite3.OperationalError("database is locked")), True),
+        (exc.OperationalError("", (), sqlite3.OperationalError("no such table: t")), False),
+    ],
+    ids=str,
+)
+def test_which_errors_are_transient(error, passes):
+    assert any(adapter.is_transient(error) for adapter in ADAPTERS) is passes
 
 
 @pytest.fixture(params=["file", "memory"])

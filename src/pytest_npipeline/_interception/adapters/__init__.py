@@ -7,28 +7,68 @@ only once the test has imported that library too.
 from __future__ import annotations
 
 import importlib
+import re
+import sys
+from contextlib import AbstractContextManager
+from types import ModuleType
 
-from pytest_npipeline._interception.adapters.patching import patched
+from pytest_npipeline._interception.adapters.patching import missing, patched
 from pytest_npipeline.adapters import Adapter
 
 
-def _adapter(library: str, dependency: str) -> Adapter:
-    name = f"{__name__}.for_{library}"
-    return Adapter(
-        library,
-        dependency,
-        lambda: patched(importlib.import_module(name).patches()),
-        lambda error: importlib.import_module(name).is_transient(error),
-    )
+def _adapter(module: str, dependency: str, oldest: str = "", *, file: str = "") -> Adapter:
+    """Return the adapter in `for_<file>.py`, which has `patches()` and `is_transient(error)`.
+
+    `oldest` is the first supported `__version__` of the package. `file` defaults to its name.
+    """
+    package = module.partition(".")[0]
+
+    def load() -> ModuleType:
+        return importlib.import_module(f"{__name__}.for_{file or package}")
+
+    def version_problem() -> str | None:
+        # PyMySQL's `__version__` is the version of mysqlclient that it stands in for.
+        attributes = vars(sys.modules[package])
+        version = str(attributes.get("VERSION_STRING") or attributes.get("__version__", oldest))
+        if _numbers(version) < _numbers(oldest):
+            return f"{package} {version} is installed, and the harness needs {oldest} or later"
+        try:
+            load()
+        except (ImportError, AttributeError) as error:
+            return f"this version of {package} lacks something that the harness needs ({error})"
+        return None
+
+    def unsupported() -> str | None:
+        if (problem := version_problem()) is not None:
+            return problem
+        if names := missing(load().patches()):
+            return f"this version of {package} has no {', '.join(names)} for the harness to watch"
+        return None
+
+    def patch() -> AbstractContextManager[None]:
+        return patched(() if version_problem() else load().patches())
+
+    def is_transient(error: BaseException) -> bool:
+        return version_problem() is None and load().is_transient(error)
+
+    return Adapter(module, dependency, patch, is_transient, unsupported)
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 ADAPTERS = (
-    _adapter("httpx", "http"),
-    _adapter("requests", "http"),
-    _adapter("aiohttp", "http"),
-    _adapter("sqlalchemy", "sql"),
-    _adapter("psycopg", "sql"),
-    _adapter("asyncpg", "sql"),
-    _adapter("redis", "redis"),
-    _adapter("confluent_kafka", "kafka"),
+    _adapter("httpx", "http", "0.27"),
+    _adapter("requests", "http", "2.32"),
+    _adapter("aiohttp", "http", "3.12"),
+    _adapter("sqlalchemy", "sql", "2.0.31"),
+    _adapter("django.db", "sql", "4.2"),
+    _adapter("sqlite3", "sql"),
+    _adapter("psycopg", "sql", "3.2"),
+    _adapter("psycopg2", "sql", "2.9"),
+    _adapter("asyncpg", "sql", "0.30"),
+    _adapter("pymysql", "sql", "1.1"),
+    _adapter("redis", "redis", "5.2"),
+    _adapter("confluent_kafka", "kafka", "2.6"),
 )

@@ -1,98 +1,102 @@
-"""Watches asyncpg's connections, through which its pools and transactions work too."""
+"""Watches asyncpg's connections. Its pools and transactions work through those."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any
 
 import asyncpg  # type: ignore[import-untyped]
 
+from pytest_npipeline._interception.adapters import sql
 from pytest_npipeline._interception.adapters.patching import Method, Patch
-from pytest_npipeline._interception.adapters.sql import FAILING_SQL, Statement, is_housekeeping
-from pytest_npipeline._patching import outside_the_run
-from pytest_npipeline.adapters import CallPhase, intercept_async
+from pytest_npipeline._interception.adapters.sql_commands import Command
+from pytest_npipeline.adapters import CallPhase
 
 _BROKEN = (asyncpg.PostgresConnectionError, asyncpg.AdminShutdownError, ConnectionError)
 _QUERIES = ("executemany", "fetch", "fetchmany", "fetchrow", "fetchval")
 _COPIES = ("copy_from_table", "copy_from_query", "copy_to_table", "copy_records_to_table")
 
 
-class _Statement(Statement):
-    def __init__(self, connection: Any, text: str, parameters: object) -> None:
-        super().__init__(text, parameters)
-        self._connection = connection
+class _Connection(sql.WatchedConnection):
+    is_async = is_postgres = rollback_ends_savepoint = True
 
-    def errors(self, phase: CallPhase) -> Sequence[type[Exception]]:
+    def is_closed(self) -> bool:
+        return bool(self.connection.is_closed())
+
+    def in_transaction(self) -> bool:
+        return not self.is_closed() and self.connection.is_in_transaction()
+
+    def autocommits(self) -> bool:
+        return True
+
+    def execute(self, text: str) -> Any:
+        return self.connection.execute(text)
+
+    async def cut(self) -> None:
+        self.connection._transport.abort()
+        await asyncio.sleep(0)  # so that the connection notices
+
+    def errors(self, phase: CallPhase) -> sql.Errors:
         return [asyncpg.ConnectionDoesNotExistError]
 
-    def rare_errors(self, phase: CallPhase) -> Sequence[type[Exception]]:
+    def rare_errors(self, command: Command, phase: CallPhase) -> sql.Errors:
         if phase == "after":
             return [ConnectionResetError]
-        refusals = [asyncpg.UniqueViolationError, asyncpg.DataError] if self.writes else []
+        refusals = [asyncpg.UniqueViolationError, asyncpg.DataError] if command.writes else []
         return [asyncpg.SerializationError, asyncpg.DeadlockDetectedError, *refusals]
 
-    def make_error(self, error_type: type[BaseException], phase: CallPhase) -> BaseException | None:
-        if error_type is asyncpg.ConnectionDoesNotExistError:
-            cut: BaseException = error_type("connection was closed in the middle of operation")
-            return cut
-        return None
+    def make_error(self, error_type: type[BaseException], command: Command) -> BaseException | None:
+        is_cut = error_type is asyncpg.ConnectionDoesNotExistError
+        return error_type("connection was closed in the middle of operation") if is_cut else None
 
-    async def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> None:
-        connection = self._connection
-        if not isinstance(error, Exception):
-            return
-        if isinstance(error, _BROKEN):
-            # Rolled back first, so that its locks are free at once and not when the server notices.
-            await self._end_transaction("ROLLBACK")
-            connection._transport.abort()
-            await asyncio.sleep(0)  # in which the connection hears of it
-        else:
-            await self._end_transaction("ROLLBACK" if self.method == "commit" else FAILING_SQL)
+    def breaks(self, error: BaseException) -> bool:
+        return isinstance(error, _BROKEN)
 
     async def abandon(self) -> None:
-        await self._end_transaction("ROLLBACK")
-        self._connection._top_xact = None
-
-    async def _end_transaction(self, text: str) -> None:
-        connection = self._connection
-        if not connection.is_closed() and connection.is_in_transaction():
-            with outside_the_run(), suppress(asyncpg.PostgresError, asyncpg.InterfaceError):
-                await connection.execute(text)
+        await super().abandon()
+        if self.fixture is None:
+            self.connection._top_xact = None
 
 
-def _watch(real: Method) -> Method:
-    async def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self, asyncpg.Connection):
-            connection, text, parameters = self._connection, self._query, args
-        else:
-            subject = args[0] if args else next(iter(kwargs.values()), "")
-            text = f"COPY {subject}" if real.__name__ in _COPIES else str(subject)
-            connection, parameters = self, args[1:]
-        if connection.is_closed() or is_housekeeping(text):
-            return await real(self, *args, **kwargs)
-        statement = _Statement(connection, text, parameters)
-        return await intercept_async(statement, lambda: real(self, *args, **kwargs))
-
-    return call
+def _executes(connection: Any, *args: Any, **kwargs: Any) -> tuple[Any, Command]:
+    query = args[0] if args else next(iter(kwargs.values()), "")
+    return connection, Command.of(str(query), args[1:])
 
 
-def _leave_unwatched(real: Method) -> Method:
-    async def call(*args: Any, **kwargs: Any) -> Any:
-        with outside_the_run():
-            return await real(*args, **kwargs)
+def _copies(connection: Any, *args: Any, **kwargs: Any) -> tuple[Any, Command]:
+    command = _executes(connection, *args, **kwargs)[1]
+    return connection, Command("statement", f"COPY {command.text}", command.parameters)
 
-    return call
+
+def _executes_prepared(statement: Any, *args: Any, **_: Any) -> tuple[Any, Command]:
+    return statement._connection, Command.of(statement._query, args)
+
+
+def _note_lending(real: Method) -> Method:
+    """A pool replaces a connection that was cut, so the test can go on using the pool."""
+
+    def initialise(self: Any, holder: Any, connection: Any) -> None:
+        real(self, holder, connection)
+        if sql.is_the_jobs():
+            _Connection.of(connection).is_the_jobs_own = True
+
+    return initialise
 
 
 def patches() -> Iterator[Patch]:
-    for name in ("execute", *_QUERIES, *_COPIES):
-        yield asyncpg.Connection, name, _watch
+    for name in ("execute", *_QUERIES):
+        yield asyncpg.Connection, name, sql.watch(_Connection, _executes)
+    for name in _COPIES:
+        yield asyncpg.Connection, name, sql.watch(_Connection, _copies)
+    prepared = asyncpg.prepared_stmt.PreparedStatement
     for name in _QUERIES:
-        yield asyncpg.prepared_stmt.PreparedStatement, name, _watch
-    yield asyncpg.Connection, "reset", _leave_unwatched
-    yield asyncpg.Pool, "_get_new_connection", _leave_unwatched
+        yield prepared, name, sql.watch(_Connection, _executes_prepared)
+    yield asyncpg.Connection, "__init__", sql.note_opening(_Connection)
+    yield asyncpg.pool.PoolConnectionProxy, "__init__", _note_lending
+    yield asyncpg.Connection, "reset", sql.leave_unwatched
+    yield asyncpg.Pool, "_get_new_connection", sql.leave_unwatched
+    yield sql.tracking_connections(_Connection)
 
 
 def is_transient(error: BaseException) -> bool:

@@ -1,241 +1,235 @@
-"""Watches psycopg 3. A broken connection is really cut, so libpq and the server both know of it."""
+"""Watches psycopg 3, sync and async."""
 
 from __future__ import annotations
 
-import os
-import socket
-import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import psycopg
-from psycopg import errors
+from psycopg import errors, rows
 from psycopg.pq import TransactionStatus
 
+from pytest_npipeline._interception.adapters import sql
 from pytest_npipeline._interception.adapters.patching import Method, Patch
-from pytest_npipeline._interception.adapters.sql import CUT, FAILING_SQL, Statement, is_housekeeping
-from pytest_npipeline.adapters import CallPhase, intercept, intercept_async
-
-_CONFLICTS = (errors.SerializationFailure, errors.DeadlockDetected)
-# Class 08 is "connection exception"; 57P is the server ending the session.
-_BROKEN_STATES = ("08", "57P")
-_opened_in_a_run: weakref.WeakSet[Any] = weakref.WeakSet()
+from pytest_npipeline._interception.adapters.sql_commands import COMMIT, ROLLBACK, Command
+from pytest_npipeline._support.awaiting import awaited, finish_now
+from pytest_npipeline.adapters import CallPhase
 
 
-class _Statement(Statement):
-    """`block` is the open `with` block, of a transaction or a COPY, whose end is this call."""
+class _Connection(sql.WatchedConnection):
+    is_postgres = True
 
-    def __init__(self, connection: Any, text: str, parameters: Any = None, block: Any = None):
-        super().__init__(text, parameters)
-        self._connection = connection
-        self._block = block
+    def __init__(self, connection: Any) -> None:
+        super().__init__(connection)
+        self.is_the_jobs_own = hasattr(connection, "_pool")  # a pool replaces one that was cut
+        self._blocks_of_the_test = connection._num_transactions
 
-    def errors(self, phase: CallPhase) -> Sequence[type[Exception]]:
+    def is_closed(self) -> bool:
+        return bool(self.connection.closed)
+
+    def in_transaction(self) -> bool:
+        status = self.connection.pgconn.transaction_status
+        return status not in (TransactionStatus.IDLE, TransactionStatus.UNKNOWN)
+
+    def autocommits(self) -> bool:
+        return bool(self.connection.autocommit)
+
+    async def execute(self, text: str) -> Any:
+        cursor = self.connection.cursor(row_factory=rows.tuple_row)
+        await awaited(cursor.execute(text, prepare=False))
+        return await awaited(cursor.fetchone()) if cursor.description else None
+
+    def cut(self) -> None:
+        pgconn = self.connection.pgconn
+        sql.shut_down(pgconn.socket)
+        with suppress(psycopg.OperationalError):
+            while True:  # until libpq notices
+                pgconn.consume_input()
+
+    def errors(self, phase: CallPhase) -> sql.Errors:
         return [psycopg.OperationalError]
 
-    def rare_errors(self, phase: CallPhase) -> Sequence[type[Exception]]:
+    def rare_errors(self, command: Command, phase: CallPhase) -> sql.Errors:
         if phase == "after":
             return [errors.AdminShutdown]
-        refusals = [errors.UniqueViolation, psycopg.DataError] if self.writes else []
-        return [errors.AdminShutdown, *_CONFLICTS, *refusals]
+        refusals = [errors.UniqueViolation, psycopg.DataError] if command.writes else []
+        conflicts = [errors.SerializationFailure, errors.DeadlockDetected]
+        return [errors.AdminShutdown, *conflicts, *refusals]
 
-    def make_error(self, error_type: type[BaseException], phase: CallPhase) -> BaseException | None:
+    def make_error(self, error_type: type[BaseException], command: Command) -> BaseException | None:
         if error_type is psycopg.OperationalError:
-            return error_type(f"consuming input failed: {CUT}")
+            return error_type(f"consuming input failed: {sql.POSTGRES_CUT}")
         return None
 
-    def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> object:
-        if self._block is not None:
-            self._block.__exit__(type(error), error, None)
-        with self._connection.lock:
-            self._fail(error)
-        return None
+    def breaks(self, error: BaseException) -> bool:
+        if isinstance(error, psycopg.OperationalError):
+            # Class 08 is "connection exception", and 57P is the server ending the session.
+            return error.sqlstate is None or error.sqlstate.startswith(("08", "57P"))
+        return isinstance(error, psycopg.InterfaceError | OSError)
 
-    def abandon(self) -> None:
-        connection = self._connection
-        is_the_tests_own = connection not in _opened_in_a_run and not hasattr(connection, "_pool")
-        with suppress(psycopg.Error):
-            if connection.broken and is_the_tests_own:  # a new process would have a new one
-                connection.pgconn.reset()
-                connection.pgconn.nonblocking = 1
-                connection._prepared.clear()
-            elif _is_in_transaction(connection):
-                connection.pgconn.exec_(b"ROLLBACK")
-        connection._num_transactions = 0
+    async def is_deliberate(self) -> bool:
+        return self._blocks_of_the_test > 0 or await super().is_deliberate()
 
-    def _fail(self, error: BaseException) -> None:
-        pgconn, breaks = self._connection.pgconn, _breaks(error)
-        if self._connection.closed or not isinstance(error, Exception):
-            return
-        # Rolled back first, so that its locks are free at once and not when the server notices.
-        with suppress(psycopg.Error):
-            if breaks or self.method == "commit":
-                if _is_in_transaction(self._connection):
-                    pgconn.exec_(b"ROLLBACK")
-            else:
-                if not (self._connection.autocommit or _is_in_transaction(self._connection)):
-                    pgconn.exec_(b"BEGIN")
-                pgconn.exec_(FAILING_SQL.encode())
-        if breaks:
-            with socket.socket(fileno=os.dup(pgconn.socket)) as twin:
-                twin.shutdown(socket.SHUT_RDWR)
-            with suppress(psycopg.OperationalError):
-                while True:  # until libpq reads the end
-                    pgconn.consume_input()
+    async def abandon(self) -> None:
+        await super().abandon()
+        self.connection._num_transactions = self._blocks_of_the_test
 
 
-class _AsyncStatement(_Statement):
-    async def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> None:
-        if self._block is not None:
-            await self._block.__aexit__(type(error), error, None)
-        async with self._connection.lock:
-            self._fail(error)
+class _AsyncConnection(_Connection):
+    is_async = True
 
 
-def _breaks(error: BaseException) -> bool:
-    if isinstance(error, psycopg.OperationalError):
-        return error.sqlstate is None or error.sqlstate.startswith(_BROKEN_STATES)
-    return isinstance(error, psycopg.InterfaceError | OSError)
+def _watched(connection: Any) -> _Connection:
+    is_async = isinstance(connection, psycopg.AsyncConnection)
+    return (_AsyncConnection if is_async else _Connection).of(connection)
 
 
-def _is_in_transaction(connection: Any) -> bool:
-    status = connection.pgconn.transaction_status
-    return status in (TransactionStatus.INTRANS, TransactionStatus.INERROR)
-
-
-def _text_of(query: Any, connection: Any) -> str:
-    if isinstance(query, bytes):
-        return query.decode(errors="replace")
-    if isinstance(query, psycopg.sql.Composable):
-        return query.as_string(connection)
-    return query if isinstance(query, str) else "%s".join(getattr(query, "strings", ()))
-
-
-def _statement(kind: type[_Statement], cursor: Any, args: Any, kwargs: Any) -> _Statement | None:
-    """None if nothing that counts will be sent."""
-    connection = cursor.connection
-    if cursor.closed or connection.closed:
+def _executes(cursor: Any, *args: Any, **kwargs: Any) -> tuple[Any, Command] | None:
+    if cursor.closed:
         return None
     query, parameters = [*args, *kwargs.values(), None, None][:2]
-    text = _text_of(kwargs.get("query", query), connection)
-    # An empty query is how a pool tests a connection.
-    return None if not text or is_housekeeping(text) else kind(connection, text, parameters)
+    query = kwargs.get("query", query)
+    if isinstance(query, psycopg.sql.Composable):
+        query = query.as_string(cursor.connection)
+    elif not isinstance(query, str | bytes):
+        query = "%s".join(getattr(query, "strings", ()))  # a template string
+    return cursor.connection, Command.of(query, parameters)
 
 
-def _commit(kind: type[_Statement], connection: Any, args: Any, kwargs: Any) -> _Statement | None:
-    return kind(connection, "COMMIT") if _is_in_transaction(connection) else None
+class _Block:
+    """A `transaction()` or `copy()` block. These send their SQL past the cursor's `execute`."""
+
+    def __init__(self, subject: Any, args: Any, kwargs: Any) -> None:
+        self._is_copy = not isinstance(subject, psycopg.BaseConnection)
+        self._copy = _executes(subject, *args, **kwargs) if self._is_copy else None
+        self._watched = _watched(subject.connection)
+        self.entered: Any = None
+
+    async def enter(self, enter: Method) -> None:
+        await self._watched.fixture_transaction()
+        self.entered = await awaited(enter())
+        if not self._is_copy and not self.entered._outer_transaction:
+            await self._note("savepoint")
+
+    async def leave(self, leave: Method, error: BaseException | None) -> bool:
+        """`leave` ends the real block with an error or None, and does nothing the second time."""
+        watched, block = self._watched, self.entered
+        if watched.is_closed() or (self._is_copy and error is not None):
+            return bool(await awaited(leave(error)))
+        if self._copy is not None:
+            command = self._copy[1]
+        elif error is not None or block.force_rollback:
+            if block._outer_transaction:
+                return bool(await watched.run(ROLLBACK, lambda: leave(error)))
+            is_handled = bool(await awaited(leave(error)))
+            await self._note("rollback to")
+            await self._note("release")
+            return is_handled
+        else:
+            command = COMMIT if block._outer_transaction else self._on_savepoint("release")
+        await watched.run(command, lambda: leave(None), on_fault=leave)
+        return False
+
+    async def _note(self, kind: Any) -> None:
+        await self._watched.run(self._on_savepoint(kind), lambda: None)
+
+    def _on_savepoint(self, kind: Any) -> Command:
+        return Command(kind, "", name=f'"{self.entered.savepoint_name}"')
 
 
-def _watch(describe: Method) -> Callable[[Method], Method]:
-    def wrap(real: Method) -> Method:
-        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if (statement := describe(_Statement, self, args, kwargs)) is None:
-                return real(self, *args, **kwargs)
-            return intercept(statement, lambda: real(self, *args, **kwargs))
-
-        return call
-
-    return wrap
-
-
-def _watch_async(describe: Method) -> Callable[[Method], Method]:
-    def wrap(real: Method) -> Method:
-        async def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if (statement := describe(_AsyncStatement, self, args, kwargs)) is None:
-                return await real(self, *args, **kwargs)
-            return await intercept_async(statement, lambda: real(self, *args, **kwargs))
-
-        return call
-
-    return wrap
-
-
-def _sent_at_the_end(block: Any, args: Any, kwargs: Any) -> str | None:
-    """What takes effect when a `transaction()` or `copy()` block ends without an error."""
-    if block.connection.closed:
-        return None
-    if isinstance(block, psycopg.Copy | psycopg.AsyncCopy):
-        return _text_of(args[0] if args else kwargs["statement"], block.connection)
-    return "COMMIT" if block._outer_transaction and not block.force_rollback else None
+def _details(error: BaseException | None) -> tuple[Any, Any, Any]:
+    return (None, None, None) if error is None else (type(error), error, error.__traceback__)
 
 
 def _watch_block(real: Method) -> Method:
     @contextmanager
-    def block(self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    def watched(self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        block = _Block(self, args, kwargs)
         with ExitStack() as stack:
-            yield (entered := stack.enter_context(real(self, *args, **kwargs)))
-            if (text := _sent_at_the_end(entered, args, kwargs)) is not None:
-                intercept(_Statement(entered.connection, text, block=stack), stack.close)
 
-    return block
+            def leave(error: BaseException | None) -> Any:
+                return stack.__exit__(*_details(error))
+
+            finish_now(block.enter(lambda: stack.enter_context(real(self, *args, **kwargs))))
+            try:
+                yield block.entered
+            except BaseException as error:
+                if not finish_now(block.leave(leave, error)):
+                    raise
+            else:
+                finish_now(block.leave(leave, None))
+
+    return _only_for_the_job(real, watched)
 
 
 def _watch_async_block(real: Method) -> Method:
     @asynccontextmanager
-    async def block(self: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    async def watched(self: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        block = _Block(self, args, kwargs)
         async with AsyncExitStack() as stack:
-            yield (entered := await stack.enter_async_context(real(self, *args, **kwargs)))
-            if (text := _sent_at_the_end(entered, args, kwargs)) is not None:
-                statement = _AsyncStatement(entered.connection, text, block=stack)
-                await intercept_async(statement, stack.aclose)
 
-    return block
+            def leave(error: BaseException | None) -> Any:
+                return stack.__aexit__(*_details(error))
+
+            await block.enter(lambda: stack.enter_async_context(real(self, *args, **kwargs)))
+            try:
+                yield block.entered
+            except BaseException as error:
+                if not await block.leave(leave, error):
+                    raise
+            else:
+                await block.leave(leave, None)
+
+    return _only_for_the_job(real, watched)
+
+
+def _only_for_the_job(real: Method, watched: Method) -> Method:
+    return lambda *args, **kwargs: (watched if sql.is_the_jobs() else real)(*args, **kwargs)
 
 
 def _close_on_exit(real: Method) -> Method:
     """psycopg leaves a connection open if its last commit raises, as it does after a crash."""
 
-    def leave(self: Any, *error: Any) -> Any:
+    @contextmanager
+    def closing(connection: Any) -> Iterator[None]:
         try:
-            return real(self, *error)
+            yield
         except BaseException:
-            _finish(self)
+            if not connection.closed and not getattr(connection, "_pool", None):
+                connection.pgconn.finish()
             raise
 
+    def leave(self: Any, *error: Any) -> Any:
+        with closing(self):
+            return real(self, *error)
+
     async def leave_async(self: Any, *error: Any) -> Any:
-        try:
+        with closing(self):
             return await real(self, *error)
-        except BaseException:
-            _finish(self)
-            raise
 
     return leave if real.__name__ == "__exit__" else leave_async
 
 
-def _finish(connection: Any) -> None:
-    if not connection.closed and not getattr(connection, "_pool", None):
-        connection.pgconn.finish()
-
-
-def _note_opening(real: Method) -> Method:
-    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
-        real(self, *args, **kwargs)
-        _opened_in_a_run.add(self)
-
-    return initialise
-
-
 def patches() -> Iterator[Patch]:
-    for connection, cursor, server_cursor, watch, watch_block in [
-        (psycopg.Connection, psycopg.Cursor, psycopg.ServerCursor, _watch, _watch_block),
-        (
-            psycopg.AsyncConnection,
-            psycopg.AsyncCursor,
-            psycopg.AsyncServerCursor,
-            _watch_async,
-            _watch_async_block,
-        ),
+    yield psycopg.Connection, "__exit__", _close_on_exit
+    yield psycopg.AsyncConnection, "__aexit__", _close_on_exit
+    for cls, prefix, watch_block in [
+        (_Connection, "", _watch_block),
+        (_AsyncConnection, "Async", _watch_async_block),
     ]:
-        yield connection, "__init__", _note_opening
-        yield connection, "__exit__", _close_on_exit
-        yield connection, "__aexit__", _close_on_exit
-        yield connection, "commit", watch(_commit)
+        connection, cursor, server_cursor = (
+            getattr(psycopg, prefix + name) for name in ("Connection", "Cursor", "ServerCursor")
+        )
+        yield connection, "__init__", sql.note_opening(cls)
+        yield connection, "commit", sql.watch(cls, sql.commits)
+        yield connection, "rollback", sql.watch(cls, sql.rolls_back)
         yield connection, "transaction", watch_block
         yield cursor, "copy", watch_block
-        yield cursor, "execute", watch(_statement)
-        yield cursor, "executemany", watch(_statement)
-        yield server_cursor, "execute", watch(_statement)
+        yield cursor, "execute", sql.watch(cls, _executes)
+        yield cursor, "executemany", sql.watch(cls, _executes)
+        yield server_cursor, "execute", sql.watch(cls, _executes)
+    yield sql.tracking_connections(_Connection)
 
 
 def is_transient(error: BaseException) -> bool:

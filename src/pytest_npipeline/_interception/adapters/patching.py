@@ -5,32 +5,51 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeAlias
 
+from pytest_npipeline._interception.adapters.c_types import replaced_in_c_type
 from pytest_npipeline._patching import replaced
 from pytest_npipeline.adapters import INTERCEPTOR
 
 Method: TypeAlias = Callable[..., Any]
-Patch: TypeAlias = tuple[Any, str, Callable[[Method], Method]]
-"""A class or module, the name of something callable that it defines, and what wraps that."""
+Patch: TypeAlias = tuple[Any, str, Callable[[Method], Method]] | AbstractContextManager[object]
+"""A class or module, the name of something callable that it defines, and what wraps that.
+
+A context manager in its place is held for as long as the patches are.
+"""
+
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 @contextmanager
 def patched(patches: Iterable[Patch]) -> Iterator[None]:
-    """A function that this version of the library does not have is passed over."""
+    """Apply the patches. One whose function is missing is left out, and `missing` reports it."""
     with ExitStack() as stack:
-        for owner, name, wrap in patches:
-            if (real := vars(owner).get(name)) is not None:
-                stand_in = wrap(real)
-                if inspect.isfunction(stand_in):
-                    functools.update_wrapper(stand_in, real)
-                stack.enter_context(replaced(owner, name, stand_in))
+        for patch in patches:
+            if not isinstance(patch, tuple):
+                stack.enter_context(patch)
+                continue
+            owner, name, wrap = patch
+            if (real := vars(owner).get(name)) is None:
+                continue
+            stand_in = wrap(real)
+            if inspect.isfunction(stand_in):
+                functools.update_wrapper(stand_in, real)
+            is_c_type = isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE
+            replace = replaced_in_c_type if is_c_type else replaced
+            stack.enter_context(replace(owner, name, stand_in))
         yield
 
 
+def missing(patches: Iterable[Patch]) -> list[str]:
+    """Return the names of the functions that the installed library does not have."""
+    targets = (patch[:2] for patch in patches if isinstance(patch, tuple))
+    return [f"{owner.__name__}.{name}" for owner, name in targets if name not in vars(owner)]
+
+
 def implementations(base: type, name: str) -> Iterator[type]:
-    """The subclasses that are the first in their line to define a method.
+    """Return the subclasses that are the first in their line to define a method.
 
     A class below one of them is likely to call it in a loop of retries, which a fault should meet.
     """
@@ -42,5 +61,5 @@ def implementations(base: type, name: str) -> Iterator[type]:
 
 
 def is_watched() -> bool:
-    """Whether the caller is part of a run, and not already inside a call."""
+    """Return whether the caller is part of a run, and not already inside a call."""
     return INTERCEPTOR.get() is not None

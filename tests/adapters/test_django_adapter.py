@@ -79,7 +79,7 @@ def test_threads_take_turns(pipeline_harness):
             if name.isupper():
                 raise KeyError
 
-    pipeline_harness(job(save, "aAbBcCdD", concurrency=4)).run().should_be_successful()
+    pipeline_harness(job(save, "aAbBcCdD", blocking=False, concurrency=4)).run().should_be_successful()
     assert names() == [*"abcd", "seed"]
 
 @pytest.mark.parametrize("is_injected", [False, True])

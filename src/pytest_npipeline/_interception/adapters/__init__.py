@@ -32,10 +32,6 @@ def _adapter(module: str, dependency: str, oldest: str = "", *, file: str = "") 
         version = str(attributes.get("VERSION_STRING") or attributes.get("__version__", oldest))
         if _numbers(version) < _numbers(oldest):
             return f"{package} {version} is installed, and the harness needs {oldest} or later"
-        try:
-            load()
-        except (ImportError, AttributeError) as error:
-            return f"this version of {package} lacks something that the harness needs ({error})"
         return None
 
     def unsupported() -> str | None:

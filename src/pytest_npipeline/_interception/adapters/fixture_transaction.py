@@ -17,11 +17,11 @@ Send = Callable[[], Awaitable[Any]]
 
 
 class Connection(Protocol):
-    """What this module needs of `WatchedConnection`, which describes each member."""
+    """What this module needs of a `WatchedConnection`."""
 
     rollback_ends_savepoint: bool
 
-    def autocommits(self) -> bool: ...
+    def job_autocommits(self) -> bool: ...
 
     async def send(self, text: str) -> Any: ...
 
@@ -101,7 +101,7 @@ class FixtureTransaction:
             self._savepoints, self._has_begun = [], False
 
     async def _execute(self, send: Send) -> Any:
-        if self.job_has_begun or not self._connection.autocommits():
+        if self.job_has_begun or not self._connection.job_autocommits():
             return await send()
         try:
             reply = await send()

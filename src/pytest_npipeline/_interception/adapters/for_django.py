@@ -13,7 +13,7 @@ from typing import Any
 from django import db  # type: ignore[import-untyped]
 from django.conf import settings  # type: ignore[import-untyped]
 from django.core.exceptions import SynchronousOnlyOperation  # type: ignore[import-untyped]
-from django.db import transaction
+from django.db import transaction  # type: ignore[import-untyped]
 from django.db.backends.base.base import BaseDatabaseWrapper  # type: ignore[import-untyped]
 from django.db.backends.utils import CursorWrapper  # type: ignore[import-untyped]
 from django.utils.connection import BaseConnectionHandler  # type: ignore[import-untyped]
@@ -56,9 +56,11 @@ def _shared_for(alias: str | None) -> _Shared | None:
 def _sharing_connections() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_shared.clear)
+        stack.callback(sql.django_locks.clear)
         for connection in db.connections.all(initialized_only=True) if settings.configured else ():
             if connection.in_atomic_block:
-                _shared[connection.alias] = _Shared(connection)
+                _shared[connection.alias] = shared = _Shared(connection)
+                sql.django_locks[id(connection.connection)] = shared.turn
                 connection.inc_thread_sharing()
                 stack.callback(connection.dec_thread_sharing)
         yield
@@ -127,7 +129,7 @@ def _spare_the_test(real: Method) -> Method:
 
     def mark_for_rollback_on_error(using: str | None = None) -> AbstractContextManager[None]:
         shared = _shared_for(using)
-        return real(using) if shared is None else mark(shared, using)  # type: ignore[no-any-return]
+        return real(using) if shared is None else mark(shared, using)
 
     return mark_for_rollback_on_error
 

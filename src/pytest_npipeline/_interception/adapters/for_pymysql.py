@@ -13,12 +13,6 @@ from pytest_npipeline._interception.adapters.patching import Patch
 from pytest_npipeline._interception.adapters.sql_commands import Command
 from pytest_npipeline.adapters import CallPhase
 
-_REAL_ERRORS: dict[type[BaseException], tuple[int, str]] = {
-    err.OperationalError: sql.MYSQL_CUT,
-    err.InterfaceError: (0, ""),
-    err.IntegrityError: (1062, "Duplicate entry"),
-    err.DataError: (1406, "Data too long"),
-}
 # The server is shutting down, killed the session, is out of reach, went away or found it idle.
 _LOST = (1053, 1927, 2002, 2003, 2006, 2013, 4031)
 _TOO_MANY_CONNECTIONS, _LOCK_TIMEOUT, _DEADLOCK = 1040, 1205, 1213
@@ -46,7 +40,8 @@ class _Connection(sql.WatchedConnection):
         return [err.IntegrityError, err.DataError] if phase == "before" and command.writes else []
 
     def make_error(self, error_type: type[BaseException], command: Command) -> BaseException | None:
-        return error_type(*_REAL_ERRORS[error_type]) if error_type in _REAL_ERRORS else None
+        details = sql.MYSQL_ERRORS.get(error_type.__name__)
+        return error_type(*details) if details and issubclass(error_type, err.Error) else None
 
     def breaks(self, error: BaseException) -> bool:
         return isinstance(error, err.InterfaceError | OSError) or _code_of(error) in _LOST

@@ -29,11 +29,6 @@ from pytest_npipeline._support.awaiting import finish_now
 from pytest_npipeline.adapters import CallPhase
 
 _BROKEN = (exc.OperationalError, exc.InterfaceError)
-_CUT: dict[str, tuple[object, ...]] = {
-    "mysql": sql.MYSQL_CUT,
-    "mariadb": sql.MYSQL_CUT,
-    "sqlite": (sql.SQLITE_LOCKED,),
-}
 _borrowed: dict[Any, _Connection] = {}
 """The test's sessions that hold its transaction on a connection which they took from an engine."""
 
@@ -93,7 +88,10 @@ class _Connection(sql.WatchedConnection):
             return None
         dialect, is_cut = self.connection.dialect, _breaks(error_type)
         driver_type = getattr(dialect.loaded_dbapi, error_type.__name__, dialect.loaded_dbapi.Error)
-        details = _CUT.get(dialect.name, (sql.POSTGRES_CUT,)) if is_cut else ("injected fault",)
+        cut = sql.SQLITE_LOCKED if dialect.name == "sqlite" else sql.POSTGRES_CUT
+        details: tuple[object, ...] = (cut if is_cut else "injected fault",)
+        if dialect.name in ("mysql", "mariadb"):
+            details = sql.MYSQL_ERRORS.get(error_type.__name__, details)
         cause, text = driver_type(*details), None if command is COMMIT else command.text
         parameters: Any = command.parameters
         hides = self.connection.engine.hide_parameters

@@ -13,16 +13,18 @@ import re
 import socket
 import sys
 import textwrap
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, ClassVar, Self, TypeAlias
 
+from npipeline.extend import current_work
 from pytest_npipeline._interception.adapters.fixture_transaction import FixtureTransaction, Send
 from pytest_npipeline._interception.adapters.patching import Method, is_watched
 from pytest_npipeline._interception.adapters.sql_commands import COMMIT, ROLLBACK, Command
-from pytest_npipeline._patching import Setting, outside_the_run, work_of_caller
+from pytest_npipeline._patching import Setting, outside_the_run
 from pytest_npipeline._support.awaiting import awaited, finish_now
 from pytest_npipeline.adapters import CallPhase, Operation, intercept, intercept_async
 
@@ -31,13 +33,26 @@ Describe: TypeAlias = Callable[..., tuple[Any, Command] | None]
 """Gets a method's arguments, and returns the connection and the command, or None to let it pass."""
 
 POSTGRES_CUT = "server closed the connection unexpectedly"
-MYSQL_CUT = (2013, "Lost connection to MySQL server during query")
+MYSQL_ERRORS: dict[str, tuple[object, ...]] = {
+    "OperationalError": (2013, "Lost connection to MySQL server during query"),
+    "InterfaceError": (0, ""),
+    "IntegrityError": (1062, "Duplicate entry"),
+    "DataError": (1406, "Data too long"),
+}
 SQLITE_LOCKED = "database is locked"
 
 _QUOTED = re.compile(r"'(?:[^']|'')*'?")
 _CHECKPOINT_STORE = re.compile(r"npipeline\.[\w.]+\.(\w+_store|stores)")
 _IS_THE_JOBS: ContextVar[bool | None] = ContextVar("npipeline_sql_is_the_jobs", default=None)
 _connections: dict[int, WatchedConnection] = {}
+
+_SECONDS_TO_UNWIND = 5
+
+django_locks: dict[int, threading.RLock] = {}
+"""By id, the connections that Django holds in a test's transaction, and the lock of each.
+
+In production these would autocommit. A thread holds the lock while it is inside `atomic()`.
+"""
 
 
 class WatchedConnection:
@@ -152,6 +167,9 @@ class WatchedConnection:
             _connections[id(connection)] = found
         return found
 
+    def job_autocommits(self) -> bool:
+        return id(self.connection) in django_locks or self.autocommits()
+
     async def send(self, text: str) -> Any:
         with unwatched():
             return await awaited(self.execute(text))
@@ -250,7 +268,7 @@ class WatchedConnection:
 
     def _is_job_in_transaction(self) -> bool:
         has_begun = self.in_transaction() if self.fixture is None else self.fixture.job_has_begun
-        return has_begun or not self.autocommits()
+        return has_begun or not self.job_autocommits()
 
     def _forget_transaction(self) -> None:
         self.has_failed = self._has_written = self._needs_rollback = False
@@ -288,6 +306,7 @@ class _Call(Operation):
             # Django raises its error from the driver's error of the same name.
             module = sys.modules[self.errors("before")[0].__module__]
             error_type = getattr(module, error_type.__name__, error_type)
+            return self._watched.make_error(error_type, self._command) or error_type("injected")
         return self._watched.make_error(error_type, self._command)
 
     def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> object:
@@ -295,7 +314,13 @@ class _Call(Operation):
         return disrupting if self._watched.is_async else finish_now(disrupting)
 
     def abandon(self) -> object:
-        return None if self._watched.connection is None else self._watched.abandon()
+        if self._watched.connection is None:
+            return None
+        # A thread of the dead job may still be leaving its atomic() block.
+        lock = django_locks.get(id(self._watched.connection))
+        if lock is not None and lock.acquire(timeout=_SECONDS_TO_UNWIND):
+            lock.release()
+        return self._watched.abandon()
 
     async def _disrupt(self, error: BaseException) -> None:
         await awaited(self._on_fault(error))
@@ -378,7 +403,7 @@ def on_behalf_of_the_job() -> Setting:
 
 def is_in_a_run() -> bool:
     """Unlike `is_watched`, this is also true inside another call, such as a named dependency's."""
-    return is_watched() or work_of_caller() is not None
+    return is_watched() or current_work() is not None
 
 
 def is_the_jobs() -> bool:

@@ -44,4 +44,5 @@ def pytester(pytester, monkeypatch):
     """Caches no bytecode, which would go stale if a file were rewritten at one size within a second."""
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:django")  # its fixtures would run in every trial
     return pytester

@@ -133,14 +133,17 @@ def test_a_shared_parameter_is_a_copy_too(pool, nested):
         run(lambda row, c: c.parameters["rows"].append(row), pool, context=context, nested=nested)
 
 
-def test_a_modules_list_is_a_copy_only_in_another_process(pool, monkeypatch):
+@pytest.mark.parametrize(
+    "sink", [remote_nodes.collect_in_module, lambda n: remote_nodes.COLLECTED.append(n)]
+)
+def test_a_modules_list_is_a_copy_only_in_another_process(pool, sink, monkeypatch):
     monkeypatch.setattr(remote_nodes, "COLLECTED", [])
     if isinstance(pool, ThreadPoolExecutor):
-        run(remote_nodes.collect_in_module, pool)
+        run(sink, pool)
         assert sorted(remote_nodes.COLLECTED) == [1, 2, 3, 4]
     else:
-        with pytest.raises(PipelineExecutionError, match="changed 'COLLECTED'"):
-            run(remote_nodes.collect_in_module, pool)
+        with pytest.raises(PipelineExecutionError, match="COLLECTED', which on a worker"):
+            run(sink, pool)
 
 
 class Careful:

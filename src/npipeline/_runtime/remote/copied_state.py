@@ -23,6 +23,7 @@ from types import (
     FunctionType,
     MethodType,
     MethodWrapperType,
+    ModuleType,
     SimpleNamespace,
 )
 from typing import Any
@@ -140,8 +141,11 @@ class CopiedState:
         if not _is_users(module_name):  # a library's decorator leads only to what it wraps
             return
         yield from enumerate((function.__defaults__, function.__kwdefaults__))
-        for name in sorted(_names(code) & function.__globals__.keys()):
-            yield name, function.__globals__[name]
+        names = _names(code)
+        for name in sorted(names & function.__globals__.keys()):
+            yield name, (value := function.__globals__[name])
+            if type(value) is ModuleType and not self._is_with_driver and _is_users(value.__name__):
+                yield from ((f"{name}.{n}", vars(value)[n]) for n in names & vars(value).keys())
 
 
 def _names(code: CodeType) -> set[str]:

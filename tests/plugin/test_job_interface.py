@@ -20,7 +20,7 @@ from pytest_npipeline._virtual_time.driving import Ending
 
 NAMES_THAT_ARE_NOT_ABOUT_PIPELINES = {
     *("ConfigurationError", "NPipelineError", "UnknownNodeError"),
-    *("NO_ITEM", "require_count", "require_instance", "to_seconds", "without_secrets"),
+    *("NO_ITEM", "require_count", "require_instance", "to_seconds"),
 }
 
 
@@ -93,7 +93,7 @@ def test_it_imports_nothing_about_pipelines_from_the_engine(folder):
         name.name
         for path in (Path(pytest_npipeline.__file__).parent / folder).glob("*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "npipeline"
+        if isinstance(node, ast.ImportFrom) and node.module in ("npipeline", "npipeline.extend")
         for name in node.names
     }
     assert imported

@@ -9,13 +9,13 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, Definition
+from npipeline._text import brief
 from npipeline.extend import fingerprint
 from pytest_npipeline._harness.outcome import PipelineRun
 from pytest_npipeline._harness.setup import COLLECTOR_ID, WRAPPER_ID, Setup
 from pytest_npipeline._harness.sweeping.runner import RepeatableRunner
 from pytest_npipeline._support.comparing import same
 from pytest_npipeline._support.objects import is_client, reachable
-from pytest_npipeline._support.text import brief
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

@@ -17,6 +17,7 @@ from npipeline import (
     PipelineGraph,
     RunReport,
 )
+from npipeline._text import brief
 from npipeline.extend import NodeKind, NodeSpec
 from pytest_npipeline._errors import InjectedFault, PipelineHangError, SharedItemError
 from pytest_npipeline._harness.recording import Completion, NodeRecord, Recording, TimelineEvent
@@ -24,7 +25,6 @@ from pytest_npipeline._harness.setup import DEAD_LETTERS, Setup, is_within
 from pytest_npipeline._interception.call import Call, FrameworkOperation
 from pytest_npipeline._interception.patches import is_transient
 from pytest_npipeline._support.comparing import Bag, missing_and_extra, without_repeats
-from pytest_npipeline._support.text import brief
 from pytest_npipeline._sweep.job import JobOutcome, JobRun, Problem, failing_line
 
 

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from npipeline import NodeExecutionStatus, NodeReport
-from npipeline._text import without_secrets
+from npipeline._text import brief, without_secrets
 from npipeline.extend import NO_ITEM, NodeSpec
 from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import chain
 from pytest_npipeline._harness.recording import TimelineEvent
 from pytest_npipeline._support.comparing import same
 from pytest_npipeline._support.objects import is_hidden_file
-from pytest_npipeline._support.text import brief, brief_error, relative
+from pytest_npipeline._support.text import brief_error, relative
 
 _MOST_NODES = 12
 _MOST_EVENTS = 10

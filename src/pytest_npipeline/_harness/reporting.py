@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from npipeline import Action, CompositeNaming, PipelineGraph, RulePolicy
+from npipeline._text import brief
 from npipeline.extend import NO_ITEM, Edge, Location, NodeKind, NodeSpec, to_seconds
 from pytest_npipeline._current import CurrentTest, session_options
 from pytest_npipeline._harness.rendering import describe_event
@@ -17,7 +18,7 @@ from pytest_npipeline._harness.setup import WRAPPER_ID, is_gate, is_harness_node
 from pytest_npipeline._reporting.coverage import WHOLE_PIPELINE, Coverage, PathKey, learn
 from pytest_npipeline._reporting.journal import journal_of
 from pytest_npipeline._support.objects import is_hidden_file
-from pytest_npipeline._support.text import brief, brief_error
+from pytest_npipeline._support.text import brief_error
 
 if TYPE_CHECKING:
     from pytest_npipeline._faults import Fault

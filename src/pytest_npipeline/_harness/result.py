@@ -14,7 +14,7 @@ from npipeline import (
     PipelineExecutionError,
     UnknownNodeError,
 )
-from npipeline._text import without_secrets
+from npipeline._text import brief, without_secrets
 from npipeline.extend import NodeKind, NodeSpec
 from pytest_npipeline._errors import PipelineHangError
 from pytest_npipeline._harness.outcome import PipelineOutcome
@@ -23,7 +23,7 @@ from pytest_npipeline._harness.rendering import difference, node_table, timeline
 from pytest_npipeline._harness.setup import COLLECTOR_ID, WRAPPER_ID, is_harness_node, is_within
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._support.comparing import in_order_of, same
-from pytest_npipeline._support.text import brief, brief_error
+from pytest_npipeline._support.text import brief_error
 
 __tracebackhide__ = True
 

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from npipeline import Action, Failure, PipelineGraph
+from npipeline._text import brief
 from npipeline.extend import Attempt, NodeKind, Provenance, fingerprint
 from pytest_npipeline._errors import SharedItemError
-from pytest_npipeline._support.text import brief
 
 _REUSING_ACTIONS = (Action.RETRY, Action.RESTART, Action.SPLIT, Action.DEAD_LETTER)
 

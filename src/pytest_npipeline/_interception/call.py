@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeAlias
 
+from npipeline._text import brief
 from npipeline.extend import NO_ITEM
 from pytest_npipeline._interception.dependencies import Dependency
 from pytest_npipeline._support.objects import is_library_file
-from pytest_npipeline._support.text import brief, brief_arguments
+from pytest_npipeline._support.text import brief_arguments
 from pytest_npipeline.adapters import CallPhase, Operation
 
 Lines: TypeAlias = tuple[tuple[str, int], ...]

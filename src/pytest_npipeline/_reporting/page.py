@@ -11,6 +11,7 @@ from importlib.resources import files
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
+from npipeline._text import counted
 from pytest_npipeline._reporting.coverage import (
     NOTHING_RAN,
     ONLY_AROUND,
@@ -21,7 +22,6 @@ from pytest_npipeline._reporting.coverage import (
     subject,
     total_share,
 )
-from pytest_npipeline._support.text import counted
 
 # Past this many nodes in one drawing, a sub-pipeline is drawn only in its own section.
 _MOST_DRAWN_NODES = 300

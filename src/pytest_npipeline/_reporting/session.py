@@ -131,7 +131,7 @@ class SessionReport:
             self._notes.append(f"report written to {path}")
 
     def _summary(self) -> str:
-        from pytest_npipeline._support.text import counted
+        from npipeline._text import counted
 
         return (
             f"{counted(self._runs, 'run')}, {counted(self._faults, 'fault')} fired, "

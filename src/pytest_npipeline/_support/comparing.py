@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from npipeline._text import brief
 from npipeline.extend import fingerprint
 from pytest_npipeline._support.objects import has_no_equality
-from pytest_npipeline._support.text import brief
 
 _T = TypeVar("_T")
 

@@ -2,46 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from npipeline._text import without_secrets
+from npipeline._text import brief, without_secrets
 from npipeline.extend import describe_error
 
 _HIDDEN = "***"
 _SECRET_KEYWORDS = re.compile("header|cookie|auth$|authorization|password|secret|token|api_?key")
 _MOST_ERROR = 120
-
-
-class _Brief(reprlib.Repr):
-    """A short repr. It redacts first, because a URL that is cut in the middle would not be recognised."""
-
-    def repr_str(self, x: str, level: int) -> str:
-        return super().repr_str(without_secrets(x), level)
-
-    def repr_instance(self, x: Any, level: int) -> str:
-        # The default repr shows an address, which differs from run to run.
-        if inspect.getattr_static(type(x), "__repr__") is object.__repr__:
-            return f"<{type(x).__name__}>"
-        try:
-            text = " ".join(without_secrets(repr(x)).split())
-        except Exception:
-            return f"<{type(x).__name__}>"
-        half = self.maxother // 2 - 2
-        return text if len(text) <= self.maxother else f"{text[:half]}...{text[-half:]}"
-
-
-_short = _Brief()
-_short.maxother = _short.maxstring = 70
-_short.maxdict = 6
-
-
-def brief(value: object) -> str:
-    return _short.repr(value)
 
 
 def brief_error(error: BaseException) -> str:
@@ -64,7 +35,3 @@ def brief_arguments(
 
 def relative(path: str) -> str:
     return path.removeprefix(os.getcwd() + os.sep)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

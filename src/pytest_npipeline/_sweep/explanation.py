@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from npipeline._text import brief
 from npipeline.extend import NO_ITEM, to_seconds
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.injection import Injection
-from pytest_npipeline._support.text import brief
 from pytest_npipeline._sweep.job import JobOutcome, JobRun
 
 _MOST_ROWS = 10

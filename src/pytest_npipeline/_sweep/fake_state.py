@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 from unittest.mock import NonCallableMock
 
+from npipeline._text import brief
 from pytest_npipeline._interception.dependencies import Dependency
 from pytest_npipeline._support.comparing import describe_difference, missing_and_extra, same
 from pytest_npipeline._support.objects import (
@@ -25,7 +26,6 @@ from pytest_npipeline._support.objects import (
     public_properties_of,
     reachable,
 )
-from pytest_npipeline._support.text import brief
 
 
 class FakeSnapshot:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self, get_args
 
 from npipeline import ConfigurationError, UnknownNodeError
+from npipeline._text import counted
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._support.objects import listed
-from pytest_npipeline._support.text import counted
 from pytest_npipeline._sweep.explanation import TimelineRow
 from pytest_npipeline._sweep.job import FindingKind
 

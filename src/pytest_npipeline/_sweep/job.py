@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Self, TypeV
 import pytest
 
 from npipeline import ConfigurationError
-from npipeline._text import without_secrets
+from npipeline._text import brief, without_secrets
 from pytest_npipeline._errors import InjectedCrash, PipelineHangError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call
@@ -26,7 +26,7 @@ from pytest_npipeline._interception.injection import ArmedFault, Injection, Inje
 from pytest_npipeline._support.awaiting import awaited
 from pytest_npipeline._support.comparing import missing_and_extra
 from pytest_npipeline._support.objects import is_hidden_file, is_library_file
-from pytest_npipeline._support.text import brief, brief_error, relative
+from pytest_npipeline._support.text import brief_error, relative
 from pytest_npipeline._virtual_time.driving import Ending
 
 if TYPE_CHECKING:

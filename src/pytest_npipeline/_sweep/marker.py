@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 import pytest
 
 from npipeline import ConfigurationError, NPipelineError
+from npipeline._text import counted
 from npipeline.extend import require_count, require_instance
 from pytest_npipeline._current import EXPLORE_MARKER, CurrentTest
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._reporting.journal import journal_of
 from pytest_npipeline._support.objects import listed
-from pytest_npipeline._support.text import counted
 from pytest_npipeline._sweep.findings import ExplorationReport, checked_kinds
 from pytest_npipeline._sweep.job import (
     NEVER_FIRED,

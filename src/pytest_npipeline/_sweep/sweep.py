@@ -14,11 +14,11 @@ from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, NamedTuple, TypeAlias
 
+from npipeline._text import counted
 from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.injection import ArmedFault
-from pytest_npipeline._support.text import counted
 from pytest_npipeline._sweep.explanation import CURES
 from pytest_npipeline._sweep.findings import ExplorationReport, Finding
 from pytest_npipeline._sweep.job import JobOutcome, Problem

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from npipeline._text import counted
 from pytest_npipeline._current import FAULT_MARKER, CurrentTest, current_test
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.injection import ArmedFault
-from pytest_npipeline._support.text import counted
 
 
 @dataclass

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from npipeline import PipelineGraph
+from npipeline._text import brief
 from npipeline.extend import NodeKind, NodeSpec
 from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun, Repeat
 from pytest_npipeline._harness.recording import Completion, NodeRecord
@@ -21,7 +22,6 @@ from pytest_npipeline._support.comparing import (
     same,
     without_repeats,
 )
-from pytest_npipeline._support.text import brief
 from pytest_npipeline._sweep.job import Problem
 
 Origins: TypeAlias = frozenset[tuple[str, int]]

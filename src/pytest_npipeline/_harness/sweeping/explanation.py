@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 
+from npipeline._text import brief
 from npipeline.extend import NodeKind
 from pytest_npipeline._errors import SharedItemError
 from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun
@@ -13,7 +14,6 @@ from pytest_npipeline._harness.rendering import describe_decision
 from pytest_npipeline._harness.setup import CHECKPOINT, is_within
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.injection import Injection
-from pytest_npipeline._support.text import brief
 from pytest_npipeline._sweep.explanation import (
     CURES,
     Explanation,

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from npipeline import ConfigurationError, Fate, PipelineExecutionError
+from npipeline._text import brief
 from npipeline.extend import NO_ITEM, Edge, NodeKind, PipelineDraft, hookimpl
 from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import ExplorationError
@@ -25,7 +26,7 @@ from pytest_npipeline._harness.sweeping.runner import RepeatableRunner
 from pytest_npipeline._interception.call import NamedOperation
 from pytest_npipeline._reporting.journal import journal_of
 from pytest_npipeline._support.comparing import same
-from pytest_npipeline._support.text import brief, brief_error
+from pytest_npipeline._support.text import brief_error
 from pytest_npipeline._sweep.fake_state import state_differences
 from pytest_npipeline._sweep.findings import ExplorationReport
 from pytest_npipeline._sweep.job import NEVER_FIRED, Problem, Recovery, failing_line, require_truth

@@ -1,5 +1,4 @@
-"""What the file formats share: finding, compressing, resuming and replacing a file.
+"""The code that all file formats share: it finds, compresses, resumes and replaces files.
 
-A format subclasses `source.FileSource` and `sink.FileSink`, and only turns bytes into rows and
-back; `formats` says how. Nothing here knows any one format.
+A format subclasses `source.FileSource` and `sink.FileSink`, and only converts bytes and rows.
 """

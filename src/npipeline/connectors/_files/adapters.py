@@ -1,4 +1,7 @@
-"""Small adapters for binary files. None of them closes the file under it."""
+"""Wrappers around binary files, for buffering, seeking and compression.
+
+A file's name decides its compression. No wrapper closes the file that it wraps.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ import os
 import shutil
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, cast
@@ -18,8 +22,8 @@ from npipeline.connectors._errors import ConnectorError, FileFormatError, Missin
 CHUNK = 256 * 1024
 
 
-class Relay(io.RawIOBase):
-    """Passes on the bytes of `file` as they come, and its errors as `translate` gives them."""
+class RelayReader(io.RawIOBase):
+    """Reads `file` without waiting for a full buffer, and maps its errors through `translate`."""
 
     def __init__(
         self, file: IO[bytes], translate: Callable[[Exception], Exception] = lambda error: error
@@ -39,7 +43,7 @@ class Relay(io.RawIOBase):
         return len(data)
 
     def take(self, size: int) -> bytes:
-        """Up to `size` bytes, and none only at the end."""
+        """Return up to `size` bytes. The result is empty only at the end of the file."""
         return cast("bytes", self._call(self._read, size))
 
     def seekable(self) -> bool:
@@ -59,14 +63,14 @@ class Relay(io.RawIOBase):
             raise self._translate(error)  # noqa: B904 - a new error brings its own cause
 
 
-class Forward(Relay):
-    """For a file that cannot seek, though it may say that it can."""
+class UnseekableReader(RelayReader):
+    """Never seeks, even if the wrapped file claims that it can."""
 
     def seekable(self) -> bool:
         return False
 
 
-class _Writer(io.RawIOBase):
+class _CallbackWriter(io.RawIOBase):
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write
 
@@ -79,24 +83,32 @@ class _Writer(io.RawIOBase):
 
 
 def writer_to(write: Callable[[bytes], object]) -> IO[bytes]:
-    return cast("IO[bytes]", _Writer(write))
+    return cast("IO[bytes]", _CallbackWriter(write))
 
 
-def buffered(relay: Relay) -> IO[bytes]:
+def buffered(relay: RelayReader) -> IO[bytes]:
     return io.BufferedReader(relay, 64 * 1024)
 
 
 def chunks(file: IO[bytes], size: int | None = None) -> Iterator[bytes]:
-    """The next `size` bytes of `file`, or all that it has left."""
+    """Yield the next `size` bytes of `file` in chunks, or all the rest if `size` is None."""
     while data := file.read(CHUNK if size is None else min(CHUNK, size)):
         yield data
         if size is not None and not (size := size - len(data)):
             return
 
 
+def size_and_checksum(file: IO[bytes], limit: int | None = None) -> tuple[int, int]:
+    """Read at most `limit` bytes of `file`, and return their number and their CRC-32."""
+    size = checksum = 0
+    for data in chunks(file, limit):
+        size, checksum = size + len(data), zlib.crc32(data, checksum)
+    return size, checksum
+
+
 @contextmanager
 def random_access(file: IO[bytes], *, copy: bool = False) -> Iterator[IO[bytes]]:
-    """`file` if it can seek, and otherwise a temporary copy of what it has left."""
+    """Yield `file` if it can seek and `copy` is false, or else a temporary copy of its rest."""
     if file.seekable() and not copy:
         yield file
         return
@@ -107,11 +119,11 @@ def random_access(file: IO[bytes], *, copy: bool = False) -> Iterator[IO[bytes]]
 
 
 _PACKAGES = {".zst": "backports.zstd", ".lz4": "lz4"}
-"""fsspec does not know these endings until the package is installed."""
+"""fsspec does not recognise these extensions until the package is installed."""
 
 
 def compression_of(path: str) -> str | None:
-    """fsspec's name for the compression that the end of `path` promises."""
+    """Return fsspec's name for the compression that the extension of `path` stands for, if any."""
     from fsspec.utils import infer_compression  # type: ignore[import-untyped]
 
     ending = os.path.splitext(path)[1].lower()
@@ -128,9 +140,9 @@ def compression_of(path: str) -> str | None:
 def compressing(
     write: Callable[[bytes], object], compression: str | None, name: str
 ) -> Iterator[IO[bytes]]:
-    """A file that hands `write` one whole compressed stream.
+    """Yield a file that compresses its input, and passes the result to `write` as one stream.
 
-    Except in a zip archive, streams that follow one another are read as one.
+    Such streams can be concatenated and then read as one, except for zip archives.
     """
     file = writer_to(write)
     if compression is None:
@@ -140,28 +152,32 @@ def compressing(
         member.compress_type, member.external_attr = zipfile.ZIP_DEFLATED, 0o644 << 16
         with (
             zipfile.ZipFile(file, "w") as archive,
-            archive.open(member, "w", force_zip64=True) as packer,
+            archive.open(member, "w", force_zip64=True) as compressor,
         ):
-            yield packer
+            yield compressor
     elif compression == "gzip":
-        # fsspec's would put the time in the header, and be several times slower at level 9.
+        # fsspec's gzip writer stores the time, and uses level 9, which is several times slower.
         with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as zipped:
             yield cast("IO[bytes]", zipped)
     else:
-        with _codec(compression)(file, mode="wb") as packer:
-            yield packer
+        with _codec(compression)(file, mode="wb") as compressor:
+            yield compressor
 
 
 @contextmanager
 def uncompressing(file: IO[bytes], compression: str | None, name: str) -> Iterator[IO[bytes]]:
-    """The contents of `file`. Damage is a `FileFormatError`; the storage's errors stay its own."""
+    """Yield the uncompressed contents of `file`.
+
+    Damaged data raises `FileFormatError`. An error of the disk or the network is raised unchanged.
+    """
     if compression is None:
         yield file
         return
     storage_errors: list[Exception] = []
 
     def remember(error: Exception) -> Exception:
-        if getattr(error, "errno", None) != errno.EINVAL:  # a seek to before a short file's start
+        # EINVAL means that the codec seeks before the start of a file that is cut short.
+        if getattr(error, "errno", None) != errno.EINVAL:
             storage_errors.append(error)
         return error
 
@@ -178,17 +194,17 @@ def uncompressing(file: IO[bytes], compression: str | None, name: str) -> Iterat
     with ExitStack() as stack:
         if compression == "zip":
             file = stack.enter_context(random_access(file))
-        packed = io.BufferedReader(Relay(file, remember))
+        compressed = io.BufferedReader(RelayReader(file, remember))
         try:
-            if not packed.peek(1):
+            if not compressed.peek(1):
                 raise EOFError("it has no bytes")
             if compression == "zip":
-                plain = _only_member(stack.enter_context(zipfile.ZipFile(packed)), name)
+                plain = _only_member(stack.enter_context(zipfile.ZipFile(compressed)), name)
             else:
-                plain = _codec(compression)(packed, mode="rb")
+                plain = _codec(compression)(compressed, mode="rb")
         except Exception as error:
             raise explain(error)  # noqa: B904 - `explain` sets the cause
-        yield buffered(Relay(stack.enter_context(plain), explain))
+        yield buffered(RelayReader(stack.enter_context(plain), explain))
 
 
 def _only_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:

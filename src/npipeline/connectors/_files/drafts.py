@@ -1,7 +1,8 @@
-"""The bytes that a sink has written but not published, in hidden files beside its target.
+"""The hidden files that a sink keeps beside its output: drafts, and a marker of its progress.
 
-A draft is only ever added to, and each run writes files of its own. So what a checkpoint covers
-cannot be damaged by a crash, nor by an earlier run that is still alive. All calls block.
+A draft holds bytes that are not published yet. Each run appends only to draft files of its own, so
+neither a crash nor an earlier run that is still alive can damage what a checkpoint has saved. All
+calls block.
 """
 
 from __future__ import annotations
@@ -18,10 +19,11 @@ from typing import IO, Any, NamedTuple, TypeAlias, cast
 from npipeline import CheckpointError
 from npipeline.connectors._errors import ConnectorError
 from npipeline.connectors._files.adapters import (
-    Forward,
+    UnseekableReader,
     buffered,
     chunks,
     compressing,
+    size_and_checksum,
     uncompressing,
     writer_to,
 )
@@ -29,27 +31,27 @@ from npipeline.connectors._files.storage import Storage
 from npipeline.extend import Job
 
 Conversion: TypeAlias = Callable[[IO[bytes], IO[bytes]], None]
-"""Reads a draft that is not in the final format, and writes the final file."""
+"""A function that reads a draft in an interim format, and writes the final file."""
 
 
-class Naming(NamedTuple):
-    """How the names of a sink's drafts begin and end."""
+class DraftNaming(NamedTuple):
+    """The prefix and the suffix of the names of a sink's draft files."""
 
     prefix: str = ".npipeline-"
     ending: str = ".tmp"
 
 
-def job_naming(*identifiers: str) -> Naming:
-    """Names that every run of a job can find again, and that do not look like rubbish to delete."""
+def job_naming(*identifiers: str) -> DraftNaming:
+    """Derive the names of drafts from `identifiers`, so that a resumed run finds them again."""
     digest = hashlib.sha256(repr(identifiers).encode()).hexdigest()
-    return Naming(f".npipeline-{digest[:16]}-", ".draft")
+    return DraftNaming(f".npipeline-{digest[:16]}-", ".draft")
 
 
-class Stretch(NamedTuple):
-    """What one run added to a draft: the first `size` bytes of its numbered pieces.
+class Segment(NamedTuple):
+    """What one run added to a draft: the first `size` bytes of its `pieces` numbered files.
 
-    A local file can be synced while it is open, so there it is one piece. Elsewhere each
-    checkpoint closes one.
+    Their names begin with `stem`. On a local disk there is one piece. A remote file is durable only
+    once it is closed, so there each checkpoint ends a piece.
     """
 
     stem: str
@@ -57,50 +59,47 @@ class Stretch(NamedTuple):
     size: int
 
 
-class Sealed(NamedTuple):
-    """A whole file, durable and closed, that lacks only its real name."""
+class SealedFile(NamedTuple):
+    """A complete and durable file that still has to be renamed to its final name."""
 
     name: str
     size: int
     checksum: int
 
     def is_at(self, storage: Storage, name: str) -> bool:
-        """Whether the file `name` has exactly these contents."""
+        """Return whether the file `name` has exactly these contents."""
         return storage.folder.size(name) == self.size and self.of(storage, name)[1:] == self[1:]
 
     @classmethod
-    def of(cls, storage: Storage, name: str) -> Sealed:
-        """Read the file `name`, and describe it."""
-        size = checksum = 0
+    def of(cls, storage: Storage, name: str) -> SealedFile:
+        """Read the file `name`, and return its size and checksum."""
         with storage.folder.open(name) as file:
-            for data in chunks(file):
-                size, checksum = size + len(data), zlib.crc32(data, checksum)
-        return cls(name, size, checksum)
+            return cls(name, *size_and_checksum(file))
 
 
 class Draft:
-    """One future file. `earlier` is what `save` gave in an earlier run."""
+    """The bytes of one future file. `earlier` is what `save` returned in an earlier run."""
 
-    def __init__(self, storage: Storage, naming: Naming, earlier: Sequence[Any] = ()) -> None:
+    def __init__(self, storage: Storage, naming: DraftNaming, earlier: Sequence[Any] = ()) -> None:
         self._storage, self._folder, self._naming = storage, storage.folder, naming
-        self._earlier = [Stretch(*stretch) for stretch in earlier]
+        self._earlier = [Segment(*segment) for segment in earlier]
         self.stem = naming.prefix + secrets.token_hex(8)
         self._pieces = self._size = self._checksum = 0
         self._file: IO[bytes] | None = None
-        self._packer: IO[bytes] | None = None
-        self._packing = ExitStack()
+        self._compressor: IO[bytes] | None = None
+        self._compression = ExitStack()
         self._is_abandoned = False
 
     def write(self, data: bytes) -> None:
-        """Add `data`, compressed as the target's name says."""
-        if self._packer is None:
-            self._packer = self._packing.enter_context(
-                compressing(self.write_packed, self._storage.compression, self._storage.file_name)
+        """Append `data`, compressed as the name of the final file requires."""
+        if self._compressor is None:
+            self._compressor = self._compression.enter_context(
+                compressing(self.write_raw, self._storage.compression, self._storage.file_name)
             )
-        self._packer.write(data)
+        self._compressor.write(data)
 
-    def write_packed(self, data: bytes) -> None:
-        """Add bytes as they are."""
+    def write_raw(self, data: bytes) -> None:
+        """Append `data` without compressing it."""
         if self._is_abandoned:
             return
         if self._file is None:
@@ -112,44 +111,44 @@ class Draft:
         self._size, self._checksum = self._size + len(data), zlib.crc32(data, self._checksum)
 
     def save(self) -> list[list[Any]]:
-        """Make all that was written durable, and describe it as plain data."""
-        self._packing.close()
-        self._packer = None
+        """Make all that was written durable, and return the segments as plain data."""
+        self._compression.close()
+        self._compressor = None
         if self._file is not None and not self._folder.sync(self._file):
             self._file = None
-        return [list(stretch) for stretch in self._stretches()]
+        return [list(segment) for segment in self._segments()]
 
-    def seal(self, after: str | None = None) -> Sealed:
-        """The draft as one file, which begins with the bytes of the file `after`.
+    def seal(self, after: str | None = None) -> SealedFile:
+        """Join the draft into one file. If `after` names a file, a copy of that comes first.
 
-        The pieces stay as they are, since the last checkpoint may still need them.
+        The pieces are kept, since the last checkpoint may still need them.
         """
         if not (self._earlier or self._pieces or after):
             self.write(b"")  # an empty file, too, must exist and be validly compressed
-            self.write_packed(b"")
+            self.write_raw(b"")
         self.save()
         self.close()
         if not self._earlier and self._pieces == 1 and after is None:
-            return Sealed(self._piece(self.stem, 1), self._size, self._checksum)
-        with self._successor() as whole:
-            whole.write_packed(b"")
+            return SealedFile(self._piece(self.stem, 1), self._size, self._checksum)
+        with self._new_draft() as whole:
+            whole.write_raw(b"")
             if after is not None:
                 with self._folder.open(after) as file:
                     for data in chunks(file):
-                        whole.write_packed(data)
-            for data in self._packed_chunks():
-                whole.write_packed(data)
+                        whole.write_raw(data)
+            for data in self._raw_chunks():
+                whole.write_raw(data)
             return whole.seal()
 
-    def convert(self, conversion: Conversion) -> Sealed:
-        """The file that `conversion` makes of the draft."""
+    def convert(self, conversion: Conversion) -> SealedFile:
+        """Seal the output that `conversion` writes when it reads this draft."""
         self.save()
         self.close()
         with (
-            self._successor() as whole,
-            closing(self._packed_chunks()) as packed,
+            self._new_draft() as whole,
+            closing(self._raw_chunks()) as compressed,
             uncompressing(
-                buffered(Forward(cast("IO[bytes]", _Reader(packed)))),
+                buffered(UnseekableReader(cast("IO[bytes]", _ChunkReader(compressed)))),
                 self._storage.compression,
                 self._storage.name,
             ) as file,
@@ -158,8 +157,8 @@ class Draft:
             return whole.seal()
 
     @contextmanager
-    def _successor(self) -> Iterator[Draft]:
-        """A new draft for the same target, which is removed if the block fails."""
+    def _new_draft(self) -> Iterator[Draft]:
+        """Yield a new draft of the same file, and remove it if the block raises."""
         draft = Draft(self._storage, self._naming)
         try:
             yield draft
@@ -168,14 +167,14 @@ class Draft:
             raise
 
     def names(self) -> list[str]:
-        return [name for stretch in self._stretches() for name in self._names_in(stretch)]
+        return [name for segment in self._segments() for name in self._names_in(segment)]
 
     def is_whole(self, sizes: dict[str, int]) -> bool:
-        """Whether the files in `sizes` hold all that earlier runs saved."""
+        """Return whether the files, given as sizes by name, hold all that earlier runs saved."""
         return all(
-            sizes.keys() >= set(names := self._names_in(stretch))
-            and sum(sizes[name] for name in names) >= stretch.size
-            for stretch in self._earlier
+            sizes.keys() >= set(names := self._names_in(segment))
+            and sum(sizes[name] for name in names) >= segment.size
+            for segment in self._earlier
         )
 
     def close(self) -> None:
@@ -184,10 +183,10 @@ class Draft:
             self._file = None
 
     def abandon(self) -> None:
-        """Let go of the open file. What was written since `save` may be lost."""
+        """Close the open file, ignoring errors. What was written since `save` may be lost."""
         self._is_abandoned = True
         with suppress(Exception):  # a codec whose write has failed may not close either
-            self._packing.close()
+            self._compression.close()
         if self._file is not None:
             self._folder.abandon(self._file)
             self._file = None
@@ -195,24 +194,24 @@ class Draft:
     def discard(self) -> None:
         """Remove what this run has written."""
         self.abandon()
-        for name in self._names_in(Stretch(self.stem, self._pieces, self._size)):
+        for name in self._names_in(Segment(self.stem, self._pieces, self._size)):
             with suppress(Exception):  # the error that led here is the one to report
                 self._folder.remove(name)
 
-    def _stretches(self) -> list[Stretch]:
-        own = Stretch(self.stem, self._pieces, self._size)
+    def _segments(self) -> list[Segment]:
+        own = Segment(self.stem, self._pieces, self._size)
         return [*self._earlier, own] if own.pieces else self._earlier
 
-    def _names_in(self, stretch: Stretch) -> list[str]:
-        return [self._piece(stretch.stem, number + 1) for number in range(stretch.pieces)]
+    def _names_in(self, segment: Segment) -> list[str]:
+        return [self._piece(segment.stem, number + 1) for number in range(segment.pieces)]
 
     def _piece(self, stem: str, number: int) -> str:
         return f"{stem}-{number}{self._naming.ending}"
 
-    def _packed_chunks(self) -> Generator[bytes]:
-        for stretch in self._stretches():
-            missing = stretch.size
-            for name in self._names_in(stretch):
+    def _raw_chunks(self) -> Generator[bytes]:
+        for segment in self._segments():
+            missing = segment.size
+            for name in self._names_in(segment):
                 with self._folder.open(name) as file:
                     for data in chunks(file, missing):
                         missing -= len(data)
@@ -224,8 +223,8 @@ class Draft:
                 )
 
 
-class _Reader:
-    """Chunks as a file."""
+class _ChunkReader:
+    """Reads an iterator of byte strings as if it were a file."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._current = chunks, io.BytesIO()
@@ -237,24 +236,25 @@ class _Reader:
         return data
 
 
-# An incremental load keeps its mark for the next job. Any other removes it when it has finished.
+# An incremental load keeps its marker for the next job. Other jobs remove it when they finish.
 _KEPT, _TEMPORARY = ".latest", ".published"
 
 
 class PublishMarker:
-    """A `step` is a number that rises within a job, such as that of a part.
+    """An empty file whose name holds the job's number and the last step that it has published.
 
-    A mark is only ever replaced by a higher one, so a run that has lost its lock cannot lower it.
+    A step is a number that rises within a job, such as that of a part. The marker tells a part that
+    a reader has removed from a draft that was lost, and reveals a store that is an older copy. It
+    only ever rises, so a run that has lost its lock cannot lower it.
     """
 
     def __init__(self, storage: Storage, job: Job) -> None:
         self._storage, self._job = storage, job
         self._prefix = job_naming(job.series, job.node_id, storage.file_name).prefix
-        self._found: dict[str, tuple[int, int]] = {}
-        """By file name, the job's number and the step."""
+        self._found: dict[str, tuple[int, int]] = {}  # maps a file name to a job number and a step
 
     def check(self, step: int) -> None:
-        """Read the mark, and refuse the job if it is past `step`, the last that the store knows."""
+        """Read the marker, and refuse the job if it is past `step`, the last that the store knows."""
         for name in self._storage.folder.sizes(self._prefix):
             if match := re.match(r"([0-9]+)-([0-9]+)\.", name.removeprefix(self._prefix)):
                 self._found[name] = int(match[1]), int(match[2])
@@ -270,7 +270,7 @@ class PublishMarker:
         return any(place >= (self._job.number, step) for place in self._found.values())
 
     def advance(self, step: int) -> None:
-        """Call this just before the rename that publishes `step`."""
+        """Raise the marker to `step`. Call this just before the rename that publishes that step."""
         folder, place = self._storage.folder, (self._job.number, step)
         if not self.has_reached(step):
             ending = _KEPT if self._job.carried_over else _TEMPORARY

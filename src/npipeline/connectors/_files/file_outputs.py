@@ -1,4 +1,4 @@
-"""Outputs that replace one file, or add to it, in a single rename when all rows are there."""
+"""The outputs for a path. Each writes a hidden draft, and publishes it with one rename."""
 
 from __future__ import annotations
 
@@ -9,31 +9,44 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from npipeline import CheckpointError, PipelineContext
 from npipeline.connectors._errors import ConnectorError
-from npipeline.connectors._files.drafts import Draft, Naming, PublishMarker, Sealed, job_naming
-from npipeline.connectors._files.outputs import Format, Output
+from npipeline.connectors._files.drafts import (
+    Draft,
+    DraftNaming,
+    PublishMarker,
+    SealedFile,
+    job_naming,
+)
+from npipeline.connectors._files.outputs import Output
 from npipeline.connectors._files.source import is_unread_input
 from npipeline.connectors._files.storage import Storage
 from npipeline.extend import Job, require_lock
 
+if TYPE_CHECKING:
+    from npipeline.connectors._files.sink import FileSink
+
+PART = "{part}"
+_PART_DIGITS = 13
+
 _being_written: set[str] = set()
-_claiming = threading.Lock()
+_being_written_lock = threading.Lock()
 
 
 class DraftOutput(Output):
-    """An output that writes a draft. While it is open, no other sink may have its target."""
+    """The base of these outputs. While one is open, no other sink may write to its path."""
 
-    _naming = Naming()
+    _naming = DraftNaming()
     _draft: Draft
+    _removed_old_drafts = False
 
     async def open(self, context: PipelineContext | None) -> None:
         storage = self._storage
         await self._in_thread(storage.folder.require_writable, storage.file_name)
         self._begin()
-        with _claiming:
+        with _being_written_lock:
             if storage.identity in _being_written:
                 raise ConnectorError(
                     f"Two sinks are writing {storage.name}, and one would replace the other's "
@@ -46,7 +59,7 @@ class DraftOutput(Output):
         self._start_writer()
 
     async def drain(self) -> None:
-        async with self._step():
+        async with self._exclusive():
             await self._write_out()
 
     async def close(self, succeeded: bool) -> None:
@@ -59,9 +72,9 @@ class DraftOutput(Output):
     def _close(self, succeeded: bool) -> None: ...
 
     def _remove_drafts(self, keep: Callable[[str], bool] = lambda name: False) -> None:
-        """Remove the drafts of all the job's runs, except those to `keep`."""
+        """Remove the drafts of all the job's runs, except those for which `keep(name)` is true."""
         names = self._storage.folder.sizes(self._naming.prefix)
-        require_lock()  # after the listing, which then cannot hold a draft of a later run
+        require_lock()  # checking after the listing proves that it has no draft of a later run
         for name in names:
             if not keep(name):
                 self._storage.folder.remove(name)
@@ -70,18 +83,18 @@ class DraftOutput(Output):
         if data := self._take_bytes():
             await self._in_thread(self._draft.write, data)
 
-    async def _seal(self, after: str | None = None) -> Sealed:
+    async def _seal(self, after: str | None = None) -> SealedFile:
         self._ask_writer(self._writer.finish)
         await self._write_out()
-        if conversion := self._format._conversion(self._writer):
+        if conversion := self._sink._conversion(self._writer):
             return await self._in_thread(self._draft.convert, conversion)
         return await self._in_thread(self._draft.seal, after)
 
 
 class WholeFile(DraftOutput):
-    """Without a checkpoint. Rows that were cut short get a name of their own."""
+    """Replaces the file in a run with no checkpoint. A stopped run writes a `.partial-` file."""
 
-    _sealed: Sealed | None = None
+    _sealed: SealedFile | None = None
 
     async def snapshot(self) -> None:
         return None
@@ -93,11 +106,11 @@ class WholeFile(DraftOutput):
         else:
             stem, dot, ending = self._name.partition(".")
             self._name = f"{stem}.partial-{secrets.token_hex(4)}{dot}{ending}"
-        async with self._step():
+        async with self._exclusive():
             self._sealed = await self._seal()
 
     async def keep_old_file(self) -> None:
-        """In place of `prepare`. A draft that is not sealed is discarded."""
+        """Called instead of `prepare`. The draft is never sealed, so `close` discards it."""
 
     def _close(self, succeeded: bool) -> None:
         storage, sealed = self._storage, self._sealed
@@ -121,31 +134,30 @@ class WholeFile(DraftOutput):
 
 
 class ResumableFile(DraftOutput):
-    """Under a checkpoint. The draft outlives the run, and is published when the job finishes.
+    """Replaces or extends the file under a checkpoint. The draft is kept until the job finishes.
 
-    A snapshot holds the draft, the writer's state, the number of rows, whether and at what size
-    the old file is added to, and in the end the whole file that waits for its name (`sealed`).
+    A snapshot holds the draft's segments, the writer's state, the number of rows, the size of the
+    old file, whether rows are appended to it, and finally the complete file that awaits its rename.
     """
 
-    def __init__(self, storage: Storage, format: Format, state: Any, job: Job) -> None:
-        super().__init__(storage, format, state)
+    def __init__(self, sink: FileSink, state: Any, job: Job) -> None:
+        super().__init__(sink, state)
         self._job = job
-        # Without the job's id, so that the next job clears away the drafts of one that was reset.
-        self._naming = job_naming(job.name, job.node_id, storage.file_name)
-        self._has_swept = False
-        # Only a file that is added to can get a row twice.
-        self._mark = PublishMarker(storage, job) if job.carried_over else None
+        # The names leave out the job's id, so the next job removes the drafts of one that was reset.
+        self._naming = job_naming(job.name, job.node_id, self._storage.file_name)
+        # Only a file that is appended to can get a row twice, so only it needs a marker.
+        self._marker = PublishMarker(self._storage, job) if job.carried_over else None
 
     async def check(self) -> None:
-        if self._mark is not None:
-            await self._in_thread(self._mark.check, 0 if self._saved is None else 1)
+        if self._marker is not None:
+            await self._in_thread(self._marker.check, 0 if self._saved is None else 1)
         await self._in_thread(self._check_new_job if self._saved is None else self._check_drafts)
-        self._start_writer(self._saved["writer"])  # which refuses options that have changed
+        self._start_writer(self._saved["writer"])  # this raises if the sink's options have changed
 
     def _check_new_job(self) -> None:
         storage, state, size = self._storage, None, None
         if self._job.carried_over and (size := storage.folder.size(storage.file_name)):
-            if not self._format._appends or storage.local_path is None:
+            if not self._sink._appends or storage.local_path is None:
                 raise CheckpointError(
                     f"The job {self._job.name!r} goes on from where an earlier one ended, and "
                     f"would replace the rows in {storage.name}. Only a local CSV or JSON Lines "
@@ -154,7 +166,7 @@ class ResumableFile(DraftOutput):
             with storage.reading() as file:
                 has_rows = bool(file.read(1))
                 file.seek(0)
-                state = self._format._state_after(file) if has_rows else None
+                state = self._sink._state_after(file) if has_rows else None
         self._saved = {
             "draft": [],
             "writer": state,
@@ -167,13 +179,13 @@ class ResumableFile(DraftOutput):
     def _check_drafts(self) -> None:
         storage, saved = self._storage, self._saved
         sizes = storage.folder.sizes(self._naming.prefix)
-        sealed = saved["sealed"] and Sealed(*saved["sealed"])
+        sealed = saved["sealed"] and SealedFile(*saved["sealed"])
         if sealed and sealed.is_at(storage, storage.file_name):
             return  # it was published just before the crash
         if sealed and sizes.get(sealed.name) != sealed.size:
-            raise missing_draft(storage, self._job, self._naming)
+            raise _missing_draft_error(storage, self._job, self._naming)
         if not Draft(storage, self._naming, saved["draft"]).is_whole(sizes):
-            raise missing_draft(storage, self._job, self._naming)
+            raise _missing_draft_error(storage, self._job, self._naming)
         self._check_old_file()
 
     def _check_old_file(self) -> None:
@@ -189,7 +201,7 @@ class ResumableFile(DraftOutput):
         self._start_writer(self._saved["writer"], self._saved["rows"])
 
     async def snapshot(self) -> Any:
-        async with self._step():
+        async with self._exclusive():
             await self._save()
         return self._saved
 
@@ -201,17 +213,17 @@ class ResumableFile(DraftOutput):
         self._saved = {**self._saved, **state, "draft": await self._in_thread(self._draft.save)}
 
     async def prepare(self, context: PipelineContext | None, is_whole: bool) -> None:
-        async with self._step():
+        async with self._exclusive():
             await self._save()
             if is_whole and not self._saved["sealed"]:
                 _refuse_to_replace_unread_input(self._storage, context)
                 await self._seal_and_remember()
 
     async def keep_old_file(self) -> None:
-        """In place of `prepare`. The old file counts as the job's result, already published."""
-        async with self._step():
+        """Called instead of `prepare`. It records the old file as the job's published result."""
+        async with self._exclusive():
             await self._save()
-            old = await self._in_thread(Sealed.of, self._storage, self._storage.file_name)
+            old = await self._in_thread(SealedFile.of, self._storage, self._storage.file_name)
             self._saved = {**self._saved, "sealed": list(old._replace(name=self._draft.stem))}
 
     async def _seal_and_remember(self) -> None:
@@ -220,11 +232,11 @@ class ResumableFile(DraftOutput):
         self._saved = {**self._saved, "sealed": list(sealed)}
 
     async def commit(self, finished: bool) -> None:
-        async with self._step():
+        async with self._exclusive():
             if finished:
                 await self._in_thread(self._publish)
-            elif not self._has_swept:
-                await self._in_thread(self._sweep)
+            elif not self._removed_old_drafts:
+                await self._in_thread(self._remove_unsaved_drafts)
 
     def _publish(self) -> None:
         storage, folder = self._storage, self._storage.folder
@@ -233,18 +245,18 @@ class ResumableFile(DraftOutput):
                 f"{storage.name} was left as it was, as its sink did not get all of its input. "
                 "Start the job over with npipeline checkpoint reset."
             )
-        sealed = Sealed(*self._saved["sealed"])
+        sealed = SealedFile(*self._saved["sealed"])
         if folder.size(sealed.name) is not None:
-            if self._mark is not None and self._saved["rows"]:
-                self._mark.advance(1)
+            if self._marker is not None and self._saved["rows"]:
+                self._marker.advance(1)
             folder.rename(sealed.name, storage.file_name)
         elif not sealed.is_at(storage, storage.file_name):
-            raise missing_draft(storage, self._job, self._naming)
+            raise _missing_draft_error(storage, self._job, self._naming)
         self._remove_drafts()
 
-    def _sweep(self) -> None:
-        """Removes what earlier runs wrote and no checkpoint came to cover."""
-        self._has_swept = True
+    def _remove_unsaved_drafts(self) -> None:
+        """Remove the draft files that earlier runs wrote after their last checkpoint."""
+        self._removed_old_drafts = True
         needed = {*self._draft.names(), *(self._saved["sealed"] or ())[:1]}
         self._remove_drafts(keep=needed.__contains__)
 
@@ -252,7 +264,7 @@ class ResumableFile(DraftOutput):
         self._draft.abandon()
 
 
-def missing_draft(storage: Storage, job: Job, naming: Naming) -> CheckpointError:
+def _missing_draft_error(storage: Storage, job: Job, naming: DraftNaming) -> CheckpointError:
     return CheckpointError(
         f"A draft of {storage.name} is missing or cut short. It holds rows that the job "
         f"{job.name!r} has saved. Put the files {naming.prefix}* back in that folder, or start "
@@ -268,40 +280,36 @@ def _refuse_to_replace_unread_input(storage: Storage, context: PipelineContext |
         )
 
 
-PART = "{part}"
-_DIGITS = 13
-
-
 class _Part(NamedTuple):
     number: int
-    sealed: Sealed
+    sealed: SealedFile
 
 
-class Parts(DraftOutput):
-    """Numbers only rise. They follow the clock, so they do not repeat once old parts are gone.
+class PartFiles(DraftOutput):
+    """For a path with `{part}`: publishes a new file at each checkpoint, and at the end of a run.
 
-    A snapshot holds the last number, the parts that are sealed but perhaps not published, and the
-    number that the mark had reached.
+    Part numbers rise with the clock, so they do not repeat once old parts are removed. A snapshot
+    holds the last number, the parts that may not be published yet, and the marker's number.
     """
 
-    def __init__(self, storage: Storage, format: Format, state: Any, job: Job | None) -> None:
-        super().__init__(storage, format, state)
-        self._mark = None if job is None else PublishMarker(storage, job)
+    def __init__(self, sink: FileSink, state: Any, job: Job | None) -> None:
+        super().__init__(sink, state)
+        self._marker = None if job is None else PublishMarker(self._storage, job)
         if job is not None:
-            # With the job's id, as several jobs may be filling one folder.
-            self._naming = job_naming(job.id, job.node_id, storage.file_name)
+            # The names include the job's id, as several jobs may be filling one folder.
+            self._naming = job_naming(job.id, job.node_id, self._storage.file_name)
         self._last: int = state["last"] if state else 0
         self._waiting = [
-            _Part(number, Sealed(*sealed)) for number, sealed in (state["waiting"] if state else ())
+            _Part(number, SealedFile(*sealed))
+            for number, sealed in (state["waiting"] if state else ())
         ]
         self._marked: int = state.get("marked", 0) if state else 0
-        self._has_swept = False
 
     async def check(self) -> None:
-        assert self._mark is not None
-        await self._in_thread(self._mark.check, self._last)
-        if self._marked and not self._mark.has_reached(self._marked):
-            raise self._missing()
+        assert self._marker is not None
+        await self._in_thread(self._marker.check, self._last)
+        if self._marked and not self._marker.has_reached(self._marked):
+            raise self._missing_part_error()
         sizes = await self._in_thread(self._storage.folder.sizes, self._naming.prefix)
         for part in self._waiting:
             if sizes.get(part.sealed.name) != part.sealed.size:
@@ -313,7 +321,7 @@ class Parts(DraftOutput):
 
     def _highest_number(self) -> int:
         before, *rest = self._storage.file_name.split(PART)
-        pattern = re.compile(f"([0-9]{{{_DIGITS}}})".join(map(re.escape, [before, *rest])))
+        pattern = re.compile(f"([0-9]{{{_PART_DIGITS}}})".join(map(re.escape, [before, *rest])))
         matches = map(pattern.fullmatch, self._storage.folder.sizes(before))
         return max((int(match[1]) for match in matches if match), default=0)
 
@@ -326,7 +334,7 @@ class Parts(DraftOutput):
         await self._end_part()
 
     async def _end_part(self) -> None:
-        async with self._step():
+        async with self._exclusive():
             if not self.rows:
                 return
             sealed, draft = await self._seal(), self._draft
@@ -337,20 +345,20 @@ class Parts(DraftOutput):
                 await self._in_thread(draft.discard)
 
     async def commit(self, finished: bool) -> None:
-        async with self._step():
+        async with self._exclusive():
             await self._in_thread(self._commit)
 
     def _commit(self) -> None:
         parts, self._waiting = self._waiting, []
         for part in parts:
             self._publish(part)
-        if not self._has_swept:  # the first commit also clears away what earlier runs left
-            self._has_swept = True
+        if not self._removed_old_drafts:  # the first commit removes what earlier runs left
+            self._removed_old_drafts = True
             self._remove_drafts(keep=lambda name: name.startswith(self._draft.stem))
 
     async def clean_up(self) -> None:
-        if self._mark is not None:
-            await self._in_thread(self._mark.clean_up)
+        if self._marker is not None:
+            await self._in_thread(self._marker.clean_up)
 
     def _publish(self, part: _Part) -> None:
         storage, folder, name = self._storage, self._storage.folder, self._name_of(part)
@@ -362,26 +370,26 @@ class Parts(DraftOutput):
                 f"Something else has written {name}, the next part of {storage.name}. Give each "
                 "writer its own file name, move that file away, and run the job again."
             )
-        if self._mark is not None:
-            self._mark.advance(part.number)
+        if self._marker is not None:
+            self._marker.advance(part.number)
             self._marked = part.number
         if has_draft:
             folder.rename(part.sealed.name, name)
 
     def _require_published(self, part: _Part) -> None:
         storage = self._storage
-        if self._mark is None:
+        if self._marker is None:
             raise ConnectorError(f"A draft of {storage.name} was deleted while the run went on.")
-        if self._mark.has_reached(part.number):
+        if self._marker.has_reached(part.number):
             return
-        # Version 0.2.0 made no mark, but an empty file for each part, named after its draft.
+        # Version 0.2.0 made no marker, but an empty file for each part, named after its draft.
         if self._saved and "marked" not in self._saved:
             has_receipt = storage.folder.size(f"{part.sealed.name}.published") is not None
             if has_receipt or part.sealed.is_at(storage, self._name_of(part)):
                 return
-        raise self._missing()
+        raise self._missing_part_error()
 
-    def _missing(self) -> CheckpointError:
+    def _missing_part_error(self) -> CheckpointError:
         return CheckpointError(
             f"A draft of {self._storage.name}, or the mark of its last part, is missing or cut "
             "short. Either files named .npipeline-* were removed from that folder, or the store is "
@@ -390,11 +398,11 @@ class Parts(DraftOutput):
         )
 
     def _name_of(self, part: _Part) -> str:
-        return self._storage.file_name.replace(PART, f"{part.number:0{_DIGITS}}")
+        return self._storage.file_name.replace(PART, f"{part.number:0{_PART_DIGITS}}")
 
     def _close(self, succeeded: bool) -> None:
         self._draft.discard()
-        if self._mark is not None:
+        if self._marker is not None:
             return
         for part in self._waiting:
             try:

@@ -1,6 +1,6 @@
-"""The folder that a file lies in, on the local disk or behind an fsspec URL.
+"""Operations on the files of one folder, on the local disk or behind an fsspec URL.
 
-Files are named without their folder, and a name is never taken for a pattern. All calls block.
+A `name` is relative to the folder, and is never expanded as a glob pattern. All calls block.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from contextlib import suppress
 from typing import IO, Any, cast
 
 from npipeline.connectors._errors import ConnectorError, MissingFileError
-from npipeline.connectors._files.adapters import Forward, Relay
+from npipeline.connectors._files.adapters import RelayReader, UnseekableReader
 
 
 class LocalFolder:
-    """`shown` is how messages name the connector's file."""
+    """A folder on the local disk. Error messages call the connector's file `shown`."""
 
     def __init__(self, path: str, shown: str) -> None:
         self._path, self._shown = path, shown
@@ -36,17 +36,17 @@ class LocalFolder:
             ) from None
 
     def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """Return the size of the file, or None if there is no such file."""
         path = self.path_of(name)
         return os.path.getsize(path) if os.path.isfile(path) else None
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        """Of the files whose names start with `prefix`."""
+        """Return the size of each file whose name starts with `prefix`, by name."""
         names = os.listdir(self._path) if os.path.isdir(self._path) else []
         found = {}
         for name in names:
             if name.startswith(prefix):
-                with suppress(FileNotFoundError):  # its reader has just taken it away
+                with suppress(FileNotFoundError):  # another program has just removed it
                     found[name] = os.lstat(self.path_of(name)).st_size
         return found
 
@@ -67,24 +67,24 @@ class LocalFolder:
             )
 
     def create(self, name: str, like: str) -> IO[bytes]:
-        """A new file, with the owner and permissions of the file `like` if that exists."""
+        """Create a file, with the owner and permissions of the file `like` if that exists."""
         path, model = self.path_of(name), self.path_of(like)
         old = os.stat(model) if os.path.exists(model) else None
         mode = 0o600 if old else 0o666
         file = open(path, "xb", opener=lambda new, flags: os.open(new, flags, mode))  # noqa: SIM115
         try:
             if old:
-                _copy_access(old, path)
+                _copy_owner_and_mode(old, path)
         except BaseException:
             file.close()
             raise
         return file
 
     def sync(self, file: IO[bytes]) -> bool:
-        """Make what was written durable. Returns whether the file can still be written to."""
+        """Make what was written durable, and return whether the file is still open for writing."""
         file.flush()
         os.fsync(file.fileno())
-        self._sync_names()
+        self._sync_folder()
         return True
 
     def abandon(self, file: IO[bytes]) -> None:
@@ -93,14 +93,14 @@ class LocalFolder:
 
     def rename(self, old: str, new: str) -> None:
         os.replace(self.path_of(old), self.path_of(new))
-        self._sync_names()
+        self._sync_folder()
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self.path_of(name))
 
-    def _sync_names(self) -> None:
-        with suppress(OSError):  # Windows and some network file systems cannot
+    def _sync_folder(self) -> None:
+        with suppress(OSError):  # Windows and some network file systems cannot sync a folder
             descriptor = os.open(self._path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
@@ -109,7 +109,7 @@ class LocalFolder:
 
 
 class RemoteFolder:
-    """Has the methods of `LocalFolder`. `prefix` is the folder's path with its last slash."""
+    """The methods of `LocalFolder` for fsspec. `prefix` is the path, and ends in a slash."""
 
     def __init__(self, filesystem: Any, prefix: str, shown: str) -> None:
         self._reader, self._prefix, self._shown = filesystem, prefix, shown
@@ -134,7 +134,7 @@ class RemoteFolder:
             raise real from (error.__cause__ if real is error else None)
 
     def _explain(self, error: Exception) -> Exception:
-        """The error of a read as a policy needs it, and without the URL's secrets."""
+        """Return the error to raise for a failed read: its real cause, without the URL's secrets."""
         # fsspec reports every failure of an HTTP request as a missing file, caused by the real one.
         if self._is_web and isinstance(error, FileNotFoundError):
             error = error.__cause__ if isinstance(error.__cause__, Exception) else error
@@ -183,7 +183,7 @@ class RemoteFolder:
 
     def rename(self, old: str, new: str) -> None:
         old, new = self.path_of(old), self.path_of(new)
-        if glob.has_magic(old + new):  # `mv` would expand it
+        if glob.has_magic(old + new):  # `mv` would expand the path as a glob pattern
             self._filesystem.cp_file(old, new)
             self._filesystem.rm_file(old)
         else:
@@ -203,29 +203,29 @@ class RemoteFolder:
             return None
 
     def _refuse_a_folder(self, name: str) -> None:
-        """An object store would read a prefix as an empty file, and write a file into it."""
-        with suppress(PermissionError):  # a key that may only write cannot look
+        """Raise if `name` is a prefix, which an object store would read as an empty file."""
+        with suppress(PermissionError):  # write-only credentials cannot inspect a path
             if not name or (self._info(name) or {}).get("type") == "directory":
                 raise _is_a_folder(self._shown)
 
     def _download(self, url: str) -> IO[bytes]:
-        """In ranges if the server gives them, as it may hang up on a slow reader of one reply."""
+        """Open `url` with range requests if possible, as a server may drop a slow download."""
         from fsspec.implementations.http import HTTPFile  # type: ignore[import-untyped]
 
         web = self._filesystem
         file = web.open(url, "rb")
         if isinstance(file, HTTPFile):
             if file.size <= file.blocksize or _serves_ranges(web, url, file.size):
-                return _Closing(Relay(file, self._explain), file)
+                return _ClosingReader(RelayReader(file, self._explain), file)
             file.close()
             file = web.open(url, "rb", block_size=0, size=file.size)
-        return _Closing(Forward(file, self._explain), file)
+        return _ClosingReader(UnseekableReader(file, self._explain), file)
 
 
-class _Closing(io.BufferedReader):
-    """Reads through a relay, and closes the file under it."""
+class _ClosingReader(io.BufferedReader):
+    """A buffered reader of `relay` that also closes `file` when it is closed."""
 
-    def __init__(self, relay: Relay, file: IO[bytes]) -> None:
+    def __init__(self, relay: RelayReader, file: IO[bytes]) -> None:
         super().__init__(relay)
         self._file = file
 
@@ -235,7 +235,7 @@ class _Closing(io.BufferedReader):
 
 
 def without_caches(filesystem: Any) -> Any:
-    """The file system behind `filecache::` and its like."""
+    """Return the real file system behind any caching layers, such as `filecache::`."""
     from fsspec.implementations.cached import CachingFileSystem  # type: ignore[import-untyped]
 
     while isinstance(filesystem, CachingFileSystem):
@@ -254,7 +254,7 @@ def _serves_ranges(web: Any, url: str, size: int) -> bool:
 
 
 def _hide_secrets(error: Any) -> None:
-    """aiohttp's message holds the whole URL, with its signature, and its repr the headers."""
+    """Remove the URL's user and query, and the request's headers, from an aiohttp error."""
     request = error.request_info
     url = request.url.with_user(None).with_query(None)
     error.request_info = type(request)(url, request.method, {}, url)
@@ -266,7 +266,7 @@ def _is_a_folder(shown: str) -> MissingFileError:
     return MissingFileError(f"{shown} is a folder. Give the path of a file in it.")
 
 
-def _copy_access(old: os.stat_result, path: str) -> None:
+def _copy_owner_and_mode(old: os.stat_result, path: str) -> None:
     if hasattr(os, "chown"):
         for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
             with suppress(OSError):  # only root may give a file away

@@ -1,6 +1,6 @@
-"""Where a sink's bytes go in one run. This module has the base, and the output to an open file.
+"""An output receives a sink's bytes in one run. Here are the base class and the stream output.
 
-Rows become bytes in a buffer, on the event loop. Whatever can wait happens in a thread.
+Rows become bytes in a buffer, on the event loop. Anything that can block runs in a thread.
 """
 
 from __future__ import annotations
@@ -11,72 +11,63 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import IO, Any, Protocol, TypeVar
+from typing import IO, TYPE_CHECKING, Any, Protocol, TypeVar
 
 from npipeline import PipelineContext
 from npipeline.connectors._errors import ConnectorError, Unfit
 from npipeline.connectors._files import pipes
 from npipeline.connectors._files.adapters import CHUNK, compressing
-from npipeline.connectors._files.drafts import Conversion
-from npipeline.connectors._files.storage import Storage
+
+if TYPE_CHECKING:
+    from npipeline.connectors._files.sink import FileSink
 
 T = TypeVar("T")
 
 
 class RowWriter(Protocol):
-    """Turns rows into the bytes of one file. Its output is a buffer, so a write never waits."""
+    """Turns rows into the bytes of one file. It writes to a buffer, so it never blocks."""
 
     def write(self, row: Any) -> None:
         """Write the row, or hold it for later. Raise `Unfit` if it cannot be written."""
 
     def state(self) -> Any:
-        """Plain data, held rows included, from which a new writer goes on after the same bytes."""
+        """Return plain data, with any held rows, from which a new writer can continue the file."""
 
     def finish(self) -> None:
         """Write the held rows, and whatever ends the file. Nothing is called afterwards."""
 
 
-class Format(Protocol):
-    """What an output needs of its sink. See `FileSink`."""
-
-    _appends: bool
-
-    def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter: ...
-
-    def _state_after(self, file: IO[bytes]) -> Any: ...
-
-    def _conversion(self, writer: Any) -> Conversion | None: ...
-
-
 class Output(ABC):
-    """The calls come in the order of `Participant`'s. `state` is the last snapshot, or None."""
+    """The sink forwards its `Participant` calls to this object, in the same order.
+
+    `state` is what `snapshot` last returned in an earlier run, or None.
+    """
 
     drains_at = CHUNK
 
-    def __init__(self, storage: Storage, format: Format, state: Any) -> None:
-        self._storage, self._format = storage, format
+    def __init__(self, sink: FileSink, state: Any) -> None:
+        self._sink, self._storage = sink, sink._storage
         self._saved = state
-        self._turn = asyncio.Lock()
-        self._busy = threading.Lock()
+        self._write_lock = asyncio.Lock()
+        self._thread_lock = threading.Lock()
         self._failure: BaseException | None = None
-        self.rows = 0
-        """How many the current file has been given."""
+        self.rows = 0  # counts the rows of the current file
 
     async def check(self) -> None:  # noqa: B027
-        """Raise `CheckpointError` if the job cannot go on here. Changes nothing."""
+        """Raise `CheckpointError` if the job cannot continue. This changes no file."""
 
     @abstractmethod
     async def open(self, context: PipelineContext | None) -> None: ...
 
     def add(self, rows: Iterable[Any]) -> bool:
-        """Turn `rows` into bytes, and return whether it is time to `drain`."""
+        """Turn `rows` into bytes, and return whether the buffer is full enough to call `drain`."""
         write = self._writer.write
         try:
             for row in rows:
                 self.rows += 1
                 write(row)
         except Unfit as unfit:
-            raise self._placed(unfit) from unfit.__cause__
+            raise self._row_error(unfit) from unfit.__cause__
         return self._buffer.tell() >= self.drains_at
 
     @abstractmethod
@@ -87,29 +78,29 @@ class Output(ABC):
 
     @abstractmethod
     async def prepare(self, context: PipelineContext | None, is_whole: bool) -> None:
-        """Write all that is held. `is_whole` is false if the input was cut short."""
+        """Write all rows that are still held. `is_whole` is false if the input was cut short."""
 
     async def commit(self, finished: bool) -> None:  # noqa: B027
-        """Only under a checkpoint."""
+        """Publish what the last snapshot covers. This is called only under a checkpoint."""
 
     async def clean_up(self) -> None:  # noqa: B027
-        """Only under a checkpoint, once the job has finished."""
+        """Remove what only a resume would need, once a checkpointed job has finished."""
 
     @abstractmethod
     async def close(self, succeeded: bool) -> None: ...
 
     def _start_writer(self, state: Any = None, rows: int = 0) -> None:
         self._buffer = io.BytesIO()
-        self._writer: RowWriter = self._format._open_writer(self._buffer, state)
+        self._writer: RowWriter = self._sink._open_writer(self._buffer, state)
         self.rows = rows
 
     def _ask_writer(self, method: Callable[[], T]) -> T:
         try:
             return method()
         except Unfit as unfit:
-            raise self._placed(unfit) from unfit.__cause__
+            raise self._row_error(unfit) from unfit.__cause__
 
-    def _placed(self, unfit: Unfit) -> Exception:
+    def _row_error(self, unfit: Unfit) -> Exception:
         row = unfit.row or self.rows
         return unfit.at(self._storage.name + (f", row {row}" if row else ""))
 
@@ -120,9 +111,9 @@ class Output(ABC):
         return data
 
     @asynccontextmanager
-    async def _step(self) -> AsyncIterator[None]:
-        """Steps take turns. One that fails may have lost bytes, so none may follow it."""
-        async with self._turn:
+    async def _exclusive(self) -> AsyncIterator[None]:
+        """Run one write at a time. A failed write may have lost bytes, so all later ones fail."""
+        async with self._write_lock:
             if self._failure is not None:
                 raise ConnectorError(
                     f"{self._storage.name} cannot be completed, as an earlier write to it failed "
@@ -136,14 +127,14 @@ class Output(ABC):
 
     async def _in_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         def call() -> T:
-            with self._busy:  # a call that was cancelled may still be running
+            with self._thread_lock:  # a call that was cancelled may still be running
                 return function(*arguments)
 
         return await asyncio.to_thread(call)
 
 
 class StreamOutput(Output):
-    """An open file, a named pipe or a device. Each item is passed on at once, and for good."""
+    """Writes to an open file, a named pipe or a device, at once and with no way to undo it."""
 
     drains_at = 1
     _has_ended = False
@@ -151,7 +142,7 @@ class StreamOutput(Output):
     async def open(self, context: PipelineContext | None) -> None:
         storage, saved = self._storage, self._saved or {}
         self._start_writer(saved.get("writer"), saved.get("rows", 0))
-        self._owned, self._packing, self._packed = ExitStack(), ExitStack(), bytearray()
+        self._owned, self._compression, self._compressed = ExitStack(), ExitStack(), bytearray()
         if storage.stream is None:
             file = await pipes.open_for_writing(
                 storage.local_path or "",
@@ -162,18 +153,18 @@ class StreamOutput(Output):
         else:
             self._file = storage.stream
         self._is_pipe, self._may_wait = pipes.is_pipe(self._file), storage.may_wait
-        self._packer = self._packing.enter_context(
-            compressing(self._packed.extend, storage.compression, storage.file_name)
+        self._compressor = self._compression.enter_context(
+            compressing(self._compressed.extend, storage.compression, storage.file_name)
         )
 
     async def drain(self) -> None:
-        async with self._step():
-            self._packer.write(self._take_bytes())
+        async with self._exclusive():
+            self._compressor.write(self._take_bytes())
             await self._send()
 
     async def _send(self) -> None:
-        data = bytes(self._packed)
-        self._packed.clear()
+        data = bytes(self._compressed)
+        self._compressed.clear()
         if self._is_pipe:
             await pipes.send(self._file, data)
         elif self._may_wait:
@@ -182,7 +173,7 @@ class StreamOutput(Output):
             self._write(data)
 
     def _write(self, data: bytes) -> None:
-        while data:  # a raw file may take only a part
+        while data:  # an unbuffered file may accept only some of the bytes
             taken = self._file.write(data)
             data = data[taken:] if taken is not None else b""
         self._file.flush()
@@ -197,12 +188,12 @@ class StreamOutput(Output):
     async def prepare(self, context: PipelineContext | None, is_whole: bool) -> None:
         self._ask_writer(self._writer.finish)
         self._has_ended = True
-        async with self._step():
-            self._packer.write(self._take_bytes())
-            self._packing.close()
+        async with self._exclusive():
+            self._compressor.write(self._take_bytes())
+            self._compression.close()
             await self._send()
 
     async def close(self, succeeded: bool) -> None:
-        self._packing.close()
+        self._compression.close()
         with suppress(OSError):  # all was flushed, unless the run is failing with this very error
             self._owned.close()

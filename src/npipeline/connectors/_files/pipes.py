@@ -1,4 +1,4 @@
-"""Waits for pipes, sockets and terminals in ways that a run can always break off."""
+"""Reads and writes pipes and other slow files without blocking the event loop or a stop."""
 
 from __future__ import annotations
 
@@ -16,25 +16,25 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import suppress
-from typing import IO, TypeAlias, TypeVar
+from typing import IO, TypeVar
 
 from npipeline.connectors._errors import ConnectorError
-from npipeline.connectors._files.adapters import Forward, buffered
+from npipeline.connectors._files.adapters import UnseekableReader, buffered
 
-Interruption: TypeAlias = threading.Event
-"""Set once nobody wants the rest of a file."""
+T = TypeVar("T")
 
+_BATCH_ROWS = 256
 _POLL_SECONDS = 0.05
-# On macOS only `select` works for terminals. Elsewhere `poll` also takes high descriptors.
+# On macOS only `select` works for terminals. Elsewhere `poll` also accepts high descriptor numbers.
 _Selector = selectors.PollSelector if sys.platform == "linux" else selectors.SelectSelector
 
 
 class Interrupted(BaseException):
-    """Ends a reading thread. Not an `Exception`, so that no parser takes it for damage."""
+    """Ends a reading thread. It is no `Exception`, so a parser cannot mistake it for bad data."""
 
 
 def is_pipe(file: IO[bytes]) -> bool:
-    """Whether the descriptor of `file` tells when it is ready. A TLS socket's, say, does not."""
+    """Return whether `file` is a pipe, a plain socket or a terminal that `select` can wait for."""
     raw = getattr(file, "raw", file)
     if os.name != "posix" or not isinstance(raw, io.FileIO):
         return False
@@ -43,7 +43,7 @@ def is_pipe(file: IO[bytes]) -> bool:
 
 
 def open_for_reading(path: str) -> IO[bytes]:
-    """Opens a named pipe without waiting for its writer."""
+    """Open a named pipe without waiting for its writer."""
     if os.name != "posix":
         return open(path, "rb")
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -51,10 +51,10 @@ def open_for_reading(path: str) -> IO[bytes]:
     return open(descriptor, "rb")
 
 
-def pipe_reader(pipe: IO[bytes], interruption: Interruption) -> IO[bytes]:
-    """Reads `pipe` as its bytes come, and raises `Interrupted` instead of waiting for ever."""
+def pipe_reader(pipe: IO[bytes], interruption: threading.Event) -> IO[bytes]:
+    """Wrap `pipe` in a reader that raises `Interrupted` once `interruption` is set."""
 
-    class Polling(Forward):
+    class Polling(UnseekableReader):
         def take(self, size: int) -> bytes:
             while not interruption.is_set():
                 if _is_ready(pipe, selectors.EVENT_READ, _POLL_SECONDS):
@@ -65,7 +65,7 @@ def pipe_reader(pipe: IO[bytes], interruption: Interruption) -> IO[bytes]:
 
 
 async def open_for_writing(path: str, name: str, is_stopping: Callable[[], bool]) -> IO[bytes]:
-    """Opens a device, or a named pipe once it has a reader."""
+    """Open a device or a named pipe. Wait for a pipe to have a reader, unless the run stops."""
     while os.name == "posix":
         try:
             descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
@@ -76,7 +76,9 @@ async def open_for_writing(path: str, name: str, is_stopping: Callable[[], bool]
                 raise ConnectorError(
                     f"The run was stopped while the pipe {name} had no reader. Start one first."
                 ) from None
-            await asyncio.to_thread(time.sleep, _POLL_SECONDS)  # real time, under any clock
+            await asyncio.to_thread(
+                time.sleep, _POLL_SECONDS
+            )  # this waits even under a virtual clock
         else:
             os.set_blocking(descriptor, True)
             return open(descriptor, "wb")
@@ -84,9 +86,9 @@ async def open_for_writing(path: str, name: str, is_stopping: Callable[[], bool]
 
 
 async def send(pipe: IO[bytes], data: bytes) -> None:
-    """Writes and flushes `data`. While the pipe is full, it waits on the event loop."""
+    """Write and flush `data`. While the pipe is full, wait on the event loop."""
     loop = asyncio.get_running_loop()
-    # A pipe that is ready takes this much without blocking.
+    # A pipe that is ready accepts `PIPE_BUF` bytes without blocking.
     for start in range(0, len(data), select.PIPE_BUF):
         while not _is_ready(pipe, selectors.EVENT_WRITE, 0):
             ready = asyncio.Event()
@@ -105,51 +107,46 @@ def _is_ready(pipe: IO[bytes], event: int, seconds: float) -> bool:
         return bool(selector.select(seconds))
 
 
-T = TypeVar("T")
+async def read_ahead(rows: Generator[T], interruption: threading.Event) -> AsyncGenerator[T]:
+    """Run the generator `rows` in a thread, and yield each row as soon as it is ready.
 
-_SLICE = 256
-
-
-async def read_ahead(rows: Generator[T], interruption: Interruption) -> AsyncGenerator[T]:
-    """Yields each row as soon as it is parsed, also while the thread waits for the next one.
-
-    An error comes after the rows before it. However this ends, it sets `interruption`, and `rows`
-    is closed once the read under way has returned.
+    An error is raised after the rows that came before it. When this generator ends, it sets
+    `interruption`, and closes `rows` as soon as the thread's current read returns.
     """
-    loop, news = asyncio.get_running_loop(), asyncio.Event()
+    loop, wake_up = asyncio.get_running_loop(), asyncio.Event()
     ready: deque[T] = deque()
 
-    def parse_slice() -> bool:
-        """Returns whether more rows may follow."""
+    def parse_batch() -> bool:
+        """Queue one batch of rows, and return whether more rows may follow."""
         with suppress(Interrupted):
             for count, row in enumerate(rows, 1):
                 ready.append(row)
                 if interruption.is_set():
                     break
                 if len(ready) == 1:
-                    loop.call_soon_threadsafe(news.set)
-                if count == _SLICE:
+                    loop.call_soon_threadsafe(wake_up.set)
+                if count == _BATCH_ROWS:
                     return True
         rows.close()
         return False
 
-    def start_slice() -> asyncio.Future[bool]:
-        parsing = loop.run_in_executor(None, contextvars.copy_context().run, parse_slice)
-        parsing.add_done_callback(lambda _: news.set())
+    def start_batch() -> asyncio.Future[bool]:
+        parsing = loop.run_in_executor(None, contextvars.copy_context().run, parse_batch)
+        parsing.add_done_callback(lambda _: wake_up.set())
         return parsing
 
-    parsing = start_slice()
+    parsing = start_batch()
     try:
         while True:
-            await news.wait()
-            news.clear()
-            is_done = parsing.done()  # asked first, so that its last rows are not missed
+            await wake_up.wait()
+            wake_up.clear()
+            is_done = parsing.done()  # checking first ensures that no last row is missed
             while ready:
                 yield ready.popleft()
             if is_done:
                 if not parsing.result():
                     return
-                parsing = start_slice()
+                parsing = start_batch()
     finally:
         interruption.set()
         if parsing.done():
@@ -159,5 +156,5 @@ async def read_ahead(rows: Generator[T], interruption: Interruption) -> AsyncGen
 
 
 def _close(rows: Generator[T], parsing: asyncio.Future[bool]) -> None:
-    if parsing.exception() is None:  # which also marks an error that nobody waits for as seen
+    if parsing.exception() is None:  # asking also stops asyncio from logging an unused error
         rows.close()

@@ -1,4 +1,4 @@
-"""How far a source has come in its file, and a checksum of all bytes up to there."""
+"""Tracks how far a source has read its file, with a checksum that reveals later changes."""
 
 from __future__ import annotations
 
@@ -9,72 +9,77 @@ from collections import deque
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from npipeline.connectors._files.adapters import Forward, buffered, chunks
+from npipeline.connectors._files.adapters import (
+    UnseekableReader,
+    buffered,
+    chunks,
+    size_and_checksum,
+)
 
 _LINE_ENDS = (b"\n", b"\r", b"\0")
-"""In UTF-16, a line end begins or ends with a zero."""
+"""In UTF-16, a line end begins or ends with a zero byte."""
 
 
 @dataclass(slots=True)
 class FilePosition:
-    """The place just after the last row that was yielded. A format moves it before each yield."""
+    """The position after the last row that was yielded. A format updates it before each yield."""
 
     offset: int = 0
-    """In bytes of the uncompressed file. A resume is refused if one of them has changed."""
+    """The number of uncompressed bytes before this position. Parquet counts rows instead."""
     line: int = 1
     """The number of the line that `offset` is in."""
     state: Any = None
-    """What was learned so far, such as the header, as plain data. Replace it; never change it."""
+    """Plain data that a resume needs, such as the header. Assign a new value; never mutate it."""
 
 
 class SavedFilePosition(NamedTuple):
-    """A `FilePosition` that no longer moves, as a checkpoint holds it."""
+    """A `FilePosition` as a checkpoint stores it, with the checksum of the bytes before it."""
 
     offset: int = 0
     line: int = 1
     state: Any = None
     checksum: int = 0
     open_ended: bool = False
-    """Whether the last row was ended by the end of the file, so that more bytes could extend it."""
+    """True if the last row had no line end, so that bytes added to the file could extend it."""
 
-    def bookmark(self) -> FilePosition:
+    def to_position(self) -> FilePosition:
         return FilePosition(self.offset, self.line, copy.deepcopy(self.state))
 
 
 class ReadTracker:
-    """Follows one reading. `delivered` is the bookmark of the last row that was handed on."""
+    """Checksums a file while it is read. `delivered` is the position after the last row yielded."""
 
     def __init__(self, start: SavedFilePosition) -> None:
-        self.delivered = start.bookmark()
+        self.delivered = start.to_position()
         self._summed = start
         self._unsummed: deque[bytes] = deque()
         self._has_ended = start.open_ended
         self._lock = threading.Lock()  # a thread may read while a checkpoint is taken
 
     def follow(self, file: IO[bytes]) -> IO[bytes]:
-        """`file` from the start place on. What is read from it counts towards the checksum."""
+        """Move `file` to the start position, and return a reader that records the bytes it reads."""
         if file.seekable():
             file.seek(self._summed.offset)
         elif self._summed.offset:
             deque(chunks(file, self._summed.offset), maxlen=0)
         record = self._record
 
-        class Recording(Forward):
+        class Recording(UnseekableReader):
             def take(self, size: int) -> bytes:
                 return record(super().take(size))
 
         return buffered(Recording(file))
 
-    def place(self) -> SavedFilePosition:
-        """The checksum is of the bytes that were parsed, whatever has become of the file since."""
+    def snapshot(self) -> SavedFilePosition:
+        """Return the position to save. Its checksum covers the bytes as they were when parsed."""
         with self._lock:
-            mark = self.delivered
-            self._sum_to(mark.offset)
+            position = self.delivered
+            self._sum_to(position.offset)
             is_last = self._has_ended and not self._unsummed
             return self._summed._replace(
-                offset=mark.offset,
-                line=mark.line,
-                state=copy.deepcopy(mark.state),
+                offset=position.offset,
+                line=position.line,
+                state=copy.deepcopy(position.state),
                 open_ended=self._summed.open_ended and is_last,
             )
 
@@ -99,11 +104,8 @@ class ReadTracker:
             )
 
 
-def still_leads_to(place: SavedFilePosition, file: IO[bytes]) -> bool:
-    """Whether `file` begins with the rows that had been read at `place`."""
-    size = checksum = 0
-    for data in chunks(file, place.offset):
-        size, checksum = size + len(data), zlib.crc32(data, checksum)
-    if (size, checksum) != (place.offset, place.checksum):
+def is_unchanged_before(place: SavedFilePosition, file: IO[bytes]) -> bool:
+    """Return whether `file` still begins with the rows that were read before `place`."""
+    if size_and_checksum(file, place.offset) != (place.offset, place.checksum):
         return False
     return not place.open_ended or file.read(1) in (b"", *_LINE_ENDS)

@@ -1,4 +1,4 @@
-"""What all file sinks share: choosing an output, and feeding it only rows that are final."""
+"""The base class of the file sinks. It chooses an output, and gives it only final rows."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import IO, Any, Self
 from npipeline import ConfigurationError, JsonLinesDeadLetterSink, PipelineContext, SinkNode
 from npipeline.connectors._errors import ConnectorError
 from npipeline.connectors._files.drafts import Conversion
-from npipeline.connectors._files.file_outputs import PART, Parts, ResumableFile, WholeFile
+from npipeline.connectors._files.file_outputs import PART, PartFiles, ResumableFile, WholeFile
 from npipeline.connectors._files.outputs import Output, RowWriter, StreamOutput
 from npipeline.connectors._files.storage import PathOrFile, Storage
 from npipeline.connectors._rows import rows_of
@@ -29,7 +29,7 @@ class FileSink(SinkNode[Any], Participant):
     """
 
     _appends = False
-    """Whether the format has `_state_after`."""
+    """True if the format can append to a file. It must then implement `_state_after`."""
 
     def __init__(self, path: PathOrFile, storage_options: Mapping[str, Any] | None) -> None:
         self._storage = storage = Storage(path, storage_options)
@@ -43,32 +43,32 @@ class FileSink(SinkNode[Any], Participant):
 
     @abstractmethod
     def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
-        """A writer for a new file, or one that goes on from an earlier writer's `state()`."""
+        """Return a writer for a new file, or one that continues from an earlier writer's `state()`."""
 
     def _state_after(self, file: IO[bytes]) -> Any:
-        """The state of a writer that adds to `file`, or None if that holds nothing to keep.
+        """Return the state for a writer that appends to `file`, or None if the file has no content.
 
-        Raises `CheckpointError` if no writer can add to it.
+        Raise `CheckpointError` if the file's format does not allow that.
         """
         raise NotImplementedError
 
     def _conversion(self, writer: Any) -> Conversion | None:
-        """What turns the bytes of `writer`, which has finished, into the file, if they are not."""
+        """Return a function that makes the final file, if `writer` used an interim format."""
         return None
 
     @property
     def _is_stream(self) -> bool:
-        return self._storage.stream is not None or self._storage.is_special
+        return self._storage.is_stream
 
     def file_to_replace(self) -> str | None:
-        """The name of the file whose contents a run would replace, if there is one."""
+        """Return the name of the file whose contents a run would replace, if there is one."""
         storage = self._storage
         if self._is_stream or self._has_parts or not storage.folder.size(storage.file_name):
             return None
         return storage.name
 
     def adds_to_earlier_rows(self) -> bool:
-        """Whether the rows of earlier jobs stay, so that a row that comes again is there twice."""
+        """Return whether earlier jobs' rows are kept, so that a repeated row would appear twice."""
         return self._is_stream or self._has_parts or bool(self._job and self._job.carried_over)
 
     def keep_old_file(self) -> None:
@@ -87,7 +87,7 @@ class FileSink(SinkNode[Any], Participant):
         return None if self._is_stream else self._storage.address
 
     async def join_job(self, job: Job | None, state: Any) -> None:
-        """Raises `CheckpointError` if a draft is missing, or an earlier job's rows are at risk."""
+        """Raise `CheckpointError` if a draft is missing, or an earlier job's rows could be lost."""
         self._job, self._next_output = job, None
         if job is not None:
             output = self._new_output(job, state)
@@ -96,19 +96,19 @@ class FileSink(SinkNode[Any], Participant):
 
     def _new_output(self, job: Job | None, state: Any) -> Output:
         if self._is_stream:
-            return StreamOutput(self._storage, self, state)
+            return StreamOutput(self, state)
         if self._has_parts:
-            return Parts(self._storage, self, state, job)
+            return PartFiles(self, state, job)
         if job is None:
-            return WholeFile(self._storage, self, state)
-        return ResumableFile(self._storage, self, state, job)
+            return WholeFile(self, state)
+        return ResumableFile(self, state, job)
 
     async def __aenter__(self) -> Self:
         output, self._next_output = self._next_output or self._new_output(None, None), None
         context = PipelineContext.current()
         await output.open(context)
         self._output, self._context = output, context and root_of(context)
-        self._has_begun = self._is_prepared = self._broke_off = self._keeps_old_file = False
+        self._has_begun = self._is_prepared = self._was_interrupted = self._keeps_old_file = False
         self._writing = asyncio.Lock()
         return self
 
@@ -132,7 +132,7 @@ class FileSink(SinkNode[Any], Participant):
                 if output.add(rows_of(item)):
                     await output.drain()
         except BaseException:
-            self._broke_off = True
+            self._was_interrupted = True
             raise
 
     async def _write_when_committed(
@@ -147,7 +147,7 @@ class FileSink(SinkNode[Any], Participant):
             if rows is None:
                 return
             has_written = True
-            async with self._writing:  # so that the rows of two children do not mingle
+            async with self._writing:  # this keeps each attempt's rows together
                 for batch in rows.batches():
                     if self._output.add(batch):
                         await self._output.drain()
@@ -160,7 +160,7 @@ class FileSink(SinkNode[Any], Participant):
                     await when_committed(context, write_held)
         except BaseException:
             held = None
-            self._broke_off |= has_written
+            self._was_interrupted |= has_written
             raise
 
     async def snapshot(self) -> Any:
@@ -168,7 +168,7 @@ class FileSink(SinkNode[Any], Participant):
 
     async def prepare(self) -> None:
         report = self._context and self._context.observability.progress()
-        is_cut_short = self._broke_off or bool(report and report.stopped)
+        is_cut_short = self._was_interrupted or bool(report and report.stopped)
         name = await asyncio.to_thread(self.file_to_replace) if self._keeps_old_file else None
         if name and isinstance(self._output, WholeFile | ResumableFile):
             await self._output.keep_old_file()
@@ -195,15 +195,15 @@ class FileSink(SinkNode[Any], Participant):
         succeeded = False
         try:
             if error is None and not self._is_prepared and self._job is None:
-                await self.prepare()  # a node of the user's that wraps this one does not call it
+                await self.prepare()  # a user's node that wraps this sink does not call `prepare`
             succeeded = error is None
         finally:
             await self._output.close(succeeded)
 
-    def _refuse_to_replace_dead_letters(self, letters: object) -> None:
+    def _refuse_to_replace_dead_letters(self, sink: object) -> None:
         if (
-            isinstance(letters, JsonLinesDeadLetterSink)
-            and os.path.realpath(letters.path) == self._storage.identity
+            isinstance(sink, JsonLinesDeadLetterSink)
+            and os.path.realpath(sink.path) == self._storage.identity
         ):
             raise ConnectorError(
                 f"{self._storage.name} also keeps this run's dead letters, and the output would "
@@ -211,21 +211,23 @@ class FileSink(SinkNode[Any], Participant):
             )
 
 
-_IN_MEMORY = 10_000
+_MAX_ROWS_IN_MEMORY = 10_000
 
 
 class HeldRows:
-    """Older rows go to a temporary file, which has no name, and goes when this object does."""
+    """Holds the rows of a composite's attempt until it succeeds.
+
+    To bound memory, older rows are pickled to a temporary file, which is deleted with this object.
+    """
 
     def __init__(self) -> None:
         self._recent: list[Any] = []
-        self._older: list[list[Any] | int] = []
-        """Each batch, or its size in the file."""
+        self._older: list[list[Any] | int] = []  # an int is the size of a batch in the file
         self._file: IO[bytes] | None = None
 
     def extend(self, rows: Sequence[Any]) -> None:
         self._recent += rows
-        if len(self._recent) < _IN_MEMORY:
+        if len(self._recent) < _MAX_ROWS_IN_MEMORY:
             return
         import cloudpickle  # type: ignore[import-untyped]  # slow to import
 
@@ -241,7 +243,7 @@ class HeldRows:
         self._older.append(self._file.write(data))
 
     def batches(self) -> Iterator[list[Any]]:
-        """All rows, in order."""
+        """Yield all the rows in order, a list at a time."""
         if self._file is not None:
             self._file.seek(0)
         for batch in self._older:

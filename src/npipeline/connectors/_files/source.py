@@ -1,4 +1,4 @@
-"""What all file sources share: opening, waiting, restarting and resuming."""
+"""The base class of the file sources. It opens the file, and restarts or resumes the reading."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from weakref import WeakSet
 
 from npipeline import CheckpointError, FailedItem, NodeEnvironment, PipelineContext, SourceNode
 from npipeline.connectors._errors import ConnectorError, FileFormatError, MissingFileError
-from npipeline.connectors._files.pipes import Interruption, read_ahead
+from npipeline.connectors._files.pipes import read_ahead
 from npipeline.connectors._files.positions import (
     FilePosition,
     ReadTracker,
     SavedFilePosition,
-    still_leads_to,
+    is_unchanged_before,
 )
 from npipeline.connectors._files.storage import PathOrFile, Storage
 from npipeline.connectors._rows import Row
@@ -44,20 +44,20 @@ class FileSource(SourceNode[Row], Participant):
         self._opened_in: NodeEnvironment | None = None
         self._finished = False
         self._start: SavedFilePosition | None = None
-        self._progress: ReadTracker | None = None
+        self._tracker: ReadTracker | None = None
         with _sources_lock:
             _sources.add(self)
-        if self._storage.stream is not None or self._storage.is_special:
+        if self._storage.is_stream:
             self.on_restart = None  # type: ignore[assignment]
 
     @abstractmethod
     def _read_rows(
-        self, file: IO[bytes], bookmark: FilePosition | None
+        self, file: IO[bytes], position: FilePosition | None
     ) -> Iterator[Row | FailedItem]:
-        """The rows from `bookmark` on, where `file` stands. It is None without a checkpoint."""
+        """Parse `file`, which stands at `position`. Without a checkpoint, `position` is None."""
 
     def open_stream(self, context: PipelineContext) -> Iterable[Row | FailedItem]:
-        """The file's rows, in order. A bad row goes to the source's policy as a `RowError`.
+        """Return the rows in order. A bad row goes to the source's policy as a `RowError`.
 
         The rows of a URL or a pipe can also be read with `async for`, as the engine does.
         """
@@ -66,21 +66,21 @@ class FileSource(SourceNode[Row], Participant):
             raise ConnectorError(f"{storage.name} can be read only once. Pass a path instead.")
         self._opened_in, self._finished = root_of(context).node_environment, False
         if self._start is not None:
-            self._progress = ReadTracker(self._start)
-        progress = self._progress
-        rows = self._rows(progress, progress.delivered if progress else None)
-        return _SlowRows(rows, self._rows_from_a_thread(progress)) if storage.may_wait else rows
+            self._tracker = ReadTracker(self._start)
+        tracker = self._tracker
+        rows = self._rows(tracker, tracker.delivered if tracker else None)
+        return _SlowRows(rows, self._rows_from_a_thread(tracker)) if storage.may_wait else rows
 
     def _rows(
         self,
-        progress: ReadTracker | None,
-        bookmark: FilePosition | None,
-        interruption: Interruption | None = None,
+        tracker: ReadTracker | None,
+        position: FilePosition | None,
+        interruption: threading.Event | None = None,
     ) -> Generator[Row | FailedItem]:
         with self._storage.reading(interruption) as file:
             try:
                 yield from self._read_rows(
-                    self._follow(file, progress) if progress else file, bookmark
+                    self._follow(file, tracker) if tracker else file, position
                 )
             except UnicodeError as error:
                 raise FileFormatError(f"{self._storage.name}: {error}. Check encoding=.") from error
@@ -88,25 +88,25 @@ class FileSource(SourceNode[Row], Participant):
             self._finished = True
 
     async def _rows_from_a_thread(
-        self, progress: ReadTracker | None
+        self, tracker: ReadTracker | None
     ) -> AsyncIterator[Row | FailedItem]:
-        interruption = Interruption()
-        ahead = replace(progress.delivered) if progress else None
+        interruption = threading.Event()
+        ahead = replace(tracker.delivered) if tracker else None
 
-        def marked_rows() -> Generator[tuple[Row | FailedItem, FilePosition | None]]:
-            with closing(self._rows(progress, ahead, interruption)) as rows:
+        def rows_with_positions() -> Generator[tuple[Row | FailedItem, FilePosition | None]]:
+            with closing(self._rows(tracker, ahead, interruption)) as rows:
                 for row in rows:
                     yield row, ahead and FilePosition(ahead.offset, ahead.line, ahead.state)
 
-        async with aclosing(read_ahead(marked_rows(), interruption)) as rows:
-            async for row, bookmark in rows:
-                if progress and bookmark:
-                    progress.delivered = bookmark
+        async with aclosing(read_ahead(rows_with_positions(), interruption)) as rows:
+            async for row, position in rows:
+                if tracker and position:
+                    tracker.delivered = position
                 yield row
         self._finished = True
 
     def checkpoint_obstacle(self) -> str | None:
-        if self._storage.stream is None and not self._storage.is_special:
+        if not self._storage.is_stream:
             return None
         return (
             f"{self._storage.name} is a pipe or an open file, which cannot be read again after a "
@@ -117,7 +117,7 @@ class FileSource(SourceNode[Row], Participant):
         return self._storage.address
 
     async def join_job(self, job: Job | None, state: Any) -> None:
-        """Raises `CheckpointError` if the part of the file that the job has read has changed."""
+        """Raise `CheckpointError` if the part of the file that the job has read has changed."""
         place = SavedFilePosition() if state is None else SavedFilePosition(**state)
         if job is not None and place.offset:
             try:
@@ -134,29 +134,29 @@ class FileSource(SourceNode[Row], Participant):
                     "mended or added to. To start over, use npipeline checkpoint reset."
                 )
             place = verified
-        self._start, self._progress = None if job is None else place, None
+        self._start, self._tracker = None if job is None else place, None
 
     def snapshot(self) -> dict[str, Any]:
         return (
-            self._progress.place() if self._progress else self._start or SavedFilePosition()
+            self._tracker.snapshot() if self._tracker else self._start or SavedFilePosition()
         )._asdict()
 
-    # A format whose offsets are not bytes overrides the next three.
+    # A format whose offsets are not bytes overrides the next three methods.
 
-    def _follow(self, file: IO[bytes], progress: ReadTracker) -> IO[bytes]:
-        return progress.follow(file)
+    def _follow(self, file: IO[bytes], tracker: ReadTracker) -> IO[bytes]:
+        return tracker.follow(file)
 
     def _verify(self, place: SavedFilePosition) -> SavedFilePosition | None:
-        """The place to go on from, or None if what lies before it has changed."""
+        """Return the position to continue from, or None if the data before it has changed."""
         with self._storage.reading() as file:
-            return place if still_leads_to(place, file) else None
+            return place if is_unchanged_before(place, file) else None
 
     def _describe(self, place: SavedFilePosition) -> str:
         return f"before line {place.line:,}"
 
 
 class _SlowRows(Generic[Row]):
-    """Two ways to one reading. Only the way that is taken opens the file."""
+    """Offers the same rows to `for` and to `async for`. Only the one that is used opens the file."""
 
     def __init__(self, blocking: Iterator[Row], waiting: AsyncIterator[Row]) -> None:
         self._blocking, self._waiting = blocking, waiting
@@ -169,14 +169,14 @@ class _SlowRows(Generic[Row]):
 
 
 def sources_opened_in(context: PipelineContext) -> list[FileSource[Any]]:
-    """The file sources that the run of `context` has opened so far."""
+    """Return the file sources that the run of `context` has opened so far."""
     run = root_of(context).node_environment
     with _sources_lock:
         return [source for source in _sources if source._opened_in is run]
 
 
 def is_unread_input(storage: Storage, context: PipelineContext | None) -> bool:
-    """Whether the run of `context` has the file as an input, and has not read it to its end."""
+    """Return whether the run has a source of this file that has not read it to its end."""
     run = root_of(context).node_environment if context else None
     with _sources_lock:
         readers = [source for source in _sources if source._storage.identity == storage.identity]

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import io
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, TypeAlias
 
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import import_extra
-from npipeline.connectors._files.adapters import Relay, buffered, compression_of, uncompressing
+from npipeline.connectors._files.adapters import (
+    RelayReader,
+    buffered,
+    compression_of,
+    uncompressing,
+)
 from npipeline.connectors._files.folders import LocalFolder, RemoteFolder, without_caches
-from npipeline.connectors._files.pipes import Interruption, is_pipe, open_for_reading, pipe_reader
+from npipeline.connectors._files.pipes import is_pipe, open_for_reading, pipe_reader
 
 PathOrFile: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -20,12 +26,12 @@ _WEB = ("http://", "https://")
 
 
 class Storage:
-    """One file: either an open `stream`, or `file_name` in `folder`."""
+    """The location of a connector's file: either an open `stream`, or `file_name` in `folder`."""
 
     name: str
-    """Safe to show."""
+    """The path or URL without its secrets, for messages and dead letters."""
     identity: str
-    """Equal for two spellings of one path, within this process."""
+    """Within one process, this is the same for every spelling of the same path."""
     folder: LocalFolder | RemoteFolder
 
     def __init__(self, target: PathOrFile, options: Mapping[str, Any] | None) -> None:
@@ -42,16 +48,16 @@ class Storage:
             )
         else:
             self.stream = target
-            self.name = _without_secrets(str(getattr(target, "name", "<stream>")))
+            self.name = _public_name(str(getattr(target, "name", "<stream>")))
             self.identity = f"<stream {id(target)}>"
 
     def _locate(self, path: str, options: Mapping[str, Any]) -> None:
         if not path:
             raise ConfigurationError("A file connector's path is empty. Name a file.")
-        self.name = _without_secrets(path)
+        self.name = _public_name(path)
         if "://" in path:
             ends_in_slash = path.partition("::")[0].endswith("/")
-            locate = _on_the_web if path.startswith(_WEB) else self._resolve
+            locate = _resolve_http if path.startswith(_WEB) else self._resolve
             filesystem, path = locate(path, options)
             if not _is_local(filesystem):
                 path = path.rstrip("/") + "/" * ends_in_slash
@@ -78,7 +84,7 @@ class Storage:
 
     @property
     def address(self) -> str:
-        """Equal in every run that is given the same place. A URL's signature does not count."""
+        """The location as a checkpoint identifies it. It leaves out a URL's credentials and query."""
         return self.name if self.local_path is None else self.identity
 
     @property
@@ -86,6 +92,10 @@ class Storage:
         """Whether the path is a pipe or a device, which can be neither replaced nor read again."""
         path = self.local_path or ""
         return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+    @property
+    def is_stream(self) -> bool:
+        return self.stream is not None or self.is_special
 
     @property
     def may_wait(self) -> bool:
@@ -96,8 +106,8 @@ class Storage:
         return not (isinstance(raw, io.BytesIO | io.FileIO) and raw.seekable())
 
     @contextmanager
-    def reading(self, interruption: Interruption | None = None) -> Iterator[IO[bytes]]:
-        """The uncompressed contents, with `read1`. A wait for a pipe ends at `interruption`."""
+    def reading(self, interruption: threading.Event | None = None) -> Iterator[IO[bytes]]:
+        """Open the file, and yield it uncompressed. Setting `interruption` ends a wait for a pipe."""
         with ExitStack() as stack:
             if self.stream is not None:
                 file = self.stream
@@ -108,12 +118,12 @@ class Storage:
             if interruption is not None and is_pipe(file):
                 file = pipe_reader(file, interruption)
             elif file is self.stream or not isinstance(file, io.BufferedReader):
-                file = buffered(Relay(file))
+                file = buffered(RelayReader(file))
             yield stack.enter_context(uncompressing(file, self.compression, self.name))
 
 
-def _on_the_web(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    """As `url_to_fs`, which would take a `::` in the URL for a chain of file systems."""
+def _resolve_http(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    """Return an HTTP file system and the URL. `url_to_fs` would misread a `::` in the URL."""
     import fsspec  # type: ignore[import-untyped]
 
     aiohttp = import_extra("aiohttp", "remote", "An HTTP URL")
@@ -133,8 +143,8 @@ def _is_local(filesystem: Any) -> bool:
     return isinstance(without_caches(filesystem), LocalFileSystem)
 
 
-def _without_secrets(url: str) -> str:
-    """Drops a URL's user, password and query, as the name ends up in logs and dead letters."""
+def _public_name(url: str) -> str:
+    """Return `url` without its user, password and query. Checkpoints store a digest of this."""
     if "://" not in url:
         return url
     parts = []

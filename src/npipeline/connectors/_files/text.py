@@ -1,7 +1,7 @@
-"""Turns a file's bytes into text, and keeps a bookmark at the end of the last row in it.
+"""Decodes a file's bytes, and tracks the byte position after the last row that was read.
 
 A byte that cannot be decoded stays in the text as a surrogate, so that it spoils only its own row.
-Line ends are never translated, so the size of a piece of text tells how many bytes it came from.
+Line ends are never translated, so encoding a piece of text again gives its size in the file.
 """
 
 from __future__ import annotations
@@ -22,17 +22,15 @@ from npipeline.connectors._files.storage import PathOrFile
 from npipeline.connectors._rows import Row
 
 UNDECODED = re.compile("[\udc80-\udcff]")
-"""What the error handler `surrogateescape` leaves for a byte that it cannot decode."""
+"""Matches what the error handler `surrogateescape` leaves for a byte that it cannot decode."""
 
 _CHUNK = 64 * 1024
-_CANNOT_BOOKMARK = re.compile(
-    r"iso2022.*|hz|utf-7|utf-32|euc_(?:j.*|kr)|.*unicode-escape"
-).fullmatch
-"""Encodings that need earlier bytes, or that can spell one character in two lengths."""
+_CANNOT_RESUME = re.compile(r"iso2022.*|hz|utf-7|utf-32|euc_(?:j.*|kr)|.*unicode-escape").fullmatch
+"""Matches encodings that depend on earlier bytes, or give one character several lengths."""
 
 
 class TextSource(FileSource[Row]):
-    """A source whose file is text."""
+    """The base of the sources whose files are text."""
 
     def __init__(
         self,
@@ -46,7 +44,7 @@ class TextSource(FileSource[Row]):
         self._limit = require_positive("max_record_size", max_record_size)
 
     def checkpoint_obstacle(self) -> str | None:
-        if _CANNOT_BOOKMARK(self._encoding):
+        if _CANNOT_RESUME(self._encoding):
             return f"a file in {self._encoding} cannot be read from the middle. Save it as UTF-8"
         return super().checkpoint_obstacle()
 
@@ -57,23 +55,24 @@ class TextSource(FileSource[Row]):
 
 
 class TextReader:
-    """The text of `file`, from its start or, on a resume, from `bookmark`.
+    """Reads the text of `file`, from its start or, on a resume, from `position`.
 
-    With a bookmark, the caller hands all text back in order: to `pass_over`, or to `mark`.
+    To keep `position` up to date, the caller passes every piece of the text, in order, either to
+    `mark` (a row) or to `pass_over` (anything else).
     """
 
-    def __init__(self, file: IO[bytes], encoding: str, bookmark: FilePosition | None) -> None:
+    def __init__(self, file: IO[bytes], encoding: str, position: FilePosition | None) -> None:
         self._read = getattr(file, "read1", file.read)
-        self._bookmark = bookmark
-        self._offset = bookmark.offset if bookmark else 0
-        self.first_line = bookmark.line if bookmark else 1
-        self.saved: dict[str, Any] | None = bookmark.state if bookmark and self._offset else None
-        """What was given to `remember` before the resume."""
+        self._position = position
+        self._offset = position.offset if position else 0
+        self.first_line = position.line if position else 1
+        self.saved: dict[str, Any] | None = position.state if position and self._offset else None
+        """On a resume, this holds what the earlier run gave to `remember`."""
         self.encoding = encoding.removesuffix("-sig")
-        self._marked_encoding: str | None = self.saved["bom"] if self.saved else None
-        self._use(self._marked_encoding or self.encoding)
+        self._bom_encoding: str | None = self.saved["bom"] if self.saved else None
+        self._use(self._bom_encoding or self.encoding)
         self._given = webencodings.Encoding(self.encoding, codecs.lookup(self.encoding))
-        # The library would take UTF-32's byte order mark for UTF-16's.
+        # webencodings would take UTF-32's byte order mark for UTF-16's.
         if self._offset or self.encoding.startswith("utf-32"):
             self._decoder = codecs.getincrementaldecoder(self.encoding)("surrogateescape")
         else:
@@ -81,20 +80,20 @@ class TextReader:
         self._keep_crlf_whole = io.IncrementalNewlineDecoder(None, translate=False).decode
 
     def read(self, size: int = _CHUNK) -> str:
-        """The text of up to about `size` bytes, as soon as there is some. Empty at the end."""
+        """Decode up to about `size` bytes. The result is empty only at the end of the file."""
         while True:
             data = self._read(size)
             text = self._decoder.decode(data, not data)
             found = getattr(self._decoder, "encoding", None)
-            if found not in (None, self._given) and self._marked_encoding is None:
-                self._marked_encoding = found.codec_info.name
+            if found not in (None, self._given) and self._bom_encoding is None:
+                self._bom_encoding = found.codec_info.name
                 self._use(found.codec_info.name)
                 self._offset = self._size("\ufeff")
             if (text := self._keep_crlf_whole(text, not data)) or not data:
                 return text
 
     def lines(self, limit: int) -> Iterator[list[str]]:
-        """The lines with their ends, some at a time. The last may be cut, once it is over `limit`."""
+        """Yield lists of lines with their ends. Stop in the middle of a line longer than `limit`."""
         pieces: list[str] = []
         size = 0
         while size <= limit and (text := self.read()):
@@ -110,26 +109,26 @@ class TextReader:
             yield ["".join(pieces)]
 
     def pass_over(self, text: str) -> None:
-        """Count text that is no row, such as a header."""
-        if self._bookmark is not None:
+        """Count the bytes of text that is not a row, such as a header."""
+        if self._position is not None:
             self._offset += self._size(text)
 
     def mark(self, text: str, line: int) -> None:
-        """Move the bookmark past `text`, whose last character is in `line`."""
-        bookmark = self._bookmark
-        assert bookmark is not None
+        """Move the position past `text`, whose last character is in the line numbered `line`."""
+        position = self._position
+        assert position is not None
         self._offset += len(text) if self._ascii_is_bytes and text.isascii() else self._size(text)
-        bookmark.offset = self._offset
+        position.offset = self._offset
         if text[-1] == "\n":
             line += 1
         elif text[-1] == "\r":  # a line feed may yet be added, and the two are one line end
-            bookmark.offset -= self._size("\r")
-        bookmark.line = line
+            position.offset -= self._size("\r")
+        position.line = line
 
     def remember(self, **learned: Any) -> None:
-        """Keep plain data with the bookmark. It must be called before the first `mark`."""
-        if self._bookmark is not None:
-            self._bookmark.state = {"bom": self._marked_encoding, **learned}
+        """Store plain data for a resume to find in `saved`. Call this before the first `mark`."""
+        if self._position is not None:
+            self._position.state = {"bom": self._bom_encoding, **learned}
 
     def _use(self, encoding: str) -> None:
         self.encoding = encoding
@@ -140,12 +139,12 @@ class TextReader:
 
 
 def split_lines(text: str) -> list[str]:
-    """The lines with their ends. Unlike `str.splitlines`, only CR and LF end a line."""
+    """Return the lines with their ends. Unlike in `str.splitlines`, only CR and LF end a line."""
     return io.StringIO(text, newline="").readlines()
 
 
 def ends_in_line_end(file: IO[bytes], encoding: str) -> bool:
-    """Whether a row can be added to the seekable `file` as it is."""
+    """Return whether the seekable `file` ends in a line end, so that a row can be appended."""
     file.seek(max(0, file.seek(0, io.SEEK_END) - 4))
     return file.read().endswith(("\n".encode(encoding), "\r".encode(encoding)))
 

@@ -54,7 +54,7 @@ def cost(monkeypatch):
             self.now += self.seconds
             return self.now
 
-    monkeypatch.setattr("npipeline.documents._time_limit.time", clock := Clock())
+    monkeypatch.setattr("npipeline.documents._limits.time", clock := Clock())
     return clock
 
 
@@ -188,7 +188,7 @@ def with_large_arrays(stages):
 
 @pytest.fixture
 def little_room(monkeypatch):
-    monkeypatch.setattr("npipeline.documents._sizes.MAX_HELD_VALUES", 20_000)
+    monkeypatch.setattr("npipeline.documents._limits.MAX_HELD_VALUES", 20_000)
 
 
 @pytest.mark.usefixtures("little_room")

@@ -221,7 +221,7 @@ def fold(count, body):
 @pytest.fixture
 def small_limit(monkeypatch):
     """To reach the true one takes seconds."""
-    monkeypatch.setattr("npipeline.documents._sizes.MAX_VALUES", 1000)
+    monkeypatch.setattr("npipeline.documents._limits.MAX_VALUES", 1000)
 
 
 @pytest.mark.parametrize(

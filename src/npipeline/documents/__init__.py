@@ -7,7 +7,7 @@ from npipeline.documents._errors import (
     DocumentError,
     DocumentEvaluationError,
 )
-from npipeline.documents._json import dumps, load_stages, loads
+from npipeline.documents._io import dumps, load_stages, loads
 from npipeline.documents._pipeline import DocumentPipeline, aggregate, aggregate_async
 from npipeline.documents._registry import PipelineRegistry
 

@@ -9,23 +9,22 @@ import pluggy
 
 from npipeline import PipelineDefinition, hookimpl
 from npipeline.documents._accumulators import ACCUMULATORS
-from npipeline.documents._border import admit, admit_copy, admit_document, release
 from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief
+from npipeline.documents._io import admit, admit_copy, admit_document, release
+from npipeline.documents._limits import Room
 from npipeline.documents._operators import (
     arithmetic,
-    arrays,
+    containers,
     conversion,
     dates,
     logic,
-    objects,
     strings,
 )
-from npipeline.documents._operators.table import arity, call
+from npipeline.documents._operators.registration import arity, call
 from npipeline.documents._plan import Each, Foreign, Plan
 from npipeline.documents._query import QUERY_OPERATORS
 from npipeline.documents._scope import CompileOperator, CompileStage, Scope
-from npipeline.documents._sizes import Room
-from npipeline.documents._stages import blocking, combining, projection, streaming, sub_pipeline
+from npipeline.documents._stages import blocking, nested, streaming
 from npipeline.documents._values import Document, Expression, Variables
 from npipeline.extend import describe_error
 
@@ -33,28 +32,28 @@ _hookspec = pluggy.HookspecMarker(hookimpl.project_name)
 
 _OPERATORS = {
     name: operator
-    for module in (arithmetic, arrays, conversion, dates, logic, objects, strings)
+    for module in (arithmetic, containers, conversion, dates, logic, strings)
     for name, operator in module.OPERATORS.items()
 }
 _STAGES: dict[str, CompileStage] = {
-    "$addFields": projection.compile_set,
+    "$addFields": streaming.compile_set,
     "$bucket": blocking.compile_bucket,
     "$count": blocking.compile_count,
-    "$facet": combining.compile_facet,
+    "$facet": nested.compile_facet,
     "$group": blocking.compile_group,
     "$limit": streaming.compile_limit,
-    "$lookup": combining.compile_lookup,
+    "$lookup": nested.compile_lookup,
     "$match": streaming.compile_match,
-    "$project": projection.compile_project,
+    "$project": streaming.compile_project,
     "$replaceRoot": streaming.compile_replace_root,
     "$replaceWith": streaming.compile_replace_with,
-    "$set": projection.compile_set,
+    "$set": streaming.compile_set,
     "$skip": streaming.compile_skip,
     "$sort": blocking.compile_sort,
     "$sortByCount": blocking.compile_sort_by_count,
-    "$subPipeline": sub_pipeline.compile_sub_pipeline,
-    "$unionWith": combining.compile_union_with,
-    "$unset": projection.compile_unset,
+    "$subPipeline": nested.compile_sub_pipeline,
+    "$unionWith": nested.compile_union_with,
+    "$unset": streaming.compile_unset,
     "$unwind": streaming.compile_unwind,
 }
 

@@ -20,9 +20,9 @@ from npipeline import (
     TransformNode,
 )
 from npipeline.documents._errors import DocumentEvaluationError, Refusal
+from npipeline.documents._limits import TOO_DEEP
 from npipeline.documents._operators.logic import bind
 from npipeline.documents._plan import Each, Merger, Parallel, Reader, Step, Substitute, Whole
-from npipeline.documents._sizes import TOO_DEEP
 from npipeline.documents._values import MISSING, Document, Variables, key
 from npipeline.extend import describe_error, parent_of, was_cut_short
 

@@ -15,15 +15,14 @@ from npipeline import (
     PipelineExecutionError,
     PipelineRunner,
 )
-from npipeline.documents._border import admit_copy, admit_document
 from npipeline.documents._catalog import catalog
 from npipeline.documents._errors import DocumentDefinitionError, DocumentError, Refusal, brief
-from npipeline.documents._json import admit_definition
+from npipeline.documents._io import admit_copy, admit_definition, admit_document
+from npipeline.documents._limits import TOO_DEEP
 from npipeline.documents._plan import Each
 from npipeline.documents._registry import PipelineRegistry
 from npipeline.documents._scope import Compilation, Scope
-from npipeline.documents._sizes import TOO_DEEP
-from npipeline.documents._stages.sub_pipeline import global_names
+from npipeline.documents._stages.nested import global_names
 from npipeline.documents._values import LONG_LIMIT, Document, from_millis, require_whole, to_millis
 from npipeline.documents._wiring import Line, admission, delivery, output_name
 from npipeline.extend import to_seconds

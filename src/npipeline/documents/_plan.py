@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from npipeline import Definition
+from npipeline.documents._limits import Room
 from npipeline.documents._registry import Entry
-from npipeline.documents._sizes import Room
 from npipeline.documents._values import Document, Expression, Variables
 
 Substitute: TypeAlias = Callable[[list[Any], Any], list[Any]]

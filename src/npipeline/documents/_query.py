@@ -7,12 +7,11 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from npipeline.documents._errors import brief
+from npipeline.documents._limits import time_left
 from npipeline.documents._operators.arithmetic import remainder
 from npipeline.documents._operators.logic import ORDERINGS
-from npipeline.documents._paths import candidates
 from npipeline.documents._regex import compile_regex
 from npipeline.documents._scope import Scope, is_operator
-from npipeline.documents._time_limit import time_left
 from npipeline.documents._values import (
     LONG_LIMIT,
     MISSING,
@@ -22,6 +21,7 @@ from npipeline.documents._values import (
     TYPE_NAMES,
     Document,
     Variables,
+    candidates,
     is_true,
     key,
     kind,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import regex
 
 from npipeline.documents._errors import Refusal, Unsupported, brief
-from npipeline.documents._time_limit import time_left
+from npipeline.documents._limits import time_left
 
 # `regex` writes out the least number of repeats when it compiles, so `(a{999}){999}` is large.
 MAX_PATTERN_SIZE = 100_000

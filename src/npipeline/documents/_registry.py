@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief, nearest
-from npipeline.documents._json import admit_definition, load_json
+from npipeline.documents._io import admit_definition, load_json
 
 _NAME = re.compile(r"(?!.*::)[^@$:\s]([^@\n]*[^@:\s])?")
 _VERSION = re.compile(r"[vV]?([0-9]{1,18}(?:\.[0-9]{1,18})*)")

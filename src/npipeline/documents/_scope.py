@@ -10,12 +10,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief, nearest
-from npipeline.documents._paths import Path, follow
+from npipeline.documents._limits import MAX_DEPTH, limited, require_size
 from npipeline.documents._plan import Each, Plan
 from npipeline.documents._registry import PipelineRegistry
-from npipeline.documents._sizes import MAX_DEPTH, require_size
-from npipeline.documents._time_limit import limited
-from npipeline.documents._values import MISSING, Document, Expression, Variables, or_null
+from npipeline.documents._values import (
+    MISSING,
+    Document,
+    Expression,
+    Path,
+    Variables,
+    follow,
+    or_null,
+)
 
 T = TypeVar("T")
 CompileOperator: TypeAlias = Callable[[Any, "Scope"], Expression]

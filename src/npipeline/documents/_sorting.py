@@ -7,9 +7,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from npipeline.documents._errors import Refusal, brief
-from npipeline.documents._paths import Path, element_at
 from npipeline.documents._scope import Scope
-from npipeline.documents._values import MISSING, NULL_KEY, NUMBERS, Key, key, or_null
+from npipeline.documents._values import (
+    MISSING,
+    NULL_KEY,
+    NUMBERS,
+    Key,
+    Path,
+    element_at,
+    key,
+    or_null,
+)
 
 
 def is_descending(direction: Any, scope: Scope) -> bool:

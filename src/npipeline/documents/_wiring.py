@@ -14,7 +14,7 @@ from npipeline import (
     PipelineDefinition,
     ResiliencePolicy,
 )
-from npipeline.documents._border import admit_document, isolate, release
+from npipeline.documents._io import admit_document, isolate, release
 from npipeline.documents._nodes import (
     Frame,
     GlobalsNode,

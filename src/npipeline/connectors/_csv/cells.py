@@ -1,19 +1,295 @@
-"""Turns the text of CSV cells into what a row type's fields expect."""
+"""Parses the text of CSV cells into the dates, numbers and other values that fields expect.
+
+Dates and numbers are accepted as people write them. A value that could mean two things is refused,
+unless other rows of the file show which one it means.
+"""
 
 from __future__ import annotations
 
 import json
+import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, time
+from datetime import date, datetime, time
 from decimal import Decimal
 from enum import Enum
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
-from npipeline.connectors._csv.dates import Dates, read_time
-from npipeline.connectors._csv.numbers import Numbers
 from npipeline.connectors._errors import Unfit
 from npipeline.connectors._rows import Field, alternatives, is_row_class
+
+_MONTH_NAMES = (
+    "january february march april may june july august september october november december"
+)
+_MONTHS = {
+    spelling: number
+    for number, name in enumerate(_MONTH_NAMES.split(), 1)
+    for spelling in (name, name[:3], name[:4])
+}
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
+_YEAR = r"(?P<year>\d{4})"
+_DATE_PATTERNS = [
+    re.compile(rf"{spelling}(?:(?:T|,? +)(?P<time>\d.*))?", re.ASCII | re.IGNORECASE)
+    for spelling in (
+        rf"{_YEAR}[-/.](?P<month>\d\d?)[-/.]{_DAY}",
+        rf"(?P<first>\d\d?)(?P<gap>[-/.])(?P<second>\d\d?)(?P<last_gap>[-/.]){_YEAR}",
+        rf"{_DAY}\.?[- /]?(?P<month>[a-z]+)[.,]?[- /]?{_YEAR}",
+        rf"(?P<month>[a-z]+)\.?[- ]{_DAY},?[- ]{_YEAR}",
+    )
+]
+_EITHER_ORDER = _DATE_PATTERNS[1]
+# Stricter than fromisoformat, which reads 10.30 as 10:00:00.3, and a date's +02:00 as a time.
+_ISO_TIME = re.compile(r"[T ]\d\d(?::?\d\d(?::?\d\d(?:[.,]\d+)?)?)?(?:Z|[+-][\d:.]+)?").fullmatch
+_CLOCK = re.compile(
+    r"(\d\d?)(:\d\d(?::\d\d(?:\.\d+)?)?)\s?(?:([ap])m)? ?(z|utc|[+-][\d:]+)?", re.IGNORECASE
+)
+
+
+class Dates:
+    """Reads the dates of one file. `learned` holds the order of each column and spelling."""
+
+    def __init__(
+        self, day_first: bool | None, date_format: str | None, learned: dict[str, Any]
+    ) -> None:
+        self._day_first, self._format, self._learned = day_first, date_format, learned
+        self.order_is_open = day_first is None and date_format is None
+
+    def survey(self, column: int, text: str) -> bool:
+        """Note the order that `text` proves. Returns whether it is spelled like 03/04/2026."""
+        match = _EITHER_ORDER.fullmatch(text)
+        if match is None:
+            return False
+        first, second = int(match["first"]), int(match["second"])
+        if max(first, second) > 12:
+            with suppress(ValueError):  # what is no date proves nothing
+                date(int(match["year"]), min(first, second), max(first, second))
+                key, day_first = _order_key(column, match), first > 12
+                if self._learned.setdefault(key, day_first) != day_first:
+                    self._learned[key] = None  # the column has both orders
+        return True
+
+    def read(self, column: int, text: str) -> datetime:
+        date_format = self._format
+        if date_format is not None:
+            with suppress(ValueError):
+                return datetime.strptime(text, date_format)
+        is_iso = text[4:5] == "-" and (len(text) <= 10 or _ISO_TIME(text, 10))
+        if is_iso or (date_format is None and len(text) == 8):
+            try:
+                return datetime.fromisoformat(text)
+            except ValueError:
+                pass
+        for spelling in _DATE_PATTERNS if date_format is None else ():
+            if match := spelling.fullmatch(text):
+                with suppress(ValueError):
+                    clock = _clock(match["time"]) if match["time"] else time()
+                    return datetime.combine(self._day(column, match), clock)
+        option = f" with date_format={date_format!r}" if date_format else ""
+        option = option or ("" if self._day_first is None else f" with day_first={self._day_first}")
+        raise Unfit(
+            f"the cell is not a date{option}. Write it like 2026-03-14, or pass its spelling, "
+            "such as date_format='%d/%m/%y'."
+        )
+
+    def _day(self, column: int, match: re.Match[str]) -> date:
+        year = int(match["year"])
+        if match.re is not _EITHER_ORDER:
+            month = _MONTHS.get(match["month"].lower()) or int(match["month"])
+            return date(year, month, int(match["day"]))
+        first, second = int(match["first"]), int(match["second"])
+        if self._day_first is not None:
+            return date(year, second, first) if self._day_first else date(year, first, second)
+        settled = self._learned.get(_order_key(column, match))
+        day_first = settled if max(first, second) <= 12 else first > 12
+        day = date(year, second, first) if day_first else date(year, first, second)
+        if day_first is None and first != second:
+            is_mixed = _order_key(column, match) in self._learned
+            raise Unfit(
+                f"the date is ambiguous{', as this column has both orders' if is_mixed else ''}. "
+                "Pass day_first=True if the day comes first, or day_first=False if the month does."
+            )
+        if settled is not None and day_first != settled:
+            raise Unfit(
+                f"the date has its {'day' if day_first else 'month'} first, unlike the first rows "
+                "of this column. Write it like 2026-03-14, or pass day_first=."
+            )
+        return day
+
+
+def _order_key(column: int, match: re.Match[str]) -> str:
+    return f"day first {column} {match['gap']}{match['last_gap']}"
+
+
+def read_time(text: str) -> time:
+    try:
+        return _clock(text)
+    except ValueError:
+        raise Unfit("the cell is not a time of day. Write it like 14:30:00.") from None
+
+
+def _clock(text: str) -> time:
+    match = _CLOCK.fullmatch(text)
+    if match is None:
+        raise ValueError(text)
+    digits, rest, half, zone = match.groups("")
+    hour = int(digits)
+    if half:
+        if not 1 <= hour <= 12:
+            raise ValueError(text)
+        hour = hour % 12 + (12 if half in "pP" else 0)
+    return time.fromisoformat(f"{hour:02}{rest}{'Z' if zone.isalpha() else zone}")
+
+
+_SPACES = " '\u00a0\u202f\u2009\u2019"
+
+
+def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?P<gap>[{thousands}{_SPACES}])(?:\d{{3}}(?P=gap))*\d{{3}}"
+    return re.compile(
+        rf"(?P<sign>[+-]?)(?=[{decimal}]?\d)(?P<whole>{grouped}|\d*)"
+        rf"(?:[{decimal}](?P<fraction>\d*))?(?P<exponent>[eE][+-]?\d{{1,4}})?",
+        re.ASCII,
+    )
+
+
+_NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_PLAIN_FRACTION = re.compile(r"-?[0-9]+\.[0-9]{1,2}").fullmatch
+_NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE).fullmatch
+# Only these letters may stand before a sign: the M of 5 M€ changes the amount.
+_CURRENCY = r"(?:US|CA?|AU?|NZ|HK|SG?|R|MX|NT)\$|(?:CN|JP)¥|zł|Kč|kr\.?|[円元]|[^\w\s.,+-]"
+_PRICES = [
+    re.compile(rf"(?P<currency>{_CURRENCY})\s*(?P<rest>\S.*)").fullmatch,
+    re.compile(rf"(?P<rest>.*[\d)-])\s*(?P<currency>{_CURRENCY})").fullmatch,
+]
+_MINUS_SIGNS = str.maketrans("\u2212\u2013", "--")
+_SHOWS = {".": "decimal point", ",": "decimal comma"}
+_POINT, _COMMA = _SHOWS.values()
+_POINT_GROUPS = "point between thousands"
+
+
+class Numbers:
+    """Respells the numbers of one file the way Python reads them.
+
+    `learned` holds the decimal marks that the file has shown, and the currency of each column.
+    """
+
+    def __init__(self, decimal: str | None, delimiter: str, learned: dict[str, Any]) -> None:
+        self._marks = decimal or ".,"
+        self._commas_separate = delimiter == ","
+        self._learned = learned
+
+    def survey(self, text: str) -> tuple[dict[str, str], str | None]:
+        """What `text` means under each decimal mark, and its currency. Notes a mark that it proves."""
+        readings, currency = self._readings(text), None
+        if not readings:
+            text, currency = _plain_amount(text.translate(_MINUS_SIGNS))
+            readings = self._readings(text)
+        if len(readings) == 1:
+            self._learned[_SHOWS[next(iter(readings))]] = True
+            if "," in readings and "." in text:
+                self._learned[_POINT_GROUPS] = True
+        return readings, currency
+
+    def fractional(self, column: int, text: str) -> str:
+        learned = self._learned
+        if _PLAIN_FRACTION(text) and "." in self._marks:
+            learned[_POINT] = True
+            return text
+        if _NOT_FINITE(text):
+            return text
+        readings, currency = self.survey(text)
+        # `1.234` is what every program writes in a comma-separated file. One stray `2,5` is a reason
+        # to doubt it, but only a number such as `1.234,5` proves that it means 1234.
+        if len(readings) == 2 and "." in text and self._commas_separate and currency is None:
+            if _COMMA not in learned:
+                del readings[","]
+            elif _POINT_GROUPS not in learned and readings["."] != readings[","]:
+                raise _ambiguous()
+        return self._only_reading(column, readings, currency)
+
+    def whole(self, column: int, text: str) -> str:
+        if text.isdigit():
+            return text
+        number = self._only_reading(column, *self.survey(text))
+        if "e" in number.lower():
+            # A spreadsheet shows a long id as 1.23457E+15, and saves it so: the rest is gone.
+            value = Decimal(number)
+            if value.adjusted() >= 11 and int(value.as_tuple().exponent) > 0:
+                raise Unfit(
+                    "the number has lost its last digits to an exponent. Export the column with "
+                    "all digits."
+                )
+            return f"{value:f}"
+        return number
+
+    def _readings(self, text: str) -> dict[str, str]:
+        readings = {}
+        for mark in self._marks:
+            if match := _NUMBER_PATTERNS[mark].fullmatch(text):
+                whole = match["whole"].replace(match["gap"], "") if match["gap"] else match["whole"]
+                fraction = f".{match['fraction']}" if match["fraction"] else ""
+                readings[mark] = f"{match['sign']}{whole or 0}{fraction}{match['exponent'] or ''}"
+        return readings
+
+    def _only_reading(self, column: int, readings: dict[str, str], currency: str | None) -> str:
+        values = set(readings.values())
+        if not values:
+            under = f" with decimal={self._marks!r}" if len(self._marks) == 1 else ""
+            raise Unfit(
+                f"the cell is not a number{under}. Write digits with no unit and at most one sign "
+                "or, if it stands for no value, list it in null_values=."
+            )
+        if currency:
+            usual = self._learned.setdefault(f"currency {column}", currency)
+            if currency != usual:
+                raise Unfit(
+                    f"the currency is {currency}, but earlier rows of this column have {usual}. "
+                    "Convert the amount, or read the column as str."
+                )
+        if len(values) == 1:
+            return values.pop()
+        shown = [mark for mark, name in _SHOWS.items() if name in self._learned]
+        if len(shown) != 1:
+            raise _ambiguous()
+        return readings[shown[0]]
+
+
+def _ambiguous() -> Unfit:
+    return Unfit(
+        "the number is ambiguous: its mark may separate thousands or decimals. Pass the "
+        "file's decimal mark as decimal='.' or decimal=','."
+    )
+
+
+def _plain_amount(text: str) -> tuple[str, str | None]:
+    """Respells an amount such as `- $5`, `$(5)` or `5- €` as `-5`, and returns its currency too."""
+    outer_sign, text = _split_sign(text)
+    text, currency = _split_currency(text)
+    inner_sign, text = _split_sign(text)
+    return outer_sign + inner_sign + text, currency
+
+
+def _split_sign(text: str) -> tuple[str, str]:
+    if text.startswith("(") and text.endswith(")"):
+        return "-", text[1:-1].strip()
+    if text.startswith(("+", "-")):
+        return text[0], text[1:].lstrip()
+    # In a price such as `5,-`, the dash stands for no cents.
+    if text.endswith("-") and not text.endswith((",-", ".-")):
+        return "-", text[:-1].rstrip()
+    return "", text
+
+
+def _split_currency(text: str) -> tuple[str, str | None]:
+    for price in _PRICES:
+        if match := price(text):
+            currency = match["currency"]
+            if len(currency) > 1 or currency.isalpha() or unicodedata.category(currency) == "Sc":
+                return match["rest"], currency.removesuffix(".")
+    return text, None
+
 
 _Parse: TypeAlias = Callable[[int, str], Any]
 """From a column's index and the text of its cell to what pydantic is given."""

@@ -1,4 +1,7 @@
-"""Splits CSV text into records. Every line of the file belongs to exactly one record."""
+"""Splits CSV text into records, and escapes text that a spreadsheet would run as a formula.
+
+Every line of a file belongs to exactly one record.
+"""
 
 from __future__ import annotations
 
@@ -216,3 +219,20 @@ def _misquoted(dialect: Dialect, error: csv.Error) -> Unfit:
         f"inside a cell as {dialect.quote * 2}. If quotes are ordinary text in this file, pass "
         "quote=None; if a backslash protects them, pass escape='\\\\'."
     )
+
+
+# Leading apostrophes count, so that text which looks escaped is escaped again and reads back.
+_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_NUMBER = re.compile(r"[+-][.,]?[0-9][0-9.,]*(?:[eE][+-]?[0-9]+)?")
+
+
+def escape_formula(text: str) -> str:
+    return "'" + text if _is_formula(text) else text
+
+
+def unescape_formula(text: str) -> str:
+    return text[1:] if text.startswith("'") and _is_formula(text[1:]) else text
+
+
+def _is_formula(text: str) -> bool:
+    return _FORMULA.match(text) is not None and _NUMBER.fullmatch(text) is None

@@ -1,19 +1,28 @@
-"""Collects rows into typed Arrow tables, a row group at a time. Needs pyarrow."""
+"""Collects rows into typed Arrow tables, and writes those as one Parquet file. It imports pyarrow.
+
+A Parquet file cannot be continued after a crash, and cannot change its types midway. So under a
+checkpoint, or when a type must widen, the tables are written to the draft file as segments. A
+segment is its length followed by an Arrow stream. At the end, `merge` turns the draft into one
+Parquet file.
+"""
 
 from __future__ import annotations
 
 import base64
 import sys
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from operator import itemgetter
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa  # type: ignore[import-untyped]
+import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from npipeline.connectors._errors import Unfit, kind_of
+from npipeline.connectors._files.adapters import chunks, writer_to
 from npipeline.connectors._parquet import arrow_types as types
 from npipeline.connectors._parquet.arrow_values import REFUSALS, storable, to_array
-from npipeline.connectors._parquet.pieces import Tables
 from npipeline.connectors._rows import as_mapping, fields_of, is_row_class, unexpected_column
 
 _SAMPLE_ROWS = 20_000
@@ -274,3 +283,78 @@ def _as_text(schema: Any) -> str:
 
 def _from_text(text: str) -> Any:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+_LENGTH_BYTES = 8
+
+
+class Tables:
+    """Writes tables: as one Parquet file for as long as that is possible, then as pieces."""
+
+    def __init__(self, file: IO[bytes], compression: str, group_size: int, in_pieces: bool) -> None:
+        self._file, self._compression, self._group_size = file, compression, group_size
+        self._parquet: Any = None
+        self._parquet_size = 0
+        self.in_pieces = in_pieces
+
+    def write(self, table: Any) -> None:
+        if self._parquet is not None and self._parquet.schema != table.schema:
+            self.end_parquet()
+            self.in_pieces = True
+        if self.in_pieces:
+            self._write_piece(table)
+            return
+        if self._parquet is None:
+            self._parquet = self._open(writer_to(self._write_counted), table.schema)
+        self._parquet.write_table(table, row_group_size=self._group_size)
+
+    def _write_counted(self, data: bytes) -> None:
+        self._parquet_size += self._file.write(data)
+
+    def end_parquet(self) -> None:
+        if self._parquet is not None:
+            self._parquet.close()
+            self._parquet = None
+
+    def _write_piece(self, table: Any) -> None:
+        self._open(pa.MockOutputStream(), table.schema).close()  # refuse a wrong type now
+        piece = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+        with pa.ipc.new_stream(piece, table.schema, options=options) as stream:
+            stream.write_table(table)
+        data = piece.getvalue()
+        self._file.write(data.size.to_bytes(_LENGTH_BYTES))
+        self._file.write(data)
+
+    def merge(self, draft: IO[bytes], file: IO[bytes], schema: Any) -> None:
+        """The row groups come out as if there had never been a checkpoint."""
+        size, held = self._group_size, schema.empty_table()
+        with closing(self._open(file, schema)) as parquet:
+            for table in self._read_back(draft):
+                held = pa.concat_tables([held, table.cast(schema)])
+                while held.num_rows >= size:
+                    parquet.write_table(held.slice(0, size), row_group_size=size)
+                    held = held.slice(size)
+            if held.num_rows:
+                parquet.write_table(held, row_group_size=size)
+
+    def _read_back(self, draft: IO[bytes]) -> Iterator[Any]:
+        if self._parquet_size:
+            with ExitStack() as stack:
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                copy.writelines(chunks(draft, self._parquet_size))
+                first = stack.enter_context(pq.ParquetFile(copy))
+                for index in range(first.num_row_groups):
+                    yield first.read_row_group(index, use_threads=False)
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        while length := draft.read(_LENGTH_BYTES):
+            yield pa.ipc.open_stream(draft.read(int.from_bytes(length)), options=options).read_all()
+
+    def _open(self, file: Any, schema: Any) -> Any:
+        try:
+            return pq.ParquetWriter(
+                file, schema, compression=self._compression, write_page_checksum=True
+            )
+        except NotImplementedError as error:
+            problem = str(error).rstrip(".")
+            raise Unfit(f"{problem}. Give other types with row_type or schema=.") from error

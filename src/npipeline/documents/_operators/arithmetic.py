@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npipeline.documents._errors import Refusal
-from npipeline.documents._operators.table import Operators
+from npipeline.documents._operators.registration import Operators
 from npipeline.documents._values import (
     INTEGERS,
     LONG_LIMIT,

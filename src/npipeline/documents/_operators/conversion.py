@@ -9,13 +9,12 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from npipeline.documents._calendar import parse_date
 from npipeline.documents._errors import Refusal, brief, it_is, nearest
-from npipeline.documents._json import iso_text
-from npipeline.documents._operators.dates import Fallback, or_on_error, with_fallbacks
-from npipeline.documents._operators.table import Operators, call, named_operands
+from npipeline.documents._io import iso_text
+from npipeline.documents._limits import MAX_STRING_LENGTH, require_length
+from npipeline.documents._operators.dates import Fallback, or_on_error, parse_date, with_fallbacks
+from npipeline.documents._operators.registration import Operators, call, named_operands
 from npipeline.documents._scope import Scope
-from npipeline.documents._sizes import MAX_STRING_LENGTH, require_length
 from npipeline.documents._values import (
     INT_LIMIT,
     INTEGERS,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npipeline.documents._errors import Refusal
-from npipeline.documents._operators.table import Operators, named_operands
+from npipeline.documents._operators.registration import Operators, named_operands
 from npipeline.documents._scope import Scope, constant
 from npipeline.documents._values import Document, Expression, Variables, is_nullish, is_true, key
 

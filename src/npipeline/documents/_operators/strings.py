@@ -9,17 +9,17 @@ from typing import Any
 import regex
 
 from npipeline.documents._errors import Refusal
-from npipeline.documents._json import iso_text
-from npipeline.documents._operators.table import OMITTED, Operators, call, named_operands
-from npipeline.documents._regex import compile_regex
-from npipeline.documents._scope import Scope, is_constant
-from npipeline.documents._sizes import (
+from npipeline.documents._io import iso_text
+from npipeline.documents._limits import (
     MAX_NEW_VALUES,
     MAX_STRING_LENGTH,
     bounded_list,
     require_length,
+    time_left,
 )
-from npipeline.documents._time_limit import time_left
+from npipeline.documents._operators.registration import OMITTED, Operators, call, named_operands
+from npipeline.documents._regex import compile_regex
+from npipeline.documents._scope import Scope, is_constant
 from npipeline.documents._values import (
     INTEGERS,
     LONG_LIMIT,

@@ -10,9 +10,9 @@ from typing import Any
 
 from npipeline.documents._accumulators import Accumulator, accumulator_layout, compile_accumulator
 from npipeline.documents._errors import Refusal
+from npipeline.documents._limits import Room
 from npipeline.documents._plan import Plan, Reader, Whole
 from npipeline.documents._scope import Scope, is_operator
-from npipeline.documents._sizes import Room
 from npipeline.documents._sorting import Ordering
 from npipeline.documents._values import (
     MISSING,

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from npipeline.documents._errors import Refusal
-from npipeline.documents._sizes import Room
+from npipeline.documents._limits import Room
 from npipeline.documents._values import Document
 
 

@@ -1,4 +1,4 @@
-"""Arrays, arrays as sets, and summaries of arrays."""
+"""The operators on arrays, on arrays used as sets, and on objects."""
 
 from __future__ import annotations
 
@@ -8,27 +8,34 @@ from typing import Any
 
 from npipeline.documents._accumulators import SUMMARIES, Accumulator
 from npipeline.documents._errors import Refusal, Unsupported
+from npipeline.documents._limits import (
+    MAX_NEW_VALUES,
+    bounded_list,
+    require_length,
+    require_size,
+    timed,
+)
+from npipeline.documents._operators.registration import OMITTED, Operators, call, named_operands
 from npipeline.documents._operators.strings import search_range
-from npipeline.documents._operators.table import OMITTED, Operators, call, named_operands
-from npipeline.documents._paths import Path, element_at
-from npipeline.documents._scope import Scope, constant
-from npipeline.documents._sizes import MAX_NEW_VALUES, bounded_list, require_length, require_size
+from npipeline.documents._scope import Scope, constant, is_constant
 from npipeline.documents._sorting import Ordering, is_descending
-from npipeline.documents._time_limit import timed
 from npipeline.documents._values import (
     LONG_LIMIT,
     MISSING,
     Document,
     Expression,
     Key,
+    Path,
     Variables,
     distinct,
+    element_at,
     is_nullish,
     is_true,
     key,
     or_null,
     require,
     require_whole,
+    with_field,
 )
 
 OPERATORS = Operators()
@@ -304,3 +311,60 @@ def _summary(make: Callable[[], Accumulator]) -> Callable[..., Any]:
 
 for _name, _make in SUMMARIES.items():
     OPERATORS.function(_name)(_summary(_make))
+
+
+@OPERATORS.function("$objectToArray", nulls=True)
+def _object_to_array(value: Any) -> list[Document]:
+    return [{"k": name, "v": item} for name, item in require(value, dict).items()]
+
+
+@OPERATORS.function("$arrayToObject", nulls=True)
+def _array_to_object(array: Any) -> Document:
+    if all(type(item) is dict and item.keys() == {"k", "v"} for item in require(array, list)):
+        array = [(item["k"], item["v"]) for item in array]
+    elif not all(type(item) is list and len(item) == 2 for item in array):
+        raise Refusal("the elements must all be [name, value], or all be {k: name, v: value}.")
+    return {_field_name(name): value for name, value in array}
+
+
+def _field_name(name: Any) -> str:
+    if "\0" in require(name, str, "a field's name"):
+        raise Refusal("a field's name cannot hold a NUL character. Remove it.")
+    return str(name)
+
+
+@OPERATORS.form("$getField")
+def _get_field(spec: Any, scope: Scope) -> Expression:
+    if type(spec) is not dict or any(name.startswith("$") for name in spec):
+        spec = {"field": spec, "input": "$$CURRENT"}
+    names = ("field", "input")
+    operands = named_operands(scope.options(spec, names), scope, names, {"field": _field_name})
+
+    def get(name: Any, value: Any) -> Any:
+        require(name, str, "field")
+        if type(value) is dict:
+            return value.get(name, MISSING)
+        return None if value is None else MISSING
+
+    return call(get, operands, scope)
+
+
+@OPERATORS.form("$setField")
+def _set_field(spec: Any, scope: Scope) -> Expression:
+    name = scope.options(spec, ["field", "input", "value"])["field"]
+    if type(name) is dict and name.keys() == {"$literal"}:
+        name = name["$literal"]
+    elif not is_constant(name):
+        raise scope.at("field").error("this must be a constant. Put a name with $ in $literal.")
+    with scope.at("field").checking():
+        path = (_field_name(name),)
+
+    def changed(value: Any, new: Any) -> Document | None:
+        return None if is_nullish(value) else with_field(require(value, dict, "input"), path, new)
+
+    return call(changed, named_operands(spec, scope, ("input", "value")), scope)
+
+
+@OPERATORS.form("$unsetField")
+def _unset_field(spec: Any, scope: Scope) -> Expression:
+    return _set_field({**scope.options(spec, ["field", "input"]), "value": "$$REMOVE"}, scope)

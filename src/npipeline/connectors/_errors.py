@@ -1,4 +1,4 @@
-"""The connectors' errors, and the helpers that word them."""
+"""Defines the connectors' errors, and the helpers that build them."""
 
 from __future__ import annotations
 
@@ -39,10 +39,10 @@ class MissingDependencyError(ConnectorError, ImportError):
 
 
 class Unfit(Exception):
-    """What is wrong with a value. Whoever knows the place turns it into a `RowError`."""
+    """Says what is wrong with a value. A caller that knows the location makes a `RowError` of it."""
 
     row: int | None = None
-    """Its row in the file, from 1, if that is not the row that is being written."""
+    """This is the row number, from 1, if the error is about a row that was buffered earlier."""
 
     def __init__(self, problem: str, column: str | None = None) -> None:
         self.problem = problem

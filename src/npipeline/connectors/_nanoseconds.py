@@ -1,7 +1,8 @@
-"""Times that are finer than Python's microseconds, with no need for pandas.
+"""Subclasses of `datetime`, `time` and `timedelta` that keep nanoseconds, without pandas.
 
-The attributes are named as on pandas' `Timestamp` and `Timedelta`, so one test finds either.
-Comparing, copying and printing count the nanoseconds. Arithmetic drops them.
+Their attributes have the same names as those of pandas' `Timestamp` and `Timedelta`. Comparing,
+copying and printing keep the nanoseconds, but arithmetic drops them. Checkpoints and dead letters
+store these classes by module and name, so they must not be moved or renamed.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any, Self
 
 
 def nanoseconds_of(value: Any) -> int:
-    """What `value` has beyond its microseconds, from 0 to 999."""
+    """Return the nanoseconds that `value` has beyond its microseconds, from 0 to 999."""
     return getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0)
 
 
@@ -63,7 +64,7 @@ class _OfTheDay(_Exact):
         return cls(**fields, nanosecond=nanosecond)
 
     def replace(self, *arguments: Any, **keywords: Any) -> Self:
-        """Keeps the nanoseconds, unless it replaces the microseconds."""
+        """Return a changed copy. It keeps the nanoseconds, unless `microsecond` is replaced."""
         kept = 0 if "microsecond" in keywords else self.nanosecond
         return self.of(self._base.replace(self, *arguments, **keywords), kept)
 
@@ -101,7 +102,7 @@ class NanoTime(_OfTheDay, time):
 
 
 class NanoTimedelta(_Exact, timedelta):
-    """A `timedelta` with `nanoseconds`, which like its other fields count upwards."""
+    """A `timedelta` with `nanoseconds`, which are never negative, like its microseconds."""
 
     _base, _fields = timedelta, ("days", "seconds", "microseconds", "nanoseconds")
     nanoseconds = 0
@@ -115,7 +116,7 @@ class NanoTimedelta(_Exact, timedelta):
         return bool(self.days or self.seconds or self.microseconds or self.nanoseconds)
 
     def isoformat(self) -> str:
-        """Such as `-P1DT2.000000003S`."""
+        """Return the duration in ISO 8601, such as `-P1DT2.000000003S`."""
         total = self // timedelta(microseconds=1) * 1000 + self.nanoseconds
         seconds, fraction = divmod(abs(total), 10**9)
         days, seconds = divmod(seconds, 86_400)

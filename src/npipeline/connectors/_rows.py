@@ -42,13 +42,13 @@ _SCALARS = frozenset([str, int, float, bool, NoneType, Decimal, date, datetime])
 class Field(NamedTuple):
     name: str
     hint: Any
-    """`Any` where the class has its own converter, which must see the value untouched."""
+    """This is `Any` if the class has its own converter, which must see the original value."""
     required: bool
     aliases: tuple[str, ...] = ()
 
 
 def rows_of(item: Any) -> Sequence[Any]:
-    """A list is a batch of rows."""
+    """Return the rows in an item. A list is a batch of rows, and anything else is one row."""
     return item if isinstance(item, list) else (item,)
 
 
@@ -59,7 +59,7 @@ def is_row_class(cls: Any) -> bool:
 
 
 def fields_of(row_type: Any) -> list[Field]:
-    """The fields that the class is built from."""
+    """Return the fields that the constructor of `row_type` takes."""
     if not is_row_class(row_type):
         raise ConfigurationError(
             f"row_type must be a dataclass, an attrs class or a pydantic model, not {row_type!r}. "
@@ -121,7 +121,7 @@ def _model_fields(model: Any) -> list[Field]:
 
 
 def alternatives(hint: Any) -> tuple[list[Any], bool]:
-    """The bare types that `hint` allows, and whether it also allows None."""
+    """Return the types that `hint` allows, without unions or aliases, and whether it allows None."""
     found, pending = [], [hint]
     while pending:
         hint = pending.pop()
@@ -139,9 +139,10 @@ def alternatives(hint: Any) -> tuple[list[Any], bool]:
 
 
 def row_builder(row_type: Any) -> Callable[[Any], Any]:
-    """A function from plain data to a checked `row_type`. It raises `Unfit`.
+    """Return a function that validates plain data and builds a `row_type`, or raises `Unfit`.
 
-    Strict fields convert too: a cell of a file or table cannot have every Python type.
+    It converts values even for strict fields, because a file or table cannot hold every Python
+    type.
     """
     if row_type is None:
         return lambda data: data
@@ -152,14 +153,14 @@ def row_builder(row_type: Any) -> Callable[[Any], Any]:
         try:
             return validate(data, strict=False, by_name=True)
         except Exception as error:
-            unfit = refusal(error, data, type_name(row_type), adapter.core_schema)
+            unfit = explain_validation_error(error, data, type_name(row_type), adapter.core_schema)
         raise unfit
 
     return build
 
 
 def adapter_of(row_type: Any) -> Any:
-    """pydantic's `TypeAdapter` for the row type, which may also hold attrs classes."""
+    """Return pydantic's `TypeAdapter` for the row type, which may also contain attrs classes."""
     from pydantic import PydanticUserError, TypeAdapter
 
     try:
@@ -178,7 +179,7 @@ def type_name(row_type: Any) -> str:
 
 
 def _with_attrs_support(hint: Any) -> Any:
-    """`hint`, with each attrs class replaced by something that pydantic knows how to build."""
+    """Return `hint` with each attrs class replaced by a type that pydantic can build."""
     from pydantic import AfterValidator
 
     if _is_attrs(hint):
@@ -196,7 +197,7 @@ def _with_attrs_support(hint: Any) -> Any:
 
 
 def as_mapping(row: Any) -> Mapping[Any, Any]:
-    """A row's values by column."""
+    """Return a row's values by column name. Raise `Unfit` if it is not a row."""
     if type(row) is dict:
         return row
     convert = _converter(type(row))  # type: ignore[arg-type]
@@ -229,7 +230,7 @@ def _attributes(cls: Any) -> list[tuple[str, str]]:
 
 
 def columns_of(row_type: Any) -> list[str]:
-    """The columns that `as_mapping` gives for an instance."""
+    """Return the columns that `as_mapping` gives for an instance of `row_type`."""
     fields_of(row_type)  # refuses what is no row class
     if not _is_model(row_type):
         return [column for column, _ in _attributes(row_type)]
@@ -242,7 +243,7 @@ def columns_of(row_type: Any) -> list[str]:
 
 
 def plain(value: Any, for_json: bool = False) -> Any:
-    """`value`, with rows as dicts, collections as lists and enums as their values, at any depth.
+    """Convert rows to dicts, collections to lists and enums to their values, at any depth.
 
     With `for_json`, a pydantic model is converted by its own JSON settings.
     """
@@ -269,12 +270,12 @@ def plain(value: Any, for_json: bool = False) -> Any:
 
 
 def _has_nanoseconds(value: object) -> bool:
-    """pandas and `ParquetSource` give such subclasses, whose last digits pydantic would cut."""
+    """Return whether `value` is a time with nanoseconds, which pydantic would cut off."""
     return isinstance(value, datetime | time | timedelta) and nanoseconds_of(value) > 0
 
 
 def jsonable(value: Any) -> Any:
-    """The JSON form of a value that the `json` module does not know, such as a date."""
+    """Return the JSON form of a value that the `json` module does not know, such as a date."""
     from pydantic_core import to_jsonable_python
 
     try:
@@ -287,9 +288,10 @@ def jsonable(value: Any) -> Any:
 
 
 def own_json(row: Any) -> str | None:
-    """The JSON that a pydantic model or pydantic dataclass gives itself. None for any other row.
+    """Return the JSON that a pydantic model or dataclass writes for itself, or None for other rows.
 
-    Also None if pydantic would turn NaN or infinity into null, without the model asking for that.
+    The result is also None if pydantic would turn NaN or infinity into null, unless the model asks
+    for that.
     """
     cls = type(row)
     if not hasattr(cls, "__pydantic_serializer__"):
@@ -300,14 +302,14 @@ def own_json(row: Any) -> str | None:
         text: str = row.model_dump_json(fallback=jsonable)
     else:
         text = cls.__pydantic_serializer__.to_json(row, fallback=jsonable).decode()
-    return None if "null" in text and _loses_a_number(row, False) else text
+    return None if "null" in text and _has_nan_or_infinity(row, False) else text
 
 
 def _is_overridden(method: Any) -> bool:
     return bool(method.__module__ != "pydantic.main")
 
 
-def _loses_a_number(value: Any, is_intended: bool) -> bool:
+def _has_nan_or_infinity(value: Any, is_intended: bool) -> bool:
     if isinstance(value, float):
         return not (is_intended or math.isfinite(value))
     if value is None or isinstance(value, str | int):
@@ -323,11 +325,11 @@ def _loses_a_number(value: Any, is_intended: bool) -> bool:
         members = list(convert(value).values())
     else:
         members = list(value) if isinstance(value, list | tuple | set | frozenset) else []
-    return any(_loses_a_number(member, is_intended) for member in members)
+    return any(_has_nan_or_infinity(member, is_intended) for member in members)
 
 
 def column_names(names: Iterable[Any]) -> list[str]:
-    """Raises `Unfit` unless `names` can head a table."""
+    """Return `names` as a list. Raise `Unfit` unless they are distinct, non-empty strings."""
     listed = list(names)
     if (
         isinstance(names, str)
@@ -367,8 +369,10 @@ def _is_model(cls: Any) -> bool:
 _MAY_QUOTE_THE_VALUE = ("value_error", "assertion_error", "union_tag_invalid", "uuid_parsing")
 
 
-def refusal(error: Exception, data: Any, type_name: str, schema: Mapping[str, Any]) -> Unfit:
-    """Why `data` is no row. Its cause is the error of the class's own code, if there is one.
+def explain_validation_error(
+    error: Exception, data: Any, type_name: str, schema: Mapping[str, Any]
+) -> Unfit:
+    """Describe why `data` is not a valid row. If the class's own code raised, that is the cause.
 
     A `ValidationError` is never the cause, as a traceback would print the values in it.
     """
@@ -395,7 +399,7 @@ def refusal(error: Exception, data: Any, type_name: str, schema: Mapping[str, An
 
 
 def _column(path: tuple[int | str, ...], kind: str, schema: Mapping[str, Any]) -> str | None:
-    """The path to the value, with `*` for a key of a dict field, which may itself be data."""
+    """Return the dotted path to a value. A dict's key is shown as `*`, since it may be data."""
     if len(path) > 1 and any(part.get("type") == "dict" for part in schema_parts(schema)):
         declared = {name for part in schema_parts(schema) for name in _strings(part)}
         declared.update(map(str, path[-1:] if kind == "missing" else ()))
@@ -411,7 +415,7 @@ def _strings(part: Mapping[str, Any]) -> list[str]:
 
 
 def schema_parts(schema: Any) -> Iterator[Mapping[str, Any]]:
-    """Every dict in a pydantic core schema."""
+    """Yield every dict in a pydantic core schema."""
     pending, seen = [schema], set()
     while pending:
         part = pending.pop()

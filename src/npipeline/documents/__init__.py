@@ -1,4 +1,4 @@
-"""MongoDB aggregation stages over dicts, plus `$subPipeline`, on the npipeline engine."""
+"""Runs MongoDB aggregation stages, and `$subPipeline`, over dicts on the npipeline engine."""
 
 from npipeline.documents._catalog import DocumentHooks, supported
 from npipeline.documents._errors import (

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 from npipeline.documents._errors import Refusal
-from npipeline.documents._scope import Scope, constant
+from npipeline.documents._scope import CompileScope, constant
 from npipeline.documents._sorting import Ordering
 from npipeline.documents._values import (
     LONG_LIMIT,
@@ -32,15 +32,15 @@ from npipeline.documents._values import (
 
 
 class Accumulator(ABC):
-    """One output field of one group."""
+    """Computes one output field of one group."""
 
     __slots__ = ()
     _saved: ClassVar[tuple[str, ...]]
-    """The attributes that `add` changes. Their order is part of the format of checkpoints."""
+    """These are the attributes that `add` changes. Checkpoints depend on their order."""
 
     @abstractmethod
     def add(self, value: Any) -> int | None:
-        """Returns how many more values it now holds, if any."""
+        """Add a value, and return how many more values the accumulator now holds, if any."""
 
     @abstractmethod
     def result(self) -> Any: ...
@@ -54,11 +54,11 @@ class Accumulator(ABC):
 
 
 Start: TypeAlias = Callable[[Any, Variables], Accumulator]
-"""Makes the accumulator of a new group, from the group's `_id`."""
+"""A function of this type makes the accumulator of a new group from the group's `_id`."""
 
 
 class Sum(Accumulator):
-    """Exact while it has only integers. Then it carries its rounding error along, as MongoDB does."""
+    """Adds integers exactly. From the first float on, it compensates for rounding as MongoDB does."""
 
     __slots__ = ("count", "error", "plain", "total", "widest")
     _saved = ("count", "error", "plain", "total")
@@ -244,7 +244,7 @@ class EndN(Accumulator):
 
 
 class Ranked(Accumulator):
-    """Takes `(sort keys, output)`. With no `n`, the result is one output and not an array."""
+    """Keeps the top or bottom `n` of `(sort keys, output)` pairs. With no `n`, it gives one output."""
 
     __slots__ = ("bottom", "is_full", "n", "ordering", "rows")
     _saved = ("rows",)
@@ -285,8 +285,8 @@ _UNARY = {**SUMMARIES, "$first": First, "$last": Last, "$push": Push, "$addToSet
 ACCUMULATORS = (*_UNARY, "$count", "$firstN", "$lastN", "$top", "$topN", "$bottom", "$bottomN")
 
 
-def compile_accumulator(spec: Any, scope: Scope) -> tuple[Start, Expression]:
-    """How to start it, and what to feed it from each document."""
+def compile_accumulator(spec: Any, scope: CompileScope) -> tuple[Start, Expression]:
+    """Return a function that creates the accumulator, and the expression whose values it adds."""
     name, argument = scope.only_entry(spec, 'an accumulator, such as {"$sum": 1},')
     if name not in ACCUMULATORS:
         raise scope.unknown("accumulator", name, ACCUMULATORS)
@@ -310,12 +310,14 @@ def compile_accumulator(spec: Any, scope: Scope) -> tuple[Start, Expression]:
 
 
 def accumulator_layout(spec: Document) -> str:
-    """What the saved state of a compiled accumulator depends on: its name, and any `sortBy`."""
+    """Return what an accumulator's saved state depends on: its name, and any `sortBy`."""
     [(name, argument)] = spec.items()
     return f"{name} by {argument['sortBy']}" if name.startswith(("$top", "$bottom")) else name
 
 
-def _ranked(spec: Any, scope: Scope, *, many: bool, bottom: bool) -> tuple[Start, Expression]:
+def _ranked(
+    spec: Any, scope: CompileScope, *, many: bool, bottom: bool
+) -> tuple[Start, Expression]:
     scope.options(spec, ["sortBy", "output", "n"] if many else ["sortBy", "output"])
     ordering = Ordering(spec["sortBy"], scope.at("sortBy"))
     output = scope.at("output").expression(spec["output"])
@@ -326,8 +328,8 @@ def _ranked(spec: Any, scope: Scope, *, many: bool, bottom: bool) -> tuple[Start
     )
 
 
-def _size(spec: Any, scope: Scope) -> Expression:
-    """`n` may depend on the fields of the group's `_id`."""
+def _size(spec: Any, scope: CompileScope) -> Expression:
+    """Compile the option `n`, which may depend on the fields of the group's `_id`."""
     expression = scope.expression(spec)
     if type(spec) not in (str, dict):
         with scope.checking():

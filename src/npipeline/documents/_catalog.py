@@ -1,4 +1,4 @@
-"""Every stage and operator by name: those built in, and those of plugins."""
+"""Lists every stage and operator by name, both built-in ones and those that plugins add."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 import pluggy
 
 from npipeline import PipelineDefinition, hookimpl
+from npipeline._text import brief
 from npipeline.documents._accumulators import ACCUMULATORS
-from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief
+from npipeline.documents._errors import DocumentDefinitionError, Refusal
 from npipeline.documents._io import admit, admit_copy, admit_document, release
-from npipeline.documents._limits import Room
+from npipeline.documents._limits import StateBudget
 from npipeline.documents._operators import (
     arithmetic,
     containers,
@@ -21,9 +22,9 @@ from npipeline.documents._operators import (
     strings,
 )
 from npipeline.documents._operators.registration import arity, call
-from npipeline.documents._plan import Each, Foreign, Plan
+from npipeline.documents._plan import ItemStage, Plan, PluginStage
 from npipeline.documents._query import QUERY_OPERATORS
-from npipeline.documents._scope import CompileOperator, CompileStage, Scope
+from npipeline.documents._scope import CompileOperator, CompileScope, CompileStage
 from npipeline.documents._stages import blocking, nested, streaming
 from npipeline.documents._values import Document, Expression, Variables
 from npipeline.extend import describe_error
@@ -59,7 +60,7 @@ _STAGES: dict[str, CompileStage] = {
 
 
 def supported() -> dict[str, list[str]]:
-    """Every built-in name, such as `"$group"`, in sorted lists.
+    """Return every built-in name, such as `"$group"`, in sorted lists.
 
     The keys are `"stages"`, `"query operators"`, `"operators"` and `"accumulators"`. A pipeline
     that uses any other name, unless a plugin adds it, is refused when it is made.
@@ -161,29 +162,29 @@ def _custom_operator(name: str, function: Callable[..., Any]) -> CompileOperator
 
 
 def _custom_stage(name: str, factory: Callable[[Any], Any]) -> CompileStage:
-    def compile_stage(spec: Any, scope: Scope) -> Plan:
+    def compile_stage(spec: Any, scope: CompileScope) -> Plan:
         try:
             stage = factory(release(spec))
         except Exception as error:
             raise scope.error(f"its plugin refused it: {describe_error(error)}") from error
         if isinstance(stage, PipelineDefinition):
-            return [Foreign(name, scope.path, stage)]
+            return [PluginStage(name, scope.path, stage)]
         if not callable(stage):
             raise scope.error("its plugin must return a function, or a PipelineDefinition.")
-        return [Each(name, scope.path, "expand", _expansion(stage, scope))]
+        return [ItemStage(name, scope.path, "expand", _expansion(stage, scope))]
 
     return compile_stage
 
 
-def _expansion(stage: Callable[[Document], Any], scope: Scope) -> Expression:
+def _expansion(stage: Callable[[Document], Any], scope: CompileScope) -> Expression:
     def expand(document: Document, variables: Variables) -> list[Document]:
         outputs = stage(release(document))
         if isinstance(outputs, Mapping) or not isinstance(outputs, Iterable):
             raise Refusal("its plugin must give an iterable of documents. Return a list, or yield.")
-        room, admitted = Room(scope.compilation.max_state_items), []
+        budget, admitted = StateBudget(scope.compilation.max_state_items), []
         for output in outputs:
             admitted.append(admit_copy(admit_document(output)))
-            room.take(admitted[-1])
+            budget.take(admitted[-1])
         return admitted
 
     return expand

@@ -1,15 +1,12 @@
-"""The errors of document pipelines."""
+"""Defines the errors of document pipelines, and helpers for their messages."""
 
 from __future__ import annotations
 
 import difflib
-import reprlib
 from collections.abc import Iterable
 
 from npipeline import NPipelineError
-
-_BRIEF = reprlib.Repr()
-_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 3, 60, 90
+from npipeline._text import brief
 
 
 class DocumentError(NPipelineError):
@@ -44,7 +41,7 @@ class DocumentEvaluationError(DocumentError):
 
 
 class Refusal(Exception):
-    """Raised by code that knows the cause but not the document. The nearest caller adds `path`.
+    """An internal error from code that knows the cause but not the document. A caller adds `path`.
 
     `reason` never quotes a value, which may come from a document. `quote` is a sentence that does,
     and is shown only if the value is written in the stages.
@@ -62,24 +59,16 @@ class Refusal(Exception):
 
 
 class Unsupported(Refusal):
-    """MongoDB may well have an answer, so an `onError` value must not stand in for it."""
-
-
-def brief(value: object) -> str:
-    """A `repr` that is short enough for a message."""
-    try:
-        return _BRIEF.repr(value)
-    except ValueError:  # an int with too many digits to print
-        return f"<{type(value).__name__}>"
+    """Refuses something that MongoDB may accept, so an `onError` value must not hide it."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the most similar of the `known` names."""
+    """Return a sentence that suggests the most similar of the `known` names."""
     by_lower = {other.lower(): other for other in known}
     matches = difflib.get_close_matches(name[:100].lower(), by_lower, n=1, cutoff=0)
     return f"The nearest is {by_lower[matches[0]]}." if matches else "There are none."
 
 
 def it_is(value: object) -> str:
-    """The usual `quote` of a `Refusal`."""
+    """Return a sentence that shows `value`, for the `quote` of a `Refusal`."""
     return f"It is {brief(value)}."

@@ -16,14 +16,14 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
+from npipeline._text import brief
 from npipeline.documents._errors import (
     DocumentDecodeError,
     DocumentDefinitionError,
     DocumentEvaluationError,
     Refusal,
-    brief,
 )
-from npipeline.documents._limits import MAX_DEPTH, TOO_DEEP, count_whole, room_for
+from npipeline.documents._limits import MAX_DEPTH, TOO_DEEP, check_total_size, new_allowance
 from npipeline.documents._values import (
     INTEGERS,
     LONG_LIMIT,
@@ -40,12 +40,12 @@ _READY_OR_LONG = _READY | INTEGERS
 
 
 def admit(value: Any) -> Any:
-    """`value` in the types that stages work on: itself if it is so already, or else a copy."""
+    """Return `value` in the types that stages work on. It is copied only if it needs converting."""
     return value if _is_ready({"": value}, MAX_DEPTH) else admit_copy(value)
 
 
 def admit_document(document: Any, variables: object = None) -> Document:
-    """`admit` for a whole document. It takes `variables` so that it can serve as a stage."""
+    """Check and convert a document. The unused `variables` lets this serve as a stage's function."""
     if type(document) is dict and _is_ready(document, MAX_DEPTH - 1):
         return document
     if not isinstance(document, Mapping):
@@ -57,7 +57,7 @@ def admit_document(document: Any, variables: object = None) -> Document:
 
 
 def _is_ready(document: Document, levels: int) -> bool:
-    """True only if no value needs converting, and none is more than `levels` deep.
+    """Return True only if no value needs converting, and none is more than `levels` deep.
 
     It may be False for a document that is fine, which then costs a needless copy.
     """
@@ -119,32 +119,34 @@ def admit_copy(value: Any, levels: int = MAX_DEPTH, place: str = "") -> Any:
 
 
 def release(value: Any) -> Any:
-    """A copy in plain Python types, which shares nothing with inputs, stages or other outputs."""
-    return _copy(value, MAX_DEPTH, room_for(value), _READY)
+    """Return a deep copy in plain Python types, which shares no list or dict with anything else."""
+    return _copy(value, MAX_DEPTH, new_allowance(value), _READY)
 
 
 def isolate(document: Document, variables: object = None) -> Any:
-    """Like `release`, but a `Long` stays one, so that more stages can work on the copy."""
-    return _copy(document, MAX_DEPTH, room_for(document), _READY_OR_LONG)
+    """Return a deep copy that keeps each `Long`, so that more stages can work on it."""
+    return _copy(document, MAX_DEPTH, new_allowance(document), _READY_OR_LONG)
 
 
-def _copy(value: Any, levels: int, room: list[Any], kept: frozenset[type]) -> Any:
+def _copy(value: Any, levels: int, allowance: list[Any], kept: frozenset[type]) -> Any:
     cls = type(value)
     if cls is not dict and cls is not list:
         return int(value) if cls is Long else or_null(value)
-    room[0] -= len(value)
+    allowance[0] -= len(value)
     if not levels:
         raise Refusal(TOO_DEEP)
-    if room[0] < 0:
-        count_whole(room)
+    if allowance[0] < 0:
+        check_total_size(allowance)
     levels -= 1
     if cls is list:
-        return [v if type(v) in kept else _copy(v, levels, room, kept) for v in value]
-    return {k: v if type(v) in kept else _copy(v, levels, room, kept) for k, v in value.items()}
+        return [v if type(v) in kept else _copy(v, levels, allowance, kept) for v in value]
+    return {
+        k: v if type(v) in kept else _copy(v, levels, allowance, kept) for k, v in value.items()
+    }
 
 
 def dumps(document: Any) -> str:
-    """The document as one line of JSON, with no newline at its end. `loads` reads it back.
+    """Return the document as one line of JSON, with no newline at its end. `loads` reads it back.
 
     A datetime is written as `{"$date": "2024-02-29T13:45:30.123Z"}`: in UTC, to the millisecond.
 
@@ -160,7 +162,7 @@ def dumps(document: Any) -> str:
 
 
 def loads(text: str | bytes) -> Any:
-    """The one JSON value in `text`, in which each `{"$date": ...}` is a datetime in UTC.
+    """Parse the one JSON value in `text`. Each `{"$date": ...}` becomes a datetime in UTC.
 
     Raises:
         DocumentDecodeError: It is not JSON, has a field twice, or holds what documents cannot,
@@ -179,7 +181,7 @@ def load_json(path: str | os.PathLike[str]) -> Any:
 
 
 def load_stages(path: str | os.PathLike[str]) -> list[Any]:
-    """The array of stages in a JSON file. `DocumentPipeline` checks the stages themselves.
+    """Read an array of stages from a JSON file. `DocumentPipeline` checks the stages themselves.
 
     Raises:
         DocumentDecodeError: The file cannot be read, or is not JSON.
@@ -195,7 +197,7 @@ def load_stages(path: str | os.PathLike[str]) -> list[Any]:
 
 
 def admit_definition(value: Any, path: str) -> Any:
-    """A private copy of stages or options, with `{"$date": ...}` read as a date."""
+    """Return a private copy of stages or options, with each `{"$date": ...}` read as a date."""
     try:
         return _with_dates(admit_copy(value))
     except Refusal as refusal:
@@ -207,7 +209,7 @@ def iso_text(date: datetime.datetime) -> str:
 
 
 def _decode(text: str | bytes, source: str, *, quotes: bool) -> Any:
-    """With `quotes`, an error shows the text at fault. That is for stages, never for data."""
+    """Parse JSON. With `quotes`, an error shows the bad text, so pass it only for stages."""
     try:
         value = json.loads(text, object_pairs_hook=_object)
         admit(value)

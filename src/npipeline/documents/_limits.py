@@ -21,12 +21,12 @@ MAX_DEPTH = 100
 MAX_ARRAY_LENGTH = 1_000_000
 MAX_STRING_LENGTH = 16 * 1024 * 1024
 MAX_VALUES = 10_000_000
-MAX_NEW_VALUES = 5_000_000  # lower, since these all take memory before they can be counted
+MAX_NEW_VALUES = 5_000_000  # This is lower, as new values take memory before we count them.
 TOO_DEEP = f"a value is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
 _CHARACTERS_PER_VALUE = 32  # about the memory of one number
 # Only repeated doubling makes a value this large out of so few parts.
 _DOUBLED_VALUES, _DOUBLED_RATIO = 500_000, 10_000
-_FEW_VALUES = 10_000  # so many are quicker to work through than to count first
+_FEW_VALUES = 10_000  # Up to this many values are processed without counting them first.
 _SIZED = frozenset({str, list, dict})
 _HELD = _SIZED | {tuple}  # $top keeps each output in a tuple, with its sort keys
 MAX_HELD_VALUES = 20_000_000
@@ -41,20 +41,21 @@ def require_length(length: int, limit: int = MAX_ARRAY_LENGTH) -> None:
         )
 
 
-class _Scale:
+class _ValueCounter:
     """Counts the values in arrays and objects, at all depths, and refuses more than `limit`.
 
-    A part that is held many times counts each time, but is looked into once. So a value that is
-    small in memory, and would be vast as a key or a copy, is refused at once.
+    A shared part counts once for each reference, but is visited only once. So a value that is small
+    in memory, but would be huge as a key or a copy, is refused quickly.
     """
 
     def __init__(self, limit: int, path: str = "", *, counts_text: bool) -> None:
         self._limit = min(limit, MAX_VALUES)
         self._path = path
         self._counts_text = counts_text
-        self._counts: dict[int, int] = {}  # by `id`, so what is counted must outlive the scale
+        # The keys are ids, so the values must outlive the counter.
+        self._counts: dict[int, int] = {}
         self.seen = 0
-        """How many values it has looked at."""
+        """This counts the values that were visited."""
 
     def count(self, value: list[Any] | dict[str, Any], levels: int = 2 * MAX_DEPTH) -> int:
         if not levels:  # `release` applies the exact limit; this one keeps the stack short
@@ -70,7 +71,7 @@ class _Scale:
                     total = self.allow(total + self.count(item, levels - 1))
                 elif cls is str and self._counts_text:
                     total += len(item) // _CHARACTERS_PER_VALUE
-        if total > 4:  # to remember a smaller one costs more than to count it again
+        if total > 4:  # A smaller part is cheaper to count again than to cache.
             self._counts[id(value)] = self.allow(total)
         return total
 
@@ -85,10 +86,10 @@ class _Scale:
 
 
 def require_size(value: Any, path: str = "", *, counts_text: bool = False) -> Any:
-    """`value`, unless it holds more than `MAX_VALUES` values, or is little but copies of itself."""
+    """Return `value`. Refuse it if it is too large, or is mostly repeated copies of a few parts."""
     if type(value) is list or type(value) is dict:
-        scale = _Scale(MAX_VALUES, path, counts_text=counts_text)
-        if scale.count(value) > max(_DOUBLED_VALUES, _DOUBLED_RATIO * scale.seen):
+        counter = _ValueCounter(MAX_VALUES, path, counts_text=counts_text)
+        if counter.count(value) > max(_DOUBLED_VALUES, _DOUBLED_RATIO * counter.seen):
             raise Unsupported(
                 "an array or object holds the same few values over and over; for such a one the "
                 f"limit is {_DOUBLED_VALUES:,}, at all depths together. Make it smaller.",
@@ -98,20 +99,20 @@ def require_size(value: Any, path: str = "", *, counts_text: bool = False) -> An
 
 
 def bounded_list(values: Iterable[Any], path: str = "") -> list[Any]:
-    """Refuses as soon as `values` are too large together, before the rest of them are made."""
-    scale, kept, total = _Scale(MAX_NEW_VALUES, path, counts_text=True), [], 0
+    """Collect `values` in a list. Stop with an error as soon as they are too large together."""
+    counter, kept, total = _ValueCounter(MAX_NEW_VALUES, path, counts_text=True), [], 0
     for value in values:
         kept.append(value)
         cls = type(value)
         if cls is list or cls is dict:
-            total += scale.count(value)
+            total += counter.count(value)
         elif cls is str:
             total += len(value) // _CHARACTERS_PER_VALUE
-        total = scale.allow(total + 1)
+        total = counter.allow(total + 1)
     return kept
 
 
-class Room:
+class StateBudget:
     """Counts what a stage holds, and refuses more than `max_items`, or too much in large values.
 
     A value is large if it holds more than 100 others. One that several documents share, as after
@@ -135,7 +136,7 @@ class Room:
         if type(value) in _HELD:
             self._count(value, 2 * MAX_DEPTH)
 
-    def give_back(self, value: Any) -> None:
+    def release(self, value: Any) -> None:
         self.items -= 1
         pending = [value]
         while pending and self._large:
@@ -145,7 +146,7 @@ class Room:
                 pending += part.values() if type(part) is dict else part
 
     def _count(self, value: Any, levels: int) -> int:
-        """Counts the large parts of `value`, and returns the size of the rest."""
+        """Charge the large parts of `value` to the budget, and return the size of the rest."""
         if id(value) in self._large:
             return 0
         if not levels:
@@ -172,25 +173,25 @@ class Room:
         return 0
 
 
-def room_for(whole: Any) -> list[Any]:
-    """For a walk through `whole`: how many values it may pass before `count_whole` is due."""
+def new_allowance(whole: Any) -> list[Any]:
+    """Return `[count, whole]`. A traversal may visit `count` values before `check_total_size`."""
     return [_FEW_VALUES if MAX_VALUES > _FEW_VALUES else MAX_VALUES, whole]
 
 
-def count_whole(room: list[Any]) -> None:
-    require_size(room[1])
-    room[0] = math.inf
+def check_total_size(allowance: list[Any]) -> None:
+    require_size(allowance[1])
+    allowance[0] = math.inf
 
 
 T = TypeVar("T")
 
-# One pass over an array is no blow-up, however long the array, so each element adds this much.
+# One pass over an array is fine however long the array is, so each element adds this much time.
 _SECONDS_PER_ELEMENT = 5e-6
 
 
 @dataclass(slots=True)
-class TimeLeft:
-    """The clock of the operator at `path`. `depth` counts the limited operators running inside it."""
+class Timer:
+    """Times the operator at `path`. `depth` counts the time-limited operators running inside it."""
 
     limit: float
     path: str
@@ -198,14 +199,14 @@ class TimeLeft:
     depth: int = 0
 
     def seconds(self) -> float:
-        """What is left, above zero. Raises the refusal if nothing is."""
+        """Return the seconds that are left. Raise `Unsupported` if the time is up."""
         left = self.deadline - time.thread_time()
         if left <= 0:
             raise self.refusal()
         return left
 
     def next_element(self) -> float:
-        """`seconds`, for a loop that has come to a further element."""
+        """Return the seconds that are left, and allow the outermost loop time for one more element."""
         left = self.seconds()
         if not self.depth and left < self.limit:
             self.deadline += _SECONDS_PER_ELEMENT
@@ -223,12 +224,12 @@ _this_thread = threading.local()
 
 
 def limited(function: Callable[..., T], seconds: float, path: str) -> Callable[..., T]:
-    """`function`, during whose calls `time_left` and `timed` can be used."""
+    """Wrap `function` in a time limit, which it must check by calling `time_left` or `timed`."""
 
     def call(*arguments: Any) -> T:
-        running: TimeLeft | None = getattr(_this_thread, "left", None)
+        running: Timer | None = getattr(_this_thread, "left", None)
         if running is None:
-            _this_thread.left = TimeLeft(seconds, path, time.thread_time() + seconds)
+            _this_thread.left = Timer(seconds, path, time.thread_time() + seconds)
         else:
             running.depth += 1
         try:
@@ -242,14 +243,14 @@ def limited(function: Callable[..., T], seconds: float, path: str) -> Callable[.
     return call
 
 
-def time_left() -> TimeLeft:
-    """The clock of the `limited` call that is running."""
-    left: TimeLeft = _this_thread.left
+def time_left() -> Timer:
+    """Return the timer of the `limited` call that is running."""
+    left: Timer = _this_thread.left
     return left
 
 
 def timed(elements: Iterable[T]) -> Iterator[T]:
-    """The elements of a loop, until the time is up."""
+    """Yield the elements of a loop, and raise `Unsupported` when the time is up."""
     next_element = time_left().next_element
     for element in elements:
         next_element()

@@ -22,7 +22,15 @@ from npipeline import (
 from npipeline.documents._errors import DocumentEvaluationError, Refusal
 from npipeline.documents._limits import TOO_DEEP
 from npipeline.documents._operators.logic import bind
-from npipeline.documents._plan import Each, Merger, Parallel, Reader, Step, Substitute, Whole
+from npipeline.documents._plan import (
+    ChildStage,
+    ItemStage,
+    Merger,
+    ParallelStage,
+    StageState,
+    StatefulStage,
+    Substitute,
+)
 from npipeline.documents._values import MISSING, Document, Variables, key
 from npipeline.extend import describe_error, parent_of, was_cut_short
 
@@ -35,8 +43,10 @@ _SKIPPED = "npipeline.documents.skipped"
 _END: Any = object()
 
 
-def located(error: Exception, path: str, document: object = None) -> DocumentEvaluationError:
-    """The public error for `error`, with its place. Only a plugin's exception is kept as cause."""
+def evaluation_error(
+    error: Exception, path: str, document: object = None
+) -> DocumentEvaluationError:
+    """Return the public error for `error` at `path`. Only a plugin's exception is kept as its cause."""
     if isinstance(error, Refusal):
         result = DocumentEvaluationError(error.path or path, error.reason, document)
     elif isinstance(error, RecursionError):
@@ -48,7 +58,7 @@ def located(error: Exception, path: str, document: object = None) -> DocumentEva
     return result
 
 
-def item_node(stage: Each, variables_of: VariablesOf) -> ItemNode:
+def item_node(stage: ItemStage, variables_of: VariablesOf) -> ItemNode:
     function = stage.function
 
     def apply(document: Any, context: PipelineContext) -> Any:
@@ -56,23 +66,23 @@ def item_node(stage: Each, variables_of: VariablesOf) -> ItemNode:
         try:
             return function(document, variables)
         except Exception as error:
-            raise located(error, stage.path, document)  # noqa: B904 - it sets the cause
+            raise evaluation_error(error, stage.path, document)  # noqa: B904 - it sets the cause
 
     return apply
 
 
 class _StageWithState(StreamTransformNode[Any, Any]):
-    """The part of a stream node that takes part in checkpoints.
+    """The base of the stream nodes that save their state in checkpoints.
 
-    Inside a per-item composite several passes may run at once, each with a state of its own. No
-    checkpoint is taken there, so to know the latest pass is enough.
+    Inside a per-item composite, several passes may run at once, each with its own state. No
+    checkpoint is taken there, so it is enough to remember the latest pass.
     """
 
-    def __init__(self, stage: Whole | Parallel) -> None:
+    def __init__(self, stage: StatefulStage | ParallelStage) -> None:
         self._path = stage.path
         self._layout = f"{stage.name} {stage.layout}".rstrip()
         self._restored: Document = {}
-        self._live: Reader | Merger | None = None
+        self._live: StageState | Merger | None = None
         self._finished = False
 
     def snapshot(self) -> Document:
@@ -91,32 +101,34 @@ class _StageWithState(StreamTransformNode[Any, Any]):
             )
         self._restored = saved
 
-    def _begin(self, state: Reader | Merger) -> None:
-        """Every pass starts from the restored state, so a restart of a composite does too."""
+    def _begin(self, state: StageState | Merger) -> None:
+        """Start a pass from the restored state. A composite that restarts begins there again."""
         if "state" in self._restored:
             try:
                 state.restore(self._restored["state"])
             except Refusal as refusal:
-                raise located(refusal, self._path) from None
+                raise evaluation_error(refusal, self._path) from None
         self._live, self._finished = state, False
 
-    def _last_outputs(self, state: Reader | Merger) -> Iterator[Any]:
+    def _last_outputs(self, state: StageState | Merger) -> Iterator[Any]:
         try:
             outputs = state.finish()
         except Exception as error:
-            raise located(error, self._path)  # noqa: B904
+            raise evaluation_error(error, self._path)  # noqa: B904
         yield from outputs
         self._live, self._finished = None, True
 
 
-class WholeNode(_StageWithState):
-    """Runs a `Whole` stage, and the `Each` stages `before` it.
+class StatefulNode(_StageWithState):
+    """Runs a `StatefulStage`, and the item stages that come `before` it.
 
-    To hand an item to a stream node is slow. So those stages run in here, and a blocking stage gets
-    its documents in lists.
+    Passing an item to a stream node is slow. So the item stages run inside this node, and a
+    blocking stage receives its documents in batches.
     """
 
-    def __init__(self, before: Sequence[Each], stage: Whole, variables_of: VariablesOf) -> None:
+    def __init__(
+        self, before: Sequence[ItemStage], stage: StatefulStage, variables_of: VariablesOf
+    ) -> None:
         super().__init__(stage)
         self._before = before
         self._stage = stage
@@ -143,7 +155,7 @@ class WholeNode(_StageWithState):
                 yield document
 
     def _feed(
-        self, reader: Reader, documents: Iterable[Any], variables: Variables
+        self, reader: StageState, documents: Iterable[Any], variables: Variables
     ) -> Iterator[Document]:
         for each in self._before:
             documents = _apply(each, documents, variables)
@@ -152,20 +164,20 @@ class WholeNode(_StageWithState):
             try:
                 passes = add(document)
             except Exception as error:
-                raise located(error, self._path, document)  # noqa: B904
+                raise evaluation_error(error, self._path, document)  # noqa: B904
             if passes:
                 yield document
                 if reader.done:
                     return
 
 
-def _apply(stage: Each, documents: Iterable[Any], variables: Variables) -> Iterator[Any]:
+def _apply(stage: ItemStage, documents: Iterable[Any], variables: Variables) -> Iterator[Any]:
     function, maps, expands = stage.function, stage.shape == "map", stage.shape == "expand"
     for document in documents:
         try:
             result = function(document, variables)
         except Exception as error:
-            raise located(error, stage.path, document)  # noqa: B904
+            raise evaluation_error(error, stage.path, document)  # noqa: B904
         if maps:
             yield result
         elif expands:
@@ -175,9 +187,9 @@ def _apply(stage: Each, documents: Iterable[Any], variables: Variables) -> Itera
 
 
 class MergeNode(_StageWithState):
-    """Makes one stream of the `(branch number, document)` pairs of a `Parallel` stage."""
+    """Makes one stream of the `(branch number, document)` pairs of a `ParallelStage` stage."""
 
-    def __init__(self, stage: Parallel) -> None:
+    def __init__(self, stage: ParallelStage) -> None:
         super().__init__(stage)
         self._new_merger = stage.merger
 
@@ -193,7 +205,7 @@ class MergeNode(_StageWithState):
                 for document in merger.add(branch, arrived):
                     yield document
         except Refusal as refusal:
-            raise located(refusal, self._path) from None
+            raise evaluation_error(refusal, self._path) from None
         if not was_cut_short(entries):
             for document in self._last_outputs(merger):
                 yield document
@@ -215,18 +227,18 @@ class NowNode(TransformNode[Any, Any]):
         self._variables["NOW"] = now
 
 
-class Frame:
-    """The variables that one step adds. They live in the context in which the step runs.
+class ChildVariables:
+    """Stores the variables that one child stage adds, in the context in which it runs.
 
-    Calling it gives all the variables that the step's stages see.
+    Calling it returns all the variables that the child's stages can see.
     """
 
-    def __init__(self, step: Step, outer: VariablesOf) -> None:
+    def __init__(self, step: ChildStage, outer: VariablesOf) -> None:
         self._step = step
         self._outer = outer
         self._key = f"npipeline.documents.variables:{id(self)}"
         self.restored: Document | None = None
-        """The step's own variables, if a document set them before the job was resumed."""
+        """These are the child's own variables, if a document set them before the job was resumed."""
 
     def __call__(self, context: PipelineContext) -> Variables:
         variables: Variables | None = context.items.get(self._key)
@@ -235,7 +247,7 @@ class Frame:
         return variables
 
     def bind(self, document: Document, context: PipelineContext) -> Document:
-        """Sets the variables from `document`, and passes it on.
+        """Set the variables from `document`, and return the document.
 
         Where one run of the child serves many documents, they must all give the same values.
         """
@@ -254,12 +266,12 @@ class Frame:
         return document
 
     def own(self, context: PipelineContext) -> Document:
-        """Only the variables that this step adds."""
+        """Return only the variables that this child stage adds."""
         return {name: self(context)[name] for name in self._step.variables}
 
     def _inherited(self, context: PipelineContext) -> Variables:
-        # A whole-stream child's context is made before the first document, so too early for the
-        # engine's inheritance to copy these.
+        # A whole-stream child's context is made before the first document has set the variables. It
+        # cannot inherit them, so we look in its ancestors.
         holder = parent_of(context)
         while holder is not None:
             if self._key in holder.items:
@@ -283,13 +295,13 @@ class Frame:
         try:
             return bind(self._step.variables, document, outer)
         except Exception as error:
-            raise located(error, self._step.path, document or None)  # noqa: B904
+            raise evaluation_error(error, self._step.path, document or None)  # noqa: B904
 
 
 class GlobalsNode(TransformNode[Any, Any]):
-    """`Frame.bind` for a step that runs once over the stream, whose variables must be saved."""
+    """Binds the variables of a child that runs once over the stream, and saves them in checkpoints."""
 
-    def __init__(self, frame: Frame, step: Step) -> None:
+    def __init__(self, frame: ChildVariables, step: ChildStage) -> None:
         self._frame = frame
         self._step = step
         self._own: Document | None = None
@@ -323,7 +335,7 @@ class Skip:
 
 
 class SkipAndNote(Skip):
-    """Like `Skip`, and leaves the skipped item in the context for `substitute_node`."""
+    """Skips every error, and leaves the skipped item in the context for `substitute_node`."""
 
     def decide(self, failure: Failure) -> ResilienceDecision:
         failure.context.items[_SKIPPED] = failure.item
@@ -331,7 +343,10 @@ class SkipAndNote(Skip):
 
 
 def substitute_node(substitute: Substitute) -> StreamNode:
-    """Follows a step that skips, inside a per-item composite, which no stop cuts short."""
+    """Return the node that applies `substitute` to the outputs of a child that may have skipped.
+
+    It runs inside a per-item composite, so a stop never cuts its input short.
+    """
 
     async def outputs(entries: AsyncIterator[Any], context: PipelineContext) -> AsyncIterator[Any]:
         given = [entry async for entry in entries]

@@ -1,4 +1,4 @@
-"""The two ways to run stages: as a sub-pipeline, and over a list."""
+"""Runs stages, either as a sub-pipeline (`DocumentPipeline`) or directly (`aggregate`)."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ from npipeline import (
     PipelineExecutionError,
     PipelineRunner,
 )
+from npipeline._text import brief
 from npipeline.documents._catalog import catalog
-from npipeline.documents._errors import DocumentDefinitionError, DocumentError, Refusal, brief
+from npipeline.documents._errors import DocumentDefinitionError, DocumentError, Refusal
 from npipeline.documents._io import admit_copy, admit_definition, admit_document
 from npipeline.documents._limits import TOO_DEEP
-from npipeline.documents._plan import Each
+from npipeline.documents._plan import ItemStage
 from npipeline.documents._registry import PipelineRegistry
-from npipeline.documents._scope import Compilation, Scope
+from npipeline.documents._scope import Compilation, CompileScope
 from npipeline.documents._stages.nested import global_names
 from npipeline.documents._values import LONG_LIMIT, Document, from_millis, require_whole, to_millis
-from npipeline.documents._wiring import Line, admission, delivery, output_name
+from npipeline.documents._wiring import NodeChain, input_stage, output_name, output_stage
 from npipeline.extend import to_seconds
 
 Stages = Sequence[Mapping[str, Any]]
@@ -32,8 +33,8 @@ Collections = Mapping[str, Iterable[Mapping[str, Any]]]
 Documents = Iterable[Mapping[str, Any]] | AsyncIterable[Mapping[str, Any]]
 
 _SLICE = 64
-_A_YEAR = 365 * 86_400  # as good as no limit, and a timeout that `regex` can still count
-_UNSLICE = Each("$each", "input", "expand", lambda documents, _: documents, internal=True)
+_A_YEAR = 365 * 86_400  # This caps the time limit at a value that `regex` accepts.
+_UNSLICE = ItemStage("$each", "input", "expand", lambda documents, _: documents, internal=True)
 
 
 class Options(TypedDict, total=False):
@@ -46,7 +47,7 @@ class Options(TypedDict, total=False):
 
 
 class DocumentPipeline(PipelineDefinition):
-    """MongoDB aggregation stages as a whole-stream sub-pipeline, for `add_composite`.
+    """Runs MongoDB aggregation stages as a whole-stream sub-pipeline. Pass it to `add_composite`.
 
     The stages are copied, checked and compiled here, once. Documents keep their order unless a stage
     says otherwise. Inputs are never changed, and an output shares nothing with an input or another
@@ -94,20 +95,21 @@ class DocumentPipeline(PipelineDefinition):
             max_state_items=0,
             time_limit=_time_limit(time_limit),
         )
-        with Scope(compilation, "max_state_items", frozenset()).checking():
+        with CompileScope(compilation, "max_state_items", frozenset()).checking():
             compilation.max_state_items = require_whole(max_state_items, "it", 1, LONG_LIMIT - 1)
         self.pipeline_name = name
         self._limit = compilation.max_state_items
         self._globals = global_names(
-            admit_definition(globals or {}, "globals"), Scope(compilation, "globals", frozenset())
+            admit_definition(globals or {}, "globals"),
+            CompileScope(compilation, "globals", frozenset()),
         )
-        scope = Scope(compilation, "stages", frozenset({"NOW", *self._globals}))
+        scope = CompileScope(compilation, "stages", frozenset({"NOW", *self._globals}))
         admitted = admit_definition(stages, "stages")
         try:
             plan = scope.plan(admitted)
         except RecursionError:
             raise scope.error(TOO_DEEP) from None
-        self._plan = [admission("input"), *plan, delivery("output")]
+        self._plan = [input_stage("input"), *plan, output_stage("output")]
         self._output = output_name(admitted)
         self._reads_now = "NOW" in compilation.variable_reads
 
@@ -123,14 +125,14 @@ class DocumentPipeline(PipelineDefinition):
         builder: PipelineBuilder,
         start: NodeHandle[Any, Any],
         context: PipelineContext,
-        *first: Each,
+        *first: ItemStage,
     ) -> NodeHandle[Any, Any]:
         variables = {**self._globals, "NOW": from_millis(to_millis(context.clock.now()))}
-        line = Line(builder, start, lambda context: variables, self._limit, self._output)
+        chain = NodeChain(builder, start, lambda context: variables, self._limit, self._output)
         if self._reads_now:
-            line.keep_now(variables)
-        line.extend([*first, *self._plan])
-        return line.end()
+            chain.keep_now(variables)
+        chain.extend([*first, *self._plan])
+        return chain.end()
 
 
 def _time_limit(given: Duration) -> float:
@@ -180,7 +182,9 @@ def aggregate(
         DocumentEvaluationError: A stage failed on a document.
         PipelineExecutionError: Reading `documents` raised an error, which is the cause.
     """
-    job = _Job(documents, DocumentPipeline(stages, registry, globals, collections, **options))
+    job = _AggregatePipeline(
+        documents, DocumentPipeline(stages, registry, globals, collections, **options)
+    )
     try:
         PipelineRunner().run(job)
     except PipelineExecutionError as error:
@@ -198,11 +202,13 @@ async def aggregate_async(
     collections: Collections | None = None,
     **options: Unpack[Options],
 ) -> list[Document]:
-    """`aggregate` on the running event loop, with the same arguments, result and errors.
+    """Do what `aggregate` does, on the running event loop.
 
     The stages run on the loop itself. Cancelling the call cancels the run, between documents.
     """
-    job = _Job(documents, DocumentPipeline(stages, registry, globals, collections, **options))
+    job = _AggregatePipeline(
+        documents, DocumentPipeline(stages, registry, globals, collections, **options)
+    )
     try:
         await PipelineRunner().run_async(job)
     except PipelineExecutionError as error:
@@ -213,15 +219,16 @@ async def aggregate_async(
 
 
 def _unwrapped(failure: PipelineExecutionError) -> Exception:
-    """A stage's own error, since the engine's names nodes that the caller never saw.
+    """Return the stage's own error, because the engine's error names nodes that the caller never
+    saw.
 
-    Raise it outside the `except`. Inside, each error would be in the other's chain, and libraries
-    that follow chains, as Dask's pickling does, would never come to the end.
+    Raise it outside the `except` block. Inside it, each error would be in the other's chain, and a
+    library that follows chains, such as Dask, would loop for ever.
     """
     return failure.__cause__ if isinstance(failure.__cause__, DocumentError) else failure
 
 
-class _Job(PipelineDefinition):
+class _AggregatePipeline(PipelineDefinition):
     pipeline_name = "aggregate"
 
     def __init__(self, documents: Documents, pipeline: DocumentPipeline) -> None:
@@ -239,7 +246,7 @@ class _Job(PipelineDefinition):
         # The stages' nodes are added directly, which is faster than as a composite.
         documents: Any = self._documents
         first = []
-        if type(documents) is list:  # in slices, as the engine's cost is by the item
+        if type(documents) is list:  # We send slices, as the engine has a cost for each item.
             documents = [documents[n : n + _SLICE] for n in range(0, len(documents), _SLICE)]
             first.append(_UNSLICE)
         source = builder.add_source(documents, "$input")

@@ -1,4 +1,4 @@
-"""What stages compile to. `_wiring` turns a plan into the nodes of the engine."""
+"""Defines the plan, a list of compiled stages. `_wiring` turns a plan into the engine's nodes."""
 
 from __future__ import annotations
 
@@ -7,95 +7,98 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 from npipeline import Definition
-from npipeline.documents._limits import Room
-from npipeline.documents._registry import Entry
+from npipeline.documents._limits import StateBudget
+from npipeline.documents._registry import RegisteredPipeline
 from npipeline.documents._values import Document, Expression, Variables
 
 Substitute: TypeAlias = Callable[[list[Any], Any], list[Any]]
-"""Gives what a skipping step puts out, from its child's outputs and the skipped input or None."""
+"""A function of this type returns the outputs of a child stage that has `onError: "skip"`.
+
+It is given the child's outputs, and the input that was skipped or None.
+"""
 
 
 @dataclass(frozen=True)
-class Each:
-    """A stage of one document at a time. `function` gives a verdict, a document, or a list."""
+class ItemStage:
+    """Handles one document at a time. By `shape`, `function` returns a bool, a document or a list."""
 
     name: str
     path: str
     shape: Literal["filter", "map", "expand"]
     function: Expression
     internal: bool = False
-    """Whether it is a helper, which stands for nothing that the user wrote."""
+    """This is true for a helper stage that the user did not write."""
 
 
-class Reader:
-    """The state of a `Whole` stage in one pass over a stream."""
+class StageState:
+    """Holds the state of a `StatefulStage` during one pass over a stream."""
 
     done = False
-    """Set when it wants no more documents."""
+    """The stage sets this when it needs no more documents."""
 
     def add(self, document: Document) -> bool:
-        """Returns whether the document goes on at once."""
+        """Take in a document, and return whether to pass it downstream now."""
         return False
 
     def finish(self) -> Iterable[Any]:
-        """What goes on once the input has really ended. It is not called after a stop."""
+        """Return the outputs that follow the end of the input. This is not called after a stop."""
         return ()
 
     def snapshot(self) -> Any:
-        """Its state, as data that a checkpoint can store and later calls do not change."""
+        """Return the state as data that a checkpoint can store, and that later calls do not change."""
         return None
 
     def restore(self, state: Any) -> None:
-        """Takes on a `snapshot`, before the first `add`, and leaves `state` unchanged."""
+        """Load a snapshot, without changing it. This is called before the first `add`."""
 
 
 @dataclass(frozen=True)
-class Whole:
+class StatefulStage:
     """A stage that keeps state across documents."""
 
     name: str
     path: str
-    start: Callable[[Variables], Reader]
+    start: Callable[[Variables], StageState]
     blocks: bool = False
-    """Whether it puts nothing out before its input ends."""
+    """This is true if the stage emits nothing before its input ends."""
     layout: str = ""
-    """What the reader's snapshot means. A checkpoint of another layout is refused."""
+    """This text describes the saved state. A checkpoint with a different text is refused."""
     internal: bool = False
 
 
 @dataclass(frozen=True)
-class Step:
+class ChildStage:
     """A child pipeline, with its own variables, input or handling of errors."""
 
     name: str
     path: str
     body: Plan
-    registered: Entry | None = None
+    registered: RegisteredPipeline | None = None
     variables: dict[str, Expression] = field(default_factory=dict)
     input: Expression | None = None
-    """Gives the list of documents that the child reads, in place of the step's own input."""
+    """This returns the documents that the child reads in place of the stage's own input."""
     variables_read_fields: bool = False
     input_reads_fields: bool = False
     per_document: bool = False
     skips: bool = False
     substitute: Substitute | None = None
-    """For a step that skips. None if a skip puts nothing out."""
+    """This is used if `skips` is true. If it is None, a skipped input gives no output."""
 
 
 @dataclass(frozen=True)
-class Parallel:
-    """Every branch gets every document. The merger reads `(branch number, document)`."""
+class ParallelStage:
+    """Sends every document to every branch, and combines the branches' outputs with a `Merger`."""
 
     name: str
     path: str
     branches: list[Plan]
     merger: Callable[[], Merger]
     layout: str
-    """As for `Whole`."""
+    """This text describes the saved state. A checkpoint with a different text is refused."""
 
 
 class Merger(Protocol):
-    """The state of a `Parallel` stage in one pass. As a `Reader`, but `add` gives what goes on."""
+    """Combines the branches of a `ParallelStage`. It is like `StageState`, but `add` returns outputs."""
 
     def add(self, branch: int, document: Any) -> Iterable[Document]: ...
 
@@ -107,7 +110,7 @@ class Merger(Protocol):
 
 
 @dataclass(frozen=True)
-class Foreign:
+class PluginStage:
     """A plugin's stage that is a sub-pipeline written in Python."""
 
     name: str
@@ -115,19 +118,19 @@ class Foreign:
     definition: Definition
 
 
-Plan: TypeAlias = list[Each | Whole | Step | Parallel | Foreign]
+Plan: TypeAlias = list[ItemStage | StatefulStage | ChildStage | ParallelStage | PluginStage]
 
 
-class Collector(Reader):
-    """Holds all its input, and then puts out what `conclude` makes of it."""
+class Collector(StageState):
+    """Collects all its input, and at the end emits what `conclude` returns for it."""
 
     def __init__(self, limit: int, conclude: Callable[[list[Document]], Iterable[Any]]) -> None:
-        self._room = Room(limit)
+        self._budget = StateBudget(limit)
         self._conclude = conclude
         self._documents: list[Document] = []
 
     def add(self, document: Document) -> bool:
-        self._room.take(document)
+        self._budget.take(document)
         self._documents.append(document)
         return False
 
@@ -142,8 +145,8 @@ class Collector(Reader):
             self.add(document)
 
 
-class Appender(Reader):
-    """Puts out other documents when its input has ended, after that input or instead of it."""
+class Appender(StageState):
+    """Emits other documents when its input ends. With `keep_input`, it passes the input on first."""
 
     def __init__(self, documents: Callable[[], Iterable[Document]], *, keep_input: bool) -> None:
         self._documents = documents

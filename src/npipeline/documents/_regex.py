@@ -1,4 +1,4 @@
-"""MongoDB's regular expressions (PCRE), translated. What has no equivalent is refused.
+"""Translates MongoDB's regular expressions (PCRE) to Python's, and refuses what it cannot.
 
 Python's `re` decides whether a translation is well formed, since it refuses the additions of the
 `regex` library that PCRE would read in another way. `regex` does the matching, since it can be
@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import regex
 
-from npipeline.documents._errors import Refusal, Unsupported, brief
+from npipeline._text import brief
+from npipeline.documents._errors import Refusal, Unsupported
 from npipeline.documents._limits import time_left
 
 # `regex` writes out the least number of repeats when it compiles, so `(a{999}){999}` is large.
@@ -76,7 +77,7 @@ class Pattern(NamedTuple):
     repeats_a_group: bool
 
     def search(self, text: str, position: int, seconds: float) -> regex.Match[str] | None:
-        """The first match from `position` on, if it takes no more than `seconds` to find."""
+        """Return the first match from `position` on. Raise `Unsupported` after `seconds`."""
         if self.repeats_a_group and len(text) > _LONG_TEXT:
             seconds *= _SHARE_FOR_REPEATED_GROUPS
         started = time.thread_time()
@@ -118,7 +119,7 @@ def compile_regex(pattern: str, options: str = "") -> Pattern:
 
 
 def _check_repeats(tokens: list[str]) -> bool:
-    """Refuses a pattern that its repeats make too large. Returns whether any repeats a group."""
+    """Refuse a pattern that its repeats make too large. Return whether it repeats a group."""
     sizes, last_size, after_group, repeats_a_group = [0], 1, False, False  # one for each open group
     for token in tokens:
         if token.isspace() or token.startswith("#"):

@@ -1,4 +1,4 @@
-"""Named, versioned pipelines for `$subPipeline` to call."""
+"""Stores the named, versioned pipelines that `$subPipeline` can call."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief, nearest
+from npipeline._text import brief
+from npipeline.documents._errors import DocumentDefinitionError, Refusal, nearest
 from npipeline.documents._io import admit_definition, load_json
 
 _NAME = re.compile(r"(?!.*::)[^@$:\s]([^@\n]*[^@:\s])?")
@@ -17,7 +18,7 @@ _FIELDS = ("name", "stages", "version", "description")
 
 
 @dataclass(frozen=True)
-class Entry:
+class RegisteredPipeline:
     """One version of a registered pipeline. `label` is `name@version`, or the name alone."""
 
     name: str
@@ -34,11 +35,11 @@ class PipelineRegistry:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[str, dict[tuple[int, ...], Entry]] = {}
+        self._entries: dict[str, dict[tuple[int, ...], RegisteredPipeline]] = {}
 
     @classmethod
     def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Self:
-        """A registry of `{"pipelines": [{"name": ..., "stages": [...]}]}`, or a JSON file of that.
+        """Load `{"pipelines": [{"name": ..., "stages": [...]}]}`, from a mapping or a JSON file.
 
         An entry may also have a `version`, as for `register`, and a `description`.
 
@@ -82,8 +83,8 @@ class PipelineRegistry:
         """
         self._add(name, stages, version, f"register({brief(name)})")
 
-    def _find(self, reference: str) -> Entry:
-        """The pipeline that `name` or `name@version` stands for."""
+    def _find(self, reference: str) -> RegisteredPipeline:
+        """Return the pipeline that `name` or `name@version` refers to."""
         name, at, version = reference.partition("@")
         if name not in self._entries:
             hint = nearest(name, self._entries) if self._entries else "Pass a registry that has it."
@@ -110,7 +111,7 @@ class PipelineRegistry:
                 raise Refusal(f"{label} is registered already. Give this one a new version.")
         except Refusal as refusal:
             raise DocumentDefinitionError(place, refusal.reason) from None
-        entry = Entry(name, label, admit_definition(stages, place))
+        entry = RegisteredPipeline(name, label, admit_definition(stages, place))
         self._entries.setdefault(name, {})[number] = entry
 
 

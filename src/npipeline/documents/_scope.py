@@ -1,4 +1,4 @@
-"""A place in the stages while they are compiled, and the expressions that are written there."""
+"""Compiles stages and expressions, and tracks the location and the variables while it does so."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
-from npipeline.documents._errors import DocumentDefinitionError, Refusal, brief, nearest
+from npipeline._text import brief
+from npipeline.documents._errors import DocumentDefinitionError, Refusal, nearest
 from npipeline.documents._limits import MAX_DEPTH, limited, require_size
-from npipeline.documents._plan import Each, Plan
+from npipeline.documents._plan import ItemStage, Plan
 from npipeline.documents._registry import PipelineRegistry
 from npipeline.documents._values import (
     MISSING,
@@ -24,12 +25,12 @@ from npipeline.documents._values import (
 )
 
 T = TypeVar("T")
-CompileOperator: TypeAlias = Callable[[Any, "Scope"], Expression]
-CompileStage: TypeAlias = Callable[[Any, "Scope"], Plan]
+CompileOperator: TypeAlias = Callable[[Any, "CompileScope"], Expression]
+CompileStage: TypeAlias = Callable[[Any, "CompileScope"], Plan]
 
 MAX_STAGES = 10_000
 MAX_COMPOSITES = 60  # the engine nests 64, and the pipeline itself may be inside a few
-_MOST_UNCHECKED_GROWTH = 256
+_MAX_UNCHECKED_GROWTH = 256
 SYSTEM_VARIABLES = ("ROOT", "CURRENT", "REMOVE", "NOW")
 _VARIABLE_NAME = re.compile(r"[a-z\x80-\U0010ffff][0-9A-Za-z_\x80-\U0010ffff]*")
 _REFERENCE_FIELDS = ("$ref", "$id", "$db")
@@ -37,7 +38,7 @@ _REFERENCE_FIELDS = ("$ref", "$id", "$db")
 
 @dataclass
 class Compilation:
-    """What all the places of one pipeline share."""
+    """Holds the settings and counters that are shared while one pipeline is compiled."""
 
     stages: Mapping[str, CompileStage]
     operators: Mapping[str, CompileOperator]
@@ -48,33 +49,33 @@ class Compilation:
     stage_count: int = 0
     range_count: int = 0
     field_reads: int = 0
-    """Goes up whenever an expression that reads the document is compiled."""
+    """This goes up whenever an expression that reads the document is compiled."""
     variable_reads: Counter[str] = field(default_factory=Counter)
-    """How many expressions read each variable."""
+    """This counts the expressions that read each variable."""
     growth: int = 1
-    """How many times larger a document may have become since its size was last checked."""
+    """A document may have grown by this factor since its size was last checked."""
 
 
 @dataclass(frozen=True)
-class Scope:
-    """One place in the stages: its JSON path, and the variables that are defined there."""
+class CompileScope:
+    """A location in the stages, with its JSON path and the variables that are defined there."""
 
     compilation: Compilation = field(repr=False)
     path: str
     variables: frozenset[str]
     callers: tuple[str, ...] = ()
-    """The registered pipelines that are being compiled, outermost first."""
+    """These are the registered pipelines that are being compiled, outermost first."""
     depth: int = 0
-    """How many composite nodes will be around this place."""
+    """This counts the composite nodes that will enclose this location."""
 
-    def at(self, step: str | int) -> Scope:
+    def at(self, step: str | int) -> CompileScope:
         suffix = f"[{step}]" if isinstance(step, int) else f".{step}"
         return replace(self, path=self.path + suffix)
 
-    def binding(self, names: Iterable[str]) -> Scope:
+    def binding(self, names: Iterable[str]) -> CompileScope:
         return replace(self, variables=self.variables.union(names))
 
-    def inside(self, composites: int) -> Scope:
+    def inside(self, composites: int) -> CompileScope:
         if self.depth + composites > MAX_COMPOSITES:
             raise self.error(
                 f"children are nested more than {MAX_COMPOSITES} levels deep. Flatten them."
@@ -89,14 +90,14 @@ class Scope:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """Turns a `Refusal` of a value that is written in the stages into a definition error."""
+        """Turn a `Refusal` of a value that is written in the stages into a definition error."""
         try:
             yield
         except Refusal as refusal:
             raise self.error(refusal.with_quote) from None
 
     def limited(self, function: Callable[..., T]) -> Callable[..., T]:
-        """`function` under the pipeline's time limit."""
+        """Return `function` wrapped in the pipeline's time limit."""
         return limited(function, self.compilation.time_limit, self.path)
 
     def expect(self, spec: Any, cls: type, *, filled: bool = False) -> Any:
@@ -165,15 +166,16 @@ class Scope:
         return plan
 
     def _size_checked(self, stage: T, reads: int) -> T:
-        """Stages that each put a document into itself twice make it vast at no cost of their own.
+        """Add a size check to `stage` if documents may have grown a lot since the last check.
 
-        To count its values after every stage would be slow. Each read can add at most one more copy
-        of what is there, so they are counted when the stages so far could have multiplied them.
+        Stages that each nest a document in itself twice make it grow exponentially, and a check
+        after every stage would be slow. Each of a stage's `reads` of a field or variable can add at
+        most one copy of the document, which gives an upper bound on the growth.
         """
-        if not isinstance(stage, Each) or stage.shape != "map":
+        if not isinstance(stage, ItemStage) or stage.shape != "map":
             return stage
         self.compilation.growth *= 1 + reads
-        if self.compilation.growth <= _MOST_UNCHECKED_GROWTH:
+        if self.compilation.growth <= _MAX_UNCHECKED_GROWTH:
             return stage
         self.compilation.growth, function = 1, stage.function
 
@@ -208,7 +210,7 @@ class Scope:
         return [self.at(index).expression(spec) for index, spec in enumerate(specs)]
 
     def arguments(self, spec: Any, least: int = 0, most: int | None = None) -> list[Expression]:
-        """An operator's operands. A single one needs no array around it."""
+        """Compile an operator's operands. A single operand needs no array around it."""
         given = len(spec) if type(spec) is list else 1
         if given < least or (most is not None and given > most):
             upper = " or more" if most is None else "" if most == least else f" to {most}"
@@ -270,5 +272,5 @@ def is_operator(spec: Any) -> bool:
 
 
 def is_constant(spec: Any) -> bool:
-    """Whether `spec` is a scalar that stands for itself."""
+    """Return whether `spec` is a scalar literal, and not a field path or a variable."""
     return not spec.startswith("$") if type(spec) is str else type(spec) not in (dict, list)

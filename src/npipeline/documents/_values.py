@@ -14,7 +14,7 @@ from types import NoneType
 from typing import Any, Final, TypeAlias
 
 from npipeline.documents._errors import Refusal, Unsupported, it_is
-from npipeline.documents._limits import count_whole, room_for
+from npipeline.documents._limits import check_total_size, new_allowance
 
 Document: TypeAlias = dict[str, Any]
 Variables: TypeAlias = Mapping[str, Any]
@@ -28,7 +28,7 @@ _MILLISECOND = datetime.timedelta(milliseconds=1)
 
 
 class _Missing(enum.Enum):
-    """An enum, so that it is still itself after a copy or a checkpoint."""
+    """The type of `MISSING`. It is an enum so that it keeps its identity in a copy or a checkpoint."""
 
     MISSING = enum.auto()
 
@@ -37,7 +37,7 @@ class _Missing(enum.Enum):
 
 
 MISSING: Final[Any] = _Missing.MISSING
-"""What an absent field evaluates to. It is never stored in a document or an array."""
+"""An absent field evaluates to this. It is never stored in a document or an array."""
 
 
 class Long(int):
@@ -90,7 +90,7 @@ NAN_KEY: Key = (2, 0)
 
 
 def kind(value: Any) -> str:
-    """The name that `$type` gives."""
+    """Return the name that `$type` gives to the type of `value`."""
     return _KINDS.get(type(value), "date")
 
 
@@ -107,26 +107,26 @@ def or_null(value: Any) -> Any:
 
 
 def is_true(value: Any) -> bool:
-    """False, null, missing and zero are false. `""`, `[]` and `{}` are true."""
+    """Apply MongoDB's truth rule: only false, null, missing and zero are false."""
     return value is True or not (value is None or value is MISSING or value == 0)
 
 
-def key(value: Any, room: list[Any] | None = None) -> Key:
-    """A hashable key that compares as MongoDB compares `value`. Its first item ranks the type."""
+def key(value: Any, allowance: list[Any] | None = None) -> Key:
+    """Return a hashable key that compares as MongoDB compares `value`. Item 0 ranks the type."""
     cls = type(value)
     if cls is str:
         return (3, value)
     if cls in NUMBERS:
         return (2, 1, value) if value == value else NAN_KEY
     if cls is dict or cls is list:
-        room = room or room_for(value)
-        room[0] -= len(value)
-        if room[0] < 0:
-            count_whole(room)
+        allowance = allowance or new_allowance(value)
+        allowance[0] -= len(value)
+        if allowance[0] < 0:
+            check_total_size(allowance)
         if cls is list:
-            return (5, *[key(item, room) for item in value])
+            return (5, *[key(item, allowance) for item in value])
         # A field's type counts before its name.
-        return (4, *[((own := key(item, room))[0], name, own) for name, item in value.items()])
+        return (4, *[((own := key(item, allowance))[0], name, own) for name, item in value.items()])
     if cls is bool:
         return (6, value)
     if value is None:
@@ -135,7 +135,7 @@ def key(value: Any, room: list[Any] | None = None) -> Key:
 
 
 def distinct(values: list[Any]) -> dict[Key, Any]:
-    """The first of each set of equal values, by key."""
+    """Return the first of each set of equal values, indexed by its `key`."""
     found: dict[Key, Any] = {}
     for value in values:
         found.setdefault(key(value), value)
@@ -143,7 +143,7 @@ def distinct(values: list[Any]) -> dict[Key, Any]:
 
 
 def to_millis(date: datetime.datetime) -> int:
-    """A datetime with no zone is in UTC."""
+    """Return the milliseconds since 1970. A datetime with no time zone is taken as UTC."""
     if date.utcoffset() is None:
         date = date.replace(tzinfo=datetime.UTC)
     return (date - _EPOCH) // _MILLISECOND
@@ -164,7 +164,7 @@ def to_double(number: float) -> float:
 
 
 def widen(result: Any, *operands: Any) -> Any:
-    """An exact result in the narrowest type that holds it and is as wide as every operand."""
+    """Return `result` as an int, a `Long` or a float: the first that fits it and every operand."""
     if type(result) is float:
         return result
     if -INT_LIMIT <= result < INT_LIMIT and Long not in map(type, operands):
@@ -192,7 +192,7 @@ def require_number(value: Any, what: str = "the argument") -> Any:
 
 
 def require_whole(value: Any, what: str, least: int | None = None, limit: int = INT_LIMIT) -> int:
-    """`value` as an int: 2.0 will do, 2.5 and True will not."""
+    """Return `value` as an int if it is in range. 2.0 is accepted, but 2.5 and True are not."""
     least = -limit if least is None else least
     if type(value) not in NUMBERS or not least <= value < limit or value % 1:
         raise Refusal(
@@ -205,7 +205,7 @@ Path: TypeAlias = tuple[str, ...]
 
 
 def follow(value: Any, path: Path) -> Any:
-    """As in `"$a.b"`: an array gives the array of what its objects have at the rest of the path."""
+    """Evaluate a path as the expression `"$a.b"` does. At an array, map the rest over its objects."""
     for depth, name in enumerate(path):
         if type(value) is dict:
             value = value.get(name, MISSING)
@@ -219,7 +219,7 @@ def follow(value: Any, path: Path) -> Any:
 
 
 def candidates(value: Any, path: Path, *, expand: bool = True) -> list[Any]:
-    """As in a query: all that the path may stand for. `expand` adds a final array's elements."""
+    """Return every value that a query tests for `path`. `expand` adds a final array's elements."""
     for depth, name in enumerate(path):
         if type(value) is dict:
             value = value.get(name, MISSING)
@@ -252,7 +252,7 @@ def element_at(array: list[Any], name: str) -> Any:
 
 
 def nested(value: Any, path: Path) -> Any:
-    """As in `$unwind`: through objects only."""
+    """Follow a path through objects only, as `$unwind` does. An array on the way gives `MISSING`."""
     for name in path:
         if type(value) is not dict:
             return MISSING
@@ -261,7 +261,10 @@ def nested(value: Any, path: Path) -> Any:
 
 
 def with_field(document: Any, path: Path, value: Any) -> Document:
-    """A copy with `value` at `path`, or without the field. Objects replace what is in the way."""
+    """Return a copy with `value` at `path`. `MISSING` removes the field.
+
+    Anything on the way that is not an object is replaced by one.
+    """
     name = path[0]
     changed: Document = document.copy() if type(document) is dict else {}
     if len(path) > 1:

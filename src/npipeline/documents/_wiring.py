@@ -16,49 +16,61 @@ from npipeline import (
 )
 from npipeline.documents._io import admit_document, isolate, release
 from npipeline.documents._nodes import (
-    Frame,
+    ChildVariables,
     GlobalsNode,
     MergeNode,
     NowNode,
     Skip,
     SkipAndNote,
+    StatefulNode,
     VariablesOf,
-    WholeNode,
     item_node,
     substitute_node,
 )
-from npipeline.documents._plan import Appender, Collector, Each, Parallel, Plan, Step, Whole
-from npipeline.documents._registry import Entry
+from npipeline.documents._plan import (
+    Appender,
+    ChildStage,
+    Collector,
+    ItemStage,
+    ParallelStage,
+    Plan,
+    StatefulStage,
+)
+from npipeline.documents._registry import RegisteredPipeline
 from npipeline.documents._values import Document, Variables
 from npipeline.extend import draft_of
 
 Handle = NodeHandle[Any, Any]
 
 _BATCH_SIZE = 256
-_MOST_FUSED = 32  # each is a generator that reads the one before, and so takes a stack frame
-_ANY_LENGTH = 2**62  # for flat maps whose outputs are a list already
+_MAX_FUSED_STAGES = 32  # Each fused stage is a generator, and uses a stack frame.
+_ANY_LENGTH = 2**62  # Our flat maps return lists, so they need no limit.
 
 
-def admission(path: str) -> Each:
-    """The stage by which documents come in from users' code."""
-    return Each("$admit", path, "map", admit_document, internal=True)
+def input_stage(path: str) -> ItemStage:
+    """Return the stage that checks and converts documents that come from the user's code."""
+    return ItemStage("$admit", path, "map", admit_document, internal=True)
 
 
-def delivery(path: str) -> Each:
-    """The stage by which documents go out to users' code."""
-    return Each("$deliver", path, "map", lambda document, _: release(document), internal=True)
+def output_stage(path: str) -> ItemStage:
+    """Return the stage that copies documents before they go to the user's code."""
+    return ItemStage("$deliver", path, "map", lambda document, _: release(document), internal=True)
 
 
 def output_name(stages: list[Any]) -> str:
-    """A name for the output node, with a digest of the stages.
+    """Return a name for the output node that includes a digest of the stages.
 
     Coverage reports tell pipelines apart by their nodes' names, which different stages may share.
     """
     return f"$output.{hashlib.sha256(ascii(stages).encode()).hexdigest()[:8]}"
 
 
-class Line:
-    """A chain of nodes that grows at its end. Built-in nodes' names start with `$`."""
+class NodeChain:
+    """Builds a chain of nodes by appending stages. The names of built-in nodes start with `$`.
+
+    Item stages wait in `_pending`, so that they can run inside the next stateful node if one
+    follows.
+    """
 
     def __init__(
         self,
@@ -75,34 +87,37 @@ class Line:
         self._limit = limit
         self._output = output
         self._names = {"$input": 1, output: 1} if names is None else names
-        self._pending: list[Each] = []
+        self._pending: list[ItemStage] = []
 
     def extend(self, plan: Plan) -> None:
         for stage in plan:
-            if isinstance(stage, Each):
+            if isinstance(stage, ItemStage):
                 self._pending.append(stage)
-            elif isinstance(stage, Whole):
-                before, self._pending = self._pending[-_MOST_FUSED:], self._pending[:-_MOST_FUSED]
+            elif isinstance(stage, StatefulStage):
+                before, self._pending = (
+                    self._pending[-_MAX_FUSED_STAGES:],
+                    self._pending[:-_MAX_FUSED_STAGES],
+                )
                 if stage.blocks:
                     self._add(self._builder.add_batch, _BATCH_SIZE, "$batch", internal=True)
-                node = WholeNode(before, stage, self._variables)
+                node = StatefulNode(before, stage, self._variables)
                 internal = stage.internal and all(each.internal for each in before)
                 self._add(self._builder.add_stream_transform, node, stage.name, internal=internal)
-            elif isinstance(stage, Parallel):
+            elif isinstance(stage, ParallelStage):
                 self._parallel(stage)
-            elif isinstance(stage, Step):
+            elif isinstance(stage, ChildStage):
                 self._step(stage)
             else:
-                self.extend([delivery(stage.path)])
+                self.extend([output_stage(stage.path)])
                 self._add(self._builder.add_composite, stage.definition, stage.name)
-                self.extend([admission(stage.path)])
+                self.extend([input_stage(stage.path)])
 
     def keep_now(self, variables: dict[str, Any]) -> None:
-        """Adds the node that saves `variables["NOW"]` in checkpoints."""
+        """Add the node that saves `variables["NOW"]` in checkpoints."""
         self._add(self._builder.add_transform, NowNode(variables), "$now", internal=True)
 
     def end(self) -> Handle:
-        """Adds the stages that were waiting to join a stream node, and returns the last node."""
+        """Add a node for each pending item stage, and return the last node of the chain."""
         pending, self._pending = self._pending, []
         builder = self._builder
         for stage in pending:
@@ -115,7 +130,7 @@ class Line:
         return self._tail
 
     def _name(self, stem: str) -> str:
-        """The second use of a name is `name#2`."""
+        """Return a unique node name. The second use of `stem` gives `stem#2`."""
         name = stem
         while name in self._names:
             self._names[stem] += 1
@@ -134,10 +149,10 @@ class Line:
         add = self._builder.add_flat_map
         self._add(add, node, stem, max_state_items=_ANY_LENGTH, internal=internal)
 
-    def _branch(self, builder: PipelineBuilder, start: Handle) -> Line:
-        return Line(builder, start, self._variables, self._limit, self._output, self._names)
+    def _branch(self, builder: PipelineBuilder, start: Handle) -> NodeChain:
+        return NodeChain(builder, start, self._variables, self._limit, self._output, self._names)
 
-    def _parallel(self, stage: Parallel) -> None:
+    def _parallel(self, stage: ParallelStage) -> None:
         start, ends = self.end(), []
         for number, plan in enumerate(stage.branches):
             branch = self._branch(self._builder, start)
@@ -150,10 +165,10 @@ class Line:
         for end in ends:
             self._builder.connect(end, self._tail)
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: ChildStage) -> None:
         if not step.skips:
             if step.per_document:
-                self._attempt(step, None)
+                self._add_attempt(step, None)
             else:
                 self._run(step)
             return
@@ -162,75 +177,80 @@ class Line:
             def collect(variables: Variables) -> Collector:
                 return Collector(self._limit, _as_one_item)
 
-            self.extend([Whole("$collect", step.path, collect, internal=True)])
+            self.extend([StatefulStage("$collect", step.path, collect, internal=True)])
         if (substitute := step.substitute) is None:
-            self._attempt(step, Skip())
+            self._add_attempt(step, Skip())
             return
 
-        def attempt_or_substitute(line: Line) -> None:
-            line._attempt(step, SkipAndNote())
+        def attempt_or_substitute(chain: NodeChain) -> None:
+            chain._add_attempt(step, SkipAndNote())
             node = substitute_node(substitute)
-            line._add(line._builder.add_stream_transform, node, "$onError", internal=True)
+            chain._add(chain._builder.add_stream_transform, node, "$onError", internal=True)
 
-        self._enclose("$step", step, attempt_or_substitute, internal=True)
+        self._add_per_item_composite("$step", step, attempt_or_substitute, internal=True)
 
-    def _attempt(self, step: Step, policy: ResiliencePolicy | None) -> None:
-        """Adds the step as a per-item composite. Its item is a document, or a list of them all."""
+    def _add_attempt(self, step: ChildStage, policy: ResiliencePolicy | None) -> None:
+        """Add the child as a per-item composite. Its item is one document, or a list of them all."""
         if step.registered and step.per_document and step.input is None:
             child = _Child(step, step.registered, self._variables, self._limit, per_document=True)
             self._call(child, step, policy)
             return
 
-        def run(line: Line) -> None:
+        def run(chain: NodeChain) -> None:
             if not step.per_document:
-                line._expand(list, "$each", internal=True)
-            line._run(step)
+                chain._expand(list, "$each", internal=True)
+            chain._run(step)
 
-        self._enclose(f"{step.name}.attempt" if step.registered else step.name, step, run, policy)
+        self._add_per_item_composite(
+            f"{step.name}.attempt" if step.registered else step.name, step, run, policy
+        )
 
-    def _call(self, child: _Child, step: Step, policy: ResiliencePolicy | None = None) -> None:
-        """Adds a registered child.
+    def _call(
+        self, child: _Child, step: ChildStage, policy: ResiliencePolicy | None = None
+    ) -> None:
+        """Add a registered child as a composite.
 
-        A mock may stand in for it, which may change its input and return anything. So it gets a
-        copy, and what comes back is checked.
+        A test may replace it with a mock, which can change its input and return anything. So the
+        child gets a copy of each document, and its outputs are checked.
         """
-        self.extend([Each("$copy", step.path, "map", isolate, internal=True)])
+        self.extend([ItemStage("$copy", step.path, "map", isolate, internal=True)])
         self._add(self._builder.add_composite, child, step.name, policy=policy)
-        self.extend([admission(step.path)])
+        self.extend([input_stage(step.path)])
 
-    def _enclose(
+    def _add_per_item_composite(
         self,
         stem: str,
-        step: Step,
-        fill: Callable[[Line], None],
+        step: ChildStage,
+        fill: Callable[[NodeChain], None],
         policy: ResiliencePolicy | None = None,
         *,
         internal: bool = False,
     ) -> None:
-        """Adds a per-item composite, whose nodes `fill` adds.
+        """Add a per-item composite, and call `fill` to add the nodes inside it.
 
-        Its name is no part of their ids, so a registered child has the same id with or without it.
+        The composite's name is left out of their ids, so that a registered child has the same id
+        whether or not it is wrapped.
         """
         prefix = CompositeNaming.join(*CompositeNaming.split(self.end().id)[:-1])
         place = step.path.rpartition(" > ")[2]
         builder = PipelineBuilder(f"{stem} at {place}", composite_id=prefix)
-        line = self._branch(builder, builder.add_composite_input(self._name("$input")))
-        fill(line)
-        builder.connect(line.end(), builder.add_composite_output(self._name(self._output)))
+        chain = self._branch(builder, builder.add_composite_input(self._name("$input")))
+        fill(chain)
+        builder.connect(chain.end(), builder.add_composite_output(self._name(self._output)))
         self._add(
             self._builder.add_composite, draft_of(builder), stem, policy=policy, internal=internal
         )
 
-    def _run(self, step: Step, *, in_line: bool = False) -> None:
-        """Binds the variables, makes the input, and runs the body over it."""
+    def _run(self, step: ChildStage, *, inline: bool = False) -> None:
+        """Add the nodes that bind the child's variables, produce its input, and run its body."""
         outer = inner = self._variables
         if step.variables:
-            inner = frame = Frame(step, outer)
+            inner = frame = ChildVariables(step, outer)
             if step.per_document or step.variables_read_fields:
                 node = frame.bind if step.per_document else GlobalsNode(frame, step)
                 self._add(self._builder.add_transform, node, "$globals")
         self.extend(_input_of(step))
-        if step.registered and not in_line:
+        if step.registered and not inline:
             self._call(_Child(step, step.registered, inner, self._limit, per_document=False), step)
         elif inner is outer:
             self.extend(step.body)
@@ -243,10 +263,16 @@ class Line:
 
 
 class _Child(PipelineDefinition):
-    """A registered pipeline, where one step uses it."""
+    """Defines the sub-pipeline for one use of a registered pipeline."""
 
     def __init__(
-        self, step: Step, entry: Entry, variables: VariablesOf, limit: int, *, per_document: bool
+        self,
+        step: ChildStage,
+        entry: RegisteredPipeline,
+        variables: VariablesOf,
+        limit: int,
+        *,
+        per_document: bool,
     ) -> None:
         self.pipeline_name = entry.label
         self._output = output_name(entry.stages)
@@ -257,25 +283,25 @@ class _Child(PipelineDefinition):
 
     def define(self, builder: PipelineBuilder, context: PipelineContext) -> None:
         start = builder.add_composite_input("$input", whole_stream=not self._per_document)
-        line = Line(builder, start, self._variables, self._limit, self._output)
+        chain = NodeChain(builder, start, self._variables, self._limit, self._output)
         if self._per_document:
-            line._run(self._step, in_line=True)
+            chain._run(self._step, inline=True)
         else:
-            line.extend(self._step.body)
-        builder.connect(line.end(), builder.add_composite_output(self._output))
+            chain.extend(self._step.body)
+        builder.connect(chain.end(), builder.add_composite_output(self._output))
 
 
-def _input_of(step: Step) -> Plan:
+def _input_of(step: ChildStage) -> Plan:
     source = step.input
     if source is None:
         return []
     if step.per_document or step.input_reads_fields:
-        return [Each("$childInput", step.path, "expand", source)]
+        return [ItemStage("$childInput", step.path, "expand", source)]
 
     def once(variables: Variables) -> Appender:
         return Appender(lambda: source({}, variables), keep_input=False)
 
-    return [Whole("$childInput", step.path, once)]
+    return [StatefulStage("$childInput", step.path, once)]
 
 
 def _as_one_item(documents: list[Document]) -> list[list[Document]]:

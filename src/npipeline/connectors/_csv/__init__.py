@@ -1,4 +1,8 @@
-"""CSV. Text goes through `records`, `table` and `rows` to the source, and `lines` makes the sink's."""
+"""The CSV source and sink.
+
+To read a file, `records` splits the text, `header` finds the columns, and `cells` parses the
+values.
+"""
 
 from npipeline.connectors._csv.sink import CsvSink
 from npipeline.connectors._csv.source import CsvSource

@@ -1,6 +1,6 @@
 """Parses the text of CSV cells into the dates, numbers and other values that fields expect.
 
-Dates and numbers are accepted as people write them. A value that could mean two things is refused,
+DateParser and numbers are accepted as people write them. A value that could mean two things is refused,
 unless other rows of the file show which one it means.
 """
 
@@ -40,30 +40,31 @@ _DATE_PATTERNS = [
     )
 ]
 _EITHER_ORDER = _DATE_PATTERNS[1]
-# Stricter than fromisoformat, which reads 10.30 as 10:00:00.3, and a date's +02:00 as a time.
+# This is stricter than fromisoformat, which reads 10.30 as 10:00:00.3, and the +02:00 after a date
+# as a time.
 _ISO_TIME = re.compile(r"[T ]\d\d(?::?\d\d(?::?\d\d(?:[.,]\d+)?)?)?(?:Z|[+-][\d:.]+)?").fullmatch
 _CLOCK = re.compile(
     r"(\d\d?)(:\d\d(?::\d\d(?:\.\d+)?)?)\s?(?:([ap])m)? ?(z|utc|[+-][\d:]+)?", re.IGNORECASE
 )
 
 
-class Dates:
-    """Reads the dates of one file. `learned` holds the order of each column and spelling."""
+class DateParser:
+    """Parses the dates of one file. `learned` records, by column, whether the day comes first."""
 
     def __init__(
         self, day_first: bool | None, date_format: str | None, learned: dict[str, Any]
     ) -> None:
         self._day_first, self._format, self._learned = day_first, date_format, learned
-        self.order_is_open = day_first is None and date_format is None
+        self.order_is_unknown = day_first is None and date_format is None
 
     def survey(self, column: int, text: str) -> bool:
-        """Note the order that `text` proves. Returns whether it is spelled like 03/04/2026."""
+        """Record the order that `text` proves, if any. Return whether it looks like 03/04/2026."""
         match = _EITHER_ORDER.fullmatch(text)
         if match is None:
             return False
         first, second = int(match["first"]), int(match["second"])
         if max(first, second) > 12:
-            with suppress(ValueError):  # what is no date proves nothing
+            with suppress(ValueError):  # An impossible date proves nothing.
                 date(int(match["year"]), min(first, second), max(first, second))
                 key, day_first = _order_key(column, match), first > 12
                 if self._learned.setdefault(key, day_first) != day_first:
@@ -169,8 +170,8 @@ _POINT, _COMMA = _SHOWS.values()
 _POINT_GROUPS = "point between thousands"
 
 
-class Numbers:
-    """Respells the numbers of one file the way Python reads them.
+class NumberParser:
+    """Rewrites the numbers of one file in the form that Python parses.
 
     `learned` holds the decimal marks that the file has shown, and the currency of each column.
     """
@@ -181,7 +182,10 @@ class Numbers:
         self._learned = learned
 
     def survey(self, text: str) -> tuple[dict[str, str], str | None]:
-        """What `text` means under each decimal mark, and its currency. Notes a mark that it proves."""
+        """Return the value of `text` under each possible decimal mark, and its currency.
+
+        If only one mark is possible, record that the file uses it.
+        """
         readings, currency = self._readings(text), None
         if not readings:
             text, currency = _plain_amount(text.translate(_MINUS_SIGNS))
@@ -264,7 +268,7 @@ def _ambiguous() -> Unfit:
 
 
 def _plain_amount(text: str) -> tuple[str, str | None]:
-    """Respells an amount such as `- $5`, `$(5)` or `5- €` as `-5`, and returns its currency too."""
+    """Rewrite an amount such as `- $5`, `$(5)` or `5- €` as `-5`, and return its currency too."""
     outer_sign, text = _split_sign(text)
     text, currency = _split_currency(text)
     inner_sign, text = _split_sign(text)
@@ -292,7 +296,7 @@ def _split_currency(text: str) -> tuple[str, str | None]:
 
 
 _Parse: TypeAlias = Callable[[int, str], Any]
-"""From a column's index and the text of its cell to what pydantic is given."""
+"""A function of this type turns a column index and a cell's text into a value for pydantic."""
 
 _PYDANTIC_DATES = {
     *("AwareDatetime", "NaiveDatetime", "PastDatetime", "FutureDatetime"),
@@ -301,8 +305,8 @@ _PYDANTIC_DATES = {
 
 
 @dataclass(frozen=True)
-class Spelling:
-    """The options that say how a file writes its values."""
+class ValueFormat:
+    """Holds the options that say how a file writes its numbers, dates and missing values."""
 
     decimal: str | None
     day_first: bool | None
@@ -311,21 +315,22 @@ class Spelling:
 
 
 class CellReader:
-    """Reads the rows of one file. `fields` has one entry per column: None for one to ignore.
+    """Parses the cells of one file. `fields` has an entry for each column, or None to ignore it.
 
-    What the cells show of the file's spelling is added to `learned`, as plain data.
+    The reader records in `learned` what it infers about the file, such as its decimal mark. That is
+    plain data, so that a checkpoint can store it.
     """
 
     def __init__(
         self,
         fields: Sequence[Field | None],
-        spelling: Spelling,
+        value_format: ValueFormat,
         delimiter: str,
         learned: dict[str, Any],
     ) -> None:
-        self._spelling = spelling
-        self._numbers = Numbers(spelling.decimal, delimiter, learned)
-        self._dates = Dates(spelling.day_first, spelling.date_format, learned)
+        self._value_format = value_format
+        self._numbers = NumberParser(value_format.decimal, delimiter, learned)
+        self._dates = DateParser(value_format.day_first, value_format.date_format, learned)
         self._number_columns: list[int] = []
         self._date_columns: list[int] = []
         self._plan = []
@@ -334,7 +339,7 @@ class CellReader:
                 types, optional = alternatives(field.hint)
                 parse = self._parser(types, index)
                 self._plan.append((index, field.name, parse, optional, field.required))
-        self.settles_dates = bool(self._date_columns) and self._dates.order_is_open
+        self.infers_date_order = bool(self._date_columns) and self._dates.order_is_unknown
 
     def survey_numbers(self, rows: Iterable[list[str]]) -> None:
         """Learn the decimal mark from the first rows, so that their order does not matter."""
@@ -343,17 +348,17 @@ class CellReader:
                 self._numbers.survey(cells[index].strip())
 
     def survey_dates(self, cells: list[str]) -> bool:
-        """Learn the order of day and month. Returns whether the row has a date that could show it."""
+        """Infer the order of day and month. Return whether the row has a date like 03/04/2026."""
         texts = [(index, cells[index].strip()) for index in self._date_columns]
-        nulls = self._spelling.null_values
+        nulls = self._value_format.null_values
         return (
             sum(self._dates.survey(index, text) for index, text in texts if text not in nulls) > 0
         )
 
     def read(self, cells: list[str], quoted: Sequence[bool]) -> dict[str, Any]:
-        """An empty cell that is `quoted`, if that is given, is empty text and not None."""
+        """Return the values by field name. An empty cell that `quoted` flags gives "", and not None."""
         values: dict[str, Any] = {}
-        nulls = self._spelling.null_values
+        nulls = self._value_format.null_values
         for index, name, parse, optional, required in self._plan:
             text = cells[index]
             if parse is None:
@@ -374,7 +379,7 @@ class CellReader:
         return values
 
     def _parser(self, types: list[Any], column: int) -> _Parse | None:
-        """None for text, which stays as it is."""
+        """Return the parser for a column of these types, or None if its text needs no parsing."""
         classes = [get_origin(hint) or hint for hint in types]
 
         def all_are(*bases: type) -> bool:

@@ -28,7 +28,7 @@ _NO_CELLS = re.compile(r'[\s,;|]*(?:""[\s,;|]+)*(?:"")?')
 
 class Layout(NamedTuple):
     start: int
-    """The index, among the first lines, of the table's first line."""
+    """This is the index of the table's first line among the lines that were sampled."""
     dialect: Dialect
 
 
@@ -37,13 +37,13 @@ def is_empty(line: str) -> bool:
 
 
 def declared_delimiter(line: str) -> str | None:
-    """The delimiter in Excel's first line, `sep=;`."""
+    """Return the delimiter that a first line such as Excel's `sep=;` declares, if any."""
     match = _DECLARATION.fullmatch(line)
     return match[1] if match else None
 
 
 def sample(lines: Sequence[str], start: int, dialect: Dialect) -> Iterator[list[str]]:
-    """The non-empty rows from `start`, as far as they can be split."""
+    """Yield the non-empty rows from the line at `start`, and stop at the first syntax error."""
     with suppress(csv.Error):
         for cells in dialect._replace(padded=True).split(islice(lines, start, None)):
             if any(cells):
@@ -53,7 +53,7 @@ def sample(lines: Sequence[str], start: int, dialect: Dialect) -> Iterator[list[
 def find_by_fields(
     head: Sequence[str], starts: Sequence[int], dialects: Sequence[Dialect], fields: Sequence[Field]
 ) -> Layout:
-    """The first line that names the required fields; failing that, the one that comes closest."""
+    """Find the first line that names all required fields, or else the line that comes closest."""
     keys = [{_key(name) for name in (field.name, *field.aliases)} for field in fields]
     best, best_count = Layout(starts[0], dialects[0]), (False, 0, 0)
     for start in starts:
@@ -75,7 +75,7 @@ def find_by_fields(
 def find_by_shape(
     head: Sequence[str], start: int, dialects: Sequence[Dialect], place: str
 ) -> Layout:
-    """The dialect that splits the line at `start`, and the next row into as many cells."""
+    """Choose the dialect that splits the line at `start` and the next into as many cells."""
     text, (_, quote, escape, _) = "".join(head[start:]), dialects[0]
     if escape:
         text = re.sub(f"{re.escape(escape)}.", "_", text, flags=re.DOTALL)
@@ -102,9 +102,10 @@ def _is_table_below(widths: list[int]) -> bool:
 
 
 def is_padded_title(cells: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
-    """Whether `cells` name too few of the columns that `rows` fill to be taken for their header.
+    """Return whether `cells` look like a title, because they name few of the columns in `rows`.
 
-    A spreadsheet saves a title so. Unnamed columns at the start are how pandas saves its index.
+    A spreadsheet saves a title as one cell followed by empty ones. We allow for an unnamed first
+    column, because pandas saves its index that way.
     """
     named = [index for index, cell in enumerate(cells) if cell]
     if not named:
@@ -118,7 +119,7 @@ def is_padded_title(cells: Sequence[str], rows: Sequence[Sequence[str]]) -> bool
 
 
 def match_fields(names: Sequence[str], fields: Sequence[Field], place: str) -> list[Field | None]:
-    """The field of each column, or None. An exact name wins over one that only looks alike."""
+    """Return the field of each column, or None. An exact name wins over a similar one."""
     exact = {name: field for field in fields for name in (field.name, *field.aliases)}
     matched = [exact.get(name) for name in names]
     taken = {field.name for field in matched if field}
@@ -149,7 +150,7 @@ def match_fields(names: Sequence[str], fields: Sequence[Field], place: str) -> l
 
 
 def refuse_duplicates(keys: Sequence[str | None], place: str, shown: Sequence[str] = ()) -> None:
-    """Raises if two columns have one key. `shown` are their names, if the message may give them."""
+    """Raise if two columns have the same key. The message takes their names from `shown`, if given."""
     seen: dict[str, int] = {}
     for index, key in enumerate(keys):
         if key is not None and (first := seen.setdefault(key, index)) != index:
@@ -162,34 +163,34 @@ def refuse_duplicates(keys: Sequence[str | None], place: str, shown: Sequence[st
 
 
 def _key(name: str) -> str:
-    """Equal for `Order ID`, `orderId` and `order_id`, but not for `amount` and `amount %`."""
+    """Normalise a name, so that `Order ID` matches `order_id` but `amount %` is not `amount`."""
     return re.sub(r"[\s_.\-'\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-class Table(NamedTuple):
-    """All that the rows need of the start of the file. It is plain data, and a checkpoint holds it."""
+class CsvTable(NamedTuple):
+    """Describes a file's header and dialect. A checkpoint stores these fields by name."""
 
     line: int
-    """Where the header is, or the first row of a file that has none."""
+    """This is the line number of the header, or of the first row if there is no header."""
     delimiter: str
     padded: bool
     names: list[str]
     width: int
-    """The number of the header's cells, with any unnamed ones at its end."""
+    """This counts the header's cells, including any unnamed ones at its end."""
     rows_are_full: bool
-    """Whether rows have those unnamed cells too. If not, text there was pushed out of its column."""
+    """True if most rows have `width` cells. Otherwise, text in an unnamed cell is a shifted row."""
     marks_empty_text: bool
-    """False for a quoted header: a program that quotes all text also writes "" for no value."""
+    """True if `""` means empty text. In a file with a quoted header, it means a missing value."""
 
 
 @dataclass(frozen=True)
 class TableOptions:
-    """The options of `CsvSource` that say where the table is, and how its cells are separated."""
+    """Holds the options of `CsvSource` that say where the table is and how its cells are split."""
 
     delimiter: str | None
     quote: str | None
     escape: str | None
-    doubts_quotes: bool
+    checks_stray_quotes: bool
     header_line: int | None
     columns: list[str] | None
     fields: Sequence[Field] | None
@@ -206,8 +207,8 @@ def stray_quotes(first_line: int, last_line: int) -> Unfit:
 
 def find_table(
     reader: RecordReader, text: TextReader, options: TableOptions, file_name: str
-) -> tuple[Table, list[list[str]]] | None:
-    """The table and its first rows, with `reader` left before them. None if there is no table."""
+) -> tuple[CsvTable, list[list[str]]] | None:
+    """Return the table and a sample of its rows, or None. Leave `reader` at the first row."""
     reader.skip((options.header_line or 1) - 1)
     head = reader.head()
     if not head and (options.header_line or (options.fields and not options.columns)):
@@ -243,7 +244,7 @@ def find_table(
     rows = [row for row in rows if len(names) <= len(row) <= len(cells)]
     rows_are_full = sum(len(row) == len(cells) for row in rows) * 2 >= len(rows)
     marks_empty_text = not (options.quote and head[start].startswith(options.quote))
-    table = Table(
+    table = CsvTable(
         line, dialect.delimiter, padded, names, len(cells), rows_are_full, marks_empty_text
     )
     return table, rows
@@ -281,13 +282,13 @@ def _read_header(
     text.pass_over(raw)
     if isinstance(cells, Unfit):
         raise FileFormatError(str(cells.at(place)))
-    if options.doubts_quotes and dialect.swallows_rows(cells, raw, len(cells)):
+    if options.checks_stray_quotes and dialect.swallows_rows(cells, raw, len(cells)):
         raise FileFormatError(str(stray_quotes(line, last_line).at(place)))
     return trim(cells, dialect.in_quotes(cells, raw))
 
 
 def _names(cells: list[str], unescapes: bool) -> list[str]:
-    """The header's names, less the unnamed cells at its end."""
+    """Return the column names, without the unnamed cells at the end of the header."""
     count = max((number for number, cell in enumerate(cells, 1) if cell), default=0)
     names = [name or f"column_{number}" for number, name in enumerate(cells[:count], 1)]
     return list(map(unescape_formula, names)) if unescapes else names

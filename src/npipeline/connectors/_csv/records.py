@@ -21,7 +21,7 @@ _HEAD_LINES = 100
 _HEAD_SIZE = 1024 * 1024
 
 Record: TypeAlias = tuple[int, int, str, "list[str] | Unfit"]
-"""Its first line, its last line, its text, and its cells or why it has none."""
+"""A record is its first and last line numbers, its text, and its cells or the error in it."""
 
 
 class Dialect(NamedTuple):
@@ -29,10 +29,10 @@ class Dialect(NamedTuple):
     quote: str | None
     escape: str | None
     padded: bool = True
-    """Whether spaces after a delimiter are dropped, so that a quote after them opens a cell."""
+    """If true, spaces after a delimiter are dropped, so that a quote after them opens a cell."""
 
     def split(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        """The cells of each record. Raises `csv.Error` at a quote that is out of place."""
+        """Yield the cells of each record. Raise `csv.Error` at a misplaced quote."""
         has_gap, close_gaps = _gaps_after_quotes(self)
         previous = ""  # the line before, if it belongs to the same record
 
@@ -59,17 +59,17 @@ class Dialect(NamedTuple):
             yield cells
 
     def in_quotes(self, cells: list[str], raw: str) -> list[bool]:
-        """Whether each cell was quoted, which the csv module does not tell."""
+        """Return whether each cell was quoted, which the csv module does not report."""
         if self.quote is None:
             return [False] * len(cells)
         return list(map(bool, _opening_quotes(self)(raw)[: len(cells)]))
 
     def is_blank(self, cells: list[str], raw: str) -> bool:
-        """Quoted empty cells are a row: that is how a sink writes one that has no values."""
+        """Return whether to skip the record. Quoted empty cells count as a row with no values."""
         return not "".join(cells).strip() and not (self.quote and self.quote in raw)
 
     def swallows_rows(self, cells: list[str], raw: str, width: int) -> bool:
-        """Whether a record of several lines looks like rows between two stray quotes.
+        """Return whether a record of several lines looks like rows between two stray quotes.
 
         Most programs that separate cells with tabs never quote. One that quotes every cell does.
         """
@@ -84,7 +84,7 @@ class Dialect(NamedTuple):
 
 
 def _cell_patterns(dialect: Dialect) -> tuple[str, str, str]:
-    """Patterns for the padding before a cell, the text between its quotes, and unquoted text."""
+    """Return patterns for the padding before a cell, for quoted text, and for unquoted text."""
     delimiter, quote, escape = (re.escape(mark or "") for mark in dialect[:3])
     escaped = f"{escape}.|" if escape else ""
     return (
@@ -96,7 +96,7 @@ def _cell_patterns(dialect: Dialect) -> tuple[str, str, str]:
 
 @functools.lru_cache(maxsize=16)
 def _opening_quotes(dialect: Dialect) -> Callable[[str], list[str]]:
-    """A function from a well-formed record to each cell's opening quote, or "" if it has none."""
+    """Return a function that lists the opening quote, or "", of each cell in a valid record."""
     quote = re.escape(dialect.quote or "")
     padding, inside, bare = _cell_patterns(dialect)
     return re.compile(f"{padding}(?:({quote}){inside}{quote})?{bare}", re.DOTALL).findall
@@ -104,7 +104,7 @@ def _opening_quotes(dialect: Dialect) -> Callable[[str], list[str]]:
 
 @functools.lru_cache(maxsize=16)
 def _gaps_after_quotes(dialect: Dialect) -> tuple[Callable[[str], object], Callable[[str], str]]:
-    """A quick test for white space after a closing quote, and a function that removes it.
+    """Return a quick test for white space after a closing quote, and a function that removes it.
 
     Some banks write a tab there, which the csv module either refuses or adds to the cell.
     """
@@ -117,8 +117,8 @@ def _gaps_after_quotes(dialect: Dialect) -> tuple[Callable[[str], object], Calla
     return re.compile(quote + gap).search, functools.partial(cell.sub, r"\1\2")
 
 
-def check_marks(delimiter: str | None, quote: str | None, escape: str | None) -> None:
-    """Raises `ConfigurationError` unless each is None or a character of its own."""
+def check_dialect(delimiter: str | None, quote: str | None, escape: str | None) -> None:
+    """Raise `ConfigurationError` unless each option is None or a single, distinct character."""
     examples = {"delimiter": "';' or '\\t'", "quote": "'\"'", "escape": "'\\\\'"}
     taken = ["\r", "\n", " "]
     for option, mark in (("quote", quote), ("escape", escape), ("delimiter", delimiter)):
@@ -133,7 +133,7 @@ def check_marks(delimiter: str | None, quote: str | None, escape: str | None) ->
 
 
 def trim(cells: list[str], quoted: Sequence[bool]) -> list[str]:
-    """The cells without the spaces around them, unless those stand inside quotes."""
+    """Return the cells with white space stripped from those that were not quoted."""
     return [cell if keep else cell.strip() for cell, keep in zip(cells, quoted, strict=True)]
 
 
@@ -143,14 +143,14 @@ class RecordReader:
         self._unread = text.lines(limit)
         self._pending: deque[str] = deque()
         self._record: list[str] = []
-        self._room = limit
+        self._characters_left = limit
         self.line = text.first_line
-        """The number of the next line."""
+        """This is the number of the next line to be read."""
         # The csv module has one limit for the whole process. Ours is checked before it.
         csv.field_size_limit(max(csv.field_size_limit(), min(limit, 2**31 - 1)))
 
     def head(self) -> list[str]:
-        """The next lines, which `records` will read again."""
+        """Return the next lines without consuming them, so that `records` still reads them."""
         pending = self._pending
         while len(pending) < _HEAD_LINES and sum(map(len, pending)) < _HEAD_SIZE and self._fill():
             pass
@@ -159,12 +159,12 @@ class RecordReader:
             if len(line) > self._limit:
                 if not index:
                     raise too_large(self._name, self.line, self._limit)
-                return head[:index]  # it is refused in its turn, after the rows before it
+                return head[:index]  # The error is raised after the rows before it.
         return head
 
     def skip(self, count: int) -> None:
         for _ in range(count):
-            self._room = self._limit
+            self._characters_left = self._limit
             if next(self._lines(), None) is None:
                 break
             self._text.pass_over(self._record.pop())
@@ -175,7 +175,7 @@ class RecordReader:
         reader = dialect.split(self._lines())
         while True:
             record.clear()
-            self._room, line = self._limit, self.line
+            self._characters_left, line = self._limit, self.line
             cells: list[str] | Unfit
             try:
                 cells = next(reader)
@@ -184,7 +184,8 @@ class RecordReader:
             except csv.Error as error:
                 cells = _misquoted(dialect, error)
                 if len(record) > 1:
-                    # The open quote swallowed later rows. They get one more reading, not endless ones.
+                    # An unclosed quote has swallowed later rows. We read those again, but only
+                    # once, so that the time stays linear.
                     if line < reread_until:
                         raise FileFormatError(str(cells.at(self._name, line))) from None
                     reread_until = line + len(record) - 1
@@ -203,8 +204,8 @@ class RecordReader:
         pending, record = self._pending, self._record
         while pending or self._fill():
             line = pending.popleft()
-            self._room -= len(line)
-            if self._room < 0:
+            self._characters_left -= len(line)
+            if self._characters_left < 0:
                 hint = "Look for a quote that is never closed. " if record else ""
                 raise too_large(self._name, self.line, self._limit, hint)
             record.append(line)

@@ -14,7 +14,12 @@ from typing import IO, Any
 
 from npipeline import CheckpointError, ConfigurationError
 from npipeline.connectors._csv.header import DELIMITERS
-from npipeline.connectors._csv.records import Dialect, check_marks, escape_formula, unescape_formula
+from npipeline.connectors._csv.records import (
+    Dialect,
+    check_dialect,
+    escape_formula,
+    unescape_formula,
+)
 from npipeline.connectors._errors import Unfit, brief
 from npipeline.connectors._files.outputs import RowWriter
 from npipeline.connectors._files.sink import FileSink
@@ -37,7 +42,7 @@ from npipeline.connectors._rows import (
 
 _SAMPLE_ROWS = 20_000
 _SAMPLE_SIZE = 32 * 1024 * 1024
-"""Characters. Very long rows end the sample early."""
+"""The rows that decide the columns may hold this many characters in all."""
 
 
 class CsvSink(FileSink):
@@ -67,11 +72,11 @@ class CsvSink(FileSink):
         if columns is None and row_type is not None:
             columns = columns_of(row_type)
         self._columns = None if columns is None else columns_option("columns", columns)
-        check_marks(delimiter or "", quote, escape)
+        check_dialect(delimiter or "", quote, escape)
         self._dialect = Dialect(delimiter, quote, escape, padded=False)
         self._encoding = checked_encoding(encoding)
         self._escapes_formulas = escape_formulas
-        self._lines = LineMaker(self._dialect, escape_formulas)
+        self._lines = LineFormatter(self._dialect, escape_formulas)
         try:
             _check_encodable(self._lines.header(self._columns or []), self._encoding)
         except Unfit as unfit:
@@ -128,7 +133,7 @@ class CsvSink(FileSink):
 
 
 class _CsvWriter:
-    def __init__(self, file: IO[bytes], lines: LineMaker, state: dict[str, Any]) -> None:
+    def __init__(self, file: IO[bytes], lines: LineFormatter, state: dict[str, Any]) -> None:
         self._file, self._lines, self._first_state = file, lines, state
         self._encoding: str = state["encoding"]
         self._encoder = codecs.getincrementalencoder(self._encoding)()
@@ -136,10 +141,10 @@ class _CsvWriter:
         self._has_header: bool = state["has_header"]
         self._line_is_open: bool = state["line_is_open"]
         self._held: list[Any] | None = None if state["held"] is None else list(state["held"])
-        """While the columns are open: each row's line, and the number of cells in it."""
+        """Until the columns are decided, this buffers each row's line and its number of cells."""
         self._held_size = sum(len(line) for line, _ in self._held or ())
         if self._has_header:
-            self._encoder.setstate(0)  # as for a text file opened to append: no second BOM
+            self._encoder.setstate(0)  # This avoids a second byte order mark.
 
     def write(self, row: Any) -> None:
         values, columns = as_mapping(row), self._columns
@@ -174,12 +179,13 @@ class _CsvWriter:
         }
 
     def finish(self) -> None:
-        # Never zero bytes: that is what a failed export leaves, and a typed source refuses it.
+        # We never leave an empty file. It looks like a failed export, and a typed source refuses
+        # it.
         if not self._has_header:
             self._begin()
 
     def _begin(self) -> None:
-        """Writes the header and the held rows, or ends the last line of an older file."""
+        """Write the header and the buffered rows, or end the last line of an existing file."""
         lines = ["" if self._has_header else self._lines.header(list(self._columns))]
         width = len(self._columns)
         for line, count in self._held or ():
@@ -198,11 +204,15 @@ def _check_encodable(text: str, encoding: str) -> None:
 
 
 _LOOKS_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}").fullmatch
-"""Where commas do not separate cells they may be decimal marks, and 1.234 may mean 1234."""
+"""This matches a number such as 1.234, which a reader of decimal commas would take for 1234."""
 
 
-class LineMaker:
-    """`csv.writer` cannot be told to quote padded text, or delimiters that a reader might detect."""
+class LineFormatter:
+    """Formats rows as lines of CSV, so that no cell can be misread or run as a formula.
+
+    We do not use `csv.writer`, because it cannot be told to quote text that has spaces around it,
+    or that holds another delimiter which a reader might detect.
+    """
 
     def __init__(self, dialect: Dialect, escapes_formulas: bool) -> None:
         self._delimiter, self._quote, self._escape, _ = dialect
@@ -218,7 +228,7 @@ class LineMaker:
         return self.row({name: name for name in names}, names, False) if names else ""
 
     def row(self, values: Mapping[Any, Any], columns: Iterable[str], marks_empty_text: bool) -> str:
-        """The line without its end. Raises `Unfit`."""
+        """Return the row as a line with no line ending. Raise `Unfit` if a value cannot be written."""
         empty_text = self._empty_text if marks_empty_text else ""
         cells = [self._cell(values.get(name), name, empty_text) for name in columns]
         line = self._delimiter.join(cells)
@@ -238,7 +248,7 @@ class LineMaker:
         return line
 
     def widened(self, line: str, count: int, wanted: int) -> str:
-        """A line of `count` cells, with empty ones added up to `wanted`."""
+        """Pad a line of `count` cells with empty ones, so that it has `wanted` cells."""
         if line == self._delimiter.join([self._empty_text] * count):
             return self._delimiter.join([self._empty_text] * wanted)
         return line + self._delimiter * (wanted - count)
@@ -249,9 +259,9 @@ class LineMaker:
             if not value:
                 return empty_text
             text: str = value
-            if text[0].isalnum():  # most text, which is then no formula
+            if text[0].isalnum():  # Most text starts so, and cannot be a formula.
                 if text[-1].isspace() or self._is_special(text):
-                    return self._protected(text, column)
+                    return self._quoted(text, column)
                 return text
             if self._escapes_formulas:
                 text = escape_formula(text)
@@ -268,10 +278,10 @@ class LineMaker:
         else:
             return self._cell(_simplified(value, column), column, empty_text)
         if self._is_special(text) or text != text.strip():
-            return self._protected(text, column)
+            return self._quoted(text, column)
         return text
 
-    def _protected(self, text: str, column: str) -> str:
+    def _quoted(self, text: str, column: str) -> str:
         quote, escape = self._quote or "", self._escape
         if escape:
             return quote + self._to_escape.sub(lambda mark: escape + mark[0], text) + quote

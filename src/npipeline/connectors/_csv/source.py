@@ -7,9 +7,9 @@ from itertools import chain
 from typing import IO, Any, Literal
 
 from npipeline import ConfigurationError, FailedItem
-from npipeline.connectors._csv.cells import CellReader, Spelling
+from npipeline.connectors._csv.cells import CellReader, ValueFormat
 from npipeline.connectors._csv.header import (
-    Table,
+    CsvTable,
     TableOptions,
     find_table,
     match_fields,
@@ -20,27 +20,28 @@ from npipeline.connectors._csv.records import (
     Dialect,
     Record,
     RecordReader,
-    check_marks,
+    check_dialect,
     trim,
     unescape_formula,
 )
-from npipeline.connectors._errors import FileFormatError, Unfit, require_positive
+from npipeline.connectors._errors import FileFormatError, Unfit
 from npipeline.connectors._files.positions import FilePosition
 from npipeline.connectors._files.source import MAX_RECORD_SIZE
 from npipeline.connectors._files.storage import PathOrFile
 from npipeline.connectors._files.text import TextReader, TextSource, is_undecoded, wrong_encoding
 from npipeline.connectors._rows import Field, Row, columns_option, fields_of, row_builder
+from npipeline.extend import require_count
 
 
 class _Default(str):
-    """Tells an option that was left out from the same value passed on purpose."""
+    """Marks a default value, so that we can tell it from the same value passed on purpose."""
 
 
-_USUAL_QUOTE = _Default('"')
+_DEFAULT_QUOTE = _Default('"')
 
 
 class CsvSource(TextSource[Row]):
-    """The rows of a CSV file, in order: dicts of text, or instances of `row_type`.
+    """Reads the rows of a CSV file in order, as dicts of text or as instances of `row_type`.
 
     The delimiter and the header are found unless they are given, and a byte order mark overrides
     `encoding`. `columns` names the columns of a file that has no header or, with `header_line`,
@@ -57,7 +58,7 @@ class CsvSource(TextSource[Row]):
         row_type: type[Row] | None = None,
         *,
         delimiter: str | None = None,
-        quote: str | None = _USUAL_QUOTE,
+        quote: str | None = _DEFAULT_QUOTE,
         escape: str | None = None,
         encoding: str = "utf-8",
         header_line: int | None = None,
@@ -73,15 +74,15 @@ class CsvSource(TextSource[Row]):
         super().__init__(path, encoding, max_record_size, storage_options)
         if decimal not in (None, ".", ","):
             raise ConfigurationError(f"decimal must be '.' or ',', not {decimal!r}.")
-        check_marks(delimiter, quote, escape)
+        if header_line is not None:
+            require_count("header_line", header_line)
+        check_dialect(delimiter, quote, escape)
         self._options = TableOptions(
             delimiter=delimiter,
             quote=quote,
             escape=escape,
-            doubts_quotes=isinstance(quote, _Default),
-            header_line=None
-            if header_line is None
-            else require_positive("header_line", header_line),
+            checks_stray_quotes=isinstance(quote, _Default),
+            header_line=header_line,
             columns=None if columns is None else columns_option("columns", columns),
             fields=None if row_type in (None, dict) else fields_of(row_type),
             unescapes=unescape_formulas,
@@ -90,7 +91,7 @@ class CsvSource(TextSource[Row]):
         extra = getattr(row_type, "model_config", {}).get("extra")
         self._keeps_extras = extra in ("allow", "forbid")
         nulls = [null_values] if isinstance(null_values, str) else null_values
-        self._spelling = Spelling(decimal, day_first, date_format, frozenset(["", *nulls]))
+        self._value_format = ValueFormat(decimal, day_first, date_format, frozenset(["", *nulls]))
 
     def _read_rows(
         self, file: IO[bytes], bookmark: FilePosition | None
@@ -98,7 +99,7 @@ class CsvSource(TextSource[Row]):
         text = TextReader(file, self._encoding, bookmark)
         reader = RecordReader(text, self._storage.name, self._limit)
         if text.saved:
-            table, sample = Table(**text.saved["table"]), list[list[str]]()
+            table, sample = CsvTable(**text.saved["table"]), list[list[str]]()
         elif found := find_table(reader, text, self._options, self._storage.name):
             table, sample = found
         else:
@@ -109,7 +110,7 @@ class CsvSource(TextSource[Row]):
         if isinstance(rows, TypedRowReader):
             rows.survey_numbers(sample)
             records = rows.with_dates_surveyed(records)
-        convert, doubts_quotes, remembered = rows.row, self._options.doubts_quotes, None
+        convert, checks_stray_quotes, remembered = rows.row, self._options.checks_stray_quotes, None
         for line, last_line, raw, cells in records:
             try:
                 if isinstance(cells, Unfit):
@@ -119,7 +120,7 @@ class CsvSource(TextSource[Row]):
                     continue
                 if (
                     last_line > line
-                    and doubts_quotes
+                    and checks_stray_quotes
                     and dialect.swallows_rows(cells, raw, len(table.names))
                 ):
                     raise stray_quotes(line, last_line)
@@ -133,7 +134,7 @@ class CsvSource(TextSource[Row]):
                 text.mark(raw, last_line)
             yield row
 
-    def _row_reader(self, table: Table, encoding: str, learned: dict[str, Any]) -> RowReader:
+    def _row_reader(self, table: CsvTable, encoding: str, learned: dict[str, Any]) -> RowReader:
         place = f"{self._storage.name}, line {table.line}"
         if self._options.fields is None:
             return RowReader(table, self._options, encoding, place)
@@ -144,33 +145,32 @@ class CsvSource(TextSource[Row]):
             place,
             build=self._build,
             keeps_extras=self._keeps_extras,
-            spelling=self._spelling,
+            value_format=self._value_format,
             learned=learned,
         )
 
 
 _DATE_ROWS = 1000
-"""A date in this many first rows can settle the order of day and month."""
+"""We look at this many rows, at most, to infer whether the day or the month comes first."""
 _LOOK_AHEAD_SIZE = 16 * 1024 * 1024
 _RECORD_OVERHEAD = 200
-"""What holding a record costs besides its text, so that empty lines count too."""
+"""This is added to the size of each buffered record, so that empty lines count too."""
 
 
 class RowReader:
-    """Gives dicts of text."""
+    """Turns the cells of each record into a dict of text."""
 
-    def __init__(self, table: Table, options: TableOptions, encoding: str, place: str) -> None:
+    def __init__(self, table: CsvTable, options: TableOptions, encoding: str, place: str) -> None:
         self.dialect = Dialect(
             options.delimiter or table.delimiter, options.quote, options.escape, table.padded
         )
         self._table, self._encoding, self._unescapes = table, encoding, options.unescapes
         self._names = options.columns or table.names
-        self._asked: Sequence[int] = range(len(self._names))
+        self._used_columns: Sequence[int] = range(len(self._names))
         self._ignores_unnamed_end = False
         self._check_header(place)
 
     def row(self, cells: list[str], raw: str) -> Any:
-        """Raises `Unfit` for a bad row."""
         if len(cells) != len(self._names) or not raw.isascii():
             cells = self._checked(cells, raw)
         texts = map(unescape_formula, cells) if self._unescapes and "'" in raw else cells
@@ -187,7 +187,7 @@ class RowReader:
                 raise FileFormatError(str(unfit.at(f"{place}, column {number}")))
 
     def _checked(self, cells: list[str], raw: str) -> list[str]:
-        """One cell for each name. A row of any other length may have shifted, and is refused."""
+        """Return one cell for each name. Refuse a row of another length, as its cells may be shifted."""
         named, found = len(self._names), len(cells)
         if named < found <= self._table.width and (
             self._ignores_unnamed_end or not "".join(cells[named:]).strip()
@@ -200,33 +200,33 @@ class RowReader:
                 "the header is further down, pass header_line=."
             )
         if is_undecoded(raw):
-            for index in self._asked:
+            for index in self._used_columns:
                 if is_undecoded(cells[index]):
                     raise wrong_encoding(self._encoding, self._names[index])
         return cells
 
 
 class TypedRowReader(RowReader):
-    """Gives what `build` makes of the fields' values. It adds to `learned` as it reads."""
+    """Parses the cells of each record, and passes them to `build` to make a `row_type` instance."""
 
     def __init__(
         self,
-        table: Table,
+        table: CsvTable,
         options: TableOptions,
         encoding: str,
         place: str,
         *,
         build: Callable[[Any], Any],
         keeps_extras: bool,
-        spelling: Spelling,
+        value_format: ValueFormat,
         learned: dict[str, Any],
     ) -> None:
         self._fields, self._keeps_extras = options.fields or [], keeps_extras
         super().__init__(table, options, encoding, place)
         self._build, self._learned = build, learned
-        self._asked = [index for index, field in enumerate(self._columns) if field]
+        self._used_columns = [index for index, field in enumerate(self._columns) if field]
         self._ignores_unnamed_end = table.rows_are_full and not keeps_extras
-        self._cells = CellReader(self._columns, spelling, self.dialect.delimiter, learned)
+        self._cells = CellReader(self._columns, value_format, self.dialect.delimiter, learned)
         self.survey_numbers = self._cells.survey_numbers
 
     def _check_header(self, place: str) -> None:
@@ -268,8 +268,8 @@ class TypedRowReader(RowReader):
             raise
 
     def with_dates_surveyed(self, records: Iterator[Record]) -> Iterator[Record]:
-        """The same records. At the first date that could be either way round, it looks ahead."""
-        return chain(self._survey(records), records) if self._cells.settles_dates else records
+        """Yield the same records, but read ahead at the first date like 03/04/2026 to infer its order."""
+        return chain(self._survey(records), records) if self._cells.infers_date_order else records
 
     def _survey(self, records: Iterator[Record]) -> Iterator[Record]:
         learned, held, size, failure = self._learned, list[Record](), 0, None
@@ -288,7 +288,7 @@ class TypedRowReader(RowReader):
                 else:
                     learned["date rows left"] = left
                     yield record
-        except Exception as error:  # it is raised in its turn, after the rows before it
+        except Exception as error:  # We raise it after the rows before it.
             failure = error
         learned["date rows left"] = 0
         yield from held

@@ -1,4 +1,4 @@
-"""JSON files, and the reading and writing of one record, which other connectors use too."""
+"""The JSON file connectors, and the conversion of one record, which other connectors use too."""
 
 from npipeline.connectors._json.files import JsonLinesSink, JsonLinesSource, JsonSink, JsonSource
 from npipeline.connectors._json.records import RecordParser, to_json

@@ -16,11 +16,10 @@ from npipeline.connectors._files.text import UNDECODED, TextReader, wrong_encodi
 
 _CONTENT = re.compile(r"[^ \t\r\n]")
 _LONGEST_TOKEN = 16
-"""An error or a value's end this near the end of the buffer may only mean that more is to come."""
+"""If a value ends or fails this near the end of the buffer, we read more and parse it again."""
 _LISTS_TO_NAME = 10
 _ELEMENTS_TO_SEARCH = 100_000
-"""Only to word an error, a longer list is not read to its end."""
-_TOO_DEEP = "the record is nested too deeply", "Flatten it."
+"""When we search for lists to suggest in an error, we give up after this many elements."""
 _find_end = json.JSONDecoder(parse_int=len, parse_float=len, strict=False).raw_decode
 
 
@@ -33,11 +32,11 @@ class ArrayScanner:
         self._lists: list[list[str]] = []  # the keys of the lists that were passed over
 
     def elements(self, keys: list[str]) -> Iterator[tuple[int, str]]:
-        """The line and the text of each element of the array under `keys`."""
+        """Yield the line number and the text of each element of the array under `keys`."""
         try:
             if self._text.saved is None:
                 self._enter(keys)
-                has_more = self._has_first("]")
+                has_more = not self._take("]")
             else:
                 has_more = self._has_next("]")
             while has_more:
@@ -45,7 +44,7 @@ class ArrayScanner:
                 has_more = self._has_next("]")
             self._leave(keys)
         except RecursionError:
-            raise self._broken(*_TOO_DEEP) from None
+            raise self._syntax_error("the record is nested too deeply", "Flatten it.") from None
 
     def mark(self) -> None:
         """Move the bookmark past the last element."""
@@ -54,9 +53,9 @@ class ArrayScanner:
 
     def _enter(self, keys: list[str]) -> None:
         for depth, wanted in enumerate(keys):
-            has_more = self._take("{") and self._has_first("}")
+            has_more = self._take("{") and not self._take("}")
             while has_more and (key := self._key()) != wanted:
-                self._pass_over([*keys[:depth], key])
+                self._skip_value([*keys[:depth], key])
                 has_more = self._has_next("}")
             if not has_more:
                 raise self._no_list(keys, keys[:depth])
@@ -67,25 +66,27 @@ class ArrayScanner:
         for depth in reversed(range(len(keys))):
             while self._has_next("}"):
                 if (key := self._key()) == keys[depth]:
-                    raise self._broken(f"the key {brief(key)} appears twice", "Remove one.")
-                self._pass_over([*keys[:depth], key])
+                    raise self._syntax_error(f"the key {brief(key)} appears twice", "Remove one.")
+                self._skip_value([*keys[:depth], key])
         if self._peek():
-            raise self._broken("there is more after the array's end")
+            raise self._syntax_error("there is more after the array's end")
 
     def _no_list(self, keys: list[str], reached: list[str]) -> FileFormatError:
         line, first = self._line, self._peek()
         if not keys and first != "{":
-            return self._broken("it does not start with '['" if first else "the file is empty")
+            return self._syntax_error(
+                "it does not start with '['" if first else "the file is empty"
+            )
         if not reached and first == "[":
             return FileFormatError(f"{self._name} is one array, with no keys. Leave records= out.")
         with suppress(FileFormatError):
             if first in ("{", "["):
-                self._pass_over(reached, _ELEMENTS_TO_SEARCH)
+                self._skip_value(reached, _ELEMENTS_TO_SEARCH)
             elif reached == keys:
                 self._value()
             for depth in reversed(range(len(reached))):
                 while self._has_next("}"):
-                    self._pass_over([*reached[:depth], self._key()], _ELEMENTS_TO_SEARCH)
+                    self._skip_value([*reached[:depth], self._key()], _ELEMENTS_TO_SEARCH)
         options = [path if "." in "".join(path) else ".".join(path) for path in self._lists]
         fix = " or ".join(f"records={brief(option)}" for option in options)
         problem = f"there is no list under {brief('.'.join(keys))}" if keys else "not a JSON array"
@@ -95,41 +96,38 @@ class ArrayScanner:
             + " For a record on each line, use JsonLinesSource."
         )
 
-    def _pass_over(self, keys: list[str], most_elements: int = -1) -> None:
-        """Reads past the value under `keys`, however large, and notes the lists in it."""
+    def _skip_value(self, keys: list[str], most_elements: int = -1) -> None:
+        """Skip the value under `keys`, and record where it has lists, for use in an error message."""
         if self._take("{"):
-            has_more = self._has_first("}")
+            has_more = not self._take("}")
             while has_more:
-                self._pass_over([*keys, self._key()], most_elements)
+                self._skip_value([*keys, self._key()], most_elements)
                 has_more = self._has_next("}")
         elif self._take("["):
             if len(self._lists) < _LISTS_TO_NAME:
                 self._lists.append(keys)
-            has_more = self._has_first("]")
+            has_more = not self._take("]")
             while has_more:
                 if (most_elements := most_elements - 1) == 0:
-                    raise self._broken("the list is too long to search")
+                    raise self._syntax_error("the list is too long to search")
                 self._value()
                 has_more = self._has_next("]")
         else:
             self._value()
-
-    def _has_first(self, closing: str) -> bool:
-        return not self._take(closing)
 
     def _has_next(self, closing: str) -> bool:
         if self._take(","):
             return True
         if self._take(closing):
             return False
-        raise self._broken(f"expecting ',' or '{closing}'")
+        raise self._syntax_error(f"expecting ',' or '{closing}'")
 
     def _key(self) -> str:
         if self._peek() != '"':
-            raise self._broken("expecting a key in double quotes")
+            raise self._syntax_error("expecting a key in double quotes")
         key: str = _find_end(self._value()[1])[0]
         if not self._take(":"):
-            raise self._broken("expecting ':'")
+            raise self._syntax_error("expecting ':'")
         return key
 
     def _value(self) -> tuple[int, str]:
@@ -146,7 +144,9 @@ class ArrayScanner:
                 break
         if problem is not None:
             self._advance(problem.pos)
-            raise self._broken(problem.msg.lower().removesuffix(" at").removesuffix(" starting"))
+            raise self._syntax_error(
+                problem.msg.lower().removesuffix(" at").removesuffix(" starting")
+            )
         value = self._line, self._buffer[self._position : end]
         self._advance(end)
         return value
@@ -157,7 +157,7 @@ class ArrayScanner:
         return found
 
     def _peek(self) -> str:
-        """The next character that is not white space, or none at the end of the file."""
+        """Skip white space and return the next character, or "" at the end of the file."""
         while not (match := _CONTENT.search(self._buffer, self._position)):
             self._advance(len(self._buffer))
             if not self._fill():
@@ -186,7 +186,7 @@ class ArrayScanner:
             self._has_cr = "\r" in self._buffer
         return bool(pieces)
 
-    def _broken(self, problem: str, fix: str = "") -> FileFormatError:
+    def _syntax_error(self, problem: str, fix: str = "") -> FileFormatError:
         if UNDECODED.match(self._buffer, self._position) or "\0" in self._buffer[:4]:
             unfit = wrong_encoding(self._text.encoding)
             return FileFormatError(str(unfit.at(self._name, self._line)))

@@ -16,8 +16,8 @@ _WRAPPERS = ("schema", "json_schema", "lax_schema", "arguments_schema")
 _SEQUENCES = ("list", "set", "frozenset", "tuple", "generator", "deque")
 
 
-class _Spelled(float):
-    """pydantic makes a `Decimal` from `str()` of a float."""
+class _FloatWithText(float):
+    """A float whose `str()` is its original text, because pydantic makes a `Decimal` from that."""
 
     text: str
 
@@ -25,8 +25,8 @@ class _Spelled(float):
         return self.text
 
 
-class Digits:
-    """Parse one record with `parse_float`, then pass it to `restore`.
+class DecimalRestorer:
+    """Restores the digits of numbers. Parse a record with `parse_float`, then pass it to `restore`.
 
     With `as_text`, the digits are put back as a string, for a record that is written as JSON again.
     """
@@ -48,22 +48,22 @@ class Digits:
         found = self._texts.get(id(value))
         return value if found is None else found[1]
 
-    def _spelled(self, value: Any) -> Any:
+    def _with_text(self, value: Any) -> Any:
         found = self._texts.get(id(value))
         if found is None:
             return value
-        number = _Spelled(value)
+        number = _FloatWithText(value)
         number.text = found[1]
         return number
 
-    def _spelled_throughout(self, value: Any) -> Any:
-        return _in_members(self._spelled_throughout, (list, dict))(self._spelled(value))
+    def _with_text_throughout(self, value: Any) -> Any:
+        return _in_members(self._with_text_throughout, (list, dict))(self._with_text(value))
 
     def _compile(self, schema: _Schema) -> _Restore | None:
-        """None if `schema` holds no `Decimal`."""
+        """Return a function that restores the decimals in a value of `schema`, or None if it has none."""
         kind = schema.get("type", "")
         if kind == "decimal":
-            return self._text if self._as_text else self._spelled
+            return self._text if self._as_text else self._with_text
         if kind == "definition-ref":
             return self._compile_definition(schema["schema_ref"])
         if kind in ("union", "tagged-union"):
@@ -92,7 +92,7 @@ class Digits:
             return None
         if kind in ("function-before", "function-wrap") and not self._as_text:
             # The function may move numbers about, so any of them may reach a Decimal.
-            return self._compile(wrapped) and self._spelled_throughout
+            return self._compile(wrapped) and self._with_text_throughout
         return self._compile(wrapped)
 
     def _compile_definition(self, name: str) -> _Restore | None:

@@ -62,7 +62,7 @@ class _JsonSource(TextSource[Row]):
 
 
 class JsonSource(_JsonSource[Row]):
-    """The elements of one JSON array, in order: dicts, or instances of `row_type`.
+    """Reads the elements of one JSON array in order, as dicts or as instances of `row_type`.
 
     The array is the whole file, or stands under the keys in `records`: `"data.items"`, or a list
     of keys if one has a dot in it. An element that does not fit is a bad row (`RowError`). A syntax
@@ -91,7 +91,7 @@ class JsonSource(_JsonSource[Row]):
         self._keys = [] if records is None else _checked_keys(records)
 
     def checkpoint_target(self) -> str:
-        """The file and the keys of its list, as a place in one list means nothing in another."""
+        """Return the file and the keys, because a position in one list means nothing in another."""
         return f"{super().checkpoint_target()} {self._keys!r}"
 
     def _read_rows(
@@ -109,7 +109,7 @@ class JsonSource(_JsonSource[Row]):
 
 
 class JsonLinesSource(_JsonSource[Row]):
-    """One JSON record from each line, in order: dicts, or instances of `row_type`.
+    """Reads one JSON record from each line in order, as dicts or as instances of `row_type`.
 
     Empty lines are skipped. A line that is not JSON, or does not fit, is a bad row (`RowError`).
     """
@@ -120,11 +120,8 @@ class JsonLinesSource(_JsonSource[Row]):
     def _read_rows(
         self, file: IO[bytes], bookmark: FilePosition | None
     ) -> Iterator[Row | FailedItem]:
-        text, parser, limit = (
-            TextReader(file, self._encoding, bookmark),
-            self._parser(),
-            self._limit,
-        )
+        text, parser = TextReader(file, self._encoding, bookmark), self._parser()
+        limit = self._limit
         for line, whole in enumerate(chain.from_iterable(text.lines(limit)), text.first_line):
             raw = whole.rstrip("\r\n")
             if len(raw) > limit:

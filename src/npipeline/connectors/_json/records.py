@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 from npipeline import NPipelineError
 from npipeline._text import without_values
 from npipeline.connectors._errors import Unfit, kind_of
-from npipeline.connectors._json.decimals import Digits
+from npipeline.connectors._json.decimals import DecimalRestorer
 from npipeline.connectors._rows import (
     adapter_of,
+    explain_validation_error,
     jsonable,
     own_json,
-    refusal,
     schema_parts,
     type_name,
 )
@@ -30,7 +30,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=jsonable
 def to_json(
     value: Any, dumps: Dumps | None = None, fix: str = "Convert the value in a transform."
 ) -> bytes:
-    """`value` in UTF-8, by the user's `dumps` if there is one. Raises `Unfit`, ending in `fix`."""
+    """Encode `value` as UTF-8 JSON, with `dumps` if given. On failure, raise `Unfit` with `fix`."""
     try:
         if dumps is not None:
             text = dumps(value)
@@ -49,14 +49,18 @@ _LONG_EXPONENT = re.compile(r"[eE][-+]?[0-9]{3,}(?![^\s,\]}])").search
 
 
 class RecordParser:
-    """Reads the records of one stream. `syntax_fix` and `shape_fix` end its messages."""
+    """Parses JSON records into rows, under the row type's own strictness and settings.
+
+    `syntax_fix` is the advice in an error about invalid JSON, and `shape_fix` is the advice in an
+    error about a record that is not an object.
+    """
 
     def __init__(
         self, row_type: Any, loads: Callable[[str], Any] | None, syntax_fix: str, shape_fix: str
     ) -> None:
         self._syntax_fix, self._shape_fix = syntax_fix, shape_fix
         self._row_type, self._has_own_loads = row_type, loads is not None
-        self._digits = None
+        self._decimals = None
         if row_type is not None:
             adapter = adapter_of(row_type)
             self._schema, self._validator = adapter.core_schema, adapter.validator
@@ -68,18 +72,17 @@ class RecordParser:
                 ("with-info" in kinds or "json-or-python" in kinds) and "decimal" not in kinds
             )
             if loads is None and "decimal" in kinds:
-                self._digits = Digits(self._schema, as_text=self._needs_json)
+                self._decimals = DecimalRestorer(self._schema, as_text=self._needs_json)
         decoder = json.JSONDecoder(
             object_pairs_hook=_without_duplicates,
-            parse_float=self._digits.parse_float if self._digits else None,
+            parse_float=self._decimals.parse_float if self._decimals else None,
         )
         self._loads = loads or decoder.decode
         # A Decimal has room for any exponent, and `loads` has rules of its own.
-        self._checks_range = loads is None and self._digits is None
+        self._checks_range = loads is None and self._decimals is None
 
     def row(self, raw: str) -> Any:
-        """Raises `Unfit` for a bad row."""
-        digits = self._digits
+        digits = self._decimals
         if digits:
             digits.forget()
         try:
@@ -104,12 +107,12 @@ class RecordParser:
                 return self._validator.validate_json(text, by_name=True)
             return self._validator.validate_python(data, by_name=True)
         except Exception as error:
-            unfit = refusal(error, data, type_name(self._row_type), self._schema)
+            unfit = explain_validation_error(error, data, type_name(self._row_type), self._schema)
         raise unfit
 
     def _as_json(self, data: Any, raw: str) -> str | None:
-        """None if `loads` has made values that JSON does not have, such as dates."""
-        if not self._digits and not self._has_own_loads:
+        """Return `data` as JSON text, or None if `loads` made values that JSON lacks, such as dates."""
+        if not self._decimals and not self._has_own_loads:
             return raw
         try:
             return json.dumps(data)
@@ -117,7 +120,7 @@ class RecordParser:
             return None
 
     def _unreadable(self, raw: str, error: Exception) -> Unfit:
-        """Bad syntax gets the same words for any `loads`, which would call every record line 1."""
+        """Describe why parsing failed. We word syntax errors, as `loads` calls every record line 1."""
         try:
             data = json.loads(raw)
         except json.JSONDecodeError as syntax:
@@ -133,7 +136,7 @@ class RecordParser:
 
 
 def _require_float_range(text: str) -> None:
-    """`float` would make infinity of 1e400, and zero of 1e-400."""
+    """Refuse a number such as 1e400 or 1e-400, which `float` would turn into infinity or zero."""
     number = float(text)
     if math.isinf(number) or (not number and float(text.lower().partition("e")[0])):
         raise Unfit("a number is beyond the range of a float. Read it into a Decimal field.")

@@ -1,4 +1,4 @@
-"""Parquet. Importing this package does not import pyarrow, which is an extra."""
+"""The Parquet connectors. Importing this package does not import pyarrow, which is optional."""
 
 from npipeline.connectors._parquet.nodes import ParquetSink, ParquetSource
 

@@ -1,4 +1,4 @@
-"""Chooses the Arrow type of a column, from an annotation or from values. Needs pyarrow."""
+"""Chooses the Arrow type of a column, from an annotation or from values. It imports pyarrow."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ SCALARS = {
 }
 _LIST_VIEWS = pa.ListViewType | pa.LargeListViewType
 PLACEHOLDER = pa.field("empty", pa.null(), metadata={"npipeline": "placeholder"})
-"""The one column of a file whose rows have none, as Parquet counts rows by their columns."""
+"""We write this column if the rows have none, because Parquet needs a column to count rows."""
 MAX_KEYS = 1000
-"""Dicts with more keys than this between them are keyed by data, and not by field names."""
+"""If the dicts of a column have more distinct keys than this, we store a map and not a struct."""
 
 
 def is_list(kind: Any) -> bool:
@@ -36,7 +36,7 @@ def is_list(kind: Any) -> bool:
 
 
 def with_leaves(kind: Any, change: Callable[[Any], Any], *, loosen: bool = False) -> Any:
-    """`kind` with each type that is not nested changed. `loosen` allows any None and any length."""
+    """Apply `change` to each scalar type in `kind`. With `loosen`, allow nulls and any list size."""
 
     def field(old: Any) -> Any:
         new = old.with_type(with_leaves(old.type, change, loosen=loosen))
@@ -57,7 +57,7 @@ def with_leaves(kind: Any, change: Callable[[Any], Any], *, loosen: bool = False
 
 
 def declared_type(hint: Any, enclosing: tuple[Any, ...] = ()) -> Any:
-    """The Arrow type of an annotation, or None if only the values can tell."""
+    """Return the Arrow type of an annotation, or None if it must be inferred from the values."""
     types, _ = alternatives(hint)
     if len(types) != 1 or types[0] in enclosing:
         return None
@@ -78,7 +78,7 @@ def declared_type(hint: Any, enclosing: tuple[Any, ...] = ()) -> Any:
 
 
 def inferred_type(values: list[Any], hint: Any = Any) -> Any:
-    """A type for plain values, with room for later ones. In a mixed column, the first decides.
+    """Infer a type that is wide enough for later values too. In a mixed column, the first decides.
 
     Raises pyarrow's error if the first value has no type at all.
     """
@@ -118,7 +118,7 @@ def _type_of_dicts(dicts: list[dict[Any, Any]]) -> Any:
 
 
 def borrowed(field: Any) -> Any:
-    """A source's field, as far as plain values can carry it."""
+    """Adapt a field of an input file for writing, by dropping what plain values do not preserve."""
 
     def leaf(kind: Any) -> Any:
         if isinstance(kind, pa.ExtensionType):
@@ -131,7 +131,7 @@ def borrowed(field: Any) -> Any:
 
 
 def widened(field: Any) -> Any:
-    """A source's field, with as much room as an inferred one. Its values can be cast to that."""
+    """Widen a field of an input file to the type that we would infer, such as int8 to int64."""
 
     def leaf(kind: Any) -> Any:
         types = pa.types

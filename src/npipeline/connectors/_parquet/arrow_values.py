@@ -19,7 +19,7 @@ from npipeline.connectors._parquet.arrow_types import SCALARS, is_list, with_lea
 from npipeline.connectors._rows import plain
 
 _NATIVE = {*SCALARS, datetime, time, NoneType}
-REFUSALS = (
+CONVERSION_ERRORS = (
     pa.ArrowException,
     TypeError,
     ValueError,
@@ -28,17 +28,17 @@ REFUSALS = (
     AttributeError,
     RecursionError,
 )
-"""What pyarrow, or a conversion around it, raises for a value that it cannot take."""
+"""pyarrow, or our conversion around it, raises one of these for a value that it cannot take."""
 
 
 class Unreadable(NamedTuple):
-    """Stands in a column for a value that Python cannot hold."""
+    """Takes the place of a value that Python cannot represent, such as the year 10000."""
 
     problem: str
 
 
 def to_python(array: Any, wrapped: Any = None) -> tuple[list[Any], bool]:
-    """The values of `array`, and whether any is `Unreadable`.
+    """Return the values of `array`, and whether any of them is `Unreadable`.
 
     For a column with INT96 timestamps, `array` has them in microseconds and `wrapped` in
     nanoseconds.
@@ -46,14 +46,14 @@ def to_python(array: Any, wrapped: Any = None) -> tuple[list[Any], bool]:
     arrays = (array,) if wrapped is None else (array, wrapped)
     try:
         return _values(*arrays), False
-    except REFUSALS:
+    except CONVERSION_ERRORS:
         return [_value_at(arrays, index) for index in range(len(array))], True
 
 
 def _value_at(arrays: tuple[Any, ...], index: int) -> Any:
     try:
         return _values(*(array.slice(index, 1) for array in arrays))[0]
-    except REFUSALS as error:
+    except CONVERSION_ERRORS as error:
         # pyarrow's own words would show the value.
         if isinstance(error, UnicodeError):
             return Unreadable("its text is not UTF-8")
@@ -66,9 +66,9 @@ def _value_at(arrays: tuple[Any, ...], index: int) -> Any:
 
 def _values(array: Any, wrapped: Any = None) -> list[Any]:
     if wrapped is None:
-        values, decode = _as_list(array, carrier(array.type)), decoder(array.type)
+        values, decode = _as_list(array, transfer_type(array.type)), decoder(array.type)
     else:
-        integers = carrier(wrapped.type)
+        integers = transfer_type(wrapped.type)
         values = join_int96(_as_list(array, integers), _as_list(wrapped, integers))
         decode = decoder(wrapped.type)
     return values if decode is None else list(map(decode, values))
@@ -81,7 +81,7 @@ def _as_list(array: Any, kind: Any) -> list[Any]:
 
 
 def _retyped(array: Any, kind: Any) -> Any:
-    """`array` as its carrier type, or the other way round."""
+    """Cast `array` to its transfer type, or back from it."""
     try:
         return array if array.type == kind else array.cast(kind)
     except pa.ArrowNotImplementedError:  # pyarrow cannot cast a list view
@@ -89,7 +89,7 @@ def _retyped(array: Any, kind: Any) -> Any:
 
 
 def to_array(values: list[Any], field: Any, *, strict: bool = False) -> Any:
-    """None unless `field` gives every value back as it is.
+    """Return `values` as an array of `field`'s type, or None if that would change any of them.
 
     With `strict`, each must also keep its class: 1 may not become 1.0, nor a float be rounded.
     """
@@ -100,26 +100,26 @@ def to_array(values: list[Any], field: Any, *, strict: bool = False) -> Any:
     try:
         if not classes <= _NATIVE:
             values = [storable(value, keeps_uuids=strict) for value in values]
-        encode, carried = encoder(kind), carrier(kind)
+        encode, carried = encoder(kind), transfer_type(kind)
         array = pa.array(values if encode is None else list(map(encode, values)), carried)
         array = _retyped(array, kind)
         if all(_always_fits(cls, kind) for cls in classes - {NoneType}):
             return array
         # pyarrow would cut 1.5 to 1, a datetime to its date, and a dict to the keys that it knows.
         return array if all(map(_comparer(strict), values, _values(array))) else None
-    except REFUSALS:
+    except CONVERSION_ERRORS:
         return None
 
 
 def _always_fits(cls: type, kind: Any) -> bool:
-    """Whether pyarrow stores every value of `cls` unchanged, or else raises."""
+    """Return whether pyarrow never silently changes a value of `cls` that it stores as `kind`."""
     if cls is int:
         return bool(pa.types.is_integer(kind))
     return bool(SCALARS.get(cls) == kind or (cls is str and pa.types.is_large_string(kind)))
 
 
 def storable(value: Any, *, keeps_uuids: bool = False) -> Any:
-    """`value` as the lists, dicts and scalars that Arrow takes."""
+    """Convert `value` to the lists, dicts and scalars that Arrow accepts."""
 
     def visit(value: Any) -> Any:
         if isinstance(value, dict):
@@ -161,37 +161,37 @@ _MICROSECOND = timedelta(microseconds=1)
 _EPOCH, _UTC_EPOCH = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def _is_ours(kind: Any) -> bool:
+def _is_passed_as_integer(kind: Any) -> bool:
     return bool(pa.types.is_time(kind)) or getattr(kind, "unit", None) == "ns"
 
 
-def _crosses_as_storage(kind: Any) -> bool:
-    """True for an extension type that may hold times, or is defined in Python, as pandas' are."""
+def _is_passed_as_storage(kind: Any) -> bool:
+    """Return whether `kind` is an extension type that may hold times, or is defined in Python."""
     return isinstance(kind, pa.ExtensionType) or (
         isinstance(kind, pa.BaseExtensionType)
-        and (kind.storage_type.num_fields > 0 or _is_ours(kind.storage_type))
+        and (kind.storage_type.num_fields > 0 or _is_passed_as_integer(kind.storage_type))
     )
 
 
-def carrier(kind: Any) -> Any:
-    """`kind`, with integers in place of the times that are converted here."""
+def transfer_type(kind: Any) -> Any:
+    """Return the type in which values pass to and from pyarrow: `kind`, with integers for times."""
 
     def leaf(kind: Any) -> Any:
-        if _crosses_as_storage(kind):
-            return carrier(kind.storage_type)
-        return pa.type_for_alias(f"int{kind.bit_width}") if _is_ours(kind) else kind
+        if _is_passed_as_storage(kind):
+            return transfer_type(kind.storage_type)
+        return pa.type_for_alias(f"int{kind.bit_width}") if _is_passed_as_integer(kind) else kind
 
     return with_leaves(kind, leaf)
 
 
 def decoder(kind: Any) -> Convert | None:
-    """From a value of `carrier(kind)` to the real one. None if they are the same."""
-    return _deep(kind, _leaf_decoder, checks_nulls=False)
+    """Return a function that converts a value of `transfer_type(kind)`, or None if none is needed."""
+    return _nested_converter(kind, _leaf_decoder, checks_nulls=False)
 
 
 def encoder(kind: Any) -> Convert | None:
-    """The inverse of `decoder`. It also refuses a nested None that `kind` does not allow."""
-    return _deep(kind, _leaf_encoder, checks_nulls=True)
+    """Return the inverse of `decoder(kind)`. It also refuses a nested None that `kind` forbids."""
+    return _nested_converter(kind, _leaf_encoder, checks_nulls=True)
 
 
 def _leaf_decoder(kind: Any) -> Convert:
@@ -237,20 +237,22 @@ def _leaf_encoder(kind: Any) -> Convert:
     return encode
 
 
-def _deep(kind: Any, leaf: Callable[[Any], Convert], checks_nulls: bool) -> Convert | None:
+def _nested_converter(
+    kind: Any, leaf: Callable[[Any], Convert], checks_nulls: bool
+) -> Convert | None:
     def of_field(field: Any) -> Convert | None:
-        convert = _deep(field.type, leaf, checks_nulls)
+        convert = _nested_converter(field.type, leaf, checks_nulls)
         if not checks_nulls or field.nullable:
             return convert
         return lambda value: (convert or _unchanged)(_required(value))
 
-    if _crosses_as_storage(kind):
-        return _deep(kind.storage_type, leaf, checks_nulls)
+    if _is_passed_as_storage(kind):
+        return _nested_converter(kind.storage_type, leaf, checks_nulls)
     convert: Convert | None = None
-    if _is_ours(kind):
+    if _is_passed_as_integer(kind):
         convert = leaf(kind)
     elif pa.types.is_map(kind):
-        key, item = _deep(kind.key_type, leaf, checks_nulls), of_field(kind.item_field)
+        key, item = _nested_converter(kind.key_type, leaf, checks_nulls), of_field(kind.item_field)
         if key or item:
             convert = _each_pair(key or _unchanged, item or _unchanged)
     elif is_list(kind):
@@ -292,7 +294,7 @@ def _required(value: Any) -> Any:
 
 
 def join_int96(coarse: Any, wrapped: Any) -> Any:
-    """Nanoseconds, from one value read twice: in microseconds, and in nanoseconds modulo 2**64.
+    """Combine two readings of a timestamp, in microseconds and in nanoseconds modulo 2**64.
 
     An INT96 timestamp has more range and precision together than any one Arrow type.
     """

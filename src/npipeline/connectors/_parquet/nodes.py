@@ -9,7 +9,7 @@ from itertools import islice
 from typing import IO, TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, FailedItem
-from npipeline.connectors._errors import Unfit, import_extra, require_positive
+from npipeline.connectors._errors import Unfit, import_extra
 from npipeline.connectors._files.adapters import random_access
 from npipeline.connectors._files.drafts import Conversion
 from npipeline.connectors._files.outputs import RowWriter
@@ -18,6 +18,7 @@ from npipeline.connectors._files.sink import FileSink
 from npipeline.connectors._files.source import MAX_RECORD_SIZE, FileSource, sources_opened_in
 from npipeline.connectors._files.storage import PathOrFile
 from npipeline.connectors._rows import Row, columns_of, fields_of, is_row_class, row_builder
+from npipeline.extend import require_count
 
 if TYPE_CHECKING:
     from npipeline.connectors._parquet.reader import ParquetReader
@@ -26,7 +27,7 @@ _CODECS = ("snappy", "zstd", "gzip", "brotli", "lz4", "none")
 
 
 class ParquetSource(FileSource[Row]):
-    """The rows of a Parquet file, in order: dicts, or instances of `row_type`.
+    """Reads the rows of a Parquet file in order, as dicts or as instances of `row_type`.
 
     Only the columns that `row_type` can use are read. A row with a value that Python cannot hold,
     such as the year 10000, is a `RowError` for the source's policy. A damaged file is a
@@ -47,12 +48,13 @@ class ParquetSource(FileSource[Row]):
         super().__init__(path, storage_options)
         self._build = row_builder(row_type)
         self._wanted = needed_columns(row_type)
-        self._batch_size = require_positive("batch_size", batch_size)
-        self._limit = require_positive("max_record_size", max_record_size)
+        require_count("batch_size", batch_size)
+        require_count("max_record_size", max_record_size)
+        self._batch_size, self._limit = batch_size, max_record_size
         self._schema_and_rows: tuple[Any, int] | None = None
 
     # A bookmark's offset counts rows, and its state is the columns and a checksum of their values.
-    # Bytes would not do: to mend one row of a Parquet file is to write all of it anew.
+    # A byte offset would not work, because correcting one row rewrites the whole file.
 
     def _read_rows(
         self, file: IO[bytes], bookmark: FilePosition | None
@@ -79,7 +81,7 @@ class ParquetSource(FileSource[Row]):
     def _reader(self, file: IO[bytes], wanted: Collection[str] | None) -> Iterator[ParquetReader]:
         from npipeline.connectors._parquet.reader import ParquetReader
 
-        # Parquet is read from its end, and by jumping about.
+        # Parquet needs random access, because its metadata is at the end.
         with random_access(file, copy=self._storage.compression is not None) as whole:
             yield ParquetReader(whole, self._storage.name, wanted, self._batch_size, self._limit)
 
@@ -141,7 +143,8 @@ class ParquetSink(FileSink):
         declared = None if row_type is None else columns_of(row_type)
         self._columns: list[str] | None = declared if schema is None else schema.names
         self._schema, self._compression = schema, compression
-        self._group_size = require_positive("row_group_size", row_group_size)
+        require_count("row_group_size", row_group_size)
+        self._group_size = row_group_size
 
     def checkpoint_obstacle(self) -> str | None:
         if self._is_stream:
@@ -152,19 +155,19 @@ class ParquetSink(FileSink):
         return super().checkpoint_obstacle()
 
     def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
-        from npipeline.connectors._parquet.writer import ParquetRows, Settings
+        from npipeline.connectors._parquet.writer import ParquetRowWriter, WriterSettings
 
-        settings = Settings(
+        settings = WriterSettings(
             self._schema,
             self._columns,
             self._hints,
             self._compression,
             self._group_size,
-            in_pieces=self._job is not None and not self._has_parts,
+            in_segments=self._job is not None and not self._has_parts,
             can_merge=not self._is_stream,
             sources=self._parquet_inputs,
         )
-        return ParquetRows(file, settings, state)
+        return ParquetRowWriter(file, settings, state)
 
     def _conversion(self, writer: Any) -> Conversion | None:
         return writer.merge if writer.needs_merging else None
@@ -179,11 +182,11 @@ class ParquetSink(FileSink):
 
 
 _WRAPPERS = {"model", "dataclass", "function-after"}
-"""The kinds of pydantic schema that hand the record to an inner schema without looking at it."""
+"""These kinds of pydantic schema pass the record to an inner schema without reading it."""
 
 
 def needed_columns(row_type: Any) -> set[str] | None:
-    """None if it may look at any column, as a model does that has `extra=` or a validator."""
+    """Return the columns that `row_type` uses, or None if a validator or `extra=` may read any."""
     if not is_row_class(row_type):
         return None
     if hasattr(row_type, "__attrs_attrs__"):
@@ -212,7 +215,7 @@ def needed_columns(row_type: Any) -> set[str] | None:
 
 
 def _names_in(alias: Any) -> set[str]:
-    """An alias is a name, a path, or a list of paths."""
+    """Return the names in a pydantic alias, which is a name, a path, or a list of paths."""
     if isinstance(alias, list):
         return set().union(*map(_names_in, alias))
     return {alias} if isinstance(alias, str) else set()

@@ -1,4 +1,4 @@
-"""Reads the records of a Parquet file, a few at a time. Needs pyarrow."""
+"""Reads the records of a Parquet file in small batches. It imports pyarrow."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _BATCH_BYTES = 16 * 1024 * 1024
 
 
 class ParquetReader:
-    """`wanted` are the columns to read, where the file has them. None reads all."""
+    """Reads those columns of a file that are in `wanted`, or all of them if it is None."""
 
     def __init__(
         self,
@@ -32,8 +32,8 @@ class ParquetReader:
     ) -> None:
         self._name, self._batch_size, self._limit = name, batch_size, limit
         self._bytes = file
-        self._coded: Any = None
-        """Gives text as a dictionary and its indices."""
+        self._dictionary_file: Any = None
+        """This is the same file, opened on demand so that text stays dictionary-encoded."""
         with self._damage_explained():
             self._file = _open(file, "us")
             self._in_nanoseconds = _open(file, "ns", self._file.metadata)
@@ -61,7 +61,7 @@ class ParquetReader:
         ]
 
     def records(self, skip: int = 0) -> Iterator[tuple[dict[str, Any], Unfit | None]]:
-        """Each record after the first `skip`, and what is wrong with it.
+        """Yield each record after the first `skip`, with its error or None.
 
         A value that cannot be read is None in its record.
         """
@@ -99,7 +99,7 @@ class ParquetReader:
                 raise self._too_large(before + 1, before + 1)
 
     def _longest_repeated(self, index: int, leaf: int) -> int:
-        """The size of the longest value in a column's dictionary, which every row may repeat."""
+        """Return the size of the longest value in a column's dictionary, as every row may repeat it."""
         metadata = self._file.metadata
         chunk = metadata.row_group(index).column(leaf)
         if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
@@ -107,12 +107,16 @@ class ParquetReader:
         if chunk.total_uncompressed_size * self._batch_size <= _BATCH_BYTES // len(self._leaves):
             return 0
         with self._damage_explained():
-            self._coded = self._coded or _open(self._bytes, "us", metadata, self._leaves)
-            batches = self._coded.reader.iter_batches(1, [index], [leaf], use_threads=False)
+            self._dictionary_file = self._dictionary_file or _open(
+                self._bytes, "us", metadata, self._leaves
+            )
+            batches = self._dictionary_file.reader.iter_batches(
+                1, [index], [leaf], use_threads=False
+            )
             return _longest_entry(next(batches).column(0))
 
     def _rows_within_limit(self, batch: Any) -> int:
-        """How many rows come before the first that is too large."""
+        """Return how many rows come before the first one that is too large."""
         if batch.num_rows == 0 or batch.nbytes <= self._limit:
             return int(batch.num_rows)
         sizes = (batch.slice(row, 1).nbytes for row in range(batch.num_rows))
@@ -121,9 +125,11 @@ class ParquetReader:
     def _records_of(self, batch: Any, finer: Any) -> Iterator[tuple[dict[str, Any], Unfit | None]]:
         names, columns, has_unreadable = self.columns, [], False
         for name in names:
-            values, is_odd = to_python(batch[name], finer[name] if name in self._int96 else None)
+            values, is_unreadable = to_python(
+                batch[name], finer[name] if name in self._int96 else None
+            )
             columns.append(values)
-            has_unreadable |= is_odd
+            has_unreadable |= is_unreadable
         for row in zip(*columns, strict=True):
             record = dict(zip(names, row, strict=True))
             yield record, _take_out_unreadable(record) if has_unreadable else None
@@ -141,7 +147,7 @@ class ParquetReader:
             yield
         except (ValueError, KeyError, NotImplementedError, OSError) as error:
             if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
-                raise  # the storage's own, which a policy may name; pyarrow's are bare
+                raise  # This is a storage error, which a policy may want to match.
             raise FileFormatError(
                 f"{self._name} cannot be read as Parquet: {str(error).rstrip('.')}. Check that it "
                 "is a Parquet file and was written in full."

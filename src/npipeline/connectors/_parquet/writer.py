@@ -22,48 +22,50 @@ import pyarrow.parquet as pq  # type: ignore[import-untyped]
 from npipeline.connectors._errors import Unfit, kind_of
 from npipeline.connectors._files.adapters import chunks, writer_to
 from npipeline.connectors._parquet import arrow_types as types
-from npipeline.connectors._parquet.arrow_values import REFUSALS, storable, to_array
+from npipeline.connectors._parquet.arrow_values import CONVERSION_ERRORS, storable, to_array
 from npipeline.connectors._rows import as_mapping, fields_of, is_row_class, unexpected_column
 
 _SAMPLE_ROWS = 20_000
 _SAMPLE_BYTES = 32 * 1024 * 1024
-"""Very large rows end the sample early, at the end of a row group."""
+"""We stop sampling rows for their types at the first row group that ends past this size."""
 
 _FIX = "Convert the value in a transform, or give the column's type with row_type or schema=."
 _GIVE_COLUMNS = "give all columns with row_type or schema="
 
 
-class Settings(NamedTuple):
+class WriterSettings(NamedTuple):
     schema: Any
     columns: list[str] | None
     hints: dict[str, Any]
     compression: str
     group_size: int
-    in_pieces: bool
-    """Whether `state` will be asked for."""
+    in_segments: bool
+    """If true, a checkpoint will save the writer's state, so it writes segments from the start."""
     can_merge: bool
-    """False for an open file, whose bytes cannot be read back."""
+    """This is false for an open file, because we cannot read its bytes back to merge them."""
     sources: Callable[[], list[tuple[Any, int]]]
-    """The schema and the row count of each Parquet file that the run reads."""
+    """This returns the schema and the row count of each Parquet file that the run reads."""
 
 
 def hints_of(row_type: Any) -> dict[str, Any]:
     return {field.name: field.hint for field in fields_of(row_type)}
 
 
-class ParquetRows:
-    """A `RowWriter`. The rows that it holds at its first write settle the columns and types."""
+class ParquetRowWriter:
+    """Buffers rows, and writes them in row groups. The first rows decide the columns and types."""
 
-    def __init__(self, file: IO[bytes], settings: Settings, state: Any) -> None:
+    def __init__(self, file: IO[bytes], settings: WriterSettings, state: Any) -> None:
         self._settings = settings
-        self._out = Tables(file, settings.compression, settings.group_size, settings.in_pieces)
+        self._out = TableWriter(
+            file, settings.compression, settings.group_size, settings.in_segments
+        )
         self._held = _Columns({name: [] for name in settings.columns or ()})
         self._schema = settings.schema
         self._declared = {name: _Declared.of(hint) for name, hint in settings.hints.items()}
         self._borrowed: set[str] = set()
-        """The columns that have a source's type, which may still widen."""
+        """These columns took their type from an input file, and may still be widened."""
         self._written = self._late_columns = 0
-        self._weighed_rows = self._weight = 0
+        self._measured_rows = self._memory_size = 0
         if state is not None:
             self._restore(state)
 
@@ -77,15 +79,17 @@ class ParquetRows:
             self._flush()
 
     def _has_seen_enough(self) -> bool:
-        """Whether the held rows may settle the columns and types, if those are still open."""
+        """Return whether the schema is known, or enough rows are buffered to infer it."""
         held = self._held
         if not held.names:
             return False
         if self._schema is not None or self._settings.columns or held.count >= _SAMPLE_ROWS:
             return True
-        self._weight += sum(_weight(each[self._weighed_rows :]) for each in held.lists().values())
-        self._weighed_rows = held.count
-        return self._weight >= _SAMPLE_BYTES
+        self._memory_size += sum(
+            _memory_size(each[self._measured_rows :]) for each in held.lists().values()
+        )
+        self._measured_rows = held.count
+        return self._memory_size >= _SAMPLE_BYTES
 
     def _add_columns(self, item: Any, row: Mapping[Any, Any]) -> None:
         new = [name for name in row if name not in self._held.names]
@@ -123,7 +127,7 @@ class ParquetRows:
     def _restore(self, state: Any) -> None:
         self._written, count, self._late_columns = state["counts"]
         if not (self._written or count):
-            return  # nothing binds the file yet, so a mended row_type or schema= applies
+            return  # No row was written, so a new row_type or schema= applies.
         self._schema = state["schema"] and _from_text(state["schema"])
         self._declared = {
             field.name: _Declared(field.type, field.name in state["firm"])
@@ -146,16 +150,16 @@ class ParquetRows:
 
     @property
     def needs_merging(self) -> bool:
-        return self._out.in_pieces
+        return self._out.in_segments
 
     def merge(self, draft: IO[bytes], file: IO[bytes]) -> None:
-        """A `Conversion`."""
+        """Turn the segments in `draft` into the final Parquet file."""
         self._out.merge(draft, file, self._schema)
 
     def _flush(self) -> None:
         is_settled = self._schema is not None
         fitted = [
-            (self._fit if is_settled else self._settle)(name, values)
+            (self._fit if is_settled else self._choose_field)(name, values)
             for name, values in self._held.lists().items()
         ]
         metadata = self._schema.metadata if is_settled else None
@@ -164,7 +168,7 @@ class ParquetRows:
         self._written += self._held.count
         self._held = _Columns({name: [] for name in self._held.names})
 
-    def _settle(self, name: str, values: list[Any]) -> tuple[Any, Any]:
+    def _choose_field(self, name: str, values: list[Any]) -> tuple[Any, Any]:
         declared = self._declared.get(name)
         if declared is None or not declared.is_firm:
             for schema, _ in self._settings.sources():
@@ -182,15 +186,16 @@ class ParquetRows:
             return declared.type
         try:
             return types.inferred_type([storable(value) for value in values])
-        except REFUSALS:
-            raise self._unfit(name, values, first or 0, "has no Parquet type") from None
+        except CONVERSION_ERRORS:
+            raise self._value_error(name, values, first or 0, "has no Parquet type") from None
 
     def _fit(self, name: str, values: list[Any]) -> tuple[Any, Any]:
         field = self._schema.field(name)
         if name in self._borrowed:
             if (array := to_array(values, field, strict=True)) is not None:
                 return field, array
-            # A transform has changed the column. It gets the room that it would have had anyway.
+            # A transform has changed the column, so it gets the wider type that we would have
+            # inferred.
             if (wider := types.widened(field)) != field and not self._settings.can_merge:
                 self._array(values, field, strict=True)
             field = wider
@@ -206,28 +211,29 @@ class ParquetRows:
             for index, value in enumerate(values)
             if to_array([value], field, strict=strict) is None
         )
-        raise self._unfit(
+        raise self._value_error(
             field.name, values, next(misfits, 0), f"does not fit the type {field.type}"
         )
 
-    def _unfit(self, name: str, values: list[Any], index: int, problem: str) -> Unfit:
+    def _value_error(self, name: str, values: list[Any], index: int, problem: str) -> Unfit:
         unfit = Unfit(f"{kind_of(values[index])} {problem}. {_FIX}", name)
         unfit.row = self._written + index + 1
         return unfit
 
 
 class _Columns:
-    """The values of the rows that are held. Their names never change."""
+    """Buffers the values of rows by column. The set of columns never changes."""
 
     def __init__(self, lists: dict[str, list[Any]], count: int = 0) -> None:
         self.names = self._lists = lists
         self.count = count
-        # Row after row. To slice this later is much faster than to append to each column now.
+        # This holds the values row after row. Slicing it later is much faster than appending to
+        # each column now.
         self._recent: list[Any] = []
         self._values_of = itemgetter(*lists) if len(lists) > 1 else None
 
     def add(self, row: Mapping[Any, Any]) -> bool:
-        """The quick way, for a row with exactly these columns. Returns whether it took the row."""
+        """Add the row quickly if it has exactly these columns, and return whether it was added."""
         if self._values_of is None or len(row) != len(self._lists):
             return False
         try:
@@ -249,7 +255,7 @@ class _Columns:
 
 
 class _Declared(NamedTuple):
-    """What an annotation says. A type that is not firm serves only if there are no values."""
+    """Holds the type from an annotation. Unless `is_firm`, it is used only if all values are None."""
 
     type: Any
     is_firm: bool
@@ -262,8 +268,8 @@ class _Declared(NamedTuple):
         )
 
 
-def _weight(values: list[Any]) -> int:
-    """Roughly the bytes of memory that `values` take, with all that is nested in them."""
+def _memory_size(values: list[Any]) -> int:
+    """Estimate the bytes of memory that `values` take, including everything nested in them."""
     total, seen = 0, {}
     pending = [*values]
     while pending:
@@ -288,21 +294,23 @@ def _from_text(text: str) -> Any:
 _LENGTH_BYTES = 8
 
 
-class Tables:
-    """Writes tables: as one Parquet file for as long as that is possible, then as pieces."""
+class TableWriter:
+    """Writes tables directly as Parquet for as long as that is possible, and then as segments."""
 
-    def __init__(self, file: IO[bytes], compression: str, group_size: int, in_pieces: bool) -> None:
+    def __init__(
+        self, file: IO[bytes], compression: str, group_size: int, in_segments: bool
+    ) -> None:
         self._file, self._compression, self._group_size = file, compression, group_size
         self._parquet: Any = None
         self._parquet_size = 0
-        self.in_pieces = in_pieces
+        self.in_segments = in_segments
 
     def write(self, table: Any) -> None:
         if self._parquet is not None and self._parquet.schema != table.schema:
             self.end_parquet()
-            self.in_pieces = True
-        if self.in_pieces:
-            self._write_piece(table)
+            self.in_segments = True
+        if self.in_segments:
+            self._write_segment(table)
             return
         if self._parquet is None:
             self._parquet = self._open(writer_to(self._write_counted), table.schema)
@@ -316,18 +324,18 @@ class Tables:
             self._parquet.close()
             self._parquet = None
 
-    def _write_piece(self, table: Any) -> None:
+    def _write_segment(self, table: Any) -> None:
         self._open(pa.MockOutputStream(), table.schema).close()  # refuse a wrong type now
-        piece = pa.BufferOutputStream()
+        segment = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-        with pa.ipc.new_stream(piece, table.schema, options=options) as stream:
+        with pa.ipc.new_stream(segment, table.schema, options=options) as stream:
             stream.write_table(table)
-        data = piece.getvalue()
+        data = segment.getvalue()
         self._file.write(data.size.to_bytes(_LENGTH_BYTES))
         self._file.write(data)
 
     def merge(self, draft: IO[bytes], file: IO[bytes], schema: Any) -> None:
-        """The row groups come out as if there had never been a checkpoint."""
+        """Copy `draft` to `file` as Parquet, with the row groups that an unbroken run would write."""
         size, held = self._group_size, schema.empty_table()
         with closing(self._open(file, schema)) as parquet:
             for table in self._read_back(draft):

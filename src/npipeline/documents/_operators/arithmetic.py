@@ -1,4 +1,4 @@
-"""Numbers, and adding to or subtracting dates."""
+"""The arithmetic operators. `$add` and `$subtract` also work on dates."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from npipeline.documents._errors import Refusal
-from npipeline.documents._operators.registration import Operators
+from npipeline.documents._operators.registration import OperatorTable
 from npipeline.documents._values import (
     INTEGERS,
     LONG_LIMIT,
@@ -24,7 +24,7 @@ from npipeline.documents._values import (
     wrong_type,
 )
 
-OPERATORS = Operators()
+OPERATORS = OperatorTable()
 
 _DECIMAL128_DIGITS = 34
 
@@ -105,7 +105,7 @@ def _mod(a: Any, b: Any) -> Any:
 
 
 def remainder(a: int, b: int) -> int:
-    """With the sign of the dividend."""
+    """Return the remainder with the sign of the dividend, as MongoDB does."""
     return a % abs(b) if a >= 0 else -(-a % abs(b))
 
 

@@ -15,9 +15,9 @@ from npipeline.documents._limits import (
     require_size,
     timed,
 )
-from npipeline.documents._operators.registration import OMITTED, Operators, call, named_operands
+from npipeline.documents._operators.registration import OMITTED, OperatorTable, call, named_operands
 from npipeline.documents._operators.strings import search_range
-from npipeline.documents._scope import Scope, constant, is_constant
+from npipeline.documents._scope import CompileScope, constant, is_constant
 from npipeline.documents._sorting import Ordering, is_descending
 from npipeline.documents._values import (
     LONG_LIMIT,
@@ -38,7 +38,7 @@ from npipeline.documents._values import (
     with_field,
 )
 
-OPERATORS = Operators()
+OPERATORS = OperatorTable()
 
 _FEW_ELEMENTS = 16
 
@@ -49,13 +49,13 @@ def _array(value: Any, what: str = "the argument") -> list[Any]:
 
 
 def _comparable(value: Any, what: str = "each argument") -> list[Any]:
-    """An array whose elements will all be compared, and so must not be too large together."""
+    """Return `value` as an array, after checking that it is small enough to compare its elements."""
     array = _array(value, what)
     return require_size(array) if len(array) > _FEW_ELEMENTS else array
 
 
 def _arrays(values: tuple[Any, ...] | list[Any]) -> list[list[Any]] | None:
-    """None if a null comes before any value of the wrong type."""
+    """Return `values` as arrays, or None if a null comes before any value of the wrong type."""
     present = list(itertools.takewhile(lambda value: not is_nullish(value), values))
     arrays = [_array(value, "each argument") for value in present]
     return arrays if len(arrays) == len(values) else None
@@ -121,7 +121,7 @@ def _index_of_array(array: Any, value: Any, start: Any = 0, end: Any = OMITTED) 
 
 
 @OPERATORS.form("$range")
-def _range(spec: Any, scope: Scope) -> Expression:
+def _range(spec: Any, scope: CompileScope) -> Expression:
     compilation = scope.compilation
     compilation.range_count += 1
 
@@ -142,7 +142,7 @@ def _range(spec: Any, scope: Scope) -> Expression:
 
 
 @OPERATORS.form("$zip")
-def _zip(spec: Any, scope: Scope) -> Expression:
+def _zip(spec: Any, scope: CompileScope) -> Expression:
     scope.options(spec, ["inputs"], ["useLongestLength", "defaults"])
     longest = scope.at("useLongestLength").expect(spec.get("useLongestLength", False), bool)
     inputs = scope.at("inputs").expect(spec["inputs"], list, filled=True)
@@ -165,19 +165,19 @@ def _zip(spec: Any, scope: Scope) -> Expression:
     return call(zipped, operands, scope)
 
 
-def _input(spec: Document, scope: Scope) -> Expression:
-    """The expression for the option `input`, whose value is an array or None."""
+def _input(spec: Document, scope: CompileScope) -> Expression:
+    """Compile the option `input`, which must evaluate to an array or to null."""
     operands = named_operands(spec, scope, ("input",))
     return call(lambda array: _array(array, "input"), operands, scope, nulls=True)
 
 
-def _per_element(spec: Document, scope: Scope, option: str) -> tuple[str, Expression]:
+def _per_element(spec: Document, scope: CompileScope, option: str) -> tuple[str, Expression]:
     name = scope.at("as").variable_name(spec.get("as", "this"))
     return name, scope.at(option).binding([name]).expression(spec[option])
 
 
 @OPERATORS.form("$map")
-def _map(spec: Any, scope: Scope) -> Expression:
+def _map(spec: Any, scope: CompileScope) -> Expression:
     source = _input(scope.options(spec, ["input", "in"], ["as"]), scope)
     name, body = _per_element(spec, scope, "in")
 
@@ -191,7 +191,7 @@ def _map(spec: Any, scope: Scope) -> Expression:
 
 
 @OPERATORS.form("$filter")
-def _filter(spec: Any, scope: Scope) -> Expression:
+def _filter(spec: Any, scope: CompileScope) -> Expression:
     source = _input(scope.options(spec, ["input", "cond"], ["as", "limit"]), scope)
     name, test = _per_element(spec, scope, "cond")
     given = scope.at("limit").expression(spec["limit"]) if "limit" in spec else constant(None)
@@ -207,7 +207,7 @@ def _filter(spec: Any, scope: Scope) -> Expression:
 
 
 @OPERATORS.form("$reduce")
-def _reduce(spec: Any, scope: Scope) -> Expression:
+def _reduce(spec: Any, scope: CompileScope) -> Expression:
     source = _input(scope.options(spec, ["input", "initialValue", "in"]), scope)
     initial = scope.at("initialValue").expression(spec["initialValue"])
     body = scope.at("in").binding(["this", "value"]).expression(spec["in"])
@@ -227,7 +227,7 @@ def _reduce(spec: Any, scope: Scope) -> Expression:
 
 
 @OPERATORS.form("$sortArray")
-def _sort_array(spec: Any, scope: Scope) -> Expression:
+def _sort_array(spec: Any, scope: CompileScope) -> Expression:
     source = _input(scope.options(spec, ["input", "sortBy"]), scope)
     if type(spec["sortBy"]) is not dict:
         reverse = is_descending(spec["sortBy"], scope.at("sortBy"))
@@ -249,7 +249,7 @@ def _sort_array(spec: Any, scope: Scope) -> Expression:
 
 
 def _field_key(item: Any, path: Path) -> Key:
-    """Unlike `$sort`, this compares an array as a whole."""
+    """Return the sort key of a field for `$sortArray`. Unlike `$sort`, it compares arrays whole."""
     value = item if type(item) is dict else MISSING
     for name in path:
         if type(value) is list:
@@ -334,7 +334,7 @@ def _field_name(name: Any) -> str:
 
 
 @OPERATORS.form("$getField")
-def _get_field(spec: Any, scope: Scope) -> Expression:
+def _get_field(spec: Any, scope: CompileScope) -> Expression:
     if type(spec) is not dict or any(name.startswith("$") for name in spec):
         spec = {"field": spec, "input": "$$CURRENT"}
     names = ("field", "input")
@@ -350,7 +350,7 @@ def _get_field(spec: Any, scope: Scope) -> Expression:
 
 
 @OPERATORS.form("$setField")
-def _set_field(spec: Any, scope: Scope) -> Expression:
+def _set_field(spec: Any, scope: CompileScope) -> Expression:
     name = scope.options(spec, ["field", "input", "value"])["field"]
     if type(name) is dict and name.keys() == {"$literal"}:
         name = name["$literal"]
@@ -366,5 +366,5 @@ def _set_field(spec: Any, scope: Scope) -> Expression:
 
 
 @OPERATORS.form("$unsetField")
-def _unset_field(spec: Any, scope: Scope) -> Expression:
+def _unset_field(spec: Any, scope: CompileScope) -> Expression:
     return _set_field({**scope.options(spec, ["field", "input"]), "value": "$$REMOVE"}, scope)

@@ -1,4 +1,4 @@
-"""Types, and conversions between them."""
+"""The operators that test types and convert between them."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from npipeline.documents._errors import Refusal, brief, it_is, nearest
+from npipeline._text import brief
+from npipeline.documents._errors import Refusal, it_is, nearest
 from npipeline.documents._io import iso_text
 from npipeline.documents._limits import MAX_STRING_LENGTH, require_length
 from npipeline.documents._operators.dates import Fallback, or_on_error, parse_date, with_fallbacks
-from npipeline.documents._operators.registration import Operators, call, named_operands
-from npipeline.documents._scope import Scope
+from npipeline.documents._operators.registration import OperatorTable, call, named_operands
+from npipeline.documents._scope import CompileScope
 from npipeline.documents._values import (
     INT_LIMIT,
     INTEGERS,
@@ -31,7 +32,7 @@ from npipeline.documents._values import (
     to_millis,
 )
 
-OPERATORS = Operators()
+OPERATORS = OperatorTable()
 
 _INTEGER = re.compile(r"([+-]?)0*([0-9]{1,19})")
 _DOUBLE = re.compile(
@@ -113,7 +114,7 @@ def _to_json(value: Any) -> str:
 
 
 def _joined(texts: Iterable[str]) -> str:
-    """With commas. Refuses as soon as they are too long together."""
+    """Join `texts` with commas. Stop with an error as soon as the result is too long."""
     kept, length = [], 0
     for text in texts:
         length += len(text) + 1
@@ -157,7 +158,7 @@ def _conversion_to(target: Any) -> Callable[[Any], Any]:
 
 
 @OPERATORS.form("$convert")
-def _convert(spec: Any, scope: Scope) -> Expression:
+def _convert(spec: Any, scope: CompileScope) -> Expression:
     def convert(value: Any, target: Any) -> Any:
         conversion = None if is_nullish(target) else _conversion_to(target)
         if is_nullish(value):

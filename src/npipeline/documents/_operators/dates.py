@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from npipeline.documents._errors import Refusal, Unsupported, it_is
-from npipeline.documents._operators.registration import OMITTED, Operators, call, named_operands
-from npipeline.documents._scope import CompileOperator, Scope, is_operator
+from npipeline.documents._operators.registration import OMITTED, OperatorTable, call, named_operands
+from npipeline.documents._scope import CompileOperator, CompileScope, is_operator
 from npipeline.documents._values import (
     Document,
     Expression,
@@ -217,7 +217,7 @@ def _written_zone(parts: dict[str, str]) -> datetime.tzinfo | None:
     return _time_zone(name)
 
 
-OPERATORS = Operators()
+OPERATORS = OperatorTable()
 
 _DEFAULT_FORMAT = "%Y-%m-%dT%H:%M:%S.%L"
 
@@ -240,7 +240,7 @@ def _part_operator(part: Callable[[datetime.datetime], int]) -> CompileOperator:
             return None
         return part(_local(date, zone))
 
-    def compile_operator(spec: Any, scope: Scope) -> Expression:
+    def compile_operator(spec: Any, scope: CompileScope) -> Expression:
         if type(spec) is not dict or is_operator(spec):
             return call(extract, scope.arguments(spec, 1, 1), scope)
         scope.options(spec, ["date"], ["timezone"])
@@ -263,7 +263,7 @@ class Fallback:
 
 
 def or_on_error(function: Callable[[], Any]) -> Any:
-    """Its result, or a `Fallback` if it fails where MongoDB would use `onError`."""
+    """Return the result of `function`, or a `Fallback` if MongoDB would use `onError`."""
     try:
         return function()
     except Unsupported:
@@ -272,7 +272,7 @@ def or_on_error(function: Callable[[], Any]) -> Any:
         return Fallback("onError", refusal)
 
 
-def with_fallbacks(expression: Expression, spec: Document, scope: Scope) -> Expression:
+def with_fallbacks(expression: Expression, spec: Document, scope: CompileScope) -> Expression:
     given = {
         option: scope.at(option).expression(spec[option])
         for option in ("onNull", "onError")
@@ -293,7 +293,7 @@ def with_fallbacks(expression: Expression, spec: Document, scope: Scope) -> Expr
 
 
 @OPERATORS.form("$dateToString")
-def _date_to_string(spec: Any, scope: Scope) -> Expression:
+def _date_to_string(spec: Any, scope: CompileScope) -> Expression:
     def write(date: Any, template: Any, timezone: Any) -> Any:
         if template is OMITTED:
             template = _DEFAULT_FORMAT + ("Z" if timezone in (OMITTED, "UTC") else "")
@@ -317,7 +317,7 @@ def _date_to_string(spec: Any, scope: Scope) -> Expression:
 
 
 @OPERATORS.form("$dateFromString")
-def _date_from_string(spec: Any, scope: Scope) -> Expression:
+def _date_from_string(spec: Any, scope: CompileScope) -> Expression:
     def read(text: Any, template: Any, timezone: Any) -> Any:
         has_format = template is not OMITTED and not is_nullish(template)
         form = input_format(template) if has_format else None

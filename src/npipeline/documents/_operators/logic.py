@@ -1,4 +1,4 @@
-"""Comparisons, conditions and variables."""
+"""The operators for comparisons, conditions and variables."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from npipeline.documents._errors import Refusal
-from npipeline.documents._operators.registration import Operators, named_operands
-from npipeline.documents._scope import Scope, constant
+from npipeline.documents._operators.registration import OperatorTable, named_operands
+from npipeline.documents._scope import CompileScope, constant
 from npipeline.documents._values import Document, Expression, Variables, is_nullish, is_true, key
 
-OPERATORS = Operators()
+OPERATORS = OperatorTable()
 
 ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 
@@ -28,19 +28,19 @@ OPERATORS.form("$literal")(lambda spec, scope: constant(spec))
 
 
 @OPERATORS.form("$and")
-def _and(spec: Any, scope: Scope) -> Expression:
+def _and(spec: Any, scope: CompileScope) -> Expression:
     operands = scope.arguments(spec)
     return lambda document, variables: all(is_true(f(document, variables)) for f in operands)
 
 
 @OPERATORS.form("$or")
-def _or(spec: Any, scope: Scope) -> Expression:
+def _or(spec: Any, scope: CompileScope) -> Expression:
     operands = scope.arguments(spec)
     return lambda document, variables: any(is_true(f(document, variables)) for f in operands)
 
 
 @OPERATORS.form("$cond")
-def _cond(spec: Any, scope: Scope) -> Expression:
+def _cond(spec: Any, scope: CompileScope) -> Expression:
     if type(spec) is dict:
         names = ("if", "then", "else")
         test, then, otherwise = named_operands(scope.options(spec, names), scope, names)
@@ -54,7 +54,7 @@ def _cond(spec: Any, scope: Scope) -> Expression:
 
 
 @OPERATORS.form("$ifNull")
-def _if_null(spec: Any, scope: Scope) -> Expression:
+def _if_null(spec: Any, scope: CompileScope) -> Expression:
     *operands, default = scope.arguments(spec, 2)
 
     def evaluate(document: Document, variables: Variables) -> Any:
@@ -67,7 +67,7 @@ def _if_null(spec: Any, scope: Scope) -> Expression:
 
 
 @OPERATORS.form("$switch")
-def _switch(spec: Any, scope: Scope) -> Expression:
+def _switch(spec: Any, scope: CompileScope) -> Expression:
     scope.options(spec, ["branches"], ["default"])
     names, listing = ("case", "then"), scope.at("branches")
     branches = [
@@ -87,14 +87,14 @@ def _switch(spec: Any, scope: Scope) -> Expression:
 
 
 @OPERATORS.form("$let")
-def _let(spec: Any, scope: Scope) -> Expression:
+def _let(spec: Any, scope: CompileScope) -> Expression:
     scope.options(spec, ["vars", "in"])
     bound = definitions(spec["vars"], scope.at("vars"))
     body = scope.at("in").binding(bound).expression(spec["in"])
     return lambda document, variables: body(document, bind(bound, document, variables))
 
 
-def definitions(spec: Any, scope: Scope) -> dict[str, Expression]:
+def definitions(spec: Any, scope: CompileScope) -> dict[str, Expression]:
     return {
         scope.variable_name(name): scope.at(name).expression(value)
         for name, value in scope.expect(spec, dict).items()

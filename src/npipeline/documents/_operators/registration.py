@@ -1,4 +1,4 @@
-"""Turns functions of values into operators."""
+"""Registers Python functions as expression operators, and compiles the calls to them."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from collections.abc import Callable, Mapping
 from typing import Any, Final, TypeVar
 
 from npipeline.documents._errors import Refusal
-from npipeline.documents._scope import CompileOperator, Scope, constant, is_constant
+from npipeline.documents._scope import CompileOperator, CompileScope, constant, is_constant
 from npipeline.documents._values import MISSING, Document, Expression, Variables
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 OMITTED: Final[Any] = object()
-"""An option that is not written, as opposed to one that evaluates to missing."""
+"""This marks an option that was left out, as opposed to one that evaluates to missing."""
 
 
-class Operators(dict[str, CompileOperator]):
+class OperatorTable(dict[str, CompileOperator]):
     def form(self, name: str) -> Callable[[F], F]:
-        """For a function `(spec, scope)` that compiles its own operands."""
+        """Register a function of `(spec, scope)` that compiles its own operands."""
 
         def register(compile_operator: F) -> F:
             self[name] = compile_operator
@@ -27,7 +27,7 @@ class Operators(dict[str, CompileOperator]):
         return register
 
     def function(self, name: str, *, nulls: bool = False) -> Callable[[F], F]:
-        """For `{name: [a, b]}`. With `nulls`, any null or missing operand makes the result null."""
+        """Register `{name: [a, b]}`. With `nulls`, a null or missing operand makes the result null."""
 
         def register(function: F) -> F:
             least, most = arity(function)
@@ -38,17 +38,15 @@ class Operators(dict[str, CompileOperator]):
 
         return register
 
-    def named(
-        self, name: str, *options: str, checks: Mapping[str, Callable[[Any], object]] | None = None
-    ) -> Callable[[F], F]:
-        """For `{name: {option: a}}`. `checks` vet the options that are constants, at build time."""
+    def named(self, name: str, *options: str) -> Callable[[F], F]:
+        """Register `{name: {option: a}}`. The function takes the values of `options` in order."""
 
         def register(function: F) -> F:
             required, _ = arity(function)
 
-            def compile_operator(spec: Any, scope: Scope) -> Expression:
+            def compile_operator(spec: Any, scope: CompileScope) -> Expression:
                 scope.options(spec, options[:required], options[required:])
-                return call(function, named_operands(spec, scope, options, checks), scope)
+                return call(function, named_operands(spec, scope, options), scope)
 
             self[name] = compile_operator
             return function
@@ -58,7 +56,7 @@ class Operators(dict[str, CompileOperator]):
 
 def named_operands(
     spec: Document,
-    scope: Scope,
+    scope: CompileScope,
     options: tuple[str, ...],
     checks: Mapping[str, Callable[[Any], object]] | None = None,
 ) -> list[Expression]:
@@ -73,7 +71,7 @@ def named_operands(
 
 
 def arity(function: Callable[..., Any]) -> tuple[int, int | None]:
-    """The least and the most positional arguments that it takes."""
+    """Return the minimum and maximum number of positional arguments. None means no maximum."""
     parameters = inspect.signature(function).parameters.values()
     positional = [p for p in parameters if p.kind < p.VAR_POSITIONAL]
     least = sum(p.default is p.empty for p in positional)
@@ -81,7 +79,11 @@ def arity(function: Callable[..., Any]) -> tuple[int, int | None]:
 
 
 def call(
-    function: Callable[..., Any], operands: list[Expression], scope: Scope, *, nulls: bool = False
+    function: Callable[..., Any],
+    operands: list[Expression],
+    scope: CompileScope,
+    *,
+    nulls: bool = False,
 ) -> Expression:
     path = scope.path
 
@@ -119,7 +121,7 @@ def call(
 def _call_with_three(
     function: Callable[..., Any], operands: list[Expression], path: str
 ) -> Expression:
-    """Like a pair, three operands are common enough to deserve a call that builds no list."""
+    """Compile a call with three operands. That is common, and is faster without building a list."""
     f, g, h = operands
 
     def evaluate(document: Document, variables: Variables) -> Any:

@@ -1,4 +1,4 @@
-"""Strings and regular expressions."""
+"""The operators on strings, including those that match regular expressions."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from npipeline.documents._limits import (
     require_length,
     time_left,
 )
-from npipeline.documents._operators.registration import OMITTED, Operators, call, named_operands
+from npipeline.documents._operators.registration import OMITTED, OperatorTable, call, named_operands
 from npipeline.documents._regex import compile_regex
-from npipeline.documents._scope import Scope, is_constant
+from npipeline.documents._scope import CompileScope, is_constant
 from npipeline.documents._values import (
     INTEGERS,
     LONG_LIMIT,
@@ -32,7 +32,7 @@ from npipeline.documents._values import (
     require_whole,
 )
 
-OPERATORS = Operators()
+OPERATORS = OperatorTable()
 
 # MongoDB changes the case of ASCII letters only.
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
@@ -41,7 +41,7 @@ _WHITESPACE = "\0 \t\n\v\f\r\xa0\u1680" + "".join(map(chr, range(0x2000, 0x200B)
 
 
 def _text(value: Any) -> str:
-    """For `$toLower`, `$substr` and their kin, which also take numbers, dates and null."""
+    """Convert an operand to text, for operators like `$toLower` that take numbers, dates and null."""
     if is_nullish(value):
         return ""
     if type(value) in INTEGERS:
@@ -187,7 +187,7 @@ def _regex_operator(name: str, result: Callable[[Iterator[regex.Match[str]]], An
     names = ("input", "regex", "options")
 
     @OPERATORS.form(name)
-    def compile_operator(spec: Any, scope: Scope) -> Expression:
+    def compile_operator(spec: Any, scope: CompileScope) -> Expression:
         scope.options(spec, names[:2], names[2:])
         if is_constant(spec["regex"]) and is_constant(spec.get("options")):
             with scope.checking():

@@ -1,4 +1,4 @@
-"""Stages that read all their input before they put anything out."""
+"""The stages that read all their input before they emit anything, such as `$sort` and `$group`."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 
 from npipeline.documents._accumulators import Accumulator, accumulator_layout, compile_accumulator
 from npipeline.documents._errors import Refusal
-from npipeline.documents._limits import Room
-from npipeline.documents._plan import Plan, Reader, Whole
-from npipeline.documents._scope import Scope, is_operator
+from npipeline.documents._limits import StateBudget
+from npipeline.documents._plan import Plan, StageState, StatefulStage
+from npipeline.documents._scope import CompileScope, is_operator
 from npipeline.documents._sorting import Ordering
 from npipeline.documents._values import (
     MISSING,
@@ -28,14 +28,14 @@ from npipeline.documents._values import (
 _COUNT = {"count": {"$sum": 1}}
 
 
-class _Sort(Reader):
+class _Sort(StageState):
     def __init__(self, ordering: Ordering, limit: int) -> None:
         self._ordering = ordering
-        self._room = Room(limit)
+        self._budget = StateBudget(limit)
         self._rows: list[tuple[list[Key], Any]] = []
 
     def add(self, document: Document) -> bool:
-        self._room.take(document)
+        self._budget.take(document)
         self._rows.append((self._ordering.keys(document), document))
         return False
 
@@ -51,14 +51,16 @@ class _Sort(Reader):
             self.add(document)
 
 
-def compile_sort(spec: Any, scope: Scope) -> Plan:
+def compile_sort(spec: Any, scope: CompileScope) -> Plan:
     ordering, limit = Ordering(spec, scope), scope.compilation.max_state_items
     return [
-        Whole("$sort", scope.path, lambda _: _Sort(ordering, limit), blocks=True, layout=str(spec))
+        StatefulStage(
+            "$sort", scope.path, lambda _: _Sort(ordering, limit), blocks=True, layout=str(spec)
+        )
     ]
 
 
-class _Count(Reader):
+class _Count(StageState):
     def __init__(self, name: str) -> None:
         self._name = name
         self._count = 0
@@ -77,23 +79,25 @@ class _Count(Reader):
         self._count = state
 
 
-def compile_count(spec: Any, scope: Scope) -> Plan:
+def compile_count(spec: Any, scope: CompileScope) -> Plan:
     name = scope.field_name(spec)
     if name == "_id":
         raise scope.error("the count cannot be named _id. Use another name.")
-    return [Whole("$count", scope.path, lambda variables: _Count(name), blocks=True)]
+    return [StatefulStage("$count", scope.path, lambda variables: _Count(name), blocks=True)]
 
 
-def _grouping(name: str, group_id: Expression, outputs: Document, scope: Scope) -> Whole:
+def _grouping(
+    name: str, group_id: Expression, outputs: Document, scope: CompileScope
+) -> StatefulStage:
     fields = {
         scope.field_name(field): compile_accumulator(spec, scope.at(field))
         for field, spec in outputs.items()
     }
 
-    class Groups(Reader):
+    class Groups(StageState):
         def __init__(self, variables: Variables) -> None:
             self._variables = variables
-            self._room = Room(scope.compilation.max_state_items)
+            self._budget = StateBudget(scope.compilation.max_state_items)
             self._feeds: dict[Any, list[tuple[Callable[[Any], int | None], Expression]]] = {}
             self._groups: list[tuple[Any, list[Accumulator]]] = []
 
@@ -106,13 +110,14 @@ def _grouping(name: str, group_id: Expression, outputs: Document, scope: Scope) 
             if feeds is None:
                 feeds = self._feeds[own] = self._open(or_null(value))
             for add, argument in feeds:
-                # An accumulator such as $last keeps one value, which its first one stands for.
+                # An accumulator such as $last keeps one value, so we charge the budget only for its
+                # first.
                 if (grown := add(given := argument(document, variables))) or is_new:
-                    self._room.take(given, grown or 0)
+                    self._budget.take(given, grown or 0)
             return False
 
         def _open(self, value: Any) -> list[tuple[Callable[[Any], int | None], Expression]]:
-            self._room.take(value)
+            self._budget.take(value)
             started = [(start(value, self._variables), feed) for start, feed in fields.values()]
             self._groups.append((value, [accumulator for accumulator, _ in started]))
             return [(accumulator.add, feed) for accumulator, feed in started]
@@ -124,28 +129,28 @@ def _grouping(name: str, group_id: Expression, outputs: Document, scope: Scope) 
 
         def snapshot(self) -> Any:
             groups = [[value, [each.snapshot() for each in own]] for value, own in self._groups]
-            return {"held": self._room.items, "groups": groups}
+            return {"held": self._budget.items, "groups": groups}
 
         def restore(self, state: Any) -> None:
             for value, saved in state["groups"]:
                 self._feeds[value if type(value) is str else key(value)] = self._open(value)
                 for accumulator, own in zip(self._groups[-1][1], saved, strict=True):
                     accumulator.restore(own)
-                    self._room.take(own, 0)
-            self._room.take(None, state["held"] - self._room.items)
+                    self._budget.take(own, 0)
+            self._budget.take(None, state["held"] - self._budget.items)
 
     layout = ", ".join(f"{field}: {accumulator_layout(spec)}" for field, spec in outputs.items())
-    return Whole(name, scope.path, Groups, blocks=True, layout=layout)
+    return StatefulStage(name, scope.path, Groups, blocks=True, layout=layout)
 
 
-def compile_group(spec: Any, scope: Scope) -> Plan:
+def compile_group(spec: Any, scope: CompileScope) -> Plan:
     outputs = dict(scope.expect(spec, dict))
     if "_id" not in outputs:
         raise scope.error("'_id' is required. For one group of all documents, make it null.")
     return [_grouping("$group", _group_id(outputs.pop("_id"), scope.at("_id")), outputs, scope)]
 
 
-def _group_id(spec: Any, scope: Scope) -> Expression:
+def _group_id(spec: Any, scope: CompileScope) -> Expression:
     expression = scope.expression(spec)
     if type(spec) is not dict or is_operator(spec):
         return expression
@@ -157,18 +162,18 @@ def _group_id(spec: Any, scope: Scope) -> Expression:
     return lambda document, variables: expression(document, variables) or dict.fromkeys(spec)
 
 
-def _computed_key(spec: Any, scope: Scope) -> Expression:
+def _computed_key(spec: Any, scope: CompileScope) -> Expression:
     if not is_operator(spec) and not (type(spec) is str and spec.startswith("$")):
         raise scope.error('this must be a path or an operator. Write a field as "$name".')
     return scope.expression(spec)
 
 
-def compile_sort_by_count(spec: Any, scope: Scope) -> Plan:
+def compile_sort_by_count(spec: Any, scope: CompileScope) -> Plan:
     grouping = _grouping("$sortByCount", _computed_key(spec, scope), _COUNT, scope)
     return [grouping, *compile_sort({"count": -1}, scope)]
 
 
-def compile_bucket(spec: Any, scope: Scope) -> Plan:
+def compile_bucket(spec: Any, scope: CompileScope) -> Plan:
     scope.options(spec, ["groupBy", "boundaries"], ["default", "output"])
     value_of = _computed_key(spec["groupBy"], scope.at("groupBy"))
     place = scope.at("boundaries")
@@ -198,7 +203,7 @@ def compile_bucket(spec: Any, scope: Scope) -> Plan:
     ]
 
 
-def _constant(spec: Any, scope: Scope) -> Any:
+def _constant(spec: Any, scope: CompileScope) -> Any:
     reads = scope.compilation.field_reads
     expression = replace(scope, variables=frozenset()).expression(spec)
     if scope.compilation.field_reads != reads:

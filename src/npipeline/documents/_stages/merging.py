@@ -1,4 +1,7 @@
-"""The ways to make one stream of the outputs of parallel branches."""
+"""Merges the outputs of parallel branches into one stream.
+
+Checkpoints store `Gap` by module and name, so it must not be moved or renamed.
+"""
 
 from __future__ import annotations
 
@@ -9,29 +12,29 @@ from enum import Enum, auto
 from typing import Any
 
 from npipeline.documents._errors import Refusal
-from npipeline.documents._limits import Room
+from npipeline.documents._limits import StateBudget
 from npipeline.documents._values import Document
 
 
 class Gap(Enum):
-    """What a skipped branch sends to `Zip`, so that the others stay in step."""
+    """A branch sends one of these markers to `Zip` when it skips, so that the rows stay aligned."""
 
     ONE_DOCUMENT = auto()
     WHOLE_BRANCH = auto()
     UNEVEN = auto()
-    """The branch made none or several of one document, so nobody can say what a skip leaves out."""
+    """The branch gave no or several outputs for a document, so a skip in it cannot be aligned."""
 
 
 class Facet:
-    """One document, with an array of each branch's documents."""
+    """Merges the branches into one document that has an array of each branch's outputs."""
 
     def __init__(self, names: list[str], limit: int) -> None:
         self._names = names
-        self._room = Room(limit)
+        self._budget = StateBudget(limit)
         self._held: list[list[Document]] = [[] for _ in names]
 
     def add(self, branch: int, document: Any) -> Iterable[Document]:
-        self._room.take(document)
+        self._budget.take(document)
         self._held[branch].append(document)
         return ()
 
@@ -43,12 +46,12 @@ class Facet:
 
     def restore(self, state: Any) -> None:
         for document in itertools.chain(*state):
-            self._room.take(document)
+            self._budget.take(document)
         self._held = [list(documents) for documents in state]
 
 
 class Concat(Facet):
-    """The first branch streams. The others wait for their turn."""
+    """Passes on the first branch's documents at once, and those of the other branches at the end."""
 
     def add(self, branch: int, document: Any) -> Iterable[Document]:
         return super().add(branch, document) if branch else (document,)
@@ -62,7 +65,7 @@ class Zip:
 
     def __init__(self, names: list[str], limit: int) -> None:
         self._names = names
-        self._room = Room(limit)
+        self._budget = StateBudget(limit)
         self._waiting: dict[int, deque[Any]] = {branch: deque() for branch in range(len(names))}
         self._rows = 0
         self._gaps: list[set[Gap]] = [set() for _ in names]
@@ -79,13 +82,13 @@ class Zip:
         if document is Gap.WHOLE_BRANCH:
             del self._waiting[branch]
         elif document is not Gap.UNEVEN:
-            self._room.take(document)
+            self._budget.take(document)
             self._waiting[branch].append(document)
         merged = []
         while self._waiting and all(self._waiting.values()):
             row = [queue.popleft() for queue in self._waiting.values()]
             for part in row:
-                self._room.give_back(part)
+                self._budget.release(part)
             self._rows += 1
             if parts := [part for part in row if part is not Gap.ONE_DOCUMENT]:
                 merged.append({name: value for part in parts for name, value in part.items()})
@@ -113,6 +116,6 @@ class Zip:
     def restore(self, state: Any) -> None:
         self._waiting = {branch: deque(queue) for branch, queue in state["waiting"]}
         for document in itertools.chain(*self._waiting.values()):
-            self._room.take(document)
+            self._budget.take(document)
         self._rows = state["rows"]
         self._gaps = [set(gaps) for gaps in state["gaps"]]

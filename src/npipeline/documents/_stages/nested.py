@@ -10,20 +10,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from npipeline.documents._errors import DocumentDefinitionError, brief
+from npipeline._text import brief
+from npipeline.documents._errors import DocumentDefinitionError
 from npipeline.documents._operators.logic import definitions
 from npipeline.documents._plan import (
     Appender,
+    ChildStage,
     Collector,
-    Each,
-    Parallel,
+    ItemStage,
+    ParallelStage,
     Plan,
-    Step,
+    StatefulStage,
     Substitute,
-    Whole,
 )
-from npipeline.documents._registry import Entry
-from npipeline.documents._scope import SYSTEM_VARIABLES, Scope, is_operator
+from npipeline.documents._registry import RegisteredPipeline
+from npipeline.documents._scope import SYSTEM_VARIABLES, CompileScope, is_operator
 from npipeline.documents._stages.merging import Concat, Facet, Gap, Zip
 from npipeline.documents._values import (
     MISSING,
@@ -47,13 +48,13 @@ _MERGERS: dict[str, type[Facet | Zip]] = {"concat": Concat, "zip": Zip, "facet":
 _GLOBAL_NAME = re.compile(r"[^\W\d]\w*")
 
 
-def compile_sub_pipeline(spec: Any, scope: Scope) -> Plan:
+def compile_sub_pipeline(spec: Any, scope: CompileScope) -> Plan:
     steps = scope.expect(spec, list)
     return [_step(step, scope.at(index), None) for index, step in enumerate(steps)]
 
 
-def global_names(given: Any, scope: Scope) -> dict[str, Any]:
-    """`given` by bare names: its keys may start with `$$`."""
+def global_names(given: Any, scope: CompileScope) -> dict[str, Any]:
+    """Check the names of global variables, and return `given` with any leading `$$` removed."""
     named = {}
     for written, value in scope.expect(given, dict).items():
         name = written.removeprefix("$$")
@@ -66,8 +67,8 @@ def global_names(given: Any, scope: Scope) -> dict[str, Any]:
     return named
 
 
-def _step(spec: Any, scope: Scope, merge: str | None) -> Step:
-    """Compiles one step. If it is a branch of a parallel step, `merge` is how that one merges."""
+def _step(spec: Any, scope: CompileScope, merge: str | None) -> ChildStage:
+    """Compile one step. If it is a branch of a parallel step, `merge` is that step's merge mode."""
     scope.count_stage()
     spec = {"ref": spec} if type(spec) is str else spec
     if type(spec) is not dict or is_operator(spec):
@@ -97,7 +98,7 @@ def _step(spec: Any, scope: Scope, merge: str | None) -> Step:
 
     composites = ("ref" in spec) + (per_document or skips) + skips
     name, entry, body = _body(spec, scope.binding(variables).inside(composites))
-    return Step(
+    return ChildStage(
         name,
         scope.path,
         body,
@@ -112,8 +113,8 @@ def _step(spec: Any, scope: Scope, merge: str | None) -> Step:
     )
 
 
-def _choice(spec: Document, option: str, choices: tuple[str, ...], scope: Scope) -> str:
-    """The value of an option that must be one of `choices`, of which the first is the default."""
+def _choice(spec: Document, option: str, choices: tuple[str, ...], scope: CompileScope) -> str:
+    """Return an option that must be one of `choices`. The first choice is the default."""
     choice: str = scope.at(option).expect(spec.get(option, choices[0]), str)
     if choice not in choices:
         raise scope.at(option).error(f"this must be {' or '.join(choices)}, not {brief(choice)}.")
@@ -134,7 +135,7 @@ def _substitute(merge: str | None, per_document: bool) -> Substitute | None:
     return {None: passed_on, "zip": with_gaps}.get(merge)
 
 
-def _input(spec: Any, scope: Scope) -> Expression:
+def _input(spec: Any, scope: CompileScope) -> Expression:
     expression = scope.expression(spec)
 
     def documents(document: Document, variables: Variables) -> list[Document]:
@@ -150,7 +151,7 @@ def _input(spec: Any, scope: Scope) -> Expression:
     return documents
 
 
-def _body(spec: Document, scope: Scope) -> tuple[str, Entry | None, Plan]:
+def _body(spec: Document, scope: CompileScope) -> tuple[str, RegisteredPipeline | None, Plan]:
     if "pipeline" in spec:
         return "$pipeline", None, scope.at("pipeline").plan(spec["pipeline"])
     if "parallel" in spec:
@@ -166,7 +167,7 @@ def _body(spec: Document, scope: Scope) -> tuple[str, Entry | None, Plan]:
     return entry.name, entry, inner.plan(entry.stages)
 
 
-def _parallel(spec: Document, scope: Scope) -> Parallel:
+def _parallel(spec: Document, scope: CompileScope) -> ParallelStage:
     merge = _choice(spec, "merge", tuple(_MERGERS), scope)
     place = scope.at("parallel")
     branches: list[Plan] = [
@@ -175,41 +176,41 @@ def _parallel(spec: Document, scope: Scope) -> Parallel:
     ]
     names = [f"branch{index}" for index in range(len(branches))]
     merger = functools.partial(_MERGERS[merge], names, scope.compilation.max_state_items)
-    return Parallel("$merge", scope.path, branches, merger, f"{merge} of {len(branches)}")
+    return ParallelStage("$merge", scope.path, branches, merger, f"{merge} of {len(branches)}")
 
 
 _OUTER = "<outer document>"  # no variable of a user can have this name
 
 
-def compile_facet(spec: Any, scope: Scope) -> Plan:
+def compile_facet(spec: Any, scope: CompileScope) -> Plan:
     names = [scope.field_name(name) for name in scope.expect(spec, dict, filled=True)]
     branches = [scope.at(name).plan(spec[name]) for name in names]
     for stage in itertools.chain(*branches):
         if stage.name == "$facet":
             raise DocumentDefinitionError(stage.path, "$facet cannot be in a $facet. Move it out.")
     merger = functools.partial(Facet, names, scope.compilation.max_state_items)
-    return [Parallel("$facet", scope.path, branches, merger, ", ".join(names))]
+    return [ParallelStage("$facet", scope.path, branches, merger, ", ".join(names))]
 
 
-def _collection(name: Any, scope: Scope) -> list[Document]:
-    """As in MongoDB, a collection that does not exist is empty."""
+def _collection(name: Any, scope: CompileScope) -> list[Document]:
+    """Return the named collection. As in MongoDB, one that does not exist is empty."""
     return scope.compilation.collections.get(scope.expect(name, str, filled=True), [])
 
 
-def compile_union_with(spec: Any, scope: Scope) -> Plan:
+def compile_union_with(spec: Any, scope: CompileScope) -> Plan:
     options = scope.options(spec if type(spec) is dict else {"coll": spec}, ["coll"], ["pipeline"])
     documents = _collection(options["coll"], scope)
     body = scope.at("pipeline").plan(options.get("pipeline", []))
-    read = Whole(
+    read = StatefulStage(
         "$unionWith", scope.path, lambda _: Appender(lambda: documents, keep_input=not body)
     )
     if not body:
         return [read]
     merger = functools.partial(Concat, ["input", "pipeline"], scope.compilation.max_state_items)
-    return [Parallel("$unionWith", scope.path, [[], [read, *body]], merger, options["coll"])]
+    return [ParallelStage("$unionWith", scope.path, [[], [read, *body]], merger, options["coll"])]
 
 
-def compile_lookup(spec: Any, scope: Scope) -> Plan:
+def compile_lookup(spec: Any, scope: CompileScope) -> Plan:
     scope.options(spec, ["from", "as"], ["localField", "foreignField", "let", "pipeline"])
     target = scope.at("as").field_path(spec["as"])
     related = _related(spec, scope)
@@ -217,7 +218,9 @@ def compile_lookup(spec: Any, scope: Scope) -> Plan:
         if "let" in spec:
             raise scope.error("let needs a pipeline. Add one, or remove let.")
         return [
-            Each("$lookup", scope.path, "map", lambda doc, _: with_field(doc, target, related(doc)))
+            ItemStage(
+                "$lookup", scope.path, "map", lambda doc, _: with_field(doc, target, related(doc))
+            )
         ]
     bound = definitions(spec.get("let", {}), scope.at("let"))
     body = scope.at("pipeline").binding(bound).inside(1).plan(spec["pipeline"])
@@ -228,10 +231,10 @@ def compile_lookup(spec: Any, scope: Scope) -> Plan:
             lambda found: [with_field(variables[_OUTER], target, found)],
         )
 
-    step = Step(
+    step = ChildStage(
         "$lookup",
         scope.path,
-        [*body, Whole("$as", scope.path, attach)],
+        [*body, StatefulStage("$as", scope.path, attach)],
         variables={**bound, _OUTER: lambda document, variables: document},
         input=lambda document, variables: related(document),
         per_document=True,
@@ -239,8 +242,8 @@ def compile_lookup(spec: Any, scope: Scope) -> Plan:
     return [step]
 
 
-def _related(spec: Document, scope: Scope) -> Callable[[Document], list[Document]]:
-    """The documents of the other collection that belong to one document."""
+def _related(spec: Document, scope: CompileScope) -> Callable[[Document], list[Document]]:
+    """Return a function that finds the documents of the other collection that match a document."""
     documents = _collection(spec["from"], scope.at("from"))
     if "pipeline" in spec and "localField" not in spec and "foreignField" not in spec:
         return lambda document: documents

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 from npipeline.documents._errors import Refusal
 from npipeline.documents._limits import MAX_VALUES, bounded_list
-from npipeline.documents._plan import Each, Plan, Reader, Whole
+from npipeline.documents._plan import ItemStage, Plan, StageState, StatefulStage
 from npipeline.documents._query import compile_query
-from npipeline.documents._scope import Scope, is_operator
+from npipeline.documents._scope import CompileScope, is_operator
 from npipeline.documents._values import (
     LONG_LIMIT,
     MISSING,
@@ -27,24 +27,24 @@ from npipeline.documents._values import (
 )
 
 
-def compile_match(spec: Any, scope: Scope) -> Plan:
-    return [Each("$match", scope.path, "filter", compile_query(spec, scope))]
+def compile_match(spec: Any, scope: CompileScope) -> Plan:
+    return [ItemStage("$match", scope.path, "filter", compile_query(spec, scope))]
 
 
-def compile_replace_root(spec: Any, scope: Scope) -> Plan:
+def compile_replace_root(spec: Any, scope: CompileScope) -> Plan:
     return compile_replace_with(scope.options(spec, ["newRoot"])["newRoot"], scope.at("newRoot"))
 
 
-def compile_replace_with(spec: Any, scope: Scope) -> Plan:
+def compile_replace_with(spec: Any, scope: CompileScope) -> Plan:
     root = scope.expression(spec)
 
     def replace(document: Document, variables: Variables) -> Any:
         return require(root(document, variables), dict, "the new document")
 
-    return [Each("$replaceWith", scope.path, "map", replace)]
+    return [ItemStage("$replaceWith", scope.path, "map", replace)]
 
 
-def compile_unwind(spec: Any, scope: Scope) -> Plan:
+def compile_unwind(spec: Any, scope: CompileScope) -> Plan:
     preserving, indexing = "preserveNullAndEmptyArrays", "includeArrayIndex"
     options = scope.options(
         spec if type(spec) is dict else {"path": spec}, ["path"], [preserving, indexing]
@@ -80,10 +80,10 @@ def compile_unwind(spec: Any, scope: Scope) -> Plan:
             document = with_field(document, path, MISSING)
         return [with_field(document, index_path, None) if index_path else document]
 
-    return [Each("$unwind", scope.path, "expand", unwind)]
+    return [ItemStage("$unwind", scope.path, "expand", unwind)]
 
 
-class _Countdown(Reader):
+class _Countdown(StageState):
     def __init__(self, count: int) -> None:
         self._left = count
 
@@ -94,36 +94,40 @@ class _Countdown(Reader):
         self._left = state
 
 
-class _Limit(_Countdown):
+class _LimitState(_Countdown):
     def add(self, document: Document) -> bool:
         self._left -= 1
         self.done = not self._left
         return True
 
 
-class _Skip(_Countdown):
+class _SkipState(_Countdown):
     def add(self, document: Document) -> bool:
         self._left -= 1
         return self._left < 0
 
 
-def compile_limit(spec: Any, scope: Scope) -> Plan:
+def compile_limit(spec: Any, scope: CompileScope) -> Plan:
     with scope.checking():
         count = require_whole(spec, "the limit", 1, LONG_LIMIT)
-    return [Whole("$limit", scope.path, lambda variables: _Limit(count), layout=str(count))]
+    return [
+        StatefulStage("$limit", scope.path, lambda variables: _LimitState(count), layout=str(count))
+    ]
 
 
-def compile_skip(spec: Any, scope: Scope) -> Plan:
+def compile_skip(spec: Any, scope: CompileScope) -> Plan:
     with scope.checking():
         count = require_whole(spec, "the number to skip", 0, LONG_LIMIT)
-    return [Whole("$skip", scope.path, lambda variables: _Skip(count), layout=str(count))]
+    return [
+        StatefulStage("$skip", scope.path, lambda variables: _SkipState(count), layout=str(count))
+    ]
 
 
 Tree: TypeAlias = dict[str, "Tree | Expression | bool"]
-"""Fields by name: a subtree, an expression, or whether the field is kept."""
+"""A tree maps each field name to a subtree, an expression, or a flag that says to keep it."""
 
 
-def compile_project(spec: Any, scope: Scope) -> Plan:
+def compile_project(spec: Any, scope: CompileScope) -> Plan:
     leaves = list(_leaves(scope.expect(spec, dict, filled=True), scope, flags=True))
     tree = _tree(leaves)
     # Only `_id` may go against the rest.
@@ -136,32 +140,36 @@ def compile_project(spec: Any, scope: Scope) -> Plan:
                 "Use $set and $unset."
             )
     if excludes:
-        return [Each("$project", scope.path, "map", lambda doc, variables: _without(doc, tree))]
+        return [
+            ItemStage("$project", scope.path, "map", lambda doc, variables: _without(doc, tree))
+        ]
     tree.setdefault("_id", True)
     computed = _computed(tree)
 
     def project(document: Document, variables: Variables) -> Any:
         return _with_computed(_only(document, tree, computed), computed, document, variables)
 
-    return [Each("$project", scope.path, "map", project)]
+    return [ItemStage("$project", scope.path, "map", project)]
 
 
-def compile_set(spec: Any, scope: Scope) -> Plan:
+def compile_set(spec: Any, scope: CompileScope) -> Plan:
     tree = _tree(list(_leaves(scope.expect(spec, dict), scope, flags=False)))
     return [
-        Each("$set", scope.path, "map", lambda doc, values: _with_computed(doc, tree, doc, values))
+        ItemStage(
+            "$set", scope.path, "map", lambda doc, values: _with_computed(doc, tree, doc, values)
+        )
     ]
 
 
-def compile_unset(spec: Any, scope: Scope) -> Plan:
+def compile_unset(spec: Any, scope: CompileScope) -> Plan:
     names = scope.expect(spec, list, filled=True) if type(spec) is list else [spec]
     tree = _tree([(scope.field_path(name), False, scope) for name in names])
-    return [Each("$unset", scope.path, "map", lambda doc, variables: _without(doc, tree))]
+    return [ItemStage("$unset", scope.path, "map", lambda doc, variables: _without(doc, tree))]
 
 
 def _leaves(
-    spec: Document, scope: Scope, prefix: Path = (), *, flags: bool
-) -> Iterator[tuple[Path, Expression | bool, Scope]]:
+    spec: Document, scope: CompileScope, prefix: Path = (), *, flags: bool
+) -> Iterator[tuple[Path, Expression | bool, CompileScope]]:
     for name, value in spec.items():
         path, place = (*prefix, *scope.field_path(name)), scope.at(name)
         place.field_path(".".join(path))
@@ -175,7 +183,7 @@ def _leaves(
             yield path, place.expression(value), place
 
 
-def _tree(leaves: list[tuple[Path, Any, Scope]]) -> Tree:
+def _tree(leaves: list[tuple[Path, Any, CompileScope]]) -> Tree:
     root: Tree = {}
     for path, leaf, place in leaves:
         node: Any = root
@@ -188,13 +196,17 @@ def _tree(leaves: list[tuple[Path, Any, Scope]]) -> Tree:
 
 
 def _computed(tree: Tree) -> Tree:
-    """The part of the tree that leads to expressions."""
+    """Return the part of the tree that leads to expressions."""
     parts = {name: _computed(n) if isinstance(n, dict) else n for name, n in tree.items()}
     return {name: node for name, node in parts.items() if node and node is not True}
 
 
 def _only(value: Any, tree: Tree, computed: Any) -> Any:
-    """A scalar where an object is wanted is dropped, or holds a place for computed fields."""
+    """Keep only the fields that `tree` includes.
+
+    Where the tree expects an object, a scalar is dropped. If fields will be computed there, it
+    becomes an empty object instead.
+    """
     if type(value) is list:
         items = [_only(item, tree, computed) for item in value]
         return [item for item in items if item is not MISSING]

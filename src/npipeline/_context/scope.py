@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from npipeline._runtime.tracking.tickets import ScopeTicket
+    from npipeline._runtime.core.tickets import ScopeTicket
 
 
 @dataclass(slots=True)

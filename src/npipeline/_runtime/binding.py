@@ -8,18 +8,17 @@ from typing import Any, Protocol
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
 from npipeline._resilience.decisions import Action
 from npipeline._resilience.policy import possible_actions
-from npipeline._runtime.core.invocation import Invocation, watched
-from npipeline._runtime.core.node import Node, nodes_of
+from npipeline._runtime.acknowledgement import Settlement
+from npipeline._runtime.calls import options
+from npipeline._runtime.calls.circuit import Circuit
+from npipeline._runtime.calls.segments import MAX_INNER_LOOPS
+from npipeline._runtime.calls.step import EXPANDING_KINDS, Step, own_call, threads_for
 from npipeline._runtime.core.plan import Level
-from npipeline._runtime.core.run import Run
 from npipeline._runtime.drivers.composites import child_call, standing_for_child
 from npipeline._runtime.flow import Flow
-from npipeline._runtime.steps import options
-from npipeline._runtime.steps.calls import EXPANDING_KINDS, own_call, threads_for
-from npipeline._runtime.steps.circuit import Circuit
-from npipeline._runtime.steps.segments import MAX_INNER_LOOPS
-from npipeline._runtime.steps.step import Step
-from npipeline._runtime.tracking.settlement import Settlement
+from npipeline._runtime.nodes.invocation import Invocation, watched
+from npipeline._runtime.nodes.node import Node, nodes_of
+from npipeline._runtime.nodes.run import Run
 
 _PLAIN_KINDS = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK})
 

@@ -24,20 +24,19 @@ from npipeline._graph.participant import DELIVERY, LOCK_CHECK
 from npipeline._graph.reach import file_sink_of
 from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._report import Fate, NodeExecutionStatus, Resumed, RunReport
+from npipeline._runtime.acknowledgement import refuse_endless_waits
 from npipeline._runtime.binding import Binding
-from npipeline._runtime.core import opening, restarting
-from npipeline._runtime.core.crew import Crew
+from npipeline._runtime.core.activity import HAND
 from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, cause_of, fatal
-from npipeline._runtime.core.node import Node
 from npipeline._runtime.core.plan import NodePlan
-from npipeline._runtime.core.scopes import settle
 from npipeline._runtime.core.tasks import start_task
-from npipeline._runtime.core.traffic import HAND
-from npipeline._runtime.dropped import emptied_by_drops
-from npipeline._runtime.equipping import dispatcher_for, new_run, set_budgets
-from npipeline._runtime.outlasting import outlasting_of, register_stateful
-from npipeline._runtime.participants import Part, parts_of
-from npipeline._runtime.tracking.settlement import refuse_endless_waits
+from npipeline._runtime.nodes import closing, opening
+from npipeline._runtime.nodes.drops import emptied_by_drops
+from npipeline._runtime.nodes.node import Node
+from npipeline._runtime.nodes.resources import Part, outlasting_of, parts_of, register_stateful
+from npipeline._runtime.nodes.run import Crew
+from npipeline._runtime.nodes.scopes import settle
+from npipeline._runtime.setup import dispatcher_for, new_run, set_budgets
 from npipeline._watching import WORK
 
 if TYPE_CHECKING:
@@ -258,7 +257,7 @@ class Execution:
     async def _close(self) -> None:
         """Sinks that publish wait until all else has closed, and acknowledgements until those have."""
         run, checkpointer = self._run, self._checkpointer
-        nodes = list(restarting.closing_order(self._binding.roots))
+        nodes = list(closing.closing_order(self._binding.roots))
         publishers = {part.node for part in self._parts if part.is_node}
         publishers = {node for node in publishers if node.spec.kind is NodeKind.SINK}
         acknowledging = {node for node in nodes if node.spec.on_settled is not None}
@@ -325,7 +324,7 @@ class Execution:
     async def _exit(self, nodes: list[Node]) -> None:
         for node in nodes:
             if node.life.entered.is_entered:
-                await self._do(node.plan, functools.partial(restarting.close, node, self._cause))
+                await self._do(node.plan, functools.partial(closing.close, node, self._cause))
 
     async def _settle_saved(self) -> None:
         for ticket in self._run.saved_on_exit:

@@ -17,21 +17,27 @@ from npipeline._context.context import PipelineContext
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec
 from npipeline._operators.kinds import OPERATORS
 from npipeline._report import NodeExecutionStatus
+from npipeline._runtime.calls.segments import Segment
+from npipeline._runtime.calls.step import Step
 from npipeline._runtime.core.channel import Channel, End
-from npipeline._runtime.core.crew import Crew
-from npipeline._runtime.core.node import Emit, Entry, Loop, Node
-from npipeline._runtime.core.run import Run
-from npipeline._runtime.drivers import restoring
 from npipeline._runtime.drivers.composites import drive_whole_stream
-from npipeline._runtime.drivers.deferring import drive_deferred_sink
 from npipeline._runtime.drivers.operator import operator_driver
-from npipeline._runtime.drivers.pool import loop_of_one, pool_driver
+from npipeline._runtime.drivers.pool import drive_deferred_sink, loop_of_one, pool_driver
 from npipeline._runtime.drivers.route import route_driver
 from npipeline._runtime.drivers.source import drive_source, meter_for
 from npipeline._runtime.drivers.streams import drive_stream_sink, drive_stream_transform
-from npipeline._runtime.drivers.wiring import Driver, Outlet, Wiring, drain
-from npipeline._runtime.steps.segments import Segment
-from npipeline._runtime.steps.step import Step
+from npipeline._runtime.drivers.wiring import (
+    Driver,
+    Outlet,
+    Wiring,
+    defers_writes,
+    drain,
+    has_finished_outputs,
+    refill,
+    stored_at,
+)
+from npipeline._runtime.nodes.node import Emit, Entry, Loop, Node
+from npipeline._runtime.nodes.run import Crew, Run
 
 _BUILT_IN_STEPS = frozenset({NodeKind.UNBATCH, NodeKind.COMPOSITE_OUTPUT})
 _MAY_SEND_BY_ITSELF = frozenset({NodeKind.STREAM_TRANSFORM, NodeKind.ROUTE, NodeKind.COMPOSITE})
@@ -94,7 +100,7 @@ class Flow:
         inbox = Channel(by_port=node.spec.kind in OPERATORS, in_child=self._per_item)
         if not self._per_item:
             self._run.inboxes[node.id] = inbox
-            restoring.refill(node, inbox)
+            refill(node, inbox)
         return inbox
 
     def _end_unwanted(self, task: asyncio.Task[None], inbox: Channel) -> None:
@@ -121,7 +127,7 @@ class Flow:
 
     def _driver(self, step: Step) -> Driver:
         node, kind = step.node, step.node.spec.kind
-        if restoring.defers_writes(node):
+        if defers_writes(node):
             return functools.partial(drive_deferred_sink, step, loop_of_one(step))
         if _is_step(node):
             return pool_driver(step, loop_of_one(step))
@@ -146,7 +152,7 @@ def _lines(steps: list[Step]) -> list[list[Step]]:
         # A node that gets one item per child has nothing to overlap with, within that child.
         gets_one = feeder in gives_one
         in_line = _is_step(node) and (gets_one or not _needs_own_driver(step))
-        if in_line and feeder in open_ends and not restoring.stored_at(node):
+        if in_line and feeder in open_ends and not stored_at(node):
             line = open_ends.pop(feeder)
         else:
             lines.append(line := [])
@@ -202,7 +208,7 @@ def _is_step(node: Node) -> bool:
 
 def _needs_own_driver(step: Step) -> bool:
     node = step.node
-    return step.slots() > 1 or restoring.defers_writes(node) or restoring.has_finished_outputs(node)
+    return step.slots() > 1 or defers_writes(node) or has_finished_outputs(node)
 
 
 def _sends_by_itself(node: Node) -> bool:

@@ -13,8 +13,8 @@ from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
 from npipeline._hooks import Hooks, hookimpl
 from npipeline._location import Location
 from npipeline._resilience.retry_after import requested_wait
-from npipeline._runtime.core.scopes import when_committed
-from npipeline._runtime.drivers.intake import was_cut_short
+from npipeline._runtime.drivers.stream_input import was_cut_short
+from npipeline._runtime.nodes.scopes import when_committed
 from npipeline._text import printable
 from npipeline._watching import NO_ITEM, Attempt, NodeWatcher, Provenance, Work, current_work
 

@@ -23,14 +23,14 @@ from npipeline._graph.reach import sinks_that_would_repeat
 from npipeline._graph.specs import NodeKind
 from npipeline._report import NodeReport, Resumed
 from npipeline._runtime.binding import Binding
-from npipeline._runtime.checkpointing import capturing
+from npipeline._runtime.checkpointing import capture
 from npipeline._runtime.checkpointing.pausing import Pauser
 from npipeline._runtime.core.failure import NodeFailure, fatal
-from npipeline._runtime.core.node import Node
-from npipeline._runtime.core.run import Run
-from npipeline._runtime.drivers import restoring
-from npipeline._runtime.drivers.bookmark import carried_by
-from npipeline._runtime.participants import Part
+from npipeline._runtime.drivers.positions import carried_by
+from npipeline._runtime.drivers.wiring import defers_writes, resumed_state
+from npipeline._runtime.nodes.node import Node
+from npipeline._runtime.nodes.resources import Part
+from npipeline._runtime.nodes.run import Run
 
 
 class Checkpointer:
@@ -102,7 +102,7 @@ class Checkpointer:
             return
         _restore_items(self._run.context.items, saved.items)
         for node in () if self.is_publishing else self._stateful:
-            if "state" in (state := restoring.resumed_state(node)):
+            if "state" in (state := resumed_state(node)):
                 await self._step("restore", node, node.plan.code.instance.restore, state["state"])
         logger = self._root.services.logger
         if resumed.may_repeat:
@@ -138,7 +138,7 @@ class Checkpointer:
                 )
 
     def can_store_queues(self) -> bool:
-        return can_store(capturing.items_in_flight(self._run, self._nodes))
+        return can_store(capture.items_in_flight(self._run, self._nodes))
 
     async def take(self, *, is_last: bool) -> None:
         """While the flow is frozen."""
@@ -197,9 +197,9 @@ class Checkpointer:
         return any(each.on_settled is not None and each.has_covered_items for each in settlements)
 
     def _capture(self, *, is_last: bool) -> Snapshot:
-        states = capturing.driver_states(self._progress, self._nodes)
-        waiting = capturing.items_in_flight(self._run, self._nodes)
-        capturing.cover_source_items(self._run, self._binding, is_last=is_last)
+        states = capture.driver_states(self._progress, self._nodes)
+        waiting = capture.items_in_flight(self._run, self._nodes)
+        capture.cover_source_items(self._run, self._binding, is_last=is_last)
         return Snapshot("running", states, waiting, {}, self._items(), {})
 
     async def _add_users_states(self, snapshot: Snapshot) -> None:
@@ -338,7 +338,7 @@ class Checkpointer:
         try:
             return await node.invoke("checkpoint", function, *arguments, is_own=key == node.id)
         except Exception as error:
-            raise fatal(node.plan, error, capturing.IN_A_CHECKPOINT, "node") from None
+            raise fatal(node.plan, error, capture.IN_A_CHECKPOINT, "node") from None
 
     def _announce(self, step: str, node_id: str) -> None:
         try:
@@ -373,7 +373,7 @@ class Checkpointer:
     def counts(self) -> dict[str, NodeReport]:
         """Over all the runs of the job."""
         earlier = {} if self._job.saved is None else self._job.saved.counts
-        return capturing.counts_of_job(self._run, self._nodes, earlier)
+        return capture.counts_of_job(self._run, self._nodes, earlier)
 
 
 def _restore_items(items: Any, saved: dict[str, Any]) -> None:
@@ -407,4 +407,4 @@ def _has_flush(node: Node) -> bool:
 
 def _writes_once(node: Node) -> bool:
     is_participant = node.plan.code.participant is not None
-    return restoring.defers_writes(node) or (is_participant and node.spec.is_stream_node)
+    return defers_writes(node) or (is_participant and node.spec.is_stream_node)

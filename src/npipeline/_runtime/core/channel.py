@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npipeline._operators.base import Port
-from npipeline._runtime.core.traffic import HAND, resting
+from npipeline._runtime.core.activity import HAND, resting
 
 CAPACITY = 64
 

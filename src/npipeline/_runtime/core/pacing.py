@@ -15,8 +15,8 @@ from typing import Any
 
 from npipeline._cancellation import CancellationToken
 from npipeline._clock import Clock
-from npipeline._runtime.core.cancelling import Canceller
 from npipeline._runtime.core.failure import StopReading
+from npipeline._runtime.core.tasks import Canceller
 
 _QUICK_STRIDE_SECONDS = 0.001
 _YIELD_SECONDS = 0.005

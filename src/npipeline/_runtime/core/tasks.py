@@ -1,12 +1,18 @@
-"""Starting tasks, waiting for work that cannot be interrupted, and calling code in threads."""
+"""Starting tasks, waiting for work that cannot be interrupted, and calling code in threads.
+
+Tells a run's tasks to end. A call that must not be cut in half gets time to finish first.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable
+import weakref
+from collections.abc import Awaitable, Callable, Container
 from concurrent.futures import Executor
 from typing import Any, TypeVar
+
+from npipeline._cancellation import CancellationToken
 
 T = TypeVar("T")
 
@@ -67,3 +73,166 @@ async def in_thread(threads: Executor, function: Callable[..., T], *arguments: A
     if error is not None:
         raise error
     return result
+
+
+GRACE_SECONDS = 10.0
+PROTECTED_LINES = "PROTECTED_LINES"
+"""A global of each generated loop: for each line that awaits a protected call, its step's name."""
+
+
+class Canceller:
+    """Knows which tasks were told to end.
+
+    asyncio cannot be asked: a node may swallow the `CancelledError`, and before Python 3.13
+    `Task.cancelling()` stays raised after a failed `TaskGroup`.
+    """
+
+    def __init__(self, token: CancellationToken) -> None:
+        self.is_forced = False
+        """Whether the caller has cancelled twice, so that even cleaning up is interrupted."""
+        self.unprotected: Container[asyncio.Task[Any] | None] = ()
+        """These get no time to finish, though they are in a composite's protected call."""
+        self._token = token
+        self._loop = asyncio.get_running_loop()  # to look it up each time takes a system call
+        self._gives_grace = True
+        self._told: weakref.WeakSet[asyncio.Task[Any]] | None = None
+        self._hurried: set[asyncio.Task[Any]] = set()
+        self._protected: dict[asyncio.Task[Any] | None, float] = {}
+        self.stepping: dict[asyncio.Task[Any] | None, Callable[[], bool]] = {}
+        """The tasks of stream nodes, each with a test of whether it is at work on an item."""
+        self.finishing: dict[asyncio.Task[Any], asyncio.TimerHandle] = {}
+        """The tasks that will be told to end once their protected call has."""
+        self.on_grace: list[Callable[[], None]] = []
+        """Each makes a generated loop call `end_call` after its protected calls from then on."""
+
+    def cancel(self, task: asyncio.Task[Any], *, at_once: bool = False) -> None:
+        """End `task`: after its protected call, if it is in one, unless `at_once`."""
+        if at_once:
+            self._hurried.add(task)
+            task.add_done_callback(self._hurried.discard)
+        seconds = None if task in self.unprotected else self._protected.get(task)
+        if seconds is None and not (task in self.unprotected or self._was_told(task)):
+            seconds = _grace_in_a_loop(task)
+        if seconds is None and task in self.stepping and self.stepping[task]():
+            seconds = None if self._was_told(task) else GRACE_SECONDS
+        if seconds is not None and self._gives_grace and not at_once:
+            if task not in self.finishing:
+                timer = task.get_loop().call_later(seconds, self._end_grace, task)
+                self.finishing[task] = timer
+                task.add_done_callback(self._forget)
+                while self.on_grace:
+                    self.on_grace.pop()()
+        elif task in self.finishing:
+            if at_once:
+                self._end_grace(task)
+        elif self.is_forced or not self._was_told(task):  # a second one would cut its cleanup short
+            self._tell(task)
+            task.cancel()
+
+    def stop_giving_grace(self) -> None:
+        """From now on every cancellation is immediate, those under way included."""
+        self._gives_grace = False
+        for task in tuple(self.finishing):
+            self._end_grace(task)
+
+    @property
+    def waits_for_calls(self) -> bool:
+        """Whether a protected call keeps some task from ending."""
+        return bool(self.finishing)
+
+    def is_cancelling(self) -> bool:
+        """Whether the current task has been told to end."""
+        return self._token._cancelled or (
+            self._told is not None and self._was_told(asyncio.current_task())
+        )
+
+    def is_hurried(self) -> bool:
+        """Whether the current task must end at once, so that the tasks it waits for must too."""
+        # A cancellation that is not the engine's is a composite's timeout.
+        return not self.is_cancelling() or asyncio.current_task() in self._hurried
+
+    def raise_if_cancelling(self) -> None:
+        if self.is_cancelling():
+            raise asyncio.CancelledError
+
+    async def protecting(self, call: Awaitable[T], seconds: float, *, is_last: bool) -> T:
+        """Await `call`, which a failure elsewhere lets run for `seconds` more.
+
+        The task then ends. With `is_last` it first counts and settles the item, which is saved.
+        """
+        task = asyncio.current_task(self._loop)
+        if task in self._protected:  # in a composite that is protected as a whole
+            return await call
+        self._protected[task] = seconds
+        try:
+            result = await call
+        finally:
+            del self._protected[task]
+            if task is not None and task in self.finishing:
+                self._tell(task)
+        if self.finishing and not is_last:
+            self.raise_if_cancelling()
+        return result
+
+    def end_call(self, *, has_failed: bool = False) -> None:
+        """A generated loop's protected call has ended, so a cancellation waits no longer."""
+        task = asyncio.current_task(self._loop)
+        if task is not None and task in self.finishing and task not in self._protected:
+            self._tell(task)
+            if not has_failed:  # or else the error is logged first
+                raise asyncio.CancelledError
+
+    def after_end_of_call(self, function: Callable[..., T]) -> Callable[..., T]:
+        """`function`, for a generated loop that calls it straight after a protected call."""
+
+        def guarded(*arguments: Any) -> T:
+            self.end_call()
+            return function(*arguments)
+
+        return guarded
+
+    def finishing_first(self, call: Awaitable[T]) -> Awaitable[T]:
+        """As `protecting`, for a call that records an item's fate. It may follow a protected one."""
+        return call if self.is_cancelling() else self.protecting(call, GRACE_SECONDS, is_last=False)
+
+    def end_step(self, task: asyncio.Task[Any] | None) -> None:
+        """The stream node of `task` is done with its item, so a cancellation waits no longer."""
+        if task is None or task not in self.finishing:
+            return
+        if task is not asyncio.current_task():
+            self._end_grace(task)
+            return
+        self._forget(task)
+        self._tell(task)
+        raise asyncio.CancelledError
+
+    def _tell(self, task: asyncio.Task[Any]) -> None:
+        if self._told is None:  # most runs cancel nothing
+            self._told = weakref.WeakSet()
+        self._told.add(task)
+
+    def _was_told(self, task: asyncio.Task[Any] | None) -> bool:
+        return self._told is not None and task in self._told
+
+    def _end_grace(self, task: asyncio.Task[Any]) -> None:
+        self._forget(task)
+        self._tell(task)
+        task.cancel()
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        if timer := self.finishing.pop(task, None):
+            timer.cancel()
+
+
+def _grace_in_a_loop(task: asyncio.Task[Any]) -> float | None:
+    """How long to wait for `task`, if it is suspended in a protected call of a generated loop.
+
+    `protecting` costs several times as much as a cheap async step. So these loops record nothing
+    for each call, and we look at the line on which they wait when the run fails.
+    """
+    awaited: Any = task.get_coro()
+    while (frame := getattr(awaited, "cr_frame", None)) is not None:
+        if step := frame.f_globals.get(PROTECTED_LINES, {}).get(frame.f_lineno):
+            return frame.f_locals[step].node.spec.timeout or GRACE_SECONDS
+        awaited = awaited.cr_await
+    return None

@@ -9,19 +9,18 @@ from typing import Any, TypeAlias
 from npipeline._context.context import ChildContext, PipelineContext
 from npipeline._context.scope import Scope
 from npipeline._copying import without_references
-from npipeline._runtime.core.drops import Drop
-from npipeline._runtime.core.invocation import Call, Invocation
-from npipeline._runtime.core.node import Emit, Entry, Node
-from npipeline._runtime.core.scopes import commit, settle_as_child_did
-from npipeline._runtime.core.traffic import HAND
-from npipeline._runtime.drivers.intake import Intake
-from npipeline._runtime.drivers.ledger import Ledger
-from npipeline._runtime.drivers.restoring import resumed_state
+from npipeline._runtime.calls.items import NOTHING, handed_to_child
+from npipeline._runtime.core import tickets
+from npipeline._runtime.core.activity import HAND
+from npipeline._runtime.core.tickets import Ticket
+from npipeline._runtime.drivers.positions import Ledger
+from npipeline._runtime.drivers.stream_input import Intake
 from npipeline._runtime.drivers.streams import restore_for_replay
-from npipeline._runtime.drivers.wiring import Driver, Wiring
-from npipeline._runtime.steps.items import NOTHING, handed_to_child
-from npipeline._runtime.tracking import tickets
-from npipeline._runtime.tracking.tickets import Ticket
+from npipeline._runtime.drivers.wiring import Driver, Wiring, resumed_state
+from npipeline._runtime.nodes.drops import Drop
+from npipeline._runtime.nodes.invocation import Call, Invocation
+from npipeline._runtime.nodes.node import Emit, Entry, Node
+from npipeline._runtime.nodes.scopes import commit, settle_as_child_did
 
 RunLevel: TypeAlias = Callable[[PipelineContext, Driver, Emit], Awaitable[bool]]
 """`Flow.run`."""

@@ -6,10 +6,10 @@ from typing import Any
 
 from npipeline._errors import UnmatchedRouteError
 from npipeline._graph.code import adapt
-from npipeline._runtime.core.node import Node, is_awaitable
 from npipeline._runtime.core.pacing import Meter
-from npipeline._runtime.drivers.examining import Examiner
 from npipeline._runtime.drivers.wiring import Driver, Wiring
+from npipeline._runtime.nodes.node import Node, is_awaitable
+from npipeline._runtime.nodes.recovery import Examiner
 
 
 def route_driver(node: Node) -> Driver:

@@ -11,22 +11,20 @@ from typing import Any
 
 from npipeline._errors import describe_error
 from npipeline._graph.nodes import Position
+from npipeline._runtime.calls.options import Timeout, wait_for_turn
+from npipeline._runtime.calls.step import Step
+from npipeline._runtime.core.activity import resting
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
-from npipeline._runtime.core.invocation import Invocation, Subject, watched
-from npipeline._runtime.core.node import Node
-from npipeline._runtime.core.opening import ensure_open
 from npipeline._runtime.core.pacing import Meter, SliceMeter
 from npipeline._runtime.core.plan import is_plain_sequence
-from npipeline._runtime.core.recovery import attempt
-from npipeline._runtime.core.scopes import scope_key
-from npipeline._runtime.core.traffic import resting
-from npipeline._runtime.drivers.bookmark import Bookmark
-from npipeline._runtime.drivers.reading import Reading, Reopen
-from npipeline._runtime.drivers.source_stream import SourceStream
+from npipeline._runtime.drivers.positions import Bookmark
+from npipeline._runtime.drivers.source_stream import Reading, Reopen, SourceStream
 from npipeline._runtime.drivers.wiring import Wiring
-from npipeline._runtime.steps.options import wait_for_turn
-from npipeline._runtime.steps.step import Step
-from npipeline._runtime.steps.timeouts import Timeout
+from npipeline._runtime.nodes.invocation import Invocation, Subject, watched
+from npipeline._runtime.nodes.node import Node
+from npipeline._runtime.nodes.opening import ensure_open
+from npipeline._runtime.nodes.recovery import attempt
+from npipeline._runtime.nodes.scopes import scope_key
 from npipeline._watching import NO_ITEM
 
 

@@ -1,22 +1,41 @@
-"""One opening of a source: its iterator, whether that is sync, async or read in a thread."""
+"""One opening of a source: its iterator, whether that is sync, async or read in a thread.
+
+Lets a stop end a source that is waiting for its next item.
+
+Remembers the iterators that sources have read, so that none passes for a whole stream again.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import functools
+import io
+import sys
+import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Generator, Iterable
-from typing import Any
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+)
+from typing import Any, TypeVar
 
 from npipeline._context.context import PipelineContext
-from npipeline._errors import ConfigurationError, ReplayDivergedError
+from npipeline._errors import ConfigurationError, ReadOnceError, ReplayDivergedError
 from npipeline._graph.nodes import Position
-from npipeline._runtime.core.failure import fatal
-from npipeline._runtime.core.node import Node
+from npipeline._runtime.calls.step import close_iterator, pieces_of_one_value
+from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
 from npipeline._runtime.core.plan import is_plain_sequence
-from npipeline._runtime.core.tasks import in_thread
-from npipeline._runtime.drivers import one_shots
-from npipeline._runtime.steps.calls import close_iterator, pieces_of_one_value
+from npipeline._runtime.core.tasks import error_of, in_thread, outwait, start_task
+from npipeline._runtime.nodes.node import Node
 from npipeline._watching import NO_ITEM
 
 # A thread takes far longer to hand an item over than to read one.
@@ -85,7 +104,7 @@ class SourceStream:
                 "Write it with async def and yield, or use the timeout of the client."
             )
             raise fatal(node.plan, ConfigurationError(message))
-        self._was_read_before = one_shots.note_reading(node, stream)
+        self._was_read_before = note_reading(node, stream)
 
     def next(self) -> Awaitable[Any]:
         """The next item, or `NO_ITEM` at the end."""
@@ -134,7 +153,7 @@ class SourceStream:
                 raise self._error_ahead
             item = self._ahead.popleft()
         if self._was_read_before and item is NO_ITEM:
-            raise one_shots.already_read(self._node, self.iterable)
+            raise already_read(self._node, self.iterable)
         self._was_read_before = False
         return item
 
@@ -147,3 +166,174 @@ class SourceStream:
                     return
         except Exception as error:
             self._error_ahead = error
+
+
+T = TypeVar("T")
+
+
+class Reopen(BaseException):
+    """The source was restarted for an acknowledgement's sake, so its stream is stale."""
+
+
+class Reading:
+    """Runs a source's loop, and interrupts it only while it waits in `read` or `sleep`.
+
+    With `leaves_reads_alone`, the loop has a task of its own, and a waiting read is left behind
+    and not cancelled: that would close the connection, which acknowledgements still need.
+    """
+
+    def __init__(self, node: Node, *, leaves_reads_alone: bool) -> None:
+        self._node = node
+        self._leaves_reads_alone = leaves_reads_alone
+        self._task: asyncio.Task[Any] | None = None
+        self._is_waiting = self._is_sleeping = False
+        self._interruption: type[BaseException] | None = None
+        self._left_behind: asyncio.Future[None] | None = None
+        self.on_left_behind: Callable[[], None] = lambda: None
+
+    @property
+    def is_left_behind(self) -> bool:
+        return self._left_behind is not None and self._left_behind.done()
+
+    async def run(self, loop: Callable[[], Awaitable[None]]) -> None:
+        run = self._node.run
+        if self._node.plan.per_item:
+            return await loop()
+        run.on_stop.add(self._stop)
+        try:
+            if self._leaves_reads_alone:
+                return await self._run_apart(loop)
+            self._task = asyncio.current_task()
+            await loop()
+        finally:
+            run.on_stop.discard(self._stop)
+
+    async def read(self, wait: Awaitable[T]) -> T:
+        self._is_waiting = True
+        try:
+            return await wait
+        except asyncio.CancelledError:
+            self._raise_interruption()
+            raise
+        finally:
+            self._is_waiting = False
+            self._forget_interruption()
+
+    async def sleep(self, wait: Awaitable[T]) -> T:
+        """For a backoff or a rate limit. After a stop no read follows, so it is not waited out."""
+        if self._is_waiting or self._node.plan.per_item:
+            return await wait
+        if self._node.run.stop.cancelled:
+            if isinstance(wait, Coroutine):
+                wait.close()
+            raise StopReading
+        self._is_sleeping = True
+        try:
+            return await wait
+        except asyncio.CancelledError:
+            self._raise_interruption()
+            raise
+        finally:
+            self._is_sleeping = False
+            self._forget_interruption()
+
+    def interrupt(self, reason: type[BaseException]) -> None:
+        may_be_ended = self._is_waiting or (self._is_sleeping and reason is StopReading)
+        if may_be_ended and self._task is not None and self._interruption is None:
+            self._interruption = reason
+            self._task.cancel()
+
+    def _raise_interruption(self) -> None:
+        if self._interruption is not None and not self._node.run.canceller.is_cancelling():
+            raise self._interruption from None
+
+    def _forget_interruption(self) -> None:
+        if self._interruption is not None and self._task is not None:
+            self._interruption = None
+            self._task.uncancel()
+
+    async def end(self) -> None:
+        """Cancel a read that was left behind."""
+        if self._leaves_reads_alone and self._task is not None and not self._task.done():
+            self._node.run.cancel(self._task, at_once=True)
+            await asyncio.wait([self._task])
+
+    def _stop(self) -> None:
+        if self._is_sleeping or not self._leaves_reads_alone:
+            self.interrupt(StopReading)
+        elif self._is_waiting:
+            self.on_left_behind()
+            self._leave_behind()
+
+    def _leave_behind(self) -> None:
+        if self._left_behind is not None and not self._left_behind.done():
+            self._left_behind.set_result(None)
+
+    async def _run_apart(self, loop: Callable[[], Awaitable[None]]) -> None:
+        run = self._node.run
+        self._task = task = start_task(lambda: error_of(loop()), self._node.id)
+        self._left_behind = asyncio.get_running_loop().create_future()
+        try:
+            either: list[asyncio.Future[Any]] = [task, self._left_behind]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            if self._is_waiting:
+                self._leave_behind()
+            elif not task.done():
+                run.cancel(task, at_once=not run.canceller.is_cancelling())
+                await outwait(task, lambda: run.canceller.is_forced)
+            error = task.result() if task.done() and not task.cancelled() else None
+            if error is None or isinstance(error, asyncio.CancelledError):
+                raise
+            raise error from None
+        if not task.done():
+            raise StopReading
+        if (error := task.result()) is not None:
+            raise error
+
+
+_lock = threading.Lock()
+_read: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+_read_without_weak_reference: dict[int, object] = {}
+_CANNOT_BE_REFILLED = frozenset({"builtins", "itertools", "_csv"})
+
+
+def note_reading(node: Node, stream: object) -> bool:
+    """Whether `stream` was read before, though it may since have been refilled, as a cursor can be.
+
+    Raises for one that cannot have been.
+    """
+    if not isinstance(stream, Iterator | AsyncIterator) or node.spec.on_restart == "resume":
+        return False
+    with _lock:
+        was_read = id(stream) in _read or id(stream) in _read_without_weak_reference
+        try:
+            _read[id(stream)] = stream
+        except TypeError:
+            _forget_unused()
+            _read_without_weak_reference[id(stream)] = stream
+    if not was_read:
+        return False
+    if isinstance(stream, io.IOBase):
+        if not stream.closed and stream.seekable() and not stream.tell():
+            return False
+    elif type(stream).__module__ not in _CANNOT_BE_REFILLED:
+        return node.plan.code.one_shot
+    raise already_read(node, stream)
+
+
+def already_read(node: Node, stream: object) -> NodeFailure:
+    error = ReadOnceError(
+        f"The source {node.id!r} is a {type(stream).__name__} that has been read before, so it "
+        "would give only what is left. Pass a list, or a function that makes a new one each time; "
+        'if it is meant to carry on, pass on_restart="resume".'
+    )
+    return fatal(node.plan, error)
+
+
+def _forget_unused() -> None:
+    probe = {0: object()}
+    held_only_by_a_dict = sys.getrefcount(probe[0])
+    kept = _read_without_weak_reference
+    for key in [key for key in kept if sys.getrefcount(kept[key]) <= held_only_by_a_dict]:
+        del kept[key]

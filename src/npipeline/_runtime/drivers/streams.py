@@ -9,17 +9,16 @@ from npipeline._graph.nodes import FailedItem
 from npipeline._graph.reach import sinks_that_would_repeat
 from npipeline._graph.specs import NodeKind
 from npipeline._report import Fate
+from npipeline._runtime.calls.step import close_iterator
+from npipeline._runtime.core.activity import Progress
 from npipeline._runtime.core.failure import fatal
-from npipeline._runtime.core.invocation import Invocation
-from npipeline._runtime.core.node import Node
-from npipeline._runtime.core.progress import Progress
-from npipeline._runtime.core.recovery import report_bad_item
-from npipeline._runtime.core.scopes import settle, settle_on_exit
-from npipeline._runtime.drivers.bookmark import carried_by
-from npipeline._runtime.drivers.intake import Intake, Items
-from npipeline._runtime.drivers.ledger import Ledger
+from npipeline._runtime.drivers.positions import Ledger, carried_by
+from npipeline._runtime.drivers.stream_input import Intake, Items
 from npipeline._runtime.drivers.wiring import Wiring
-from npipeline._runtime.steps.calls import close_iterator
+from npipeline._runtime.nodes.invocation import Invocation
+from npipeline._runtime.nodes.node import Node
+from npipeline._runtime.nodes.recovery import report_bad_item
+from npipeline._runtime.nodes.scopes import settle, settle_on_exit
 from npipeline._watching import NO_ITEM
 
 

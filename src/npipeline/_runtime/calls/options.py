@@ -1,0 +1,237 @@
+"""Wraps an item node's call in what its options ask for, and in nothing else.
+
+Limits the time of a call. Time for which other code blocked the event loop is not counted.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import types
+from collections.abc import Awaitable, Generator
+from typing import Any
+
+from npipeline._clock import Clock
+from npipeline._graph.specs import NodeKind
+from npipeline._resilience.policy import may_hold_back
+from npipeline._runtime.calls.circuit import Circuit
+from npipeline._runtime.calls.step import Wait
+from npipeline._runtime.core.tasks import GRACE_SECONDS
+from npipeline._runtime.nodes.invocation import Call, Invocation
+from npipeline._runtime.nodes.node import Node
+from npipeline._runtime.nodes.opening import ensure_open, while_open
+
+# So that a short run is timed in full.
+_ATTEMPTS_BEFORE_SAMPLING = 256
+
+
+def wait_for(node: Node) -> Wait | None:
+    """The timeout and, for a node that may have effects, the protection of a call under way."""
+    spec = node.spec
+    if spec.executor is not None:  # the worker times the call, and a chunk is always waited for
+        return None
+    timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
+    if not spec.may_have_effects or node.plan.protects_awaits:
+        return timeout
+    protecting, seconds = node.run.canceller.protecting, spec.timeout or GRACE_SECONDS
+    is_last = spec.kind is NodeKind.SINK
+    if timeout is None:
+        return lambda call: protecting(call, seconds, is_last=is_last)
+    return lambda call: protecting(timeout(call), seconds, is_last=is_last)
+
+
+def needs_admission(node: Node) -> bool:
+    """Whether any call may have to wait for its turn, apart from a breaker."""
+    return _is_restartable(node) or _is_throttled(node) or _shares_slots(node)
+
+
+def with_options(
+    node: Node, call: Call, wait: Wait | None, circuit: Circuit | None, slots: int
+) -> Call:
+    """From the outside in: breaker, concurrency, rate limit, waiting for a restart, timeout."""
+    if wait is not None:
+        call = _waited_for(wait, call)
+    if circuit is not None:
+        call = circuit.rechecking(call)
+    if _is_restartable(node):
+        call = while_open(call)
+    if _is_throttled(node):
+        call = _throttled(node, call)
+    if _shares_slots(node):
+        call = one_of(slots, call)
+    return call if circuit is None else circuit.admitting(call)
+
+
+def one_of(concurrency: int, call: Call) -> Call:
+    """Limits the calls at once over all the children that share a node."""
+    slots = asyncio.Semaphore(concurrency)
+
+    async def limited_call(invocation: Invocation) -> Any:
+        await invocation.acquire(slots)
+        try:
+            return await call(invocation)
+        finally:
+            slots.release()
+
+    return limited_call
+
+
+async def wait_for_turn(invocation: Invocation) -> None:
+    """Return when the node may start a call: its rate limit allows it, and no service said "wait"."""
+    node = invocation.node
+    clock, limit = node.run.clock, node.spec.rate_limit
+    while True:
+        if _is_restartable(node):  # or calls would gather behind a restart, and then start together
+            await ensure_open(invocation)
+        next_start: float | None = node.life.paused_until
+        if node.life.paused_until <= clock.monotonic():
+            next_start = None if limit is None else limit.try_start(clock)
+        if next_start is None:
+            return
+        await invocation.park(clock.sleep(max(0.0, next_start - clock.monotonic())))
+
+
+class Sampling:
+    """The shortcut for watchers that need only some attempts."""
+
+    def __init__(self, every: int) -> None:
+        self._every = every
+        self._attempts = 0
+
+    def permit(self) -> int | None:
+        self._attempts = attempts = self._attempts + 1
+        return 0 if attempts % self._every and attempts > _ATTEMPTS_BEFORE_SAMPLING else None
+
+    def succeeded(self, permit: int) -> None:
+        pass
+
+    def failed(self, permit: int, error: BaseException) -> None:
+        pass
+
+
+def _waited_for(wait: Wait, call: Call) -> Call:
+    return lambda invocation: wait(call(invocation))
+
+
+def _throttled(node: Node, call: Call) -> Call:
+    queue = asyncio.Lock()
+
+    async def throttled_call(invocation: Invocation) -> Any:
+        await invocation.acquire(queue)
+        try:
+            await wait_for_turn(invocation)
+        finally:
+            queue.release()
+        return await call(invocation)
+
+    return throttled_call
+
+
+def _is_restartable(node: Node) -> bool:
+    return node.plan.may_restart and node.life.matters and node.spec.is_item_node
+
+
+def _is_throttled(node: Node) -> bool:
+    return node.spec.rate_limit is not None or may_hold_back(node.spec.effective_policy)
+
+
+def _shares_slots(node: Node) -> bool:
+    spec = node.spec
+    has_limit = spec.concurrency is not None if spec.executor is None else spec.admits_each_call
+    return node.plan.per_item and has_limit
+
+
+_NOT_BEGUN: Any = object()
+# Blocking is noticed as the lateness of a timer, which rings this often within one timeout.
+_BEATS_PER_TIMEOUT = 50
+_LEAST_BLOCK_SECONDS = 0.002
+
+
+class _TimedCall:
+    """A call that has had to wait. `own_seconds` is how long it ran itself since the last beat."""
+
+    def __init__(self, timeout: asyncio.Timeout) -> None:
+        self.timeout = timeout
+        self.own_seconds = 0.0
+
+    @types.coroutine
+    def go_on(self, steps: Any, waits_for: Any) -> Generator[Any, Any, Any]:
+        """What `await` does, for a call whose first step may have been taken."""
+        now = asyncio.get_running_loop().time
+        while True:
+            resume, value = steps.send, None
+            if waits_for is not _NOT_BEGUN:
+                try:
+                    value = yield waits_for
+                except BaseException as error:
+                    resume, value = steps.throw, error
+            began = now()
+            try:
+                waits_for = resume(value)
+            except StopIteration as stop:
+                return stop.value
+            self.own_seconds += now() - began
+
+
+class Timeout:
+    """One node's `timeout=`. Past it, the call is cancelled and `TimeoutError` is raised."""
+
+    def __init__(self, node: Node, seconds: float) -> None:
+        self._node_id = node.id
+        self._seconds = seconds
+        self._clock = node.run.clock
+        # Blocking takes no virtual time, and such a clock must see a call from its start.
+        self._is_real = type(self._clock) is Clock
+        self._waiting: dict[_TimedCall, None] = {}
+        self._beat: asyncio.TimerHandle | None = None
+
+    async def __call__(self, call: Awaitable[Any]) -> Any:
+        steps: Any = call if type(call) is types.CoroutineType else _as_coroutine(call)
+        if not self._is_real:
+            return await self._wait_for(steps, _NOT_BEGUN, self._seconds)
+        began = self._clock.monotonic()
+        try:
+            waits_for = steps.send(None)
+        except StopIteration as stop:
+            return stop.value  # it never waited, so it needed no timer
+        left = self._seconds - (self._clock.monotonic() - began)
+        return await self._wait_for(steps, waits_for, left)
+
+    async def _wait_for(self, steps: Any, waits_for: Any, seconds: float) -> Any:
+        timeout = None
+        try:
+            async with self._clock.timeout(seconds) as timeout:
+                timed = _TimedCall(timeout)
+                self._waiting[timed] = None
+                if self._beat is None and self._is_real:
+                    self._schedule_beat()
+                try:
+                    return await timed.go_on(steps, waits_for)
+                finally:
+                    del self._waiting[timed]
+                    if not self._waiting and self._beat is not None:
+                        self._beat.cancel()
+                        self._beat = None
+        except TimeoutError as error:
+            if timeout is not None and timeout.expired() and type(error) is TimeoutError:
+                error.args = (
+                    f"{self._node_id!r} did not finish within its timeout of {self._seconds:g} s",
+                )
+            raise
+
+    def _schedule_beat(self) -> None:
+        loop = asyncio.get_running_loop()
+        due = loop.time() + max(self._seconds / _BEATS_PER_TIMEOUT, _LEAST_BLOCK_SECONDS)
+        self._beat = loop.call_at(due, self._extend_timeouts, due)
+
+    def _extend_timeouts(self, due: float) -> None:
+        now = asyncio.get_running_loop().time()
+        for timed in self._waiting:
+            blocked, timed.own_seconds = now - due - timed.own_seconds, 0.0
+            deadline = timed.timeout.when()
+            if blocked > _LEAST_BLOCK_SECONDS and deadline and not timed.timeout.expired():
+                timed.timeout.reschedule(min(deadline + blocked, now + self._seconds))
+        self._schedule_beat()
+
+
+async def _as_coroutine(call: Awaitable[Any]) -> Any:
+    return await call

@@ -1,0 +1,223 @@
+"""Follows each source item through splits and merges, until all that came of it is finished.
+
+In a tracked run a ticket flows in place of its item. A ticket holds its parents: it is complete
+when it has been released and all tickets made from it are complete. Only this module makes
+tickets. A ticket's key is the same whenever a retry or a replay makes its item again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Container, Hashable, Iterable, Sequence
+from typing import Any
+
+from npipeline._report import Fate
+from npipeline._runtime.core.stamps import Stamp, bundled
+
+_RANK = {None: -1} | {fate: rank for rank, fate in enumerate(Fate)}
+
+
+class Ticket:
+    """One unfinished item. Its holder releases it once, and its fate then goes to its parents."""
+
+    __slots__ = (
+        *("__weakref__", "_holds", "_parents", "channel"),
+        *("fate", "item", "key", "parts", "path", "stamps"),
+    )
+
+    def __init__(
+        self, item: Any, key: Hashable, parents: Iterable[Ticket] = (), is_batch: bool = False
+    ) -> None:
+        self.item = item
+        self.key = key
+        self.fate: Fate | None = None
+        self.path: tuple[str, ...] = ()
+        self.parts: Sequence[Ticket] | None = None
+        """For a batch that no node has replaced: the ticket of each element."""
+        self._holds = 1
+        self.stamps: tuple[Stamp, ...] = ()
+        """For the joins and aggregates that it is on its way to, and that need to know."""
+        self.channel: Any = None
+        """While it has stamps: the last channel that it was put into."""
+        self._parents = parents = list(parents)
+        if not parents:
+            return
+        is_stamped = False
+        for parent in parents:
+            parent._holds += 1
+            if parent.stamps:
+                is_stamped = True
+        if is_stamped and len(parents) == 1:
+            self.share_stamps(parents[0])
+        elif is_stamped:
+            self.channel = parents[-1].channel
+            stamps = (stamp for parent in parents for stamp in parent.stamps)
+            self.stamps = bundled(stamps, self, is_batch=is_batch)
+
+    def share_stamps(self, other: Ticket) -> None:
+        self.stamps, self.channel = other.stamps, other.channel
+        for stamp in self.stamps:
+            stamp.holders.add(self)
+
+    def drop_stamps(self) -> None:
+        """Let event time pass this item."""
+        stamps, self.stamps = self.stamps, ()
+        for stamp in stamps:
+            stamp.drop(self)
+
+    def enter(self, node_id: str, channel: object) -> None:
+        """It is put into the channel of a node, and so may turn off the way to some destinations."""
+        self.channel = channel
+        for stamp in self.stamps:
+            if node_id not in stamp.destination.way:
+                self.stamps = tuple(each for each in self.stamps if each is not stamp)
+                stamp.drop(self)
+
+    def adopt(self, parent: Ticket) -> None:
+        parent._holds += 1
+        self._parents.append(parent)
+        for node_id in self.path:
+            parent.visit(node_id)
+
+    def disown_all_but(self, kept: Container[Ticket]) -> None:
+        """The other parents stay held, and so never complete."""
+        self._parents = [parent for parent in self._parents if parent in kept]
+
+    def release_parents(self, fate: Fate) -> None:
+        """Be done with all that it came of, which a checkpoint holds. Nobody is told."""
+        parents, self._parents = self._parents, []
+        for parent in parents:
+            parent.release(fate)
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._holds
+
+    def visit(self, node_id: str) -> None:
+        """Note that the item, and so all that it came of, has reached a node."""
+        if node_id in self.path:
+            return
+        self.path += (node_id,)
+        if not self._parents:
+            return
+        stack = self._parents.copy()
+        while stack:
+            ticket = stack.pop()
+            if node_id not in ticket.path:
+                ticket.path += (node_id,)
+                stack += ticket._parents
+
+    def mark(self, fate: Fate | None) -> None:
+        if _RANK[fate] > _RANK[self.fate]:
+            self.fate = fate
+
+    def release(self, fate: Fate | None) -> list[Origin]:
+        """Give up one hold. Returns the source items that this completes, which the caller settles."""
+        for stamp in self.stamps:  # it keeps them, for the element that is made of it by an unbatch
+            stamp.drop(self)
+        completed, stack = [], [(self, fate)]
+        while stack:
+            ticket, fate = stack.pop()
+            if fate is not None:
+                ticket.mark(fate)
+            ticket._holds -= 1
+            if ticket._holds:
+                continue
+            if type(ticket) is Origin:
+                completed.append(ticket)
+            for parent in reversed(ticket._parents):
+                stack.append((parent, ticket.fate))
+        return completed
+
+    def origins(self) -> frozenset[tuple[str, int]]:
+        """The `(source id, index)` of each source item that went into this one."""
+        found, seen, stack = set(), {self}, [self]
+        while stack:
+            ticket = stack.pop()
+            if isinstance(ticket, Origin):
+                found.add((ticket.source_id, ticket.index))
+            unseen = [parent for parent in ticket._parents if parent not in seen]
+            seen.update(unseen)
+            stack += unseen
+        return frozenset(found)
+
+
+class Origin(Ticket):
+    """The ticket of a source item."""
+
+    __slots__ = ("index", "on_complete", "source_id", "source_item")
+
+    def __init__(
+        self,
+        item: Any,
+        source_id: str,
+        index: int,
+        on_complete: Callable[[Origin], Awaitable[None]],
+    ) -> None:
+        super().__init__(item, (source_id, index))
+        self.source_id = source_id
+        self.index = index
+        self.source_item = item
+        self.on_complete = on_complete
+
+
+class ScopeTicket(Ticket):
+    """The root of the tickets inside one attempt of a composite, which may yet be undone.
+
+    Paths and origins pass through it. Fates stop at it, until the composite commits.
+    """
+
+    __slots__ = ("saves_on_exit",)
+
+    def __init__(self, parent: Ticket) -> None:
+        super().__init__(None, parent.key)
+        self._parents.append(parent)
+        self.saves_on_exit = False
+
+
+def for_source_item(
+    item: Any, source_id: str, index: int, on_complete: Callable[[Origin], Awaitable[None]]
+) -> Origin:
+    return Origin(item, source_id, index, on_complete)
+
+
+def for_attempt(composite_input: Ticket) -> ScopeTicket:
+    return ScopeTicket(composite_input)
+
+
+def derive(key: Hashable, parents: Iterable[Ticket] = (), item: Any = None) -> Ticket:
+    """For an item that was made from `parents`. One with none, such as a restored item, holds nothing."""
+    return Ticket(item, key, parents)
+
+
+def for_branch(ticket: Ticket, node_id: str, branch: int, copied: Any) -> Ticket:
+    """For the copy of an item that one branch of a broadcast gets."""
+    own = Ticket(copied, (ticket.key, node_id, branch), [ticket])
+    own.parts = ticket.parts
+    return own
+
+
+def for_batch(node_id: str, elements: Sequence[Ticket]) -> Ticket:
+    batch = Ticket(None, (node_id, elements[0].key, len(elements)), elements, is_batch=True)
+    batch.parts = elements
+    return batch
+
+
+def for_slice(batch: Ticket, length: int, low: int, high: int) -> Ticket:
+    """For a part of a split batch. It holds only its own elements, where those are known."""
+    key = (batch.key, low, high)
+    if batch.parts is None or len(batch.parts) != length:
+        return Ticket(None, key, [batch])
+    half = Ticket(None, key, batch.parts[low:high], is_batch=True)
+    half.parts = batch.parts[low:high]
+    return half
+
+
+def for_outputs(whole: Ticket, node_id: str, count: int, *, unbatches: bool) -> list[Ticket]:
+    """For the outputs of a flat map, or the elements of a batch, which each hold only their own."""
+    parts = whole.parts if unbatches else None
+    if parts is None or len(parts) != count:
+        return [Ticket(None, (whole.key, node_id, index), [whole]) for index in range(count)]
+    elements = [Ticket(None, (part.key, node_id, whole.key), [part]) for part in parts]
+    for element, part in zip(elements, parts, strict=True):
+        element.parts = part.parts
+    return elements

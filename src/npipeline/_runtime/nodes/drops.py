@@ -1,0 +1,183 @@
+"""Skips and dead letters. Inside a child, they count only once the child has succeeded.
+
+Fails a run that skips or dead-letters more than `set_error_budget()` allows.
+
+Tells from a job's counts which nodes got nothing because rows were skipped or dead-lettered.
+
+An empty source, or a filter that passes nothing, gives a real result. Dropping every row does not.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+
+from npipeline._context.context import PipelineContext
+from npipeline._errors import ErrorBudgetError
+from npipeline._graph.reach import flat_edges
+from npipeline._graph.settings import ErrorBudget
+from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
+from npipeline._report import NodeReport
+from npipeline._resilience.dead_letters import DeadLetter
+from npipeline._runtime.core.failure import fatal
+from npipeline._runtime.core.plan import NodePlan
+from npipeline._runtime.nodes.node import Node
+from npipeline._runtime.nodes.run import Run
+
+
+@dataclass(frozen=True, slots=True)
+class Drop:
+    """Call it to store the letter and count the drop. A skip has no letter."""
+
+    node: Node
+    context: PipelineContext
+    letter: DeadLetter | None
+    behind: int = 0
+    """As `Invocation.behind`."""
+
+    async def __call__(self) -> None:
+        node, letter = self.node, self.letter
+        if letter is None:
+            node.counts.skipped += 1
+        else:
+            sink = node.services.dead_letter_sink
+            assert sink is not None
+            try:
+                await node.run.canceller.finishing_first(
+                    node.invoke("dead_letter", sink.handle, letter, self.context, is_own=False)
+                )
+            except Exception as error:
+                note = "Its dead letter could not be stored, so the run ends rather than lose the item."
+                raise fatal(node.plan, error, note, "dead_letter_sink") from None
+            node.counts.dead_lettered += 1
+            node.announce("npipeline_dead_lettered", letter=letter)
+        for listener in node.run.on_drop:
+            listener(node.plan, self.behind)
+
+
+_ANY_STRIDE = 1 << 30
+
+
+class Budget:
+    """Counts the drops of one pipeline, and of those inside it. The drop that breaks it is stored."""
+
+    def __init__(
+        self, run: Run, budget: ErrorBudget, node_ids: set[str], spent: int, read: int
+    ) -> None:
+        """Earlier runs of the job have dropped `spent` items, and `read` so many."""
+        self._read_before = read
+        self._run = run
+        self._budget = budget
+        self._node_ids = node_ids
+        self._spent = spent
+        self._recent: deque[int] = deque()
+        """For each recent drop, the number of the source item at which it happened."""
+        self._upstream: dict[str, list[str]] = {}
+        self._last_dropper: NodePlan | None = None
+        self._has_enough_items = False
+        run.on_drop.append(self._count)
+        if budget.rate is not None:
+            run.pacer.source_hooks.append(self._wait_for_enough_items)
+
+    def _count(self, plan: NodePlan, behind: int) -> None:
+        if plan.id not in self._node_ids:
+            return
+        self._spent += 1
+        self._last_dropper = plan
+        count, recent = self._budget.count, self._recent
+        if count is not None and self._spent > count:
+            self._fail(f"{self._spent:,} items were skipped or dead-lettered, over count={count}")
+        if self._budget.rate is not None:
+            number = self._items_read() - self._items_on_the_way(plan) - behind
+            recent.append(max(number, recent[-1]) if recent else number)
+            while recent[0] <= recent[-1] - self._budget.min_items:
+                recent.popleft()
+            self._judge_rate()
+
+    async def _wait_for_enough_items(self, _: int) -> int:
+        """Drops among the first items are judged once there are `min_items`."""
+        if self._has_enough_items:
+            return _ANY_STRIDE
+        self._judge_rate()
+        return self._budget.min_items - self._items_read()
+
+    def _judge_rate(self) -> None:
+        rate, least = self._budget.rate, self._budget.min_items
+        self._has_enough_items = self._has_enough_items or self._items_read() >= least
+        if self._has_enough_items and rate is not None and len(self._recent) / least > rate:
+            self._fail(
+                f"{len(self._recent):,} of the last {least:,} source items were skipped or "
+                f"dead-lettered, over rate={rate:g}"
+            )
+
+    def _items_read(self) -> int:
+        return self._read_before + sum(meter.total for meter in self._run.source_meters)
+
+    def _items_on_the_way(self, plan: NodePlan) -> int:
+        """About how far the sources are ahead of the node. A list in a channel is taken for a batch."""
+        if plan.id not in self._upstream:
+            self._upstream[plan.id] = [spec.id for spec in plan.upstream()]
+        count, run = 0, self._run
+        for inbox in filter(None, map(run.inboxes.get, self._upstream[plan.id])):
+            for entry in inbox.entries:
+                item = entry.item if run.tracked and not inbox.by_port else entry
+                count += len(item) if type(item) is list else 1
+        return count
+
+    def _fail(self, reason: str) -> None:
+        assert self._last_dropper is not None
+        error = ErrorBudgetError(
+            f"{reason}. Look in the log or the dead letters for the cause, or allow more in "
+            "set_error_budget()."
+        )
+        raise fatal(self._last_dropper, error)
+
+
+_MAY_GIVE_NOTHING = (NodeKind.FLAT_MAP, NodeKind.STREAM_TRANSFORM, NodeKind.COMPOSITE)
+
+
+def emptied_by_drops(graph: PipelineGraph, counts: Mapping[str, NodeReport]) -> set[str]:
+    """The nodes that dropped all their items, and those that had nothing else to work on."""
+    specs = {spec.id: spec for spec in graph.walk()}
+    emptied: set[str] = set()
+    offered: Counter[str] = Counter()
+    for level in (graph, *(spec.child for spec in specs.values() if spec.child)):
+        for edge in level.edges:
+            offered[edge.target] += counts[edge.source].emitted
+    for spec in specs.values():
+        if _dropped_all(spec, counts[spec.id], offered[spec.id]):
+            emptied.add(spec.id)
+            emptied.update(inner.id for inner in (spec.child.walk() if spec.child else ()))
+    if not emptied:
+        return emptied
+    owners = {
+        inner.id: spec.id
+        for spec in specs.values()
+        if spec.child is not None and not spec.whole_stream
+        for inner in spec.child.walk()
+    }
+    feeders = defaultdict(set)
+    for edge in flat_edges(graph):
+        feeders[edge.target].add(edge.source)
+    for node_id in TopologicalSorter(feeders).static_order():
+        own, is_join = counts[node_id], specs[node_id].kind is NodeKind.JOIN
+        has_nothing = not (own.emitted if is_join else own.received)
+        # A stream node may emit a total of no items, which is no result. But in a composite that
+        # runs per item, what it emits stands in for the dropped item.
+        may_be_stand_in = node_id in owners and owners[node_id] not in emptied
+        is_from_nothing = feeders[node_id] <= emptied and not may_be_stand_in
+        if feeders[node_id] & emptied and (has_nothing or is_from_nothing):
+            emptied.add(node_id)
+    return emptied
+
+
+def _dropped_all(spec: NodeSpec, own: NodeReport, offered: int) -> bool:
+    drops = own.skipped + own.dead_lettered
+    if not drops or own.emitted or own.filtered:
+        return False
+    # An item that a checkpoint saved during a backoff is received again after the resume.
+    items = min(own.received, offered)
+    # Each split makes two parts of one batch, and each part can be dropped.
+    return spec.kind not in _MAY_GIVE_NOTHING or drops >= items + own.splits

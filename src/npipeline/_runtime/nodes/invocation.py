@@ -1,0 +1,166 @@
+"""Something that a node is asked to do, over all its attempts, and how watchers hear of each."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from enum import Enum, auto
+from typing import Any, TypeAlias, TypeVar
+
+from npipeline._context.context import PipelineContext
+from npipeline._graph.participant import DELIVERY
+from npipeline._graph.specs import NodeKind
+from npipeline._operators.base import Port
+from npipeline._report import Fate
+from npipeline._resilience.decisions import History
+from npipeline._runtime.core.activity import HAND, Holding, Waiting
+from npipeline._runtime.core.failure import cause_of
+from npipeline._runtime.core.tickets import Ticket
+from npipeline._runtime.nodes.node import Node
+from npipeline._watching import WORK, Phase, Purpose, Work
+
+T = TypeVar("T")
+Call: TypeAlias = Callable[["Invocation"], Awaitable[Any]]
+
+# Looked up once, since every attempt of a watched node calls them.
+_get_work, _set_work, _new_tuple = WORK.get, WORK.set, tuple.__new__
+
+
+class Subject(Enum):
+    """What is being tried, which limits what a policy can do about its failure."""
+
+    ITEM = auto()
+    REPORTED_ITEM = auto()
+    STREAM = auto()
+    OPENING = auto()
+    ACKNOWLEDGEMENT = auto()
+
+
+class Invocation:
+    """Watchers see it as the current `Attempt`. `arrived` is the item before any attempt changed it."""
+
+    subject = Subject.ITEM
+    phase: Phase = "item"
+    number = 1
+    part: tuple[int, int] | None = None
+    port: Port | None = None
+    result: Any = None
+    fate: Fate | None = None
+    """Set if the policy dropped the item."""
+    was_split = False
+    history: History | None = None
+    generation = 0
+    """How often the node had been restarted when this attempt began."""
+    permit: int | None = None
+    """From the node's breaker, for this attempt."""
+    restart_error: Exception | None = None
+    """Set once a restart has become impossible."""
+    before_restart: Callable[[], None] | None = None
+    around_waits: Callable[[Awaitable[Any]], Awaitable[Any]] | None = None
+    """Wraps each wait between two attempts."""
+    earlier_outputs: Callable[[], Iterable[Waiting]] = list
+    """For part of a batch: lists what the parts before it gave."""
+    behind = 0
+    """For part of a batch, how many of the batch's elements come after it."""
+
+    def __init__(
+        self,
+        node: Node,
+        call: Call,
+        context: PipelineContext,
+        item: Any,
+        ticket: Ticket | None = None,
+    ) -> None:
+        self.node = node
+        self.call = call
+        self.context = context
+        self.item = self.arrived = item
+        self.provenance = ticket
+        self.key: Hashable = None if ticket is None else ticket.key
+
+    @property
+    def node_id(self) -> str:
+        return self.node.id
+
+    def note_progress(self) -> None:
+        """A stream moved on, so its restarts are counted afresh."""
+        self.history = None
+        self.number = 1
+
+    def as_waiting(self) -> Callable[[], list[Waiting]]:
+        """Lists the item for a checkpoint, after which its attempts would start again."""
+        waiting = [Waiting(self.node.id, self.arrived, self.port or DELIVERY.get())]
+        return lambda: [*self.earlier_outputs(), *waiting]
+
+    async def park(self, wait: Awaitable[T]) -> T:
+        """Wait between attempts, without holding up a checkpoint where that can be."""
+        hand, node = HAND.get(), self.node
+        if self.around_waits is not None:
+            wait = self.around_waits(wait)
+        if hand is None:
+            return await wait
+        if node.plan.per_item:
+            listing = hand.whole_item
+        elif self.subject is Subject.ITEM and self.phase == "item":
+            listing = self.as_waiting()
+        else:
+            is_read = self.subject is Subject.STREAM and node.spec.kind is NodeKind.SOURCE
+            listing = list if is_read else None
+        if listing is None:
+            return await wait
+        hand.traffic.parked += 1
+        hand.traffic.waiting_tasks.add(task := asyncio.current_task())
+        try:
+            with Holding(listing):
+                return await hand.rest(wait, is_timed=True)
+        finally:
+            hand.traffic.parked -= 1
+            hand.traffic.waiting_tasks.discard(task)
+
+    async def acquire(self, lock: asyncio.Lock | asyncio.Semaphore) -> None:
+        """Take `lock`, and be parked while another item has it."""
+        if not lock.locked():
+            await lock.acquire()
+            return
+        has_lock = False
+
+        async def take() -> None:
+            nonlocal has_lock
+            has_lock = await lock.acquire()
+
+        try:
+            await self.park(take())
+        except BaseException:
+            if has_lock:  # cancelled while a checkpoint kept it waiting
+                lock.release()
+            raise
+
+
+def watched(node: Node, call: Call, purpose: Purpose | None = "item") -> Call:
+    """`call` between the watchers' `before` and `after`. With no `purpose`, it is not user code."""
+    if not node.is_watched:
+        return call
+
+    async def watched_call(invocation: Invocation) -> Any:
+        watcher = node.watcher
+        if node.has_before:
+            await watcher.before(invocation)
+        try:
+            if purpose is None:
+                result = await call(invocation)
+            else:  # as `node.calling`, which here would cost a coroutine for every item
+                outer = _get_work()
+                _set_work(_new_tuple(Work, (node.id, purpose, invocation)))
+                watcher.call_began()
+                try:
+                    result = await call(invocation)
+                finally:
+                    watcher.call_ended()
+                    _set_work(outer)
+        except BaseException as error:
+            await watcher.after(invocation, cause_of(error))
+            raise
+        await watcher.after(invocation, None)
+        return result
+
+    return watched_call

@@ -1,0 +1,393 @@
+"""A node's running counts.
+
+Whether a node is open, and who is using it. `restarting` and `opening` change this state.
+
+One node during one run: its plan, its counts, its life, and what passes in and out.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from types import GeneratorType
+from typing import Any, TypeAlias, TypeVar
+
+from npipeline._context.context import PipelineContext
+from npipeline._copying import IMMUTABLE_TYPES, copy_value, read_once_part
+from npipeline._errors import NestingLimitError, ReadOnceError
+from npipeline._graph.code import Resource
+from npipeline._graph.specs import PipelineGraph
+from npipeline._graph.validation import sorted_nodes
+from npipeline._report import NodeExecutionStatus, NodeReport
+from npipeline._resilience.decisions import Action
+from npipeline._runtime.core.failure import NodeFailure, fatal
+from npipeline._runtime.core.plan import Level, NodePlan
+from npipeline._runtime.core.tasks import in_thread
+from npipeline._runtime.core.tickets import Ticket
+from npipeline._runtime.core.watchers import as_one
+from npipeline._runtime.nodes.run import Run
+from npipeline._watching import WORK, Attempt, NodeWatcher, Purpose, Work
+
+# A frozen dataclass is slow to build, and the nodes of a line mostly have the same counts.
+_report = functools.lru_cache(maxsize=16)(NodeReport)
+
+
+@dataclass(slots=True)
+class Counts:
+    """As in `NodeReport`. For a node that a segment calls itself, `Segment.tally` sets the first two."""
+
+    received: int = 0
+    emitted: int = 0
+    filtered: int = 0
+    skipped: int = 0
+    dead_lettered: int = 0
+    retries: int = 0
+    restarts: int = 0
+    circuit_opens: int = 0
+    splits: int = 0
+    held_back: int = 0
+    not_passed_on: int = 0
+    """Items that an error kept from going on, from which `Segment.tally` works out `emitted`."""
+
+    def report(self, status: NodeExecutionStatus) -> NodeReport:
+        return _report(
+            status,
+            self.received,
+            self.emitted,
+            self.filtered,
+            self.skipped,
+            self.dead_lettered,
+            self.retries,
+            self.restarts,
+            self.circuit_opens,
+            self.splits,
+            self.held_back,
+        )
+
+
+class Entered:
+    """A context manager that is exited once per entry, and cannot swallow the run's error."""
+
+    def __init__(self, resource: Resource | None, thread: Executor | None = None) -> None:
+        self.resource: Any = resource
+        self.is_entered = False
+        self._thread = thread
+
+    async def enter(self) -> Any:
+        if hasattr(type(self.resource), "__aenter__"):
+            value = await self.resource.__aenter__()
+            self.is_entered = True
+            return value
+        if self._thread is None or self.resource is None:
+            return self._enter_now()
+        return await in_thread(self._thread, self._enter_now)
+
+    async def exit(self, error: BaseException | None) -> None:
+        if not self.is_entered:
+            return
+        self.is_entered = False
+        details = (None, None, None) if error is None else (type(error), error, error.__traceback__)
+        if hasattr(type(self.resource), "__aenter__"):
+            await self.resource.__aexit__(*details)
+        elif self.resource is not None and self._thread is not None:
+            await in_thread(self._thread, self.resource.__exit__, *details)
+        elif self.resource is not None:
+            self.resource.__exit__(*details)
+
+    def _enter_now(self) -> Any:
+        value = None if self.resource is None else self.resource.__enter__()
+        self.is_entered = True  # here, since a cancellation may hide the result of a thread
+        return value
+
+
+class Life:
+    """A node's open state; for a composite, that of all its nodes too.
+
+    As a context manager it marks a call under way, which a restart waits for.
+    """
+
+    def __init__(self, entered: Entered, *, holds_resources: bool, is_watched: bool) -> None:
+        self.entered = entered
+        self.holds_resources = holds_resources
+        self.is_watched = is_watched
+        self.started = False
+        self.is_open = False
+        self.generation = 0
+        """How often it has been restarted."""
+        self.paused_until = -math.inf
+        """When a service that asked for a pause may be called again."""
+        self.changing = asyncio.Lock()
+        """Held while the node opens or restarts."""
+        self._users = 0
+
+    @property
+    def matters(self) -> bool:
+        """Whether anyone would notice the node being opened or closed."""
+        return self.holds_resources or self.is_watched
+
+    @functools.cached_property
+    def _unused(self) -> asyncio.Event:
+        return asyncio.Event()
+
+    def __enter__(self) -> None:
+        self._users += 1
+
+    def __exit__(self, *details: object) -> None:
+        self._users -= 1
+        if not self._users:
+            self._unused.set()
+
+    async def until_unused(self) -> None:
+        while self._users:
+            self._unused.clear()
+            await self._unused.wait()
+
+
+T = TypeVar("T")
+
+Entry: TypeAlias = Any
+"""What flows between nodes: a `Ticket` in a tracked run, otherwise the item itself."""
+Emit: TypeAlias = Callable[[Entry], Awaitable[None] | None]
+"""Takes an entry at once. If it returns an awaitable, the caller awaits that before the next."""
+Loop: TypeAlias = Callable[[Iterable[Entry], PipelineContext, Emit], Awaitable[None]]
+"""Takes each entry through a line of nodes, and emits what comes out."""
+
+_NEVER_AWAITABLE = IMMUTABLE_TYPES | {dict, list, tuple}
+_PENDING, _FAILED = NodeExecutionStatus.PENDING, NodeExecutionStatus.FAILED
+_WAITING = frozenset({Action.RETRY, Action.RESTART})
+_NEEDING_NO_ITEM = frozenset({Action.SKIP})
+
+
+def is_awaitable(value: object) -> bool:
+    """By its type alone, since a mock or a proxy may claim another class."""
+    cls = type(value)
+    if cls in _NEVER_AWAITABLE:
+        return False
+    return inspect.isawaitable(value) if cls is GeneratorType else issubclass(cls, Awaitable)
+
+
+class Node:
+    """Its attributes are set once. What changes is in `counts` and `life`."""
+
+    def __init__(self, plan: NodePlan, run: Run) -> None:
+        self.plan = plan
+        self.run = run
+        self.id = plan.id
+        self.spec = spec = plan.spec
+        self.services = plan.services
+        self.counts = Counts()
+        self._register()
+        watchers = run.plugins.call("npipeline_watch_node", node=spec)
+        self.is_watched = bool(watchers)
+        self.watcher = as_one(watchers)
+        self.has_before = getattr(self.watcher.before, "__func__", None) is not NodeWatcher.before
+        self.children = [] if spec.child is None else nodes_of(spec.child, run, plan)
+        self.thread = self._own_thread()
+        """Where its sync code runs, if not on the loop."""
+        is_here = not plan.on_worker and spec.executor is None
+        self.life: Life = Life(
+            Entered(plan.code.resource if is_here else None, self.thread),
+            holds_resources=plan.code.resource is not None,
+            is_watched=self.is_watched,
+        )
+        self.may_wait: bool = spec.admits_each_call or not plan.actions.isdisjoint(_WAITING)
+        """Whether an item can wait here, or inside, for a backoff, a breaker or a rate limit."""
+        for child in self.children:
+            self.life.holds_resources |= child.life.holds_resources
+            self.life.is_watched |= child.life.is_watched
+            self.may_wait |= child.may_wait
+        self.keeps_items = run.copies_items and bool(
+            not plan.actions <= _NEEDING_NO_ITEM
+            or (run.progress and self.children and self.may_wait and not plan.per_item)
+        )
+        """Whether a policy or a checkpoint may need an item as it arrived."""
+        self._notes_visits = run.follows_paths and plan.in_lineage
+
+    def subtree(self) -> list[Node]:
+        """This node, and those inside it at any depth."""
+        nodes = [self]
+        for child in self.children:
+            nodes += child.subtree()
+        return nodes
+
+    def unwrap(self, entry: Entry) -> tuple[Any, Ticket | None]:
+        return (entry.item, entry) if self.run.tracked else (entry, None)
+
+    def receive(self, entry: Entry) -> tuple[Any, Ticket | None]:
+        """Count an arrival, and open it into its item and its ticket."""
+        self.counts.received += 1
+        if self.run.tracked:
+            item, ticket = entry.item, entry
+            if self._notes_visits:
+                ticket.visit(self.id)
+        else:
+            item, ticket = entry, None
+        if self.is_watched:
+            try:
+                self.watcher.received(item, ticket)
+            except Exception as error:
+                raise self.plugin_failure(error) from None
+        return item, ticket
+
+    def emit(self, item: Any, ticket: Ticket | None, tells_watchers: bool = True) -> Entry:
+        """Count a departure, and make its entry."""
+        self.counts.emitted += 1
+        if tells_watchers and self.is_watched:
+            try:  # as `tell_emitted`, which here would cost a call for every item
+                self.watcher.emitted(item, ticket)
+            except Exception as error:
+                raise self.plugin_failure(error) from None
+        if ticket is None:
+            return item
+        ticket.item = item
+        return ticket
+
+    def tell_emitted(self, item: Any, ticket: Ticket | None) -> None:
+        try:
+            self.watcher.emitted(item, ticket)
+        except Exception as error:
+            raise self.plugin_failure(error) from None
+
+    def announce(self, hook: str, **arguments: object) -> None:
+        """Tell the observer of an event."""
+        try:
+            self.services.observer.call(hook, **arguments)
+        except Exception as error:
+            raise self.plugin_failure(error) from None
+
+    def plugin_failure(self, error: Exception) -> NodeFailure:
+        return fatal(self.plan, error, "A plugin raised this. Mend the plugin.", "plugin")
+
+    def copy(self, item: Any, under_any_profile: bool = False) -> Any:
+        """A copy of an item, unless the run's profile does without."""
+        try:
+            if self.run.copies_items or under_any_profile:
+                return copy_value(item, self.run.shared)
+            return item
+        except NestingLimitError as error:
+            raise fatal(self.plan, error) from None
+
+    def keep(self, item: Any) -> Any:
+        """The item as it is now, if that may be needed after the node has changed it."""
+        return self.copy(item) if self.keeps_items else item
+
+    def copy_for_another(self, item: Any, reader: str, *, at_once: bool = False) -> Any:
+        """A copy of an item that has been handed on before, or will be too if `at_once`.
+
+        Raises if the two would share an iterator or open file, since one would get part of it.
+        """
+        if type(item) in IMMUTABLE_TYPES:
+            return item
+        try:
+            copied, part = read_once_part(
+                item, self.run.shared, copies=self.run.copies_items, unread_too=at_once
+            )
+        except NestingLimitError as error:
+            raise fatal(self.plan, error) from None
+        if part is None:
+            return copied
+        relation = "is" if part is item else "holds"
+        refusal = ReadOnceError(
+            f"The item {relation} a {type(part).__name__}, which can be read only once, so "
+            f"{reader} would miss some of its data. Read it into a list or bytes in an earlier "
+            "node, or pass a path. If it is meant to be shared, mark it with context.share()."
+        )
+        raise fatal(self.plan, refusal)
+
+    def note_held_back(self, items: int) -> None:
+        """A stop has left so many of its inputs unfinished."""
+        self.counts.held_back += items
+        if items:
+            self.services.logger.warning(
+                "Node %r holds back %s item%s: the run was stopped before the end of its input, so "
+                "their result would be incomplete. They were not acknowledged.",
+                *(self.id, f"{items:,}", "" if items == 1 else "s"),
+                extra={"node_id": self.id},
+            )
+
+    def pause_calls(self, seconds: float) -> None:
+        """Let none of the node's calls start for so long, nor any that shares its rate limit."""
+        clock, life = self.run.clock, self.life
+        life.paused_until = max(life.paused_until, clock.monotonic() + seconds)
+        if self.spec.rate_limit is not None:
+            self.spec.rate_limit.hold_back(clock, seconds)
+
+    def calling(
+        self, call: Awaitable[T], purpose: Purpose, attempt: Attempt | None = None
+    ) -> Awaitable[T]:
+        """User code that has not begun yet. Watchers learn how long it runs, and for what."""
+        return self._watched(call, Work(self.id, purpose, attempt)) if self.is_watched else call
+
+    def invoke(
+        self, purpose: Purpose, function: Callable[..., Any], *arguments: Any, is_own: bool = True
+    ) -> Awaitable[Any]:
+        """Call user code, sync or async, other than on an item. The node's own runs in its thread."""
+        is_in_thread = self.thread and is_own and not inspect.iscoroutinefunction(function)
+        thread = self.thread if is_in_thread else None
+        return self.calling(_invoke(thread, function, arguments), purpose)
+
+    @property
+    def status(self) -> NodeExecutionStatus:
+        return self.services.environment._statuses[self.id]
+
+    def finish(self, status: NodeExecutionStatus) -> None:
+        statuses = self.services.environment._statuses
+        if statuses[self.id] is _PENDING or status is _FAILED:
+            statuses[self.id] = status
+
+    def report(self) -> NodeReport:
+        return self.counts.report(self.status)
+
+    async def _watched(self, call: Awaitable[T], work: Work) -> T:
+        outer = WORK.get()
+        WORK.set(work)
+        self.watcher.call_began()
+        try:
+            return await call
+        finally:
+            self.watcher.call_ended()
+            WORK.set(outer)
+
+    def _own_thread(self) -> Executor | None:
+        code = self.spec.code
+        if not self.spec.blocking and self.run.sync_thread is None:
+            return None
+        if code is None or code.is_async or self.spec.is_stream_node:
+            return None
+        if self.run.sync_thread is not None:
+            return self.run.sync_thread
+        is_here = not self.plan.on_worker and self.spec.executor is None
+        return self.run.new_threads(self.id) if is_here else None
+
+    def _register(self) -> None:
+        spec, environment = self.spec, self.services.environment
+        environment._statuses[self.id] = _PENDING
+        environment._options[self.id] = (
+            spec.effective_policy,
+            spec.circuit_breaker,
+            spec.timeout,
+            spec.rate_limit,
+            spec.max_materialized_items,
+        )
+        if spec.code is not None:
+            environment.register_node(self.id, spec.code.instance)
+
+
+def nodes_of(graph: PipelineGraph, run: Run, parent: NodePlan | None = None) -> list[Node]:
+    """The nodes of one level, each after all that feed it."""
+    level = Level(graph)
+    return [Node(NodePlan(spec, level, parent), run) for spec in sorted_nodes(graph)]
+
+
+async def _invoke(
+    thread: Executor | None, function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> Any:
+    result = (
+        function(*arguments) if thread is None else await in_thread(thread, function, *arguments)
+    )
+    return await result if is_awaitable(result) else result

@@ -1,0 +1,64 @@
+"""Opens nodes. A node is entered once until it is closed, and a composite's nodes with it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from npipeline._runtime.nodes.closing import life_invocation
+from npipeline._runtime.nodes.invocation import Call, Invocation, Subject, watched
+from npipeline._runtime.nodes.node import Node
+from npipeline._runtime.nodes.recovery import attempt
+
+
+async def start(node: Node) -> None:
+    """Open the node, under its policy."""
+    life = node.life
+    if not life.started:
+        life.started = True
+        node.announce("npipeline_node_started", node_id=node.id, context=node.run.context)
+    if not (node.children or _has_to_be_entered(node)):
+        life.is_open = True  # there is nothing to enter, and so nothing that could fail
+        return
+    invocation = life_invocation(node, ensure_open, "open")
+    invocation.subject = Subject.OPENING
+    await attempt(invocation)
+
+
+async def ensure_open(invocation: Invocation) -> None:
+    """Wait for any restart of the node to end, and open it if one has closed it."""
+    node = invocation.node
+    life = node.life
+    if life.is_open and not life.changing.locked():
+        invocation.generation = life.generation
+        return
+    await invocation.acquire(life.changing)
+    try:
+        invocation.generation = life.generation
+        if life.is_open:
+            return
+        if not life.entered.is_entered and _has_to_be_entered(node):
+            enter = watched(node, lambda _: life.entered.enter(), "open")
+            await enter(life_invocation(node, enter, "open"))
+        for child in reversed(node.children):
+            await start(child)
+        life.is_open = True
+    finally:
+        life.changing.release()
+
+
+def while_open(call: Call) -> Call:
+    """`call`, made only while its node is open. A restart waits for it."""
+    return functools.partial(_call_while_open, call)
+
+
+async def _call_while_open(call: Call, invocation: Invocation) -> Any:
+    await ensure_open(invocation)
+    with invocation.node.life:
+        return await call(invocation)
+
+
+def _has_to_be_entered(node: Node) -> bool:
+    """Whether its opening and closing run any code, or a watcher wants to hear of them anyway."""
+    has_code = node.life.entered.resource is not None
+    return has_code or (node.is_watched and node.watcher.sees_empty_phases)

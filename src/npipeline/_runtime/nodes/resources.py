@@ -1,0 +1,106 @@
+"""What is entered before any node, and exited after all: resources and dead-letter sinks.
+
+Finds a run's participants: the sources, sinks and dead-letter sinks that derive from that class.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from npipeline._graph.code import as_resource, awaited
+from npipeline._graph.nodes import StatefulNode
+from npipeline._graph.participant import Participant
+from npipeline._graph.specs import NodeKind
+from npipeline._naming import CompositeNaming
+from npipeline._runtime.core.failure import fatal
+from npipeline._runtime.core.plan import Level
+from npipeline._runtime.nodes.node import Entered, Node
+
+
+class Outlasting(NamedTuple):
+    """A resource or a dead-letter sink. It is entered at most once, and exited if it was."""
+
+    node: Node
+    """The first that may use it, which stands for it in errors and for watchers."""
+    entered: Entered
+    resource_name: str | None
+    """None for a dead-letter sink."""
+
+    async def enter(self) -> None:
+        node, name = self.node, self.resource_name
+        try:
+            value = await node.calling(
+                self.entered.enter(), "dead_letter" if name is None else "open"
+            )
+        except Exception as error:
+            if name is None:
+                note = "The dead-letter sink could not be opened."
+                raise fatal(node.plan, error, note, "dead_letter_sink") from None
+            note = f"The resource {name!r} could not be opened."
+            raise fatal(node.plan, error, note, "node") from None
+        if name is not None:
+            node.services.resources[name] = node.run.context.share(value)
+
+    async def exit(self, error: BaseException | None) -> None:
+        node, name = self.node, self.resource_name
+        try:
+            await node.calling(self.entered.exit(error), "dead_letter" if name is None else "close")
+        except Exception as raised:
+            subject = "The dead-letter sink" if name is None else f"The resource {name!r}"
+            raise fatal(node.plan, raised, f"{subject} was being closed.", "node") from None
+
+
+def outlasting_of(nodes: Iterable[Node]) -> Iterator[Outlasting]:
+    """In the order of entering: a pipeline's before those of its sub-pipelines."""
+    levels: set[Level] = set()
+    letter_sinks: dict[int, Any] = {}
+    for node in nodes:
+        level, sink = node.plan.level, node.services.dead_letter_sink
+        for name, manager in () if level in levels else level.graph.resources.items():
+            yield Outlasting(node, Entered(as_resource(manager)), name)
+        levels.add(level)
+        if sink is not None and id(sink) not in letter_sinks:
+            letter_sinks[id(sink)] = sink
+            yield Outlasting(node, Entered(as_resource(sink)), None)
+
+
+async def register_stateful(node: Node) -> None:
+    registry, instance = node.services.stateful_registry, node.plan.code.instance
+    if registry is not None and isinstance(instance, StatefulNode):
+        try:
+            await awaited(registry.register(node.id, instance))
+        except Exception as error:
+            note = "The stateful registry refused it, so the run did not start."
+            raise fatal(node.plan, error, note, "plugin") from None
+
+
+class Part(NamedTuple):
+    """One participant. An object that serves several levels as dead-letter sink is one part."""
+
+    key: str
+    """Under which its state is saved. For a node, its id."""
+    participant: Participant
+    node: Node
+    """For a dead-letter sink, the first node that may use it."""
+
+    @property
+    def is_node(self) -> bool:
+        return self.key == self.node.id
+
+    @property
+    def is_source(self) -> bool:
+        return self.is_node and self.node.spec.kind is NodeKind.SOURCE
+
+
+def parts_of(nodes: Iterable[Node]) -> list[Part]:
+    parts: list[Part] = []
+    letter_sinks: dict[int, Part] = {}
+    for node in sorted(nodes, key=lambda node: node.id.count(CompositeNaming.SEPARATOR)):
+        participant, sink = node.plan.code.participant, node.services.dead_letter_sink
+        if participant is not None and not node.plan.on_worker and node.spec.executor is None:
+            parts.append(Part(node.id, participant, node))
+        if isinstance(sink, Participant) and id(sink) not in letter_sinks:
+            key = CompositeNaming.join(node.services.composite_id, "<dead letters>")
+            letter_sinks[id(sink)] = Part(key, sink, node)
+    return [*parts, *letter_sinks.values()]

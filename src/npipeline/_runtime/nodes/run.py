@@ -1,0 +1,203 @@
+"""The state that all the nodes of one run share.
+
+Tasks that succeed or fail together.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from random import Random
+from typing import Any
+
+from npipeline._context.context import PipelineContext
+from npipeline._context.members import OptimizationProfile
+from npipeline._resilience.breaker import CircuitBreaker
+from npipeline._runtime.core.activity import HAND, Hand, Progress, Traffic, resting
+from npipeline._runtime.core.channel import Channel
+from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, fatal
+from npipeline._runtime.core.pacing import Meter, Pacer
+from npipeline._runtime.core.plan import NodePlan
+from npipeline._runtime.core.tasks import Canceller, start_task
+from npipeline._runtime.core.tickets import Ticket
+from npipeline._runtime.watermarks.tracker import Timing
+
+
+class Run:
+    """It lives on one event loop, and knows no node: nodes know it."""
+
+    def __init__(
+        self,
+        context: PipelineContext,
+        random: Callable[[], Random],
+        *,
+        tracked: bool,
+        follows_paths: bool = False,
+        only_for_stamps: bool = False,
+        timing: Timing | None = None,
+        traffic: Traffic | None = None,
+        progress: Progress | None = None,
+        sync_thread: Executor | None = None,
+    ) -> None:
+        services = context._services
+        self.context = context
+        self.random = random
+        self.clock = services.clock
+        self.token = services.cancellation_token
+        self.stop = services.stop
+        self.plugins = services.observer
+        self.shared = services.shared
+        self.copies_items = services.optimization_profile is OptimizationProfile.DEFAULT
+        self.tracked = tracked
+        """Whether what flows between nodes is tickets, rather than bare items."""
+        self.settles = tracked and not only_for_stamps
+        """Whether anyone waits for items to settle. If not, no ticket keeps those it was made of."""
+        self.timing = timing
+        self.follows_paths = follows_paths
+        """Whether anyone wants to know which nodes a source item reached."""
+        self.traffic = traffic
+        self.progress = progress
+        self.sync_thread = sync_thread
+        """On a worker: where all sync code runs, so that it sees no event loop."""
+        self.canceller = Canceller(self.token)
+        self.raise_if_cancelling = self.canceller.raise_if_cancelling
+        self.pacer = Pacer(self.clock, self.canceller, self.stop)
+        self.breakers: dict[str, CircuitBreaker] = {}
+        """A worker hands these on from one chunk's run to the next."""
+        self.tallies: list[Callable[[], None]] = []
+        """Each brings some nodes' counts up to date."""
+        self.source_meters: list[Meter] = []
+        self.inboxes: dict[str, Channel] = {}
+        """By the id of the node that reads them. Those of per-item children are left out."""
+        self.on_drop: list[Callable[[NodePlan, int], None]] = []
+        self.saved_on_exit: list[Ticket] = []
+        self.finalizers: list[tuple[NodePlan, Callable[[], Awaitable[None]]]] = []
+        """Run after the last acknowledgement, whatever happened."""
+        self.on_stop: set[Callable[[], None]] = set()
+        self.on_failure: Callable[[BaseException], None] | None = None
+        """Ends the root's tasks, ahead of an error that is still on its way up."""
+        self.stopped_early = False
+        self._threads: list[ThreadPoolExecutor] = []
+
+    def cancel(self, task: asyncio.Task[Any], *, at_once: bool = False) -> None:
+        self.canceller.cancel(task, at_once=at_once)
+        self.pacer.interrupt()
+
+    def new_threads(self, name: str, count: int = 1) -> Executor:
+        """Threads that end with the run."""
+        self._threads.append(ThreadPoolExecutor(count, f"npipeline {name}"))
+        return self._threads[-1]
+
+    def end_threads(self) -> None:
+        self.pacer.close()
+        for threads in self._threads:
+            threads.shutdown()
+
+    def forget_nodes(self) -> None:
+        """Once it is over, so that its memory is freed without waiting for the garbage collector."""
+        self.tallies.clear()
+        self.finalizers.clear()
+        self.on_failure = None
+
+    def tally(self) -> None:
+        for tally in self.tallies:
+            tally()
+
+
+class Crew:
+    """Unlike `asyncio.TaskGroup`, it raises the first error bare, and never cancels its caller.
+
+    With `has_hands`, each task has its own part in the run's traffic, and the caller rests.
+    """
+
+    def __init__(self, run: Run, *, has_hands: bool) -> None:
+        self._run = run
+        self._traffic = run.traffic if has_hands else None
+        self._tasks: dict[asyncio.Task[None], Hand | None] = {}
+        self._idle = asyncio.Event()
+        self._error: BaseException | None = None
+        self._ending: Hand | None = None
+        """Busy from a failure on: cancelled tasks drop their items, so no checkpoint may be taken."""
+
+    def spawn(self, plan: NodePlan, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        """An error that is not yet a `NodeFailure` becomes one of the node `plan`."""
+        hand = None if self._traffic is None else Hand(self._traffic)
+        task = start_task(functools.partial(self._do, plan, work, hand), plan.id)
+        self._tasks[task] = hand
+        self._idle.clear()
+        task.add_done_callback(self._forget)
+        return task
+
+    async def join(self) -> None:
+        """Returns, or raises, only when every task has ended."""
+        cancelled: BaseException | None = None
+        waiting = set() if self._run.traffic is None else self._run.traffic.waiting_tasks
+        waiting.add(task := asyncio.current_task())
+        while self._tasks:
+            try:
+                await (self._idle.wait() if self._traffic is None else resting(self._idle.wait()))
+            except asyncio.CancelledError as error:
+                cancelled = error
+                self._cancel_all(at_once=self._run.canceller.is_hurried())
+        waiting.discard(task)
+        if self._ending is not None and HAND.get() is not None:
+            self._ending.finish()  # the caller is busy now. At the root, the run is over
+        if self._error is not None and (cancelled is None or not self._may_be_absorbed()):
+            raise self._error
+        if cancelled is not None:
+            raise cancelled
+        self._run.raise_if_cancelling()
+
+    def fail(self, error: BaseException) -> None:
+        """End every task. The first error is the one that `join` raises."""
+        if self._error is not None:
+            return
+        run, self._error = self._run, error
+        if not isinstance(error, Exception):
+            run.canceller.stop_giving_grace()
+        self._cancel_all()
+        is_final = isinstance(error, NodeFailure) and error.ends_the_run
+        if is_final and run.canceller.waits_for_calls and run.on_failure is not None:
+            run.on_failure(error)  # or other stages would start new work during the wait
+
+    async def _do(
+        self, plan: NodePlan, work: Callable[[], Awaitable[None]], hand: Hand | None
+    ) -> None:
+        if hand is not None:
+            HAND.set(hand)
+        try:
+            await work()
+        except asyncio.CancelledError as error:
+            if not self._run.canceller.is_cancelling():
+                self.fail(NodeFailure(plan, error, STRAY_CANCELLATION, fatal=True))
+        except Exception as error:
+            failure = fatal(plan, error)
+            if failure.fatal and plan.parent is not None and self._may_be_absorbed():
+                self._error = failure
+            self.fail(failure)
+        except BaseException as error:  # asyncio would stop the loop at once, with nodes open
+            self._run.canceller.stop_giving_grace()
+            if self._may_be_absorbed():
+                self._error = None
+            self.fail(error)
+
+    def _may_be_absorbed(self) -> bool:
+        """Whether a composite's policy could handle the error, so that it must hide no worse one."""
+        return isinstance(self._error, NodeFailure) and not self._error.fatal
+
+    def _cancel_all(self, *, at_once: bool = False) -> None:
+        if self._traffic is not None and self._ending is None:
+            self._ending = Hand(self._traffic)
+        current = asyncio.current_task()
+        for task in self._tasks:
+            if task is not current:
+                self._run.cancel(task, at_once=at_once)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        hand = self._tasks.pop(task)
+        if hand is not None:
+            hand.finish()
+        if not self._tasks:
+            self._idle.set()

@@ -1,0 +1,157 @@
+"""A source, join or aggregate, as the nodes that keep time after it see it.
+
+Pauses a source that has run far ahead of a node's watermark, so that its items do not pile up.
+
+A pause never hangs a run: if the watermark stands still for a while, the source may go twice as far.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any, Protocol, TypeVar
+
+from npipeline._graph.nodes import FailedItem
+from npipeline._graph.specs import NodeSpec
+from npipeline._operators.event_time import EventTime
+from npipeline._runtime.core.activity import resting
+from npipeline._runtime.core.tickets import Ticket
+from npipeline._runtime.watermarks.paths import has_partitions
+
+T = TypeVar("T")
+_Emit = Callable[[Any], Awaitable[None] | None]
+
+
+class Follower(Protocol):
+    """A node after a feed, which is told of each item before that item goes on."""
+
+    def stamp(self, feed: Feed, partition: Hashable, ticket: Ticket) -> None: ...
+
+    def stir(self) -> None:
+        """The feed has ended or failed, or was stopped."""
+
+
+class Feed:
+    """One giver of items. Its followers learn of each item, of its idleness and of its end."""
+
+    def __init__(self, spec: NodeSpec, now: Callable[[], float]) -> None:
+        self.id = spec.id
+        self.followers: list[Follower] = []
+        self.has_ended = False
+        """A stop is no end."""
+        self.partitioned: Any = spec.code.instance if spec.code and has_partitions(spec) else None
+        self.quiet_since: Callable[[], float | None] = lambda: self._waiting_since
+        """Since when it has been waiting for an item to give. None if it is not."""
+        self.can_be_held = False
+        self.given = 0
+        self._now = now
+        self._waiting_since: float | None = None
+        self._held_by: set[object] = set()
+        self._may_go = asyncio.Event()
+        self._may_go.set()
+
+    def stamp(self, ticket: Ticket, item: Any = None) -> None:
+        """The ticket's item is the feed's next."""
+        if type(item) is FailedItem or not self.followers:
+            return
+        partition = None if self.partitioned is None else self.partitioned.partition_of(item)
+        for follower in self.followers:
+            follower.stamp(self, partition, ticket)
+
+    async def reading(self, read: Awaitable[T]) -> T:
+        self._waiting_since = self._now()
+        try:
+            return await read
+        except BaseException:
+            self._stir()  # a source that is down is not idle: its items are piling up
+            raise
+        finally:
+            self._waiting_since = None
+
+    def end(self, *, cut_short: bool) -> None:
+        self.has_ended, self._waiting_since = not cut_short, None
+        self._stir()
+
+    def gated(self, emit: _Emit) -> _Emit:
+        """The source's `emit`, which now also counts, and waits while the source is held."""
+
+        def gated_emit(entry: Any) -> Awaitable[None] | None:
+            self.given += 1
+            pause = emit(entry)
+            return self._wait(pause) if self._held_by else pause
+
+        return gated_emit if self.can_be_held else emit
+
+    def hold(self, holder: object) -> None:
+        if self.can_be_held:
+            self._held_by.add(holder)
+            self._may_go.clear()
+
+    def let_go(self, holder: object) -> None:
+        self._held_by.discard(holder)
+        if not self._held_by:
+            self._may_go.set()
+
+    def free(self) -> None:
+        """For a stop, which a source must get to see."""
+        self.can_be_held = False
+        self._held_by.clear()
+        self._may_go.set()
+
+    def _stir(self) -> None:
+        for follower in self.followers:
+            follower.stir()
+
+    async def _wait(self, pause: Awaitable[None] | None) -> None:
+        if pause is not None:
+            await pause
+        await resting(self._may_go.wait(), is_timed=True)
+
+
+_MOST_AHEAD = 10_000
+_PATIENCE_SECONDS = 1.0
+
+
+class Leash:
+    """On the sources behind one origin of a node."""
+
+    def __init__(self, origin: str, sources: list[Feed], max_state_items: int) -> None:
+        self.deadline = math.inf
+        self._origin = origin
+        self._sources = sources
+        self._length = max(1, min(_MOST_AHEAD, max_state_items // 4))
+        self._stretch = 1
+        self._passed = 0
+        """How many items the sources had given when they were last not ahead."""
+        self._samples: deque[tuple[float, int]] = deque()
+        """Since then: the origin's time, and that count."""
+        self._watermark = -math.inf
+
+    def adjust(self, time: EventTime, held: float, now: float) -> None:
+        """`held` is how much the node holds. While that is little, running ahead does no harm."""
+        samples, watermark = self._samples, time.only.time
+        given, own = sum(feed.given for feed in self._sources), time.time_of(self._origin)
+        if samples and samples[-1][0] == own:
+            samples.pop()
+        samples.append((own, given))
+        while samples and samples[0][0] <= watermark:
+            self._passed = samples.popleft()[1]
+        ahead = min(given - self._passed, held)
+        has_moved, self._watermark = watermark > self._watermark, watermark
+        if ahead <= self._length:
+            self._stretch = 1
+        elif now >= self.deadline and not has_moved:
+            self._stretch *= 2
+        if ahead <= self._length * self._stretch:
+            self.let_go()
+        elif has_moved or not now < self.deadline < math.inf:
+            self.deadline = now + _PATIENCE_SECONDS * self._stretch
+            for feed in self._sources:
+                feed.hold(self)
+
+    def let_go(self) -> None:
+        self.deadline = math.inf
+        for feed in self._sources:
+            feed.let_go(self)

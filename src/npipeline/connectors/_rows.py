@@ -231,7 +231,7 @@ def _attributes(cls: Any) -> list[tuple[str, str]]:
 
 def columns_of(row_type: Any) -> list[str]:
     """Return the columns that `as_mapping` gives for an instance of `row_type`."""
-    fields_of(row_type)  # refuses what is no row class
+    fields_of(row_type)  # This refuses anything that is not a row class.
     if not _is_model(row_type):
         return [column for column, _ in _attributes(row_type)]
     by_alias = row_type.model_config.get("serialize_by_alias")

@@ -96,7 +96,7 @@ class Sum(Accumulator):
         return self.plain if math.isnan(self.total) else self.total
 
     def snapshot(self) -> list[Any]:
-        return [self.widest(), *super().snapshot()]  # a zero stands for its type
+        return [self.widest(), *super().snapshot()]  # A zero records the widest type.
 
     def restore(self, state: list[Any]) -> None:
         self.widest = type(state[0])

@@ -23,14 +23,14 @@ MAX_STRING_LENGTH = 16 * 1024 * 1024
 MAX_VALUES = 10_000_000
 MAX_NEW_VALUES = 5_000_000  # This is lower, as new values take memory before we count them.
 TOO_DEEP = f"a value is nested more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
-_CHARACTERS_PER_VALUE = 32  # about the memory of one number
+_CHARACTERS_PER_VALUE = 32  # These take about as much memory as one number.
 # Only repeated doubling makes a value this large out of so few parts.
 _DOUBLED_VALUES, _DOUBLED_RATIO = 500_000, 10_000
 _FEW_VALUES = 10_000  # Up to this many values are processed without counting them first.
 _SIZED = frozenset({str, list, dict})
 _HELD = _SIZED | {tuple}  # $top keeps each output in a tuple, with its sort keys
 MAX_HELD_VALUES = 20_000_000
-_HELD_VALUES_PER_ITEM = 20  # so that raising `max_state_items` also makes room for large values
+_HELD_VALUES_PER_ITEM = 20  # Raising `max_state_items` then also allows larger values.
 _LARGE = 100
 
 

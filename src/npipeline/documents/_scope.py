@@ -257,7 +257,7 @@ def _field(path: Path) -> Expression:
             return document[outer][inner]
         except KeyError:
             return MISSING
-        except TypeError:  # the outer value is no object
+        except TypeError:  # The outer value is not an object.
             return follow(document, path)
 
     return two_levels

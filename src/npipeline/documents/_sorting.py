@@ -65,7 +65,7 @@ class _ArrayColumn(NamedTuple):
 
     def at(self, element: Any) -> Key | _ArrayColumn:
         if not self.rest:
-            return key(element)  # missing, for an empty array, which sorts before null
+            return key(element)  # An empty array gives missing, which sorts before null.
         return _descend(element, self.rest) if type(element) is dict else NULL_KEY
 
 

@@ -34,7 +34,7 @@ class Dialect(NamedTuple):
     def split(self, lines: Iterable[str]) -> Iterator[list[str]]:
         """Yield the cells of each record. Raise `csv.Error` at a misplaced quote."""
         has_gap, close_gaps = _gaps_after_quotes(self)
-        previous = ""  # the line before, if it belongs to the same record
+        previous = ""  # This is the previous line, if it is in the same record.
 
         def tidied() -> Iterator[str]:
             nonlocal previous

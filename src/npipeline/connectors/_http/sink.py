@@ -93,7 +93,7 @@ class HttpSink(Participant):
                 headers["Idempotency-Key"] = _as_header(self._key_of(item))
         except Unfit as unfit:
             raise unfit.at(f"{self._method} {redacted_url(url)}") from None
-        client = self._entries[0][1]  # the last to close, if several nodes share this sink
+        client = self._entries[0][1]  # If several nodes share the sink, this one closes last.
         await self._endpoint.send(
             client, self._method, url, limit=_LARGEST_KEPT_REPLY, content=content, headers=headers
         )

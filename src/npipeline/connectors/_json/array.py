@@ -27,9 +27,9 @@ class ArrayScanner:
     def __init__(self, text: TextReader, name: str, limit: int) -> None:
         self._text, self._name, self._limit = text, name, limit
         self._buffer, self._position, self._line = "", 0, text.first_line
-        self._counted = 0  # the text reader has been told of the buffer up to here
+        self._counted = 0  # The text reader has counted the buffer up to this index.
         self._has_cr = False
-        self._lists: list[list[str]] = []  # the keys of the lists that were passed over
+        self._lists: list[list[str]] = []  # These are the paths of the lists that were skipped.
 
     def elements(self, keys: list[str]) -> Iterator[tuple[int, str]]:
         """Yield the line number and the text of each element of the array under `keys`."""

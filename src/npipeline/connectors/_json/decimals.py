@@ -33,7 +33,7 @@ class DecimalRestorer:
 
     def __init__(self, schema: _Schema, as_text: bool) -> None:
         self._as_text = as_text
-        self._texts: dict[int, tuple[float, str]] = {}  # by id; holding the float keeps that unique
+        self._texts: dict[int, tuple[float, str]] = {}  # Keeping each float makes its id unique.
         self.forget = self._texts.clear
         self._definitions = {part["ref"]: part for part in schema.get("definitions", ())}
         self._compiled: dict[str, _Restore | None] = {}
@@ -74,7 +74,7 @@ class DecimalRestorer:
             if any(part["type"] in rivals for part in parts):  # that choice would get the number
                 parts = [part for part in parts if part["type"] != "decimal"]
             return _in_turn([self._compile(part) for part in parts])
-        if "fields" in schema and kind != "dataclass":  # that lists only their names
+        if "fields" in schema and kind != "dataclass":  # A dataclass lists only names there.
             return self._compile_fields(schema["fields"])
         if kind in _SEQUENCES:
             items = schema.get("items_schema", {})

@@ -45,7 +45,7 @@ class _JsonSource(TextSource[Row]):
     ) -> None:
         super().__init__(path, encoding, max_record_size, storage_options)
         self._row_type, self._loads = row_type, loads
-        self._parser()  # refuses an unusable row type now
+        self._parser()  # This refuses an unusable row type early.
 
     def _parser(self) -> RecordParser:
         return RecordParser(self._row_type, self._loads, self._syntax_fix, self._shape_fix)

@@ -81,7 +81,7 @@ class ParquetReader:
         chunks = map(group.column, self._leaves)
         size = sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks)
         average = max(1, size // group.num_rows)
-        if average > 2 * self._limit + _BATCH_BYTES:  # with room for headers and statistics
+        if average > 2 * self._limit + _BATCH_BYTES:  # The margin is for headers and statistics.
             raise self._too_large(before + 1, before + group.num_rows)
         expected = average + sum(self._longest_repeated(index, leaf) for leaf in self._leaves)
         batch_size = max(1, min(self._batch_size, _BATCH_BYTES // expected))

@@ -274,7 +274,7 @@ def _memory_size(values: list[Any]) -> int:
     pending = [*values]
     while pending:
         if id(value := pending.pop()) not in seen:
-            seen[id(value)] = value  # held, so that no other value gets its id
+            seen[id(value)] = value  # We keep the value so that its id is not reused.
             total += sys.getsizeof(value)
             if isinstance(value, Mapping) or is_row_class(type(value)):
                 pending += as_mapping(value).values()
@@ -325,7 +325,7 @@ class TableWriter:
             self._parquet = None
 
     def _write_segment(self, table: Any) -> None:
-        self._open(pa.MockOutputStream(), table.schema).close()  # refuse a wrong type now
+        self._open(pa.MockOutputStream(), table.schema).close()  # This checks the types early.
         segment = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with pa.ipc.new_stream(segment, table.schema, options=options) as stream:

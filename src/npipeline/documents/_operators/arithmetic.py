@@ -139,7 +139,7 @@ def _to_places(rounding: str) -> Callable[..., Any]:
         rounded = context.create_decimal(value).quantize(
             decimal.Decimal(f"1e{-places}"), rounding, context
         )
-        if rounded.is_nan():  # it has fewer places than that already
+        if rounded.is_nan():  # The value already has fewer places than that.
             return value
         if type(value) is float:
             return float(rounded)

@@ -91,7 +91,7 @@ def _to_string(value: Any) -> str:
 
 
 def _to_json(value: Any) -> str:
-    written: dict[int, str] = {}  # by `id`: a part that is held many times is written once
+    written: dict[int, str] = {}  # This caches by id, so a shared part is written once.
 
     def write(part: Any) -> str:
         if id(part) in written:

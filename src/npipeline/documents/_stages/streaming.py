@@ -66,7 +66,7 @@ def compile_unwind(spec: Any, scope: CompileScope) -> Plan:
                 )
             if name is not None:
                 copies = []
-                for item in array:  # faster than {**document, name: item}
+                for item in array:  # This is faster than {**document, name: item}.
                     copies.append(copy := document.copy())
                     copy[name] = item
                 return copies

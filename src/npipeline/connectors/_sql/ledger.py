@@ -19,9 +19,9 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.schema import CreateTable
 
 from npipeline import CheckpointError
+from npipeline.connectors._sql.database import ExistingDatabase
 from npipeline.connectors._sql.failures import mysql_number, sqlstate
 from npipeline.extend import Delivery, Job
-from npipeline.extend.databases import Database
 
 TABLE_NAME = "npipeline_deliveries"
 _HEAD, _MARK = -1, -2
@@ -48,17 +48,23 @@ class Ledger:
             mariadb_engine="InnoDB",
         )
 
-    def create_table(self, database: Database, engine: sa.Engine, target: sa.Table) -> None:
+    def create_table(self, database: ExistingDatabase, engine: sa.Engine, target: sa.Table) -> None:
         """Creates the table, unless it is there. `target` is where the rows go."""
         if database.kind == "mysql":
-            _require_transactions(engine, target)
+            with database.connect(engine) as connection:
+                _require_transactions(connection, target)
+            if database.is_in_callers_transaction and not self._exists(database, engine):
+                raise CheckpointError(
+                    f"{database.name}: creating the table {TABLE_NAME} would commit the open "
+                    "transaction of this Connection. Commit first, or pass upsert_on=."
+                )
         try:
             with database.transaction(engine) as connection:
                 database.safeguard(connection)
                 self._table.create(connection, checkfirst=True)
         except sa.exc.DBAPIError as error:
             # Another sink may have created it at the same moment.
-            if not sa.inspect(engine).has_table(TABLE_NAME, self._table.schema):
+            if not self._exists(database, engine):
                 if sqlstate(error) != "42501" and mysql_number(error) != 1142:
                     raise
                 definition = " ".join(str(CreateTable(self._table).compile(engine)).split())
@@ -66,6 +72,10 @@ class Ledger:
                     f"{database.name}: storing each row once takes a table that this user may not "
                     f"create. Pass upsert_on=, or have it created and granted: {definition}"
                 ) from None
+
+    def _exists(self, database: ExistingDatabase, engine: sa.Engine) -> bool:
+        with database.connect(engine) as connection:
+            return sa.inspect(connection).has_table(TABLE_NAME, self._table.schema)
 
     def open(self, connection: sa.Connection, checkpoint: int, has_head: bool) -> None:
         """Refuses a store that is behind the table. `checkpoint` is the last that the store knows."""
@@ -158,14 +168,13 @@ def _forgotten() -> CheckpointError:
     )
 
 
-def _require_transactions(engine: sa.Engine, table: sa.Table) -> None:
+def _require_transactions(connection: sa.Connection, table: sa.Table) -> None:
     query = sa.text(
         "SELECT engine FROM information_schema.tables JOIN information_schema.engines USING (engine) "
         "WHERE table_schema = COALESCE(:schema, DATABASE()) AND table_name = :name "
         "AND transactions <> 'YES'"
     )
-    with engine.connect() as connection:
-        storage = connection.scalar(query, {"schema": table.schema, "name": table.name})
+    storage = connection.scalar(query, {"schema": table.schema, "name": table.name})
     if storage is not None:
         raise CheckpointError(
             f"The table {table.name!r} is kept by {storage}, which has no transactions, so a row "

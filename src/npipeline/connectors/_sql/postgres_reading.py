@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeAlias
 
@@ -95,9 +95,11 @@ def reading_exactly(connection: sa.Connection) -> Iterator[None]:
         with _pg8000_readers(connection.connection.driver_connection):
             yield
         return
-    if register := {"psycopg": _psycopg_readers, "psycopg2": _psycopg2_readers}.get(driver):
-        sa.event.listen(connection, "before_cursor_execute", register)
-    yield
+    with ExitStack() as stack:
+        if register := {"psycopg": _psycopg_readers, "psycopg2": _psycopg2_readers}.get(driver):
+            sa.event.listen(connection, "before_cursor_execute", register)
+            stack.callback(sa.event.remove, connection, "before_cursor_execute", register)
+        yield
 
 
 @contextmanager

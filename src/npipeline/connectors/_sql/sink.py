@@ -11,6 +11,7 @@ from npipeline import CheckpointError, ConfigurationError, PipelineContext
 from npipeline.connectors._errors import ConnectorError, Unfit, import_extra
 from npipeline.connectors._rows import columns_option, rows_of
 from npipeline.extend import Delivery, Job, Participant, current_delivery, require_lock, root_of
+from npipeline.extend.checkpoints import MemoryStore
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -40,7 +41,8 @@ class SqlSink(Participant):
     has lost the checkpoint's lock commits nothing.
 
     Args:
-        database: The path of a SQLite file, a SQLAlchemy URL or a sync `Engine`.
+        database: The path of a SQLite file, a SQLAlchemy URL, or a sync `Engine` or `Connection`.
+            If a `Connection` is in a transaction, the sink writes inside it, and the caller commits.
         table: A name, or a SQLAlchemy `Table`.
         upsert_on: The columns of a primary key or unique index. A row whose values in them exist
             already updates that row. Of several in one batch, the last wins.
@@ -49,16 +51,16 @@ class SqlSink(Participant):
 
     def __init__(
         self,
-        database: DatabaseLike,
+        database: DatabaseLike | sa.Connection,
         table: str | sa.Table,
         *,
         upsert_on: str | Sequence[str] | None = None,
         schema: str | None = None,
     ) -> None:
         import_extra("sqlalchemy", "sql", "A SQL connector")
-        from npipeline.connectors._sql.database import ExistingDatabase
+        from npipeline.connectors._sql.database import database_for
 
-        self._database = ExistingDatabase(database)
+        self._database = database_for(database)
         self._table = table
         self._name, self._schema = (
             (table, schema) if isinstance(table, str) else (table.name, table.schema)
@@ -88,7 +90,7 @@ class SqlSink(Participant):
             with self._reporting():
                 engine = self._engine = stack.enter_context(database.engine())
                 table = database.table(engine, self._table, self._schema)
-                with engine.connect() as connection:
+                with database.connect(engine) as connection:
                     make_writer, is_given = WRITERS.get(database.kind, Writer), table is self._table
                     try:
                         self._writer = make_writer(connection, table, self._keys, is_given)
@@ -145,7 +147,14 @@ class SqlSink(Participant):
         from npipeline.extend.databases import GIVE_UP_AFTER_SECONDS, WARN_AFTER_SECONDS
 
         context = PipelineContext.current()
-        is_checkpointed = context is not None and root_of(context).checkpoint is not None
+        checkpoint = None if context is None else root_of(context).checkpoint
+        is_checkpointed = checkpoint is not None
+        is_lasting = checkpoint is not None and not isinstance(checkpoint.store, MemoryStore)
+        if is_lasting and self._database.is_in_callers_transaction:
+            raise CheckpointError(
+                f"{self._place}: the Connection is in a transaction, so the checkpoint would count "
+                "rows that may yet be rolled back. Commit first, or pass the engine."
+            )
         for is_last, wait in ((False, WARN_AFTER_SECONDS), (True, GIVE_UP_AFTER_SECONDS)):
             try:
                 with self._reporting(), self._database.transaction(engine) as connection:

@@ -50,7 +50,7 @@ class SqlSource(SourceNode[Row], Participant):
     cancelled run waits for it.
 
     Args:
-        database: The path of a SQLite file, a SQLAlchemy URL or a sync `Engine`.
+        database: The path of a SQLite file, a SQLAlchemy URL, or a sync `Engine` or `Connection`.
         query: SQL text with `:name` for each of the `parameters`, or a SQLAlchemy statement.
         batch_size: How many rows are fetched at once.
         cursor: A column that grows when a row is added or changed. Rows come in its order. Under a
@@ -67,7 +67,7 @@ class SqlSource(SourceNode[Row], Participant):
 
     def __init__(
         self,
-        database: DatabaseLike,
+        database: DatabaseLike | sa.Connection,
         query: str | sa.Executable | None = None,
         row_type: type[Row] | None = None,
         *,
@@ -81,10 +81,10 @@ class SqlSource(SourceNode[Row], Participant):
     ) -> None:
         import_extra("sqlalchemy", "sql", "A SQL connector")
         from npipeline.connectors._sql.cursors import Place
-        from npipeline.connectors._sql.database import ExistingDatabase
+        from npipeline.connectors._sql.database import database_for
         from npipeline.connectors._sql.reader import Reader
 
-        self._database = ExistingDatabase(database)
+        self._database = database_for(database)
         if (query is None) == (table is None):
             raise ConfigurationError("SqlSource takes either a query or table=. Pass one of them.")
         parameters = dict(parameters or {})

@@ -76,7 +76,7 @@ async def in_thread(threads: Executor, function: Callable[..., T], *arguments: A
 
 
 GRACE_SECONDS = 10.0
-PROTECTED_LINES = "PROTECTED_LINES"
+PROTECTED_LINES = "__npipeline_protected_lines__"
 """A global of each generated loop: for each line that awaits a protected call, its step's name."""
 
 

@@ -1,6 +1,6 @@
 """Small pipelines that the plugin's tests share."""
 
-from npipeline import Backoff, PipelineBuilder, ResiliencePolicyBuilder
+from npipeline import Backoff, ResiliencePolicyBuilder
 
 
 def double(number):
@@ -35,7 +35,7 @@ def line(node=double, items=(1, 2, 3), **options):
 def child(node=double, **options):
     """input -> work -> output"""
 
-    def sub_pipeline(builder: PipelineBuilder, context):
+    def sub_pipeline(builder, context):
         builder.connect(
             builder.add_composite_input(),
             builder.add_transform(node, "work", **options),

@@ -263,13 +263,14 @@ def negating(pipeline: "npipeline.PipelineBuilder", ctx):
     "replacement",
     [
         negating,
+        child(lambda n: -n),
         functools.partial(negating),
         lambda b, context: -b,
         lambda builder, context: -builder,
         mock.Mock(side_effect=lambda n: -n),
     ],
 )
-def test_a_mock_and_a_definition_are_told_apart_by_the_annotation(pipeline_harness, replacement):
+def test_a_mock_and_a_definition_are_told_apart(pipeline_harness, replacement):
     harness = pipeline_harness(parent(child())).with_mock_composite("enrich", replacement)
     harness.run().should_output([-1, -2, -3])
 

@@ -74,7 +74,7 @@ def test_a_retry_that_works_reaches_neither_then_nor_the_breaker(suite):
 
 def test_mocks_and_stand_ins_cover_nothing(suite):
     source = """
-        def stand_in(builder: "PipelineBuilder", context):
+        def stand_in(builder, context):
             builder.connect(builder.add_composite_input(), builder.add_composite_output())
 
         def test_it(pipeline_harness):

@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
+from types import CodeType
 from typing import Any
 from unittest.mock import NonCallableMock
 
@@ -317,8 +318,15 @@ class _StreamDrain(SinkNode[Any]):
 
 
 def _is_definition(replacement: Any) -> bool:
-    """Return whether it is a `PipelineDefinition`, or its first parameter is a `PipelineBuilder`."""
+    """Return whether it defines a sub-pipeline, and so must not be called with each item.
+
+    A function does if its own body calls `add_composite_input`, as every sub-pipeline must, or if
+    its first parameter is annotated `PipelineBuilder`.
+    """
     if _is_a(replacement, PipelineDefinition):
+        return True
+    code = getattr(replacement, "__code__", None)
+    if isinstance(code, CodeType) and "add_composite_input" in code.co_names:
         return True
     signature = signature_of(replacement) if callable(replacement) else None
     first = list(signature.parameters.values())[:1] if signature else []

@@ -15,6 +15,7 @@ from typing import Any
 from pytest_npipeline.adapters import INTERCEPTOR
 
 _ABSENT = object()
+_CAME_FROM_A_RUN = contextvars.ContextVar("npipeline_came_from_a_run", default=False)
 
 
 @dataclass
@@ -89,6 +90,22 @@ class Setting:
             self._variable.reset(self._token)
 
 
+class _OutsideTheRun(Setting):
+    def __enter__(self) -> None:
+        self._came_from_a_run = Setting(_CAME_FROM_A_RUN, is_in_a_run())
+        self._came_from_a_run.__enter__()
+        super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        self._came_from_a_run.__exit__()
+
+
 def outside_the_run() -> Setting:
     """Return a context manager in which no call is intercepted."""
-    return Setting(INTERCEPTOR, None)
+    return _OutsideTheRun(INTERCEPTOR, None)
+
+
+def is_in_a_run() -> bool:
+    """Return whether the caller is part of a run, even if it is inside a call or `outside_the_run`."""
+    return INTERCEPTOR.get() is not None or _CAME_FROM_A_RUN.get()

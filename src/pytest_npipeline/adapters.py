@@ -46,7 +46,7 @@ class Adapter:
     """How to watch one client library.
 
     Attributes:
-        module: The adapter is used only in runs that begin with this module imported.
+        module: The adapter is used only once this module has been imported, before or in a run.
         dependency: The name that its operations carry, such as "http". Several may share one.
         patch: Gives a context manager that holds the library patched. It is entered for every
             run, so it should be quick, and never twice at once. Import the library in here.

@@ -253,5 +253,25 @@ print(*sys.modules)
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "pytest_npipeline._interception.adapters" in modules
     libraries = "httpx requests aiohttp sqlalchemy psycopg asyncpg redis confluent_kafka botocore"
-    libraries += " django psycopg2 pymysql"
+    libraries += " django psycopg2 pymysql sqlite3"
     assert set(modules).isdisjoint(libraries.split())
+
+
+def test_a_library_that_a_node_imports_is_watched():
+    script = """
+import importlib, sys
+from pytest_npipeline import PipelineTestHarness
+
+def save(module):
+    importlib.import_module(module)
+    if module == "sqlite3":
+        sys.modules[module].connect(":memory:").execute("SELECT 1").connection.close()
+
+modules, finders = ["sqlite3", "sqlalchemy.orm", "django.db.models", "pymysql"], list(sys.meta_path)
+job = lambda b, context: b.connect(b.add_source(modules), b.add_sink(save))
+calls = PipelineTestHarness(job).run().should_be_successful().calls
+assert [call.name for call in calls] == ["sql.execute"]
+assert type(sys.modules["sqlite3"].__loader__).__name__ == "SourceFileLoader"
+assert sys.meta_path == finders
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

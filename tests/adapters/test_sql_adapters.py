@@ -219,6 +219,12 @@ def test_which_errors_are_transient(error, passes):
     assert any(adapter.is_transient(error) for adapter in ADAPTERS) is passes
 
 
+@pytest.mark.parametrize("error", [sqlite3.OperationalError, pymysql.OperationalError])
+def test_a_drivers_error_that_is_injected_into_a_node_is_transient(error):
+    injected = harness_for(lambda: None).with_fault("work", error=error).run().error.__cause__
+    assert any(adapter.is_transient(injected) for adapter in ADAPTERS)
+
+
 @pytest.fixture(params=["file", "memory"])
 def engine(request, tmp_path):
     name = f"/{tmp_path}/shop.db" if request.param == "file" else ""

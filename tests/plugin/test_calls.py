@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import re
-import sys
 import threading
 import types
 from collections import deque
@@ -476,15 +475,3 @@ def test_item_counts_the_items_that_made_no_call(pipeline_harness, gateway):
     harness.with_fault("gateway", item=1, error=ConnectionError).run()
 
     assert gateway.charges == [3]
-
-
-def test_a_client_that_define_imports_is_watched(pipeline_harness, monkeypatch):
-    httpx = pytest.importorskip("httpx")
-    client = httpx.Client(transport=httpx.MockTransport(lambda request: httpx.Response(204)))
-    monkeypatch.delitem(sys.modules, "httpx")
-
-    def job(builder, context):
-        sys.modules["httpx"] = httpx
-        builder.connect(builder.add_source(["http://shop.test/"]), builder.add_sink(client.get))
-
-    assert [call.dependency for call in pipeline_harness(job).run().calls] == ["http"]

@@ -71,7 +71,7 @@ class EngineCalls:
 
     def __init__(self, watcher: CallWatcher, recording: Recording, patches: ExitStack) -> None:
         self._recording = recording
-        self._patch_clients = patches.enter_context(intercepting(watcher))
+        patches.enter_context(intercepting(watcher))
         self._watcher = watcher
         self._patches = patches
         self._saving: LiveCall | None = None
@@ -79,10 +79,6 @@ class EngineCalls:
         """The number of completions that each node had at its snapshot for the next checkpoint."""
         self._completed: dict[str, int] = {}
         """The number of completions of each node that the checkpoint now being saved covers."""
-
-    @hookimpl
-    def npipeline_run_started(self) -> None:
-        self._patch_clients()  # `define` may have imported another client library.
 
     @hookimpl(trylast=True)
     def npipeline_rewrite(self, draft: PipelineDraft) -> None:

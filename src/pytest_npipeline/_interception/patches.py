@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from pytest_npipeline._current import current_test
@@ -42,25 +44,60 @@ def is_transient(error: BaseException) -> bool:
 
 
 @contextmanager
-def intercepting(watcher: CallWatcher) -> Iterator[Callable[[], None]]:
-    """Patch threads, the imported client libraries and the watcher's dependencies for one run.
+def intercepting(watcher: CallWatcher) -> Iterator[None]:
+    """Patch threads, the client libraries and the watcher's dependencies for one run.
 
-    Only the calls made under `watcher.active()` are intercepted. Call the function that this
-    yields to also patch the libraries that have been imported since.
+    Only the calls made under `watcher.active()` are intercepted. A library that the run imports is
+    patched as soon as that import ends.
     """
     with ExitStack() as patches:
 
-        def patch_clients() -> None:
-            for adapter in adapters_in_use():
+        def patch(adapter: Adapter) -> None:
+            if not watcher.is_over:
                 key = (adapter.module, adapter.dependency)
                 patches.enter_context(shared_patch(key, adapter.patch))
 
         patches.callback(setattr, watcher, "is_over", True)
         patches.enter_context(shared_patch("threads", _following_threads))
-        patch_clients()
+        for adapter in adapters_in_use():
+            patch(adapter)
+        sys.meta_path.insert(0, finder := _PatchOnImport(all_adapters(), patch))
+        patches.callback(_remove_finder, finder)
         for dependency in watcher.dependencies:
             patches.enter_context(watching(dependency, watcher.dependencies))
-        yield patch_clients
+        yield
+
+
+class _PatchOnImport:
+    """A finder that lets the other finders load a client library, and then has it patched."""
+
+    def __init__(self, adapters: list[Adapter], patch: Callable[[Adapter], None]) -> None:
+        self._adapters = adapters
+        self._patch = patch
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        adapters = [adapter for adapter in self._adapters if adapter.module == name]
+        if not adapters or self not in sys.meta_path:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
+        if spec is None or (loader := spec.loader) is None:
+            return spec
+
+        def exec_module(module: ModuleType) -> None:
+            spec.loader = module.__loader__ = loader
+            loader.exec_module(module)
+            for adapter in adapters:
+                self._patch(adapter)
+
+        stand_in: Any = SimpleNamespace(create_module=loader.create_module, exec_module=exec_module)
+        spec.loader = stand_in
+        return spec
+
+
+def _remove_finder(finder: _PatchOnImport) -> None:
+    with suppress(ValueError):  # The job may have replaced the list.
+        sys.meta_path.remove(finder)
 
 
 @contextmanager

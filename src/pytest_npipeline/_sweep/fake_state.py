@@ -7,7 +7,7 @@ import functools
 import io
 import itertools
 import random
-import sqlite3
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -140,7 +140,7 @@ def _restorers_of(value: Any) -> Iterator[Callable[[], object]]:
         yield functools.partial(value.setstate, value.getstate())
     elif cls in (io.StringIO, io.BytesIO) and not value.closed:
         yield functools.partial(value.__setstate__, value.__getstate__())
-    elif issubclass(cls, sqlite3.Connection):
+    elif (sqlite3 := sys.modules.get("sqlite3")) and issubclass(cls, sqlite3.Connection):
         with suppress(sqlite3.Error):  # The connection may be closed, or belong to another thread.
             yield _database_restorer(value)
     if holds_user_data(value):
@@ -176,7 +176,9 @@ def _attribute_restorer(value: object) -> Callable[[], None]:
     return restore
 
 
-def _database_restorer(connection: sqlite3.Connection) -> Callable[[], None]:
+def _database_restorer(connection: Any) -> Callable[[], None]:
+    import sqlite3  # At the top, this would make every run patch sqlite3.
+
     contents = connection.serialize() if _has_tables(connection) else b""
 
     def restore() -> None:
@@ -192,6 +194,6 @@ def _database_restorer(connection: sqlite3.Connection) -> Callable[[], None]:
     return restore
 
 
-def _has_tables(connection: sqlite3.Connection) -> bool:
+def _has_tables(connection: Any) -> bool:
     """Return whether the database has any table. SQLite refuses to serialize an empty one."""
     return connection.execute("select 1 from sqlite_master").fetchone() is not None

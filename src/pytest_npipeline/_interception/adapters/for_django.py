@@ -20,7 +20,7 @@ from django.utils.connection import BaseConnectionHandler  # type: ignore[import
 
 from pytest_npipeline._interception.adapters import sql
 from pytest_npipeline._interception.adapters.patching import Method, Patch
-from pytest_npipeline._patching import replaced
+from pytest_npipeline._patching import is_in_a_run, replaced
 
 _ON_THE_LOOP = (
     "Django's ORM cannot run on the event loop, where a pipeline calls its nodes. Add this node "
@@ -49,7 +49,7 @@ _shared: dict[str, _Shared] = {}
 
 
 def _shared_for(alias: str | None) -> _Shared | None:
-    return _shared.get(alias or db.DEFAULT_DB_ALIAS) if sql.is_in_a_run() else None
+    return _shared.get(alias or db.DEFAULT_DB_ALIAS) if is_in_a_run() else None
 
 
 @contextmanager
@@ -135,7 +135,7 @@ def _spare_the_test(real: Method) -> Method:
 
 
 def _name_the_cure(self: BaseException, *args: object) -> None:
-    Exception.__init__(self, *([_ON_THE_LOOP] if sql.is_in_a_run() else args))
+    Exception.__init__(self, *([_ON_THE_LOOP] if is_in_a_run() else args))
 
 
 def patches() -> Iterator[Patch]:

@@ -20,11 +20,10 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, ClassVar, Self, TypeAlias
 
-from npipeline.extend import current_work
 from pytest_npipeline._interception.adapters.fixture_transaction import FixtureTransaction, Send
-from pytest_npipeline._interception.adapters.patching import Method, is_watched
+from pytest_npipeline._interception.adapters.patching import Method
 from pytest_npipeline._interception.adapters.sql_commands import COMMIT, ROLLBACK, Command
-from pytest_npipeline._patching import Setting, outside_the_run
+from pytest_npipeline._patching import Setting, is_in_a_run, outside_the_run
 from pytest_npipeline._support.awaiting import awaited, finish_now
 from pytest_npipeline.adapters import CallPhase, Operation, intercept, intercept_async
 
@@ -399,11 +398,6 @@ def unwatched() -> Iterator[None]:
 def on_behalf_of_the_job() -> Setting:
     """The commands in this block are taken for the job's, though its run is over."""
     return Setting(_IS_THE_JOBS, True)
-
-
-def is_in_a_run() -> bool:
-    """Unlike `is_watched`, this is also true inside another call, such as a named dependency's."""
-    return is_watched() or current_work() is not None
 
 
 def is_the_jobs() -> bool:

@@ -11,9 +11,9 @@ from npipeline._checkpoints.rewiring import rewired
 from npipeline._checkpoints.shapes import Shapes, job_nodes
 from npipeline._graph.code import defines_method
 from npipeline._graph.participant import Participant
-from npipeline._graph.policy_checks import restart_obstacle
 from npipeline._graph.reach import file_sink_of, flat_edges, reach
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
+from npipeline._graph.validation import restart_obstacle
 from npipeline._naming import CompositeNaming
 from npipeline._resilience.decisions import Action
 from npipeline._resilience.policy import possible_actions

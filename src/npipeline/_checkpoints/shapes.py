@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from npipeline._checkpoints.parameters import salted
-from npipeline._graph.checkpoint_checks import saves_state
 from npipeline._graph.reach import flat_edges
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
+from npipeline._graph.validation import saves_state
 
 Shapes = Mapping[str, Mapping[str, Any]]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from datetime import datetime
 from typing import Any, Never, TypeAlias, TypeVar, Unpack, get_args, get_origin, overload
@@ -10,8 +11,7 @@ from npipeline._clock import Duration, to_seconds
 from npipeline._context.context import PipelineContext
 from npipeline._errors import ConfigurationError, require_choice, require_count, require_instance
 from npipeline._graph.assembly import Assembly, Handle, NodeHandle
-from npipeline._graph.code import default_name, definition_name
-from npipeline._graph.connections import Connections, Function
+from npipeline._graph.code import class_attribute, default_name, definition_name
 from npipeline._graph.expansion import Expansion
 from npipeline._graph.nodes import (
     Definition,
@@ -42,7 +42,6 @@ from npipeline._graph.settings import (
     Window,
     finite_seconds,
 )
-from npipeline._graph.signatures import class_attribute
 from npipeline._graph.specs import NodeKind, PipelineDraft, PipelineGraph
 from npipeline._location import caller_location
 from npipeline._resilience.dead_letters import DeadLetterSink
@@ -50,12 +49,18 @@ from npipeline._resilience.decisions import ResiliencePolicy
 
 A = TypeVar("A")
 B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
+E = TypeVar("E")
+F = TypeVar("F")
+G = TypeVar("G")
 
+Function: TypeAlias = Callable[[A], B] | Callable[[A, PipelineContext], B]
 _Many: TypeAlias = Iterable[B] | AsyncIterable[B] | Awaitable[Iterable[B]]
 _Opened: TypeAlias = Stream[B] | Awaitable[Stream[B]]
 
 
-class PipelineBuilder(Connections):
+class PipelineBuilder:
     """Adds nodes and connects them. A definition gets one, and runs once for each run.
 
     Each `add_` method returns the handle that `connect` takes. A node is a callable, an instance of
@@ -499,6 +504,94 @@ class PipelineBuilder(Connections):
             )
             handle._spec = handle._spec._with(target=settings)
         return handle
+
+    @overload
+    def connect(self, a: NodeHandle[Any, A], b: NodeHandle[A, Any], /) -> None: ...
+    @overload
+    def connect(
+        self, a: NodeHandle[Any, A], b: NodeHandle[A, B], c: NodeHandle[B, Any], /
+    ) -> None: ...
+    @overload
+    def connect(
+        self,
+        a: NodeHandle[Any, A],
+        b: NodeHandle[A, B],
+        c: NodeHandle[B, C],
+        d: NodeHandle[C, Any],
+        /,
+    ) -> None: ...
+    @overload
+    def connect(
+        self,
+        a: NodeHandle[Any, A],
+        b: NodeHandle[A, B],
+        c: NodeHandle[B, C],
+        d: NodeHandle[C, D],
+        e: NodeHandle[D, Any],
+        /,
+    ) -> None: ...
+    @overload
+    def connect(
+        self,
+        a: NodeHandle[Any, A],
+        b: NodeHandle[A, B],
+        c: NodeHandle[B, C],
+        d: NodeHandle[C, D],
+        e: NodeHandle[D, E],
+        f: NodeHandle[E, Any],
+        /,
+    ) -> None: ...
+    @overload
+    def connect(
+        self,
+        a: NodeHandle[Any, A],
+        b: NodeHandle[A, B],
+        c: NodeHandle[B, C],
+        d: NodeHandle[C, D],
+        e: NodeHandle[D, E],
+        f: NodeHandle[E, F],
+        g: NodeHandle[F, Any],
+        /,
+    ) -> None: ...
+    @overload
+    def connect(
+        self,
+        a: NodeHandle[Any, A],
+        b: NodeHandle[A, B],
+        c: NodeHandle[B, C],
+        d: NodeHandle[C, D],
+        e: NodeHandle[D, E],
+        f: NodeHandle[E, F],
+        g: NodeHandle[F, G],
+        h: NodeHandle[G, Any],
+        /,
+        *rest: Handle,
+    ) -> None: ...
+    def connect(self, *handles: Handle) -> None:
+        """Add an edge from each handle to the next.
+
+        Several edges out of a node broadcast: each branch gets its own copy of every item. Several
+        edges into a node merge: the items of each edge stay in order, and the edges interleave.
+        Every edge is bounded, so a slow node slows those before it.
+        """
+        if len(handles) < 2:
+            self._assembly.problems.append(
+                "connect() takes two handles or more, as separate arguments."
+            )
+        for source, target in itertools.pairwise(handles):
+            self._assembly.link(source, target)
+
+    def connect_when(self, route: Handle, to: Handle, predicate: Function[Any, object]) -> None:
+        """Add a branch to a route, for the items that `predicate` accepts.
+
+        Branches are tried in the order in which they were added. An error in `predicate` goes to
+        the route's policy.
+        """
+        self._assembly.link(route, to, predicate=predicate)
+
+    def connect_otherwise(self, route: Handle, to: Handle) -> None:
+        """Add the branch for items that no other branch accepts. A route has at most one."""
+        self._assembly.link(route, to, otherwise=True)
 
     def set_resilience_policy(self, policy: ResiliencePolicy | None) -> None:
         """Set the policy of this pipeline's nodes that have none. It wins over the context's.

@@ -17,13 +17,14 @@ from npipeline._graph.code import (
     as_resource,
     brief,
     defines_method,
+    is_async_generator_function,
+    is_generator_function,
     is_node_class,
     written_function,
 )
 from npipeline._graph.nodes import SinkNode, SourceNode, StreamTransformNode, TransformNode
-from npipeline._graph.option_checks import blocking_obstacle
+from npipeline._graph.options import blocking_obstacle
 from npipeline._graph.participant import Participant
-from npipeline._graph.signatures import is_async_generator_function, is_generator_function
 from npipeline._graph.specs import NodeKind, NodeSpec
 
 _METHODS = {

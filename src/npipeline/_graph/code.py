@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+import re
+import sys
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any, NamedTuple, TypeAlias
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from npipeline._errors import ConfigurationError
 from npipeline._graph.participant import Participant
 from npipeline._graph.settings import OnRestart
-from npipeline._graph.signatures import (
-    class_attribute,
-    convention_of,
-    is_coroutine_function,
-    signature_of,
-)
 
 Resource: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any]
 
@@ -167,3 +169,214 @@ def define_function(definition: Any) -> Callable[..., object]:
 def brief(value: object) -> str:
     """What `value` is, for a message that must not show it."""
     return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+if sys.version_info >= (3, 14):
+    import annotationlib
+
+    # Annotations are evaluated by default, which fails for a name imported under TYPE_CHECKING.
+    _UNEVALUATED: dict[str, Any] = {"annotation_format": annotationlib.Format.STRING}
+else:
+    _UNEVALUATED: dict[str, Any] = {}
+
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_AWAITABLE_ANNOTATION = re.compile(r"\b(Awaitable|Coroutine|Future|Task)\b")
+_MOST_WRAPPERS = 100
+_MOST_REMEMBERED = 4096
+
+
+class Convention(NamedTuple):
+    """How to call a callable: where the context goes, and whether it takes `position=`."""
+
+    context: Literal["none", "last", "keyword"]
+    takes_position: bool = False
+
+
+_remembered: dict[Hashable, Convention | None] = {}
+
+
+def signature_of(
+    function: Callable[..., Any], *, follow_wrapped: bool = True
+) -> inspect.Signature | None:
+    """As `inspect.signature`, but it evaluates no annotation, and is None if there is no signature."""
+    if isinstance(class_attribute(type(function), "__call__"), staticmethod):
+        function = type(function).__call__  # Python 3.11 would drop its first parameter
+    try:
+        return inspect.signature(function, follow_wrapped=follow_wrapped, **_UNEVALUATED)
+    except (TypeError, ValueError):
+        return None
+
+
+def convention_of(
+    function: Callable[..., Any], arity: int, offer_context: bool, offer_position: bool
+) -> Convention | None:
+    """How to call `function` with `arity` arguments. None if it cannot be done.
+
+    Reading a signature is slow, and a test builds the same pipeline many times, each time with new
+    closures and instances. So the answer is remembered under all that the signature depends on.
+    """
+    question = (arity, offer_context, offer_position)
+    shape = _shape_of(function)
+    if shape is None:
+        return _find_convention(function, *question)
+    key = (shape, question)
+    try:
+        return _remembered[key]
+    except KeyError:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        convention = _remembered[key] = _find_convention(function, *question)
+        return convention
+
+
+def _shape_of(function: Any) -> Hashable | None:
+    """A value that is equal only for callables with the same parameters. None if there is none."""
+    cls = type(function)
+    if cls is FunctionType:
+        if "__wrapped__" in function.__dict__ or "__signature__" in function.__dict__:
+            return None
+        defaults = function.__kwdefaults__
+        keywords = tuple((k, value is None) for k, value in defaults.items()) if defaults else ()
+        return function.__code__, len(function.__defaults__ or ()), keywords
+    if cls is BuiltinFunctionType:
+        owner = function.__self__
+        return function.__text_signature__, owner is None, type(owner) is ModuleType
+    if cls is MethodDescriptorType or (cls is type and function.__flags__ & _IMMUTABLE_TYPE):
+        return (function,)
+    if cls is MethodType:
+        method = function.__func__
+    elif isinstance(function, type) or any(
+        hasattr(function, name) for name in ("__wrapped__", "__signature__", "__code__")
+    ):
+        return None
+    else:
+        method = class_attribute(cls, "__call__")
+    shape = _shape_of(method) if type(method) is FunctionType else None
+    return None if shape is None else ("bound", shape)
+
+
+def _find_convention(
+    function: Callable[..., Any], arity: int, offer_context: bool, offer_position: bool
+) -> Convention | None:
+    # A decorator shows the parameters of the function that it wraps, but may itself take fewer,
+    # as when it supplies a connection. The call has to suit the decorator.
+    shown, own = signature_of(function), signature_of(function, follow_wrapped=False)
+    if shown is None:
+        return Convention("none")
+    convention = _fitting(shown, arity, offer_context, offer_position)
+    if own is None or (convention is not None and _accepts(own, arity, convention)):
+        return convention
+    if convention is None and any(p.kind is p.VAR_POSITIONAL for p in own.parameters.values()):
+        return None
+    return _fitting(own, arity, offer_context, offer_position)
+
+
+def _fitting(
+    signature: inspect.Signature, arity: int, offer_context: bool, offer_position: bool
+) -> Convention | None:
+    position = signature.parameters.get("position") if offer_position else None
+    takes_position = (
+        position is not None
+        and position.kind is position.KEYWORD_ONLY
+        and (position.default is None or position.default is position.empty)
+    )
+    candidates = [Convention(context, takes_position) for context in ("none", "last", "keyword")]
+    if offer_context and "context" in signature.parameters:
+        candidates.insert(0, Convention("last", takes_position))
+    return next((each for each in candidates if _accepts(signature, arity, each)), None)
+
+
+def _accepts(signature: inspect.Signature, arity: int, convention: Convention) -> bool:
+    keywords = {"position": None} if convention.takes_position else {}
+    if convention.context == "keyword":
+        keywords["context"] = None
+    try:
+        signature.bind(*range(arity + (convention.context == "last")), **keywords)
+    except TypeError:
+        return False
+    return True
+
+
+def is_coroutine_function(function: object) -> bool:
+    """Whether every call of it gives a coroutine."""
+    return _is(inspect.iscoroutinefunction, inspect.CO_COROUTINE, function)
+
+
+def is_generator_function(function: object) -> bool:
+    """Whether every call of it gives a sync generator."""
+    return _is(inspect.isgeneratorfunction, inspect.CO_GENERATOR, function)
+
+
+def is_async_generator_function(function: object) -> bool:
+    """Whether every call of it gives an async generator."""
+    return _is(inspect.isasyncgenfunction, inspect.CO_ASYNC_GENERATOR, function)
+
+
+def may_be_async(function: object) -> bool:
+    """Whether there is reason to think that its result is awaited. Only a call can tell for sure.
+
+    That goes for an async function or generator, a lambda, a function that says so in its return
+    annotation, a class of awaitables, and a decorator around any of these.
+    """
+    for _ in range(_MOST_WRAPPERS):
+        if is_coroutine_function(function) or is_async_generator_function(function):
+            return True
+        *_, called = _delegates(function)
+        if isinstance(called, type):
+            return class_attribute(called, "__await__") is not None
+        signature = signature_of(called)
+        if getattr(called, "__name__", None) == "<lambda>" or (
+            signature and _AWAITABLE_ANNOTATION.search(str(signature.return_annotation))
+        ):
+            return True
+        function = getattr(called, "__wrapped__", None)
+        if function is None:
+            break
+    return False
+
+
+def _is(test: Callable[[Any], bool], code_flag: int, function: object) -> bool:
+    if type(function) is FunctionType and not function.__dict__:  # which could mark it as async
+        return bool(function.__code__.co_flags & code_flag)
+    if type(function) is BuiltinFunctionType:
+        return False
+    return any(_speaks_for_itself(each) and test(each) for each in _delegates(function))
+
+
+def _speaks_for_itself(function: object) -> bool:
+    """False where `inspect` can be wrong: it looks through a partial, and believes any mock."""
+    if isinstance(function, functools.partial | MethodType):
+        return False
+    code = getattr(function, "__code__", None)
+    return code is None or type(getattr(code, "co_flags", None)) is int
+
+
+def _delegates(function: Any) -> Iterator[Any]:
+    """`function`, and then each callable whose result a call of the one before returns unchanged."""
+    for _ in range(_MOST_WRAPPERS):
+        yield function
+        cls = type(function)
+        call = class_attribute(cls, "__call__")
+        if cls is MethodType or cls is staticmethod:
+            function = function.__func__
+        elif call is functools.partial.__call__:
+            function = function.func
+        elif isinstance(call, functools.partialmethod):
+            function = call.func
+        elif isinstance(call, classmethod):
+            function = call.__func__
+        elif isinstance(call, FunctionType | staticmethod | functools.partial):
+            function = call
+        else:
+            return
+
+
+def class_attribute(cls: type, name: str) -> Any:
+    """What `cls` or a base defines as `name`, or None.
+
+    `getattr` would also look in the metaclass, where every class has a `__call__`.
+    """
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return None

@@ -19,11 +19,10 @@ from npipeline._errors import (
     PipelineValidationError,
     describe_error,
 )
-from npipeline._graph.checkpoint_checks import checkpoint_problems
 from npipeline._graph.classification import USER_CODE_KINDS, class_to_instantiate, with_code
 from npipeline._graph.code import define_function, definition_name
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineDraft, PipelineGraph
-from npipeline._graph.validation import find_problems
+from npipeline._graph.validation import checkpoint_problems, find_problems
 from npipeline._observer import Observer
 
 if TYPE_CHECKING:

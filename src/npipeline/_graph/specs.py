@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,6 @@ from npipeline._context.context import Services
 from npipeline._copying import with_changes
 from npipeline._errors import UnknownNodeError
 from npipeline._graph.code import NodeCode
-from npipeline._graph.mermaid import to_mermaid
 from npipeline._graph.settings import ErrorBudget, OnRestart
 from npipeline._location import Location, caller_location
 from npipeline._resilience.breaker import CircuitBreakerOptions
@@ -216,3 +216,42 @@ class PipelineGraph:
     def to_mermaid(self) -> str:
         """A Mermaid flowchart, with each composite as a subgraph."""
         return to_mermaid(self)
+
+
+_SHAPES = {"source": "([{}])", "sink": "[({})]", "route": "{{{}}}", "join": "[[{}]]"}
+_SYNTAX = re.compile(
+    r"""[^\w .,()/-]
+    | (?<![^\W_])_ | _(?![^\W_])  # labels are Markdown: emphasis,
+    | ^[-\ ] | (?<=\d)[.)](?=\ )  # and lists
+    | (?<=direction)\             # a statement, even inside quotes
+    """,
+    re.VERBOSE,
+)
+
+
+def to_mermaid(graph: PipelineGraph) -> str:
+    # Users' names appear only inside labels, so that none can be read as syntax.
+    keys = {node.id: f"n{number}" for number, node in enumerate(graph.walk())}
+    return "\n".join(["flowchart LR", *_lines(graph, keys, "    ")]) + "\n"
+
+
+def _lines(graph: PipelineGraph, keys: dict[str, str], indent: str) -> Iterator[str]:
+    for node in graph.nodes:
+        label = _quote(node.id)
+        if node.child is None:
+            yield f"{indent}{keys[node.id]}{_SHAPES.get(node.kind, '[{}]').format(label)}"
+        else:
+            yield f"{indent}subgraph {keys[node.id]}[{label}]"
+            yield from _lines(node.child, keys, indent + "    ")
+            yield f"{indent}end"
+    for edge in graph.edges:
+        text: str | None = "otherwise" if edge.otherwise else edge.side
+        if edge.predicate is not None:
+            text = getattr(edge.predicate, "__name__", "when").replace("<lambda>", "when")
+        arrow = f"-->|{_quote(text)}|" if text else "-->"
+        yield f"{indent}{keys[edge.source]} {arrow} {keys[edge.target]}"
+
+
+def _quote(text: str) -> str:
+    escaped = _SYNTAX.sub(lambda match: f"#{ord(match[0])};", text)
+    return '"' + escaped.replace("#58;#58;", "::") + '"'

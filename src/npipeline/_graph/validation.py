@@ -10,12 +10,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from npipeline._errors import ConfigurationError
-from npipeline._graph.code import adapt, as_resource, brief, has_method
-from npipeline._graph.option_checks import option_problems
-from npipeline._graph.policy_checks import node_policy_problems, policy_problems
+from npipeline._graph.code import (
+    NodeCode,
+    adapt,
+    as_resource,
+    brief,
+    defines_method,
+    has_method,
+    is_coroutine_function,
+)
+from npipeline._graph.options import option_problems
+from npipeline._graph.participant import Participant
 from npipeline._graph.settings import OperatorSettings
-from npipeline._graph.signatures import is_coroutine_function
 from npipeline._graph.specs import ENDS, STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
+from npipeline._resilience.decisions import Action, ResiliencePolicy
+from npipeline._resilience.policy import RulePolicy, possible_actions
 
 _ENDS_OF_EDGE = operator.attrgetter("source", "target")
 
@@ -145,3 +154,177 @@ def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
             adapt(callback, arity)
         except ConfigurationError as error:
             yield f"{name}: {error}"
+
+
+NO_DEAD_LETTER_SINK = (
+    "it dead-letters, but there is no dead-letter sink. Call builder.set_dead_letter_sink(), or "
+    "pass dead_letter_sink= to the context; a sub-pipeline needs inherit_dead_letter_sink=True "
+    "to use its parent's."
+)
+ONLY_RESTART_OR_FAIL = (
+    "a source or stream node that has raised is finished, so it can only restart or fail. Use "
+    "restart(), or handle the error inside the node."
+)
+
+
+def restart_obstacle(node: NodeSpec) -> str | None:
+    """Why `node` cannot be restarted, or None if it can."""
+    reason = _restart_obstacle(node)
+    return reason and f"NP9002: it cannot restart, because {reason}"
+
+
+def _restart_obstacle(node: NodeSpec) -> str | None:
+    if node.kind is NodeKind.SOURCE:
+        if node.code is not None and node.code.one_shot:
+            return "an iterator can be read only once. Pass a function that returns a new one."
+        if node.code is not None and node.on_restart is None:
+            return (
+                'it does not say what opening it again does. Pass on_restart="replay" if it starts '
+                'over, or on_restart="resume" if it carries on by itself.'
+            )
+        return None
+    if node.kind is NodeKind.SINK and node.is_stream_node:
+        return (
+            "a stream sink would save its items again. Write it as a function of one item or batch."
+        )
+    if not node.is_item_node and not node.is_stream_node and node.kind is not NodeKind.COMPOSITE:
+        return f"a {node.kind} has nothing to open again. Remove the restart rule."
+    if node.is_stream_node and not node.max_materialized_items:
+        return "it has no replay buffer. Set max_materialized_items above 0."
+    for inner in node.child.walk() if node.child else ():
+        if (
+            inner.kind is NodeKind.SINK
+            and inner.is_stream_node
+            and (node.whole_stream or inner.has_lifecycle)
+        ):
+            return f"its stream sink {inner.id!r} would start over. Move that sink to the parent."
+        is_source = inner.kind is NodeKind.SOURCE
+        if node.whole_stream and is_source and (inner.on_restart != "replay" or inner.on_settled):
+            return f"its source {inner.id!r} cannot be replayed. Move that source to the parent."
+    return None
+
+
+def policy_problems(
+    policy: ResiliencePolicy | None, *, has_dead_letter_sink: bool
+) -> Iterator[str]:
+    """What is wrong with a policy at any node."""
+    if policy is None:
+        return
+    if not has_method(policy, "decide"):
+        yield (
+            f"the policy {policy!r} has no decide(failure). Pass an instance; end a "
+            "ResiliencePolicyBuilder with .build()."
+        )
+    if not isinstance(policy, RulePolicy):
+        return
+    for rule, following in zip(policy.rules, policy.rules[1:], strict=False):
+        if rule.matches_everything:
+            yield f"the rule {following} comes after on_any(), so it never applies. Move it up."
+    if any(rule.action is Action.RESTART and not rule.limit for rule in policy.rules):
+        yield "NP9002: restart(0) has no attempts. Allow one or more, or remove the rule."
+    if Action.DEAD_LETTER in possible_actions(policy) and not has_dead_letter_sink:
+        yield NO_DEAD_LETTER_SINK
+
+
+def node_policy_problems(node: NodeSpec) -> Iterator[str]:
+    """The rules of a node's own policy that cannot work there.
+
+    A default policy serves many nodes, so it is not refused: there, such a rule fails the run.
+    """
+    policy = node.policy
+    if not isinstance(policy, RulePolicy):
+        return
+    actions = possible_actions(policy)
+    obstacle = restart_obstacle(node) if Action.RESTART in actions else None
+    if obstacle:
+        yield obstacle
+    if Action.SPLIT in actions and not node.is_item_node:
+        yield "split() calls a node again with half a batch, so it needs a node that takes one item."
+    # Sources and stream transforms can report bad items, to which these rules apply.
+    cannot_report = node.is_stream_node and node.kind is not NodeKind.STREAM_TRANSFORM
+    if cannot_report and actions - {Action.RESTART, Action.SPLIT}:
+        yield f"its policy retries, skips or dead-letters, but {ONLY_RESTART_OR_FAIL}"
+    elif node.kind in (NodeKind.SOURCE, NodeKind.STREAM_TRANSFORM) and node.on_settled is None:
+        for rule in policy.rules:
+            # With no acknowledgement to retry, and a bad item staying bad, only a then= that drops
+            # the item has a use.
+            if rule.action is Action.RETRY and rule.then in (Action.FAIL, Action.RESTART):
+                yield f"the rule {rule} can never help: {ONLY_RESTART_OR_FAIL}"
+
+
+def checkpoint_problems(graph: PipelineGraph, inherited_sink: object) -> Iterator[str]:
+    """The problems of one level. `inherited_sink` is the dead-letter sink of the level above."""
+    sink = graph._services.dead_letter_sink
+    is_own = sink is not inherited_sink
+    if is_own and isinstance(sink, Participant) and (obstacle := sink.checkpoint_obstacle()):
+        yield f"The dead-letter sink cannot run under a checkpoint: {obstacle}"
+    for node in graph.nodes:
+        reasons = [] if node.code is None else list(_code_problems(node, node.code))
+        if node.named_by_order and saves_state(node):
+            reasons.append(
+                "its saved state is found by its name, and the number in this automatic name "
+                f"changes when nodes are added or moved. Give it a name, at {node.location}."
+            )
+        for reason in reasons:
+            yield f"Node {node.id!r}: it cannot run under a checkpoint: {reason}"
+
+
+def _code_problems(node: NodeSpec, code: NodeCode) -> Iterator[str]:
+    participant = code.participant
+    if participant is not None and (obstacle := participant.checkpoint_obstacle()):
+        yield obstacle
+    elif participant is None and (missing := _missing_half(code.instance)):
+        yield f"its state would be lost, since it has no {missing}. Add that method."
+    elif node.kind is NodeKind.SOURCE and node.resume_kind is None:
+        yield _source_advice(code)
+    elif node.is_stream_node and participant is None and not (code.keeps_state or node.stateless):
+        yield (
+            "it reads a whole stream, and may hold items that a resume would lose. Make it a "
+            "class with snapshot() and restore(state), or pass stateless=True if it holds no item "
+            "when it asks for the next."
+        )
+    elif node.executor is not None and participant is not None and participant.defers_writes:
+        yield (
+            "it writes each item once by a number that only the driver knows. Remove executor=; "
+            "concurrency= works."
+        )
+    elif node.executor is not None and saves_state(node):
+        yield (
+            "each worker has a copy of it, whose state snapshot() on the driver cannot see. "
+            "Remove executor=, or keep the state in another node."
+        )
+
+
+def _missing_half(instance: object) -> str | None:
+    saves, restores = defines_method(instance, "snapshot"), defines_method(instance, "restore")
+    if saves == restores:
+        return None
+    return "restore(state) to go with snapshot()" if saves else "snapshot() to go with restore()"
+
+
+def _source_advice(code: NodeCode) -> str:
+    if code.one_shot:
+        return (
+            "an iterator, open file or pipe can be read only once. Pass a list or a file source, "
+            "or a function that takes a keyword-only position and yields Position(value)."
+        )
+    return (
+        "it does not say how to go on where it was. Let it take a keyword-only position and yield "
+        'Position(value); or pass on_restart="replay" if it gives the same items each time, or '
+        "on_settled= if a broker gives again what was not acknowledged."
+    )
+
+
+def saves_state(node: NodeSpec) -> bool:
+    """Whether a checkpoint holds state of the node's own, besides the items that wait at it."""
+    if node.kind is NodeKind.SOURCE:
+        return node.resume_kind not in (None, "acknowledge")
+    if node.child is not None:  # its name is part of the ids of the nodes in it
+        return node.whole_stream and any(map(saves_state, node.child.nodes))
+    if node.code is None:
+        return isinstance(node.target, OperatorSettings)
+    participant = node.code.participant
+    if participant is None:
+        return node.code.keeps_state
+    has_snapshot = type(participant).snapshot is not Participant.snapshot
+    return has_snapshot or participant.defers_writes or node.is_stream_node

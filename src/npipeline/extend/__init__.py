@@ -6,9 +6,8 @@ from npipeline._copying import is_reference
 from npipeline._errors import describe_error, require_choice, require_count, require_instance
 from npipeline._fingerprint import fingerprint
 from npipeline._graph.builder import draft_of
-from npipeline._graph.code import is_node_class
+from npipeline._graph.code import is_node_class, signature_of
 from npipeline._graph.participant import Delivery, Job, Participant, current_delivery, require_lock
-from npipeline._graph.signatures import signature_of
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
 from npipeline._hooks import Hooks, hookimpl
 from npipeline._location import Location

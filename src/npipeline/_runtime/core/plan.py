@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Final
 
 from npipeline._graph.code import PLAIN_SEQUENCES, NodeCode
-from npipeline._graph.policy_checks import restart_obstacle
 from npipeline._graph.reach import flat_edges, reach
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
+from npipeline._graph.validation import restart_obstacle
 from npipeline._resilience.decisions import Action
 from npipeline._resilience.policy import possible_actions
 

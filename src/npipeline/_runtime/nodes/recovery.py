@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from npipeline._context.context import PipelineContext, missing_parameter_hint
 from npipeline._errors import PipelineCancelledError, describe_error
-from npipeline._graph.policy_checks import (
+from npipeline._graph.validation import (
     NO_DEAD_LETTER_SINK,
     ONLY_RESTART_OR_FAIL,
     restart_obstacle,

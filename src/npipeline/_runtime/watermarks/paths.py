@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from npipeline._graph.code import defines_method
-from npipeline._graph.policy_checks import restart_obstacle
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
+from npipeline._graph.validation import restart_obstacle
 from npipeline._resilience.decisions import Action
 from npipeline._resilience.policy import possible_actions
 

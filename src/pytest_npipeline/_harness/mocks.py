@@ -326,7 +326,7 @@ def _is_definition(replacement: Any) -> bool:
     if _is_a(replacement, PipelineDefinition):
         return True
     code = getattr(replacement, "__code__", None)
-    if isinstance(code, CodeType) and "add_composite_input" in code.co_names:
+    if type(code) is CodeType and "add_composite_input" in code.co_names:
         return True
     signature = signature_of(replacement) if callable(replacement) else None
     first = list(signature.parameters.values())[:1] if signature else []

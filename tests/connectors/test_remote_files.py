@@ -68,14 +68,25 @@ def test_brackets_are_no_pattern(name, bucket, run, read):
 
 
 @pytest.mark.parametrize("prefix", ["/day", "/day/", "/new/", ""])
-def test_a_prefix_is_no_file(prefix, bucket, run, save):
-    bucket.put("day/a.jsonl", b"{}\n")
+def test_a_prefix_with_only_hidden_files_can_be_neither_read_nor_written(prefix, bucket, run, save):
+    bucket.put("day/_SUCCESS", b"")
     url, out = bucket.url + prefix, save("old")
     with pytest.raises(c.MissingFileError, match="is a folder"):
         run(c.JsonLinesSource(url, **bucket.options), c.JsonLinesSink(out))
     with pytest.raises(c.MissingFileError, match="is a folder"):
         run(ROWS, c.JsonLinesSink(url, **bucket.options))
-    assert (out.read_text(), [*bucket.contents()]) == ("old", ["day/a.jsonl"])
+    assert (out.read_text(), [*bucket.contents()]) == ("old", ["day/_SUCCESS"])
+
+
+@pytest.mark.parametrize("prefix", ["/sales", "/sales/", ""])
+def test_a_prefix_is_read_as_a_folder(prefix, bucket, read):
+    url = bucket.url + prefix
+    for marker in ["sales/", "sales/day=1/", "sales/day=3/"]:  # as a web console makes folders
+        bucket.put(marker, b"")
+    bucket.put("sales/day=1/a", b'[{"id": 1}]')
+    assert read(c.JsonSource(url, **bucket.options)) == [{"id": 1, "day": "1"}]
+    bucket.put("sales/day=2/a", b'[{"id": 2}]')
+    assert [row["day"] for row in read(c.JsonSource(url, **bucket.options))] == ["1", "2"]
 
 
 def test_a_failed_upload_leaves_the_old_object_alone(bucket, run):

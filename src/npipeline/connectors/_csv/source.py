@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import IO, Any, Literal
 
@@ -25,6 +26,7 @@ from npipeline.connectors._csv.records import (
     unescape_formula,
 )
 from npipeline.connectors._errors import FileFormatError, Unfit
+from npipeline.connectors._files.listing import PartitionFields, with_partition
 from npipeline.connectors._files.positions import FilePosition
 from npipeline.connectors._files.source import MAX_RECORD_SIZE
 from npipeline.connectors._files.storage import PathOrFile
@@ -50,6 +52,8 @@ class CsvSource(TextSource[Row]):
 
     A row that cannot be read is a `RowError` for the source's policy, and the other rows go on. An
     unclear header or an oversized record ends the stream with a `FileFormatError`.
+
+    `path` may be a folder, whose files are read in order of path. `pattern` chooses them by name.
     """
 
     def __init__(
@@ -57,6 +61,7 @@ class CsvSource(TextSource[Row]):
         path: PathOrFile,
         row_type: type[Row] | None = None,
         *,
+        pattern: str | None = None,
         delimiter: str | None = None,
         quote: str | None = _DEFAULT_QUOTE,
         escape: str | None = None,
@@ -71,7 +76,7 @@ class CsvSource(TextSource[Row]):
         max_record_size: int = MAX_RECORD_SIZE,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(path, encoding, max_record_size, storage_options)
+        super().__init__(path, row_type, pattern, encoding, max_record_size, storage_options)
         if decimal not in (None, ".", ","):
             raise ConfigurationError(f"decimal must be '.' or ',', not {decimal!r}.")
         if header_line is not None:
@@ -94,13 +99,16 @@ class CsvSource(TextSource[Row]):
         self._value_format = ValueFormat(decimal, day_first, date_format, frozenset(["", *nulls]))
 
     def _read_rows(
-        self, file: IO[bytes], bookmark: FilePosition | None
+        self, file: IO[bytes], position: FilePosition | None
     ) -> Iterator[Row | FailedItem]:
-        text = TextReader(file, self._encoding, bookmark)
+        text = TextReader(file, self._encoding, position)
         reader = RecordReader(text, self._storage.name, self._limit)
+        options, partition = self._options, self._partition
+        if options.fields:
+            options = replace(options, fields=_not_required(options.fields, partition))
         if text.saved:
             table, sample = CsvTable(**text.saved["table"]), list[list[str]]()
-        elif found := find_table(reader, text, self._options, self._storage.name):
+        elif found := find_table(reader, text, options, self._storage.name):
             table, sample = found
         else:
             return
@@ -125,9 +133,11 @@ class CsvSource(TextSource[Row]):
                 ):
                     raise stray_quotes(line, last_line)
                 row = convert(cells, raw)
+                if partition and options.fields is None:
+                    row = with_partition(row, partition)
             except Unfit as unfit:
                 row = self._bad_row(unfit, line, raw)
-            if bookmark is not None:
+            if position is not None:
                 if learned != remembered:
                     remembered = dict(learned)
                     text.remember(table=table._asdict(), learned=remembered)
@@ -144,10 +154,16 @@ class CsvSource(TextSource[Row]):
             encoding,
             place,
             build=self._build,
+            partition=self._partition,
             keeps_extras=self._keeps_extras,
             value_format=self._value_format,
             learned=learned,
         )
+
+
+def _not_required(fields: Sequence[Field], partition: PartitionFields) -> list[Field]:
+    """Return `fields`, with those that the file's path gives marked as needing no column."""
+    return [f._replace(required=False) if f.name in partition else f for f in fields]
 
 
 _DATE_ROWS = 1000
@@ -217,13 +233,18 @@ class TypedRowReader(RowReader):
         place: str,
         *,
         build: Callable[[Any], Any],
+        partition: PartitionFields,
         keeps_extras: bool,
         value_format: ValueFormat,
         learned: dict[str, Any],
     ) -> None:
         self._fields, self._keeps_extras = options.fields or [], keeps_extras
+        self._partition = partition
         super().__init__(table, options, encoding, place)
         self._build, self._learned = build, learned
+        in_file = {field.name for field in self._columns if field}
+        if added := {name: value for name, value in partition.items() if name not in in_file}:
+            self._build = lambda values: build(values | added)
         self._used_columns = [index for index, field in enumerate(self._columns) if field]
         self._ignores_unnamed_end = table.rows_are_full and not keeps_extras
         self._cells = CellReader(self._columns, value_format, self.dialect.delimiter, learned)
@@ -231,10 +252,13 @@ class TypedRowReader(RowReader):
 
     def _check_header(self, place: str) -> None:
         try:
-            columns = match_fields(self._names, self._fields, place)
+            columns = match_fields(self._names, _not_required(self._fields, self._partition), place)
         except FileFormatError:
             self._refuse_undecoded_names(place)
             raise
+        # If the file does have a column for such a field, its cells are required as usual.
+        declared = {field.name: field for field in self._fields}
+        columns = [field and declared[field.name] for field in columns]
         # A name that cannot be decoded may be that of a field which would get its default instead.
         if self._keeps_extras or sum(map(bool, columns)) < len(self._fields):
             self._refuse_undecoded_names(place)

@@ -10,6 +10,7 @@ import io
 import os
 import stat
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, cast
 
 from npipeline.connectors._errors import ConnectorError, MissingFileError
@@ -49,6 +50,29 @@ class LocalFolder:
                 with suppress(FileNotFoundError):  # another program has just removed it
                     found[name] = os.lstat(self.path_of(name)).st_size
         return found
+
+    def is_folder(self, name: str) -> bool:
+        return os.path.isdir(self.path_of(name))
+
+    def entries(self, name: str) -> list[tuple[str, bool]]:
+        """Return each name in the subfolder `name`, and whether it is a folder.
+
+        Symbolic links are followed. Pipes, sockets and devices are left out.
+        """
+        path = Path(self.path_of(name))
+        if any(map(path.samefile, path.parents)):
+            raise ConnectorError(
+                f"{self._shown} cannot be read: {path} links to a folder that it is in, so its "
+                "files would be read again and again. Remove that link."
+            )
+        return [
+            (entry.name, entry.is_dir())
+            for entry in path.iterdir()
+            if entry.is_file() or entry.is_dir() or not entry.exists()  # a broken link must fail
+        ]
+
+    def subfolder(self, name: str, shown: str) -> LocalFolder:
+        return LocalFolder(self.path_of(name), shown)
 
     def require_writable(self, name: str) -> None:
         path = self.path_of(name)
@@ -124,8 +148,7 @@ class RemoteFolder:
         try:
             if self._is_web and self._reader is self._filesystem:
                 return self._download(path)
-            if not self._is_web:
-                self._refuse_a_folder(name)
+            self._refuse_a_folder(name)
             return cast("IO[bytes]", self._reader.open(path, "rb"))
         except IsADirectoryError:
             raise _is_a_folder(self._shown) from None
@@ -151,13 +174,35 @@ class RemoteFolder:
         return None if info is None or info["type"] == "directory" else int(info["size"] or 0)
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        self._filesystem.invalidate_cache(self._prefix)
-        try:
-            entries = self._filesystem.ls(self._prefix, detail=True)
-        except FileNotFoundError:  # an object store has no empty folders
-            return {}
-        sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in entries}
+        sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in self._list("")}
         return {name: size for name, size in sizes.items() if name.startswith(prefix)}
+
+    def is_folder(self, name: str) -> bool:
+        if self._is_web:
+            return False
+        try:
+            return not name or (self._info(name) or {}).get("type") == "directory"
+        except PermissionError:  # write-only credentials cannot inspect a path
+            return False
+
+    def entries(self, name: str) -> list[tuple[str, bool]]:
+        # Some programs store an empty object under a folder's own name, and it is listed too.
+        return [
+            (path.rpartition("/")[2], entry["type"] == "directory")
+            for entry in self._list(name)
+            if (path := entry["name"].strip("/")) != self.path_of(name).strip("/")
+        ]
+
+    def subfolder(self, name: str, shown: str) -> RemoteFolder:
+        return RemoteFolder(self._reader, self.path_of(name), shown)
+
+    def _list(self, name: str) -> list[Any]:
+        path = self._filesystem._strip_protocol(self.path_of(name))  # an archive's `ls` omits this
+        self._filesystem.invalidate_cache(path)
+        try:
+            return list(self._filesystem.ls(path, detail=True))
+        except FileNotFoundError:  # an object store has no empty folders
+            return []
 
     def require_writable(self, name: str) -> None:
         if self._is_web:
@@ -204,9 +249,8 @@ class RemoteFolder:
 
     def _refuse_a_folder(self, name: str) -> None:
         """Raise if `name` is a prefix, which an object store would read as an empty file."""
-        with suppress(PermissionError):  # write-only credentials cannot inspect a path
-            if not name or (self._info(name) or {}).get("type") == "directory":
-                raise _is_a_folder(self._shown)
+        if self.is_folder(name):
+            raise _is_a_folder(self._shown)
 
     def _download(self, url: str) -> IO[bytes]:
         """Open `url` with range requests if possible, as a server may drop a slow download."""

@@ -17,6 +17,7 @@ from npipeline.connectors._errors import ConnectorError
 from npipeline.connectors._files.drafts import Conversion
 from npipeline.connectors._files.file_outputs import PART, PartFiles, ResumableFile, WholeFile
 from npipeline.connectors._files.outputs import Output, RowWriter, StreamOutput
+from npipeline.connectors._files.source import note_output
 from npipeline.connectors._files.storage import PathOrFile, Storage
 from npipeline.connectors._rows import rows_of
 from npipeline.extend import Job, Participant, parent_of, root_of, when_committed
@@ -107,6 +108,8 @@ class FileSink(SinkNode[Any], Participant):
         output, self._next_output = self._next_output or self._new_output(None, None), None
         context = PipelineContext.current()
         await output.open(context)
+        if context is not None:
+            note_output(self._storage, context)
         self._output, self._context = output, context and root_of(context)
         self._has_begun = self._is_prepared = self._was_interrupted = self._keeps_old_file = False
         self._writing = asyncio.Lock()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 import threading
@@ -81,6 +82,35 @@ class Storage:
             raise ConfigurationError(
                 f"{self.name}: {error}. Check the URL, and install the fsspec package for it."
             ) from error
+
+    def child(self, path: str) -> Storage:
+        """Return the file at the relative `path`, in the folder that this object points to."""
+        child = copy.copy(self)
+        # In a chain such as zip://rows::s3://bucket/all.zip, the first URL holds the path.
+        before, scheme, rest = self.name.partition("://")
+        own, chain, after = rest.partition("::") if scheme else (before, "", "")
+        own = f"{own.rstrip('/')}/{path}"
+        child.name = before + scheme + own + chain + after if scheme else own
+        child.file_name = path.rpartition("/")[2]
+        subfolder = f"{self.file_name}/{path}".lstrip("/").removesuffix(child.file_name)
+        child.folder = self.folder.subfolder(subfolder, child.name)
+        child.compression = compression_of(path)
+        child.identity = f"{self.identity.rstrip('/')}/{path}"
+        if self.local_path is not None:
+            child.local_path = os.path.join(self.local_path, path)
+            child.identity = os.path.realpath(child.local_path)
+        return child
+
+    @property
+    def full_path(self) -> str:
+        """The absolute path, with forward slashes and no query. It is empty for an open file."""
+        if self.local_path is not None:
+            return self.local_path.replace(os.sep, "/")
+        return "" if self.stream else self.folder.path_of(self.file_name).partition("?")[0]
+
+    @property
+    def is_folder(self) -> bool:
+        return self.stream is None and self.folder.is_folder(self.file_name)
 
     @property
     def address(self) -> str:

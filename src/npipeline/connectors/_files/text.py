@@ -35,11 +35,13 @@ class TextSource(FileSource[Row]):
     def __init__(
         self,
         path: PathOrFile,
+        row_type: Any,
+        pattern: str | None,
         encoding: str,
         max_record_size: int,
         storage_options: Mapping[str, Any] | None,
     ) -> None:
-        super().__init__(path, storage_options)
+        super().__init__(path, row_type, pattern, storage_options)
         self._encoding = checked_encoding(encoding)
         self._limit = require_positive("max_record_size", max_record_size)
 

@@ -38,17 +38,20 @@ class _JsonSource(TextSource[Row]):
         path: PathOrFile,
         row_type: type[Row] | None = None,
         *,
+        pattern: str | None = None,
         loads: Callable[[str], Any] | None = None,
         encoding: str = "utf-8",
         max_record_size: int = MAX_RECORD_SIZE,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(path, encoding, max_record_size, storage_options)
-        self._row_type, self._loads = row_type, loads
+        super().__init__(path, row_type, pattern, encoding, max_record_size, storage_options)
+        self._loads = loads
         self._parser()  # This refuses an unusable row type early.
 
     def _parser(self) -> RecordParser:
-        return RecordParser(self._row_type, self._loads, self._syntax_fix, self._shape_fix)
+        return RecordParser(
+            self._row_type, self._loads, self._syntax_fix, self._shape_fix, self._partition
+        )
 
     def _row(self, parser: RecordParser, text: TextReader, line: int, raw: str) -> Any:
         try:
@@ -67,6 +70,8 @@ class JsonSource(_JsonSource[Row]):
     The array is the whole file, or stands under the keys in `records`: `"data.items"`, or a list
     of keys if one has a dot in it. An element that does not fit is a bad row (`RowError`). A syntax
     error ends the stream (`FileFormatError`), as the next element cannot be found.
+
+    `path` may be a folder, whose files are read in order of path. `pattern` chooses them by name.
     """
 
     def __init__(
@@ -74,6 +79,7 @@ class JsonSource(_JsonSource[Row]):
         path: PathOrFile,
         row_type: type[Row] | None = None,
         *,
+        pattern: str | None = None,
         records: str | Sequence[str] | None = None,
         loads: Callable[[str], Any] | None = None,
         encoding: str = "utf-8",
@@ -83,6 +89,7 @@ class JsonSource(_JsonSource[Row]):
         super().__init__(
             path,
             row_type,
+            pattern=pattern,
             loads=loads,
             encoding=encoding,
             max_record_size=max_record_size,
@@ -95,14 +102,14 @@ class JsonSource(_JsonSource[Row]):
         return f"{super().checkpoint_target()} {self._keys!r}"
 
     def _read_rows(
-        self, file: IO[bytes], bookmark: FilePosition | None
+        self, file: IO[bytes], position: FilePosition | None
     ) -> Iterator[Row | FailedItem]:
-        text, parser = TextReader(file, self._encoding, bookmark), self._parser()
+        text, parser = TextReader(file, self._encoding, position), self._parser()
         scanner = ArrayScanner(text, self._storage.name, self._limit)
         for line, raw in scanner.elements(self._keys):
             row = self._row(parser, text, line, raw)
-            if bookmark is not None:
-                if bookmark.state is None:
+            if position is not None:
+                if position.state is None:
                     text.remember()
                 scanner.mark()
             yield row
@@ -112,15 +119,17 @@ class JsonLinesSource(_JsonSource[Row]):
     """Reads one JSON record from each line in order, as dicts or as instances of `row_type`.
 
     Empty lines are skipped. A line that is not JSON, or does not fit, is a bad row (`RowError`).
+
+    `path` may be a folder, whose files are read in order of path. `pattern` chooses them by name.
     """
 
     _syntax_fix = "Put one whole record on each line or, for an array, use JsonSource."
     _array_fix = " This line is an array: for an array of records, use JsonSource."
 
     def _read_rows(
-        self, file: IO[bytes], bookmark: FilePosition | None
+        self, file: IO[bytes], position: FilePosition | None
     ) -> Iterator[Row | FailedItem]:
-        text, parser = TextReader(file, self._encoding, bookmark), self._parser()
+        text, parser = TextReader(file, self._encoding, position), self._parser()
         limit = self._limit
         for line, whole in enumerate(chain.from_iterable(text.lines(limit)), text.first_line):
             raw = whole.rstrip("\r\n")
@@ -131,8 +140,8 @@ class JsonLinesSource(_JsonSource[Row]):
                 text.pass_over(whole)
                 continue
             row = self._row(parser, text, line, raw)
-            if bookmark is not None:
-                if bookmark.state is None:
+            if position is not None:
+                if position.state is None:
                     text.remember()
                 text.mark(whole, line)
             yield row

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from npipeline import NPipelineError
 from npipeline._text import without_values
 from npipeline.connectors._errors import Unfit, kind_of
+from npipeline.connectors._files.listing import PartitionFields, with_partition
 from npipeline.connectors._json.decimals import DecimalRestorer
 from npipeline.connectors._rows import (
     adapter_of,
@@ -52,14 +53,20 @@ class RecordParser:
     """Parses JSON records into rows, under the row type's own strictness and settings.
 
     `syntax_fix` is the advice in an error about invalid JSON, and `shape_fix` is the advice in an
-    error about a record that is not an object.
+    error about a record that is not an object. A record is given the `partition` fields it lacks.
     """
 
     def __init__(
-        self, row_type: Any, loads: Callable[[str], Any] | None, syntax_fix: str, shape_fix: str
+        self,
+        row_type: Any,
+        loads: Callable[[str], Any] | None,
+        syntax_fix: str,
+        shape_fix: str,
+        partition: PartitionFields | None = None,
     ) -> None:
         self._syntax_fix, self._shape_fix = syntax_fix, shape_fix
         self._row_type, self._has_own_loads = row_type, loads is not None
+        self._partition = partition
         self._decimals = None
         if row_type is not None:
             adapter = adapter_of(row_type)
@@ -96,6 +103,8 @@ class RecordParser:
         except Exception as error:  # whatever `loads` raises, it is about this record
             unfit = self._unreadable(raw, error)
             raise unfit from unfit.__cause__
+        if self._partition:
+            data = with_partition(data, self._partition)
         if self._row_type is None:
             if type(data) is not dict and isinstance(data, list | str | int | float | None):
                 raise Unfit(f"{kind_of(data)} is not a JSON object. {self._shape_fix}")
@@ -112,7 +121,7 @@ class RecordParser:
 
     def _as_json(self, data: Any, raw: str) -> str | None:
         """Return `data` as JSON text, or None if `loads` made values that JSON lacks, such as dates."""
-        if not self._decimals and not self._has_own_loads:
+        if not self._decimals and not self._has_own_loads and not self._partition:
             return raw
         try:
             return json.dumps(data)

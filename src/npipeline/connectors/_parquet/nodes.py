@@ -12,6 +12,7 @@ from npipeline import ConfigurationError, FailedItem
 from npipeline.connectors._errors import Unfit, import_extra
 from npipeline.connectors._files.adapters import random_access
 from npipeline.connectors._files.drafts import Conversion
+from npipeline.connectors._files.listing import with_partition
 from npipeline.connectors._files.outputs import RowWriter
 from npipeline.connectors._files.positions import FilePosition, ReadTracker, SavedFilePosition
 from npipeline.connectors._files.sink import FileSink
@@ -33,19 +34,24 @@ class ParquetSource(FileSource[Row]):
     such as the year 10000, is a `RowError` for the source's policy. A damaged file is a
     `FileFormatError`, and a row of more than `max_record_size` bytes a `RecordTooLargeError`; both
     end the stream. `batch_size` rows are decoded at once, or fewer if they are large.
+
+    `path` may be a folder, whose files are read in order of path. `pattern` chooses them by name.
     """
+
+    _verifies_state = True
 
     def __init__(
         self,
         path: PathOrFile,
         row_type: type[Row] | None = None,
         *,
+        pattern: str | None = None,
         batch_size: int = 1000,
         max_record_size: int = MAX_RECORD_SIZE,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         import_extra("pyarrow.parquet", "parquet", "Parquet")
-        super().__init__(path, storage_options)
+        super().__init__(path, row_type, pattern, storage_options)
         self._build = row_builder(row_type)
         self._wanted = needed_columns(row_type)
         require_count("batch_size", batch_size)
@@ -53,28 +59,29 @@ class ParquetSource(FileSource[Row]):
         self._batch_size, self._limit = batch_size, max_record_size
         self._schema_and_rows: tuple[Any, int] | None = None
 
-    # A bookmark's offset counts rows, and its state is the columns and a checksum of their values.
+    # A position's offset counts rows, and its state is the columns and a checksum of their values.
     # A byte offset would not work, because correcting one row rewrites the whole file.
 
     def _read_rows(
-        self, file: IO[bytes], bookmark: FilePosition | None
+        self, file: IO[bytes], position: FilePosition | None
     ) -> Iterator[Row | FailedItem]:
-        name, skip = self._storage.name, bookmark.offset if bookmark else 0
-        checksum = bookmark.state[1] if bookmark and skip else 0
+        name, skip = self._storage.name, position.offset if position else 0
+        checksum = position.state[1] if position and skip else 0
+        partition = self._partition
         with self._reader(file, self._wanted) as reader:
             self._schema_and_rows = reader.schema, reader.rows
             for number, (record, unfit) in enumerate(reader.records(skip), skip + 1):
-                if bookmark is not None:
+                if position is not None:
                     checksum = _add_to_checksum(checksum, record)
                 try:
                     if unfit is not None:
                         raise unfit
-                    row = self._build(record)
+                    row = self._build(with_partition(record, partition) if partition else record)
                 except Unfit as problem:
                     item = {"file": name, "row": number, "raw": record}
                     row = FailedItem(item, problem.at(f"{name}, row {number}"))
-                if bookmark is not None:
-                    bookmark.offset, bookmark.state = number, [reader.columns, checksum]
+                if position is not None:
+                    position.offset, position.state = number, [reader.columns, checksum]
                 yield row
 
     @contextmanager
@@ -85,7 +92,7 @@ class ParquetSource(FileSource[Row]):
         with random_access(file, copy=self._storage.compression is not None) as whole:
             yield ParquetReader(whole, self._storage.name, wanted, self._batch_size, self._limit)
 
-    def _follow(self, file: IO[bytes], progress: ReadTracker) -> IO[bytes]:
+    def _follow(self, file: IO[bytes], tracker: ReadTracker) -> IO[bytes]:
         return file
 
     def _verify(self, place: SavedFilePosition) -> SavedFilePosition | None:

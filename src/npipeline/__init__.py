@@ -2,9 +2,10 @@
 
 from npipeline._cancellation import CancellationToken
 from npipeline._clock import Clock, Duration
-from npipeline._context.configuration import CompositeContextConfiguration, CompositeContextKeys
 from npipeline._context.context import PipelineContext
 from npipeline._context.members import (
+    CompositeContextConfiguration,
+    CompositeContextKeys,
     ExecutionConfiguration,
     Lineage,
     NodeEnvironment,
@@ -13,21 +14,22 @@ from npipeline._context.members import (
     ResilienceOptions,
     RunIdentity,
 )
-from npipeline._dead_letters.errors import DeadLetterFileError, RecordedError, ReplayRefusedError
-from npipeline._dead_letters.files import JsonLinesDeadLetterSink
-from npipeline._dead_letters.in_memory import InMemoryDeadLetterSink
-from npipeline._dead_letters.reading import read_dead_letters
 from npipeline._dead_letters.replay import (
     ReplayReport,
     replay_dead_letters,
     replay_dead_letters_async,
 )
-from npipeline._dead_letters.sql import SqlDeadLetterSink
-from npipeline._durable.checkpoint import Checkpoint
+from npipeline._dead_letters.sinks import InMemoryDeadLetterSink
+from npipeline._dead_letters.stores import (
+    JsonLinesDeadLetterSink,
+    SqlDeadLetterSink,
+    read_dead_letters,
+)
 from npipeline._errors import (
     CheckpointError,
     CircuitOpenError,
     ConfigurationError,
+    DeadLetterFileError,
     DeadLetterSinkFullError,
     EarlyItemError,
     ErrorBudgetError,
@@ -40,7 +42,9 @@ from npipeline._errors import (
     PipelineExecutionError,
     PipelineValidationError,
     ReadOnceError,
+    RecordedError,
     ReplayDivergedError,
+    ReplayRefusedError,
     StateLimitError,
     UnknownNodeError,
     UnmatchedRouteError,
@@ -60,25 +64,31 @@ from npipeline._graph.nodes import (
 )
 from npipeline._graph.settings import GroupResult, Window, WindowResult
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft, PipelineGraph
-from npipeline._hooks import ExecutionObserver, Hooks, hookimpl
-from npipeline._location import Location
-from npipeline._naming import CompositeNaming
+from npipeline._naming import CompositeNaming, Location
+from npipeline._plugins import NO_ITEM, Attempt, ExecutionObserver, Hooks, NodeWatcher, hookimpl
 from npipeline._report import (
     Fate,
     LineageRecord,
     NodeExecutionStatus,
     NodeReport,
+    Provenance,
     Resumed,
     RunReport,
 )
 from npipeline._resilience.backoff import Backoff
 from npipeline._resilience.breaker import CircuitBreakerOptions, CircuitState
-from npipeline._resilience.dead_letters import DeadLetter, DeadLetterSink
-from npipeline._resilience.decisions import Action, Failure, ResilienceDecision, ResiliencePolicy
+from npipeline._resilience.decisions import (
+    Action,
+    DeadLetter,
+    DeadLetterSink,
+    Failure,
+    ResilienceDecision,
+    ResiliencePolicy,
+)
 from npipeline._resilience.policy import ResiliencePolicyBuilder, Rule, RulePolicy
 from npipeline._resilience.rate_limit import RateLimit
 from npipeline._runner import PipelineRunner
-from npipeline._watching import NO_ITEM, Attempt, NodeWatcher, Provenance
+from npipeline._storage.checkpoint import Checkpoint
 
 __all__ = [
     "NO_ITEM",

@@ -1,4 +1,4 @@
-"""A one-way switch that any thread can throw."""
+"""The token that cancels a run from any thread."""
 
 from __future__ import annotations
 
@@ -6,8 +6,25 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from npipeline._block import Block
 from npipeline._errors import PipelineCancelledError
+
+
+class Block:
+    """Calls `enter` on entering, and `leave` on leaving, however the block ends.
+
+    `contextlib.contextmanager` assigns to the `__traceback__` of an error that passes through it.
+    A frozen exception refuses that, and is then lost behind a `FrozenInstanceError`.
+    """
+
+    def __init__(self, enter: Callable[[], object], leave: Callable[[], object]) -> None:
+        self._enter = enter
+        self._leave = leave
+
+    def __enter__(self) -> None:
+        self._enter()
+
+    def __exit__(self, *exception: object) -> None:
+        self._leave()
 
 
 class CancellationToken:

@@ -278,3 +278,46 @@ def require_choice(name: str, value: object, choices: Iterable[object]) -> None:
     if value not in allowed:
         listing = ", ".join(map(repr, allowed))
         raise ConfigurationError(f"{name} must be one of {listing}, not {value!r}.")
+
+
+_STEPS_SHOWN = 8
+
+
+class CodecError(NPipelineError):
+    """A value cannot be stored, or what was stored cannot be made a value again."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.steps: list[str] = []
+        """The indexes and attributes that lead to the faulty part, innermost first."""
+
+    def describe(self, name: str) -> str:
+        """The problem and its place, where the whole value is called `name`."""
+        return f"{name}{''.join(self.steps[::-1][:_STEPS_SHOWN])} {self.args[0]}"
+
+    def __str__(self) -> str:
+        return self.describe("value")
+
+
+class DeadLetterFileError(NPipelineError):
+    """A dead-letter file or table cannot be written or read."""
+
+
+class ReplayRefusedError(NPipelineError):
+    """Replaying these letters could lose, repeat or spoil data, so nothing was run."""
+
+
+class JobUnfinishedError(ReplayRefusedError, CheckpointError):
+    """A replay was refused because of its context's checkpoint."""
+
+
+class RecordedError(NPipelineError):
+    """The `error` of a letter that was read from a file. `str()` gives the stored message."""
+
+    def __init__(self, type_name: str, module: str, message: str) -> None:
+        super().__init__(message)
+        self.type_name = type_name
+        self.module = module
+
+    def __repr__(self) -> str:
+        return f"RecordedError({self.type_name!r}, {self.module!r}, {str(self)!r})"

@@ -1,6 +1,9 @@
-"""Ids of nested nodes."""
+"""Identifies a node: by its id, and by the line of the user's code that added it."""
 
 from __future__ import annotations
+
+import sys
+from typing import NamedTuple
 
 
 class CompositeNaming:
@@ -17,3 +20,25 @@ class CompositeNaming:
     def split(cls, node_id: str) -> tuple[str, ...]:
         """The names in an id, outermost first."""
         return tuple(node_id.split(cls.SEPARATOR))
+
+
+class Location(NamedTuple):
+    """A line of the user's code, such as the one that added a node. Prints as `file:line`."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def caller_location(own_frames: int = 0) -> Location:
+    """The innermost line on the stack that is outside this package.
+
+    `own_frames` are known to be inside it. To look at a frame is slow, so they are skipped.
+    """
+    frame = sys._getframe(1 + own_frames)
+    # By module, since a dataclass's generated __init__ has no file.
+    while f"{frame.f_globals.get('__name__')}".startswith("npipeline.") and (outer := frame.f_back):
+        frame = outer
+    return Location(frame.f_code.co_filename, frame.f_lineno)

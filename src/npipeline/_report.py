@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal, Protocol
 
 
 class NodeExecutionStatus(StrEnum):
@@ -91,3 +91,17 @@ class LineageRecord:
     path: tuple[str, ...]
     fate: Fate
     run_id: str
+
+
+Phase = Literal["item", "open", "close"]
+
+
+class Provenance(Protocol):
+    """Where an item came from. Known only in runs that track their items."""
+
+    @property
+    def key(self) -> Hashable:
+        """Identifies the item, and stays the same when a retry or replay makes it again."""
+
+    def origins(self) -> frozenset[tuple[str, int]]:
+        """The `(source id, index)` of each source item that went into it."""

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 from npipeline._clock import SYSTEM_CLOCK, Clock
 from npipeline._context.context import PipelineContext
-from npipeline._durable.threads import in_thread
 from npipeline._errors import ConfigurationError, PipelineValidationError, hide_secrets
 from npipeline._graph.builder import PipelineBuilder
 from npipeline._graph.code import definition_name
 from npipeline._graph.expansion import Expansion, Resolver
 from npipeline._graph.nodes import Definition
 from npipeline._graph.specs import NodeKind, PipelineGraph
-from npipeline._hooks import ExecutionObserver
+from npipeline._plugins import ExecutionObserver
 from npipeline._report import RunReport
 from npipeline._runtime.execution import Execution
+from npipeline._storage.files import in_thread
 
 if TYPE_CHECKING:
     from npipeline._checkpoints.job import OpenJob

@@ -20,13 +20,11 @@ from typing import Any, TypeVar
 from npipeline._context.context import PipelineContext
 from npipeline._errors import PipelineCancelledError, PipelineExecutionError, require_count
 from npipeline._graph.specs import NodeSpec, PipelineGraph
-from npipeline._hooks import hookimpl
 from npipeline._naming import CompositeNaming
+from npipeline._plugins import Attempt, NodeWatcher, hookimpl
 from npipeline._report import NodeExecutionStatus, NodeReport, RunReport
 from npipeline._resilience.breaker import CircuitState
-from npipeline._resilience.dead_letters import DeadLetter
-from npipeline._resilience.decisions import Failure, ResilienceDecision
-from npipeline._watching import Attempt, NodeWatcher
+from npipeline._resilience.decisions import DeadLetter, Failure, ResilienceDecision
 
 try:
     from opentelemetry import trace

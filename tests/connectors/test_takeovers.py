@@ -262,7 +262,7 @@ def test_a_forked_worker_does_not_take_the_lock_for_lost():
 
 @pytest.fixture
 def short_waits(monkeypatch):
-    for module in ("npipeline.extend.databases", "npipeline._durable.files"):
+    for module in ("npipeline.extend.databases", "npipeline._storage.files"):
         monkeypatch.setattr(f"{module}.WARN_AFTER_SECONDS", 0.01)
         monkeypatch.setattr(f"{module}.GIVE_UP_AFTER_SECONDS", 0.02)
 
@@ -293,7 +293,7 @@ def test_a_run_says_that_it_waits_for_a_dead_letter_file_and_gives_up(caplog):
 
 
 def test_a_store_that_a_paused_run_keeps_locked_is_named_as_such(monkeypatch):
-    monkeypatch.setattr("npipeline._durable.sqlite_store._BUSY_SECONDS", 0)
+    monkeypatch.setattr("npipeline._storage.sqlite_store._BUSY_SECONDS", 0)
     run(len)
     with closing(sqlite3.connect("ck.db")) as paused:
         paused.execute("BEGIN EXCLUSIVE")

@@ -15,19 +15,25 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import npipeline._checkpoints.refusals as refusals
-import npipeline._durable.codec as codec
+import npipeline._storage.codec as codec
 from npipeline._checkpoints.parameters import digest_parameters
-from npipeline._checkpoints.record import JobRecord, Phase, how_to_reset, id_after, read_record
+from npipeline._checkpoints.record import (
+    JobRecord,
+    Phase,
+    counts_in,
+    how_to_reset,
+    id_after,
+    read_record,
+)
 from npipeline._checkpoints.shapes import shapes_of
 from npipeline._context.context import PipelineContext
-from npipeline._durable.checkpoint import Checkpoint
-from npipeline._durable.classes import KnownClasses
-from npipeline._durable.errors import CodecError
-from npipeline._durable.stores import Lease
-from npipeline._errors import CheckpointError
+from npipeline._errors import CheckpointError, CodecError
 from npipeline._graph.reach import flat_edges, reach
 from npipeline._graph.specs import PipelineGraph
-from npipeline._report import NodeExecutionStatus, NodeReport
+from npipeline._report import NodeReport
+from npipeline._storage.checkpoint import Checkpoint
+from npipeline._storage.classes import KnownClasses
+from npipeline._storage.stores import Lease
 
 
 @dataclass
@@ -272,8 +278,3 @@ def _encoded(by_node: Mapping[str, Any], what: str) -> dict[str, Any]:
 
 def _as_json(counts: NodeReport) -> dict[str, Any]:
     return {field.name: getattr(counts, field.name) for field in dataclasses.fields(counts)}
-
-
-def counts_in(stored: Mapping[str, Any]) -> NodeReport:
-    """A node's counts, as a record has them."""
-    return NodeReport(**{**stored, "status": NodeExecutionStatus(stored["status"])})

@@ -17,12 +17,10 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-import npipeline._durable.classes as classes
-import npipeline._durable.codec as codec
-import npipeline._durable.moments as moments
+import npipeline._storage.classes as classes
+import npipeline._storage.codec as codec
 from npipeline._copying import copy_value, reduce_value
-from npipeline._durable.errors import CodecError
-from npipeline._errors import CheckpointError, NestingLimitError
+from npipeline._errors import CheckpointError, CodecError, NestingLimitError
 
 _REFERENCE = {"$type": "reference"}
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
@@ -108,7 +106,7 @@ class _Contents:
         if issubclass(cls, os.PathLike):
             return [cls.__name__, str(os.fspath(value))]
         kind = classes.kind_of(cls)
-        if kind is None or issubclass(cls, (enum.Enum, int, str, *moments.TYPES)):
+        if kind is None or issubclass(cls, (enum.Enum, int, str, *codec.TIME_TYPES)):
             try:
                 return codec.encode(value)
             except CodecError:

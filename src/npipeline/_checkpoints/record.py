@@ -7,12 +7,19 @@ import json
 import os
 import secrets
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Literal
 
-import npipeline._durable.codec as codec
-from npipeline._durable.stores import Store, newer_format
+import npipeline._storage.codec as codec
 from npipeline._errors import CheckpointError
+from npipeline._report import NodeExecutionStatus, NodeReport
+from npipeline._storage.checkpoint import store_of
+from npipeline._storage.stores import Store, newer_format
+
+if TYPE_CHECKING:
+    from npipeline._storage.checkpoint import StoreLike
 
 VERSION = 1
 
@@ -87,3 +94,78 @@ def how_to_reset(store: Store, name: str) -> str:
     where = str(store) if os.path.isfile(str(store)) else "STORE"
     command = shlex.join(["npipeline", "checkpoint", "reset", where, name])
     return f"forget the job and start from the beginning with `{command}`"
+
+
+@dataclass(frozen=True, slots=True)
+class JobSummary:
+    """The latest job under one name, as of its last checkpoint."""
+
+    name: str
+    id: str
+    job: str | None
+    """What `job=` called it."""
+    phase: Phase
+    """"running" and "publishing" are unfinished, whether or not a process is at work on it."""
+    started_at: datetime
+    saved_at: datetime
+    positions: Mapping[str, Any]
+    """By source id, as JSON: where a resume starts or, after a finished job, the next job."""
+    counts: Mapping[str, NodeReport]
+    """Over all its runs."""
+    earlier_jobs: tuple[str, ...]
+    """The names of the finished jobs before it that had one, oldest first."""
+
+
+def list_jobs(store: StoreLike) -> list[JobSummary]:
+    """The jobs in a store, in the order of their names. It takes no lock, and creates nothing.
+
+    Raises `CheckpointError` if the store is missing, or it or one of its records cannot be read.
+    """
+    opened = store_of(store)
+    records = sorted(opened.records().items())
+    return [_summary(name, read_record(opened, name, data)) for name, data in records]
+
+
+def reset_job(store: StoreLike, name: str) -> None:
+    """Forget all about `name`, even if its record is damaged, so that its next run starts afresh.
+
+    Outputs and drafts are left alone. Raises `CheckpointError` if the store has no such name, or a
+    run is using it.
+    """
+    opened = store_of(store)
+    names = sorted(opened.records())
+    if name not in names:
+        known = f"It has {', '.join(map(repr, names))}." if names else "It is empty."
+        raise CheckpointError(f"There is no checkpoint {name!r} in {opened}. {known}")
+    with opened.lock(name) as lease:
+        lease.delete()
+
+
+def counts_in(stored: Mapping[str, Any]) -> NodeReport:
+    """A node's counts, as a record has them."""
+    return NodeReport(**{**stored, "status": NodeExecutionStatus(stored["status"])})
+
+
+def _position(state: Mapping[str, Any]) -> Any:
+    for key in ("position", "state"):
+        if state.get(key) is not None:
+            return state[key]
+    return {"items_read": state["skip"]} if "skip" in state else None
+
+
+def _summary(name: str, record: JobRecord) -> JobSummary:
+    sources = [node_id for node_id, shape in record.nodes.items() if shape["kind"] == "source"]
+    known = record.carried
+    if record.phase == "running":
+        known = {source: _position(record.states.get(source, {})) for source in sources}
+    return JobSummary(
+        name=name,
+        id=record.id,
+        job=record.job,
+        phase=record.phase,
+        started_at=datetime.fromisoformat(record.started_at),
+        saved_at=datetime.fromisoformat(record.saved_at),
+        positions={source: known[source] for source in sources if known.get(source) is not None},
+        counts={node_id: counts_in(stored) for node_id, stored in record.counts.items()},
+        earlier_jobs=tuple(record.finished_jobs),
+    )

@@ -12,32 +12,31 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from npipeline._block import Block
-from npipeline._cancellation import CancellationToken
+from npipeline._cancellation import Block, CancellationToken
 from npipeline._clock import SYSTEM_CLOCK, Clock
-from npipeline._context.configuration import CompositeContextConfiguration, CompositeContextKeys
 from npipeline._context.members import (
+    CompositeContextConfiguration,
+    CompositeContextKeys,
     ExecutionConfiguration,
     Lineage,
     LineageSink,
     Logger,
     NodeEnvironment,
     Observability,
+    Observer,
     OptimizationProfile,
     RunIdentity,
+    Scope,
     StatefulRegistry,
 )
-from npipeline._context.scope import Scope
 from npipeline._copying import IMMUTABLE_TYPES, copy_value, is_reference, with_changes
-from npipeline._durable.checkpoint import Checkpoint
 from npipeline._errors import ConfigurationError, require_choice, require_instance
-from npipeline._observer import Observer
 from npipeline._report import RunReport
-from npipeline._resilience.dead_letters import DeadLetterSink
-from npipeline._resilience.decisions import ResiliencePolicy
+from npipeline._resilience.decisions import DeadLetterSink, ResiliencePolicy
+from npipeline._storage.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    from npipeline._durable.checkpoint import StoreLike
+    from npipeline._storage.checkpoint import StoreLike
 
 T = TypeVar("T")
 

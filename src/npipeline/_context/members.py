@@ -7,14 +7,35 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Final, Protocol, TypeAlias
 
-from npipeline._errors import UnknownNodeError
-from npipeline._observer import Observer
+from npipeline._errors import UnknownNodeError, require_instance
 from npipeline._report import LineageRecord, NodeExecutionStatus, RunReport
 from npipeline._resilience.breaker import CircuitBreakerOptions
 from npipeline._resilience.decisions import ResiliencePolicy
 from npipeline._resilience.rate_limit import RateLimit
+
+if TYPE_CHECKING:
+    from npipeline._runtime.core.tickets import ScopeTicket
+
+
+class Observer:
+    """The plugins that hear a pipeline's events. This base has none; `ExecutionObserver` has any."""
+
+    plugins: tuple[object, ...] = ()
+
+    def implements(self, hook: str) -> bool:
+        """Whether some plugin implements the hook of this name."""
+        return False
+
+    def call(self, hook: str, **arguments: object) -> list[Any]:
+        """Call a hook, and return the results that are not None. A plugin's error is raised."""
+        return []
+
+    def isolated(self) -> Observer:
+        """The observer of a child that does not inherit this one."""
+        return self
+
 
 Logger: TypeAlias = "logging.Logger | logging.LoggerAdapter[Any]"
 
@@ -144,3 +165,56 @@ class ExecutionConfiguration:
         if node_id not in options:
             raise UnknownNodeError.for_id(node_id, options)
         return ResilienceOptions(*options[node_id])
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompositeContextConfiguration:
+    """What a sub-pipeline inherits, for a composite's `context_configuration=`.
+
+    By default (`DEFAULT`) a child shares its parent's services and sees none of its data.
+    `INHERIT_ALL` also gives it the three mappings. Each child gets its own deep copy of them, so
+    nothing that it writes reaches its parent or another child, except in shared objects.
+    """
+
+    if TYPE_CHECKING:  # at run time, Hypothesis would print these as fields of every example
+        DEFAULT: ClassVar[CompositeContextConfiguration]
+        INHERIT_ALL: ClassVar[CompositeContextConfiguration]
+
+    inherit_parent_parameters: bool = False
+    inherit_parent_items: bool = False
+    inherit_parent_properties: bool = False
+    inherit_run_identity: bool = True
+    inherit_lineage_sink: bool = True
+    inherit_execution_observer: bool = True
+    inherit_dead_letter_sink: bool = True
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            require_instance(name, value, bool)
+
+
+CompositeContextConfiguration.DEFAULT = CompositeContextConfiguration()
+CompositeContextConfiguration.INHERIT_ALL = CompositeContextConfiguration(
+    inherit_parent_parameters=True, inherit_parent_items=True, inherit_parent_properties=True
+)
+
+
+class CompositeContextKeys:
+    """The `PARENT_` keys are in a child's `properties`. `INPUT_ITEM` is a harness parameter."""
+
+    INPUT_ITEM: Final = "npipeline.input_item"
+    PARENT_NODE_ID: Final = "npipeline.parent_node_id"
+    PARENT_PIPELINE_ID: Final = "npipeline.parent_pipeline_id"
+    PARENT_PIPELINE_NAME: Final = "npipeline.parent_pipeline_name"
+
+
+@dataclass(slots=True)
+class Scope:
+    """A child's transaction. If the attempt fails, the scope is forgotten with all that it holds."""
+
+    deferred: list[Callable[[], object]] = field(default_factory=list)
+    """Skips, dead letters and file sinks' rows, in order."""
+    can_be_undone: bool = True
+    """False for a whole-stream child that will not be restarted, which therefore defers nothing."""
+    ticket: ScopeTicket | None = None
+    """In a tracked run, what the child's tickets derive from."""

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from npipeline._context.context import PipelineContext
+from npipeline._copying import fingerprint
 from npipeline._dead_letters.records import Record
-from npipeline._dead_letters.store import Journal, JournalWriter, LetterStore
-from npipeline._durable.classes import KnownClasses
-from npipeline._fingerprint import fingerprint
+from npipeline._dead_letters.sinks import Journal, JournalWriter, LetterStore
 from npipeline._report import Fate
-from npipeline._resilience.dead_letters import DeadLetter
+from npipeline._resilience.decisions import DeadLetter
+from npipeline._storage.classes import KnownClasses
 
 T = TypeVar("T")
 

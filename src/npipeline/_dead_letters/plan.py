@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from npipeline._dead_letters.errors import ReplayRefusedError
+from npipeline._errors import ReplayRefusedError
 from npipeline._graph.reach import file_sink_of, reach
 from npipeline._graph.specs import STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._naming import CompositeNaming

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Collection, Hashable
 
-from npipeline._dead_letters.errors import ReplayRefusedError
 from npipeline._dead_letters.plan import is_inside
 from npipeline._dead_letters.records import Record
 from npipeline._dead_letters.rewrite import SOURCE_ID
+from npipeline._errors import ReplayRefusedError
 from npipeline._graph.reach import file_sink_of, flat_edges, reach
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
-from npipeline._hooks import hookimpl
-from npipeline._watching import Attempt, NodeWatcher
+from npipeline._plugins import Attempt, NodeWatcher, hookimpl
 
 
 def leaves_effects(node: NodeSpec) -> bool:

@@ -10,16 +10,20 @@ from typing import Literal, TypedDict, Unpack
 
 from npipeline._clock import Clock
 from npipeline._context.context import PipelineContext
-from npipeline._dead_letters.errors import JobUnfinishedError
-from npipeline._dead_letters.reading import Letters, store_of
-from npipeline._dead_letters.store import LetterStore
-from npipeline._durable.checkpoint import Checkpoint
-from npipeline._errors import ConfigurationError, UnknownNodeError, require_choice
+from npipeline._dead_letters.sinks import LetterStore
+from npipeline._dead_letters.stores import Letters, store_of
+from npipeline._errors import (
+    ConfigurationError,
+    JobUnfinishedError,
+    UnknownNodeError,
+    require_choice,
+)
 from npipeline._graph.expansion import Resolver
 from npipeline._graph.nodes import Definition
 from npipeline._graph.specs import PipelineGraph
 from npipeline._report import Fate, RunReport
 from npipeline._runner import PipelineRunner
+from npipeline._storage.checkpoint import Checkpoint
 
 
 class ReplayOptions(TypedDict, total=False):
@@ -148,12 +152,11 @@ def _choosing(
     store: LetterStore, graph: PipelineGraph, context: PipelineContext, options: ReplayOptions
 ) -> Iterator[Replay]:
     # Not `from package import module`, which gives a stale module once pytester has unloaded it.
-    import npipeline._dead_letters.feed as feed
     import npipeline._dead_letters.plan as plan
     import npipeline._dead_letters.repeats as repeats
     import npipeline._dead_letters.rewrite as rewrite
     import npipeline._dead_letters.selection as selection
-    from npipeline._durable.classes import KnownClasses
+    from npipeline._storage.classes import KnownClasses
 
     known = KnownClasses(options.get("types", ()), getattr(graph.definition, "__module__", ""))
     allow = _node_ids(graph, options.get("allow", ()))
@@ -169,7 +172,7 @@ def _choosing(
             again=options.get("again", False),
             interrupted=options.get("interrupted"),
         )
-        letters = feed.Feed(store, journal, chosen.letter_ids, known)
+        letters = rewrite.Feed(store, journal, chosen.letter_ids, known)
         runner = None
         if chosen.letter_ids:
             levels = plan.plan(graph, sorted(chosen.node_ids), allow)

@@ -6,21 +6,25 @@ at each level a route hands the parcel to its node, or to the composite that hol
 
 from __future__ import annotations
 
+import asyncio
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._dead_letters.plan import Level, is_inside
+from npipeline._dead_letters.sinks import JournalWriter, LetterStore
 from npipeline._graph.code import as_resource
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
-from npipeline._hooks import hookimpl
 from npipeline._naming import CompositeNaming
+from npipeline._plugins import hookimpl
 from npipeline._report import Fate, RunReport
-from npipeline._resilience.dead_letters import DeadLetter, DeadLetterSink
+from npipeline._resilience.decisions import DeadLetter, DeadLetterSink
 from npipeline._resilience.policy import ResiliencePolicyBuilder
+from npipeline._storage.classes import KnownClasses
 
 SOURCE_ID = "(dead letters)"
 """The id of the source that gives a replay its letters."""
@@ -164,3 +168,60 @@ class _Unpacking:
         if type(letter.item) is Parcel:
             letter = replace(letter, item=letter.item.item, decision_node_id=letter.item.node_id)
         return self._sink.handle(letter, context)
+
+
+class Feed:
+    """A letter is in the journal before a node with effects gets it, and again once it settles."""
+
+    def __init__(
+        self,
+        store: LetterStore,
+        journal: JournalWriter,
+        letter_ids: Collection[str],
+        known: KnownClasses,
+    ) -> None:
+        self.fates = Counter({Fate.UNFINISHED: len(letter_ids)})
+        self._store = store
+        self._journal = journal
+        self._letter_ids = letter_ids
+        self._known = known
+        self._sent: list[str] = []
+        self._begun: dict[str, set[str]] = {}
+        self._unnoted: dict[str, Exception] = {}
+        self._writing = asyncio.Lock()
+
+    async def parcels(self) -> AsyncIterator[Parcel]:
+        parcels = self._read()
+        while parcel := await self._store._from_loop(next, parcels, None):
+            self._sent.append(parcel.letter_id)
+            yield parcel
+
+    def _read(self) -> Iterator[Parcel]:
+        # Letters that fail again may be added to this very store, under new ids.
+        for record in self._store._records(warn=False):
+            if record.id in self._letter_ids:
+                yield Parcel(record.id, record.letter.decision_node_id, record.item(self._known))
+
+    async def note_call(self, index: int, node_id: str) -> None:
+        letter_id = self._sent[index]
+        async with self._writing:
+            begun = self._begun.setdefault(letter_id, set())
+            if node_id in begun:
+                return
+            try:
+                await self._store._from_loop(self._journal.begin, letter_id, node_id)
+            except Exception as error:
+                self._unnoted[letter_id] = error
+                raise
+            begun.add(node_id)
+            self._unnoted.pop(letter_id, None)
+
+    async def on_settled(self, parcel: Parcel, fate: Fate) -> None:
+        if fate is Fate.SKIPPED and parcel.letter_id in self._unnoted:
+            # The node's policy took the journal's error for the node's own. The letter must stay.
+            raise self._unnoted[parcel.letter_id]
+        async with self._writing:
+            await self._store._from_loop(self._journal.settle, parcel.letter_id, fate)
+        self._begun.pop(parcel.letter_id, None)
+        self.fates[Fate.UNFINISHED] -= 1
+        self.fates[fate] += 1

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from npipeline._dead_letters.errors import DeadLetterFileError, ReplayRefusedError
 from npipeline._dead_letters.repeats import EqualLetters, interrupted_error, leaves_effects
-from npipeline._dead_letters.store import LetterStore
-from npipeline._durable.classes import KnownClasses
-from npipeline._errors import UnknownNodeError
+from npipeline._dead_letters.sinks import LetterStore
+from npipeline._errors import DeadLetterFileError, ReplayRefusedError, UnknownNodeError
 from npipeline._graph.specs import STARTS, PipelineGraph
 from npipeline._report import Fate
+from npipeline._storage.classes import KnownClasses
 
 SOURCE_LETTERS = (
     "hold input that could not be read, not items. Mend that input and run the pipeline on it."

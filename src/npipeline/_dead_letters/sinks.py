@@ -9,16 +9,73 @@ The format is imported on first use, so that `import npipeline` does not pay for
 
 from __future__ import annotations
 
-from abc import abstractmethod
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from npipeline._context.context import PipelineContext, root_of
-from npipeline._dead_letters.errors import DeadLetterFileError
-from npipeline._dead_letters.store import LetterStore
-from npipeline._durable.errors import CodecError
+from npipeline._errors import (
+    CodecError,
+    DeadLetterFileError,
+    DeadLetterSinkFullError,
+    require_count,
+)
 from npipeline._graph.participant import Job, Participant
-from npipeline._resilience.dead_letters import DeadLetter
+from npipeline._report import Fate
+from npipeline._resilience.decisions import DeadLetter
+from npipeline._storage.files import in_thread
+
+if TYPE_CHECKING:
+    from npipeline._context.context import PipelineContext
+    from npipeline._dead_letters.records import Record
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Journal:
+    """What earlier replays did, by the letter's id."""
+
+    fates: dict[str, str] = field(default_factory=dict)
+    begun: dict[str, list[str]] = field(default_factory=dict)
+    """The nodes, not idempotent, that were called with the letter or what came of it."""
+
+
+class JournalWriter(Protocol):
+    """Each method returns once the entry is durable. One thread calls it at a time."""
+
+    def begin(self, letter_id: str, node_id: str) -> None: ...
+
+    def settle(self, letter_id: str, fate: Fate) -> None: ...
+
+
+class LetterStore(ABC):
+    """A dead-letter sink whose letters can be read back and replayed. None is ever removed."""
+
+    _name: str
+    """Names the store in messages, so it holds no password."""
+
+    @abstractmethod
+    def handle(self, letter: DeadLetter, context: PipelineContext) -> object: ...
+
+    @abstractmethod
+    def _records(self, *, warn: bool = True) -> Iterator[Record]:
+        """The letters that it holds when reading starts, oldest first."""
+
+    @abstractmethod
+    def _journal(self) -> Journal: ...
+
+    @abstractmethod
+    def _replaying(self) -> AbstractContextManager[JournalWriter]:
+        """Keeps other replays out, or raises `ReplayRefusedError` if one is running."""
+
+    async def _from_loop(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call something that uses the store, without blocking the event loop."""
+        return await in_thread(function, *arguments)
 
 
 @dataclass(slots=True)
@@ -113,3 +170,66 @@ def check_storable(sink: object, letter: DeadLetter) -> None:
     """
     if isinstance(sink, DurableSink):
         sink._line(letter, "", None)
+
+
+# The ids of the latest letters that a commit gave to any such sink, oldest first. A resumed run
+# often has a new sink object, which must not get again what the old one has.
+_published: OrderedDict[str, None] = OrderedDict()
+_MOST_REMEMBERED = 100_000
+
+
+class InMemoryDeadLetterSink(OnceSink):
+    """Keeps up to `capacity` letters in `letters`, and fails the run rather than drop one.
+
+    Under a checkpoint, a letter appears when a checkpoint holds it, and only once, so its item must
+    be a value that can be stored. One that another sink object took has a `RecordedError`.
+    """
+
+    _name = "a checkpoint"
+
+    def __init__(self, capacity: int = 1000) -> None:
+        require_count("capacity", capacity)
+        self.capacity = capacity
+        self.letters: list[DeadLetter] = []
+        self._originals: dict[bytes, DeadLetter] = {}
+
+    def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
+        """Keep one letter. Raises `DeadLetterSinkFullError` if there is no room for it."""
+        held = self._held()
+        coming = held.lines if held is not None else []
+        if len(self.letters) + len(coming) >= self.capacity:
+            raise DeadLetterSinkFullError(
+                f"The dead-letter sink already holds {self.capacity} letters, and node "
+                f"{letter.decision_node_id!r} has another. Raise capacity=, or use "
+                "JsonLinesDeadLetterSink."
+            )
+        if held is None:
+            self.letters.append(letter)
+        else:
+            self._line_to_write(letter, context)
+            self._originals[held.lines[-1]] = letter
+
+    async def _publish(self, lines: list[bytes], once_by_id: bool) -> None:
+        from npipeline._dead_letters.records import id_in
+
+        for line in lines:
+            if (letter_id := id_in(line)) not in _published:
+                original = self._originals.pop(line, None)
+                self.letters.append(original or _letter_in(line))
+                _published[letter_id] = None
+                if len(_published) > _MOST_REMEMBERED:
+                    _published.popitem(last=False)
+
+    def __deepcopy__(self, memo: object) -> InMemoryDeadLetterSink:
+        # A child that inherits it in a mapping must not fill a copy that nobody reads.
+        return self
+
+
+def _letter_in(line: bytes) -> DeadLetter:
+    import json
+
+    import npipeline._dead_letters.records as records
+    from npipeline._storage.classes import KnownClasses
+
+    record = records.from_json("A letter in the checkpoint", json.loads(line))
+    return replace(record.letter, item=record.item(KnownClasses()))

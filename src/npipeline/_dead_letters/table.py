@@ -9,20 +9,19 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import npipeline._dead_letters.records as records
-from npipeline._dead_letters.errors import DeadLetterFileError, ReplayRefusedError
-from npipeline._dead_letters.store import Journal, JournalWriter
-from npipeline._durable.codec import to_json
-from npipeline._durable.database import (
+from npipeline._dead_letters.sinks import Journal, JournalWriter
+from npipeline._errors import ConfigurationError, DeadLetterFileError, ReplayRefusedError
+from npipeline._graph.participant import require_lock
+from npipeline._report import Fate
+from npipeline._storage.codec import to_json
+from npipeline._storage.database import (
     Database,
     DatabaseLike,
     Transaction,
     reason_of,
     take_turns_creating,
 )
-from npipeline._durable.files import create_private
-from npipeline._errors import ConfigurationError
-from npipeline._graph.participant import require_lock
-from npipeline._report import Fate
+from npipeline._storage.files import create_private
 
 # isort: split
 # After `database`, which says how to install it if it is missing.

@@ -9,8 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 from npipeline._errors import ConfigurationError
 from npipeline._graph.options import checked_option
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
-from npipeline._location import caller_location
-from npipeline._naming import CompositeNaming
+from npipeline._naming import CompositeNaming, caller_location
 
 In_contra = TypeVar("In_contra", contravariant=True)
 Out_co = TypeVar("Out_co", covariant=True)

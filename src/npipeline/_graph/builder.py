@@ -43,9 +43,8 @@ from npipeline._graph.settings import (
     finite_seconds,
 )
 from npipeline._graph.specs import NodeKind, PipelineDraft, PipelineGraph
-from npipeline._location import caller_location
-from npipeline._resilience.dead_letters import DeadLetterSink
-from npipeline._resilience.decisions import ResiliencePolicy
+from npipeline._naming import caller_location
+from npipeline._resilience.decisions import DeadLetterSink, ResiliencePolicy
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -12,6 +12,7 @@ from npipeline._context.context import (
     PipelineContext,
     missing_parameter_hint,
 )
+from npipeline._context.members import Observer
 from npipeline._errors import (
     ConfigurationError,
     NotResumableError,
@@ -23,7 +24,6 @@ from npipeline._graph.classification import USER_CODE_KINDS, class_to_instantiat
 from npipeline._graph.code import define_function, definition_name
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineDraft, PipelineGraph
 from npipeline._graph.validation import checkpoint_problems, find_problems
-from npipeline._observer import Observer
 
 if TYPE_CHECKING:
     from npipeline._graph.builder import PipelineBuilder

@@ -9,8 +9,8 @@ from concurrent.futures import Executor
 from typing import Any, TypedDict, get_args
 
 from npipeline._clock import Duration, to_seconds
-from npipeline._context.configuration import CompositeContextConfiguration
 from npipeline._context.context import PipelineContext
+from npipeline._context.members import CompositeContextConfiguration
 from npipeline._errors import ConfigurationError, require_choice, require_count, require_instance
 from npipeline._graph.code import (
     NodeCode,

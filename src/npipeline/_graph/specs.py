@@ -9,16 +9,15 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal
 
-from npipeline._context.configuration import CompositeContextConfiguration
 from npipeline._context.context import Services
+from npipeline._context.members import CompositeContextConfiguration
 from npipeline._copying import with_changes
 from npipeline._errors import UnknownNodeError
 from npipeline._graph.code import NodeCode
 from npipeline._graph.settings import ErrorBudget, OnRestart
-from npipeline._location import Location, caller_location
+from npipeline._naming import Location, caller_location
 from npipeline._resilience.breaker import CircuitBreakerOptions
-from npipeline._resilience.dead_letters import DeadLetterSink
-from npipeline._resilience.decisions import ResiliencePolicy
+from npipeline._resilience.decisions import DeadLetterSink, ResiliencePolicy
 from npipeline._resilience.rate_limit import RateLimit
 
 DEFAULT_MAX_MATERIALIZED_ITEMS = 10_000

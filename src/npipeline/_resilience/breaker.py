@@ -13,8 +13,7 @@ from typing import Any, Literal
 from npipeline._clock import Duration, to_seconds
 from npipeline._errors import ConfigurationError, require_choice, require_count
 from npipeline._resilience.decisions import Action, ResiliencePolicy
-from npipeline._resilience.matching import matched_errors
-from npipeline._resilience.policy import RulePolicy
+from npipeline._resilience.policy import RulePolicy, matched_errors
 
 
 class CircuitState(StrEnum):

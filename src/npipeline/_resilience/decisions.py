@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import StrEnum
 from random import Random
 from typing import TYPE_CHECKING, Any, Protocol
 
 from npipeline._clock import Duration, to_seconds
-from npipeline._provenance import Phase, Provenance
+from npipeline._report import Phase, Provenance
 
 if TYPE_CHECKING:
     from npipeline._context.context import PipelineContext
@@ -107,3 +108,36 @@ class ResiliencePolicy(Protocol):
 
     def decide(self, failure: Failure, /) -> ResilienceDecision | Awaitable[ResilienceDecision]:
         """Answer a failure. Calls can overlap at a concurrent node. An error here fails the run."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    """An item that a policy set aside.
+
+    Attributes:
+        item: The item as it reached the deciding node.
+        error: The last attempt's error.
+        origin_node_id: The node that raised, which may be inside a composite.
+        decision_node_id: The node whose policy decided. A replay starts there.
+        retry_count: The attempts after the first.
+        run_id: The run that made the letter.
+        timestamp: When it was made, in UTC.
+    """
+
+    item: Any
+    error: Exception
+    origin_node_id: str
+    decision_node_id: str
+    retry_count: int
+    run_id: str
+    timestamp: datetime
+
+
+class DeadLetterSink(Protocol):
+    """Any object with `handle(letter, context)`. If it is a context manager, the run enters it."""
+
+    def handle(self, letter: DeadLetter, context: Any, /) -> object:
+        """Keep the letter; sync or async. `context` is the deciding node's `PipelineContext`.
+
+        The item counts as settled once this returns. An error fails the run, past every policy.
+        """

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from npipeline._clock import to_seconds
 from npipeline._errors import ConfigurationError, leaf_errors, require_choice, require_count
-from npipeline._location import Location, caller_location
+from npipeline._naming import Location, caller_location
 from npipeline._resilience.backoff import (
     DEFAULT_BACKOFF,
     Backoff,
@@ -17,10 +17,25 @@ from npipeline._resilience.backoff import (
     RetryAfter,
     Schedule,
     as_schedule,
+    requested_wait,
 )
 from npipeline._resilience.decisions import Action, Failure, ResilienceDecision, ResiliencePolicy
-from npipeline._resilience.matching import matched_errors
-from npipeline._resilience.retry_after import requested_wait
+
+Condition = tuple[type[Exception], ...] | Callable[[Exception], object]
+
+
+def matched_errors(error: Exception, condition: Condition) -> list[Exception]:
+    """The errors in `error` that `condition` was tried on, or none unless it accepts them all.
+
+    Classes are also tried on each group itself. A predicate never sees a group: one such as
+    `not isinstance(error, Fatal)` would accept it, whatever it holds.
+    """
+    if isinstance(condition, tuple):
+        errors = leaf_errors(error, whole=condition)
+        return errors if all(isinstance(each, condition) for each in errors) else []
+    errors = leaf_errors(error)
+    return errors if all(map(condition, errors)) else []
+
 
 Then = Literal["fail", "skip", "dead_letter"]
 _ENDINGS = ("fail", "skip", "dead_letter")

@@ -23,6 +23,7 @@ from npipeline._errors import (
 from npipeline._graph.participant import DELIVERY, LOCK_CHECK
 from npipeline._graph.reach import file_sink_of
 from npipeline._graph.specs import NodeKind, PipelineGraph
+from npipeline._plugins import WORK
 from npipeline._report import Fate, NodeExecutionStatus, Resumed, RunReport
 from npipeline._runtime.acknowledgement import refuse_endless_waits
 from npipeline._runtime.binding import Binding
@@ -37,7 +38,6 @@ from npipeline._runtime.nodes.resources import Part, outlasting_of, parts_of, re
 from npipeline._runtime.nodes.run import Crew
 from npipeline._runtime.nodes.scopes import settle
 from npipeline._runtime.setup import dispatcher_for, new_run, set_budgets
-from npipeline._watching import WORK
 
 if TYPE_CHECKING:
     from npipeline._checkpoints.job import OpenJob

@@ -25,16 +25,16 @@ from npipeline.cli import _letters
 from npipeline.cli._checkpoints import checkpoint_group, checkpoint_options
 from npipeline.cli._display import (
     counted,
+    explain,
     graph_tree,
+    is_closed_output,
     new_console,
     print_out,
     printable_lines,
 )
-from npipeline.cli._loading import MisuseError, load_definition
-from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import showing_logs
 from npipeline.cli._running import Watch
-from npipeline.cli._target import Target, is_stages
+from npipeline.cli._target import MisuseError, Target, is_stages, load_definition
 from npipeline.extend.dead_letters import ReplayOptions, prepare_replay, without_helpers
 
 _FAILED, _MISUSE, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141

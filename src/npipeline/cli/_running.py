@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
+import multiprocessing
+import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
@@ -15,6 +19,7 @@ from npipeline import (
     Checkpoint,
     NPipelineError,
     PipelineCancelledError,
+    PipelineContext,
     PipelineExecutionError,
     PipelineGraph,
     RunReport,
@@ -24,13 +29,13 @@ from npipeline._text import printable, without_secrets
 from npipeline.cli._display import (
     counted,
     counts_as_json,
+    explain,
+    is_closed_output,
     new_console,
     node_table,
 )
 from npipeline.cli._drops import dropped_everything
-from npipeline.cli._problems import explain, is_closed_output
 from npipeline.cli._progress import Progress, showing_logs
-from npipeline.cli._signals import Signals
 
 _EXIT_CODES = {"failed": 1, "invalid": 2}
 _ALL_DROPPED = 3
@@ -194,3 +199,85 @@ def _report_as_json(report: RunReport | None) -> dict[str, Any]:
         "already_finished": report.already_finished,
         "nodes": counts_as_json(report.nodes),
     }
+
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_GRACE_SECONDS = 0.5
+_ECHO_SECONDS = 0.05
+
+
+class Signals:
+    """A plugin that handles signals from the start of the run until `restore()`.
+
+    Before the run there is nothing to finish, so a signal ends the command at once. `first` is the
+    number of the first signal, if one came.
+    """
+
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        self.first: int | None = None
+        self._notify = notify
+        self._process_id = os.getpid()
+        self._replaced: dict[int, Any] = {}
+
+    @hookimpl
+    def npipeline_run_started(self, context: PipelineContext) -> None:
+        self._context, self._loop = context, asyncio.get_running_loop()
+        self._handle(self._stop, *_SIGNALS)
+
+    def restore(self) -> None:
+        self._stand_down()
+        for number, handler in self._replaced.items():
+            signal.signal(number, handler)
+
+    def _handle(self, handler: Any, *numbers: int) -> None:
+        for number in numbers:
+            self._replaced.setdefault(number, signal.signal(number, handler))
+
+    def _stop(self, number: int, frame: object) -> None:
+        if os.getpid() != self._process_id:
+            _in_forked_worker(number)
+            return
+        if self.first is not None:
+            return
+        self.first = number
+        # At once: the same Ctrl-C ends a producer, whose end must not pass for that of the input.
+        self._context.request_stop()
+        # `timeout` and some launchers send one signal twice: to the process, and to its group.
+        time.sleep(_ECHO_SECONDS)
+        self._handle(self._cancel, *_SIGNALS)
+        self._notify("Stopping: finishing the items already read. Ctrl-C again cancels.")
+
+    def _cancel(self, number: int, frame: object) -> None:
+        if os.getpid() != self._process_id:
+            _in_forked_worker(number)
+            return
+        self._handle(signal.SIG_DFL, *_SIGNALS)
+        self._context.cancellation_token.cancel()
+        _kill_workers()
+        self._notify("Cancelling. Ctrl-C again kills the process.")
+        if sys.platform != "win32" and not self._loop.is_closed():
+            # If the event loop gets no turn in this time, a sync node is blocking it.
+            self._handle(_break_out, signal.SIGALRM)
+            signal.setitimer(signal.ITIMER_REAL, _GRACE_SECONDS)
+            self._loop.call_soon_threadsafe(self._stand_down)
+
+    def _stand_down(self) -> None:
+        if sys.platform != "win32" and signal.SIGALRM in self._replaced:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _in_forked_worker(number: int) -> None:
+    """A worker that was forked has inherited the handlers. It ignores Ctrl-C, and obeys SIGTERM."""
+    if number != signal.SIGINT:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _kill_workers() -> None:
+    """They ignore Ctrl-C, so they would hold up a cancelled run, and outlive a killed one."""
+    for worker in multiprocessing.active_children():
+        worker.kill()
+
+
+def _break_out(number: int, frame: object) -> None:
+    raise asyncio.CancelledError

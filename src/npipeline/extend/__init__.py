@@ -2,20 +2,19 @@
 
 from npipeline._clock import to_seconds
 from npipeline._context.context import parent_of, root_of
-from npipeline._copying import is_reference
+from npipeline._copying import fingerprint, is_reference
 from npipeline._errors import describe_error, require_choice, require_count, require_instance
-from npipeline._fingerprint import fingerprint
 from npipeline._graph.builder import draft_of
 from npipeline._graph.code import is_node_class, signature_of
 from npipeline._graph.participant import Delivery, Job, Participant, current_delivery, require_lock
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
-from npipeline._hooks import Hooks, hookimpl
-from npipeline._location import Location
-from npipeline._resilience.retry_after import requested_wait
+from npipeline._naming import Location
+from npipeline._plugins import NO_ITEM, Attempt, Hooks, NodeWatcher, Work, current_work, hookimpl
+from npipeline._report import Provenance
+from npipeline._resilience.backoff import requested_wait
 from npipeline._runtime.drivers.stream_input import was_cut_short
 from npipeline._runtime.nodes.scopes import when_committed
 from npipeline._text import printable
-from npipeline._watching import NO_ITEM, Attempt, NodeWatcher, Provenance, Work, current_work
 
 __all__ = [
     "NO_ITEM",

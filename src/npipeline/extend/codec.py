@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import npipeline._durable.codec as codec
-from npipeline._durable.classes import KnownClasses
-from npipeline._durable.errors import CodecError
+import npipeline._storage.codec as codec
+from npipeline._errors import CodecError
+from npipeline._storage.classes import KnownClasses
 
 __all__ = ["CodecError", "decode", "digest", "encode"]
 

@@ -14,8 +14,6 @@ from typing import Any
 
 from npipeline._checkpoints.job import OpenJob, Snapshot, can_store
 from npipeline._copying import without_references
-from npipeline._durable.checkpoint import Checkpoint
-from npipeline._durable.threads import in_thread
 from npipeline._errors import describe_error
 from npipeline._graph.code import defines_method
 from npipeline._graph.participant import LOCK_CHECK, Job, Participant
@@ -31,6 +29,8 @@ from npipeline._runtime.drivers.wiring import defers_writes, resumed_state
 from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.resources import Part
 from npipeline._runtime.nodes.run import Run
+from npipeline._storage.checkpoint import Checkpoint
+from npipeline._storage.files import in_thread
 
 
 class Checkpointer:

@@ -12,10 +12,10 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from npipeline._durable.checkpoint import Checkpoint
 from npipeline._runtime.core.activity import resting
 from npipeline._runtime.core.tasks import start_task
 from npipeline._runtime.nodes.run import Run
+from npipeline._storage.checkpoint import Checkpoint
 
 _ANY_STRIDE = 1 << 30
 # How much of the interval a checkpoint that is due by the clock waits for the queues to empty.

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from npipeline._context.context import PipelineContext
-from npipeline._watching import Attempt, NodeWatcher, Provenance
+from npipeline._plugins import Attempt, NodeWatcher
+from npipeline._report import Provenance
 
 
 def as_one(watchers: Sequence[NodeWatcher]) -> NodeWatcher:

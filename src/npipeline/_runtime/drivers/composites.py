@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from npipeline._context.context import ChildContext, PipelineContext
-from npipeline._context.scope import Scope
+from npipeline._context.members import Scope
 from npipeline._copying import without_references
 from npipeline._runtime.calls.items import NOTHING, handed_to_child
 from npipeline._runtime.core import tickets

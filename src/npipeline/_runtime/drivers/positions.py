@@ -23,22 +23,22 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeAlias
 
+from npipeline._copying import chain, fingerprint
 from npipeline._errors import (
     CheckpointError,
     NestingLimitError,
     ReplayDivergedError,
     StateLimitError,
 )
-from npipeline._fingerprint import chain, fingerprint
 from npipeline._graph.code import NodeCode
 from npipeline._graph.nodes import FailedItem, Position
 from npipeline._graph.specs import NodeKind, NodeSpec
+from npipeline._plugins import NO_ITEM
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
 from npipeline._runtime.core.pacing import Meter
 from npipeline._runtime.core.plan import is_plain_sequence
 from npipeline._runtime.drivers.wiring import resumed_state
 from npipeline._runtime.nodes.node import Node
-from npipeline._watching import NO_ITEM
 
 
 class Bookmark:

@@ -11,6 +11,7 @@ from typing import Any
 
 from npipeline._errors import describe_error
 from npipeline._graph.nodes import Position
+from npipeline._plugins import NO_ITEM
 from npipeline._runtime.calls.options import Timeout, wait_for_turn
 from npipeline._runtime.calls.step import Step
 from npipeline._runtime.core.activity import resting
@@ -25,7 +26,6 @@ from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.opening import ensure_open
 from npipeline._runtime.nodes.recovery import attempt
 from npipeline._runtime.nodes.scopes import scope_key
-from npipeline._watching import NO_ITEM
 
 
 def meter_for(step: Step) -> Meter:

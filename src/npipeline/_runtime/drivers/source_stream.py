@@ -31,12 +31,12 @@ from typing import Any, TypeVar
 from npipeline._context.context import PipelineContext
 from npipeline._errors import ConfigurationError, ReadOnceError, ReplayDivergedError
 from npipeline._graph.nodes import Position
+from npipeline._plugins import NO_ITEM
 from npipeline._runtime.calls.step import close_iterator, pieces_of_one_value
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
 from npipeline._runtime.core.plan import is_plain_sequence
 from npipeline._runtime.core.tasks import error_of, in_thread, outwait, start_task
 from npipeline._runtime.nodes.node import Node
-from npipeline._watching import NO_ITEM
 
 # A thread takes far longer to hand an item over than to read one.
 _MOST_READ_AHEAD = 256

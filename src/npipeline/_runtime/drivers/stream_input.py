@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 
 from npipeline._errors import MaterializationLimitError
 from npipeline._graph.specs import NodeKind
+from npipeline._plugins import NO_ITEM, WORK, Work
 from npipeline._report import Fate
 from npipeline._runtime.core import tickets
 from npipeline._runtime.core.activity import HAND
@@ -21,7 +22,6 @@ from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.opening import ensure_open
 from npipeline._runtime.nodes.recovery import attempt
 from npipeline._runtime.nodes.scopes import scope_key, settle
-from npipeline._watching import NO_ITEM, WORK, Work
 
 _Taken = tuple[Any, Ticket | None]
 

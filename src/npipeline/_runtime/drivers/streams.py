@@ -8,6 +8,7 @@ from npipeline._errors import CheckpointError
 from npipeline._graph.nodes import FailedItem
 from npipeline._graph.reach import sinks_that_would_repeat
 from npipeline._graph.specs import NodeKind
+from npipeline._plugins import NO_ITEM
 from npipeline._report import Fate
 from npipeline._runtime.calls.step import close_iterator
 from npipeline._runtime.core.activity import Progress
@@ -19,7 +20,6 @@ from npipeline._runtime.nodes.invocation import Invocation
 from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.recovery import report_bad_item
 from npipeline._runtime.nodes.scopes import settle, settle_on_exit
-from npipeline._watching import NO_ITEM
 
 
 async def restore_for_replay(node: Node) -> None:

@@ -21,7 +21,7 @@ from concurrent.futures import Executor, Future, InvalidStateError, ProcessPoolE
 from typing import Any, NamedTuple
 
 from npipeline._context.context import MAPPINGS, ChildContext, PipelineContext
-from npipeline._context.scope import Scope
+from npipeline._context.members import Scope
 from npipeline._errors import ExecutorError, PipelineValidationError, describe_error
 from npipeline._graph.specs import PipelineGraph
 from npipeline._runtime.core import tickets

@@ -32,7 +32,7 @@ from npipeline._context.context import MAPPINGS, PipelineContext, Services
 from npipeline._errors import Culprit, ExecutorError
 from npipeline._graph.specs import NodeSpec, PipelineGraph
 from npipeline._report import Fate, NodeReport
-from npipeline._resilience.dead_letters import DeadLetter
+from npipeline._resilience.decisions import DeadLetter
 
 _SENT_AS_THEY_ARE = frozenset({type(None), bool, int, float, str})
 _SERVICES_SENT = (

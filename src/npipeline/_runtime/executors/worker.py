@@ -26,10 +26,11 @@ from random import Random
 from typing import Any, TypeVar
 
 from npipeline._context.context import MAPPINGS, PipelineContext
+from npipeline._copying import fingerprint
 from npipeline._errors import ExecutorError, add_note, describe_error
-from npipeline._fingerprint import fingerprint
 from npipeline._graph.code import awaited
 from npipeline._graph.specs import NodeKind, PipelineGraph
+from npipeline._plugins import NO_ITEM
 from npipeline._resilience.breaker import CircuitBreaker
 from npipeline._runtime.binding import Binding
 from npipeline._runtime.calls.step import Step
@@ -55,7 +56,6 @@ from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.opening import ensure_open
 from npipeline._runtime.nodes.run import Run
 from npipeline._runtime.nodes.scopes import scope_of
-from npipeline._watching import NO_ITEM
 
 # No worker hears that a run has ended, so it keeps only the nodes that it used last.
 _MOST_KEPT = 16

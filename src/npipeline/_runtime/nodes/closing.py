@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from npipeline._plugins import NO_ITEM
+from npipeline._report import Phase
 from npipeline._runtime.core.failure import fatal
 from npipeline._runtime.core.tasks import error_of, outwait, start_task
 from npipeline._runtime.nodes.invocation import Call, Invocation, watched
 from npipeline._runtime.nodes.node import Node
-from npipeline._watching import NO_ITEM, Phase
 
 
 def closing_order(nodes: list[Node]) -> Iterator[Node]:

@@ -20,7 +20,7 @@ from npipeline._graph.reach import flat_edges
 from npipeline._graph.settings import ErrorBudget
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
 from npipeline._report import NodeReport
-from npipeline._resilience.dead_letters import DeadLetter
+from npipeline._resilience.decisions import DeadLetter
 from npipeline._runtime.core.failure import fatal
 from npipeline._runtime.core.plan import NodePlan
 from npipeline._runtime.nodes.node import Node

@@ -11,13 +11,13 @@ from npipeline._context.context import PipelineContext
 from npipeline._graph.participant import DELIVERY
 from npipeline._graph.specs import NodeKind
 from npipeline._operators.base import Port
-from npipeline._report import Fate
+from npipeline._plugins import WORK, Purpose, Work
+from npipeline._report import Fate, Phase
 from npipeline._resilience.decisions import History
 from npipeline._runtime.core.activity import HAND, Holding, Waiting
 from npipeline._runtime.core.failure import cause_of
 from npipeline._runtime.core.tickets import Ticket
 from npipeline._runtime.nodes.node import Node
-from npipeline._watching import WORK, Phase, Purpose, Work
 
 T = TypeVar("T")
 Call: TypeAlias = Callable[["Invocation"], Awaitable[Any]]

@@ -23,6 +23,7 @@ from npipeline._errors import NestingLimitError, ReadOnceError
 from npipeline._graph.code import Resource
 from npipeline._graph.specs import PipelineGraph
 from npipeline._graph.validation import sorted_nodes
+from npipeline._plugins import WORK, Attempt, NodeWatcher, Purpose, Work
 from npipeline._report import NodeExecutionStatus, NodeReport
 from npipeline._resilience.decisions import Action
 from npipeline._runtime.core.failure import NodeFailure, fatal
@@ -31,7 +32,6 @@ from npipeline._runtime.core.tasks import in_thread
 from npipeline._runtime.core.tickets import Ticket
 from npipeline._runtime.core.watchers import as_one
 from npipeline._runtime.nodes.run import Run
-from npipeline._watching import WORK, Attempt, NodeWatcher, Purpose, Work
 
 # A frozen dataclass is slow to build, and the nodes of a line mostly have the same counts.
 _report = functools.lru_cache(maxsize=16)(NodeReport)

@@ -18,9 +18,9 @@ from npipeline._graph.validation import (
     restart_obstacle,
 )
 from npipeline._operators.base import Port
+from npipeline._plugins import NO_ITEM
 from npipeline._report import Fate
-from npipeline._resilience.dead_letters import DeadLetter
-from npipeline._resilience.decisions import Action, Failure, History, ResilienceDecision
+from npipeline._resilience.decisions import Action, DeadLetter, Failure, History, ResilienceDecision
 from npipeline._resilience.policy import RulePolicy
 from npipeline._runtime.core.failure import (
     STRAY_CANCELLATION,
@@ -35,7 +35,6 @@ from npipeline._runtime.nodes.drops import Drop
 from npipeline._runtime.nodes.invocation import Invocation, Subject, watched
 from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.scopes import settle, when_committed
-from npipeline._watching import NO_ITEM
 
 _LOG_LEVELS = {
     Action.SKIP: logging.WARNING,

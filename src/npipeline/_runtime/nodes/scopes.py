@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 
 from npipeline._context.context import ChildContext, PipelineContext
-from npipeline._context.scope import Scope
+from npipeline._context.members import Scope
 from npipeline._graph.code import awaited
 from npipeline._report import Fate
 from npipeline._runtime.core import tickets

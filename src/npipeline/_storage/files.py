@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextvars
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 # Ends a line that its writer never finished. The tab tells it from a line that was damaged later,
 # and is white space to JSON, so a line that lacked only its newline still counts.
@@ -136,3 +138,22 @@ else:
                     os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
     os.register_at_fork(after_in_child=_let_go_in_child)
+
+
+T = TypeVar("T")
+
+
+async def in_thread(function: Callable[..., T], *arguments: object) -> T:
+    """`asyncio.to_thread`, but a cancellation waits for the call to end.
+
+    So no write is still under way when the caller goes on to release a lock or close a connection.
+    """
+    loop = asyncio.get_running_loop()
+    call = loop.run_in_executor(None, contextvars.copy_context().run, function, *arguments)
+    try:
+        return await asyncio.shield(call)
+    except asyncio.CancelledError:
+        while not call.done():
+            with suppress(asyncio.CancelledError, Exception):
+                await asyncio.shield(call)
+        raise

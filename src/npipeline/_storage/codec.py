@@ -7,6 +7,7 @@ or uses pickle, and a record's class is filled without running its constructor.
 from __future__ import annotations
 
 import base64
+import datetime as dt
 import enum
 import hashlib
 import ipaddress
@@ -14,17 +15,17 @@ import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import NoneType, SimpleNamespace
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
-import npipeline._durable.classes as classes
-import npipeline._durable.moments as moments
-from npipeline._durable.errors import CodecError
-from npipeline._errors import describe_error
+import npipeline._storage.classes as classes
+from npipeline._errors import CodecError, describe_error
 
 MAX_DEPTH = 100
 _MAX_PLAIN_INT_BITS = 2048  # Python refuses to read or write very long decimal numbers
@@ -104,8 +105,8 @@ def encode(value: Any, depth: int = 0) -> Any:
     if cls is SimpleNamespace:
         return {"$type": "namespace", "value": _encode_named(vars(value), ".{}", depth)}
     kind = classes.kind_of(cls)
-    if issubclass(cls, moments.TYPES) and kind != "exact_text":
-        if moment := moments.encode(value):
+    if issubclass(cls, TIME_TYPES) and kind != "exact_text":
+        if moment := _encode_time(value):
             return moment
     elif kind:
         return _encode_instance(value, kind, depth)
@@ -204,8 +205,8 @@ def _decode_tagged(node: dict[str, Any], known: classes.KnownClasses, depth: int
     tag = node["$type"]
     if tag in _SCALAR_READERS:
         return _SCALAR_READERS[tag](node["value"])
-    if tag in moments.TAGS:
-        return moments.decode(node, known)
+    if tag in _TIME_TAGS:
+        return _decode_time(node, known)
     if tag == "namespace":
         return SimpleNamespace(**_decode_named(node["value"], ".{}", known, depth))
     if tag in _COLLECTIONS:
@@ -289,3 +290,70 @@ def _canonical(node: Any) -> str:
         node = node | {"class": str(node["class"]).partition(":")[2]}
     members = [f"{name!a}:{_canonical(node[name])}" for name in sorted(node)]
     return f"{{{','.join(members)}}}"
+
+
+TIME_TYPES = (dt.date, dt.time, dt.timedelta)
+_TIME_TAGS = frozenset({"datetime", "date", "time", "timedelta", "nanoseconds"})
+
+_ISO_TYPES: dict[str, Any] = {"datetime": dt.datetime, "date": dt.date, "time": dt.time}
+_CLOCK_PARTS = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
+# The keywords that make each type, and the one that pandas' subclass of it adds.
+_PARTS: dict[type, tuple[tuple[str, ...], str]] = {
+    dt.datetime: (("year", "month", "day", *_CLOCK_PARTS), "nanosecond"),
+    dt.time: (_CLOCK_PARTS, "nanosecond"),
+    dt.timedelta: (("days", "seconds", "microseconds"), "nanoseconds"),
+}
+_PLAIN_TIME_TYPES = frozenset({dt.date, *_PARTS})
+
+
+def _encode_time(value: Any) -> dict[str, Any] | None:
+    """None for a subclass that would not come back equal."""
+    if type(value) in _PLAIN_TIME_TYPES:
+        return _plain_time(value)
+    with suppress(AttributeError, TypeError, ValueError):
+        plain, (_, finer) = next(
+            (entry for entry in _PARTS.items() if isinstance(value, entry[0])), (dt.date, ((), ""))
+        )
+        if nanoseconds := getattr(value, finer, 0):
+            node = {
+                "$type": "nanoseconds",
+                "class": classes.name_of(type(value)),
+                "value": _plain_time(plain(**_time_keywords(value))),
+                "nanoseconds": int(nanoseconds),
+            }
+        else:  # such as a frozen clock's, whose whole value the plain type holds
+            node = _plain_time(value)
+        if _decode_time(node, classes.KnownClasses([type(value)])) == value:
+            return node
+    return None
+
+
+def _decode_time(node: dict[str, Any], known: classes.KnownClasses) -> Any:
+    if node["$type"] == "timedelta":
+        return dt.timedelta(*node["value"])
+    if node["$type"] == "nanoseconds":
+        coarse = _decode_time(node["value"], known)
+        finer = {_PARTS[type(coarse)][1]: node["nanoseconds"]}
+        return known.find(node["class"], "nanoseconds")(**_time_keywords(coarse), **finer)
+    value = _ISO_TYPES[node["$type"]].fromisoformat(node["value"])
+    if "zone" in node:
+        value = value.replace(tzinfo=ZoneInfo(node["zone"]))
+    return value.replace(fold=1) if node.get("fold") else value
+
+
+def _plain_time(value: Any) -> dict[str, Any]:
+    if isinstance(value, dt.timedelta):
+        return {"$type": "timedelta", "value": [value.days, value.seconds, value.microseconds]}
+    tag = "time" if isinstance(value, dt.time) else "datetime" if hasattr(value, "hour") else "date"
+    node = {"$type": tag, "value": value.isoformat()}
+    zone = getattr(value, "tzinfo", None)
+    if isinstance(zone, ZoneInfo) and zone.key:
+        node["zone"] = zone.key
+    if getattr(value, "fold", 0):
+        node["fold"] = 1
+    return node
+
+
+def _time_keywords(value: Any) -> dict[str, Any]:
+    names = next(names for cls, (names, _) in _PARTS.items() if isinstance(value, cls))
+    return {name: getattr(value, name) for name in names}

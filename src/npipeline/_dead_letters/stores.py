@@ -1,24 +1,24 @@
-"""Dead letters in a local file, with the journal of their replays in a file beside it."""
+"""The dead-letter sinks for a file and for a database, and the functions that read them back."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, BinaryIO, Self
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Self, TypeAlias, TypeVar
 
 from npipeline._context.context import PipelineContext
-from npipeline._dead_letters.errors import DeadLetterFileError, ReplayRefusedError
-from npipeline._dead_letters.sinks import DurableSink
-from npipeline._dead_letters.store import Journal, JournalWriter
-from npipeline._durable import files
-from npipeline._errors import ConfigurationError
+from npipeline._dead_letters.sinks import DurableSink, Journal, JournalWriter, LetterStore
+from npipeline._errors import ConfigurationError, DeadLetterFileError, ReplayRefusedError
 from npipeline._graph.participant import require_lock
 from npipeline._report import Fate
-from npipeline._resilience.dead_letters import DeadLetter
+from npipeline._resilience.decisions import DeadLetter
+from npipeline._storage import files
 
 if TYPE_CHECKING:
     from npipeline._dead_letters.records import Record
+    from npipeline._storage.database import DatabaseLike
 
 _JOURNAL_VERSION = 1
 
@@ -114,10 +114,9 @@ class JsonLinesDeadLetterSink(DurableSink):
             ) from error
 
     def _records(self, *, warn: bool = True) -> Iterator[Record]:
-        import npipeline._dead_letters.lines as lines
         import npipeline._dead_letters.records as records
 
-        for number, data in lines.read(self.path, self._name, warn=warn):
+        for number, data in records.read_lines(self.path, self._name, warn=warn):
             yield records.from_json(f"{self._name}, line {number}", data)
 
     @property
@@ -125,10 +124,12 @@ class JsonLinesDeadLetterSink(DurableSink):
         return os.path.realpath(self.path) + ".replayed"
 
     def _journal(self) -> Journal:
-        import npipeline._dead_letters.lines as lines
+        import npipeline._dead_letters.records as records
 
         path, journal = self._journal_path, Journal()
-        for number, entry in lines.read(path, path, warn=False) if os.path.exists(path) else ():
+        for number, entry in (
+            records.read_lines(path, path, warn=False) if os.path.exists(path) else ()
+        ):
             match entry:
                 case {"id": str(letter_id)}:
                     journal.fates[letter_id] = str(entry.get("fate"))
@@ -170,6 +171,118 @@ class _JournalFile:
         self._add(id=letter_id, fate=fate)
 
     def _add(self, **entry: str) -> None:
-        from npipeline._durable.codec import to_json
+        from npipeline._storage.codec import to_json
 
         files.append(self._file, to_json({"version": _JOURNAL_VERSION, **entry}) + b"\n")
+
+
+T = TypeVar("T")
+
+
+class SqlDeadLetterSink(DurableSink):
+    """Keeps letters in a table, which it creates, and in which replays mark what they have done.
+
+    Pass it to `read_dead_letters` and `replay_dead_letters` in place of a path. A letter is
+    committed before its item settles, and the event loop is not blocked meanwhile. Under a
+    checkpoint, it is written when a checkpoint holds it, and only once. An item that could not be
+    read back, a database error or a table of something else fails the run with
+    `DeadLetterFileError`.
+
+    Args:
+        database: A URL, the path of a SQLite file, or a sync SQLAlchemy `Engine`, which is left
+            open. PostgreSQL, MySQL, MariaDB and SQLite are supported.
+        table: The table's name, which is quoted, and so is never read as SQL.
+        schema: Its schema, if not the connection's default.
+    """
+
+    def __init__(self, database: DatabaseLike, table: str, *, schema: str | None = None) -> None:
+        from npipeline._dead_letters.table import LetterTable
+
+        self._table = LetterTable(database, table, schema)
+        self._name = self._table.name
+
+    def __repr__(self) -> str:
+        return f"<SqlDeadLetterSink: {self._name}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    async def __aenter__(self) -> Self:
+        """Find out before the first item whether letters can be stored."""
+        with ExitStack() as if_cancelled:
+
+            def open_table() -> None:
+                self._table.open()
+                if_cancelled.callback(self._table.close)
+
+            await self._from_loop(open_table)
+            if_cancelled.pop_all()
+        return self
+
+    async def __aexit__(self, *details: object) -> None:
+        await self._from_loop(self._table.close)
+
+    async def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
+        """Store one letter. If it is cancelled, a write that is under way ends first."""
+        if (line := self._line_to_write(letter, context)) is not None:
+            await self._publish([line], once_by_id=False)
+
+    def _write(self, lines: list[bytes], once_by_id: bool) -> None:
+        self._table.add(lines, once_by_id)
+
+    def _records(self, *, warn: bool = True) -> Iterator[Record]:
+        return self._table.records()
+
+    def _journal(self) -> Journal:
+        return self._table.journal()
+
+    def _replaying(self) -> AbstractContextManager[JournalWriter]:
+        return self._table.replaying()
+
+    async def _from_loop(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._table.database.is_tied_to_thread:
+            return function(*arguments)
+        return await super()._from_loop(function, *arguments)
+
+
+Letters: TypeAlias = str | os.PathLike[str] | LetterStore
+"""The path of a dead-letter file, or a shipped sink that keeps letters."""
+
+
+def store_of(letters: Letters) -> LetterStore:
+    return letters if isinstance(letters, LetterStore) else JsonLinesDeadLetterSink(letters)
+
+
+def read_dead_letters(
+    path: Letters, *, types: Iterable[type] = (), raw: bool = False
+) -> Iterator[DeadLetter]:
+    """The letters that a file or a `SqlDeadLetterSink` holds when reading starts, oldest first.
+
+    Each `error` is a `RecordedError`. Nothing is imported: an item's class must be in `types`, or
+    in a module that is already loaded. With `raw`, items stay JSON, and need no classes. A letter
+    that cannot be read raises `DeadLetterFileError` when its turn comes.
+    """
+    from npipeline._storage.classes import KnownClasses
+
+    known = KnownClasses(types)
+    return (
+        record.letter if raw else replace(record.letter, item=record.item(known))
+        for record in store_of(path)._records()
+    )
+
+
+class StoredLetter(NamedTuple):
+    """A letter, with its item still as JSON, and what its store knows about it."""
+
+    id: str
+    pipeline: str
+    letter: DeadLetter
+    replayed: bool
+
+
+def stored_letters(letters: Letters) -> Iterator[StoredLetter]:
+    """As `read_dead_letters` with `raw=True`, and also says which letters a replay has settled."""
+    store = store_of(letters)
+    fates = store._journal().fates
+    for record in store._records():
+        yield StoredLetter(record.id, record.pipeline, record.letter, record.id in fates)

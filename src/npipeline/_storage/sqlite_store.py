@@ -13,9 +13,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from npipeline._durable import stores
-from npipeline._durable.files import LockFile, create_private
 from npipeline._errors import CheckpointError, ConfigurationError
+from npipeline._storage import stores
+from npipeline._storage.files import LockFile, create_private
 
 _APPLICATION_ID = int.from_bytes(b"npip")
 _VERSION = 1

@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager
 
 import sqlalchemy as sa
 
-from npipeline._durable import stores
-from npipeline._durable.database import Database, LockLostError, reason_of, take_turns_creating
 from npipeline._errors import CheckpointError
+from npipeline._storage import stores
+from npipeline._storage.database import Database, LockLostError, reason_of, take_turns_creating
 
 
 class PostgresStore:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from npipeline._durable.errors import CodecError
+from npipeline._errors import CodecError
 
 Values = dict[str, Any]
 

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar, TypeAlias
 
-from npipeline._durable.files import GIVE_UP_AFTER_SECONDS, LockFile, kept_from_forks
 from npipeline._errors import ConfigurationError
+from npipeline._storage.files import GIVE_UP_AFTER_SECONDS, LockFile, kept_from_forks
 
 try:
     import sqlalchemy as sa

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeAlias
 
 from npipeline._clock import Duration, to_seconds
-from npipeline._durable.stores import Store
 from npipeline._errors import ConfigurationError, require_count
+from npipeline._storage.stores import Store
 
 if TYPE_CHECKING:
-    from npipeline._durable.database import DatabaseLike
+    from npipeline._storage.database import DatabaseLike
 
     StoreLike: TypeAlias = DatabaseLike | Store
 
@@ -65,7 +65,7 @@ def store_of(store: StoreLike) -> Store:
     """Opens nothing. Each kind is imported on first use, so `import npipeline` pays for none."""
     if isinstance(store, Store):
         return store
-    from npipeline._durable.sqlite_store import SqliteStore
+    from npipeline._storage.sqlite_store import SqliteStore
 
     if isinstance(store, str | os.PathLike) and "://" not in os.fspath(store):
         return SqliteStore(os.fspath(store))
@@ -74,8 +74,8 @@ def store_of(store: StoreLike) -> Store:
             "A checkpoint's store is a path, such as 'nightly.db', or a SQLAlchemy URL or Engine "
             f"for PostgreSQL, not a {type(store).__name__}."
         )
-    from npipeline._durable.database import Database
-    from npipeline._durable.postgres_store import PostgresStore
+    from npipeline._storage.database import Database
+    from npipeline._storage.postgres_store import PostgresStore
 
     database = Database(store)
     if database.kind == "sqlite":

@@ -38,7 +38,9 @@ class Counter:
 
         async def work():
             retry = module.retry.Retry(ConstantBackoff(delay), retries)
-            client = module.Redis(**self._options, retry=retry)
+            # Before version 6, redis-py retries only the errors that are listed.
+            errors = [redis.ConnectionError]
+            client = module.Redis(**self._options, retry=retry, retry_on_error=errors)
             await done(client.ping())
             error = await error_of(lambda: add(client))
             works = await done(client.ping())

@@ -16,7 +16,7 @@ from npipeline.extend.checkpoints import MemoryStore
 if TYPE_CHECKING:
     import sqlalchemy as sa
 
-    from npipeline.connectors._sql.ledger import Ledger
+    from npipeline.connectors._sql.deliveries import Ledger
     from npipeline.connectors._sql.writers import Record
     from npipeline.extend.databases import DatabaseLike
 
@@ -173,7 +173,7 @@ class SqlSink(Participant):
                 context.observability.logger.warning("%s: still waiting. %s", self._place, _BLOCKED)
 
     def _is_lock_timeout(self, error: sa.exc.DBAPIError) -> bool:
-        from npipeline.connectors._sql.failures import mysql_number, sqlstate
+        from npipeline.connectors._sql.database import mysql_number, sqlstate
 
         if self._database.kind == "postgresql":
             return sqlstate(error) == "55P03"
@@ -190,7 +190,7 @@ class SqlSink(Participant):
         return json.dumps([self._database.address, self._schema, self._name])
 
     def join_job(self, job: Job | None, state: Any) -> None:
-        from npipeline.connectors._sql.ledger import Ledger
+        from npipeline.connectors._sql.deliveries import Ledger
 
         earlier, self._job = self._job, job if self.defers_writes else None
         if job and earlier and job.id == earlier.id and job.node_id != earlier.node_id:
@@ -219,7 +219,7 @@ class SqlSink(Participant):
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         """Gives errors their place, and keeps the data out of them."""
-        from npipeline.connectors._sql.failures import without_data
+        from npipeline.connectors._sql.database import without_data
 
         try:
             with without_data(self._place, self._database.kind):

@@ -14,8 +14,7 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from npipeline import ConfigurationError
 from npipeline.connectors._errors import Unfit, brief
 from npipeline.connectors._rows import as_mapping, unexpected_column
-from npipeline.connectors._sql.database import Untyped
-from npipeline.connectors._sql.failures import mysql_number, sqlstate
+from npipeline.connectors._sql.database import Untyped, mysql_number, sqlstate
 from npipeline.connectors._sql.values import binder, converts_itself
 
 Record: TypeAlias = dict[str, Any]

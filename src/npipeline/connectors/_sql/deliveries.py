@@ -19,8 +19,7 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.schema import CreateTable
 
 from npipeline import CheckpointError
-from npipeline.connectors._sql.database import ExistingDatabase
-from npipeline.connectors._sql.failures import mysql_number, sqlstate
+from npipeline.connectors._sql.database import ExistingDatabase, mysql_number, sqlstate
 from npipeline.extend import Delivery, Job
 
 TABLE_NAME = "npipeline_deliveries"

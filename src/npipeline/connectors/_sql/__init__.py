@@ -1,7 +1,7 @@
-"""Reads and writes databases, through SQLAlchemy.
+"""The SQL source and sink, which reach databases through SQLAlchemy.
 
-SQLAlchemy carries statements and connections, but does not convert values: its types round and cut
-them. It is an extra, so the modules that import it at the top are imported only when they are used.
+SQLAlchemy does not convert our values, because its types round and cut them. It is an optional
+dependency, so the modules that need it are imported only when a connector is created.
 """
 
 from npipeline.connectors._sql.literals import JSON_NULL

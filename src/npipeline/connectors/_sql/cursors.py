@@ -1,7 +1,7 @@
-"""Reads in the order of a cursor column and a key, and keeps track of how far a job has come.
+"""Builds the queries that read in the order of a cursor column, and tracks how far a job has read.
 
-The database does the comparing, as only it knows its collations and types. A row's "mark" is the
-tuple of its cursor and its key.
+A row's sort key is the tuple of its cursor and its key columns. The database compares sort keys,
+since only it knows its collations and types.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from npipeline.connectors._errors import ConnectorError
 from npipeline.connectors._sql.database import Untyped
 from npipeline.connectors._sql.literals import mysql_duration
 
-Mark: TypeAlias = tuple[Any, ...]
+SortKey: TypeAlias = tuple[Any, ...]
 
 MOST_KEYS = 100_000
 _DIGEST_SIZE = 12
@@ -30,73 +30,73 @@ _DIGEST_SIZE = 12
 _MYSQL_SORTED_LENGTH = 255
 _NOT_LETTER_OR_DIGIT = re.compile(r"[^a-z0-9]")
 
-# Where a row lies: it has no cursor, is at or before the saved mark, has the saved cursor, or has a
-# higher one.
+# A row's cursor is NULL (NO_CURSOR), or the row is at or before the saved sort key (BEHIND), or it
+# has the saved cursor (TIED), or a higher one (AHEAD).
 NO_CURSOR, BEHIND, TIED, AHEAD = range(4)
 
 
-class Place(NamedTuple):
-    """How far a job has read. It is stored in checkpoints, by these names."""
+class CursorPosition(NamedTuple):
+    """How far a job has read. Checkpoints store the fields by name, so do not rename them."""
 
-    after: Mark | None = None
-    """The mark of the last row."""
-    nulls_after: Mark | Literal["all"] | None = None
+    after: SortKey | None = None
+    """The sort key of the last row."""
+    nulls_after: SortKey | Literal["all"] | None = None
     """The key of the last row that was reported for having no cursor."""
     keys: bytes | None = None
     """The digests of the delivered rows that have the cursor of `after`. It is None with `lag=`,
     and in a position of release 0.2.0. The rows up to `after` then count as delivered."""
     too_many_keys: bool = False
-    """Whether the rows up to `after` were left out of `keys`, and count as delivered."""
+    """Whether `keys` overflowed. The rows up to `after` then count as delivered."""
 
 
-class Progress:
-    """Follows one reading from `start`, and says which of its rows are to be delivered."""
+class CursorTracker:
+    """Tracks one reading of the rows from `start`, and decides which rows are new."""
 
-    def __init__(self, start: Place, lag: float | timedelta | None) -> None:
+    def __init__(self, start: CursorPosition, lag: float | timedelta | None) -> None:
         self.start, self.lag = start, lag
         self.rows = 0
-        """How many rows the source has given, by which its errors name one."""
+        """How many rows the source has given. Its errors name a row by this number."""
         self._after, self._nulls_after = start.after, start.nulls_after
         self._knows_keys = start.keys is not None and not lag
         self.too_many_keys = start.too_many_keys and not lag
         saved = start.keys or b""
-        # The saved digests that this reading has not met yet, and those of the rows that it has.
+        # `_expected` has the saved digests that this reading has not met yet, and `_met` the others.
         self._expected = {saved[n : n + _DIGEST_SIZE] for n in range(0, len(saved), _DIGEST_SIZE)}
         self._met: list[bytes] = []
 
-    def place(self) -> Place:
+    def position(self) -> CursorPosition:
         if not self._knows_keys:
-            return Place(self._after, self._nulls_after)
+            return CursorPosition(self._after, self._nulls_after)
         keys = b"".join([*self._met, *sorted(self._expected)])
-        return Place(self._after, self._nulls_after, keys, self.too_many_keys)
+        return CursorPosition(self._after, self._nulls_after, keys, self.too_many_keys)
 
-    def take(self, where: int, mark: Mark) -> bool:
-        """Moves past the next row. Returns False if that row has been delivered before."""
+    def take(self, where: int, sort_key: SortKey) -> bool:
+        """Move past the next row. Return False if that row has been delivered before."""
         if where == NO_CURSOR:
-            self._nulls_after = mark[1:] or None
+            self._nulls_after = sort_key[1:] or None
             return True
         self._nulls_after = "all"
         if self.lag:
             if where != BEHIND:
-                self._after = mark
+                self._after = sort_key
             return True
-        digest = _digest(mark)
+        digest = _digest(sort_key)
         if where == BEHIND:
             self._remember(digest)
             return False
         if where == AHEAD:
             self._expected.clear()
-            if self._after is None or not _may_be_equal(self._after[0], mark[0]):
+            if self._after is None or not _may_be_equal(self._after[0], sort_key[0]):
                 self._met.clear()
                 self.too_many_keys = False
         is_new = digest not in self._expected
         self._expected.discard(digest)
         self._remember(digest)
-        self._after, self._knows_keys = mark, True
+        self._after, self._knows_keys = sort_key, True
         return is_new
 
     def finish(self) -> None:
-        """The reading has met every row, so it knows the keys even if no row was new."""
+        """Note that the reading has met every row, so that it knows their keys even if none was new."""
         self._knows_keys = not self.lag
 
     def _remember(self, digest: bytes) -> None:
@@ -107,20 +107,20 @@ class Progress:
             self._met.append(digest)
 
 
-def _digest(mark: Mark) -> bytes:
-    """Checkpoints store it, so it must not change."""
-    parts = (ascii(value) if isinstance(value, str | bytes) else str(value) for value in mark)
+def _digest(sort_key: SortKey) -> bytes:
+    """Return a short hash of a sort key. Checkpoints store it, so it must not change."""
+    parts = (ascii(value) if isinstance(value, str | bytes) else str(value) for value in sort_key)
     return blake2b(",".join(parts).encode(), digest_size=_DIGEST_SIZE).digest()
 
 
 def _may_be_equal(one: Any, other: Any) -> bool:
-    """Whether the database could call two cursors equal. A wrong yes only keeps a few more keys."""
+    """Return whether the database may find two cursors equal. A wrong True only keeps more keys."""
     if one == other:
         return True
     if isinstance(one, str) and isinstance(other, str):
         # A collation may ignore case, accents, spaces and punctuation.
         return not (one.isascii() and other.isascii()) or _folded(one) == _folded(other)
-    return bool(one != one and other != other)  # NaN equals itself in SQL
+    return bool(one != one and other != other)  # NaN equals itself in SQL.
 
 
 def _folded(text: str) -> str:
@@ -129,25 +129,27 @@ def _folded(text: str) -> str:
 
 def statements(
     rows: sa.FromClause,
-    everything: list[Any],
-    columns: list[Column],
+    selected: list[Any],
+    columns: list[OrderedColumn],
     may_be_null: bool,
-    start: Place,
+    start: CursorPosition,
     lag: float | timedelta | None,
 ) -> Iterator[sa.Select[Any]]:
-    """The queries for what follows `start`. `columns` are the cursor's and then the key's.
+    """Yield the queries for the rows after `start`. `columns` has the cursor first, and then the key.
 
-    Their last columns are the row's mark, and where it lies.
+    Each query selects `selected`, then the sort key, then one of NO_CURSOR, BEHIND, TIED and AHEAD.
     """
     cursor, *key = columns
-    marks = [column.selected().label(f"npipeline_{n}") for n, column in enumerate(columns)]
+    sort_columns = [column.selected().label(f"npipeline_{n}") for n, column in enumerate(columns)]
 
     def select(condition: Any, *cases: tuple[Any, int], otherwise: int) -> sa.Select[Any]:
         where: Any = sa.literal_column(str(otherwise))
         if cases:
             where = sa.case(*((test, sa.literal_column(str(n))) for test, n in cases), else_=where)
-        selected = sa.select(*everything, *marks, where.label("npipeline_where")).select_from(rows)
-        return selected.where(condition).order_by(*(column.raw for column in columns))
+        query = sa.select(*selected, *sort_columns, where.label("npipeline_where")).select_from(
+            rows
+        )
+        return query.where(condition).order_by(*(column.raw for column in columns))
 
     # No comparison finds a NULL, so each job looks for such rows, or it would miss them silently.
     if start.nulls_after != "all" and may_be_null:
@@ -163,7 +165,7 @@ def statements(
     if lag:
         earlier = moved_back(value, lag)
         reaches = cursor.at_least(earlier)
-        if isinstance(value, str) and earlier > value:  # as text, "9.5" is above "10.5"
+        if isinstance(value, str) and earlier > value:  # As text, "9.5" is above "10.5".
             reaches |= cursor.at_least(value)
         yield select(reaches, (is_beyond, AHEAD), otherwise=BEHIND)
     elif start.keys is None:
@@ -173,20 +175,20 @@ def statements(
         yield select(reaches, is_ahead, otherwise=TIED)
 
 
-def require_order(mark: Mark, before: Mark | None, names: list[str], kind: str) -> None:
-    """Raises unless the row with `mark` has a safe place after its neighbour, as a resume needs."""
-    if None in mark[1:] or (mark == before and mark != (None,)):
-        problem = "a row has no key" if None in mark[1:] else "two rows are the same"
+def require_order(sort_key: SortKey, before: SortKey | None, names: list[str], kind: str) -> None:
+    """Raise unless the sort key is complete and differs from the one `before`, as a resume needs."""
+    if None in sort_key[1:] or (sort_key == before and sort_key != (None,)):
+        problem = "a row has no key" if None in sort_key[1:] else "two rows are the same"
         raise ConnectorError(
             f"{problem} in {names}, so a resume could skip one. Pass key= with columns that are "
             "never NULL and tell all rows apart."
         )
     if before is not None:
-        require_comparable(before[0], mark[0], names[0], kind)
+        require_comparable(before[0], sort_key[0], names[0], kind)
 
 
 def require_comparable(one: Any, other: Any, name: str, kind: str) -> None:
-    """Raises if the order of two cursors that follow each other says nothing about their age."""
+    """Raise if the database may have sorted these two consecutive cursor values wrongly."""
     if not isinstance(other, str | bytes):
         return
     if kind == "sqlite" and type(one) is not type(other):
@@ -204,13 +206,13 @@ def require_comparable(one: Any, other: Any, name: str, kind: str) -> None:
 
 def require_sqlite_times_in_order(
     connection: sa.Connection,
-    cursor: Column,
+    cursor: OrderedColumn,
     name: str,
     value: Any,
     lag: float | timedelta | None,
     parameters: Mapping[str, Any],
 ) -> None:
-    """Raises if a row has a later time than the saved `value`, but its text sorts before it."""
+    """Raise if a row has a later time than the saved `value`, but its text sorts before it."""
     if not (isinstance(value, str) and re.match(r"\d{4}-\d\d-\d\d[ T]", value)):
         return
     later = sa.select(cursor.raw).where(
@@ -227,7 +229,7 @@ def require_sqlite_times_in_order(
 
 
 def moved_back(value: Any, lag: float | timedelta) -> Any:
-    """A bound that is at least `lag` before `value`."""
+    """Return a cursor value that is at least `lag` before `value`."""
     if isinstance(value, str):
         return _text_moved_back(value, lag)
     if isinstance(value, date):
@@ -239,21 +241,22 @@ def moved_back(value: Any, lag: float | timedelta) -> Any:
         raise _lag_does_not_fit()
     if isinstance(value, Decimal):
         return value - Decimal(str(lag))
-    # Rounded up for a whole number, as a float would lose the last digits of a large one.
+    # For an integer we round the lag up, since a float would lose the last digits of a large one.
     return value - (math.ceil(lag) if isinstance(value, int) else lag)
 
 
 def _text_moved_back(text: str, lag: float | timedelta) -> str:
-    """For SQLite's times, which are compared as text, and for PostgreSQL's floats."""
+    """Subtract `lag` from a cursor that is saved as text: a SQLite time, or a PostgreSQL float."""
     try:
         if text[4:5] != "-" or text[7:8] != "-":
-            if "." not in text and "e" not in text:  # digits alone sort as text, not as a number
+            # Digits alone sort as text, and not as a number.
+            if "." not in text and "e" not in text:
                 raise ValueError
             return repr(moved_back(float(text), lag))
         moment: datetime = moved_back(datetime.fromisoformat(text).replace(tzinfo=None), lag)
     except ValueError:
         raise _lag_does_not_fit() from None
-    # No longer than `text`, and so before every spelling of that time.
+    # The result is no longer than `text`, so it sorts before every format of that time.
     return moment.isoformat(text[10:11] or " ", "seconds")[: len(text)]
 
 
@@ -270,21 +273,26 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LONGEST_CLOCK_CHANGE = 3 * 3600
 
 
-class Column:
-    """A column whose values the driver gives, and takes back, unchanged."""
+class OrderedColumn:
+    """A cursor or key column. This base class is for types that the driver returns exactly.
+
+    A saved value must equal its row when it is sent back, and `>` must agree with `ORDER BY`.
+    Subclasses select or compare a column in another form where the driver's value would break that.
+    """
 
     def __init__(self, column: Any, rows: sa.FromClause) -> None:
         self.raw: Any = sa.type_coerce(column, Untyped())
         self._rows = rows
 
     def selected(self) -> Any:
-        """The expression whose value is saved."""
+        """Return the SQL expression whose value is saved."""
         return self.raw
 
     def saved(self, value: Any) -> Any:
-        """The selected value, which is not None, in a form that a checkpoint can store."""
+        """Convert a selected value, which is not None, to a form that a checkpoint can store."""
         if isinstance(value, datetime) and value.tzinfo:
-            return value.astimezone(UTC)  # or the hour that comes twice would equal itself
+            # In local time, the two passes of a repeated hour would be equal.
+            return value.astimezone(UTC)
         is_plain = isinstance(value, int | float | str | bytes | Decimal | date | timedelta)
         return value if is_plain else str(value)
 
@@ -301,20 +309,20 @@ class Column:
         return _literal(value)
 
 
-class _PostgresText(Column):
-    """PostgreSQL reads its own text back as the same value of the column's type."""
+class _PostgresText(OrderedColumn):
+    """A column that is saved as text, which PostgreSQL reads back as the same value."""
 
     def selected(self) -> Any:
         return sa.cast(self.raw, sa.Text)
 
 
-class _PostgresFloat(Column):
+class _PostgresFloat(OrderedColumn):
     def saved(self, value: Any) -> Any:
-        return repr(value)  # as a float it would be sent as a double, which no `real` equals
+        return repr(value)  # A float would be sent as a double, which no `real` equals.
 
 
-class _MySqlDouble(Column):
-    """The server rounds a FLOAT or a DOUBLE(M, D) when it sends one, but not the result of a sum."""
+class _MySqlDouble(OrderedColumn):
+    """A float column that is selected plus zero. The server rounds it when it is sent on its own."""
 
     def selected(self) -> Any:
         return self.raw.op("+")(sa.literal_column("0e0"))
@@ -322,23 +330,23 @@ class _MySqlDouble(Column):
 
 class _MySqlFloat(_MySqlDouble):
     def _bound(self, value: Any) -> Any:
-        return _literal(as_single_precision(value))  # release 0.2.0 saved the rounded value
+        return _literal(as_single_precision(value))  # Release 0.2.0 saved the rounded value.
 
 
-class _MySqlTime(Column):
+class _MySqlTime(OrderedColumn):
     def _bound(self, value: Any) -> Any:
         return _literal(mysql_duration(value))
 
 
-class _MySqlBits(Column):
-    """The driver gives bytes, but the server compares a BIT as a number."""
+class _MySqlBits(OrderedColumn):
+    """A BIT column. The driver gives bytes, but the server compares it as a number."""
 
     def _bound(self, value: Any) -> Any:
         return _literal(int.from_bytes(value))
 
 
-class _MySqlEnum(Column):
-    """An ENUM or a SET is sorted by its number, but would be compared with text as text."""
+class _MySqlEnum(OrderedColumn):
+    """An ENUM or SET column. The server sorts it by its number, so we compare the numbers too."""
 
     def _compared(self) -> Any:
         return self.raw.op("+")(sa.literal_column("0"))
@@ -351,8 +359,11 @@ class _MySqlEnum(Column):
         return sa.func.coalesce(found, -1)
 
 
-class _MySqlTimestamp(Column):
-    """It is sorted as an instant, but sent and compared in local time, where an hour comes twice."""
+class _MySqlTimestamp(OrderedColumn):
+    """A TIMESTAMP column, which we compare as Unix time.
+
+    The server sorts it that way, but sends and compares it in local time, where an hour can repeat.
+    """
 
     def selected(self) -> Any:
         # UNIX_TIMESTAMP() may give NULL for the date 0000-00-00.
@@ -372,18 +383,20 @@ class _MySqlTimestamp(Column):
         return self.selected()
 
     def _bound(self, value: Any) -> Any:
-        if getattr(value, "tzinfo", None) is None:  # release 0.2.0 saved the local time
+        if getattr(value, "tzinfo", None) is None:  # Release 0.2.0 saved the local time.
             return sa.func.coalesce(sa.func.unix_timestamp(_literal(value)), 0)
         return _literal(Decimal((value - _EPOCH) // timedelta(microseconds=1)).scaleb(-6))
 
 
-# By the servers' numbers for their types.
-_POSTGRES_COLUMNS: dict[int, type[Column]] = {
-    # Booleans, bytes, exact numbers, text, dates, timestamps and UUIDs.
-    **dict.fromkeys((16, 17, 20, 21, 23, 26, 1700, 25, 1042, 1043, 1082, 1114, 1184, 2950), Column),
+# The keys are the servers' numbers for their types.
+_POSTGRES_COLUMNS: dict[int, type[OrderedColumn]] = {
+    # These are booleans, bytes, exact numbers, text, dates, timestamps and UUIDs.
+    **dict.fromkeys(
+        (16, 17, 20, 21, 23, 26, 1700, 25, 1042, 1043, 1082, 1114, 1184, 2950), OrderedColumn
+    ),
     **dict.fromkeys((700, 701), _PostgresFloat),
 }
-_MYSQL_COLUMNS: dict[int, type[Column]] = {
+_MYSQL_COLUMNS: dict[int, type[OrderedColumn]] = {
     4: _MySqlFloat,
     5: _MySqlDouble,
     7: _MySqlTimestamp,
@@ -398,11 +411,11 @@ def ordered_columns(
     rows: sa.FromClause,
     names: list[str],
     parameters: Mapping[str, Any],
-) -> list[Column]:
-    """The cursor's column and then the key's. The server is asked for their types."""
+) -> list[OrderedColumn]:
+    """Return an `OrderedColumn` for each of `names`, of the class that suits its type on the server."""
     columns = [rows.c[name] for name in names]
     if kind not in ("postgresql", "mysql"):
-        return [Column(column, rows) for column in columns]
+        return [OrderedColumn(column, rows) for column in columns]
     with connection.execute(sa.select(*columns).limit(0), parameters) as result:
         cursor: Any = result.cursor
         types = [described[1] for described in cursor.description]
@@ -412,11 +425,15 @@ def ordered_columns(
         classes = [_POSTGRES_COLUMNS.get(each, _PostgresText) for each in types]
     else:
         enums = {n for n, field in enumerate(fields) if field.flags & _MYSQL_ENUM_OR_SET_FLAGS}
-        classes = _mysql_classes(names, types, enums)
+        _require_mysql_order(names, types, enums)
+        classes = [
+            _MySqlEnum if number in enums else _MYSQL_COLUMNS.get(each, OrderedColumn)
+            for number, each in enumerate(types)
+        ]
     return [cls(column, rows) for cls, column in zip(classes, columns, strict=True)]
 
 
-def _mysql_classes(names: list[str], types: list[int], enums: set[int]) -> list[type[Column]]:
+def _require_mysql_order(names: list[str], types: list[int], enums: set[int]) -> None:
     if 0 in enums:
         raise ConfigurationError(
             f"cursor= names {names[0]!r}, an ENUM or a SET, whose order changes with its "
@@ -428,20 +445,13 @@ def _mysql_classes(names: list[str], types: list[int], enums: set[int]) -> list[
                 f"cursor= or key= names {name!r}, whose type has no reliable order. Choose a "
                 "column of numbers, times or text."
             )
-    return [
-        _MySqlEnum if number in enums else _MYSQL_COLUMNS.get(each, Column)
-        for number, each in enumerate(types)
-    ]
 
 
-def beyond(columns: Sequence[Column], values: Sequence[Any]) -> Any:
-    """`columns > values`, in a form for which every database uses an index on the first."""
+def beyond(columns: Sequence[OrderedColumn], values: Sequence[Any]) -> Any:
+    """Return the condition `columns > values`, in a form that can use an index on the first column."""
     first, value = columns[0], values[0]
-    if len(columns) == 1:
-        return sa.and_(first.at_least(value), first.above(value))
-    return sa.and_(
-        first.at_least(value), sa.or_(first.above(value), beyond(columns[1:], values[1:]))
-    )
+    by_the_rest = [beyond(columns[1:], values[1:])] if len(columns) > 1 else []
+    return sa.and_(first.at_least(value), sa.or_(first.above(value), *by_the_rest))
 
 
 def as_single_precision(value: float) -> float:

@@ -1,4 +1,8 @@
-"""What the SQL connectors need of a database, beyond connecting: its tables and its address."""
+"""Connects the SQL connectors to a database, and removes row data from its errors.
+
+SQLAlchemy prints a statement's parameters, and databases quote values, so a log would show them.
+The errors that we raise keep SQLAlchemy's classes, and have the driver's full error in `orig`.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import (
-    ConnectorError,
-    MissingDependencyError,
-    MissingFileError,
-    brief,
-)
+from npipeline._text import brief
+from npipeline.connectors._errors import ConnectorError, MissingDependencyError, MissingFileError
 from npipeline.extend.databases import Database, DatabaseLike
 
 
@@ -30,7 +30,7 @@ class Untyped(sa.types.UserDefinedType[Any]):
 
 
 class ExistingDatabase(Database):
-    """A database that has its tables already."""
+    """A database that the user has created. Unlike its base class, it refuses a missing SQLite file."""
 
     missing_driver_error = MissingDependencyError
 
@@ -41,27 +41,27 @@ class ExistingDatabase(Database):
 
     @property
     def address(self) -> str:
-        """Where it points, which a new password or driver does not change."""
+        """Return text that identifies the database, and stays the same with a new password or driver."""
         url = self.url.set(drivername=self.kind).difference_update_query(["password", "passwd"])
         return self.file or url.render_as_string(hide_password=True)
 
     def dialect(self) -> sa.Dialect:
-        """For spelling a statement without connecting."""
+        """Return the SQL dialect, with which a statement can be compiled without connecting."""
         return self.url.set(drivername=self.kind).get_dialect()()
 
     def engine(self) -> AbstractContextManager[sa.Engine]:  # type: ignore[override]
         if self.given_engine is None and self.file and not os.path.isfile(self.file):
-            raise MissingFileError(  # SQLite would create it, empty
+            raise MissingFileError(  # SQLite would create an empty one.
                 f"There is no SQLite file {self.file}. Check the path, or create the database and "
                 "its tables first."
             )
         return super().engine()
 
     def table(self, engine: sa.Engine, table: str | sa.Table, schema: str | None) -> sa.Table:
-        """The caller's `Table`, or the named one as the database describes it."""
+        """Return `table` if it is a `Table`. If it is a name, read the definition from the database."""
         if not isinstance(table, str):
             return table
-        # Values go untyped, so a column of a type that SQLAlchemy lacks, such as xml, is no trouble.
+        # SQLAlchemy warns of column types that it lacks, such as xml. We do not use its types.
         warnings.filterwarnings("ignore", category=sa.exc.SAWarning, module=f"{__name__}$")
         with self.turn(), self.connect(engine) as connection:
             try:
@@ -71,8 +71,8 @@ class ExistingDatabase(Database):
             except sa.exc.NoSuchTableError:
                 known = sa.inspect(connection).get_table_names(schema)
         raise ConnectorError(
-            f"{self.name} has no table {table!r}, only {brief(known)}. Create it first, or check "
-            "its name and schema=."
+            f"{self.name} has no table {table!r}, only {brief(known, most_elements=30)}. "
+            "Create it first, or check its name and schema=."
         )
 
 
@@ -102,14 +102,14 @@ class BorrowedConnection(ExistingDatabase):
 
     @property
     def is_being_written(self) -> bool:
-        return True  # a source must not keep a cursor open on a connection that others use
+        return True  # A source must not keep a cursor open on a connection that others use.
 
     def turn(self) -> AbstractContextManager[object]:
         return self._lock  # type: ignore[no-any-return]
 
     @contextmanager
     def connect(self, engine: sa.Engine) -> Iterator[sa.Connection]:
-        """For reading. The rollback undoes our settings, and leaves no transaction of ours open."""
+        """Lend the connection for reading, and then roll back to undo any settings that we made."""
         with self._begun() as transaction:
             yield self._connection
             transaction.rollback()
@@ -142,7 +142,7 @@ def database_for(database: DatabaseLike | sa.Connection) -> ExistingDatabase:
 
 
 _RAISED_BY_USERS_CODE = "a trigger or function raised an error, whose text is in this error's orig"
-# SQLSTATE classes whose first line names only tables, columns, constraints and the server's state.
+# The messages of these errors name only tables, columns, constraints and the server's state.
 _POSTGRES_WITHOUT_VALUES = ("08", "0A", "21", "23", "25", "28", "3", "40", "42", "5")
 _MYSQL_WITHOUT_VALUES = {1048, 1054, 1142, 1143, 1146, 1364, 1451, 1452, 3819, 4025}
 # PyMySQL calls these operational, so a policy would retry a bad row, and never set it aside.
@@ -152,27 +152,26 @@ _MYSQL_CLASSES = {
 }
 _SQLSTATE_CLASSES = {"22": sa.exc.DataError, "23": sa.exc.IntegrityError}
 _MYSQL_PLACE = re.compile(r" for (key|column) ('[^']*'|`[^']*`)( at row \d+)?$")
-# From the first quote to the last, as a value may hold quotes; a lone quote hides all after it.
+# A value may hold quotes, so this matches from the first quote to the last, or to the end.
 _QUOTED = re.compile(r"""(["']).*\1|["'].*""", re.DOTALL)
 _AFTER_COLON_OR_NUMBER = re.compile(r"(?<=: ).*|(?<![\w(])[-+]?\d[\w.:+-]*", re.DOTALL)
 
 
 @contextmanager
 def without_data(place: str, kind: str) -> Iterator[None]:
-    """Rewords the database errors of the block. `kind` is that of the `Database`."""
+    """Raise the block's database errors again, with `place` and without values in their messages."""
     try:
         yield
     except sa.exc.StatementError as error:
         orig = error.orig
-        cls = _class_of(error, kind)
-        words = _reworded(error, kind)
-        message = f"{place}: ({type(orig).__module__}.{type(orig).__name__}) {words}"
-        clean = _error(cls, message, orig, error.connection_invalidated)
+        cause = _safe_message(error, kind)
+        message = f"{place}: ({type(orig).__module__}.{type(orig).__name__}) {cause}"
+        clean = _error(_class_of(error, kind), message, orig, error.connection_invalidated)
         raise clean.with_traceback(error.__traceback__) from None
 
 
 def sqlstate(error: sa.exc.StatementError) -> str:
-    """PostgreSQL's code for the error, or "" if the error is the driver's own."""
+    """Return PostgreSQL's code for the error, or "" if the driver raised it without the server."""
     return _postgres_fields(error.orig)[0]
 
 
@@ -187,7 +186,7 @@ def _error(
     error = cls.__new__(cls)
     sa.exc.StatementError.__init__(error, message, None, None, orig)
     error.connection_invalidated, error.code = invalidated, None
-    # SQLAlchemy's way of pickling, as from a worker, would word the message from `orig` again.
+    # SQLAlchemy's own pickling would rebuild the message from `orig`, which has the values.
     vars(error)["__reduce__"] = functools.partial(
         tuple, (_error, (cls, message, orig, invalidated))
     )
@@ -195,7 +194,7 @@ def _error(
 
 
 def _class_of(error: sa.exc.StatementError, kind: str) -> type[sa.exc.StatementError]:
-    """The error's class, unless the driver has filed a bad row under something else."""
+    """Return the class to raise. Drivers disagree on the class of a bad row or a lost connection."""
     if kind == "mysql":
         return _MYSQL_CLASSES.get(mysql_number(error) or 0, type(error))
     if kind == "postgresql" and error.connection_invalidated:
@@ -205,7 +204,7 @@ def _class_of(error: sa.exc.StatementError, kind: str) -> type[sa.exc.StatementE
     return type(error)
 
 
-def _reworded(error: sa.exc.StatementError, kind: str) -> str:
+def _safe_message(error: sa.exc.StatementError, kind: str) -> str:
     orig = error.orig
     if not isinstance(error, sa.exc.DBAPIError):
         return "a value could not be converted. The cause is in this error's orig"
@@ -238,8 +237,9 @@ def _reworded(error: sa.exc.StatementError, kind: str) -> str:
 
 
 def _postgres_fields(orig: Any) -> tuple[str, str, str | None]:
-    """The SQLSTATE, the message without its detail, and the server routine that raised it."""
-    if orig.args and isinstance(fields := orig.args[0], dict):  # pg8000
+    """Return the SQLSTATE, the message without its detail, and the server routine that raised it."""
+    # This is how pg8000 reports an error.
+    if orig.args and isinstance(fields := orig.args[0], dict):
         return fields.get("C", ""), fields.get("M", ""), fields.get("R")
     diagnostic = getattr(orig, "diag", None)
     if diagnostic is None or not diagnostic.sqlstate:
@@ -248,5 +248,5 @@ def _postgres_fields(orig: Any) -> tuple[str, str, str | None]:
 
 
 def _masked(text: str) -> str:
-    """`text`, without what is in quotes, follows a colon or is a number."""
+    """Return `text` with `...` for each number, each quotation, and all that follows a colon."""
     return _AFTER_COLON_OR_NUMBER.sub("...", _QUOTED.sub("...", text))

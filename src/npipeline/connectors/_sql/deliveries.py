@@ -1,11 +1,13 @@
-"""Records which rows a job has inserted, in the transaction that inserts them.
+"""Records which rows a job has inserted, in the same transaction that inserts them.
 
-Each sink of an unfinished job has a head row in the table, and a row for each item that may still
-come again. The head says below which number all items are done, so that their rows can go. All of
-these go when the job finishes.
+The engine numbers the items that it gives a sink. The table has a row for each item that may come
+again after a crash, and two special rows for each sink:
 
-One more row, the mark, has the job's number and the latest checkpoint whose rows the sink began to
-write. It shows when a store is an older copy. An incremental load keeps it for the next job.
+The head row holds the number below which all items are done, so that their rows can be deleted. It
+is deleted, with the items' rows, when the job finishes.
+
+The mark row holds the job's number and the latest checkpoint whose rows the sink began to write. A
+store that is behind the mark must be an older copy. An incremental load keeps it between jobs.
 """
 
 from __future__ import annotations
@@ -26,8 +28,8 @@ TABLE_NAME = "npipeline_deliveries"
 _HEAD, _MARK = -1, -2
 
 
-class Ledger:
-    """One sink's part of the table, for one job. A `connection` is in the caller's transaction."""
+class DeliveryLog:
+    """One sink's rows in the table, for one job. Each `connection` is in the caller's transaction."""
 
     def __init__(self, job: Job, schema: str | None) -> None:
         self._job = job
@@ -40,7 +42,7 @@ class Ledger:
             sa.MetaData(),
             sa.Column("sink", sa.String(64), primary_key=True),
             sa.Column("item", sa.BigInteger, primary_key=True, autoincrement=False),
-            # For an item, the [start, stop) of each part of it that is in. For the head, a number.
+            # For an item, this JSON lists the [start, stop) ranges of its rows that are stored.
             sa.Column("written", sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")),
             schema=schema,
             mysql_engine="InnoDB",
@@ -48,7 +50,7 @@ class Ledger:
         )
 
     def create_table(self, database: ExistingDatabase, engine: sa.Engine, target: sa.Table) -> None:
-        """Creates the table, unless it is there. `target` is where the rows go."""
+        """Create the table if it is missing. `target` is the table that the sink writes to."""
         if database.kind == "mysql":
             with database.connect(engine) as connection:
                 _require_transactions(connection, target)
@@ -77,7 +79,11 @@ class Ledger:
             return sa.inspect(connection).has_table(TABLE_NAME, self._table.schema)
 
     def open(self, connection: sa.Connection, checkpoint: int, has_head: bool) -> None:
-        """Refuses a store that is behind the table. `checkpoint` is the last that the store knows."""
+        """Create the head row, unless `has_head` says that an earlier run did.
+
+        Raise `CheckpointError` if the store, whose last checkpoint is number `checkpoint`, is
+        behind the table.
+        """
         mark = self._read(connection, _MARK)
         if mark is not None and mark > [self._job.number, checkpoint]:
             raise CheckpointError(
@@ -89,12 +95,13 @@ class Ledger:
         if not has_head:
             self._lock(connection, _HEAD, "0")
         elif not self._job.only_publishes and self._read(connection, _HEAD) is None:
-            raise _forgotten()
+            raise _missing_record_error()
 
     def claim(self, connection: sa.Connection, delivery: Delivery, count: int) -> list[int]:
-        """Records a part of `count` rows as written. Gives the offsets of those that were not yet.
+        """Record that `count` rows of an item are written, and return the indexes of the new ones.
 
-        It waits for any other transaction about this item, such as one whose reply was lost.
+        This waits for any other transaction that writes the same item, such as one whose reply was
+        lost.
         """
         self._lock(connection, delivery.number, "[]")
         table = self._table
@@ -103,17 +110,17 @@ class Ledger:
         )
         found = {item: json.loads(written) for item, written in connection.execute(query)}
         if _HEAD not in found or delivery.number < found[_HEAD]:
-            raise _forgotten()
+            raise _missing_record_error()
         parts, wanted = found[delivery.number], range(delivery.start, delivery.start + count)
         new = set(wanted)
         for start, stop in parts:
             new.difference_update(range(max(start, wanted.start), min(stop, wanted.stop)))
         if new:
-            self._set(connection, delivery.number, _joined([*parts, [wanted.start, wanted.stop]]))
+            self._set(connection, delivery.number, _merged([*parts, [wanted.start, wanted.stop]]))
         return sorted(offset - delivery.start for offset in new)
 
     def advance(self, connection: sa.Connection, checkpoint: int, number: int) -> None:
-        """Moves the mark up to `checkpoint` and the head up to `number`, and forgets earlier items."""
+        """Raise the mark to `checkpoint` and the head to `number`. Delete the rows of earlier items."""
         mark = [self._job.number, checkpoint]
         self._lock(connection, _MARK, json.dumps(mark))
         if self._read(connection, _MARK) < mark:
@@ -146,7 +153,7 @@ class Ledger:
         connection.execute(change.values(written=json.dumps(written)))
 
     def _lock(self, connection: sa.Connection, item: int, written: str) -> None:
-        """Inserts the item's row or, if it is there, locks it with an update that changes nothing."""
+        """Insert the item's row or, if it exists, lock it with an update that changes nothing."""
         row = {"sink": self._owner(item), "item": item, "written": written}
         same = {"written": self._table.c.written}
         if connection.dialect.name in ("mysql", "mariadb"):
@@ -158,7 +165,7 @@ class Ledger:
         )
 
 
-def _forgotten() -> CheckpointError:
+def _missing_record_error() -> CheckpointError:
     return CheckpointError(
         f"The table {TABLE_NAME} no longer says whether these rows are in, so they are not "
         "written. If another run has taken this job over, nothing is lost. If the store is an older "
@@ -181,8 +188,8 @@ def _require_transactions(connection: sa.Connection, table: sa.Table) -> None:
         )
 
 
-def _joined(parts: list[list[int]]) -> list[list[int]]:
-    """The same offsets in as few parts as can be."""
+def _merged(parts: list[list[int]]) -> list[list[int]]:
+    """Return the ranges in order, with those that touch or overlap merged into one."""
     joined: list[list[int]] = []
     for start, stop in sorted(parts):
         if joined and start <= joined[-1][1]:

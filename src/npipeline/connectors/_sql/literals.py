@@ -1,7 +1,7 @@
-"""Spells values as the text that a database reads, where drivers would each do otherwise.
+"""Holds the values that Python has no exact type for, and writes values as SQL literals.
 
-The classes mark what a source has read, so that a sink can write the same value again. Checkpoints
-and dead letters store their names.
+A source wraps what it reads in these classes, so that a sink can write the same value again.
+Checkpoints and dead letters store the module and name of each class, so do not move or rename them.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class Interval(timedelta):
     exact_text = ""
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
-        return timedelta(*arguments, **keywords)  # for the results of arithmetic
+        return timedelta(*arguments, **keywords)  # Arithmetic then gives a plain timedelta.
 
     @classmethod
     def of(cls, value: timedelta, text: str) -> Self:
@@ -80,7 +80,7 @@ class Interval(timedelta):
 
 
 def json_with_digits(text: str) -> Any:
-    """Parses JSON. A number that a float would spell in another way is an `ExactFloat`."""
+    """Parse JSON. A number becomes an `ExactFloat` if a float would print other digits."""
     return json.loads(text, parse_float=_float_with_digits)
 
 
@@ -90,12 +90,12 @@ def _float_with_digits(text: str) -> float:
 
 
 def is_range(value: Any) -> bool:
-    """Each PostgreSQL driver has a range class of its own, and so has SQLAlchemy."""
+    """Return whether `value` is a range. Each driver has its own class for one, and so has SQLAlchemy."""
     return hasattr(value, "lower") and (hasattr(value, "isempty") or hasattr(value, "is_empty"))
 
 
 def postgres_range(value: Any) -> str:
-    """A range, or a list of them as a multirange."""
+    """Return PostgreSQL's text for a range, or for a list of ranges as a multirange."""
     if not is_range(value):
         return "{" + ",".join(map(postgres_range, value)) + "}"
     if getattr(value, "isempty", None) or getattr(value, "is_empty", None):
@@ -106,16 +106,14 @@ def postgres_range(value: Any) -> str:
 
 
 def postgres_array(values: Sequence[Any]) -> str:
-    """As text, an array takes its type from its column, and is checked as in a plain INSERT."""
-    members = (
-        "NULL"
-        if value is None
-        else postgres_array(value)
-        if isinstance(value, list)
-        else _quoted(value)
-        for value in values
-    )
-    return "{" + ",".join(members) + "}"
+    """Return PostgreSQL's text for an array. The server then checks it against the column's type."""
+    return "{" + ",".join(map(_member, values)) + "}"
+
+
+def _member(value: Any) -> str:
+    if isinstance(value, list):
+        return postgres_array(value)
+    return "NULL" if value is None else _quoted(value)
 
 
 def postgres_hstore(pairs: Mapping[Any, Any]) -> str:
@@ -126,7 +124,7 @@ def postgres_hstore(pairs: Mapping[Any, Any]) -> str:
 
 
 def mysql_duration(value: timedelta) -> str:
-    """PyMySQL would send minus 30 minutes as -1:30:00."""
+    """Return MySQL's text for a duration. PyMySQL would send minus 30 minutes as -1:30:00."""
     hours, rest = divmod(abs(value), timedelta(hours=1))
     sign = "-" if value < timedelta(0) else ""
     return f"{sign}{hours}:{rest.seconds // 60:02}:{rest.seconds % 60:02}.{rest.microseconds:06}"

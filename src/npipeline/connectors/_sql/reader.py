@@ -1,4 +1,8 @@
-"""Runs a source's queries, and gives their rows in batches, with values as the driver made them."""
+"""Runs a source's queries, and returns their rows in batches.
+
+Values are those that the driver gives, unless it would drop a part of one. For PostgreSQL we then
+give the driver our own loaders, which see the server's text. For MySQL we select an extra column.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,8 @@ from typing import Any, TypeAlias
 import sqlalchemy as sa
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import ConnectorError, brief
+from npipeline._text import brief
+from npipeline.connectors._errors import ConnectorError
 from npipeline.connectors._sql import cursors
 from npipeline.connectors._sql.cursors import as_single_precision, ordered_columns
 from npipeline.connectors._sql.database import ExistingDatabase, Untyped, without_data
@@ -28,17 +33,16 @@ from npipeline.connectors._sql.literals import (
     json_with_digits,
 )
 
-Placed: TypeAlias = tuple[dict[str, Any], int, cursors.Mark]
-"""A row, where it lies from the saved place, and its mark. Without a cursor, the mark is empty."""
-Batch: TypeAlias = Sequence[Placed]
+FetchedRow: TypeAlias = tuple[dict[str, Any], int, cursors.SortKey]
+"""A row, how it compares with the saved position, and its sort key (empty without a cursor)."""
+Batch: TypeAlias = Sequence[FetchedRow]
 
-_POSTGRES_JSON_TYPES = (114, 3802)
 _POSTGRES_BYTES_TYPES = (17, 1001)
 
 
 @dataclass(frozen=True)
-class Reader:
-    """What a `SqlSource` reads. `query` is ready for SQLAlchemy."""
+class QueryReader:
+    """Runs the query of one `SqlSource`. The fields are that source's arguments, once checked."""
 
     database: ExistingDatabase
     query: Any
@@ -50,39 +54,39 @@ class Reader:
     key: list[str] | None
     lag: float | timedelta | None
 
-    def batches(self, progress: cursors.Progress) -> Generator[Batch]:
-        """Reads from `progress.start`. One thread must run it from its first batch to its close."""
+    def batches(self, tracker: cursors.CursorTracker) -> Generator[Batch]:
+        """Yield the rows after `tracker.start`. One thread must run this generator from start to close."""
         database = self.database
         with without_data(database.name, database.kind), database.engine() as engine:
             table = None if self.table is None else database.table(engine, self.table, self.schema)
-            batches = self._read(engine, table, progress)
+            batches = self._read(engine, table, tracker)
             if database.is_being_written:
                 batches = _read_ahead(batches, database)
             yield from batches
 
     def _read(
-        self, engine: sa.Engine, table: sa.Table | None, progress: cursors.Progress
+        self, engine: sa.Engine, table: sa.Table | None, tracker: cursors.CursorTracker
     ) -> Generator[Batch]:
         with (
             self.database.connect(engine) as connection,
             reading_exactly(connection) if self.database.kind == "postgresql" else nullcontext(),
         ):
             if self.cursor is not None:
-                placed = self._after(connection, table, self.cursor, progress)
-                with closing(placed):
-                    while batch := list(itertools.islice(placed, self.batch_size)):
+                in_order = self._in_cursor_order(connection, table, self.cursor, tracker)
+                with closing(in_order):
+                    while batch := list(itertools.islice(in_order, self.batch_size)):
                         yield batch
                 return
             statement = self.query
-            if table is not None:  # in order, so that a restart can replay it
-                everything = sa.select(*self._everything(table)).select_from(table)
-                statement = everything.order_by(*table.primary_key)
+            if table is not None:  # A restart can replay the table only if the order is fixed.
+                selected = sa.select(*self._selected(table)).select_from(table)
+                statement = selected.order_by(*table.primary_key)
             with closing(self._fetch(connection, statement, table, 0)) as fetched:
                 for names, rows in fetched:
                     yield [(dict(zip(names, row, strict=False)), cursors.AHEAD, ()) for row in rows]
 
-    def _everything(self, rows: sa.FromClause) -> list[Any]:
-        """Only types that the caller declared may convert values: reflected ones round them."""
+    def _selected(self, rows: sa.FromClause) -> list[Any]:
+        """Return the columns to select. We avoid reflected types, since those would round the values."""
         is_text = isinstance(self.table, str) or isinstance(self.query, sa.TextClause)
         details = [
             sa.type_coerce(_detail_of(column), Untyped()).label(f"npipeline_detail_{number}")
@@ -91,50 +95,54 @@ class Reader:
         return [sa.text("*") if is_text else rows, *details]
 
     def _inexact_columns(self, table: sa.FromClause | None) -> list[Any]:
-        """MySQL sends six digits of a FLOAT, and a TIMESTAMP as a local time that may come twice."""
+        """Return the columns that MySQL sends inexactly: FLOAT (six digits) and TIMESTAMP (local time)."""
         if self.database.kind != "mysql" or not isinstance(table, sa.Table):
             return []
         return [column for column in table.c if isinstance(column.type, sa.FLOAT | sa.TIMESTAMP)]
 
-    def _after(
+    def _in_cursor_order(
         self,
         connection: sa.Connection,
         table: sa.Table | None,
         cursor: str,
-        progress: cursors.Progress,
-    ) -> Generator[Placed]:
-        """Holds each row back until the next one is known to differ from it."""
+        tracker: cursors.CursorTracker,
+    ) -> Generator[FetchedRow]:
+        """Yield rows in cursor order. We hold each back until we know that the next has another sort
+        key.
+        """
         rows, names = self._ordered_by(table, cursor)
-        kind, start, lag = self.database.kind, progress.start, progress.lag
+        kind, start, lag = self.database.kind, tracker.start, tracker.lag
         columns = ordered_columns(connection, kind, rows, names, self.parameters)
         if kind == "sqlite" and start.after is not None:
             cursors.require_sqlite_times_in_order(
                 connection, columns[0], cursor, start.after[0], lag, self.parameters
             )
         may_be_null = table is None or bool(table.c[cursor].nullable)
-        everything, extra = self._everything(rows), len(names) + 1
-        for statement in cursors.statements(rows, everything, columns, may_be_null, start, lag):
-            held: Placed | None = None
+        selected, extra = self._selected(rows), len(names) + 1
+        for statement in cursors.statements(rows, selected, columns, may_be_null, start, lag):
+            held: FetchedRow | None = None
             with closing(self._fetch(connection, statement, table, extra)) as fetched:
-                for columns_read, row in _one_by_one(fetched):
-                    mark = tuple(
+                for columns_read, row in ((read, row) for read, some in fetched for row in some):
+                    sort_key = tuple(
                         None if value is None else column.saved(value)
                         for column, value in zip(columns, row[-extra:-1], strict=True)
                     )
-                    cursors.require_order(mark, held and held[2], names, kind)
+                    cursors.require_order(sort_key, held and held[2], names, kind)
                     if held is not None:
                         yield held
-                    elif mark[0] is not None:
+                    elif sort_key[0] is not None:
                         if start.after is not None:
-                            cursors.require_comparable(start.after[0], mark[0], cursor, kind)
+                            cursors.require_comparable(start.after[0], sort_key[0], cursor, kind)
                         if self.lag:
-                            cursors.moved_back(mark[0], self.lag)  # fails now, not in the next job
-                    held = dict(zip(columns_read, row, strict=False)), row[-1], mark
+                            # A lag that does not fit the cursor must fail in this job, and not in the
+                            # next.
+                            cursors.moved_back(sort_key[0], self.lag)
+                    held = dict(zip(columns_read, row, strict=False)), row[-1], sort_key
             if held is not None:
                 yield held
 
     def _ordered_by(self, table: sa.Table | None, cursor: str) -> tuple[sa.FromClause, list[str]]:
-        """What to select from, and the names of the cursor and the key."""
+        """Return the table or subquery to select from, and the names of the cursor and key columns."""
         key = self.key or ([] if table is None else [column.key for column in table.primary_key])
         names = list(dict.fromkeys([cursor, *key]))
         if table is not None:
@@ -146,21 +154,21 @@ class Reader:
         if unknown := [name for name in names if name not in rows.c]:
             raise ConfigurationError(
                 f"{self.database.name}: cursor= or key= names {unknown}. Choose from "
-                f"{brief(rows.c.keys())}."
+                f"{brief(rows.c.keys(), most_elements=30)}."
             )
         return rows, names
 
     def _fetch(
         self, connection: sa.Connection, statement: Any, table: sa.Table | None, extra: int
     ) -> Generator[tuple[list[str], Sequence[Any]]]:
-        """The names of the columns but the last `extra`, with each batch of rows."""
+        """Yield each batch of rows with the column names. The last `extra` columns get no name."""
         options = {"yield_per": self.batch_size}
         with connection.execute(statement, self.parameters, execution_options=options) as result:
             names = [str(name) for name in result.keys()]  # noqa: SIM118 (it is no dict)
             if len(set(names)) < len(names):
                 raise ConnectorError(
-                    f"{self.database.name}: the query gives duplicate columns, {brief(names)}. "
-                    "Name them apart with AS."
+                    f"{self.database.name}: the query gives duplicate columns, "
+                    f"{brief(names, most_elements=30)}. Name them apart with AS."
                 )
             special = self.database.kind == "postgresql" and _special_columns(result)
             inexact = self._inexact_columns(table)
@@ -168,50 +176,46 @@ class Reader:
             details = {
                 own.index(column.name): number
                 for number, column in enumerate(inexact, len(own))
-                if column.name in own  # `*` leaves out an invisible column
+                if column.name in own  # `*` leaves out an invisible column.
             }
             for rows in result.partitions(self.batch_size):
                 if special:
-                    yield own, [_kept(row, special) for row in rows]
+                    yield own, [_with_portable_values(row, special) for row in rows]
                 else:
                     yield own, [_with_details(row, details) for row in rows] if details else rows
 
 
-def _one_by_one(fetched: Iterator[tuple[list[str], Sequence[Any]]]) -> Iterator[Any]:
-    return ((names, row) for names, rows in fetched for row in rows)
-
-
 def _special_columns(result: sa.CursorResult[Any]) -> list[int]:
     described = getattr(result.cursor, "description", None) or ()
-    types = _POSTGRES_JSON_TYPES + _POSTGRES_BYTES_TYPES
+    types = _JSON + _POSTGRES_BYTES_TYPES
     return [number for number, column in enumerate(described) if column[1] in types]
 
 
-def _kept(row: Any, columns: list[int]) -> list[Any]:
-    """Marks JSON's strings, and makes bytes of psycopg2's memoryviews, which cannot be copied."""
+def _with_portable_values(row: Any, columns: list[int]) -> list[Any]:
+    """Wrap JSON strings in `JsonString`, and convert psycopg2's memoryviews, which cannot be copied."""
     values = list(row)
     for number in columns:
-        values[number] = _lasting(values[number])
+        values[number] = _portable(values[number])
     return values
 
 
-def _lasting(value: Any) -> Any:
+def _portable(value: Any) -> Any:
     if isinstance(value, list) and any(isinstance(member, memoryview) for member in value):
-        return [_lasting(member) for member in value]
+        return [_portable(member) for member in value]
     if isinstance(value, memoryview):
         return bytes(value)
     return JsonString(value) if type(value) is str else value
 
 
 def _detail_of(column: Any) -> Any:
-    """A FLOAT as a double. For a TIMESTAMP, whether its local time would name an earlier instant."""
+    """Return the SQL for what MySQL leaves out: a FLOAT's full digits, or a TIMESTAMP's `fold`."""
     if isinstance(column.type, sa.FLOAT):
         return column.op("+")(sa.literal_column("0e0"))
     return sa.func.unix_timestamp(column) > sa.func.unix_timestamp(sa.func.concat(column))
 
 
 def _with_details(row: Any, details: dict[int, int]) -> list[Any]:
-    """`details` says, for each inexact column of the row, where its detail is."""
+    """Restore the row's inexact values. `details` maps the index of each to that of its extra column."""
     values = list(row)
     for number, place in details.items():
         value, detail = row[number], row[place]
@@ -223,7 +227,7 @@ def _with_details(row: Any, details: dict[int, int]) -> list[Any]:
 
 
 def _read_ahead(batches: Generator[Batch], database: ExistingDatabase) -> Generator[Batch]:
-    """Moves the result to a private file: an open SQLite cursor would lock the sink out."""
+    """Copy the result to a temporary file first, since an open SQLite cursor would lock a sink out."""
     with closing(batches), tempfile.TemporaryFile() as spool:
         count = 0
         with database.turn():
@@ -236,18 +240,18 @@ def _read_ahead(batches: Generator[Batch], database: ExistingDatabase) -> Genera
 
 
 Load: TypeAlias = Callable[[int, str], Any]
-"""The driver's own way to read the text of the type with this OID."""
+"""The driver's own function that parses the server's text, given the OID (number) of its type."""
 
 _JSON, _INTERVAL = (114, 3802), 1186
 _MEMBER_TYPES = {199: 114, 3807: 3802, 1187: _INTERVAL}
 _TIMES = (1082, 1083, 1114, 1184, 1266)
 _ARRAYS_AND_RANGES_OF_TIMES = (1182, 1183, 1115, 1185, 1270, 3908, 3910, 3912, 3909, 3911, 3913)
-# Arrays of booleans, bytes, characters, numbers, text, network addresses and UUIDs.
+# These are arrays of booleans, bytes, characters, numbers, text, network addresses and UUIDs.
 _OTHER_ARRAYS = (
     *(1000, 1001, 1002, 1003, 1005, 1007, 1009, 1014, 1015, 1016),
     *(1021, 1022, 1028, 1231, 651, 791, 1040, 1041, 2951),
 )
-_AT_RISK = {
+_INEXACT_TYPES = {
     *_JSON,
     _INTERVAL,
     *_MEMBER_TYPES,
@@ -258,7 +262,7 @@ _AT_RISK = {
 
 _MAY_HOLD_A_FLOAT = re.compile(r"\d[.eE]")
 _TIME_THAT_PYTHON_LACKS = re.compile(r"infinity|BC|(?<!:)24:00:00|\d{5}-\d\d-")
-# What PostgreSQL makes of a `timedelta` that it is sent.
+# This matches the intervals that a `timedelta` holds exactly.
 _PLAIN_INTERVAL = re.compile(r"(\d+ days? ?)?(([01]\d|2[0-3]):\d\d:[\d.]+)?")
 _ARRAY_MEMBER = re.compile(r'"((?:[^"\\]|\\.)*+)"|([^,]+)', re.DOTALL)
 
@@ -270,11 +274,11 @@ def _read(load: Load, oid: int, text: str) -> Any:
         return _json(load(oid, text), text)
     if oid == _INTERVAL:
         return _interval(load, text)
-    if text.startswith("[") and "]={" in text:  # an array whose first index is not 1
+    if text.startswith("[") and "]={" in text:  # The array's first index is not 1.
         return text
     if oid not in _MEMBER_TYPES:
         return load(oid, text)
-    if text.startswith("{{"):  # as lists, its dimensions would look like JSON's own arrays
+    if text.startswith("{{"):  # As lists, the array's dimensions would look like JSON's own arrays.
         return text
     return [
         None
@@ -290,7 +294,8 @@ def _json(value: Any, text: str) -> Any:
     if not _MAY_HOLD_A_FLOAT.search(text):
         return value
     exact = json_with_digits(text)
-    return exact if exact == value else value  # the Engine may have its own json_deserializer
+    # The values differ if the Engine has its own json_deserializer.
+    return exact if exact == value else value
 
 
 def _interval(load: Load, text: str) -> Any:
@@ -305,35 +310,28 @@ def _interval(load: Load, text: str) -> Any:
 
 @contextmanager
 def reading_exactly(connection: sa.Connection) -> Iterator[None]:
-    """Applies to the queries of the block, and leaves the connection as it was."""
+    """Use our loaders for the PostgreSQL queries in the block, and then remove them."""
     # Some hosts set this to 0, and the server then rounds each float that it sends.
     connection.exec_driver_sql("SET LOCAL extra_float_digits = 3")
     driver = connection.dialect.driver
-    if driver == "pg8000":
-        with _pg8000_readers(connection.connection.driver_connection):
-            yield
-        return
     with ExitStack() as stack:
-        if register := {"psycopg": _psycopg_readers, "psycopg2": _psycopg2_readers}.get(driver):
+        if driver == "pg8000":
+            _pg8000_loaders(connection.connection.driver_connection, stack)
+        elif register := {"psycopg": _psycopg_loaders, "psycopg2": _psycopg2_loaders}.get(driver):
             sa.event.listen(connection, "before_cursor_execute", register)
             stack.callback(sa.event.remove, connection, "before_cursor_execute", register)
         yield
 
 
-@contextmanager
-def _pg8000_readers(driver: Any) -> Iterator[None]:
-    """pg8000 has readers only for a whole connection, which may belong to the caller's pool."""
-    own = {oid: driver.pg_types[oid] for oid in _AT_RISK}
+def _pg8000_loaders(driver: Any, stack: ExitStack) -> None:
+    """Replace pg8000's loaders until `stack` closes, since the connection may be reused."""
+    own = {oid: driver.pg_types[oid] for oid in _INEXACT_TYPES}
     for oid in own:
         driver.register_in_adapter(oid, functools.partial(_read, lambda o, text: own[o](text), oid))
-    try:
-        yield
-    finally:
-        for oid, reader in own.items():
-            driver.register_in_adapter(oid, reader)
+        stack.callback(driver.register_in_adapter, oid, own[oid])
 
 
-def _psycopg2_readers(_connection: object, cursor: Any, *_: object) -> None:
+def _psycopg2_loaders(_connection: object, cursor: Any, *_: object) -> None:
     from psycopg2 import extensions  # type: ignore[import-untyped,unused-ignore]
 
     own = extensions.string_types | cursor.connection.string_types
@@ -346,13 +344,13 @@ def _psycopg2_readers(_connection: object, cursor: Any, *_: object) -> None:
             return text
         return _read(lambda oid, text: own[oid](text, cursor), oid, text)
 
-    for oid in _AT_RISK & own.keys():
+    for oid in _INEXACT_TYPES & own.keys():
         caster = extensions.new_type((oid,), "NPIPELINE", functools.partial(read, oid))
         extensions.register_type(caster, cursor)
 
 
-def _psycopg_readers(_connection: object, cursor: Any, *_: object) -> None:
-    for oid in _AT_RISK:
+def _psycopg_loaders(_connection: object, cursor: Any, *_: object) -> None:
+    for oid in _INEXACT_TYPES:
         if cursor.adapters.get_loader(oid, 0) is not None:
             cursor.adapters.register_loader(oid, _psycopg_loader())
 
@@ -375,7 +373,7 @@ def _psycopg_loader() -> Any:
             text = str(data, self._encoding)
             try:
                 return _read(self._load, self.oid, text)
-            except psycopg.DataError:  # it would end the whole stream
+            except psycopg.DataError:  # Raising this would end the whole stream.
                 return text
 
         def _load(self, oid: int, text: str) -> Any:

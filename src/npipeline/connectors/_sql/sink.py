@@ -16,8 +16,8 @@ from npipeline.extend.checkpoints import MemoryStore
 if TYPE_CHECKING:
     import sqlalchemy as sa
 
-    from npipeline.connectors._sql.deliveries import Ledger
-    from npipeline.connectors._sql.writers import Record
+    from npipeline.connectors._sql.deliveries import DeliveryLog
+    from npipeline.connectors._sql.writers import BoundRecord
     from npipeline.extend.databases import DatabaseLike
 
 _FULLY_SUPPORTED = ("sqlite", "postgresql", "mysql")
@@ -77,41 +77,42 @@ class SqlSink(Participant):
         self.defers_writes = not self._keys
         self._entries: list[ExitStack] = []
         self._job: Job | None = None
-        self._ledger: Ledger | None = None
-        self._ledger_was_opened = self._has_checked_ledger = False
+        self._log: DeliveryLog | None = None
+        self._log_was_opened = self._has_checked_log = False
         self._last_taken = self._last_saved = 0
         self._recorded = (-1, 0)
 
     def __enter__(self) -> Self:
-        from npipeline.connectors._sql.writers import WRITERS, Writer
+        from npipeline.connectors._sql.writers import WRITERS, SqlWriter
 
         database = self._database
         with ExitStack() as stack:
             with self._reporting():
                 engine = self._engine = stack.enter_context(database.engine())
                 table = database.table(engine, self._table, self._schema)
+                is_given = table is self._table
                 with database.connect(engine) as connection:
-                    make_writer, is_given = WRITERS.get(database.kind, Writer), table is self._table
+                    make_writer = WRITERS.get(database.kind, SqlWriter)
                     try:
                         self._writer = make_writer(connection, table, self._keys, is_given)
                     except ConfigurationError as error:
                         raise ConfigurationError(f"{self._place}: {error}") from None
-            if self._ledger is not None and not self._has_checked_ledger:
-                self._open_ledger(self._ledger, table)
+            if self._log is not None and not self._has_checked_log:
+                self._open_log(self._log, table)
             stack.enter_context(database.being_written())
             self._entries.append(stack.pop_all())
         return self
 
-    def _open_ledger(self, ledger: Ledger, table: sa.Table) -> None:
-        # The head is made only once in a job, so that its absence shows that the job has ended.
-        has_head = self._ledger_was_opened
+    def _open_log(self, log: DeliveryLog, table: sa.Table) -> None:
+        # The head row is created only once in a job, so its absence shows that the job has ended.
+        has_head = self._log_was_opened
         if not has_head:
             with self._reporting():
-                ledger.create_table(self._database, self._engine, table)
+                log.create_table(self._database, self._engine, table)
         self._transact(
-            self._engine, lambda connection: ledger.open(connection, self._last_saved, has_head)
+            self._engine, lambda connection: log.open(connection, self._last_saved, has_head)
         )
-        self._ledger_was_opened = self._has_checked_ledger = True
+        self._log_was_opened = self._has_checked_log = True
 
     def __exit__(self, *_: object) -> None:
         self._entries.pop().close()
@@ -124,24 +125,24 @@ class SqlSink(Participant):
         with self._reporting():
             records = [self._writer.record(row) for row in rows_of(item)]
         delivery = current_delivery()
-        if self._ledger is not None and delivery is not None:
-            self._write_once(self._ledger, delivery, records)
+        if self._log is not None and delivery is not None:
+            self._write_once(self._log, delivery, records)
         else:
             self._transact(self._engine, lambda connection: self._writer.write(connection, records))
 
-    def _write_once(self, ledger: Ledger, delivery: Delivery, records: list[Record]) -> None:
+    def _write_once(self, log: DeliveryLog, delivery: Delivery, records: list[BoundRecord]) -> None:
         def write(connection: sa.Connection) -> None:
-            offsets = ledger.claim(connection, delivery, len(records))
+            offsets = log.claim(connection, delivery, len(records))
             self._writer.write(connection, [records[offset] for offset in offsets])
 
         reached = self._last_saved, delivery.done_below
         if reached > self._recorded:
-            self._transact(self._engine, lambda connection: ledger.advance(connection, *reached))
+            self._transact(self._engine, lambda connection: log.advance(connection, *reached))
             self._recorded = reached
         self._transact(self._engine, write)
 
     def _transact(self, engine: sa.Engine, work: Callable[[sa.Connection], None]) -> None:
-        """Runs `work` in one transaction. Under a checkpoint, a paused run may be in its way."""
+        """Run `work` in one transaction. Under a checkpoint, warn and try again if a lock blocks it."""
         from sqlalchemy.exc import DBAPIError
 
         from npipeline.extend.databases import GIVE_UP_AFTER_SECONDS, WARN_AFTER_SECONDS
@@ -190,7 +191,7 @@ class SqlSink(Participant):
         return json.dumps([self._database.address, self._schema, self._name])
 
     def join_job(self, job: Job | None, state: Any) -> None:
-        from npipeline.connectors._sql.deliveries import Ledger
+        from npipeline.connectors._sql.deliveries import DeliveryLog
 
         earlier, self._job = self._job, job if self.defers_writes else None
         if job and earlier and job.id == earlier.id and job.node_id != earlier.node_id:
@@ -198,27 +199,27 @@ class SqlSink(Participant):
                 f"{earlier.node_id!r} and {job.node_id!r} are the same SqlSink, which could not "
                 "tell their rows apart. Make one for each node."
             )
-        self._ledger = Ledger(self._job, self._schema) if self._job else None
-        self._ledger_was_opened, self._has_checked_ledger = state is not None, False
-        # Checkpoints are numbered, and the ledger records under which one rows were written.
+        self._log = DeliveryLog(self._job, self._schema) if self._job else None
+        self._log_was_opened, self._has_checked_log = state is not None, False
+        # We number the checkpoints, so that the delivery log can record which one held its rows.
         self._last_taken = self._last_saved = state.get("checkpoint", 0) if state else 0
         self._recorded = (-1, 0)
 
     def snapshot(self) -> Any:
-        if not self._ledger_was_opened:
+        if not self._log_was_opened:
             return None
         self._last_taken += 1
         return {"ledger": "opened", "checkpoint": self._last_taken}
 
     def commit(self, finished: bool) -> None:
         self._last_saved = self._last_taken
-        if finished and self._ledger is not None and self._ledger_was_opened:
+        if finished and self._log is not None and self._log_was_opened:
             with self._database.engine() as engine:
-                self._transact(engine, self._ledger.close)
+                self._transact(engine, self._log.close)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        """Gives errors their place, and keeps the data out of them."""
+        """Add the database and the table to the block's errors, and remove row data from them."""
         from npipeline.connectors._sql.database import without_data
 
         try:

@@ -1,4 +1,4 @@
-"""The source that reads a query or a table."""
+"""The source that reads a query or a table, and the parsing of a query's `:name` parameters."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from npipeline.extend import Job, NodeSpec, Participant, to_seconds
 if TYPE_CHECKING:
     import sqlalchemy as sa
 
-    from npipeline.connectors._sql.cursors import Progress
+    from npipeline.connectors._sql.cursors import CursorTracker
     from npipeline.extend.databases import DatabaseLike
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ _CURSOR_IS_NULL = (
 
 
 class SqlSource(SourceNode[Row], Participant):
-    """The rows of a query, or of a whole `table`: dicts, or instances of `row_type`.
+    """Reads the rows of a query, or of a whole `table`, as dicts or as instances of `row_type`.
 
     Values are those that the driver gives. A row that does not fit `row_type` goes to the policy as
     a `RowError`. The database's errors end the stream, as SQLAlchemy's, with no values in their
@@ -80,9 +80,9 @@ class SqlSource(SourceNode[Row], Participant):
         lag: float | timedelta | None = None,
     ) -> None:
         import_extra("sqlalchemy", "sql", "A SQL connector")
-        from npipeline.connectors._sql.cursors import Place
+        from npipeline.connectors._sql.cursors import CursorPosition
         from npipeline.connectors._sql.database import database_for
-        from npipeline.connectors._sql.reader import Reader
+        from npipeline.connectors._sql.reader import QueryReader
 
         self._database = database_for(database)
         if (query is None) == (table is None):
@@ -91,7 +91,7 @@ class SqlSource(SourceNode[Row], Participant):
         statement = _statement(query, parameters, self._database.kind)
         _check_cursor(statement, cursor, key, lag)
         keys = [key] if isinstance(key, str) else key
-        self._reader = Reader(
+        self._reader = QueryReader(
             self._database,
             statement,
             table,
@@ -107,44 +107,44 @@ class SqlSource(SourceNode[Row], Participant):
         self.repeats_items = bool(lag)
         if self.resumes:
             self.on_restart = "resume"
-        self._start = Place()
+        self._start = CursorPosition()
         self._has_checkpoint = self._restarts_from_cursor = False
-        self._latest: Progress | None = None
-        # A restart has the same context and task as the reading before it. Another child of a
-        # composite has another context, and another node has another task.
-        self._readings: WeakKeyDictionary[PipelineContext, WeakKeyDictionary[Any, Progress]]
+        self._latest: CursorTracker | None = None
+        # This holds each reading's tracker, so that a restart can go on from it. A restart has the
+        # same context and task as before. Another node, run or child of a composite has not.
+        self._readings: WeakKeyDictionary[PipelineContext, WeakKeyDictionary[Any, CursorTracker]]
         self._readings = WeakKeyDictionary()
 
     async def open_stream(self, context: PipelineContext) -> AsyncGenerator[Row | FailedItem]:
-        from npipeline.connectors._sql.cursors import MOST_KEYS, NO_CURSOR, Progress
+        from npipeline.connectors._sql.cursors import MOST_KEYS, NO_CURSOR, CursorTracker
 
         name, cursor, task = self._database.name, self._reader.cursor, asyncio.current_task()
-        readings: MutableMapping[Any, Progress] = {}
+        readings: MutableMapping[Any, CursorTracker] = {}
         if self._restarts_from_cursor:
             readings = self._readings.setdefault(context, WeakKeyDictionary())
         earlier = readings.get(task)
         # Without a checkpoint no later job could miss a row, so a restart need not repeat any.
         lag = self._reader.lag if self._has_checkpoint else None
-        progress = Progress(earlier.place() if earlier else self._start, lag)
-        progress.rows = earlier.rows if earlier else 0
-        self._latest = readings[task] = progress
+        tracker = CursorTracker(earlier.position() if earlier else self._start, lag)
+        tracker.rows = earlier.rows if earlier else 0
+        self._latest = readings[task] = tracker
         take = _on_the_loop if self._database.is_tied_to_thread else _in_a_thread
-        async with aclosing(take(self._reader.batches(progress))) as batches:
+        async with aclosing(take(self._reader.batches(tracker))) as batches:
             async for batch in batches:
-                for record, where, mark in batch:
-                    if mark and not progress.take(where, mark):
+                for record, where, sort_key in batch:
+                    if sort_key and not tracker.take(where, sort_key):
                         continue
-                    progress.rows += 1
+                    tracker.rows += 1
                     try:
                         if where == NO_CURSOR:
                             raise Unfit(_CURSOR_IS_NULL, cursor)
                         row = self._build(record)
                     except Unfit as unfit:
-                        item = {"database": name, "row": progress.rows, "raw": record}
-                        row = FailedItem(item, unfit.at(f"{name}, row {progress.rows}"))
+                        item = {"database": name, "row": tracker.rows, "raw": record}
+                        row = FailedItem(item, unfit.at(f"{name}, row {tracker.rows}"))
                     yield row
-        progress.finish()
-        if progress.too_many_keys and self._has_checkpoint:
+        tracker.finish()
+        if tracker.too_many_keys and self._has_checkpoint:
             context.observability.logger.warning(
                 "%s: more than %s rows have the last value of the cursor %r, so the next job would "
                 "miss a new row with that value and a lower key. Use a finer cursor, or lag=.",
@@ -167,11 +167,10 @@ class SqlSource(SourceNode[Row], Participant):
     def join_job(self, job: Job | None, state: Any) -> None:
         self._start = type(self._start)(**(state or {}))
         self._has_checkpoint, self._latest = job is not None, None
-        self._readings.clear()
 
     def snapshot(self) -> Any:
-        place = self._latest.place() if self._latest else self._start
-        return place._asdict() if self.resumes else None
+        position = self._latest.position() if self._latest else self._start
+        return position._asdict() if self.resumes else None
 
     def carry_over(self, state: Any) -> Any:
         if not state or state["after"] is None:
@@ -179,7 +178,7 @@ class SqlSource(SourceNode[Row], Participant):
         return {name: value for name, value in state.items() if name != "nulls_after"}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, as for a worker process, has no part in the readings of this one."""
+        """Leave the readings in progress out of a copy, such as one for a worker process."""
         return vars(self) | {"_readings": None, "_latest": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -193,7 +192,7 @@ def _statement(query: Any, parameters: Mapping[str, Any], kind: str) -> Any:
         return query
     if query.isidentifier():
         raise ConfigurationError(f"{query!r} is not a query. Pass table={query!r}.")
-    text, names = for_sqlalchemy(query, kind)
+    text, names = _escaped_query(query, kind)
     if missing := sorted(names - parameters.keys()):
         raise ConfigurationError(
             f"The query has the parameter :{missing[0]}. Give it a value in parameters=, or write "
@@ -215,7 +214,7 @@ def _check_cursor(statement: Any, cursor: object, key: object, lag: Any) -> None
 
 
 def _builder(row_type: Any, kind: str) -> Callable[[dict[str, Any]], Any]:
-    """Builds a `row_type`, also from the text and durations that drivers give for JSON and times."""
+    """Return a function that builds a `row_type`. It first converts JSON text and times of day."""
     build = row_builder(row_type)
     readers: dict[str, Callable[[Any], Any]] = {}
     for field in fields_of(row_type) if is_row_class(row_type) else ():
@@ -244,7 +243,7 @@ def _is_container(hint: Any) -> bool:
 
 
 def _parsed_json(value: Any) -> Any:
-    with suppress(ValueError, RecursionError):  # then the row type refuses the text
+    with suppress(ValueError, RecursionError):  # The row type will refuse text that is not JSON.
         return json_with_digits(value) if isinstance(value, str) else value
     return value
 
@@ -265,7 +264,7 @@ async def _on_the_loop(batches: Generator[T]) -> AsyncGenerator[T]:
 
 
 async def _in_a_thread(batches: Generator[T]) -> AsyncGenerator[T]:
-    """Runs `batches` in one thread, which has ended by the time that this has."""
+    """Run the generator in one thread, and wait for that thread to end when this is closed."""
     loop, pool = asyncio.get_running_loop(), ThreadPoolExecutor(1, "npipeline sql")
 
     def call(function: Any, *arguments: Any) -> asyncio.Future[Any]:
@@ -275,13 +274,15 @@ async def _in_a_thread(batches: Generator[T]) -> AsyncGenerator[T]:
         while (batch := await call(next, batches, None)) is not None:
             yield batch
     finally:
-        closed = call(batches.close)  # behind a fetch that was cancelled, and still runs
+        # This waits its turn behind a cancelled fetch that is still running.
+        closed = call(batches.close)
         try:
             await asyncio.shield(closed)
         finally:
             pool.shutdown(wait=closed.done())
 
 
+# These match literals, quoted names and comments, where a colon does not start a parameter.
 _STRING, _NAME = r"'[^']*'", r'"[^"]*"'
 _COMMENTS = [r"--[^\n]*", r"/\*.*?\*/"]
 _ESCAPING_STRING = r"'(?:[^'\\]|\\.|'')*+'"
@@ -303,8 +304,12 @@ _NOT_CODE = {
 _PARAMETER = r"(?<![:\w\\]):(?P<parameter>[^\W\d]\w*)"
 
 
-def for_sqlalchemy(query: str, kind: str) -> tuple[str, set[str]]:
-    """`query` as `sqlalchemy.text` must be given it, also for a subquery, and its parameters."""
+def _escaped_query(query: str, kind: str) -> tuple[str, set[str]]:
+    """Return `query` as `sqlalchemy.text` needs it, and the names of its parameters.
+
+    SQLAlchemy would find parameters inside literals too, so we escape the colons there. We also
+    drop a last semicolon, so that the query can be a subquery.
+    """
     not_code = _NOT_CODE.get(kind, [_STRING, _NAME, *_COMMENTS])
     last_semicolon = r"(?P<end>;(?=(?:[\s;]|--[^\n]*+)*+\Z))"
     names = set()
@@ -312,7 +317,7 @@ def for_sqlalchemy(query: str, kind: str) -> tuple[str, set[str]]:
     def rewrite(found: re.Match[str]) -> str:
         if found["parameter"]:
             names.add(found["parameter"])
-            return f"{found[0]} "  # or SQLAlchemy would misread :id::int
+            return f"{found[0]} "  # Without the space, SQLAlchemy would misread :id::int.
         # A colon with a backslash before it is escaped already, in SQLAlchemy's way.
         return "" if found["end"] else re.sub(r"(?<!\\):", r"\\:", found[0])
 

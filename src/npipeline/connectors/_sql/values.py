@@ -18,7 +18,8 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql
 
-from npipeline.connectors._errors import Unfit, kind_of
+from npipeline._text import kind_of
+from npipeline.connectors._errors import Unfit
 from npipeline.connectors._rows import jsonable, plain
 from npipeline.connectors._sql.literals import (
     ExactFloat,
@@ -37,9 +38,9 @@ _NUMBER = re.compile(r"\s*[-+]?(\d++\.?\d*|\.\d+)([eE][-+]?\d{1,9})?\s*", re.ASC
 
 
 def converts_itself(column_type: Any, kind: str, declared: bool) -> bool:
-    """Whether SQLAlchemy's type must convert the values, as only it knows how they are stored.
+    """Return whether SQLAlchemy's type must convert the values, as only it knows how they are stored.
 
-    `declared` says that the type is from the caller's `Table`.
+    `kind` names the database, and `declared` says that the type comes from the user's own `Table`.
     """
     if isinstance(column_type, sa.ARRAY):
         return _is_callers_own(column_type.item_type)
@@ -54,12 +55,12 @@ def _is_callers_own(column_type: Any) -> bool:
 
 
 def binder(column_type: Any, kind: str, declared: bool) -> Binder:
-    """The function to call on each value, other than None, for a column of this type."""
+    """Return the function that prepares each value, other than None, for a column of this type."""
     while isinstance(column_type, postgresql.DOMAIN):
         column_type = column_type.data_type
     if converts_itself(column_type, kind, declared):
         if isinstance(column_type, sa.DateTime):
-            return _moment_without_zone
+            return _naive_datetime
         return _day if isinstance(column_type, sa.Date) else _unchanged
     if isinstance(column_type, sa.JSON):
         bind = _json if declared else _json_unless_text
@@ -73,22 +74,23 @@ def binder(column_type: Any, kind: str, declared: bool) -> Binder:
         return _range
     if isinstance(column_type, mysql.SET):
         return _mysql_set
-    fit, send = _fitting(column_type, kind), _SENDERS.get(kind, _single)
-    if kind == "sqlite" and _is_exact_number(column_type):
-        whole = fit or _unchanged
+    check, send = _type_check(column_type, kind), _SENDERS.get(kind, _scalar)
+    is_number = isinstance(column_type, sa.Numeric | sa.Integer)
+    if kind == "sqlite" and is_number and not isinstance(column_type, sa.Float):
+        whole = check or _unchanged
         return lambda value: _for_sqlite(_sqlite_number(whole(plain(value))))
     if kind == "sqlite" and isinstance(column_type, sa.DateTime | sa.Date):
-        return _checked_text(fit)
-    if fit is None:
+        return _checked_text(check)
+    if check is None:
         return lambda value: value if type(value) in _SENT_AS_THEY_ARE else send(plain(value))
-    return lambda value: send(fit(plain(value)))
+    return lambda value: send(check(plain(value)))
 
 
-def _fitting(column_type: Any, kind: str) -> Binder | None:
+def _type_check(column_type: Any, kind: str) -> Binder | None:
     if isinstance(column_type, sa.DateTime):
         has_zone = column_type.timezone and kind != "sqlite"
         is_instant = kind == "mysql" and isinstance(column_type, sa.TIMESTAMP)
-        return _moment if is_instant or (has_zone and kind != "mysql") else _moment_without_zone
+        return _datetime if is_instant or (has_zone and kind != "mysql") else _naive_datetime
     if isinstance(column_type, sa.Date):
         return _day
     if isinstance(column_type, sa.Time) and kind != "sqlite":
@@ -97,13 +99,8 @@ def _fitting(column_type: Any, kind: str) -> Binder | None:
     if isinstance(column_type, sa.Integer):
         return _whole
     if isinstance(column_type, sa.Boolean):
-        return _truth
+        return _boolean
     return None
-
-
-def _is_exact_number(column_type: Any) -> bool:
-    is_number = isinstance(column_type, sa.Numeric | sa.Integer)
-    return is_number and not isinstance(column_type, sa.Float)
 
 
 def _unchanged(value: Any) -> Any:
@@ -132,11 +129,11 @@ def _has_exact_float(value: Any) -> bool:
 
 
 def _dumps_with_digits(value: Any) -> str:
-    """The `json` module has no way to write a number's own digits."""
+    """Write JSON with each `ExactFloat`'s own digits, which the `json` module cannot do."""
     if isinstance(value, ExactFloat):
         return value.exact_text
     if isinstance(value, dict):
-        # A key is written with the value 0, and cut out, so that one that is no text is converted.
+        # To convert a key as `json` does, we write it with the value 0, and cut it out.
         pairs = (_dumps({key: 0})[1:-2] + _dumps_with_digits(each) for key, each in value.items())
         return "{" + ", ".join(pairs) + "}"
     if type(value) in (list, tuple):
@@ -145,12 +142,13 @@ def _dumps_with_digits(value: Any) -> str:
 
 
 def _json_unless_text(value: Any) -> str:
-    """Text is JSON already, as in a plain INSERT, and as SQLite and MySQL give it."""
+    """Convert a value to JSON. A string is taken to be JSON already, as in a plain INSERT."""
     return value if type(value) is str else _json(value)
 
 
 def _array(item_type: Any, kind: str, declared: bool) -> Binder:
-    is_json = isinstance(item_type, sa.JSON)  # then an inner list is a value, not a dimension
+    # In an array of JSON, an inner list is one value, and not a dimension.
+    is_json = isinstance(item_type, sa.JSON)
     bind = _json if is_json else binder(item_type, kind, declared)
 
     def member(value: Any) -> Any:
@@ -169,7 +167,7 @@ def _array(item_type: Any, kind: str, declared: bool) -> Binder:
 
 
 def _hstore(value: Any) -> Any:
-    return postgres_hstore(value) if isinstance(value, Mapping) else _single(value)
+    return postgres_hstore(value) if isinstance(value, Mapping) else _scalar(value)
 
 
 def _range(value: Any) -> Any:
@@ -185,10 +183,10 @@ def _range(value: Any) -> Any:
 
 def _mysql_set(value: Any) -> Any:
     value = plain(value)
-    return ",".join(map(str, value)) if isinstance(value, list) else _single(value)
+    return ",".join(map(str, value)) if isinstance(value, list) else _scalar(value)
 
 
-def _moment(value: Any) -> Any:
+def _datetime(value: Any) -> Any:
     if not isinstance(value, str) or value in ("infinity", "-infinity"):
         return value
     try:
@@ -199,15 +197,15 @@ def _moment(value: Any) -> Any:
         ) from None
 
 
-def _moment_without_zone(value: Any) -> Any:
-    value = _moment(value)
+def _naive_datetime(value: Any) -> Any:
+    value = _datetime(value)
     if isinstance(value, datetime) and value.tzinfo:
         return value.astimezone(UTC).replace(tzinfo=None)
     return value
 
 
 def _day(value: Any) -> Any:
-    value = _moment(value)
+    value = _datetime(value)
     if not isinstance(value, datetime):
         return value
     if value.time() != time():
@@ -215,13 +213,16 @@ def _day(value: Any) -> Any:
     return value.date()
 
 
-def _checked_text(fit: Any) -> Binder:
-    """SQLite keeps dates as text, so one in another spelling would be another key."""
+def _checked_text(check: Any) -> Binder:
+    """Return a function that checks a date with `check`, but leaves one that is text as it is.
+
+    SQLite keeps dates as text, so the same date in another format would be another key.
+    """
 
     def bind(value: Any) -> Any:
         value = plain(value)
-        fitted = fit(value)
-        return _for_sqlite(value if isinstance(value, str) else fitted)
+        checked = check(value)
+        return _for_sqlite(value if isinstance(value, str) else checked)
 
     return bind
 
@@ -246,12 +247,12 @@ def _whole(value: Any) -> Any:
     return int(value)
 
 
-def _truth(value: Any) -> Any:
-    """SQLite and MySQL give their booleans as 0 and 1."""
+def _boolean(value: Any) -> Any:
+    """Convert 0 and 1 to booleans, since that is how a source reads them from SQLite and MySQL."""
     return bool(value) if type(value) is int and value in (0, 1) else value
 
 
-def _single(value: Any) -> Any:
+def _scalar(value: Any) -> Any:
     if isinstance(value, list | dict):
         raise Unfit(
             f"the column takes a single value, and this is {kind_of(value)}. Convert it "
@@ -261,7 +262,7 @@ def _single(value: Any) -> Any:
 
 
 def _sqlite_number(value: Any) -> Any:
-    """A numeric column turns text into a 64-bit integer or a float, whatever digits that drops."""
+    """Convert a decimal to the integer or float that SQLite would store, unless that drops digits."""
     text = value.exact_text if isinstance(value, ExactFloat) else value
     text = str(text) if isinstance(text, Decimal) else text
     if not (isinstance(text, str) and _NUMBER.fullmatch(text)):
@@ -277,18 +278,9 @@ def _sqlite_number(value: Any) -> Any:
     )
 
 
-def _without_months(value: Any) -> Any:
-    """For a database that has no intervals."""
-    if not isinstance(value, Interval):
-        return value
-    if re.search("mon|year", value.exact_text):
-        raise Unfit("the interval has months, which the column cannot hold. Select it as text.")
-    return value.as_builtin()
-
-
 def _for_postgres(value: Any) -> Any:
     # As text, the value takes its type from the column.
-    return value.exact_text if isinstance(value, ExactFloat | Interval) else _single(value)
+    return value.exact_text if isinstance(value, ExactFloat | Interval) else _scalar(value)
 
 
 def _for_sqlite(value: Any) -> Any:
@@ -298,17 +290,19 @@ def _for_sqlite(value: Any) -> Any:
         return str(value)
     if isinstance(value, float) and value != value:
         raise Unfit("SQLite would store NaN as NULL. Replace it with None, if that is meant.")
-    return _single(value)
+    return _scalar(value)
 
 
 def _for_mysql(value: Any) -> Any:
     if isinstance(value, ExactFloat):
         return value.exact_text
     if isinstance(value, timedelta):
-        return mysql_duration(_without_months(value))
+        if isinstance(value, Interval) and re.search("mon|year", value.exact_text):
+            raise Unfit("the interval has months, which the column cannot hold. Select it as text.")
+        return mysql_duration(value)
     if isinstance(value, float | Decimal) and not Decimal(value).is_finite():
         raise Unfit("the database has no NaN or infinity. Replace it with None.")
-    return bytes(value) if isinstance(value, memoryview) else _single(value)
+    return bytes(value) if isinstance(value, memoryview) else _scalar(value)
 
 
 _SENDERS: dict[str, Binder] = {

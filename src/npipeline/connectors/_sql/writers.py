@@ -12,28 +12,29 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import Unfit, brief
+from npipeline._text import brief
+from npipeline.connectors._errors import Unfit
 from npipeline.connectors._rows import as_mapping, unexpected_column
 from npipeline.connectors._sql.database import Untyped, mysql_number, sqlstate
 from npipeline.connectors._sql.values import binder, converts_itself
 
-Record: TypeAlias = dict[str, Any]
-"""A row that is ready for the driver, by the names of its parameters."""
+BoundRecord: TypeAlias = dict[str, Any]
+"""A row whose values are ready for the driver. Its keys are the names of bound parameters."""
 
 
-class Writer:
-    """Plain inserts, for any database. It holds no connection, so threads can share it."""
+class SqlWriter:
+    """Inserts rows into any database. It holds no connection, so threads can share it."""
 
     kind = ""
 
     def __init__(
         self, connection: sa.Connection, table: sa.Table, keys: list[str], declared: bool
     ) -> None:
-        """`keys` are those of `upsert_on`. `declared` says that `table` is the caller's own."""
+        """`keys` are the columns of `upsert_on`. `declared` says that the user passed `table` in."""
         self._table, self._keys, self._declared = table, keys, declared
         types = self._column_types(connection)
         self._binders = {name: binder(types[name], self.kind, declared) for name in types}
-        # Numbered, as a column's name may hold what a driver's placeholder cannot.
+        # Parameters are numbered, since a column's name may not be valid in a placeholder.
         self._parameters = {
             name: sa.bindparam(
                 f"npipeline_{number}",
@@ -45,16 +46,17 @@ class Writer:
         self._columns = {key: name for name, key in self._names.items()}
         if unknown := [key for key in keys if key not in types]:
             raise ConfigurationError(
-                f"upsert_on names {unknown}. Choose from {brief(list(types))}."
+                f"upsert_on names {unknown}. Choose from {brief(list(types), most_elements=30)}."
             )
 
-    def record(self, item: Any) -> Record:
-        """Raises `Unfit` for a row that cannot be stored as it is."""
+    def record(self, item: Any) -> BoundRecord:
+        """Prepare a row for the driver. Raise `Unfit` if it cannot be stored as it is."""
         row = as_mapping(item)
         if not row.keys() <= self._binders.keys():
             raise unexpected_column(row, self._binders, "add it to the table")
         for key in self._keys:
-            if row.get(key) is None:  # NULL conflicts with nothing, so a retry would repeat the row
+            # NULL conflicts with no other key, so a retry would store the row twice.
+            if row.get(key) is None:
                 raise Unfit("upsert_on needs a value here. Give every row its key.", key)
         record = {}
         for name, value in row.items():
@@ -66,8 +68,8 @@ class Writer:
                 raise Unfit("in UTC, the time is out of range. Correct the row.", name) from None
         return record
 
-    def write(self, connection: sa.Connection, records: Sequence[Record]) -> None:
-        """Stores the records in order, in the caller's transaction."""
+    def write(self, connection: sa.Connection, records: Sequence[BoundRecord]) -> None:
+        """Store the records in order, in the caller's transaction."""
         # One statement has one set of columns: SQLAlchemy would drop those that the first row lacks.
         for names, alike in itertools.groupby(records, dict.keys):
             columns = [self._columns[name] for name in names]
@@ -90,7 +92,9 @@ class Writer:
     def _has_key(self, keys: list[str]) -> list[Any]:
         return [self._table.columns[key] == self._parameters[key] for key in keys]
 
-    def _upsert(self, connection: sa.Connection, columns: list[str], records: list[Record]) -> None:
+    def _upsert(
+        self, connection: sa.Connection, columns: list[str], records: list[BoundRecord]
+    ) -> None:
         raise NotImplementedError
 
     def _on_conflict(self, insert: Any, columns: list[str]) -> Any:
@@ -104,19 +108,21 @@ class Writer:
 
 @contextmanager
 def _refusing_what_cannot_be_sent(connection: sa.Connection) -> Iterator[None]:
-    """Drivers raise Python's own errors for a NUL, a lone surrogate or a huge number."""
+    """Raise `Unfit` where a driver raises a built-in error for a value, such as text with a NUL."""
     try:
         yield
     except (sa.exc.StatementError, ValueError, OverflowError, TypeError) as error:
         cause = getattr(error, "orig", error)
-        if isinstance(error, sa.exc.DBAPIError) and _is_type_mismatch(connection, error):
+        # PostgreSQL reports a value of the wrong type as a wrong statement, but one row is at fault.
+        if isinstance(error, sa.exc.DBAPIError) and sqlstate(error) == "42804":
             raise sa.exc.DataError(None, None, cause) from None
         is_of_unknown_type = isinstance(error, sa.exc.ProgrammingError) and any(
             words in str(cause)[:100] for words in ("Error binding parameter", "t adapt type")
         )
         if not is_of_unknown_type and not isinstance(cause, ValueError | OverflowError | TypeError):
             raise
-        if connection.dialect.driver == "pg8000":  # it has sent half a request, and is out of step
+        # pg8000 has sent half of a request by now, so the connection cannot be used again.
+        if connection.dialect.driver == "pg8000":
             connection.invalidate()
         raise Unfit(
             f"the driver cannot send one of the values ({type(cause).__name__}). Look for a NUL or "
@@ -124,21 +130,18 @@ def _refusing_what_cannot_be_sent(connection: sa.Connection) -> Iterator[None]:
         ) from None
 
 
-def _is_type_mismatch(connection: sa.Connection, error: sa.exc.DBAPIError) -> bool:
-    """PostgreSQL blames the statement for `True` in an integer column, but it is one row's fault."""
-    return connection.dialect.name == "postgresql" and sqlstate(error) == "42804"
-
-
-class PostgresWriter(Writer):
+class PostgresWriter(SqlWriter):
     kind = "postgresql"
 
-    def _upsert(self, connection: sa.Connection, columns: list[str], records: list[Record]) -> None:
+    def _upsert(
+        self, connection: sa.Connection, columns: list[str], records: list[BoundRecord]
+    ) -> None:
         statement = self._on_conflict(postgresql.insert, columns)
         if len(records) == 1 or not connection.dialect.use_insertmanyvalues_wo_returning:
             connection.execute(statement, records)
             return
         # This driver sends many rows as one statement, which may not update a row twice. Only the
-        # server knows which keys are equal, so it is asked.
+        # server knows which keys are equal, so we try that first, and then row by row.
         try:
             with connection.begin_nested():
                 connection.execute(statement, records)
@@ -149,17 +152,19 @@ class PostgresWriter(Writer):
                 connection.execute(statement, record)
 
 
-class SqliteWriter(Writer):
+class SqliteWriter(SqlWriter):
     kind = "sqlite"
 
-    def _upsert(self, connection: sa.Connection, columns: list[str], records: list[Record]) -> None:
+    def _upsert(
+        self, connection: sa.Connection, columns: list[str], records: list[BoundRecord]
+    ) -> None:
         statement = self._on_conflict(sqlite.insert, columns)
         moments = [key for key in self._keys if isinstance(self._table.c[key].type, sa.DateTime)]
         if not moments or self._declared:
             connection.execute(statement, records)
             return
-        # SQLite compares times as text, and programs spell them differently. A key takes the
-        # spelling of the row that is there.
+        # SQLite compares times as text, and programs format them differently. So if the table has a
+        # row with the same time, we use that row's text as the key.
         raw = [sa.type_coerce(self._table.c[key], Untyped()) for key in moments]
         stored = sa.select(*raw).where(
             *self._has_key([key for key in self._keys if key not in moments]),
@@ -170,15 +175,15 @@ class SqliteWriter(Writer):
         )
         names = [self._names[key] for key in moments]
         for record in records:
-            spellings = {name: _spellings(record[name]) for name in names}
-            found = [tuple(row) for row in connection.execute(stored, record | spellings)]
+            formats = {name: _time_formats(record[name]) for name in names}
+            found = [tuple(row) for row in connection.execute(stored, record | formats)]
             if found and tuple(record[name] for name in names) not in found:
                 record = record | dict(zip(names, found[0], strict=True))
             connection.execute(statement, record)
 
 
-def _spellings(value: Any) -> list[Any]:
-    """The ways in which SQLite, sqlite3, SQLAlchemy and ISO 8601 write this time."""
+def _time_formats(value: Any) -> list[Any]:
+    """Return each text that SQLite, sqlite3, SQLAlchemy or ISO 8601 may write for this time."""
     try:
         moment = datetime.fromisoformat(value)
     except (TypeError, ValueError):
@@ -191,24 +196,27 @@ def _spellings(value: Any) -> list[Any]:
     return [value, *(text + zone for text in exact for zone in ("", "Z", "+00:00"))]
 
 
-class MySqlWriter(Writer):
+class MySqlWriter(SqlWriter):
     kind = "mysql"
 
     def __init__(
         self, connection: sa.Connection, table: sa.Table, keys: list[str], declared: bool
     ) -> None:
         super().__init__(connection, table, keys, declared)
-        self._instants = [
+        self._timestamps = [
             self._names[column.key] for column in table.c if isinstance(column.type, sa.TIMESTAMP)
         ]
-        self._rival_keys = self._other_unique_keys(connection) if keys else []
+        self._other_keys = self._other_unique_keys(connection) if keys else []
 
-    def write(self, connection: sa.Connection, records: Sequence[Record]) -> None:
-        """A TIMESTAMP is read in the session's zone, and drivers just drop a value's own zone."""
+    def write(self, connection: sa.Connection, records: Sequence[BoundRecord]) -> None:
+        """Store the records, with each TIMESTAMP converted to the session's time zone.
+
+        The server reads a TIMESTAMP in that zone, and drivers drop a value's own zone.
+        """
         records = [self._with_folds_resolved(connection, record) for record in records]
         local = _in_session_zone(connection, {m for r in records for m in self._aware(r).values()})
 
-        def is_ambiguous(record: Record) -> bool:
+        def is_ambiguous(record: BoundRecord) -> bool:
             return any(local[moment] is None for moment in self._aware(record).values())
 
         for ambiguous, alike in itertools.groupby(records, is_ambiguous):
@@ -218,21 +226,21 @@ class MySqlWriter(Writer):
                 moved = [r | {n: local[m] for n, m in self._aware(r).items()} for r in alike]
                 super().write(connection, moved)
 
-    def _with_folds_resolved(self, connection: sa.Connection, record: Record) -> Record:
-        """If a local time has `fold=1`, gives all the record's local times a zone."""
+    def _with_folds_resolved(self, connection: sa.Connection, record: BoundRecord) -> BoundRecord:
+        """If a TIMESTAMP in the record has `fold=1`, convert all of its local TIMESTAMPs to UTC."""
         local = {
             name: value
-            for name in self._instants
+            for name in self._timestamps
             if isinstance(value := record.get(name), datetime) and not value.tzinfo
         }
         if not any(value.fold for value in local.values()):
             return record
         return record | {name: _instant_of(connection, value) for name, value in local.items()}
 
-    def _write_in_utc(self, connection: sa.Connection, records: list[Record]) -> None:
-        """For the hour that comes twice when summer time ends, which no local time can name."""
+    def _write_in_utc(self, connection: sa.Connection, records: list[BoundRecord]) -> None:
+        """Store records with the session set to UTC. A local time is ambiguous when summer time ends."""
         for record in records:
-            for name in self._instants:
+            for name in self._timestamps:
                 if record.get(name) is not None and name not in self._aware(record):
                     raise Unfit(
                         "another time in this row has a zone, and is in the hour that the session's "
@@ -248,11 +256,11 @@ class MySqlWriter(Writer):
             if not connection.invalidated:
                 connection.execute(set_zone, {"zone": zone})
 
-    def _aware(self, record: Record) -> dict[str, datetime]:
-        """The record's TIMESTAMP values that have a zone, in UTC and without it."""
+    def _aware(self, record: BoundRecord) -> dict[str, datetime]:
+        """Return the record's TIMESTAMP values that have a zone, as naive times in UTC."""
         return {
             name: value.astimezone(UTC).replace(tzinfo=None)
-            for name in self._instants
+            for name in self._timestamps
             if isinstance(value := record.get(name), datetime) and value.tzinfo
         }
 
@@ -260,8 +268,8 @@ class MySqlWriter(Writer):
         types = super()._column_types(connection)
         if self._declared or not getattr(connection.dialect, "is_mariadb", False):
             return types
-        # MariaDB's JSON is text with a check.
-        checks = self._about_table(
+        # MariaDB reports a JSON column as text that has a json_valid() constraint.
+        checks = self._query_catalog(
             connection,
             "SELECT check_clause FROM information_schema.check_constraints "
             "WHERE constraint_schema = COALESCE(:schema, DATABASE()) AND table_name = :name",
@@ -273,8 +281,12 @@ class MySqlWriter(Writer):
         }
 
     def _other_unique_keys(self, connection: sa.Connection) -> list[set[str]]:
-        """For each unique key but `upsert_on`, the columns that a row must give to collide on it."""
-        found = self._about_table(
+        """Return a set of columns for each unique key other than `upsert_on`.
+
+        A row can collide on that key only if it gives all of them. They are its auto-increment
+        columns.
+        """
+        found = self._query_catalog(
             connection,
             "SELECT index_name, column_name, sub_part FROM information_schema.statistics WHERE "
             "table_schema = COALESCE(:schema, DATABASE()) AND table_name = :name AND NOT non_unique",
@@ -295,14 +307,16 @@ class MySqlWriter(Writer):
             if parts != {(name, None) for name in wanted}
         ]
 
-    def _about_table(self, connection: sa.Connection, query: str) -> Sequence[Any]:
+    def _query_catalog(self, connection: sa.Connection, query: str) -> Sequence[Any]:
         names = {"schema": self._table.schema, "name": self._table.name}
         return connection.execute(sa.text(query), names).all()
 
-    def _upsert(self, connection: sa.Connection, columns: list[str], records: list[Record]) -> None:
+    def _upsert(
+        self, connection: sa.Connection, columns: list[str], records: list[BoundRecord]
+    ) -> None:
         changed = [name for name in columns if name not in self._keys]
         insert = self._insert(mysql.insert, columns)
-        if not any(needed <= set(columns) for needed in self._rival_keys):
+        if not any(needed <= set(columns) for needed in self._other_keys):
             changes = {name: insert.inserted[name] for name in changed}
             nothing = {self._keys[0]: self._table.c[self._keys[0]]}
             connection.execute(insert.on_duplicate_key_update(changes or nothing), records)
@@ -322,9 +336,9 @@ class MySqlWriter(Writer):
 
 
 def _instant_of(connection: sa.Connection, local: datetime) -> datetime:
-    """The instant of a time in the session's zone. If it comes twice, `fold=1` is the second."""
+    """Convert a time in the session's zone to UTC. If it occurs twice, `fold=1` picks the second."""
     session: Any = sa.literal_column("@@session.time_zone")
-    shift = timedelta(hours=3 * local.fold)  # far enough to be past any change of the clocks
+    shift = timedelta(hours=3 * local.fold)  # No change of the clocks is longer.
     in_utc = sa.select(
         *(sa.func.convert_tz(at, session, "+00:00") for at in (local, local + shift))
     )
@@ -337,7 +351,7 @@ def _instant_of(connection: sa.Connection, local: datetime) -> datetime:
 def _in_session_zone(
     connection: sa.Connection, moments: set[datetime]
 ) -> dict[datetime, datetime | None]:
-    """Each UTC time as a local one, or None if the server would read that as another instant."""
+    """Map each UTC time to the session's local time, or to None if that local time is ambiguous."""
     local, pending = {}, iter(moments)
     session: Any = sa.literal_column("@@session.time_zone")
     while some := list(itertools.islice(pending, 500)):
@@ -349,6 +363,6 @@ def _in_session_zone(
     return local
 
 
-WRITERS: dict[str, type[Writer]] = {
+WRITERS: dict[str, type[SqlWriter]] = {
     writer.kind: writer for writer in (PostgresWriter, SqliteWriter, MySqlWriter)
 }

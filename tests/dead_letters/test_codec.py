@@ -17,7 +17,7 @@ import psycopg.types.range
 import psycopg2.extras
 import pytest
 
-from npipeline import GroupResult, WindowResult
+from npipeline import CompositeContextConfiguration, GroupResult, Location, WindowResult
 from npipeline.extend.codec import CodecError, decode, digest, encode
 
 
@@ -122,3 +122,17 @@ def test_a_digest_is_the_same_in_every_process_and_tells_values_apart():
     assert other.strip() == digest({"k": set("hgfedcba")})
     values = [1, 1.0, True, "1", [1], (1,), {1}, [1, 2], [2, 1], {1: 2}, {2: 1}, "a,b", ["a", "b"]]
     assert len(set(map(digest, values))) == len(values)
+
+
+@pytest.mark.parametrize(
+    ("value", "old_module"),
+    [
+        (Location("job.py", 3), "_location"),
+        (CompositeContextConfiguration.INHERIT_ALL, "_context.configuration"),
+    ],
+)
+def test_a_class_of_ours_is_found_in_the_module_that_an_earlier_release_named(value, old_module):
+    stored = encode(value) | {"class": f"npipeline.{old_module}:{type(value).__name__}"}
+    assert decode(stored) == value
+    with pytest.raises(CodecError, match="no such class"):
+        decode(stored | {"class": f"other:{type(value).__name__}"})

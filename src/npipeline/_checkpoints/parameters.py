@@ -105,7 +105,7 @@ class _Contents:
             return {"$type": "dict", "value": pairs}
         if issubclass(cls, os.PathLike):
             return [cls.__name__, str(os.fspath(value))]
-        kind = classes.kind_of(cls)
+        kind = classes.tag_of(cls)
         if kind is None or issubclass(cls, (enum.Enum, int, str, *codec.TIME_TYPES)):
             try:
                 return codec.encode(value)

@@ -25,7 +25,7 @@ _RANGE_FIELDS = {
 
 
 @functools.lru_cache(_CLASSES_CACHED)
-def kind_of(cls: Any) -> str | None:
+def tag_of(cls: Any) -> str | None:
     """The `$type` under which instances of a user's class are stored, if they can be."""
     pydantic = sys.modules.get("pydantic.main")
     if issubclass(cls, enum.Enum):
@@ -197,10 +197,13 @@ class KnownClasses:
         given = [cls for cls in self._given if name_of(cls) == name] or [
             cls for cls in self._given if cls.__name__ == short
         ]
-        modules = (module, self._fallback)
+        modules = [module, self._fallback]
+        if module.startswith("npipeline."):
+            # An earlier release may have had one of our own classes in another module.
+            modules += ["npipeline", *(m for m in list(sys.modules) if m.startswith("npipeline."))]
         in_modules = [_loaded(each, qualified) for each in modules]
         for cls in itertools.chain(given, in_modules, _unlisted(modules, qualified)):
-            if isinstance(cls, type) and kind_of(cls) == kind:
+            if isinstance(cls, type) and tag_of(cls) == kind:
                 return cls
         raise CodecError(
             f"is the {kind} {name}, and no such class is loaded. Reading imports nothing: import "
@@ -209,7 +212,7 @@ class KnownClasses:
         )
 
 
-def _unlisted(modules: tuple[str, ...], qualified: str) -> Iterator[type]:
+def _unlisted(modules: list[str], qualified: str) -> Iterator[type]:
     """Classes that their module does not list, such as one made in a function: the newest first."""
     seen, waiting = set(), [object]
     while waiting:

@@ -104,7 +104,7 @@ def encode(value: Any, depth: int = 0) -> Any:
         return _encode_mapping(value, depth)
     if cls is SimpleNamespace:
         return {"$type": "namespace", "value": _encode_named(vars(value), ".{}", depth)}
-    kind = classes.kind_of(cls)
+    kind = classes.tag_of(cls)
     if issubclass(cls, TIME_TYPES) and kind != "exact_text":
         if moment := _encode_time(value):
             return moment

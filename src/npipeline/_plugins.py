@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from contextvars import ContextVar
-from types import FunctionType, MethodType
-from typing import Any, Final, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Final, Literal, NamedTuple, Protocol
 
 import pluggy
 
@@ -190,8 +187,6 @@ class Hooks:
 
 
 _HOOK_NAMES = tuple(name for name in vars(Hooks) if name.startswith("npipeline_"))
-_HOOKS = frozenset(_HOOK_NAMES)
-_FUNCTION_TYPES = frozenset({FunctionType, MethodType})
 
 
 class ExecutionObserver(Observer):
@@ -203,7 +198,7 @@ class ExecutionObserver(Observer):
 
     def __init__(self, plugins: Iterable[object] = ()) -> None:
         self.plugins = tuple(plugins)
-        self._callers = _callers_of(self.plugins) if self.plugins else {}
+        self._callers = _register(self.plugins) if self.plugins else {}
 
     def implements(self, hook: str) -> bool:
         """Whether some plugin implements the hook of this name."""
@@ -214,14 +209,7 @@ class ExecutionObserver(Observer):
         caller = self._callers.get(hook)
         if caller is None:
             return []
-        if type(caller) is tuple:
-            results = []
-            for position, pick_arguments in caller:
-                result = getattr(self.plugins[position], hook)(*pick_arguments(arguments))
-                if result is not None:
-                    results.append(result)
-        else:
-            results = caller(**arguments)
+        results: list[Any] = caller(**arguments)
         if hook == "npipeline_watch_node":
             for watcher in results:
                 _check_watcher(watcher)
@@ -236,77 +224,8 @@ class ExecutionObserver(Observer):
         )
 
 
-_CallOrder: TypeAlias = tuple[tuple[int, Callable[[dict[str, object]], Iterable[object]]], ...]
-"""For one hook: each plugin that is called, by its position, and what picks its arguments."""
-
-_MOST_REMEMBERED = 64
-_remembered: dict[tuple[object, ...], Mapping[str, _CallOrder]] = {}
-
-
-def _callers_of(plugins: tuple[object, ...]) -> Mapping[str, Any]:
-    """pluggy's caller, or else a `_CallOrder`, for each hook that some plugin implements.
-
-    Registering with pluggy takes a fifth of a short test run, and a test makes new plugins for each
-    run. So what pluggy found is remembered for other instances of the same classes.
-    """
-    key = _registration_key(plugins)
-    if key and (orders := _remembered.get(key)) is not None:
-        return orders
-    manager = _register(plugins)
-    hooks = {name: getattr(manager.hook, name) for name in _HOOK_NAMES}
-    hooks = {name: hook for name, hook in hooks.items() if hook.get_hookimpls()}
-    if key and all(_is_plain(hook) for hook in hooks.values()):
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        positions = {id(plugin): position for position, plugin in enumerate(plugins)}
-        _remembered[key] = {
-            name: tuple(
-                (positions[id(each.plugin)], _picker(each.argnames))
-                for each in reversed(hook.get_hookimpls())
-            )
-            for name, hook in hooks.items()
-        }
-    return hooks
-
-
-def _picker(names: tuple[str, ...]) -> Callable[[dict[str, object]], Iterable[object]]:
-    if len(names) > 1:
-        return operator.itemgetter(*names)
-    return lambda arguments: (arguments[names[0]],) if names else ()
-
-
-def _registration_key(plugins: tuple[object, ...]) -> tuple[object, ...] | None:
-    """All that decides how the plugins register. None unless their classes alone decide it."""
-    key: list[object] = []
-    for plugin in plugins:
-        cls, own = type(plugin), getattr(plugin, "__dict__", {})
-        # pluggy refuses a plugin that equals another
-        if cls in key or isinstance(plugin, type) or not _HOOKS.isdisjoint(own):
-            return None
-        for value in () if _FUNCTION_TYPES.isdisjoint(map(type, own.values())) else own.values():
-            if type(value) in _FUNCTION_TYPES and hasattr(value, "npipeline_impl"):
-                return None
-        key.append(cls)
-        for base in cls.__mro__[:-1]:
-            members = base.__dict__
-            for name in _HOOKS.intersection(members):
-                if type(method := members[name]) is not FunctionType:
-                    return None
-                key += name, method
-            if "__getattr__" in members:
-                return None
-    return tuple(key)
-
-
-def _is_plain(hook: pluggy.HookCaller) -> bool:
-    """Whether to call the hook is just to call each plugin's method of that name."""
-    return not any(
-        each.wrapper or each.hookwrapper or each.kwargnames or each.opts.get("specname")
-        for each in hook.get_hookimpls()
-    )
-
-
-def _register(plugins: tuple[object, ...]) -> pluggy.PluginManager:
+def _register(plugins: tuple[object, ...]) -> dict[str, pluggy.HookCaller]:
+    """Validate the plugins, and return a caller for each hook that one of them implements."""
     manager = pluggy.PluginManager("npipeline")
     manager.add_hookspecs(Hooks)
     for plugin in plugins:
@@ -321,14 +240,15 @@ def _register(plugins: tuple[object, ...]) -> pluggy.PluginManager:
                 f"The hooks are {', '.join(_HOOK_NAMES)}."
             ) from None
         _check_hooks(plugin, {hook.name for hook in manager.get_hookcallers(plugin) or ()})
-    for name in _HOOK_NAMES:
-        for implementation in getattr(manager.hook, name).get_hookimpls():
+    callers = {name: getattr(manager.hook, name) for name in _HOOK_NAMES}
+    for name, caller in callers.items():
+        for implementation in caller.get_hookimpls():
             if inspect.iscoroutinefunction(implementation.function):
                 raise ConfigurationError(
                     f"Plugin {implementation.plugin!r}: {name} is async, and would never be "
                     "awaited. Make it sync; a NodeWatcher's before() and after() can await."
                 )
-    return manager
+    return {name: caller for name, caller in callers.items() if caller.get_hookimpls()}
 
 
 def _check_hooks(plugin: object, registered: set[str]) -> None:
@@ -347,12 +267,7 @@ def _check_watcher(watcher: object) -> None:
             f"npipeline_watch_node returned {watcher!r}. Return an instance of a NodeWatcher "
             "subclass, or None."
         )
-    cls: type = type(watcher)
-    _check_watcher_class(cls)
-
-
-@functools.lru_cache(maxsize=64)
-def _check_watcher_class(cls: type) -> None:
+    cls = type(watcher)
     for name, method in inspect.getmembers(NodeWatcher, inspect.isfunction):
         is_async = inspect.iscoroutinefunction(method)
         if inspect.iscoroutinefunction(getattr(cls, name)) != is_async:

@@ -18,8 +18,8 @@ import npipeline._checkpoints.refusals as refusals
 import npipeline._storage.codec as codec
 from npipeline._checkpoints.parameters import digest_parameters
 from npipeline._checkpoints.record import (
+    JobPhase,
     JobRecord,
-    Phase,
     counts_in,
     how_to_reset,
     id_after,
@@ -40,7 +40,7 @@ from npipeline._storage.stores import Lease
 class Snapshot:
     """All that a run needs to go on from one moment."""
 
-    phase: Phase
+    phase: JobPhase
     states: dict[str, Any]
     """By node id. A dead-letter sink's is "<dead letters>", under its composite's id if any."""
     waiting: dict[str, list[Any]]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 
-Phase = Literal["running", "publishing", "finished"]
+JobPhase = Literal["running", "publishing", "finished"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class JobRecord:
     id: str
     """32 hex digits: 16 for the series, 8 for the number, and 8 at random."""
     job: str | None
-    phase: Phase = "running"
+    phase: JobPhase = "running"
     started_at: str
     saved_at: str
     finished_jobs: list[str]
@@ -104,7 +104,7 @@ class JobSummary:
     id: str
     job: str | None
     """What `job=` called it."""
-    phase: Phase
+    phase: JobPhase
     """"running" and "publishing" are unfinished, whether or not a process is at work on it."""
     started_at: datetime
     saved_at: datetime

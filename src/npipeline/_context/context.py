@@ -29,11 +29,12 @@ from npipeline._context.members import (
     Scope,
     StatefulRegistry,
 )
-from npipeline._copying import IMMUTABLE_TYPES, copy_value, is_reference, with_changes
+from npipeline._copying import copy_value, is_reference
 from npipeline._errors import ConfigurationError, require_choice, require_instance
 from npipeline._report import RunReport
 from npipeline._resilience.decisions import DeadLetterSink, ResiliencePolicy
 from npipeline._storage.checkpoint import Checkpoint
+from npipeline._text import kind_of
 
 if TYPE_CHECKING:
     from npipeline._storage.checkpoint import StoreLike
@@ -46,11 +47,10 @@ INHERITING_PARAMETERS = (
     "CompositeContextConfiguration(inherit_parent_parameters=True)."
 )
 _MOST_VALUES_SCANNED = 16
-_LOGGER = logging.getLogger("npipeline")
 RUNNING: ContextVar[PipelineContext | None] = ContextVar("npipeline.running", default=None)
 
 
-@dataclass
+@dataclass(slots=True)
 class Services:
     """What all the contexts of one pipeline or sub-pipeline share during a run."""
 
@@ -182,9 +182,7 @@ class PipelineContext:
         stateful_registry: StatefulRegistry | None = None,
         checkpoint: Checkpoint | StoreLike | None = None,
     ) -> None:
-        if not isinstance(optimization_profile, OptimizationProfile):
-            require_choice("optimization_profile", optimization_profile, OptimizationProfile)
-            optimization_profile = OptimizationProfile(optimization_profile)
+        require_choice("optimization_profile", optimization_profile, OptimizationProfile)
         if isinstance(shared, Mapping) or not isinstance(shared, Iterable):
             raise ConfigurationError("shared= takes a list of objects: write shared=[the_object].")
         if cancellation_token is not None:
@@ -202,8 +200,8 @@ class PipelineContext:
             shared={id(value): value for value in shared},
             dead_letter_sink=dead_letter_sink,
             resilience_policy=resilience_policy,
-            optimization_profile=optimization_profile,
-            logger=logger or _LOGGER,
+            optimization_profile=OptimizationProfile(optimization_profile),
+            logger=logger or logging.getLogger("npipeline"),
             tracer=tracer,
             lineage_sink=lineage_sink,
             state_manager=state_manager,
@@ -287,7 +285,7 @@ class PipelineContext:
 
         Raises `NestingLimitError` for a value that is nested deeper than Python can recurse.
         """
-        return value if type(value) in IMMUTABLE_TYPES else copy_value(value, self._services.shared)
+        return copy_value(value, self._services.shared)
 
     def __deepcopy__(self, memo: object) -> PipelineContext:
         return self
@@ -329,15 +327,15 @@ class PipelineContext:
                 "own PipelineContext; to nest pipelines, use add_composite()."
             )
         self._running = True
-        fresh = {
-            "pipeline_name": name,
-            "clock": clock,
-            "observer": observer,
-            "environment": NodeEnvironment(),
-            "resources": ChainMap(),
-            "stop": self._services.stop,
-        }
-        self._services = with_changes(self._given, fresh)
+        self._services = replace(
+            self._given,
+            pipeline_name=name,
+            clock=clock,
+            observer=observer,
+            environment=NodeEnvironment(),
+            resources=ChainMap(),
+            stop=self._services.stop,
+        )
         self.__dict__["run_identity"] = self._new_identity()
 
     def _end_run(self) -> None:
@@ -398,17 +396,15 @@ class ChildContext(PipelineContext):
 
 
 def _writable(name: str, mapping: Mapping[str, Any] | None) -> MutableMapping[str, Any]:
-    if isinstance(mapping, dict):
-        return mapping
     if mapping is not None and not isinstance(mapping, Mapping):
-        raise ConfigurationError(f"{name}= takes a dict, not a {type(mapping).__name__}.")
+        raise ConfigurationError(f"{name}= takes a dict, not {kind_of(mapping)}.")
     return mapping if isinstance(mapping, MutableMapping) else dict(mapping or {})
 
 
 def _require_method(name: str, service: object, method: str, example: str) -> None:
     if service is not None and not hasattr(service, method):
         raise ConfigurationError(
-            f"{name}= got a {type(service).__name__}, which has no {method}(). Pass {example}."
+            f"{name}= got {kind_of(service)}, which has no {method}(). Pass {example}."
         )
 
 

@@ -142,7 +142,7 @@ class _Planner:
         if repeats:
             self.problems.append(
                 f"The join {join.id!r} needs its {side} side, which cannot run again without "
-                "repeating items. Feed read_dead_letters() to a pipeline written for the purpose."
+                "repeating items. ReplayFeed read_dead_letters() to a pipeline written for the purpose."
             )
             return set()
         risk = f"needs its {side} side, whose sources would be read again."

@@ -11,7 +11,7 @@ from typing import Literal, TypedDict, Unpack
 from npipeline._clock import Clock
 from npipeline._context.context import PipelineContext
 from npipeline._dead_letters.sinks import LetterStore
-from npipeline._dead_letters.stores import Letters, store_of
+from npipeline._dead_letters.stores import Letters, letter_store_of
 from npipeline._errors import (
     ConfigurationError,
     JobUnfinishedError,
@@ -92,7 +92,7 @@ async def replay_dead_letters_async(
 ) -> ReplayReport:
     """`replay_dead_letters` on the running event loop, which reading the letters does not block."""
     context = context or PipelineContext()
-    store, held = store_of(path), ExitStack()
+    store, held = letter_store_of(path), ExitStack()
     preparing = prepare_replay(definition, store, context, **options)
     try:
         replay: Replay = await store._from_loop(held.enter_context, preparing)
@@ -137,7 +137,7 @@ def prepare_replay(
             f"{', '.join(ReplayOptions.__annotations__)}."
         )
     require_choice("interrupted", options.get("interrupted"), ("repeat", "skip", None))
-    store = store_of(letters)
+    store = letter_store_of(letters)
     options["plugins"] = [DefaultSink(store), *options.get("plugins", ())]
     stopping = context.stop_requested
     with _without_checkpoint(context):
@@ -172,7 +172,7 @@ def _choosing(
             again=options.get("again", False),
             interrupted=options.get("interrupted"),
         )
-        letters = rewrite.Feed(store, journal, chosen.letter_ids, known)
+        letters = rewrite.ReplayFeed(store, journal, chosen.letter_ids, known)
         runner = None
         if chosen.letter_ids:
             levels = plan.plan(graph, sorted(chosen.node_ids), allow)

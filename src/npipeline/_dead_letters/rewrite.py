@@ -170,7 +170,7 @@ class _Unpacking:
         return self._sink.handle(letter, context)
 
 
-class Feed:
+class ReplayFeed:
     """A letter is in the journal before a node with effects gets it, and again once it settles."""
 
     def __init__(

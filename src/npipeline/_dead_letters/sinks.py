@@ -79,7 +79,7 @@ class LetterStore(ABC):
 
 
 @dataclass(slots=True)
-class Held:
+class HeldLetters:
     """The letters that one sink has taken in one run, and has not written."""
 
     run_id: str
@@ -92,10 +92,10 @@ class Held:
 
 
 # By run and then by sink, since runs that go on at the same time may share a sink.
-_held: WeakKeyDictionary[PipelineContext, dict[int, Held]] = WeakKeyDictionary()
+_held: WeakKeyDictionary[PipelineContext, dict[int, HeldLetters]] = WeakKeyDictionary()
 
 
-class OnceSink(Participant):
+class CheckpointedSink(Participant):
     """A dead-letter sink that gets each letter once, however often the job is resumed."""
 
     _name: str
@@ -105,7 +105,7 @@ class OnceSink(Participant):
         context = PipelineContext.current()
         if job is not None and context is not None:
             lines = [line.encode() for line in state or ()]
-            held = Held(context.run_identity.run_id, job.id, lines, len(lines), bool(lines))
+            held = HeldLetters(context.run_identity.run_id, job.id, lines, len(lines), bool(lines))
             _held.setdefault(context, {})[id(self)] = held
 
     def snapshot(self) -> list[str] | None:
@@ -125,7 +125,7 @@ class OnceSink(Participant):
     async def _publish(self, lines: list[bytes], once_by_id: bool) -> None:
         raise NotImplementedError
 
-    def _held(self) -> Held | None:
+    def _held(self) -> HeldLetters | None:
         """None unless the calling run has a checkpoint, and this sink has joined its job."""
         context = PipelineContext.current()
         if context is None or (held := _held.get(context, {}).get(id(self))) is None:
@@ -152,7 +152,7 @@ class OnceSink(Participant):
             ) from letter.error
 
 
-class DurableSink(OnceSink, LetterStore):
+class DurableSink(CheckpointedSink, LetterStore):
     """Keeps each letter in the documented format, where it can be read back and replayed."""
 
     async def _publish(self, lines: list[bytes], once_by_id: bool) -> None:
@@ -178,7 +178,7 @@ _published: OrderedDict[str, None] = OrderedDict()
 _MOST_REMEMBERED = 100_000
 
 
-class InMemoryDeadLetterSink(OnceSink):
+class InMemoryDeadLetterSink(CheckpointedSink):
     """Keeps up to `capacity` letters in `letters`, and fails the run rather than drop one.
 
     Under a checkpoint, a letter appears when a checkpoint holds it, and only once, so its item must

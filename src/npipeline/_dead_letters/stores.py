@@ -249,7 +249,7 @@ Letters: TypeAlias = str | os.PathLike[str] | LetterStore
 """The path of a dead-letter file, or a shipped sink that keeps letters."""
 
 
-def store_of(letters: Letters) -> LetterStore:
+def letter_store_of(letters: Letters) -> LetterStore:
     return letters if isinstance(letters, LetterStore) else JsonLinesDeadLetterSink(letters)
 
 
@@ -267,7 +267,7 @@ def read_dead_letters(
     known = KnownClasses(types)
     return (
         record.letter if raw else replace(record.letter, item=record.item(known))
-        for record in store_of(path)._records()
+        for record in letter_store_of(path)._records()
     )
 
 
@@ -282,7 +282,7 @@ class StoredLetter(NamedTuple):
 
 def stored_letters(letters: Letters) -> Iterator[StoredLetter]:
     """As `read_dead_letters` with `raw=True`, and also says which letters a replay has settled."""
-    store = store_of(letters)
+    store = letter_store_of(letters)
     fates = store._journal().fates
     for record in store._records():
         yield StoredLetter(record.id, record.pipeline, record.letter, record.id in fates)

@@ -33,7 +33,7 @@ from npipeline.cli._display import (
     printable_lines,
 )
 from npipeline.cli._progress import showing_logs
-from npipeline.cli._running import Watch
+from npipeline.cli._running import RunReporter
 from npipeline.cli._target import MisuseError, Target, is_stages, load_definition
 from npipeline.extend.dead_letters import ReplayOptions, prepare_replay, without_helpers
 
@@ -137,7 +137,7 @@ def run(as_json: bool, verbose: bool, **options: Any) -> int:
     The first Ctrl-C or SIGTERM finishes the items already read, and the second cancels.
     """
     target = Target(**options)
-    watch = Watch(
+    reporter = RunReporter(
         as_json=as_json,
         verbose=verbose,
         live=not target.uses_terminal,
@@ -145,10 +145,10 @@ def run(as_json: bool, verbose: bool, **options: Any) -> int:
         describe=target.describe,
         checkpoint=target.checkpoint,
     )
-    with watch.running():
-        runner = PipelineRunner(plugins=[*watch.plugins, *target.plugins()])
-        watch.report = runner.run(target.load(), target.context())
-    return watch.finish()
+    with reporter.running():
+        runner = PipelineRunner(plugins=[*reporter.plugins, *target.plugins()])
+        reporter.report = runner.run(target.load(), target.context())
+    return reporter.finish()
 
 
 @main.command()
@@ -255,8 +255,8 @@ def replay(
     With --checkpoint, the replay is refused while that job is unfinished.
     """
     target, ready = Target(**options), None
-    watch = Watch(as_json=as_json, verbose=verbose, view=without_helpers)
-    with watch.running():
+    reporter = RunReporter(as_json=as_json, verbose=verbose, view=without_helpers)
+    with reporter.running():
         if ".py:" in letters or target.target.endswith(".jsonl") or "://" in target.target:
             first = "file" if table is None else "database"
             raise MisuseError(f"The {first} comes first: replay {target.target} {letters}")
@@ -266,7 +266,7 @@ def replay(
                 "and run the stages on them."
             )
         definition, context = load_definition(target.target), target.context()
-        plugins = [*watch.plugins, *target.plugins()]
+        plugins = [*reporter.plugins, *target.plugins()]
         chosen = ReplayOptions(
             nodes=nodes,
             runs=runs,
@@ -279,11 +279,13 @@ def replay(
         stored = _letters.letters_in(letters, table, schema)
         with prepare_replay(definition, stored, context, **chosen) as ready:
             if ready.runner is not None:
-                watch.report = ready.runner.run(definition, context)
+                reporter.report = ready.runner.run(definition, context)
     if ready is None:
-        return watch.finish(letters=None)
-    report = ready.report(watch.report)
-    return watch.finish([*_letters.replay_notes(report)], letters=_letters.replay_as_json(report))
+        return reporter.finish(letters=None)
+    report = ready.report(reporter.report)
+    return reporter.finish(
+        [*_letters.replay_notes(report)], letters=_letters.replay_as_json(report)
+    )
 
 
 def _build(target: Target) -> PipelineGraph:

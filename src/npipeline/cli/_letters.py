@@ -17,7 +17,7 @@ from npipeline.extend.dead_letters import SOURCE_LETTERS, stored_letters
 
 
 @dataclass(slots=True)
-class Group:
+class ErrorSummary:
     """The letters of one node with one type of error. `message` and `latest` are of the last one."""
 
     pipeline: str
@@ -31,7 +31,7 @@ class Group:
 
 
 @dataclass(slots=True)
-class Run:
+class RunSummary:
     run_id: str
     first_letter: str
     letters: int = 0
@@ -39,11 +39,11 @@ class Run:
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class LetterSummary:
     letters: int
     replayed: int
-    groups: list[Group]
-    runs: list[Run]
+    groups: list[ErrorSummary]
+    runs: list[RunSummary]
 
 
 def letters_in(place: str, table: str | None, schema: str | None) -> str | SqlDeadLetterSink:
@@ -62,9 +62,9 @@ def _is_sqlite(path: str) -> bool:
         return file.read(16) == b"SQLite format 3\0"
 
 
-def summarise(letters: str | SqlDeadLetterSink) -> Summary:
-    groups: dict[tuple[str, str, str, str], Group] = {}
-    runs: dict[str, Run] = {}
+def summarise(letters: str | SqlDeadLetterSink) -> LetterSummary:
+    groups: dict[tuple[str, str, str, str], ErrorSummary] = {}
+    runs: dict[str, RunSummary] = {}
     for record in stored_letters(letters):
         letter, when = record.letter, record.letter.timestamp.isoformat(timespec="seconds")
         assert isinstance(letter.error, RecordedError)
@@ -74,12 +74,12 @@ def summarise(letters: str | SqlDeadLetterSink) -> Summary:
             letter.origin_node_id,
             letter.error.type_name,
         )
-        group = groups.setdefault(key, Group(*key))
+        group = groups.setdefault(key, ErrorSummary(*key))
         group.latest, group.message = when, without_secrets(str(letter.error))
-        for tally in (group, runs.setdefault(letter.run_id, Run(letter.run_id, when))):
+        for tally in (group, runs.setdefault(letter.run_id, RunSummary(letter.run_id, when))):
             tally.letters += 1
             tally.replayed += record.replayed
-    return Summary(
+    return LetterSummary(
         letters=sum(run.letters for run in runs.values()),
         replayed=sum(run.replayed for run in runs.values()),
         groups=sorted(groups.values(), key=lambda group: -group.letters),
@@ -87,7 +87,7 @@ def summarise(letters: str | SqlDeadLetterSink) -> Summary:
     )
 
 
-def runs_table(runs: list[Run]) -> Table:
+def runs_table(runs: list[RunSummary]) -> Table:
     result = table(["run", "first letter", "letters", "replayed"], ["letters", "replayed"])
     result.columns[0].no_wrap = True  # it is copied into --run
     for run in runs:
@@ -100,7 +100,7 @@ def runs_table(runs: list[Run]) -> Table:
     return result
 
 
-def summary_table(groups: list[Group]) -> Table:
+def summary_table(groups: list[ErrorSummary]) -> Table:
     several = len({group.pipeline for group in groups}) > 1
     result = table(
         ["node", "error", "letters", "replayed", "latest message"], ["letters", "replayed"]

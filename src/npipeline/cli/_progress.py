@@ -22,7 +22,7 @@ _REFRESH_SECONDS = 0.2
 _LINES_PER_NODE = 5
 
 
-class Progress:
+class LiveTable:
     """A plugin that draws the live table. It does so on the event loop, where the counts change."""
 
     def __init__(

@@ -11,12 +11,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
 from typing import Any
 
 import click
 
 from npipeline import (
     Checkpoint,
+    NodeKind,
+    NodeSpec,
     NPipelineError,
     PipelineCancelledError,
     PipelineContext,
@@ -25,8 +28,10 @@ from npipeline import (
     RunReport,
     hookimpl,
 )
+from npipeline._runtime.nodes.drops import emptied_by_drops
 from npipeline._text import printable, without_secrets
 from npipeline.cli._display import (
+    COUNTS,
     counted,
     counts_as_json,
     explain,
@@ -34,14 +39,13 @@ from npipeline.cli._display import (
     new_console,
     node_table,
 )
-from npipeline.cli._drops import dropped_everything
-from npipeline.cli._progress import Progress, showing_logs
+from npipeline.cli._progress import LiveTable, showing_logs
 
 _EXIT_CODES = {"failed": 1, "invalid": 2}
 _ALL_DROPPED = 3
 
 
-class Watch:
+class RunReporter:
     """Shows one run's progress, and then its result.
 
     Inside `running()`, run the pipeline with `plugins` and set `report`. Then call `finish()`.
@@ -67,7 +71,7 @@ class Watch:
         self._view = view
         self._describe = describe
         self._console = new_console(stderr=True)
-        self._progress = Progress(self._console, live=live, view=view)
+        self._progress = LiveTable(self._console, live=live, view=view)
         self._signals = Signals(self._progress.notify)
         self._error: BaseException | None = None
         self._graph: PipelineGraph | None = None
@@ -127,7 +131,7 @@ class Watch:
     def _all_dropped(self) -> bool:
         if self._error is not None or self._graph is None or self.report is None:
             return False
-        return dropped_everything(self._graph, self.report)
+        return _dropped_everything(self._graph, self.report)
 
     def _status(self) -> str:
         if isinstance(self._error, PipelineCancelledError):
@@ -177,6 +181,27 @@ class Watch:
             "message": without_secrets(self._describe(error)),
             "node_id": node_id,
         }
+
+
+def _dropped_everything(graph: PipelineGraph, report: RunReport) -> bool:
+    """Return whether the job read items, and skipped or dead-lettered every one of them."""
+    counts = dict(report.nodes)
+    for node_id, earlier in report.resumed.nodes.items() if report.resumed else ():
+        if node_id in counts:
+            totals = {n: getattr(earlier, n) + getattr(counts[node_id], n) for n in COUNTS}
+            counts[node_id] = replace(earlier, **totals)
+    emptied = emptied_by_drops(graph, counts)
+    nodes = [node for node in graph.walk() if node.child is None]
+    sinks = {node.id for node in nodes if node.kind is NodeKind.SINK}
+
+    def ended_well(node: NodeSpec) -> bool:
+        """Return whether the node saved an item, or used one up without an error."""
+        own = counts[node.id]
+        return bool(own.filtered or (own.received and (node.id in sinks or not own.emitted)))
+
+    return bool(sinks & emptied) and not any(
+        ended_well(node) for node in nodes if node.id not in emptied
+    )
 
 
 class _Exited(NPipelineError):

@@ -1,13 +1,12 @@
-"""What a sweep costs: a trial of the `explore` marker, `explore()` on five nodes, and backoff."""
+"""What a sweep costs: the `explore` marker on 3 and on 200 items, `explore()`, and backoff."""
 
-import contextlib
-import io
+import os
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
-
-import pytest
 
 from npipeline import Backoff, ResiliencePolicyBuilder
 from pytest_npipeline import PipelineTestHarness
@@ -18,7 +17,7 @@ POLICY = (
     .retry(3, Backoff.fixed(1200), then="dead_letter")
     .build()
 )
-SMALL_TEST = """
+TEST = """
 import pytest
 from npipeline import ResiliencePolicyBuilder
 
@@ -40,12 +39,24 @@ def test_payments(pipeline_harness):
         await ledger.put(order["id"], "paid")
 
     def payments(builder, context):
-        orders = builder.add_source([{"id": n, "total": 5 * n} for n in (1, 2, 3)], "read")
+        orders = builder.add_source([{"id": n, "total": 5 * n} for n in range(ITEMS)], "read")
         builder.connect(orders, builder.add_sink(pay, "pay", policy=RETRY))
 
     harness = pipeline_harness(payments).with_dependency(gateway, "gateway")
     harness.with_dependency(ledger, "ledger").run().should_be_successful()
-    assert sorted(gateway.rows) == sorted(ledger.rows) == [1, 2, 3]
+    assert sorted(gateway.rows) == sorted(ledger.rows) == list(range(ITEMS))
+"""
+# This times the test alone, without pytest's start and collection.
+CONFTEST = """
+import time
+import pytest
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    start = time.process_time()
+    result = yield
+    print(f"the test took {time.process_time() - start} s")
+    return result
 """
 
 
@@ -68,38 +79,29 @@ def best(work):
     return min(times), result
 
 
-class CpuTimer:
-    """A pytest plugin that times the one test, without pytest's start and collection."""
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self):
-        start = time.process_time()
-        try:
-            return (yield)
-        finally:
-            self.seconds = time.process_time() - start
-
-
-def cost_of_a_trial():
-    """The number of trials, and the least CPU seconds for each, with its reruns."""
-    costs = []
+def cost_of_the_marker(items):
+    """Return the trials, and the least CPU seconds of the test alone and of the pytest command."""
+    alone, whole = [], []
     with tempfile.TemporaryDirectory() as folder:
-        test = Path(folder, "test_small.py")
-        test.write_text(SMALL_TEST, encoding="utf-8")
+        Path(folder, "test_it.py").write_text(f"ITEMS = {items}\n{TEST}", encoding="utf-8")
+        Path(folder, "conftest.py").write_text(CONFTEST, encoding="utf-8")
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_npipeline.plugin"]
+        environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         for _ in range(3):
-            timer, output = CpuTimer(), io.StringIO()
-            with contextlib.redirect_stdout(output):
-                code = pytest.main([str(test), "-q", "-p", "no:cacheprovider"], [timer])
-            if code != pytest.ExitCode.OK:
-                raise SystemExit(output.getvalue())
-            trials = int(re.search(r"in (\d+) trials", output.getvalue())[1])
-            costs.append(timer.seconds / trials)
-    return trials, min(costs)
+            before = sum(os.times()[2:4])
+            output = subprocess.check_output(command, cwd=folder, env=environment, text=True)
+            whole.append(sum(os.times()[2:4]) - before)
+            alone.append(float(re.search(r"the test took (\S+) s", output)[1]))
+    return int(re.search(r"in (\d+) trials", output)[1]), min(alone), min(whole)
 
 
 if __name__ == "__main__":
-    trials, seconds = cost_of_a_trial()
-    print(f"the marker on a small test: {trials} trials, {seconds * 1000:.1f} ms of CPU each")
+    for items in (3, 200):
+        trials, alone, whole = cost_of_the_marker(items)
+        print(
+            f"the marker on {items} items: {trials} trials, {alone:.2f} s of CPU in the test, "
+            f"{whole:.2f} s in the pytest command"
+        )
     harness = PipelineTestHarness(pipeline).with_mock_sinks()
     seconds, report = best(lambda: harness.explore().should_be_safe())
     print(f"sweep of 5 nodes and 20 items: {report.runs} runs in {seconds:.2f} s")

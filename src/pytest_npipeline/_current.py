@@ -25,6 +25,7 @@ class SessionOptions(NamedTuple):
     shows_coverage: bool = False
     fail_under: float | None = None
     page: Path | None = None
+    is_exhaustive: bool = False
 
     @property
     def measures_coverage(self) -> bool:

@@ -58,7 +58,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{EXPLORE_MARKER}(rerun=True, replay=True, crashes=True, only=None, allow=(), "
-        "max_trials=2000): run the test again for every fault that its pipeline can meet.",
+        "max_trials=2000, sample=None, errors=None): run the test again for every fault that its "
+        "job can meet.",
     )
     options = read_options(config)
     begin_session(config, options)

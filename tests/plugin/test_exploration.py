@@ -419,10 +419,10 @@ async def test_a_sweep_in_an_async_test_says_what_to_do():
 @pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a terminal")
 def test_a_long_sweep_shows_progress_on_a_terminal(pytester):
     pytester.makepyfile("""
-        from pytest_npipeline._sweep import sweep
+        from pytest_npipeline._sweep import progress
 
         def test_it(pipeline_harness, monkeypatch):
-            monkeypatch.setattr(sweep, "QUIET_SECONDS", 0)
+            monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
             pipeline_harness(lambda b, c: b.connect(b.add_source([1], "read"), b.add_sink(id))).explore()
     """)
     screen, terminal = os.openpty()

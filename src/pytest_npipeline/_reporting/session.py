@@ -180,6 +180,12 @@ def add_options(parser: pytest.Parser) -> None:
         metavar="FILE.html",
     )
     add(
+        "--npipeline-exhaustive",
+        "Make the explore marker try every call of every line, whatever its sample= and max_trials=.",
+        "bool",
+        action="store_true",
+    )
+    add(
         "--npipeline-seed",
         f"The seed of jitter and random faults: a whole number, or 'random'. Default: {DEFAULT_SEED}.",
         "string",
@@ -191,7 +197,10 @@ def read_options(config: pytest.Config) -> SessionOptions:
     is_off = config.getoption("no_npipeline_cov")
     fail_under = None if is_off else _fail_under(config)
     is_asked = bool(_value(config, "npipeline_cov")) or fail_under is not None
-    return SessionOptions(_seed(config), is_asked and not is_off, fail_under, _page(config))
+    is_exhaustive = bool(_value(config, "npipeline_exhaustive"))
+    return SessionOptions(
+        _seed(config), is_asked and not is_off, fail_under, _page(config), is_exhaustive
+    )
 
 
 def _value(config: pytest.Config, name: str) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import math
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -12,7 +14,8 @@ import pytest
 from npipeline import ConfigurationError, NPipelineError
 from npipeline._text import counted
 from npipeline.extend import require_count, require_instance
-from pytest_npipeline._current import EXPLORE_MARKER, CurrentTest
+from pytest_npipeline._current import EXPLORE_MARKER, CurrentTest, session_options
+from pytest_npipeline._error_making import ErrorLike, is_local_name, make_error
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._reporting.journal import journal_of
@@ -27,6 +30,7 @@ from pytest_npipeline._sweep.job import (
     failing_line,
 )
 from pytest_npipeline._sweep.planning import Choice
+from pytest_npipeline._sweep.progress import print_now
 from pytest_npipeline._sweep.repeater import (
     ExecutionErrors,
     Repeater,
@@ -56,6 +60,7 @@ class ExploredTest:
         self._trial = Trial(self._pasted, self._options.recovery)
         self._baseline: dict[int, JobOutcome[Any]] = {}
         self._baseline_seconds = 0.0
+        self._started: Sweep | None = None
 
     def begin_execution(self) -> None:
         self._test.state.get(Trial, lambda: self._trial)
@@ -100,6 +105,11 @@ class ExploredTest:
             report = self._sweep()
         except NPipelineError as error:
             problem = str(error)
+        except KeyboardInterrupt:
+            # pytest makes no report for a test that was interrupted.
+            item = self._test.item
+            print_now(item.config, f"\n{item.nodeid}: {self._findings_so_far()}\n")
+            raise
         finally:
             repeater.prepare_for_teardown()
             self._test.is_being_swept = False
@@ -121,11 +131,22 @@ class ExploredTest:
                 "The marker reaches run() and run_async() of the pipeline_harness fixture, but not "
                 "after without_faults(), and not in a fixture with a wider scope."
             )
-        sweep = Sweep(planners, self._make_trial, planners[0].baseline.seed)
-        sweep.try_up_to(self._options.max_trials)
+        self._started = sweep = Sweep(planners, self._make_trial, planners[0].baseline.seed)
+        if session_options().is_exhaustive:
+            sweep.try_up_to(math.inf, sys.maxsize)
+        else:
+            sweep.try_up_to(self._options.max_trials, self._options.sample)
         if "blind" not in self._options.allowed:
             sweep.check_for_blindness(self._notices, "the test")
         return sweep.report()
+
+    def _findings_so_far(self) -> str:
+        if self._started is None:
+            return "The sweep was stopped before its first trial."
+        report = self._started.report_so_far()
+        findings = report.findings_beyond(self._options.allowed)
+        summary = f"The sweep was stopped early, with {self._summary(report, len(findings))}"
+        return "\n\n".join([summary, *(finding.for_test() for finding in findings)])
 
     def _run_without_faults(self) -> Trial:
         started = real_seconds()
@@ -182,11 +203,14 @@ class ExploredTest:
         if report.reruns:
             lines.append(f"{counted(report.reruns, 'trial')} needed a rerun")
         lines += [f"{count:,} not judged: {why}" for why, count in report.unjudged.items()]
-        if not report.exhaustive:
-            lines.append(
-                f"calls were sampled by the seed, as max_trials={self._options.max_trials} was "
-                "reached or a run stalled"
-            )
+        assert self._started is not None
+        if self._started.reached_max_trials:
+            limit = self._options.max_trials
+            lines.append(f"calls were sampled by the seed, as max_trials={limit} was reached")
+        elif self._started.has_stalled:
+            lines.append("a line got no further faults once a run had stalled there")
+        elif not report.exhaustive:
+            lines.append("lines with many calls were sampled; --npipeline-exhaustive tries all")
         allowed = self._options.allowed
         found = {each.kind for kind in allowed for each in report.findings_beyond(allowed - {kind})}
         if found & allowed:
@@ -205,6 +229,7 @@ class MarkerOptions:
     choice: Choice
     allowed: frozenset[str]
     max_trials: int
+    sample: int | None
 
     @classmethod
     def of(cls, mark: pytest.Mark) -> MarkerOptions:
@@ -225,14 +250,24 @@ def _read(
     only: Iterable[str] | None = None,
     allow: Iterable[str] = (),
     max_trials: int = 2000,
+    sample: int | None = None,
+    errors: Iterable[ErrorLike] | None = None,
 ) -> MarkerOptions:
     recovery = Recovery.of(rerun, replay)
     require_instance("crashes", crashes, bool)
     require_count("max_trials", max_trials)
+    if sample is not None:
+        require_count("sample", sample)
+    given = None if errors is None else listed(errors)
+    if given == ():
+        raise ConfigurationError("errors is empty, so there is nothing to inject. Leave it out.")
+    for error in given or ():
+        if not is_local_name(error):
+            make_error(error, "")
     names = None if only is None else listed(only)
     if names is not None and not (names and all(isinstance(name, str) for name in names)):
         raise ConfigurationError(
             f"only takes names of dependencies, methods or nodes, not {only!r}."
         )
-    choice = Choice(only=names, crashes=crashes and rerun)
-    return MarkerOptions(recovery, choice, frozenset(checked_kinds(allow)), max_trials)
+    choice = Choice(given, names, crashes and rerun)
+    return MarkerOptions(recovery, choice, frozenset(checked_kinds(allow)), max_trials, sample)

@@ -24,6 +24,7 @@ __tracebackhide__ = True
 
 _SLOW_SECONDS = 1
 _MOST_VALUES = 5
+_EVERY_CALL_UP_TO = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +58,13 @@ def spread(count: int, sample: int | None, seed: str) -> list[int]:
     bounds = [1 + (count - 2) * n // stretches for n in range(stretches + 1)] if sample > 2 else []
     between = [random.randrange(low, high) for low, high in itertools.pairwise(bounds)]
     return [0, *between, count - 1][:sample]
+
+
+def default_sample(count: int, seed: str) -> list[int]:
+    """Return all of a short `range(count)`, or else its first two, its last, and a random one."""
+    if count <= _EVERY_CALL_UP_TO:
+        return list(range(count))
+    return [0, 1, Random(seed).randrange(2, count - 1), count - 1]
 
 
 _BOTH: tuple[CallPhase, ...] = ("before", "after")

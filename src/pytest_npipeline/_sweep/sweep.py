@@ -6,23 +6,21 @@ The `explore` marker and `explore()` share all of this. They differ only in who 
 from __future__ import annotations
 
 import math
-import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, NamedTuple, TypeAlias
 
 from npipeline._text import counted
-from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.injection import ArmedFault
 from pytest_npipeline._sweep.explanation import CURES
 from pytest_npipeline._sweep.findings import ExplorationReport, Finding
 from pytest_npipeline._sweep.job import JobOutcome, Problem
-from pytest_npipeline._sweep.planning import Planner, Site, site_of, spread
+from pytest_npipeline._sweep.planning import Planner, Site, default_sample, site_of, spread
+from pytest_npipeline._sweep.progress import progress
 from pytest_npipeline._virtual_time.activity import real_seconds
 
 __tracebackhide__ = True
@@ -103,12 +101,17 @@ class Sweep:
         self._trials = self._planned = self._reruns = 0
         self._unjudged: Counter[str] = Counter()
         self._is_exhaustive = True
+        self.reached_max_trials = False
         self._causes: dict[_CauseKey, _Cause] = {}
         self._blind: list[Finding] = []
         self._stalled: set[Site] = set()
         self._endless_loops: set[Site] = set()
         self._second_faults_tried: set[Hashable] = set()
         self._show: Callable[[int, int, str], None] = lambda *_: None
+
+    @property
+    def has_stalled(self) -> bool:
+        return bool(self._stalled)
 
     def try_sample(self, sample: int | None) -> None:
         """Try up to `sample` calls or items of each site, in their order."""
@@ -117,23 +120,27 @@ class Sweep:
             indexes = spread(site.count, sample, f"{self._seed} {site.name}")
             self._is_exhaustive &= len(indexes) == site.count
             targets += [_Target(planner, site, index) for index in (*indexes, None)]
-        self._try_targets(targets, len(targets), 0)
+        self._try_targets(targets, len(targets), math.inf)
 
-    def try_up_to(self, max_trials: int) -> None:
+    def try_up_to(self, max_trials: float, sample: int | None) -> None:
         """Try every fault at each site's first call.
 
-        While trials remain, try its last call, and the rest.
+        While trials remain, try its last call, and the rest of its `sample` calls. With no
+        `sample`, a site with few calls gets faults at each, and any other at four.
         """
-        sites = list(self._sites())
-        required = [
-            _Target(*each, n) for each in sites for n in (0, None) if n is None or each[1].count
-        ]
-        lasts = [
-            _Target(planner, site, site.count - 1) for planner, site in sites if site.count > 1
-        ]
-        rest = [
-            _Target(planner, site, n) for planner, site in sites for n in range(1, site.count - 1)
-        ]
+        required: list[_Target] = []
+        lasts: list[_Target] = []
+        rest: list[_Target] = []
+        for planner, site in self._sites():
+            seed = f"{self._seed} {site.name}"
+            numbers = (
+                spread(site.count, sample, seed) if sample else default_sample(site.count, seed)
+            )
+            self._is_exhaustive &= len(numbers) == site.count
+            targets = [_Target(planner, site, number) for number in numbers]
+            required += [*targets[:1], _Target(planner, site, None)]
+            lasts += targets[1:][-1:]
+            rest += targets[1:-1]
         Random(self._seed).shuffle(rest)
         self._try_targets([*required, *lasts, *rest], len(required), max_trials)
 
@@ -157,6 +164,10 @@ class Sweep:
         """
         for problem in self._evidence.names_never_met():
             raise ExplorationError(problem)
+        return self.report_so_far(other_runs)
+
+    def report_so_far(self, other_runs: int = 0) -> ExplorationReport:
+        """Return the report of the trials that have ended, for a sweep that may be unfinished."""
         findings = _findings_of(self._causes)
         survival = self._evidence.survival
         return ExplorationReport(
@@ -183,25 +194,23 @@ class Sweep:
     def _sites(self) -> Iterator[tuple[Planner[Any], Site]]:
         return ((planner, site) for planner in self._planners for site in planner.sites())
 
-    def _try_targets(self, targets: list[_Target], required: int, max_trials: int) -> None:
+    def _try_targets(self, targets: list[_Target], required: int, max_trials: float) -> None:
         # The targets of one site have nearly the same number of faults.
         sizes: dict[Hashable, int] = {}
         for target in targets:
             if (kind := (target.site, target.number is None)) not in sizes:
                 sizes[kind] = len(target.faults())
             self._planned += sizes[kind]
-        if max_trials:
-            self._planned = min(self._planned, max_trials)
+        self._planned = int(min(self._planned, max_trials))
         with progress() as self._show:
             for number, target in enumerate(targets):
                 for fault in target.faults():
-                    is_over = number >= required and self._trials >= max_trials
-                    if is_over or target.site in self._stalled:
-                        self._is_exhaustive = False
+                    if number >= required and self._trials >= max_trials:
+                        self._is_exhaustive, self.reached_max_trials = False, True
+                        return
+                    if target.site in self._stalled:
                         break
                     self._try_fault(target, fault)
-                if number >= required and not self._is_exhaustive and self._trials >= max_trials:
-                    return
 
     def _try_fault(self, target: _Target, fault: Fault) -> None:
         outcome = self._try(target, fault)
@@ -265,9 +274,9 @@ class Sweep:
         return self._try(target, *faults)
 
     def _try(self, target: _Target, *faults: Fault) -> JobOutcome[Any] | None:
-        self._trials += 1
-        self._show(self._trials, max(self._trials, self._planned), target.site.name)
+        self._show(self._trials + 1, max(self._trials + 1, self._planned), target.site.name)
         outcome, problems, unjudged = self._judge(faults)
+        self._trials += 1
         if unjudged is not None and not problems:
             self._unjudged[unjudged] += 1
         if outcome is None:
@@ -367,43 +376,3 @@ def _finding(cause: _Cause) -> Finding:
         tuple(explanation.steps()),
         explanation.cure(problem.kind),
     )
-
-
-QUIET_SECONDS = 1.0
-_REFRESH_SECONDS = 0.1
-_ERASE_TO_END = "\x1b[K"
-
-
-@contextmanager
-def progress() -> Iterator[Callable[[int, int, str], None]]:
-    """Yield `show(done, total, place)`, which prints a counter on the terminal until the block ends."""
-    test = current_test()
-    plugins = None if test is None else test.item.config.pluginmanager
-    terminal = plugins and plugins.get_plugin("terminalreporter")
-    if plugins is None or terminal is None or not terminal.isatty:
-        yield lambda done, total, place: None
-        return
-    capture = plugins.get_plugin("capturemanager")
-    next_refresh, is_shown = real_seconds() + QUIET_SECONDS, False
-
-    def write(text: str) -> None:
-        with capture.global_and_fixture_disabled() if capture else nullcontext():
-            # Line wrapping is off meanwhile, so that the saved cursor position stays true.
-            print(
-                f"\x1b7\x1b[?7l{text}{_ERASE_TO_END}\x1b[?7h\x1b8",
-                end="",
-                file=sys.__stdout__,
-                flush=True,
-            )
-
-    def show(done: int, total: int, place: str) -> None:
-        nonlocal next_refresh, is_shown
-        if real_seconds() >= next_refresh:
-            next_refresh, is_shown = real_seconds() + _REFRESH_SECONDS, True
-            write(f" exploring {done}/{total}, at {place!r}")
-
-    try:
-        yield show
-    finally:
-        if is_shown:
-            write("")

@@ -9,7 +9,6 @@ from collections import deque
 from timing import compare, print_machine
 
 from npipeline import PipelineRunner, ResiliencePolicyBuilder
-from pytest_npipeline import PipelineTestHarness
 
 NUMBERS = range(200_000)
 RETRY = ResiliencePolicyBuilder().on(TimeoutError).retry(3).build()
@@ -267,14 +266,6 @@ def main(peers):
         },
         {"streamable": lambda: with_streamable(calls, [call], concurrency=100)},
         clock=time.perf_counter,
-    )
-    ten = list(range(10))
-    harness = PipelineTestHarness(definition(ten, ASYNC_STEPS, id))
-    run(
-        "One test run of ten items",
-        {"asyncio.run": lambda: await_loop(ten), "npipeline harness": lambda: harness.run().output},
-        {"Bytewax": lambda: with_bytewax(ten), "Beam": lambda: with_beam(ten)},
-        repeats=20,
     )
 
 

@@ -1,20 +1,16 @@
 """What each safety feature costs, against the hand-written loop. No peer is imported."""
 
-import asyncio
 import itertools
 import tempfile
 from pathlib import Path
 
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from peers import ASYNC_STEPS, NUMBERS, RETRY, STEPS, await_loop, definition, ours, plain_loop
+from peers import ASYNC_STEPS, NUMBERS, RETRY, STEPS, await_loop, ours, plain_loop
 from timing import compare, print_machine
 
 from npipeline import CircuitBreakerOptions, PipelineContext, PipelineRunner
 from npipeline.telemetry import MetricsPlugin
-from pytest_npipeline import PipelineTestHarness
-
-TEN = range(10)
 
 
 def line(steps=STEPS, *, source=None, second=None, context=None, plugins=()):
@@ -36,17 +32,6 @@ def line(steps=STEPS, *, source=None, second=None, context=None, plugins=()):
 def with_metrics():
     meter = MeterProvider(metric_readers=[InMemoryMetricReader()]).get_meter("benchmark")
     return line(plugins=[MetricsPlugin(meter)])
-
-
-def harness_run():
-    return PipelineTestHarness(definition(TEN, STEPS, id)).run().output
-
-
-def asyncio_run():
-    async def work():
-        return plain_loop(TEN)
-
-    return asyncio.run(work())
 
 
 if __name__ == "__main__":
@@ -77,4 +62,3 @@ if __name__ == "__main__":
             "timeout= on one node": lambda: line(ASYNC_STEPS, second={"timeout": 5}),
         },
     )
-    compare("Ten items", {"asyncio.run": asyncio_run, "one harness run": harness_run}, repeats=50)

@@ -9,21 +9,19 @@ ROUNDS = 9
 BUDGET_SECONDS = 4
 
 
-def best_times(contenders, rounds=ROUNDS, clock=time.process_time, repeats=1):
+def best_times(contenders, rounds=ROUNDS, clock=time.process_time):
     """The shortest time of each, in turns so that a noisy moment hits all. Their outputs must agree.
 
-    Work of about a millisecond needs `repeats`, or the other contenders leave its caches cold. For
-    the same reason no garbage is collected before a timing.
+    No garbage is collected before a timing, since that would leave the caches cold.
     """
     times = {name: [] for name in contenders}
     expected = None
     for _ in range(rounds):
         for name, work in contenders.items():
-            if sum(times[name]) * repeats < BUDGET_SECONDS:
+            if sum(times[name]) < BUDGET_SECONDS:
                 start = clock()
-                for _ in range(repeats):
-                    output = work()
-                times[name].append((clock() - start) / repeats)
+                output = work()
+                times[name].append(clock() - start)
                 expected = output if expected is None else expected
                 if output != expected:
                     raise SystemExit(f"{name} gave another output than {next(iter(contenders))}")

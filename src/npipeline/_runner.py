@@ -56,7 +56,7 @@ class PipelineRunner:
         self._fallback = fallback_to_parameterless
         self._observer = ExecutionObserver(plugins)
         self._clock = clock or SYSTEM_CLOCK
-        self._random = random
+        self._random = Random(random) if isinstance(random, _SEEDS) else random
 
     def run(self, definition: Definition, context: PipelineContext | None = None) -> RunReport:
         """`run_async` on a new event loop."""
@@ -90,7 +90,7 @@ class PipelineRunner:
                 raise PipelineValidationError(graph.name, [problem])
             job = await _open_job(graph, context)
             try:
-                return await Execution(graph, context, self._jitter, job).execute()
+                return await Execution(graph, context, self._random, job).execute()
             finally:
                 if job is not None and context.checkpoint and context.checkpoint.store.blocks:
                     await in_thread(job.close)
@@ -104,12 +104,6 @@ class PipelineRunner:
         context = _checked(context)
         with _HidingSecrets(), self._serving(definition, context):
             return self._expand(definition, context)
-
-    def _jitter(self) -> Random:
-        """Made at the first failure, since seeding is slow and most runs have none."""
-        if isinstance(self._random, _SEEDS):
-            self._random = Random(self._random)
-        return self._random
 
     def _serving(
         self, definition: Definition, context: PipelineContext

@@ -55,12 +55,12 @@ class Settlement:
         self._covered: deque[tuple[Origin, Fate]] = deque()
         self._has_room = asyncio.Event()
         self._limit: float = spec.max_in_flight or math.inf
-        if node.run.progress is not None and not node.plan.per_item:
+        if node.progress is not None:
             self._limit = min(self._limit, spec.max_state_items, _MOST_BETWEEN_CHECKPOINTS)
             if participant is not None:
                 participant.note_rest_check(self._is_at_rest)
                 if spec.resume_kind == "acknowledge":
-                    node.run.progress.savers[node.id] = self._state_of_participant
+                    node.progress.savers[node.id] = self._state_of_participant
 
     @property
     def is_full(self) -> bool:
@@ -99,7 +99,7 @@ class Settlement:
                 "max_state_items= on the source."
             )
             raise fatal(node.plan, error)
-        origin = tickets.for_source_item(item, node.id, index, self._completed)
+        origin = Origin(item, node.id, index, self._completed)
         if type(item) is FailedItem:
             origin.source_item = item.item
         self._unsettled[origin] = None
@@ -242,8 +242,7 @@ class Settlement:
         waits_for_checkpoint = self.node.run.progress is not None and self.on_settled is not None
         if origin in self._unsettled and not waits_for_checkpoint:
             fate = origin.fate or Fate.FILTERED
-            if self.on_settled is not None:
-                await self.acknowledge(origin.source_item, fate)
+            await self.acknowledge(origin.source_item, fate)
             del self._unsettled[origin]
             if self.is_waiting_for_room:
                 self._has_room.set()

@@ -76,14 +76,13 @@ class Binding:
             or spec.order_by is not None
             or (node.is_watched and not is_sampled)
         )
-        is_item_node = spec.is_item_node
-        threads = threads_for(node) if is_item_node else None
+        threads = threads_for(node) if spec.is_item_node else None
         if child is None:
             call, function = watched(node, own_call(node, threads)), node.plan.code.function
         else:
             function = child.loop
             call = watched(node, child_call(node, function, takes_one=child.takes_one), None)
-        if not is_item_node:
+        if not spec.is_item_node:
             settlement = Settlement(node) if spec.kind is NodeKind.SOURCE else None
             return Step(node, call, is_general, function, settlement=settlement)
 

@@ -53,11 +53,7 @@ class Execution:
     """One run of one graph. It is executed once, and its report stays readable afterwards."""
 
     def __init__(
-        self,
-        graph: PipelineGraph,
-        context: PipelineContext,
-        random: Callable[[], Random],
-        job: OpenJob | None,
+        self, graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
     ) -> None:
         self._graph = graph
         self._job = job
@@ -160,8 +156,7 @@ class Execution:
     async def _supervise(self) -> None:
         RUNNING.set(self._run.context)
         for variable in _SET_BY_A_RUN:
-            if variable.get() is not None:  # a node has started this run inside another
-                variable.set(None)
+            variable.set(None)  # a node may have started this run inside another
         self._interruptible = asyncio.current_task()
         await self._do(self._root, self._open_and_flow)
         self._interruptible = None
@@ -261,7 +256,7 @@ class Execution:
         publishers = {part.node for part in self._parts if part.is_node}
         publishers = {node for node in publishers if node.spec.kind is NodeKind.SINK}
         acknowledging = {node for node in nodes if node.spec.on_settled is not None}
-        later, last_snapshot = publishers | acknowledging, None
+        last_snapshot = None
 
         async def wind_up() -> None:
             nonlocal last_snapshot
@@ -273,7 +268,9 @@ class Execution:
 
         if self._error is None and self._has_flowed:
             await self._do(self._root, wind_up)
-        await self._exit([node for node in nodes if node not in later])
+        await self._exit(
+            [node for node in nodes if node not in publishers and node not in acknowledging]
+        )
         if self._error is None and checkpointer is not None and last_snapshot is not None:
             prepare = functools.partial(self._prepare, sources=False)
             save = functools.partial(checkpointer.save_last, last_snapshot, prepare)

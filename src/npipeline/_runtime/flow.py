@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npipeline._context.context import PipelineContext
-from npipeline._graph.specs import Edge, NodeKind, NodeSpec
+from npipeline._graph.specs import Edge, NodeKind
 from npipeline._operators.kinds import OPERATORS
 from npipeline._report import NodeExecutionStatus
 from npipeline._runtime.calls.segments import Segment
@@ -40,7 +40,6 @@ from npipeline._runtime.nodes.node import Emit, Entry, Loop, Node
 from npipeline._runtime.nodes.run import Crew, Run
 
 _BUILT_IN_STEPS = frozenset({NodeKind.UNBATCH, NodeKind.COMPOSITE_OUTPUT})
-_MAY_SEND_BY_ITSELF = frozenset({NodeKind.STREAM_TRANSFORM, NodeKind.ROUTE, NodeKind.COMPOSITE})
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +111,7 @@ class Flow:
         drive: Driver | None
         steps, meter = line, None
         if node.spec.kind is NodeKind.SOURCE:
-            meter = meter_for(first)
+            meter = meter_for(node)
             drive = functools.partial(drive_source, first, meter)
         elif node.spec.kind is NodeKind.COMPOSITE_INPUT:
             drive = None
@@ -120,7 +119,7 @@ class Flow:
             drive = drain
         else:
             drive, steps = self._driver(first), line[1:]
-        gated = bool(run.progress) and not node.plan.per_item
+        gated = node.progress is not None
         segment = Segment(run, steps, meter, gated=gated, takes_one=self.takes_one)
         nodes = [step.node for step in line]
         return _Stage(nodes, drive, segment.loop, node.plan.level.outgoing[nodes[-1].id])
@@ -159,14 +158,10 @@ def _lines(steps: list[Step]) -> list[list[Step]]:
         line.append(step)
         if len(level.outgoing[node.id]) == 1 and not _sends_by_itself(node):
             open_ends[node.id] = line
-        is_single_input = not incoming and _takes_one_item(node.spec)
+        is_single_input = node.spec.kind is NodeKind.COMPOSITE_INPUT and not node.spec.whole_stream
         if is_single_input or (gets_one and _is_step(node) and not step.may_expand):
             gives_one.add(node.id)
     return lines
-
-
-def _takes_one_item(spec: NodeSpec) -> bool:
-    return spec.kind is NodeKind.COMPOSITE_INPUT and not spec.whole_stream
 
 
 def _gives_one_at_most(line: list[Step]) -> bool:
@@ -179,7 +174,7 @@ def _gives_one_at_most(line: list[Step]) -> bool:
 
 async def _run_stage(stage: _Stage, drive: Driver, wiring: Wiring) -> None:
     first = stage.nodes[0]
-    progress = None if first.plan.per_item else first.run.progress
+    progress = first.progress
     if progress is not None and progress.resumed.get(first.id, {}).get("ended"):
         progress.ended.add(first.id)
         if progress.resumed[first.id].get("returned_early"):
@@ -218,11 +213,9 @@ def _sends_by_itself(node: Node) -> bool:
     transform must be able to finish its step while the next node waits for a backoff.
     """
     kind = node.spec.kind
-    if kind not in _MAY_SEND_BY_ITSELF:
-        return False
     if kind is NodeKind.STREAM_TRANSFORM:
-        return node.run.progress is not None and not node.plan.per_item
-    return kind is NodeKind.ROUTE or node.spec.whole_stream
+        return node.progress is not None
+    return kind is NodeKind.ROUTE or (kind is NodeKind.COMPOSITE and node.spec.whole_stream)
 
 
 def _feeds_own_sinks(node: Node) -> bool:

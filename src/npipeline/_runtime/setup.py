@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from random import Random
 from typing import TYPE_CHECKING, Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._graph.specs import NodeKind, PipelineGraph
-from npipeline._operators.kinds import OPERATORS
 from npipeline._report import Resumed
 from npipeline._runtime.binding import Remote, settles_in_line
 from npipeline._runtime.core.activity import Progress, Traffic
@@ -23,10 +21,7 @@ if TYPE_CHECKING:
 
 
 def new_run(
-    graph: PipelineGraph,
-    context: PipelineContext,
-    random: Callable[[], Random],
-    job: OpenJob | None,
+    graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
 ) -> Run:
     """A run pays for tickets, and for knowing where its items lie, only if something needs that."""
     services = context._services
@@ -34,31 +29,27 @@ def new_run(
         "npipeline_item_settled"
     )
     settling = [spec for spec in graph.walk() if spec.on_settled is not None or spec.max_in_flight]
-    root = Level(graph) if settling else None
-    tracked = follows_paths or (
-        root is not None
-        and any(
-            job is not None
-            or services.observer.implements("npipeline_watch_node")
-            or spec.id not in root.specs
-            or not settles_in_line(root, spec)
-            for spec in settling
-        )
+    root = Level(graph)
+    tracked = follows_paths or any(
+        job is not None
+        or services.observer.implements("npipeline_watch_node")
+        or spec.id not in root.specs
+        or not settles_in_line(root, spec)
+        for spec in settling
     )
     progress = None if job is None else _progress_of(job)
-    has_operators = not OPERATORS.keys().isdisjoint([spec.kind for spec in graph.walk()])
-    timing = Timing(graph, services.clock.monotonic, progress) if has_operators else None
-    tracked = tracked or bool(timing and timing.frontiers)
+    timing = Timing(graph, services.clock.monotonic, progress)
+    tracked = tracked or bool(timing.frontiers)
     needs_traffic = job is not None or (tracked and any(spec.max_in_flight for spec in settling))
     return Run(
         context,
         random,
+        timing,
         tracked=tracked,
         follows_paths=follows_paths,
         traffic=Traffic() if needs_traffic else None,
         progress=progress,
         only_for_stamps=not (follows_paths or settling),
-        timing=timing,
     )
 
 
@@ -74,9 +65,7 @@ def _progress_of(job: OpenJob) -> Progress:
 
 
 def dispatcher_for(node: Node) -> Remote:
-    from npipeline._runtime.executors.dispatch import (
-        Dispatcher,  # it imports cloudpickle, which is slow
-    )
+    from npipeline._runtime.executors.dispatch import Dispatcher  # slow to import
 
     return Dispatcher(node)
 

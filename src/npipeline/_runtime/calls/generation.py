@@ -65,8 +65,6 @@ class LineShape(NamedTuple):
     """All about a line that changes the loop's text."""
 
     steps: tuple[StepShape, ...]
-    in_slices: bool
-    """Whether the caller counts and paces the entries."""
     continues: bool
     """Whether the line goes on in another loop, `rest`."""
     lists_outputs: bool
@@ -120,8 +118,6 @@ def _loop(line: LineShape, first: int, depth: int, entries: str) -> list[str]:
     meter, item = f"meter{depth}", "item"
     body = [f"{meter}.count += 1"]
     ending = [f"if {meter}.count >= {meter}.limit:", f"    await {meter}.pace()"]
-    if depth == 0 and line.in_slices:
-        body, ending = [], []
     if depth == 0 and line.acknowledges:
         body.append("given, fate = item, FILTERED")
         ending = [*_ACKNOWLEDGE, *ending]

@@ -46,22 +46,10 @@ async def process(step: Step, entry: Entry, context: PipelineContext) -> list[En
             return []
         if is_source or not node.is_watched:
             return [node.emit(item, ticket)]
-    pacer = node.run.pacer
-    if pacer.is_real and pacer.is_overdue():
-        await pacer.share_loop()
-    # As `_invocation`, `attempt` and `_outputs`, but the usual item is spared their calls.
-    invocation = Invocation(node, step.call, context, item, ticket)
-    if node.keeps_items:
-        invocation.arrived = node.copy(item)
-    try:
-        invocation.result = await invocation.call(invocation)
-    except BaseException as error:
-        first_error = error
-    else:
-        if kind is _TRANSFORM:
-            return [_transformed(step, invocation)]
-        return await _outputs(step, invocation)
-    await follow_policy(invocation, first_error)
+    if node.run.pacer.is_overdue():
+        await node.run.pacer.share_loop()
+    invocation = _invocation(step, context, item, ticket)
+    await attempt(invocation)
     if invocation.was_split:
         return await _split(step, invocation)
     return [] if invocation.fate is not None else await _outputs(step, invocation)
@@ -118,8 +106,7 @@ def _invocation(
     step: Step, context: PipelineContext, item: Any, ticket: Ticket | None
 ) -> Invocation:
     invocation = Invocation(step.node, step.call, context, item, ticket)
-    if step.node.keeps_items:
-        invocation.arrived = step.node.copy(item)
+    invocation.arrived = step.node.keep(item)
     return invocation
 
 
@@ -165,18 +152,14 @@ async def _halves(invocation: Invocation, start: int) -> list[tuple[Any, Ticket 
     return halves
 
 
-def _transformed(step: Step, invocation: Invocation) -> Entry:
-    if (ticket := invocation.provenance) is not None:
-        ticket.parts = None
-    return step.node.emit(invocation.result, ticket, step.emits_in_order)
-
-
 async def _outputs(step: Step, invocation: Invocation) -> list[Entry]:
     node, tells = step.node, step.emits_in_order
     ticket, context, result = invocation.provenance, invocation.context, invocation.result
     kind = node.spec.kind
     if kind is _TRANSFORM:
-        return [_transformed(step, invocation)]
+        if ticket is not None:
+            ticket.parts = None
+        return [node.emit(result, ticket, tells_watchers=tells)]
     if kind is _SINK:
         node.emit(invocation.item, ticket)
         await settle(ticket, Fate.SAVED, context)

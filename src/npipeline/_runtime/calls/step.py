@@ -17,7 +17,7 @@ from collections.abc import (
     Mapping,
 )
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from npipeline._errors import ConfigurationError, StateLimitError
@@ -31,7 +31,7 @@ from npipeline._runtime.nodes.node import Node, is_awaitable
 Wait: TypeAlias = Callable[[Awaitable[Any]], Awaitable[Any]]
 """Puts a timeout, or protection from failures elsewhere, around a call that has not begun."""
 
-_EXPANDING = frozenset({NodeKind.FLAT_MAP, NodeKind.UNBATCH, NodeKind.COMPOSITE})
+EXPANDING_KINDS = frozenset({NodeKind.FLAT_MAP, NodeKind.UNBATCH})
 
 
 class Shortcut(Protocol):
@@ -45,7 +45,7 @@ class Shortcut(Protocol):
     def failed(self, permit: int, error: BaseException) -> None: ...
 
 
-@dataclass(slots=True)  # not frozen, which would make it five times as slow to build
+@dataclass(frozen=True, slots=True)
 class Step:
     """Fixed once it is bound, and shared by all the children of a composite."""
 
@@ -69,18 +69,14 @@ class Step:
     """For a composite: whether its child gives at most one output, which `function` returns."""
     emits_in_order: bool = True
     """False in a pool, which puts the outputs in order first, and tells the watchers then."""
-    may_expand: bool = field(init=False)
-    """Whether one input can give several outputs."""
 
-    def __post_init__(self) -> None:
+    @property
+    def may_expand(self) -> bool:
+        """Whether one input can give several outputs."""
         kind = self.node.spec.kind
         if self.node.plan.may_split:
-            self.may_expand = kind is not NodeKind.SINK
-        else:
-            self.may_expand = kind in _EXPANDING and not self.child_takes_one
-
-
-EXPANDING_KINDS = frozenset({NodeKind.FLAT_MAP, NodeKind.UNBATCH})
+            return kind is not NodeKind.SINK
+        return kind in EXPANDING_KINDS or (kind is NodeKind.COMPOSITE and not self.child_takes_one)
 
 
 def threads_for(node: Node) -> Executor | None:

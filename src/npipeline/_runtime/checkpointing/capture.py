@@ -14,7 +14,7 @@ from npipeline._runtime.binding import Binding
 from npipeline._runtime.core.activity import LEAVING, Progress, Waiting
 from npipeline._runtime.core.failure import fatal
 from npipeline._runtime.drivers.wiring import stored_forms, waiting_in
-from npipeline._runtime.nodes.node import Node
+from npipeline._runtime.nodes.node import COUNTS, Node
 from npipeline._runtime.nodes.run import Run
 
 IN_A_CHECKPOINT = "It was taking part in a checkpoint, so no policy applies. Run again to resume."
@@ -75,7 +75,6 @@ def counts_of_job(
 def _added(report: NodeReport, earlier: NodeReport | None) -> NodeReport:
     if earlier is None:
         return report
-    names = [field.name for field in dataclasses.fields(report) if field.name != "status"]
     return dataclasses.replace(
-        report, **{name: getattr(report, name) + getattr(earlier, name) for name in names}
+        report, **{name: getattr(report, name) + getattr(earlier, name) for name in COUNTS}
     )

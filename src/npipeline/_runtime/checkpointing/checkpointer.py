@@ -400,9 +400,8 @@ def _has_own_state(node: Node) -> bool:
 
 def _has_flush(node: Node) -> bool:
     code = node.plan.code
-    is_here = not node.plan.on_worker and node.spec.executor is None
     is_users_sink = node.spec.kind is NodeKind.SINK and code.participant is None
-    return is_here and is_users_sink and defines_method(code.instance, "flush")
+    return node.plan.runs_here and is_users_sink and defines_method(code.instance, "flush")
 
 
 def _writes_once(node: Node) -> bool:

@@ -13,11 +13,11 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from npipeline._runtime.core.activity import resting
+from npipeline._runtime.core.pacing import ANY_STRIDE
 from npipeline._runtime.core.tasks import start_task
 from npipeline._runtime.nodes.run import Run
 from npipeline._storage.checkpoint import Checkpoint
 
-_ANY_STRIDE = 1 << 30
 # How much of the interval a checkpoint that is due by the clock waits for the queues to empty.
 _SHARE_FOR_DRAINING = 0.1
 
@@ -80,7 +80,7 @@ class Pauser:
         if not self._sources_may_go.is_set():
             await resting(self._sources_may_go.wait(), is_timed=True)
         self._traffic.moved.set()
-        return _ANY_STRIDE if every is None else every - self._items_since
+        return ANY_STRIDE if every is None else every - self._items_since
 
     async def _pause_and_take(self, patience: float, abandon_flow: Callable[[], None]) -> bool:
         """Returns whether a checkpoint was taken."""

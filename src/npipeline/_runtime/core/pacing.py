@@ -7,11 +7,9 @@ takes them in strides, and a thread cuts the stride short if the items turn slow
 from __future__ import annotations
 
 import asyncio
-import operator
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 from npipeline._cancellation import CancellationToken
 from npipeline._clock import Clock
@@ -25,6 +23,9 @@ _TICK_SECONDS = 0.02
 _YIELD_ITEMS = 16_384
 # A short run is over sooner than a thread is started.
 _ITEMS_BEFORE_STRIDES = 64
+# Python caches the ints up to 256, so counting that far allocates nothing.
+_LONGEST_STRIDE = 256
+ANY_STRIDE = 1 << 30
 
 
 class Pacer:
@@ -41,7 +42,7 @@ class Pacer:
         self._items = self._items_at_yield = 0
         self._yielded_at = self.now()
         self._ticker: threading.Thread | None = None
-        self._needs_tick = self._closed = _NEVER_SET
+        self._needs_tick, self._closed = threading.Event(), threading.Event()
 
     def interrupt(self) -> None:
         """End every stride after its current item. Safe from any thread."""
@@ -70,7 +71,6 @@ class Pacer:
         if not self.is_real:
             return
         if self._ticker is None:
-            self._needs_tick, self._closed = threading.Event(), threading.Event()
             self._ticker = threading.Thread(target=self._tick, name="npipeline pace", daemon=True)
             self._ticker.start()
         if not self._needs_tick.is_set():
@@ -84,28 +84,11 @@ class Pacer:
                 return
 
 
-_NEVER_SET = threading.Event()
-
-
 class Meter:
     """A loop adds 1 to `count` per item, and awaits `pace()` once that reaches `limit`.
 
     A `stoppable` one ends its loop after `request_stop()`. A source's also runs the source hooks.
     """
-
-    __slots__ = (
-        "_earlier",
-        "_is_source",
-        "_paced_at",
-        "_pacer",
-        "_stoppable",
-        "count",
-        "gate",
-        "limit",
-        "on_interrupt",
-    )
-    # Python caches the ints up to 256, so counting that far allocates nothing.
-    _longest_stride = 256
 
     def __init__(self, pacer: Pacer, *, stoppable: bool = False, is_source: bool = False) -> None:
         self.count = 0
@@ -137,7 +120,7 @@ class Meter:
         now = pacer.now()
         was_quick = now - self._paced_at < _QUICK_STRIDE_SECONDS
         self._paced_at = now
-        stride = min(2 * done, self._longest_stride) if was_quick else 1
+        stride = min(2 * done, _LONGEST_STRIDE) if was_quick else 1
         if self._is_source:
             for hook in pacer.source_hooks:
                 stride = min(stride, await hook(done))
@@ -157,41 +140,3 @@ class Meter:
         pacer.canceller.raise_if_cancelling()
         if self._stoppable and pacer.stop.cancelled:
             raise StopReading
-
-
-class SliceMeter(Meter):
-    """Counts a list, tuple or range by the slice, so that its loop has nothing to do per item."""
-
-    __slots__ = ("_handed_out", "_slice", "_unread")
-    _longest_stride = 2048
-
-    def __init__(self, pacer: Pacer) -> None:
-        self._handed_out = 0
-        self._slice: Iterator[Any] = iter(())
-        self._unread: list[Any] = []
-        super().__init__(pacer, is_source=True)
-
-    @property
-    def total(self) -> int:
-        while True:  # another thread may move the slice's items to `_unread` between two looks
-            unread = len(self._unread)
-            total = self._handed_out - unread - operator.length_hint(self._slice)
-            if unread == len(self._unread):
-                return total
-
-    def interrupt(self) -> None:
-        super().interrupt()
-        self._unread.extend(self._slice)  # in one step, so the loop ends after its current item
-
-    async def feed(
-        self, items: Sequence[Any], loop: Callable[[Iterator[Any]], Awaitable[None]]
-    ) -> None:
-        while part := items[(start := self.total) : start + max(1, self.limit)]:
-            self._unread.clear()
-            self._handed_out = start + len(part)
-            self._slice = iter(part)
-            if not self.limit and len(part) > 1:
-                self.interrupt()
-            await loop(self._slice)
-            self.count = self.total - start
-            await self.pace()

@@ -61,13 +61,14 @@ class NodePlan:
             parent.on_worker or parent.spec.executor is not None
         )
         """Whether it is inside a composite that has an executor, so that here it only has counts."""
+        self.runs_here: Final = not self.on_worker and spec.executor is None
+        """Whether the node's code runs in this run, and is not sent to an executor."""
+        self.root_graph: Final[PipelineGraph] = parent.root_graph if parent else level.graph
         actions = possible_actions(spec.effective_policy)
         self.actions: Final = actions
         """What its policy may decide."""
-        self.may_restart: Final = (
-            bool(actions) and Action.RESTART in actions and restart_obstacle(spec) is None
-        )
-        self.may_split: Final = bool(actions) and Action.SPLIT in actions and spec.is_item_node
+        self.may_restart: Final = Action.RESTART in actions and restart_obstacle(spec) is None
+        self.may_split: Final = Action.SPLIT in actions and spec.is_item_node
         self.protects_awaits: Final[bool] = spec.idempotence_is_assumed and not any(
             composite.spec.timeout for composite in self.ancestry()
         )
@@ -98,7 +99,7 @@ class NodePlan:
 
     def downstream(self) -> list[NodeSpec]:
         """Every other node, at any depth, that this one's items can reach."""
-        root = [self, *self.ancestry()][-1].level.graph
+        root = self.root_graph
         reached = reach([self.id], flat_edges(root)) - {self.id}
         return [spec for spec in root.walk() if spec.id in reached]
 

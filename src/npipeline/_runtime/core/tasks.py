@@ -95,7 +95,7 @@ class Canceller:
         self._token = token
         self._loop = asyncio.get_running_loop()  # to look it up each time takes a system call
         self._gives_grace = True
-        self._told: weakref.WeakSet[asyncio.Task[Any]] | None = None
+        self._told: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
         self._hurried: set[asyncio.Task[Any]] = set()
         self._protected: dict[asyncio.Task[Any] | None, float] = {}
         self.stepping: dict[asyncio.Task[Any] | None, Callable[[], bool]] = {}
@@ -111,10 +111,10 @@ class Canceller:
             self._hurried.add(task)
             task.add_done_callback(self._hurried.discard)
         seconds = None if task in self.unprotected else self._protected.get(task)
-        if seconds is None and not (task in self.unprotected or self._was_told(task)):
+        if seconds is None and task not in self.unprotected and task not in self._told:
             seconds = _grace_in_a_loop(task)
         if seconds is None and task in self.stepping and self.stepping[task]():
-            seconds = None if self._was_told(task) else GRACE_SECONDS
+            seconds = None if task in self._told else GRACE_SECONDS
         if seconds is not None and self._gives_grace and not at_once:
             if task not in self.finishing:
                 timer = task.get_loop().call_later(seconds, self._end_grace, task)
@@ -125,8 +125,8 @@ class Canceller:
         elif task in self.finishing:
             if at_once:
                 self._end_grace(task)
-        elif self.is_forced or not self._was_told(task):  # a second one would cut its cleanup short
-            self._tell(task)
+        elif self.is_forced or task not in self._told:  # a second one would cut its cleanup short
+            self._told.add(task)
             task.cancel()
 
     def stop_giving_grace(self) -> None:
@@ -142,9 +142,7 @@ class Canceller:
 
     def is_cancelling(self) -> bool:
         """Whether the current task has been told to end."""
-        return self._token._cancelled or (
-            self._told is not None and self._was_told(asyncio.current_task())
-        )
+        return self._token.cancelled or (bool(self._told) and asyncio.current_task() in self._told)
 
     def is_hurried(self) -> bool:
         """Whether the current task must end at once, so that the tasks it waits for must too."""
@@ -169,7 +167,7 @@ class Canceller:
         finally:
             del self._protected[task]
             if task is not None and task in self.finishing:
-                self._tell(task)
+                self._told.add(task)
         if self.finishing and not is_last:
             self.raise_if_cancelling()
         return result
@@ -178,7 +176,7 @@ class Canceller:
         """A generated loop's protected call has ended, so a cancellation waits no longer."""
         task = asyncio.current_task(self._loop)
         if task is not None and task in self.finishing and task not in self._protected:
-            self._tell(task)
+            self._told.add(task)
             if not has_failed:  # or else the error is logged first
                 raise asyncio.CancelledError
 
@@ -203,20 +201,12 @@ class Canceller:
             self._end_grace(task)
             return
         self._forget(task)
-        self._tell(task)
-        raise asyncio.CancelledError
-
-    def _tell(self, task: asyncio.Task[Any]) -> None:
-        if self._told is None:  # most runs cancel nothing
-            self._told = weakref.WeakSet()
         self._told.add(task)
-
-    def _was_told(self, task: asyncio.Task[Any] | None) -> bool:
-        return self._told is not None and task in self._told
+        raise asyncio.CancelledError
 
     def _end_grace(self, task: asyncio.Task[Any]) -> None:
         self._forget(task)
-        self._tell(task)
+        self._told.add(task)
         task.cancel()
 
     def _forget(self, task: asyncio.Task[Any]) -> None:

@@ -39,8 +39,6 @@ class Ticket:
         self.channel: Any = None
         """While it has stamps: the last channel that it was put into."""
         self._parents = parents = list(parents)
-        if not parents:
-            return
         is_stamped = False
         for parent in parents:
             parent._holds += 1
@@ -94,12 +92,7 @@ class Ticket:
 
     def visit(self, node_id: str) -> None:
         """Note that the item, and so all that it came of, has reached a node."""
-        if node_id in self.path:
-            return
-        self.path += (node_id,)
-        if not self._parents:
-            return
-        stack = self._parents.copy()
+        stack = [self]
         while stack:
             ticket = stack.pop()
             if node_id not in ticket.path:
@@ -172,16 +165,6 @@ class ScopeTicket(Ticket):
         super().__init__(None, parent.key)
         self._parents.append(parent)
         self.saves_on_exit = False
-
-
-def for_source_item(
-    item: Any, source_id: str, index: int, on_complete: Callable[[Origin], Awaitable[None]]
-) -> Origin:
-    return Origin(item, source_id, index, on_complete)
-
-
-def for_attempt(composite_input: Ticket) -> ScopeTicket:
-    return ScopeTicket(composite_input)
 
 
 def derive(key: Hashable, parents: Iterable[Ticket] = (), item: Any = None) -> Ticket:

@@ -33,7 +33,7 @@ def child_call(node: Node, loop: Callable[..., Awaitable[Any]], *, takes_one: bo
         child, ticket = _new_child(node, invocation.context), invocation.provenance
         entry = handed_to_child(node, invocation.item, invocation.context)
         if ticket is not None:
-            scope_ticket = tickets.for_attempt(ticket)
+            scope_ticket = tickets.ScopeTicket(ticket)
             child._scope = Scope(ticket=scope_ticket)
             entry = tickets.derive(ticket.key, [scope_ticket], entry)
         if takes_one:
@@ -85,8 +85,8 @@ class _WholeStream:
         self._made_again: Counter[str] = Counter()
 
     async def run(self) -> None:
-        node, progress = self._node, self._node.run.progress
-        if progress is not None and not node.plan.per_item:
+        node, progress = self._node, self._node.progress
+        if progress is not None:
             progress.savers[node.id] = self._state
             progress.objections[node.id] = self._is_catching_up
             progress.before_saving[node.id] = self._commit_for_checkpoint
@@ -102,7 +102,7 @@ class _WholeStream:
         async with intake:
             self._child = child = _new_child(node, context)
             child.items.update(resumed_state(node).get("items", {}))
-            scope_ticket = None if intake.group is None else tickets.for_attempt(intake.group)
+            scope_ticket = None if intake.group is None else tickets.ScopeTicket(intake.group)
             child._scope = self._scope = Scope(can_be_undone=self._restartable, ticket=scope_ticket)
             self._wiring.cut_short = await self._run_level(child, self._feed_child, self._deliver)
         self._ledger.finish()

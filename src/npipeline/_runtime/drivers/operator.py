@@ -32,15 +32,12 @@ from npipeline._runtime.nodes.node import Entry, Node, is_awaitable
 from npipeline._runtime.nodes.recovery import Examiner
 from npipeline._runtime.nodes.scopes import scope_key, settle
 from npipeline._runtime.watermarks.paths import regroups
-from npipeline._runtime.watermarks.tracker import PartitionsError, Timing
+from npipeline._runtime.watermarks.tracker import PartitionsError
 
 _PLAIN_TYPES = IMMUTABLE_TYPES | {tuple}
 
 
 def operator_driver(node: Node) -> Driver:
-    if node.run.timing is None:  # on a worker, whose graph is one composite
-        top = [node.plan, *node.plan.ancestry()][-1]
-        node.run.timing = Timing(top.level.graph, node.run.clock.monotonic)
     meter = Meter(node.run.pacer)
     adapted: dict[tuple[int, int], NodeCode] = {}  # shared by the children of a composite
     return lambda wiring: _OperatorDriver(node, wiring, meter, adapted).run()
@@ -62,7 +59,7 @@ class _OperatorDriver:
         self._released: list[tuple[Ticket, Fate | None]] = []
         self.node_id = node.id
         self.max_state_items = node.spec.max_state_items
-        self.saves_state = node.run.progress is not None and not node.plan.per_item
+        self.saves_state = node.progress is not None
         self.ports: Sequence[Port] = [
             Port(edge.source, edge.side) for edge in node.plan.level.incoming[node.id]
         ]
@@ -89,7 +86,7 @@ class _OperatorDriver:
 
     def _restore(self) -> None:
         node, run = self._node, self._node.run
-        if not self.saves_state or run.progress is None or run.timing is None:
+        if node.progress is None:
             return
         if (state := resumed_state(node).get("state")) is not None:
             try:
@@ -98,7 +95,7 @@ class _OperatorDriver:
                 raise fatal(node.plan, error) from None
         run.timing.stamp_restored((node.id, "state"), self._restored)
         self._restored = []
-        run.progress.savers[node.id] = self._state
+        node.progress.savers[node.id] = self._state
 
     async def _take_all(self) -> None:
         keeper, inbox, meter = self._keeper, self._wiring.inbox, self._meter
@@ -330,12 +327,11 @@ class _OperatorDriver:
         return tickets.for_batch(self.node_id, elements) if elements else None
 
     def receipt_for_group(self, key: Hashable) -> Ticket | None:
-        run = self._node.run
-        if not run.tracked:
+        if not self._node.run.tracked:
             return None
         group = tickets.derive((self.node_id, scope_key(self._wiring.context), key))
-        if self.saves_state and run.progress is not None:
-            run.progress.collectors.add(group)
+        if self._node.progress is not None:
+            self._node.progress.collectors.add(group)
         return group
 
     def add_to_group(self, group: Ticket | None, receipt: Ticket | None) -> None:
@@ -365,7 +361,6 @@ class Timekeeper:
 
     def __init__(self, node: Node, operator: Operator, ports: Sequence[Port]) -> None:
         timing = node.run.timing
-        assert timing is not None
         self._node = node
         self._operator = operator
         self._time = operator.time

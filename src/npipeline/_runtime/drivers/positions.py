@@ -48,7 +48,7 @@ class Bookmark:
         self._node = node
         self._meter = meter
         spec, code = node.spec, node.plan.code
-        self.kind = None if node.run.progress is None or node.plan.per_item else spec.resume_kind
+        self.kind = None if node.progress is None else spec.resume_kind
         self._saved = saved = resumed_state(node)
         self._range = code.instance if type(code.instance) is range else None
         self.pages = Pages(node, saved) if code.takes_position else None
@@ -194,7 +194,7 @@ class Pages:
                 raise fatal(node.plan, error)
         if type(item) is Position:
             self.position = node.run.context.copy(item.value)  # the source may go on changing it
-        elif node.run.stop.cancelled and not node.plan.per_item:
+        elif node.must_stop_reading:
             raise StopReading
         self.is_exhausted = item is NO_ITEM
         if node.run.progress is not None and FailedItem in map(type, page):

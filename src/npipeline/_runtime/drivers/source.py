@@ -16,7 +16,7 @@ from npipeline._runtime.calls.options import Timeout, wait_for_turn
 from npipeline._runtime.calls.step import Step
 from npipeline._runtime.core.activity import resting
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
-from npipeline._runtime.core.pacing import Meter, SliceMeter
+from npipeline._runtime.core.pacing import Meter
 from npipeline._runtime.core.plan import is_plain_sequence
 from npipeline._runtime.drivers.positions import Bookmark
 from npipeline._runtime.drivers.source_stream import Reading, Reopen, SourceStream
@@ -28,20 +28,11 @@ from npipeline._runtime.nodes.recovery import attempt
 from npipeline._runtime.nodes.scopes import scope_key
 
 
-def meter_for(step: Step) -> Meter:
-    """What counts a source's items. A plain sequence that nothing watches is fed in slices."""
-    node = step.node
-    run, plan = node.run, node.plan
-    if plan.per_item:
-        return Meter(run.pacer)
-    in_slices = (
-        is_plain_sequence(node.spec)
-        and not (step.is_general or _paces_reads(node) or node.thread)
-        and not any(composite.may_restart for composite in plan.ancestry())
-        and (run.progress is None or type(plan.code.instance) is range)
-    )
-    meter = SliceMeter(run.pacer) if in_slices else Meter(run.pacer, is_source=True)
-    run.source_meters.append(meter)
+def meter_for(node: Node) -> Meter:
+    """Return the meter that counts a source's items."""
+    meter = Meter(node.run.pacer, is_source=not node.plan.per_item)
+    if not node.plan.per_item:
+        node.run.source_meters.append(meter)
     return meter
 
 
@@ -73,7 +64,7 @@ class _Source:
         self._timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
         self._is_stale = False
         """Whether a restart for an acknowledgement's sake has closed the source under its stream."""
-        self._feed = None if run.timing is None else run.timing.feeds.get(node.id)
+        self._feed = run.timing.feeds.get(node.id)
         """For the joins and aggregates after it, if one of them needs more than its items."""
         self._cannot_raise = is_plain_sequence(spec) and not node.is_watched
         self._restarts = node.plan.may_restart and not self._cannot_raise
@@ -127,7 +118,7 @@ class _Source:
                 raise node.plugin_failure(error) from None
             if self._restarts and self._bookmark.replays:
                 self._bookmark.is_stream_in_step = False
-            if self._reading.is_left_behind or (node.run.stop.cancelled and not node.plan.per_item):
+            if self._reading.is_left_behind or node.must_stop_reading:
                 self._wiring.cut_short = True
                 message = "Node %r raised %s after its reading had been stopped"
                 node.services.logger.warning(message, node.id, describe_error(error))
@@ -146,28 +137,22 @@ class _Source:
         self._settlement.steady.set()
         self._raise_if_stopped()
         await self._open()
-        stream, ledger = self._stream, self._ledger
-        if isinstance(self._meter, SliceMeter):
-            rest = stream.iterable[ledger.delivered :] if ledger.delivered else stream.iterable
-            await self._meter.feed(rest, self._wiring.feed)
-        elif self._needs_each_item() or not stream.is_plain_iterator:
-            try:
-                await self._feed_one_by_one()
-            except Reopen:
-                return False
-        else:
-            await self._wiring.feed(stream.iterator)
+        stream, delivered = self._stream, self._ledger.delivered
+        if stream.is_plain_iterator and not self._needs_each_item():
+            await self._wiring.feed(stream.iterable[delivered:] if delivered else stream.iterator)
+            return True
+        try:
+            await self._feed_one_by_one()
+        except Reopen:
+            return False
         return True
 
     def _needs_each_item(self) -> bool:
-        return bool(
-            self._step.is_general
-            or self._restarts
-            or self._pages
-            or self._ledger.delivered
-            or self._bookmark.kind == "replay"
-            or _paces_reads(self._node)
-        )
+        if self._step.is_general or self._restarts or self._pages or _paces_reads(self._node):
+            return True
+        # A range is resumed by slicing it, so its items need not be skipped or checked.
+        is_range = type(self._node.plan.code.instance) is range
+        return not is_range and (self._ledger.delivered > 0 or self._bookmark.kind == "replay")
 
     async def _open(self) -> None:
         context, pages = self._wiring.context, self._pages
@@ -278,5 +263,5 @@ class _Source:
         return await (read() if self._timeout is None else self._timeout(read()))
 
     def _raise_if_stopped(self) -> None:
-        if self._node.run.stop.cancelled and not self._node.plan.per_item:
+        if self._node.must_stop_reading:
             raise StopReading

@@ -70,7 +70,7 @@ class SourceStream:
 
     async def open(self, context: PipelineContext, **keywords: Any) -> None:
         node, code, earlier = self._node, self._node.plan.code, self.iterator
-        if is_plain_sequence(node.spec):  # it has nothing to check or to close
+        if is_plain_sequence(node.spec):  # it runs no user code, so watchers hear of no call
             self.iterable, self.iterator = code.instance, iter(code.instance)
             self._ahead.clear()
             return

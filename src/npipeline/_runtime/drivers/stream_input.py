@@ -89,7 +89,7 @@ class Intake:
         self._inbox = wiring.inbox
         self._context = context = wiring.context
         run, spec = node.run, node.spec
-        self._progress = None if node.plan.per_item else run.progress
+        self._progress = node.progress
         self._hand = None if self._progress is None else HAND.get()
         self._meter = Meter(run.pacer)
         self.group: Ticket | None = None

@@ -44,11 +44,10 @@ def _refuse_to_repeat_in_next_job(node: Node, progress: Progress) -> None:
     The run fails before a checkpoint records the node's end, so the job can be mended and resumed.
     A first job may well be the only one, so it finishes, and the job after it is refused instead.
     """
-    graph = [node.plan, *node.plan.ancestry()][-1].level.graph
     for source in node.plan.upstream():
         if source.kind is not NodeKind.SOURCE or source.code is None:
             continue
-        if not (sinks := sinks_that_would_repeat(graph, source.id)):
+        if not (sinks := sinks_that_would_repeat(node.plan.root_graph, source.id)):
             continue
         saver = progress.savers.get(source.id)
         state = saver() if saver else progress.resumed.get(source.id, {})
@@ -112,7 +111,7 @@ async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
 
 
 async def drive_stream_sink(node: Node, wiring: Wiring) -> None:
-    context, progress, counted = wiring.context, node.run.progress, 0
+    context, progress, counted = wiring.context, node.progress, 0
 
     async def read_to_end(invocation: Invocation) -> None:
         async with intake:
@@ -126,7 +125,7 @@ async def drive_stream_sink(node: Node, wiring: Wiring) -> None:
         return {}
 
     intake = Intake(node, wiring, read_to_end)
-    if progress is not None and not node.plan.per_item:
+    if progress is not None:
         progress.savers[node.id] = count_saved
     await _run_intake(node, intake, wiring)
     if intake.is_holding_back:

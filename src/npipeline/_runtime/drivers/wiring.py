@@ -35,7 +35,7 @@ class Outlet:
             for edge, channel in branches
         ]
         timing = node.run.timing
-        self._timing = timing if timing and timing.frontiers and not node.plan.per_item else None
+        self._timing = timing if timing.frontiers and not node.plan.per_item else None
         self._targets = [edge.target for edge, _ in branches]
         self.on_unwanted: Callable[[], None] | None = None
         for _, channel in branches:
@@ -177,8 +177,7 @@ def stored_forms(node: Node, waiting: Waiting) -> Iterator[tuple[str, list[Any]]
 
 
 def stored_at(node: Node) -> list[Any]:
-    progress = node.run.progress
-    return [] if progress is None or node.plan.per_item else progress.waiting.get(node.id, [])
+    return [] if node.progress is None else node.progress.waiting.get(node.id, [])
 
 
 def has_finished_outputs(node: Node) -> bool:
@@ -201,7 +200,7 @@ def refill(node: Node, inbox: Channel) -> None:
         elif tag is not None and tag[0] == "delivery" and defers_writes(node):
             entry = Numbered(entry, *tag[1:])
         inbox.put(entry)
-    if restored and node.run.timing is not None:
+    if restored:
         node.run.timing.stamp_restored((node.id, "inbox"), restored)
 
 
@@ -212,15 +211,11 @@ def _port_now(node: Node, saved: Port) -> Port:
 
 
 def defers_writes(node: Node) -> bool:
-    if node.run.progress is None or node.plan.per_item:
-        return False
     participant = node.plan.code.participant
-    return participant is not None and participant.defers_writes
+    return node.progress is not None and participant is not None and participant.defers_writes
 
 
 def resumed_state(node: Node) -> dict[str, Any]:
     """A copy of what the last checkpoint holds of the node. Empty if nothing."""
-    progress = node.run.progress
-    if progress is None or node.plan.per_item:
-        return {}
-    return node.run.context.copy(progress.resumed.get(node.id, {}))
+    resumed = {} if node.progress is None else node.progress.resumed
+    return node.run.context.copy(resumed.get(node.id, {}))

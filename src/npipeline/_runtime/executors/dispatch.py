@@ -40,19 +40,12 @@ from npipeline._runtime.executors.packing import (
 from npipeline._runtime.executors.worker import run_chunk
 from npipeline._runtime.nodes.drops import Drop
 from npipeline._runtime.nodes.invocation import Invocation, Subject
-from npipeline._runtime.nodes.node import Node
+from npipeline._runtime.nodes.node import COUNTS, Node
 
 _LARGEST_CHUNK = 256
 _CHUNK_BYTES = 1 << 20
-_COUNTS_FROM_WORKERS = (
-    "received",
-    "emitted",
-    "filtered",
-    "retries",
-    "restarts",
-    "circuit_opens",
-    "splits",
-)
+# Drops are counted when they are committed, which happens in this process.
+_COUNTS_FROM_WORKERS = set(COUNTS) - {"skipped", "dead_lettered", "held_back"}
 
 
 class _Job(NamedTuple):
@@ -118,9 +111,8 @@ class Dispatcher:
             raise ExecutorError(message) from error
         self._allow_for(item)
         job = _Job(invocation.context, item, asyncio.get_running_loop().create_future())
-        (self._waiting_alone if self._restarts and invocation.number > 1 else self._waiting).append(
-            job
-        )
+        is_alone = self._restarts and invocation.number > 1
+        (self._waiting_alone if is_alone else self._waiting).append(job)
         self._dispatch_soon()
         packed, path = await job.result
         if invocation.provenance is not None and self._node.plan.in_lineage:
@@ -271,7 +263,7 @@ class Dispatcher:
         )
         if ticket is None:
             return child, outcome.outputs
-        child._scope.ticket = tickets.for_attempt(ticket)
+        child._scope.ticket = tickets.ScopeTicket(ticket)
         child._scope.ticket.mark(outcome.fate)
         return child, [
             tickets.derive((ticket.key, index), item=item)

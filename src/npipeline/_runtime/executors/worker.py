@@ -56,6 +56,7 @@ from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.opening import ensure_open
 from npipeline._runtime.nodes.run import Run
 from npipeline._runtime.nodes.scopes import scope_of
+from npipeline._runtime.watermarks.tracker import Timing
 
 # No worker hears that a run has ended, so it keeps only the nodes that it used last.
 _MOST_KEPT = 16
@@ -104,8 +105,14 @@ async def _serve(chunk: Chunk, kept: _Kept, home: Executor) -> Reply:
     services = graph._services
     services.shared.update((id(value), value) for value in table.objects)
     contexts = [context_with(services, table.unpack(state)) for state in chunk.contexts]
+    timing = Timing(graph, services.clock.monotonic)
     run = Run(
-        contexts[0], Random, tracked=chunk.tracked, follows_paths=chunk.tracked, sync_thread=home
+        contexts[0],
+        Random(),
+        timing,
+        tracked=chunk.tracked,
+        follows_paths=chunk.tracked,
+        sync_thread=home,
     )
     run.breakers = kept.breakers
     binding = Binding(run, graph)

@@ -22,6 +22,7 @@ from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
 from npipeline._report import NodeReport
 from npipeline._resilience.decisions import DeadLetter
 from npipeline._runtime.core.failure import fatal
+from npipeline._runtime.core.pacing import ANY_STRIDE
 from npipeline._runtime.core.plan import NodePlan
 from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.run import Run
@@ -55,9 +56,6 @@ class Drop:
             node.announce("npipeline_dead_lettered", letter=letter)
         for listener in node.run.on_drop:
             listener(node.plan, self.behind)
-
-
-_ANY_STRIDE = 1 << 30
 
 
 class Budget:
@@ -99,7 +97,7 @@ class Budget:
     async def _wait_for_enough_items(self, _: int) -> int:
         """Drops among the first items are judged once there are `min_items`."""
         if self._has_enough_items:
-            return _ANY_STRIDE
+            return ANY_STRIDE
         self._judge_rate()
         return self._budget.min_items - self._items_read()
 

@@ -11,7 +11,7 @@ from npipeline._context.context import PipelineContext
 from npipeline._graph.participant import DELIVERY
 from npipeline._graph.specs import NodeKind
 from npipeline._operators.base import Port
-from npipeline._plugins import WORK, Purpose, Work
+from npipeline._plugins import Purpose
 from npipeline._report import Fate, Phase
 from npipeline._resilience.decisions import History
 from npipeline._runtime.core.activity import HAND, Holding, Waiting
@@ -21,9 +21,6 @@ from npipeline._runtime.nodes.node import Node
 
 T = TypeVar("T")
 Call: TypeAlias = Callable[["Invocation"], Awaitable[Any]]
-
-# Looked up once, since every attempt of a watched node calls them.
-_get_work, _set_work, _new_tuple = WORK.get, WORK.set, tuple.__new__
 
 
 class Subject(Enum):
@@ -140,23 +137,13 @@ def watched(node: Node, call: Call, purpose: Purpose | None = "item") -> Call:
     """`call` between the watchers' `before` and `after`. With no `purpose`, it is not user code."""
     if not node.is_watched:
         return call
+    watcher = node.watcher
 
     async def watched_call(invocation: Invocation) -> Any:
-        watcher = node.watcher
-        if node.has_before:
-            await watcher.before(invocation)
+        await watcher.before(invocation)
         try:
-            if purpose is None:
-                result = await call(invocation)
-            else:  # as `node.calling`, which here would cost a coroutine for every item
-                outer = _get_work()
-                _set_work(_new_tuple(Work, (node.id, purpose, invocation)))
-                watcher.call_began()
-                try:
-                    result = await call(invocation)
-                finally:
-                    watcher.call_ended()
-                    _set_work(outer)
+            work = call(invocation)
+            result = await (work if purpose is None else node.calling(work, purpose, invocation))
         except BaseException as error:
             await watcher.after(invocation, cause_of(error))
             raise

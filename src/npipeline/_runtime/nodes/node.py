@@ -8,12 +8,11 @@ One node during one run: its plan, its counts, its life, and what passes in and 
 from __future__ import annotations
 
 import asyncio
-import functools
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from types import GeneratorType
 from typing import Any, TypeAlias, TypeVar
 
@@ -23,7 +22,7 @@ from npipeline._errors import NestingLimitError, ReadOnceError
 from npipeline._graph.code import Resource
 from npipeline._graph.specs import PipelineGraph
 from npipeline._graph.validation import sorted_nodes
-from npipeline._plugins import WORK, Attempt, NodeWatcher, Purpose, Work
+from npipeline._plugins import WORK, Attempt, Purpose, Work
 from npipeline._report import NodeExecutionStatus, NodeReport
 from npipeline._resilience.decisions import Action
 from npipeline._runtime.core.failure import NodeFailure, fatal
@@ -32,9 +31,9 @@ from npipeline._runtime.core.tasks import in_thread
 from npipeline._runtime.core.tickets import Ticket
 from npipeline._runtime.core.watchers import as_one
 from npipeline._runtime.nodes.run import Run
+from npipeline._text import counted
 
-# A frozen dataclass is slow to build, and the nodes of a line mostly have the same counts.
-_report = functools.lru_cache(maxsize=16)(NodeReport)
+COUNTS = [field.name for field in fields(NodeReport) if field.name != "status"]
 
 
 @dataclass(slots=True)
@@ -53,21 +52,6 @@ class Counts:
     held_back: int = 0
     not_passed_on: int = 0
     """Items that an error kept from going on, from which `Segment.tally` works out `emitted`."""
-
-    def report(self, status: NodeExecutionStatus) -> NodeReport:
-        return _report(
-            status,
-            self.received,
-            self.emitted,
-            self.filtered,
-            self.skipped,
-            self.dead_lettered,
-            self.retries,
-            self.restarts,
-            self.circuit_opens,
-            self.splits,
-            self.held_back,
-        )
 
 
 class Entered:
@@ -124,15 +108,12 @@ class Life:
         self.changing = asyncio.Lock()
         """Held while the node opens or restarts."""
         self._users = 0
+        self._unused = asyncio.Event()
 
     @property
     def matters(self) -> bool:
         """Whether anyone would notice the node being opened or closed."""
         return self.holds_resources or self.is_watched
-
-    @functools.cached_property
-    def _unused(self) -> asyncio.Event:
-        return asyncio.Event()
 
     def __enter__(self) -> None:
         self._users += 1
@@ -158,9 +139,6 @@ Loop: TypeAlias = Callable[[Iterable[Entry], PipelineContext, Emit], Awaitable[N
 """Takes each entry through a line of nodes, and emits what comes out."""
 
 _NEVER_AWAITABLE = IMMUTABLE_TYPES | {dict, list, tuple}
-_PENDING, _FAILED = NodeExecutionStatus.PENDING, NodeExecutionStatus.FAILED
-_WAITING = frozenset({Action.RETRY, Action.RESTART})
-_NEEDING_NO_ITEM = frozenset({Action.SKIP})
 
 
 def is_awaitable(value: object) -> bool:
@@ -181,39 +159,37 @@ class Node:
         self.spec = spec = plan.spec
         self.services = plan.services
         self.counts = Counts()
+        self.progress = None if plan.per_item else run.progress
+        """The run's checkpoint state, or None if checkpoints do not save this node."""
         self._register()
         watchers = run.plugins.call("npipeline_watch_node", node=spec)
         self.is_watched = bool(watchers)
         self.watcher = as_one(watchers)
-        self.has_before = getattr(self.watcher.before, "__func__", None) is not NodeWatcher.before
         self.children = [] if spec.child is None else nodes_of(spec.child, run, plan)
         self.thread = self._own_thread()
         """Where its sync code runs, if not on the loop."""
-        is_here = not plan.on_worker and spec.executor is None
         self.life: Life = Life(
-            Entered(plan.code.resource if is_here else None, self.thread),
+            Entered(plan.code.resource if plan.runs_here else None, self.thread),
             holds_resources=plan.code.resource is not None,
             is_watched=self.is_watched,
         )
-        self.may_wait: bool = spec.admits_each_call or not plan.actions.isdisjoint(_WAITING)
+        self.may_wait: bool = spec.admits_each_call or bool(
+            plan.actions & {Action.RETRY, Action.RESTART}
+        )
         """Whether an item can wait here, or inside, for a backoff, a breaker or a rate limit."""
         for child in self.children:
             self.life.holds_resources |= child.life.holds_resources
             self.life.is_watched |= child.life.is_watched
             self.may_wait |= child.may_wait
         self.keeps_items = run.copies_items and bool(
-            not plan.actions <= _NEEDING_NO_ITEM
-            or (run.progress and self.children and self.may_wait and not plan.per_item)
+            plan.actions - {Action.SKIP} or (self.progress and self.children and self.may_wait)
         )
         """Whether a policy or a checkpoint may need an item as it arrived."""
         self._notes_visits = run.follows_paths and plan.in_lineage
 
     def subtree(self) -> list[Node]:
         """This node, and those inside it at any depth."""
-        nodes = [self]
-        for child in self.children:
-            nodes += child.subtree()
-        return nodes
+        return [self, *(inner for child in self.children for inner in child.subtree())]
 
     def unwrap(self, entry: Entry) -> tuple[Any, Ticket | None]:
         return (entry.item, entry) if self.run.tracked else (entry, None)
@@ -221,12 +197,9 @@ class Node:
     def receive(self, entry: Entry) -> tuple[Any, Ticket | None]:
         """Count an arrival, and open it into its item and its ticket."""
         self.counts.received += 1
-        if self.run.tracked:
-            item, ticket = entry.item, entry
-            if self._notes_visits:
-                ticket.visit(self.id)
-        else:
-            item, ticket = entry, None
+        item, ticket = self.unwrap(entry)
+        if ticket is not None and self._notes_visits:
+            ticket.visit(self.id)
         if self.is_watched:
             try:
                 self.watcher.received(item, ticket)
@@ -238,10 +211,7 @@ class Node:
         """Count a departure, and make its entry."""
         self.counts.emitted += 1
         if tells_watchers and self.is_watched:
-            try:  # as `tell_emitted`, which here would cost a call for every item
-                self.watcher.emitted(item, ticket)
-            except Exception as error:
-                raise self.plugin_failure(error) from None
+            self.tell_emitted(item, ticket)
         if ticket is None:
             return item
         ticket.item = item
@@ -304,9 +274,9 @@ class Node:
         self.counts.held_back += items
         if items:
             self.services.logger.warning(
-                "Node %r holds back %s item%s: the run was stopped before the end of its input, so "
+                "Node %r holds back %s: the run was stopped before the end of its input, so "
                 "their result would be incomplete. They were not acknowledged.",
-                *(self.id, f"{items:,}", "" if items == 1 else "s"),
+                *(self.id, counted(items, "item")),
                 extra={"node_id": self.id},
             )
 
@@ -332,16 +302,20 @@ class Node:
         return self.calling(_invoke(thread, function, arguments), purpose)
 
     @property
+    def must_stop_reading(self) -> bool:
+        """Whether a stop was requested. A source in a per-item composite always reads to its end."""
+        return self.run.stop.cancelled and not self.plan.per_item
+
+    @property
     def status(self) -> NodeExecutionStatus:
         return self.services.environment._statuses[self.id]
 
     def finish(self, status: NodeExecutionStatus) -> None:
-        statuses = self.services.environment._statuses
-        if statuses[self.id] is _PENDING or status is _FAILED:
-            statuses[self.id] = status
+        if status is NodeExecutionStatus.FAILED or self.status is NodeExecutionStatus.PENDING:
+            self.services.environment._statuses[self.id] = status
 
     def report(self) -> NodeReport:
-        return self.counts.report(self.status)
+        return NodeReport(self.status, **{name: getattr(self.counts, name) for name in COUNTS})
 
     async def _watched(self, call: Awaitable[T], work: Work) -> T:
         outer = WORK.get()
@@ -355,18 +329,15 @@ class Node:
 
     def _own_thread(self) -> Executor | None:
         code = self.spec.code
-        if not self.spec.blocking and self.run.sync_thread is None:
-            return None
         if code is None or code.is_async or self.spec.is_stream_node:
             return None
         if self.run.sync_thread is not None:
             return self.run.sync_thread
-        is_here = not self.plan.on_worker and self.spec.executor is None
-        return self.run.new_threads(self.id) if is_here else None
+        return self.run.new_threads(self.id) if self.spec.blocking and self.plan.runs_here else None
 
     def _register(self) -> None:
         spec, environment = self.spec, self.services.environment
-        environment._statuses[self.id] = _PENDING
+        environment._statuses[self.id] = NodeExecutionStatus.PENDING
         environment._options[self.id] = (
             spec.effective_policy,
             spec.circuit_breaker,

@@ -17,9 +17,6 @@ async def start(node: Node) -> None:
     if not life.started:
         life.started = True
         node.announce("npipeline_node_started", node_id=node.id, context=node.run.context)
-    if not (node.children or _has_to_be_entered(node)):
-        life.is_open = True  # there is nothing to enter, and so nothing that could fail
-        return
     invocation = life_invocation(node, ensure_open, "open")
     invocation.subject = Subject.OPENING
     await attempt(invocation)

@@ -151,7 +151,7 @@ def _failure_for_policy(invocation: Invocation, error: BaseException) -> Failure
         phase=invocation.phase,
         provenance=invocation.provenance,
         history=invocation.history,
-        random=node.run.random(),
+        random=node.run.random,
     )
 
 
@@ -318,7 +318,7 @@ class Examiner:
     ) -> tuple[Any, Any] | None:
         """The item and the answer, or None if the policy dropped the item."""
         node = self._node
-        arrived = node.copy(item) if node.keeps_items else item
+        arrived = node.keep(item)
         begun = None if node.is_watched else self._question(port, item)
         return await self.go_on(port, item, arrived, ticket, begun)
 

@@ -98,7 +98,7 @@ def parts_of(nodes: Iterable[Node]) -> list[Part]:
     letter_sinks: dict[int, Part] = {}
     for node in sorted(nodes, key=lambda node: node.id.count(CompositeNaming.SEPARATOR)):
         participant, sink = node.plan.code.participant, node.services.dead_letter_sink
-        if participant is not None and not node.plan.on_worker and node.spec.executor is None:
+        if participant is not None and node.plan.runs_here:
             parts.append(Part(node.id, participant, node))
         if isinstance(sink, Participant) and id(sink) not in letter_sinks:
             key = CompositeNaming.join(node.services.composite_id, "<dead letters>")

@@ -296,7 +296,7 @@ class Timing:
         self.leashes: dict[str, list[Leash]] = {}
         self._now = now
         self._progress = progress
-        self._specs = {spec.id: spec for spec in graph.walk()} if self.approaches.by_node else {}
+        self._specs = {spec.id: spec for spec in graph.walk()}
         for node_id, approach in self.approaches.by_node.items():
             origins = list(approach.all_origins.values())
             if approach.method == "stamps":

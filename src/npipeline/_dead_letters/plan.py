@@ -28,6 +28,11 @@ def is_inside(node_id: str, composite_id: str) -> bool:
     return node_id.startswith(composite_id + CompositeNaming.SEPARATOR)
 
 
+def is_allowed(node_id: str, allow: Collection[str]) -> bool:
+    """Return whether `allow=` names the node, or a composite around it."""
+    return any(node_id == name or is_inside(node_id, name) for name in allow)
+
+
 def plan(
     graph: PipelineGraph, targets: Collection[str], allow: Collection[str]
 ) -> dict[str, Level]:
@@ -160,7 +165,7 @@ class _Planner:
         return other
 
     def _needs_consent(self, node: NodeSpec, risk: str) -> None:
-        if not any(node.id == name or is_inside(node.id, name) for name in self._allow):
+        if not is_allowed(node.id, self._allow):
             self.problems.append(
                 f"Node {node.id!r} {risk} If that does no harm, pass --allow {node.id} "
                 f"(allow=[{node.id!r}] in Python)."

@@ -34,7 +34,7 @@ class ReplayOptions(TypedDict, total=False):
     runs: Iterable[str]
     """Replay only the letters that the runs with these ids wrote, even if their items are equal."""
     allow: Iterable[str]
-    """Nodes that may run although they will see only the replayed items."""
+    """These nodes may run although they see only the replayed items, or may have had them before."""
     again: bool
     """Also replay letters that an earlier replay has settled."""
     interrupted: Literal["repeat", "skip"] | None
@@ -169,6 +169,7 @@ def _choosing(
             pipeline=options.get("written_by") or graph.name,
             nodes=_node_ids(graph, options.get("nodes", ())),
             runs=_listed(options.get("runs", ())),
+            allow=allow,
             again=options.get("again", False),
             interrupted=options.get("interrupted"),
         )

@@ -6,17 +6,26 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from npipeline._dead_letters.plan import is_allowed, is_inside
+from npipeline._dead_letters.records import Record
 from npipeline._dead_letters.repeats import EqualLetters, interrupted_error, leaves_effects
 from npipeline._dead_letters.sinks import LetterStore
 from npipeline._errors import DeadLetterFileError, ReplayRefusedError, UnknownNodeError
-from npipeline._graph.specs import STARTS, PipelineGraph
+from npipeline._graph.reach import flat_edges, reach
+from npipeline._graph.specs import STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._report import Fate
+from npipeline._resilience.decisions import Action
+from npipeline._resilience.policy import possible_actions
 from npipeline._storage.classes import KnownClasses
 
 SOURCE_LETTERS = (
     "hold input that could not be read, not items. Mend that input and run the pipeline on it."
 )
 """Why the letters of a source are not replayed: the end of a sentence about them."""
+_ONE_OUTPUT_AT_MOST = {
+    *(NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.ROUTE, NodeKind.SINK),
+    *(NodeKind.COMPOSITE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT),
+}
 
 
 @dataclass(slots=True)
@@ -36,6 +45,7 @@ def select(
     pipeline: str,
     nodes: Collection[str],
     runs: Collection[str],
+    allow: Collection[str],
     again: bool,
     interrupted: str | None,
 ) -> Selection:
@@ -49,6 +59,7 @@ def select(
     unseen_runs = set(runs)
     journal, equal_letters = store._journal(), EqualLetters(graph, runs)
     harmless = {node.id for node in graph.walk() if not leaves_effects(node)}
+    composites = _CompositeCheck(graph, allow)
     for record in store._records():
         node_id = record.letter.decision_node_id
         written_by = record.pipeline or pipeline  # a test's letters may name none
@@ -78,6 +89,7 @@ def select(
             raise interrupted_error(record, begun_at[-1], graph)
         else:
             record.item(known)
+            composites.check(record)
             equal_letters.add(record, pending=True)
             selection.letter_ids.add(record.id)
             selection.node_ids.add(node_id)
@@ -92,3 +104,62 @@ def select(
             "If the pipeline was renamed, give its old name with --written-by (written_by= in Python)."
         )
     return selection
+
+
+class _CompositeCheck:
+    """Refuses a composite's dead letter if a node inside may already have acted on the item.
+
+    The replay runs the whole composite again. Only the nodes that are known to have effects count
+    here, so a composite of ordinary transforms needs no option.
+    """
+
+    def __init__(self, graph: PipelineGraph, allow: Collection[str]) -> None:
+        self._nodes = {node.id: node for node in graph.walk()}
+        self._edges = list(flat_edges(graph))
+        self._with_effects = [
+            node.id
+            for node in graph.walk()
+            if not node.idempotent and leaves_effects(node) and not is_allowed(node.id, allow)
+        ]
+        self._checked: set[tuple[str, str, bool]] = set()
+
+    def check(self, record: Record) -> None:
+        letter = record.letter
+        case = letter.decision_node_id, letter.origin_node_id, letter.retry_count > 0
+        if case in self._checked:
+            return
+        self._checked.add(case)
+        reached = self._may_have_had_item(*case)
+        if risky := [node_id for node_id in self._with_effects if node_id in reached]:
+            raise ReplayRefusedError(
+                f"Nothing was replayed. A dead letter ({record.place}) would start again at "
+                f"{letter.decision_node_id!r}, and these nodes, which are not idempotent, may "
+                f"already have had its item: {', '.join(map(repr, risky))}. If that does no harm, "
+                f"pass --allow {' --allow '.join(risky)} (allow={risky!r} in Python)."
+            )
+
+    def _may_have_had_item(self, start: str, origin: str, was_retried: bool) -> set[str]:
+        """Return the nodes that may have finished with the item before `origin` raised."""
+        backwards = [Edge(edge.target, edge.source) for edge in self._edges]
+        path = reach([start], self._edges) & reach([origin], backwards)
+        if origin != start and not is_inside(origin, start):
+            # In an earlier replay, a composite around `start` made a new dead letter for it.
+            return path - {origin}
+        inside = {node_id for node_id in self._nodes if is_inside(node_id, start)}
+        steps = sum(edge.target in path - {start} for edge in self._edges)
+        is_one_line = origin in inside and steps == len(path) - 1
+        if was_retried or not is_one_line or any(_may_repeat(self._nodes[n], start) for n in path):
+            return inside
+        # The origin was called once and failed, so nothing has passed through it.
+        return inside & reach([start], [edge for edge in self._edges if edge.target != origin])
+
+
+def _may_repeat(node: NodeSpec, composite_id: str) -> bool:
+    """Return whether one attempt of the composite can call the nodes after `node` more than once."""
+    actions = possible_actions(node.effective_policy)
+    is_nested = node.child is not None and node.id != composite_id
+    return (
+        node.kind not in _ONE_OUTPUT_AT_MOST
+        or Action.SPLIT in actions
+        or (is_nested and not actions.isdisjoint((Action.RETRY, Action.RESTART)))
+    )

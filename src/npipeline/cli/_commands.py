@@ -222,7 +222,7 @@ def show(letters: str, table: str | None, schema: str | None, as_json: bool) -> 
 @click.option("--node", "nodes", multiple=True, metavar="ID", help="Only this node's letters.")
 @click.option("--run", "runs", multiple=True, metavar="ID", help="Only this run's letters.")
 @click.option(
-    "--allow", multiple=True, metavar="ID", help="Let this node run on only the replayed items."
+    "--allow", multiple=True, metavar="ID", help="Let this node run despite the replay's refusal."
 )
 @click.option("--again", is_flag=True, help="Also repeat letters that were replayed before.")
 @click.option(

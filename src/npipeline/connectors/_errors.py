@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import reprlib
 from typing import Any
 
-from npipeline import ConfigurationError, NPipelineError
+from npipeline import NPipelineError
+from npipeline._text import brief
 
 
 class ConnectorError(NPipelineError):
@@ -38,7 +38,7 @@ class MissingDependencyError(ConnectorError, ImportError):
     """An optional library is not installed."""
 
 
-class Unfit(Exception):
+class InvalidValue(Exception):
     """Says what is wrong with a value. A caller that knows the location makes a `RowError` of it."""
 
     row: int | None = None
@@ -58,18 +58,7 @@ class Unfit(Exception):
         return error
 
 
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 80
-_SHORT.maxlist = 30
-brief = _SHORT.repr
-
-
-def kind_of(value: object) -> str:
-    """Such as "a str", for a message that must not show the value itself."""
-    if value is None:
-        return "None"
-    name = type(value).__name__
-    return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"
+Unfit = InvalidValue  # The Kafka source still imports this name.
 
 
 def too_large(name: str, line: int, limit: int, hint: str = "") -> RecordTooLargeError:
@@ -77,12 +66,6 @@ def too_large(name: str, line: int, limit: int, hint: str = "") -> RecordTooLarg
         f"{name}, line {line}: the record is longer than {limit:,} characters. {hint}"
         "If it really is that long, raise max_record_size=."
     )
-
-
-def require_positive(option: str, value: int) -> int:
-    if type(value) is not int or value < 1:
-        raise ConfigurationError(f"{option} must be a whole number, 1 or more, not {value!r}.")
-    return value
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

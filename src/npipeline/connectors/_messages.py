@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from npipeline import ConfigurationError
-from npipeline._text import without_values
-from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
+from npipeline._text import kind_of, without_values
+from npipeline.connectors._errors import ConnectorError, InvalidValue
 from npipeline.connectors._json import RecordParser, to_json
 
 
@@ -71,7 +71,7 @@ def require_name(option: str, name: object) -> str:
 
 
 def decoder(row_type: Any, loads: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
-    """A function from a payload to its value. It raises `Unfit`."""
+    """A function from a payload to its value. It raises `InvalidValue`."""
     from pydantic_core import from_json as parse_quickly
 
     fix = "For another format pass loads=, such as loads=bytes."
@@ -83,7 +83,7 @@ def decoder(row_type: Any, loads: Callable[[Any], Any] | None) -> Callable[[Any]
         try:
             return row(payload.decode().removeprefix("\ufeff"))
         except UnicodeDecodeError:
-            raise Unfit(f"not JSON: it is not UTF-8 text. {fix}") from None
+            raise InvalidValue(f"not JSON: it is not UTF-8 text. {fix}") from None
 
     def from_plain_json(payload: bytes) -> Any:
         """The quick parser misses a repeated key, so it serves only where keys can be counted."""
@@ -100,11 +100,11 @@ def decoder(row_type: Any, loads: Callable[[Any], Any] | None) -> Callable[[Any]
         assert loads is not None
         try:
             return row(loads(payload))
-        except Unfit:
+        except InvalidValue:
             raise
         except Exception as error:
             problem = without_values(str(error), payload)
-            raise Unfit(f"loads= raised {type(error).__name__}: {problem}") from error
+            raise InvalidValue(f"loads= raised {type(error).__name__}: {problem}") from error
 
     if loads is not None:
         return through_loads
@@ -112,7 +112,7 @@ def decoder(row_type: Any, loads: Callable[[Any], Any] | None) -> Callable[[Any]
 
 
 def encoder(dumps: Callable[[Any], bytes | str] | None) -> Callable[[Any], bytes]:
-    """Return a function from a value to its payload. It raises `Unfit`."""
+    """Return a function from a value to its payload. It raises `InvalidValue`."""
     if dumps is None:
         return _bytes_or_json
     if not callable(dumps):
@@ -126,9 +126,9 @@ def encoder(dumps: Callable[[Any], bytes | str] | None) -> Callable[[Any], bytes
             payload = payload.encode() if isinstance(payload, str) else payload
         except Exception as error:
             problem = without_values(str(error), value)
-            raise Unfit(f"dumps= raised {type(error).__name__}: {problem}") from error
+            raise InvalidValue(f"dumps= raised {type(error).__name__}: {problem}") from error
         if not isinstance(payload, bytes | bytearray | memoryview):
-            raise Unfit(f"dumps= returned {kind_of(payload)}. It must return bytes or text.")
+            raise InvalidValue(f"dumps= returned {kind_of(payload)}. It must return bytes or text.")
         return bytes(payload)
 
     return through_dumps

@@ -30,8 +30,8 @@ from typing import (
 from typing_extensions import TypedDict, TypeVar
 
 from npipeline import ConfigurationError
-from npipeline._text import without_values
-from npipeline.connectors._errors import Unfit, brief, kind_of
+from npipeline._text import brief, kind_of, without_values
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._nanoseconds import nanoseconds_of
 
 Row = TypeVar("Row", default=dict[str, Any])
@@ -139,7 +139,7 @@ def alternatives(hint: Any) -> tuple[list[Any], bool]:
 
 
 def row_builder(row_type: Any) -> Callable[[Any], Any]:
-    """Return a function that validates plain data and builds a `row_type`, or raises `Unfit`.
+    """Return a function that validates plain data and builds a `row_type`, or raises `InvalidValue`.
 
     It converts values even for strict fields, because a file or table cannot hold every Python
     type.
@@ -153,8 +153,10 @@ def row_builder(row_type: Any) -> Callable[[Any], Any]:
         try:
             return validate(data, strict=False, by_name=True)
         except Exception as error:
-            unfit = explain_validation_error(error, data, type_name(row_type), adapter.core_schema)
-        raise unfit
+            invalid = explain_validation_error(
+                error, data, type_name(row_type), adapter.core_schema
+            )
+        raise invalid
 
     return build
 
@@ -197,12 +199,12 @@ def _with_attrs_support(hint: Any) -> Any:
 
 
 def as_mapping(row: Any) -> Mapping[Any, Any]:
-    """Return a row's values by column name. Raise `Unfit` if it is not a row."""
+    """Return a row's values by column name. Raise `InvalidValue` if it is not a row."""
     if type(row) is dict:
         return row
     convert = _converter(type(row))  # type: ignore[arg-type]
     if convert is None:
-        raise Unfit(
+        raise InvalidValue(
             f"{kind_of(row)} is not a row. Pass a dict, a dataclass, an attrs or pydantic object, "
             "or a list of them."
         )
@@ -281,7 +283,7 @@ def jsonable(value: Any) -> Any:
     try:
         return to_jsonable_python(plain(value, for_json=True), inf_nan_mode="constants")
     except (ValueError, RecursionError) as error:
-        raise Unfit(
+        raise InvalidValue(
             f"{kind_of(value)} has no form as text ({without_values(str(error), value)}). Convert "
             "it in a transform."
         ) from None
@@ -329,7 +331,7 @@ def _has_nan_or_infinity(value: Any, is_intended: bool) -> bool:
 
 
 def column_names(names: Iterable[Any]) -> list[str]:
-    """Return `names` as a list. Raise `Unfit` unless they are distinct, non-empty strings."""
+    """Return `names` as a list. Raise `InvalidValue` unless they are distinct, non-empty strings."""
     listed = list(names)
     if (
         isinstance(names, str)
@@ -338,23 +340,27 @@ def column_names(names: Iterable[Any]) -> list[str]:
         or len(set(listed)) < len(listed)
     ):
         keys = [name if isinstance(name, str) else type(name) for name in listed]
-        shown = brief(names if isinstance(names, str) else keys)
-        raise Unfit(f"{shown} cannot name the columns. Use a list of distinct, non-empty strings.")
+        shown = brief(names if isinstance(names, str) else keys, most_elements=30)
+        raise InvalidValue(
+            f"{shown} cannot name the columns. Use a list of distinct, non-empty strings."
+        )
     return listed
 
 
 def columns_option(option: str, names: Iterable[str]) -> list[str]:
     try:
         return column_names(names)
-    except Unfit as unfit:
-        raise ConfigurationError(f"{option}: {unfit.problem}") from None
+    except InvalidValue as invalid:
+        raise ConfigurationError(f"{option}: {invalid.problem}") from None
 
 
-def unexpected_column(row: Mapping[Any, Any], columns: Iterable[str], fix: str) -> Unfit:
+def unexpected_column(row: Mapping[Any, Any], columns: Iterable[str], fix: str) -> InvalidValue:
     known = list(columns)
     column = next(name for name in row if name not in known)
-    return Unfit(
-        f"this column is not one of {brief(known)}. Remove it from the row, or {fix}.", str(column)
+    return InvalidValue(
+        f"this column is not one of {brief(known, most_elements=30)}. "
+        f"Remove it from the row, or {fix}.",
+        str(column),
     )
 
 
@@ -371,7 +377,7 @@ _MAY_QUOTE_THE_VALUE = ("value_error", "assertion_error", "union_tag_invalid", "
 
 def explain_validation_error(
     error: Exception, data: Any, type_name: str, schema: Mapping[str, Any]
-) -> Unfit:
+) -> InvalidValue:
     """Describe why `data` is not a valid row. If the class's own code raised, that is the cause.
 
     A `ValidationError` is never the cause, as a traceback would print the values in it.
@@ -380,22 +386,22 @@ def explain_validation_error(
 
     if not isinstance(error, ValidationError):
         reason = f"{type(error).__name__}: {without_values(str(error), data)}"
-        unfit = Unfit(f"{type_name} refused the row ({reason}). Correct the row.")
-        unfit.__cause__ = error
-        return unfit
+        invalid = InvalidValue(f"{type_name} refused the row ({reason}). Correct the row.")
+        invalid.__cause__ = error
+        return invalid
     first = error.errors()[0]
     reason, is_custom = first["msg"], "url" not in first
     if is_custom or first["type"] in _MAY_QUOTE_THE_VALUE:
         reason = without_values(reason, data)
     problem = f"the value does not fit ({reason})"
-    unfit = Unfit(
+    invalid = InvalidValue(
         f"{'a value is missing' if first['type'] == 'missing' else problem}. "
         f"Correct the row, or change {type_name}.",
         _column(first["loc"], first["type"], schema),
     )
     cause = first.get("ctx", {}).get("error")
-    unfit.__cause__ = cause if isinstance(cause, Exception) else None
-    return unfit
+    invalid.__cause__ = cause if isinstance(cause, Exception) else None
+    return invalid
 
 
 def _column(path: tuple[int | str, ...], kind: str, schema: Mapping[str, Any]) -> str | None:

@@ -17,7 +17,7 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
-from npipeline.connectors._errors import Unfit
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._rows import Field, alternatives, is_row_class
 
 _MONTH_NAMES = (
@@ -58,7 +58,7 @@ class DateParser:
         self.order_is_unknown = day_first is None and date_format is None
 
     def survey(self, column: int, text: str) -> bool:
-        """Record the order that `text` proves, if any. Return whether it looks like 03/04/2026."""
+        """CsvRecord the order that `text` proves, if any. Return whether it looks like 03/04/2026."""
         match = _EITHER_ORDER.fullmatch(text)
         if match is None:
             return False
@@ -89,7 +89,7 @@ class DateParser:
                     return datetime.combine(self._day(column, match), clock)
         option = f" with date_format={date_format!r}" if date_format else ""
         option = option or ("" if self._day_first is None else f" with day_first={self._day_first}")
-        raise Unfit(
+        raise InvalidValue(
             f"the cell is not a date{option}. Write it like 2026-03-14, or pass its spelling, "
             "such as date_format='%d/%m/%y'."
         )
@@ -107,12 +107,12 @@ class DateParser:
         day = date(year, second, first) if day_first else date(year, first, second)
         if day_first is None and first != second:
             is_mixed = _order_key(column, match) in self._learned
-            raise Unfit(
+            raise InvalidValue(
                 f"the date is ambiguous{', as this column has both orders' if is_mixed else ''}. "
                 "Pass day_first=True if the day comes first, or day_first=False if the month does."
             )
         if settled is not None and day_first != settled:
-            raise Unfit(
+            raise InvalidValue(
                 f"the date has its {'day' if day_first else 'month'} first, unlike the first rows "
                 "of this column. Write it like 2026-03-14, or pass day_first=."
             )
@@ -127,7 +127,7 @@ def read_time(text: str) -> time:
     try:
         return _clock(text)
     except ValueError:
-        raise Unfit("the cell is not a time of day. Write it like 14:30:00.") from None
+        raise InvalidValue("the cell is not a time of day. Write it like 14:30:00.") from None
 
 
 def _clock(text: str) -> time:
@@ -221,7 +221,7 @@ class NumberParser:
             # A spreadsheet shows a long id as 1.23457E+15, and saves it so: the rest is gone.
             value = Decimal(number)
             if value.adjusted() >= 11 and int(value.as_tuple().exponent) > 0:
-                raise Unfit(
+                raise InvalidValue(
                     "the number has lost its last digits to an exponent. Export the column with "
                     "all digits."
                 )
@@ -241,14 +241,14 @@ class NumberParser:
         values = set(readings.values())
         if not values:
             under = f" with decimal={self._marks!r}" if len(self._marks) == 1 else ""
-            raise Unfit(
+            raise InvalidValue(
                 f"the cell is not a number{under}. Write digits with no unit and at most one sign "
                 "or, if it stands for no value, list it in null_values=."
             )
         if currency:
             usual = self._learned.setdefault(f"currency {column}", currency)
             if currency != usual:
-                raise Unfit(
+                raise InvalidValue(
                     f"the currency is {currency}, but earlier rows of this column have {usual}. "
                     "Convert the amount, or read the column as str."
                 )
@@ -260,8 +260,8 @@ class NumberParser:
         return readings[shown[0]]
 
 
-def _ambiguous() -> Unfit:
-    return Unfit(
+def _ambiguous() -> InvalidValue:
+    return InvalidValue(
         "the number is ambiguous: its mark may separate thousands or decimals. Pass the "
         "file's decimal mark as decimal='.' or decimal=','."
     )
@@ -367,12 +367,12 @@ class CellReader:
             elif (text := text.strip()) not in nulls:
                 try:
                     values[name] = parse(index, text)
-                except Unfit as unfit:
-                    raise Unfit(unfit.problem, name) from None
+                except InvalidValue as invalid:
+                    raise InvalidValue(invalid.problem, name) from None
             elif optional:
                 values[name] = None
             elif required:
-                raise Unfit(
+                raise InvalidValue(
                     "the cell has no value. Fill it in, or give the field a default or allow None.",
                     name,
                 )
@@ -420,7 +420,7 @@ def _read_json(_: int, text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        raise Unfit(
+        raise InvalidValue(
             "the cell is not JSON, which is how it holds a list or an object. Write it "
             'like ["a", "b"], or read it as str.'
         ) from None

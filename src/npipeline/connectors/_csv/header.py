@@ -16,8 +16,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from npipeline._text import brief
 from npipeline.connectors._csv.records import Dialect, RecordReader, trim, unescape_formula
-from npipeline.connectors._errors import FileFormatError, Unfit, brief
+from npipeline.connectors._errors import FileFormatError, InvalidValue
 from npipeline.connectors._files.text import TextReader, is_undecoded, wrong_encoding
 from npipeline.connectors._rows import Field
 
@@ -140,7 +141,7 @@ def match_fields(names: Sequence[str], fields: Sequence[Field], place: str) -> l
     missing = [field.name for field in fields if field.required and field.name not in found]
     if missing or not found:
         wanted = ", ".join(map(repr, missing or [field.name for field in fields]))
-        among = brief(list(names)) if found else f"this line's {len(names)} cells"
+        among = brief(list(names), most_elements=30) if found else f"this line's {len(names)} cells"
         raise FileFormatError(
             f"{place}: there is no column for {wanted} among {among}. Add or rename the column, "
             "or give the field a default. If this is not the header, pass header_line=, "
@@ -197,8 +198,8 @@ class TableOptions:
     unescapes: bool
 
 
-def stray_quotes(first_line: int, last_line: int) -> Unfit:
-    return Unfit(
+def stray_quotes(first_line: int, last_line: int) -> InvalidValue:
+    return InvalidValue(
         f"a quoted cell runs on to line {last_line}, and each of these {last_line - first_line + 1} "
         "lines looks like a whole row. If quotes are ordinary text in this file, pass quote=None; "
         "if it really is one cell, pass quote='\"'."
@@ -280,7 +281,7 @@ def _read_header(
 ) -> list[str]:
     line, last_line, raw, cells = next(reader.records(dialect))
     text.pass_over(raw)
-    if isinstance(cells, Unfit):
+    if isinstance(cells, InvalidValue):
         raise FileFormatError(str(cells.at(place)))
     if options.checks_stray_quotes and dialect.swallows_rows(cells, raw, len(cells)):
         raise FileFormatError(str(stray_quotes(line, last_line).at(place)))

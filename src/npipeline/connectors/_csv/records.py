@@ -14,13 +14,13 @@ from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import FileFormatError, Unfit, too_large
+from npipeline.connectors._errors import FileFormatError, InvalidValue, too_large
 from npipeline.connectors._files.text import TextReader, split_lines
 
 _HEAD_LINES = 100
 _HEAD_SIZE = 1024 * 1024
 
-Record: TypeAlias = tuple[int, int, str, "list[str] | Unfit"]
+CsvRecord: TypeAlias = tuple[int, int, str, "list[str] | InvalidValue"]
 """A record is its first and last line numbers, its text, and its cells or the error in it."""
 
 
@@ -170,13 +170,13 @@ class RecordReader:
             self._text.pass_over(self._record.pop())
             self.line += 1
 
-    def records(self, dialect: Dialect) -> Iterator[Record]:
+    def records(self, dialect: Dialect) -> Iterator[CsvRecord]:
         record, reread_until = self._record, 0
         reader = dialect.split(self._lines())
         while True:
             record.clear()
             self._characters_left, line = self._limit, self.line
-            cells: list[str] | Unfit
+            cells: list[str] | InvalidValue
             try:
                 cells = next(reader)
             except StopIteration:
@@ -212,10 +212,10 @@ class RecordReader:
             yield line
 
 
-def _misquoted(dialect: Dialect, error: csv.Error) -> Unfit:
+def _misquoted(dialect: Dialect, error: csv.Error) -> InvalidValue:
     if dialect.quote is None:
-        return Unfit(f"the row ends in the escape character ({error}). Check escape=.")
-    return Unfit(
+        return InvalidValue(f"the row ends in the escape character ({error}). Check escape=.")
+    return InvalidValue(
         f"a quote is out of place or never closed ({error}). Close the quote, and write a quote "
         f"inside a cell as {dialect.quote * 2}. If quotes are ordinary text in this file, pass "
         "quote=None; if a backslash protects them, pass escape='\\\\'."

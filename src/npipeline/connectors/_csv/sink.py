@@ -13,6 +13,7 @@ from itertools import chain
 from typing import IO, Any
 
 from npipeline import CheckpointError, ConfigurationError
+from npipeline._text import brief
 from npipeline.connectors._csv.header import DELIMITERS
 from npipeline.connectors._csv.records import (
     Dialect,
@@ -20,7 +21,7 @@ from npipeline.connectors._csv.records import (
     escape_formula,
     unescape_formula,
 )
-from npipeline.connectors._errors import Unfit, brief
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._files.outputs import RowWriter
 from npipeline.connectors._files.sink import FileSink
 from npipeline.connectors._files.source import MAX_RECORD_SIZE
@@ -79,8 +80,8 @@ class CsvSink(FileSink):
         self._lines = LineFormatter(self._dialect, escape_formulas)
         try:
             _check_encodable(self._lines.header(self._columns or []), self._encoding)
-        except Unfit as unfit:
-            raise ConfigurationError(f"columns: {unfit.problem}") from None
+        except InvalidValue as invalid:
+            raise ConfigurationError(f"columns: {invalid.problem}") from None
 
     def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
         if state is not None and (
@@ -104,7 +105,7 @@ class CsvSink(FileSink):
             names = column_names(
                 map(unescape_formula, header) if self._escapes_formulas else header
             )
-        except (csv.Error, UnicodeError, Unfit):
+        except (csv.Error, UnicodeError, InvalidValue):
             names = []
         missing = [name for name in self._columns or () if name not in names]
         if not names or is_undecoded("".join(names)) or missing:
@@ -198,7 +199,7 @@ def _check_encodable(text: str, encoding: str) -> None:
     try:
         text.encode(encoding)
     except UnicodeEncodeError:
-        raise Unfit(
+        raise InvalidValue(
             f"a character cannot be written as {encoding}. Remove it, or pass another encoding=."
         ) from None
 
@@ -228,13 +229,13 @@ class LineFormatter:
         return self.row({name: name for name in names}, names, False) if names else ""
 
     def row(self, values: Mapping[Any, Any], columns: Iterable[str], marks_empty_text: bool) -> str:
-        """Return the row as a line with no line ending. Raise `Unfit` if a value cannot be written."""
+        """Return the row as a line with no line ending. Raise `InvalidValue` if a value cannot be written."""
         empty_text = self._empty_text if marks_empty_text else ""
         cells = [self._cell(values.get(name), name, empty_text) for name in columns]
         line = self._delimiter.join(cells)
         if self._quote is None:
             if not "".join(cells).strip():
-                raise Unfit("a row with no values would be an empty line. Leave quote= out.")
+                raise InvalidValue("a row with no values would be an empty line. Leave quote= out.")
         elif not any(cells):  # a row of bare delimiters would be skipped as an empty line
             return self._delimiter.join([self._empty_text] * len(cells))
         elif (
@@ -288,7 +289,7 @@ class LineFormatter:
         if quote:
             return quote + text.replace(quote, quote + quote) + quote
         if self._is_special(text):
-            raise Unfit(
+            raise InvalidValue(
                 "the text has the delimiter or a line break in it. Pass escape=, or leave quote= out.",
                 column,
             )
@@ -298,8 +299,8 @@ class LineFormatter:
 def _simplified(value: Any, column: str) -> object:
     try:
         simple = jsonable(value)
-    except Unfit as unfit:
-        unfit.column = column
+    except InvalidValue as invalid:
+        invalid.column = column
         raise
     # Through JSON, a subclass of str or float comes back as the base class.
     text = json.dumps(simple, ensure_ascii=False)

@@ -18,14 +18,14 @@ from npipeline.connectors._csv.header import (
     stray_quotes,
 )
 from npipeline.connectors._csv.records import (
+    CsvRecord,
     Dialect,
-    Record,
     RecordReader,
     check_dialect,
     trim,
     unescape_formula,
 )
-from npipeline.connectors._errors import FileFormatError, Unfit
+from npipeline.connectors._errors import FileFormatError, InvalidValue
 from npipeline.connectors._files.listing import PartitionFields, with_partition
 from npipeline.connectors._files.positions import FilePosition
 from npipeline.connectors._files.source import MAX_RECORD_SIZE
@@ -121,7 +121,7 @@ class CsvSource(TextSource[Row]):
         convert, checks_stray_quotes, remembered = rows.row, self._options.checks_stray_quotes, None
         for line, last_line, raw, cells in records:
             try:
-                if isinstance(cells, Unfit):
+                if isinstance(cells, InvalidValue):
                     raise cells
                 if not (cells and cells[0].strip()) and dialect.is_blank(cells, raw):
                     text.pass_over(raw)
@@ -135,8 +135,8 @@ class CsvSource(TextSource[Row]):
                 row = convert(cells, raw)
                 if partition and options.fields is None:
                     row = with_partition(row, partition)
-            except Unfit as unfit:
-                row = self._bad_row(unfit, line, raw)
+            except InvalidValue as invalid:
+                row = self._bad_row(invalid, line, raw)
             if position is not None:
                 if learned != remembered:
                     remembered = dict(learned)
@@ -199,8 +199,8 @@ class RowReader:
     def _refuse_undecoded_names(self, place: str) -> None:
         for number, name in enumerate(self._names, 1):
             if is_undecoded(name):
-                unfit = wrong_encoding(self._encoding)
-                raise FileFormatError(str(unfit.at(f"{place}, column {number}")))
+                invalid = wrong_encoding(self._encoding)
+                raise FileFormatError(str(invalid.at(f"{place}, column {number}")))
 
     def _checked(self, cells: list[str], raw: str) -> list[str]:
         """Return one cell for each name. Refuse a row of another length, as its cells may be shifted."""
@@ -210,7 +210,7 @@ class RowReader:
         ):
             cells = cells[:named]
         if len(cells) != named:
-            raise Unfit(
+            raise InvalidValue(
                 f"expected {named} cells, one for each column, but found {found}. Add the missing "
                 f"cells, or put quotes around text that contains {self.dialect.delimiter!r}. If "
                 "the header is further down, pass header_line=."
@@ -284,24 +284,24 @@ class TypedRowReader(RowReader):
             texts = list(map(unescape_formula, texts))
         try:
             return self._build(self._cells.read(texts, quoted))
-        except Unfit as unfit:
+        except InvalidValue as invalid:
             for field, name in zip(self._columns, self._names, strict=True):
-                if field and field.name == unfit.column:
-                    unfit.column = name
+                if field and field.name == invalid.column:
+                    invalid.column = name
                     break
             raise
 
-    def with_dates_surveyed(self, records: Iterator[Record]) -> Iterator[Record]:
+    def with_dates_surveyed(self, records: Iterator[CsvRecord]) -> Iterator[CsvRecord]:
         """Yield the same records, but read ahead at the first date like 03/04/2026 to infer its order."""
         return chain(self._survey(records), records) if self._cells.infers_date_order else records
 
-    def _survey(self, records: Iterator[Record]) -> Iterator[Record]:
-        learned, held, size, failure = self._learned, list[Record](), 0, None
+    def _survey(self, records: Iterator[CsvRecord]) -> Iterator[CsvRecord]:
+        learned, held, size, failure = self._learned, list[CsvRecord](), 0, None
         left = learned.get("date rows left", _DATE_ROWS)
         try:
             while left and size < _LOOK_AHEAD_SIZE and (record := next(records, None)):
                 _, _, raw, cells = record
-                is_row = isinstance(cells, Unfit) or not self.dialect.is_blank(cells, raw)
+                is_row = isinstance(cells, InvalidValue) or not self.dialect.is_blank(cells, raw)
                 left -= is_row
                 fits = (
                     isinstance(cells, list) and len(self._names) <= len(cells) <= self._table.width

@@ -14,7 +14,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any, Protocol, TypeVar
 
 from npipeline import PipelineContext
-from npipeline.connectors._errors import ConnectorError, Unfit
+from npipeline.connectors._errors import ConnectorError, InvalidValue
 from npipeline.connectors._files import pipes
 from npipeline.connectors._files.adapters import CHUNK, compressing
 
@@ -28,7 +28,7 @@ class RowWriter(Protocol):
     """Turns rows into the bytes of one file. It writes to a buffer, so it never blocks."""
 
     def write(self, row: Any) -> None:
-        """Write the row, or hold it for later. Raise `Unfit` if it cannot be written."""
+        """Write the row, or hold it for later. Raise `InvalidValue` if it cannot be written."""
 
     def state(self) -> Any:
         """Return plain data, with any held rows, from which a new writer can continue the file."""
@@ -66,8 +66,8 @@ class Output(ABC):
             for row in rows:
                 self.rows += 1
                 write(row)
-        except Unfit as unfit:
-            raise self._row_error(unfit) from unfit.__cause__
+        except InvalidValue as invalid:
+            raise self._row_error(invalid) from invalid.__cause__
         return self._buffer.tell() >= self.drains_at
 
     @abstractmethod
@@ -97,12 +97,12 @@ class Output(ABC):
     def _ask_writer(self, method: Callable[[], T]) -> T:
         try:
             return method()
-        except Unfit as unfit:
-            raise self._row_error(unfit) from unfit.__cause__
+        except InvalidValue as invalid:
+            raise self._row_error(invalid) from invalid.__cause__
 
-    def _row_error(self, unfit: Unfit) -> Exception:
-        row = unfit.row or self.rows
-        return unfit.at(self._storage.name + (f", row {row}" if row else ""))
+    def _row_error(self, invalid: InvalidValue) -> Exception:
+        row = invalid.row or self.rows
+        return invalid.at(self._storage.name + (f", row {row}" if row else ""))
 
     def _take_bytes(self) -> bytes:
         data = self._buffer.getvalue()

@@ -15,11 +15,12 @@ from typing import IO, Any
 import webencodings  # type: ignore[import-untyped]
 
 from npipeline import ConfigurationError, FailedItem
-from npipeline.connectors._errors import Unfit, require_positive
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._files.positions import FilePosition
 from npipeline.connectors._files.source import FileSource
 from npipeline.connectors._files.storage import PathOrFile
 from npipeline.connectors._rows import Row
+from npipeline.extend import require_count
 
 UNDECODED = re.compile("[\udc80-\udcff]")
 """Matches what the error handler `surrogateescape` leaves for a byte that it cannot decode."""
@@ -43,17 +44,18 @@ class TextSource(FileSource[Row]):
     ) -> None:
         super().__init__(path, row_type, pattern, storage_options)
         self._encoding = checked_encoding(encoding)
-        self._limit = require_positive("max_record_size", max_record_size)
+        require_count("max_record_size", max_record_size)
+        self._limit = max_record_size
 
     def checkpoint_obstacle(self) -> str | None:
         if _CANNOT_RESUME(self._encoding):
             return f"a file in {self._encoding} cannot be read from the middle. Save it as UTF-8"
         return super().checkpoint_obstacle()
 
-    def _bad_row(self, unfit: Unfit, line: int, raw: str) -> FailedItem:
+    def _bad_row(self, invalid: InvalidValue, line: int, raw: str) -> FailedItem:
         name = self._storage.name
         shown = UNDECODED.sub(lambda byte: f"\\x{ord(byte[0]) - 0xDC00:02x}", raw.rstrip("\r\n"))
-        return FailedItem({"file": name, "line": line, "raw": shown}, unfit.at(name, line))
+        return FailedItem({"file": name, "line": line, "raw": shown}, invalid.at(name, line))
 
 
 class TextReader:
@@ -165,8 +167,8 @@ def is_undecoded(text: str) -> bool:
     return not text.isascii() and UNDECODED.search(text) is not None
 
 
-def wrong_encoding(encoding: str, column: str | None = None) -> Unfit:
-    return Unfit(
+def wrong_encoding(encoding: str, column: str | None = None) -> InvalidValue:
+    return InvalidValue(
         f"it has bytes that are not {encoding.upper()}. Pass the file's encoding=, such as "
         "'cp1252' or 'utf-16-le', or save it as UTF-8.",
         column,

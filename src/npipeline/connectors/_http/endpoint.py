@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote_plus
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import import_extra, kind_of
+from npipeline._text import kind_of
+from npipeline.connectors._errors import import_extra
 from npipeline.connectors._http.errors import (
     IN_OUR_REQUEST,
     ReplyError,

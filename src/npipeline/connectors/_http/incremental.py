@@ -14,7 +14,7 @@ from decimal import Decimal
 from typing import Any
 
 from npipeline import StateLimitError
-from npipeline.connectors._errors import Unfit
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._http.page import DIGEST_SIZE, MISSING, Number, digest, value_at
 
 _NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?")
@@ -46,7 +46,7 @@ class IncrementalFilter:
         }
 
     def is_new(self, record: Any) -> bool:
-        """Return whether no earlier job read `record`. Raise `Unfit` if its cursor cannot be ordered."""
+        """Return whether no earlier job read `record`. Refuse a cursor that cannot be ordered."""
         value = value_at(record, self._field)
         self._check(value)
         to_since, to_highest = _compare(value, self.since), _compare(value, self._highest)
@@ -71,9 +71,11 @@ class IncrementalFilter:
 
     def _check(self, value: Any) -> None:
         if value is MISSING or value is None:
-            raise Unfit(f"the record has no value here, which cursor= needs. {_FIX}", self._field)
+            raise InvalidValue(
+                f"the record has no value here, which cursor= needs. {_FIX}", self._field
+            )
         if not isinstance(value, str) or _rank(value) is None:
-            raise Unfit(
+            raise InvalidValue(
                 "the value cannot be ordered: it is no number, ISO 8601 time, or id of letters and "
                 f"digits. {_FIX}",
                 self._field,
@@ -81,7 +83,7 @@ class IncrementalFilter:
         for earlier in filter(None, (self._highest, self.since)):
             (kind, _), (earlier_kind, _) = _ranks(value, earlier)
             if kind != earlier_kind:
-                raise Unfit(
+                raise InvalidValue(
                     f"the value is {kind}, where earlier records had {earlier_kind}. {_FIX}",
                     self._field,
                 )

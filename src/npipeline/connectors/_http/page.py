@@ -13,7 +13,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import brief
+from npipeline._text import brief
 from npipeline.connectors._http.errors import ReplyError, place_of
 
 if TYPE_CHECKING:
@@ -97,9 +97,10 @@ class Page:
             if isinstance(self.data, list):
                 fix = "It is a list itself, so leave records= out."
             elif lists and next_path is None and not _reports_error(self.data):
-                fix = f"Pass the path to the records as records=. It has lists at {brief(lists)}."
+                paths = brief(lists, most_elements=30)
+                fix = f"Pass the path to the records as records=. It has lists at {paths}."
             elif isinstance(self.data, dict):
-                fix = f"Its keys are {brief(list(self.data))}. Check records=, and the URL."
+                fix = f"Its keys are {brief(list(self.data), most_elements=30)}. Check records=, and the URL."
             raise ReplyError(f"{self.place}: the reply {where}. {fix}")
 
 

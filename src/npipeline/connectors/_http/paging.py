@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import unquote_plus
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import brief, kind_of
+from npipeline._text import brief, kind_of
 from npipeline.connectors._http.endpoint import (
     Endpoint,
     fields_of,
@@ -152,9 +152,9 @@ def require_only_page(page: Page) -> None:
         return
     headers = [name for name in page.response.headers if _PAGING_HEADER.search(name)]
     if isinstance(page.data, dict):
-        sign = f"has the keys {brief(list(page.data))}"
+        sign = f"has the keys {brief(list(page.data), most_elements=30)}"
     elif headers:
-        sign = f"has the headers {brief(headers)}"
+        sign = f"has the headers {brief(headers, most_elements=30)}"
     elif status != 200:
         sign = f"has the status {status}"
     elif page.data is None:

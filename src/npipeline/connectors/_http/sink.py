@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from uuid import UUID
 
 from npipeline import ConfigurationError
-from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
+from npipeline._text import kind_of
+from npipeline.connectors._errors import ConnectorError, InvalidValue
 from npipeline.connectors._http.endpoint import Endpoint
 from npipeline.connectors._http.errors import redacted_url
 from npipeline.connectors._json import to_json
@@ -91,8 +92,8 @@ class HttpSink(Participant):
             )
             if self._key_of is not None:
                 headers["Idempotency-Key"] = _as_header(self._key_of(item))
-        except Unfit as unfit:
-            raise unfit.at(f"{self._method} {redacted_url(url)}") from None
+        except InvalidValue as invalid:
+            raise invalid.at(f"{self._method} {redacted_url(url)}") from None
         client = self._entries[0][1]  # If several nodes share the sink, this one closes last.
         await self._endpoint.send(
             client, self._method, url, limit=_LARGEST_KEPT_REPLY, content=content, headers=headers
@@ -106,9 +107,9 @@ class HttpSink(Participant):
 def _as_header(key: object) -> str:
     # With str() of anything, all the items that lack a key would share the key "None".
     if isinstance(key, bool) or not isinstance(key, str | int | UUID):
-        raise Unfit(f"idempotency_key= gave {kind_of(key)}. Give text, an int or a UUID.")
+        raise InvalidValue(f"idempotency_key= gave {kind_of(key)}. Give text, an int or a UUID.")
     if not _HEADER_VALUE.fullmatch(text := str(key)):
-        raise Unfit(
+        raise InvalidValue(
             "idempotency_key= gave text that is empty or cannot be a header. Give printable ASCII "
             "with no space at either end, such as a digest of that text."
         )

@@ -8,7 +8,8 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, FailedItem, PipelineContext, Position, SourceNode
-from npipeline.connectors._errors import Unfit, kind_of
+from npipeline._text import kind_of
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._http.endpoint import Endpoint, with_params
 from npipeline.connectors._http.errors import is_transient, redacted_url
 from npipeline.connectors._http.incremental import IncrementalFilter, next_job_position
@@ -163,8 +164,8 @@ class HttpSource(SourceNode[Row], Participant):
                 if increment is not None and not increment.is_new(record):
                     continue
                 item = self._parser.row(text)
-            except Unfit as unfit:
-                error = unfit.at(f"{page.place}, page {number:,}, record {index:,}")
+            except InvalidValue as invalid:
+                error = invalid.at(f"{page.place}, page {number:,}, record {index:,}")
                 item = FailedItem({"page": number, "record": index, "raw": text}, error)
             yield item
 

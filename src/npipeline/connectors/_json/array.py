@@ -11,7 +11,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from npipeline.connectors._errors import FileFormatError, brief, too_large
+from npipeline._text import brief
+from npipeline.connectors._errors import FileFormatError, too_large
 from npipeline.connectors._files.text import UNDECODED, TextReader, wrong_encoding
 
 _CONTENT = re.compile(r"[^ \t\r\n]")
@@ -188,8 +189,8 @@ class ArrayScanner:
 
     def _syntax_error(self, problem: str, fix: str = "") -> FileFormatError:
         if UNDECODED.match(self._buffer, self._position) or "\0" in self._buffer[:4]:
-            unfit = wrong_encoding(self._text.encoding)
-            return FileFormatError(str(unfit.at(self._name, self._line)))
+            invalid = wrong_encoding(self._text.encoding)
+            return FileFormatError(str(invalid.at(self._name, self._line)))
         fix = fix or "Correct it, and check that the file is complete."
         return FileFormatError(
             f"{self._name}, line {self._line}: not a JSON array: {problem}. {fix}"

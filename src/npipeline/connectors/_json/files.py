@@ -10,7 +10,7 @@ from itertools import chain
 from typing import IO, Any
 
 from npipeline import CheckpointError, ConfigurationError, FailedItem
-from npipeline.connectors._errors import Unfit, too_large
+from npipeline.connectors._errors import InvalidValue, too_large
 from npipeline.connectors._files.outputs import RowWriter
 from npipeline.connectors._files.positions import FilePosition
 from npipeline.connectors._files.sink import FileSink
@@ -58,10 +58,10 @@ class _JsonSource(TextSource[Row]):
             if is_undecoded(raw):
                 raise wrong_encoding(text.encoding)
             return parser.row(raw)
-        except Unfit as unfit:
-            if raw.lstrip().startswith("[") and "JsonSource" not in unfit.problem:
-                unfit.problem += self._array_fix
-            return self._bad_row(unfit, line, raw)
+        except InvalidValue as invalid:
+            if raw.lstrip().startswith("[") and "JsonSource" not in invalid.problem:
+                invalid.problem += self._array_fix
+            return self._bad_row(invalid, line, raw)
 
 
 class JsonSource(_JsonSource[Row]):
@@ -218,7 +218,7 @@ class _LineWriter:
     def write(self, row: Any) -> None:
         line = self._encode(row).rstrip()
         if self._may_break_lines and (b"\n" in line or b"\r" in line):
-            raise Unfit("dumps= gave more than one line. Turn its indentation off.")
+            raise InvalidValue("dumps= gave more than one line. Turn its indentation off.")
         self._file.write(b"\n" + line + b"\n" if self._line_is_open else line + b"\n")
         self._line_is_open = False
 

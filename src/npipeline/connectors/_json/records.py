@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from npipeline import NPipelineError
-from npipeline._text import without_values
-from npipeline.connectors._errors import Unfit, kind_of
+from npipeline._text import kind_of, without_values
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._files.listing import PartitionFields, with_partition
 from npipeline.connectors._json.decimals import DecimalRestorer
 from npipeline.connectors._rows import (
@@ -31,7 +31,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=jsonable
 def to_json(
     value: Any, dumps: Dumps | None = None, fix: str = "Convert the value in a transform."
 ) -> bytes:
-    """Encode `value` as UTF-8 JSON, with `dumps` if given. On failure, raise `Unfit` with `fix`."""
+    """Encode `value` as UTF-8 JSON, with `dumps` if given. On failure, raise `InvalidValue` with `fix`."""
     try:
         if dumps is not None:
             text = dumps(value)
@@ -39,7 +39,7 @@ def to_json(
             text = (type(value) is not dict and own_json(value)) or _encode(value)
     except (TypeError, ValueError, RecursionError) as error:
         problem = without_values(str(error), value)
-        raise Unfit(f"{kind_of(value)} cannot be written as JSON ({problem}). {fix}") from (
+        raise InvalidValue(f"{kind_of(value)} cannot be written as JSON ({problem}). {fix}") from (
             error if dumps else None
         )
     # For a lone surrogate, Python's escape is also JSON's.
@@ -96,18 +96,18 @@ class RecordParser:
             data = self._loads(raw)
             if self._checks_range and _LONG_EXPONENT(raw):
                 json.loads(raw, parse_float=_require_float_range)
-        except Unfit:
+        except InvalidValue:
             raise
         except RecursionError:
-            raise Unfit("the record is nested too deeply. Flatten it.") from None
+            raise InvalidValue("the record is nested too deeply. Flatten it.") from None
         except Exception as error:  # whatever `loads` raises, it is about this record
-            unfit = self._unreadable(raw, error)
-            raise unfit from unfit.__cause__
+            invalid = self._unreadable(raw, error)
+            raise invalid from invalid.__cause__
         if self._partition:
             data = with_partition(data, self._partition)
         if self._row_type is None:
             if type(data) is not dict and isinstance(data, list | str | int | float | None):
-                raise Unfit(f"{kind_of(data)} is not a JSON object. {self._shape_fix}")
+                raise InvalidValue(f"{kind_of(data)} is not a JSON object. {self._shape_fix}")
             return data
         try:
             if digits:
@@ -116,8 +116,8 @@ class RecordParser:
                 return self._validator.validate_json(text, by_name=True)
             return self._validator.validate_python(data, by_name=True)
         except Exception as error:
-            unfit = explain_validation_error(error, data, type_name(self._row_type), self._schema)
-        raise unfit
+            invalid = explain_validation_error(error, data, type_name(self._row_type), self._schema)
+        raise invalid
 
     def _as_json(self, data: Any, raw: str) -> str | None:
         """Return `data` as JSON text, or None if `loads` made values that JSON lacks, such as dates."""
@@ -128,34 +128,34 @@ class RecordParser:
         except TypeError:
             return None
 
-    def _unreadable(self, raw: str, error: Exception) -> Unfit:
+    def _unreadable(self, raw: str, error: Exception) -> InvalidValue:
         """Describe why parsing failed. We word syntax errors, as `loads` calls every record line 1."""
         try:
             data = json.loads(raw)
         except json.JSONDecodeError as syntax:
             problem = f"{syntax.msg.removesuffix(' at')} at character {syntax.pos + 1}"
-            return Unfit(f"not JSON: {problem}. {self._syntax_fix}")
+            return InvalidValue(f"not JSON: {problem}. {self._syntax_fix}")
         except (ValueError, RecursionError):
             data = raw
         problem = without_values(str(error), data)
         fix = "" if isinstance(error, NPipelineError) else ". Correct it."
-        unfit = Unfit(f"the record cannot be read: {problem}{fix}")
-        unfit.__cause__ = error
-        return unfit
+        invalid = InvalidValue(f"the record cannot be read: {problem}{fix}")
+        invalid.__cause__ = error
+        return invalid
 
 
 def _require_float_range(text: str) -> None:
     """Refuse a number such as 1e400 or 1e-400, which `float` would turn into infinity or zero."""
     number = float(text)
     if math.isinf(number) or (not number and float(text.lower().partition("e")[0])):
-        raise Unfit("a number is beyond the range of a float. Read it into a Decimal field.")
+        raise InvalidValue("a number is beyond the range of a float. Read it into a Decimal field.")
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     if len(record) < len(pairs):
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise Unfit(
+        raise InvalidValue(
             "this key appears twice. Remove one, or pass loads=json.loads to keep the last.", key
         )
     return record

@@ -8,7 +8,8 @@ from typing import Any, Self
 from uuid import UUID
 
 from npipeline import ConfigurationError, PipelineContext
-from npipeline.connectors._errors import ConnectorError, Unfit, kind_of
+from npipeline._text import kind_of
+from npipeline.connectors._errors import ConnectorError, InvalidValue
 from npipeline.connectors._kafka.cluster import Cluster, Connection, explain, require_topic
 from npipeline.connectors._messages import BrokerError, Message, encoder
 from npipeline.connectors._rows import rows_of
@@ -100,8 +101,8 @@ class KafkaSink(Participant):
             )
         try:
             records = [self._record(each) for each in rows_of(item)]
-        except Unfit as unfit:
-            raise unfit.at(self._place) from None
+        except InvalidValue as invalid:
+            raise invalid.at(self._place) from None
         kafka = self._cluster.library
         try:
             reports = self._send(self._connections[0].client, records)
@@ -115,7 +116,7 @@ class KafkaSink(Participant):
             return
         problem = f"the topic refused a message ({errors[0].str()}). Check its settings."
         if len(errors) == len(records):
-            raise Unfit(problem).at(self._place)
+            raise InvalidValue(problem).at(self._place)
         raise BrokerError(
             f"{self._place}: {problem} It took {len(records) - len(errors)} of the batch's "
             f"{len(records)} messages, which a retry would send twice. Set message.max.bytes in "
@@ -166,7 +167,7 @@ class KafkaSink(Participant):
         size = len(key or b"") + len(value or b"") + _RECORD_OVERHEAD
         size += sum(len(name.encode()) + len(each or b"") for name, each in headers)
         if size > self._max_bytes:
-            raise Unfit(
+            raise InvalidValue(
                 f"a message of {size:,} bytes is over the limit of {self._max_bytes:,}. Make it "
                 "smaller, or raise message.max.bytes in config= and on the topic."
             )
@@ -176,7 +177,7 @@ class KafkaSink(Participant):
 def _header_name(name: object) -> str:
     """Check it here, since the client would refuse it after a part of the batch was sent."""
     if not isinstance(name, str) or not name.isprintable():
-        raise Unfit("the name of a header must be printable text. Rename it in a transform.")
+        raise InvalidValue("the name of a header must be printable text. Rename it in a transform.")
     return name
 
 
@@ -185,7 +186,7 @@ def _as_bytes(what: str, value: Any) -> bytes | None:
         return value
     if isinstance(value, str | int | UUID):
         return str(value).encode("utf-8", "backslashreplace")
-    raise Unfit(f"{kind_of(value)} cannot be {what}. Use bytes, text or a whole number.")
+    raise InvalidValue(f"{kind_of(value)} cannot be {what}. Use bytes, text or a whole number.")
 
 
 def _is_cancelled() -> bool:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import IO, TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, FailedItem
-from npipeline.connectors._errors import Unfit, import_extra
+from npipeline.connectors._errors import InvalidValue, import_extra
 from npipeline.connectors._files.adapters import random_access
 from npipeline.connectors._files.drafts import Conversion
 from npipeline.connectors._files.listing import with_partition
@@ -70,14 +70,14 @@ class ParquetSource(FileSource[Row]):
         partition = self._partition
         with self._reader(file, self._wanted) as reader:
             self._schema_and_rows = reader.schema, reader.rows
-            for number, (record, unfit) in enumerate(reader.records(skip), skip + 1):
+            for number, (record, invalid) in enumerate(reader.records(skip), skip + 1):
                 if position is not None:
                     checksum = _add_to_checksum(checksum, record)
                 try:
-                    if unfit is not None:
-                        raise unfit
+                    if invalid is not None:
+                        raise invalid
                     row = self._build(with_partition(record, partition) if partition else record)
-                except Unfit as problem:
+                except InvalidValue as problem:
                     item = {"file": name, "row": number, "raw": record}
                     row = FailedItem(item, problem.at(f"{name}, row {number}"))
                 if position is not None:

@@ -12,7 +12,8 @@ import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.compute as pc  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
-from npipeline.connectors._errors import FileFormatError, RecordTooLargeError, Unfit, brief
+from npipeline._text import brief
+from npipeline.connectors._errors import FileFormatError, InvalidValue, RecordTooLargeError
 from npipeline.connectors._parquet.arrow_types import PLACEHOLDER
 from npipeline.connectors._parquet.arrow_values import Unreadable, to_python
 
@@ -47,8 +48,8 @@ class ParquetReader:
         self.columns = [name for name in self.schema.names if wanted is None or name in wanted]
         if twice := [name for name, count in Counter(self.columns).items() if count > 1]:
             raise FileFormatError(
-                f"{name} has duplicate columns: {brief(twice)}. Rename them, or pass a row_type "
-                "that leaves them out."
+                f"{name} has duplicate columns: {brief(twice, most_elements=30)}. Rename them, "
+                "or pass a row_type that leaves them out."
             )
         coarse = self._file.schema_arrow
         self._int96 = [
@@ -60,7 +61,7 @@ class ParquetReader:
             if wanted is None or path[0] in wanted
         ]
 
-    def records(self, skip: int = 0) -> Iterator[tuple[dict[str, Any], Unfit | None]]:
+    def records(self, skip: int = 0) -> Iterator[tuple[dict[str, Any], InvalidValue | None]]:
         """Yield each record after the first `skip`, with its error or None.
 
         A value that cannot be read is None in its record.
@@ -72,7 +73,9 @@ class ParquetReader:
                 yield from islice(self._group(index, before), max(0, skip - before), None)
             before += group.num_rows
 
-    def _group(self, index: int, before: int) -> Iterator[tuple[dict[str, Any], Unfit | None]]:
+    def _group(
+        self, index: int, before: int
+    ) -> Iterator[tuple[dict[str, Any], InvalidValue | None]]:
         group = self._file.metadata.row_group(index)
         if not self.columns:
             yield from (({}, None) for _ in range(group.num_rows))
@@ -122,7 +125,9 @@ class ParquetReader:
         sizes = (batch.slice(row, 1).nbytes for row in range(batch.num_rows))
         return next((row for row, size in enumerate(sizes) if size > self._limit), batch.num_rows)
 
-    def _records_of(self, batch: Any, finer: Any) -> Iterator[tuple[dict[str, Any], Unfit | None]]:
+    def _records_of(
+        self, batch: Any, finer: Any
+    ) -> Iterator[tuple[dict[str, Any], InvalidValue | None]]:
         names, columns, has_unreadable = self.columns, [], False
         for name in names:
             values, is_unreadable = to_python(
@@ -176,11 +181,11 @@ def _longest_entry(array: Any) -> int:
     return pc.max(pc.binary_length(array.dictionary)).as_py() or 0
 
 
-def _take_out_unreadable(record: dict[str, Any]) -> Unfit | None:
-    unfit = None
+def _take_out_unreadable(record: dict[str, Any]) -> InvalidValue | None:
+    invalid = None
     for name, value in record.items():
         if type(value) is Unreadable:
             record[name] = None
             fix = "Correct the value, or pass a row_type without this column."
-            unfit = unfit or Unfit(f"{value.problem}. {fix}", name)
-    return unfit
+            invalid = invalid or InvalidValue(f"{value.problem}. {fix}", name)
+    return invalid

@@ -19,7 +19,8 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
-from npipeline.connectors._errors import Unfit, kind_of
+from npipeline._text import kind_of
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._files.adapters import chunks, writer_to
 from npipeline.connectors._parquet import arrow_types as types
 from npipeline.connectors._parquet.arrow_values import CONVERSION_ERRORS, storable, to_array
@@ -96,10 +97,10 @@ class ParquetRowWriter:
         if self._schema is not None or self._settings.columns:
             raise unexpected_column(row, self._held.names, _GIVE_COLUMNS)
         if odd := [name for name in new if not isinstance(name, str)]:
-            raise Unfit(f"a column is named by {kind_of(odd[0])}. Use strings as keys.")
+            raise InvalidValue(f"a column is named by {kind_of(odd[0])}. Use strings as keys.")
         self._late_columns += len(new) if self._held.names else 0
         if self._late_columns > types.MAX_KEYS:
-            raise Unfit(
+            raise InvalidValue(
                 f"the rows have more than {types.MAX_KEYS:,} columns that the first one lacks. Put "
                 f"such keys in a dict in one column, or {_GIVE_COLUMNS}."
             )
@@ -215,10 +216,10 @@ class ParquetRowWriter:
             field.name, values, next(misfits, 0), f"does not fit the type {field.type}"
         )
 
-    def _value_error(self, name: str, values: list[Any], index: int, problem: str) -> Unfit:
-        unfit = Unfit(f"{kind_of(values[index])} {problem}. {_FIX}", name)
-        unfit.row = self._written + index + 1
-        return unfit
+    def _value_error(self, name: str, values: list[Any], index: int, problem: str) -> InvalidValue:
+        invalid = InvalidValue(f"{kind_of(values[index])} {problem}. {_FIX}", name)
+        invalid.row = self._written + index + 1
+        return invalid
 
 
 class _Columns:
@@ -365,4 +366,4 @@ class TableWriter:
             )
         except NotImplementedError as error:
             problem = str(error).rstrip(".")
-            raise Unfit(f"{problem}. Give other types with row_type or schema=.") from error
+            raise InvalidValue(f"{problem}. Give other types with row_type or schema=.") from error

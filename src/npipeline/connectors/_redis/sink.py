@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
-from npipeline.connectors._errors import ConnectorError, Unfit
+from npipeline.connectors._errors import ConnectorError, InvalidValue
 from npipeline.connectors._messages import Message, encoder, require_name
 from npipeline.connectors._redis.server import Server
 from npipeline.connectors._rows import rows_of
@@ -61,8 +61,8 @@ class RedisStreamSink(Participant):
         try:
             values = (each.value if isinstance(each, Message) else each for each in rows_of(item))
             payloads = list(map(self._encode, values))
-        except Unfit as unfit:
-            raise unfit.at(self._place) from None
+        except InvalidValue as invalid:
+            raise invalid.at(self._place) from None
         client, is_batch = self._clients[0], len(payloads) > 1
         commands = client.pipeline() if is_batch else client
         try:

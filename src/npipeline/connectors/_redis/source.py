@@ -9,7 +9,7 @@ from typing import Any
 
 from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
 from npipeline.connectors._consuming import GroupSource
-from npipeline.connectors._errors import Unfit
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._messages import Message, decoder, require_name
 from npipeline.connectors._redis.scripts import GAP_PREFIX
 from npipeline.connectors._redis.server import Server
@@ -156,7 +156,7 @@ class RedisStreamSource(GroupSource[RedisSession]):
         value = None if fields is None else fields.pop(b"value", None)
         problem = None
         if fields is None:
-            problem = Unfit(
+            problem = InvalidValue(
                 "it was deleted before any worker had finished it. Trim the stream less eagerly."
             )
         else:
@@ -165,10 +165,10 @@ class RedisStreamSource(GroupSource[RedisSession]):
                     value, fields = self._decode_fields(fields), None
                 else:
                     value = self._decode(value)
-            except Unfit as unfit:
-                problem = unfit
+            except InvalidValue as invalid:
+                problem = invalid
         if deliveries and problem is None and deliveries >= (self._max_deliveries or math.inf):
-            problem = Unfit(
+            problem = InvalidValue(
                 f"it was delivered {deliveries} times and never finished, and max_deliveries is "
                 f"{self._max_deliveries}. It may be what ends its worker: dead-letter it."
             )
@@ -186,7 +186,7 @@ class RedisStreamSource(GroupSource[RedisSession]):
         what = f"{count} of the entries after {after} were trimmed or deleted"
         if not count:
             what = f"entries after {after} may have been trimmed or deleted"
-        problem = Unfit(
+        problem = InvalidValue(
             f"{what} before the group {self._group!r} had read them. Trim the stream less eagerly. "
             "To go on without them, have the source's policy skip or dead-letter this RowError."
         )
@@ -197,7 +197,7 @@ def _as_text(fields: dict[bytes, bytes]) -> dict[str, str]:
     try:
         return {name.decode(): value.decode() for name, value in fields.items()}
     except UnicodeDecodeError:
-        raise Unfit(
+        raise InvalidValue(
             "it has no field 'value', and its other fields are not UTF-8 text. Have the producer "
             "put a binary payload in 'value'."
         ) from None

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from npipeline import CheckpointError, ConfigurationError, PipelineContext
-from npipeline.connectors._errors import ConnectorError, Unfit, import_extra
+from npipeline.connectors._errors import ConnectorError, InvalidValue, import_extra
 from npipeline.connectors._rows import columns_option, rows_of
 from npipeline.extend import Delivery, Job, Participant, current_delivery, require_lock, root_of
 from npipeline.extend.checkpoints import MemoryStore
@@ -225,5 +225,5 @@ class SqlSink(Participant):
         try:
             with without_data(self._place, self._database.kind):
                 yield
-        except Unfit as unfit:
-            raise unfit.at(self._place) from None
+        except InvalidValue as invalid:
+            raise invalid.at(self._place) from None

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_origin
 from weakref import WeakKeyDictionary
 
 from npipeline import ConfigurationError, FailedItem, PipelineContext, SourceNode
-from npipeline.connectors._errors import Unfit, import_extra, require_positive
+from npipeline.connectors._errors import InvalidValue, import_extra
 from npipeline.connectors._rows import (
     Row,
     alternatives,
@@ -24,7 +24,7 @@ from npipeline.connectors._rows import (
     row_builder,
 )
 from npipeline.connectors._sql.literals import JSON_NULL, json_with_digits
-from npipeline.extend import Job, NodeSpec, Participant, to_seconds
+from npipeline.extend import Job, NodeSpec, Participant, require_count, to_seconds
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -89,6 +89,7 @@ class SqlSource(SourceNode[Row], Participant):
             raise ConfigurationError("SqlSource takes either a query or table=. Pass one of them.")
         parameters = dict(parameters or {})
         statement = _statement(query, parameters, self._database.kind)
+        require_count("batch_size", batch_size)
         _check_cursor(statement, cursor, key, lag)
         keys = [key] if isinstance(key, str) else key
         self._reader = QueryReader(
@@ -97,7 +98,7 @@ class SqlSource(SourceNode[Row], Participant):
             table,
             schema,
             parameters,
-            require_positive("batch_size", batch_size),
+            batch_size,
             cursor,
             None if keys is None else columns_option("key", keys),
             lag,
@@ -137,11 +138,11 @@ class SqlSource(SourceNode[Row], Participant):
                     tracker.rows += 1
                     try:
                         if where == NO_CURSOR:
-                            raise Unfit(_CURSOR_IS_NULL, cursor)
+                            raise InvalidValue(_CURSOR_IS_NULL, cursor)
                         row = self._build(record)
-                    except Unfit as unfit:
+                    except InvalidValue as invalid:
                         item = {"database": name, "row": tracker.rows, "raw": record}
-                        row = FailedItem(item, unfit.at(f"{name}, row {tracker.rows}"))
+                        row = FailedItem(item, invalid.at(f"{name}, row {tracker.rows}"))
                     yield row
         tracker.finish()
         if tracker.too_many_keys and self._has_checkpoint:

@@ -19,7 +19,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql
 
 from npipeline._text import kind_of
-from npipeline.connectors._errors import Unfit
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._rows import jsonable, plain
 from npipeline.connectors._sql.literals import (
     ExactFloat,
@@ -111,9 +111,11 @@ def _json(value: Any) -> str:
     try:
         return _dumps_with_digits(value) if _has_exact_float(value) else _dumps(value)
     except ValueError:
-        raise Unfit("JSON has no NaN or infinity. Replace it with None.") from None
+        raise InvalidValue("JSON has no NaN or infinity. Replace it with None.") from None
     except RecursionError:
-        raise Unfit("the value contains itself, or is nested too deeply. Flatten it.") from None
+        raise InvalidValue(
+            "the value contains itself, or is nested too deeply. Flatten it."
+        ) from None
 
 
 def _dumps(value: Any) -> str:
@@ -160,7 +162,9 @@ def _array(item_type: Any, kind: str, declared: bool) -> Binder:
         if isinstance(value, str):
             return value
         if not isinstance(value, list | tuple | set | frozenset):
-            raise Unfit(f"the column is an array, and this is {kind_of(value)}. Pass a list.")
+            raise InvalidValue(
+                f"the column is an array, and this is {kind_of(value)}. Pass a list."
+            )
         return postgres_array(list(map(member, value)))
 
     return bind_array
@@ -175,7 +179,7 @@ def _range(value: Any) -> Any:
         return value
     if is_range(value) or (isinstance(value, Sequence) and all(map(is_range, value))):
         return postgres_range(value)
-    raise Unfit(
+    raise InvalidValue(
         f"the column is a range, and this is {kind_of(value)}. Pass a Range, or text such "
         "as '[1,5)'."
     )
@@ -192,7 +196,7 @@ def _datetime(value: Any) -> Any:
     try:
         return datetime.fromisoformat(value)
     except ValueError:
-        raise Unfit(
+        raise InvalidValue(
             "the text is not an ISO 8601 date. Give the source a row_type with a date field."
         ) from None
 
@@ -209,7 +213,9 @@ def _day(value: Any) -> Any:
     if not isinstance(value, datetime):
         return value
     if value.time() != time():
-        raise Unfit("the column would drop the time of day. Pass a date, or change the column.")
+        raise InvalidValue(
+            "the column would drop the time of day. Pass a date, or change the column."
+        )
     return value.date()
 
 
@@ -229,12 +235,12 @@ def _checked_text(check: Any) -> Binder:
 
 def _time(value: Any, keeps_zone: bool, *, is_duration: bool) -> Any:
     if isinstance(value, datetime):
-        raise Unfit("the column would drop the date. Pass a time, or change the column.")
+        raise InvalidValue("the column would drop the date. Pass a time, or change the column.")
     if isinstance(value, time) and value.tzinfo and not keeps_zone:
-        raise Unfit("the column would drop the zone. Pass a time without one.")
+        raise InvalidValue("the column would drop the zone. Pass a time without one.")
     if isinstance(value, timedelta) and not is_duration:
         if value.days:
-            raise Unfit("the duration is no time of day. Make the column an interval.")
+            raise InvalidValue("the duration is no time of day. Make the column an interval.")
         return (datetime.min + value).time()
     return value
 
@@ -243,7 +249,7 @@ def _whole(value: Any) -> Any:
     if not isinstance(value, float | Decimal):
         return value
     if not Decimal(value).is_finite() or not float(value).is_integer() or value != int(value):
-        raise Unfit("the value is not a whole number. Round it, or change the column.")
+        raise InvalidValue("the value is not a whole number. Round it, or change the column.")
     return int(value)
 
 
@@ -254,7 +260,7 @@ def _boolean(value: Any) -> Any:
 
 def _scalar(value: Any) -> Any:
     if isinstance(value, list | dict):
-        raise Unfit(
+        raise InvalidValue(
             f"the column takes a single value, and this is {kind_of(value)}. Convert it "
             "to text in a transform, or make the column JSON."
         )
@@ -272,7 +278,7 @@ def _sqlite_number(value: Any) -> Any:
         return int(number)
     if Decimal(repr(float(number))) == number:
         return float(number)
-    raise Unfit(
+    raise InvalidValue(
         "SQLite would keep this number as a float, and drop some of its digits. Round it to 15 "
         "digits, or make the column TEXT."
     )
@@ -289,7 +295,9 @@ def _for_sqlite(value: Any) -> Any:
     if isinstance(value, Decimal | UUID | date | time):
         return str(value)
     if isinstance(value, float) and value != value:
-        raise Unfit("SQLite would store NaN as NULL. Replace it with None, if that is meant.")
+        raise InvalidValue(
+            "SQLite would store NaN as NULL. Replace it with None, if that is meant."
+        )
     return _scalar(value)
 
 
@@ -298,10 +306,12 @@ def _for_mysql(value: Any) -> Any:
         return value.exact_text
     if isinstance(value, timedelta):
         if isinstance(value, Interval) and re.search("mon|year", value.exact_text):
-            raise Unfit("the interval has months, which the column cannot hold. Select it as text.")
+            raise InvalidValue(
+                "the interval has months, which the column cannot hold. Select it as text."
+            )
         return mysql_duration(value)
     if isinstance(value, float | Decimal) and not Decimal(value).is_finite():
-        raise Unfit("the database has no NaN or infinity. Replace it with None.")
+        raise InvalidValue("the database has no NaN or infinity. Replace it with None.")
     return bytes(value) if isinstance(value, memoryview) else _scalar(value)
 
 

@@ -13,7 +13,7 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from npipeline import ConfigurationError
 from npipeline._text import brief
-from npipeline.connectors._errors import Unfit
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._rows import as_mapping, unexpected_column
 from npipeline.connectors._sql.database import Untyped, mysql_number, sqlstate
 from npipeline.connectors._sql.values import binder, converts_itself
@@ -50,22 +50,24 @@ class SqlWriter:
             )
 
     def record(self, item: Any) -> BoundRecord:
-        """Prepare a row for the driver. Raise `Unfit` if it cannot be stored as it is."""
+        """Prepare a row for the driver. Raise `InvalidValue` if it cannot be stored as it is."""
         row = as_mapping(item)
         if not row.keys() <= self._binders.keys():
             raise unexpected_column(row, self._binders, "add it to the table")
         for key in self._keys:
             # NULL conflicts with no other key, so a retry would store the row twice.
             if row.get(key) is None:
-                raise Unfit("upsert_on needs a value here. Give every row its key.", key)
+                raise InvalidValue("upsert_on needs a value here. Give every row its key.", key)
         record = {}
         for name, value in row.items():
             try:
                 record[self._names[name]] = None if value is None else self._binders[name](value)
-            except Unfit as unfit:
-                raise Unfit(unfit.problem, name) from None
+            except InvalidValue as invalid:
+                raise InvalidValue(invalid.problem, name) from None
             except OverflowError:
-                raise Unfit("in UTC, the time is out of range. Correct the row.", name) from None
+                raise InvalidValue(
+                    "in UTC, the time is out of range. Correct the row.", name
+                ) from None
         return record
 
     def write(self, connection: sa.Connection, records: Sequence[BoundRecord]) -> None:
@@ -108,7 +110,7 @@ class SqlWriter:
 
 @contextmanager
 def _refusing_what_cannot_be_sent(connection: sa.Connection) -> Iterator[None]:
-    """Raise `Unfit` where a driver raises a built-in error for a value, such as text with a NUL."""
+    """Raise `InvalidValue` where a driver raises a built-in error for a value, such as text with a NUL."""
     try:
         yield
     except (sa.exc.StatementError, ValueError, OverflowError, TypeError) as error:
@@ -124,7 +126,7 @@ def _refusing_what_cannot_be_sent(connection: sa.Connection) -> Iterator[None]:
         # pg8000 has sent half of a request by now, so the connection cannot be used again.
         if connection.dialect.driver == "pg8000":
             connection.invalidate()
-        raise Unfit(
+        raise InvalidValue(
             f"the driver cannot send one of the values ({type(cause).__name__}). Look for a NUL or "
             "a lone surrogate in text, a number that is too large, or an object of another type."
         ) from None
@@ -242,7 +244,7 @@ class MySqlWriter(SqlWriter):
         for record in records:
             for name in self._timestamps:
                 if record.get(name) is not None and name not in self._aware(record):
-                    raise Unfit(
+                    raise InvalidValue(
                         "another time in this row has a zone, and is in the hour that the session's "
                         "zone repeats. Give this one a zone too.",
                         self._columns[name],

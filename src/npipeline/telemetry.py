@@ -91,7 +91,7 @@ class TracingPlugin:
         span = self._tracer.start_span(f"pipeline {graph.name}", attributes=attributes)
         scope = ExitStack()
         scope.enter_context(trace.use_span(span, end_on_exit=True))
-        kinds = {node.id: str(node.kind) for node in graph.walk()}
+        kinds = {node.id: node.kind_name for node in graph.walk()}
         _set_within(scope, self._trace, _Trace(span, kinds, scope))
 
     @hookimpl(tryfirst=True)

@@ -110,7 +110,7 @@ def changed_nodes(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> It
             yield from _cannot_take_items(node_id, before, now)
     if record.phase == "running":  # while a job publishes, no item moves
         with_state = {key for key, state in record.states.items() if _holds_something(state)}
-        yield from rewired(record, shapes, with_state)
+        yield from rewired(record, graph, shapes, with_state)
     letter_keys = _letter_keys(graph)
     for key in record.states:
         composite_id, _, last = key.rpartition(CompositeNaming.SEPARATOR)
@@ -207,13 +207,11 @@ def unfit_to_carry_over(record: JobRecord, graph: PipelineGraph, shapes: Shapes)
     # Where all of a source's items go again. A join with an increment lets only new pairs through.
     repeating_edges = list(edges)
     for node in nodes:
-        if node.kind is NodeKind.AGGREGATE and node.target.window is not None:
-            if carried := carried_into(node.id):
-                yield (
-                    f"The position of {carried!r} carries over and feeds the window {node.id!r}, "
-                    f"so a window that spans two jobs would be emitted twice, in parts. {_OR_STOP}"
-                )
-        elif node.kind is NodeKind.JOIN:
+        if (operator := node.operator) is None:
+            continue
+        if (risk := operator.carry_over_risk(node.id)) and (carried := carried_into(node.id)):
+            yield f"The position of {carried!r} carries over and {risk} {_OR_STOP}"
+        if operator.has_sides:
             inputs = [edge for edge in edges if edge.target == node.id]
             sides = {edge.side for edge in inputs if carried_into(edge.source)}
             if len(sides) > 1:
@@ -223,7 +221,7 @@ def unfit_to_carry_over(record: JobRecord, graph: PipelineGraph, shapes: Shapes)
                 )
             elif sides:
                 for edge in inputs:
-                    if edge.side not in sides and node.target.how not in (edge.side, "outer"):
+                    if edge.side not in sides and edge.side not in operator.unmatched_sides:
                         repeating_edges.remove(edge)
     yield from _mixed_file_sinks(record, graph, increments, repeating_edges)
 

@@ -12,10 +12,8 @@ from typing import NamedTuple
 
 from npipeline._checkpoints.record import JobRecord
 from npipeline._checkpoints.shapes import Shapes
-from npipeline._graph.specs import NodeKind
+from npipeline._graph.specs import NodeKind, PipelineGraph
 
-_NEED_ALL_INPUT = (NodeKind.JOIN, NodeKind.AGGREGATE)
-_FIXED = (NodeKind.SOURCE, NodeKind.SINK, *_NEED_ALL_INPUT)
 _FIX = "Connect them as before until the job has finished."
 
 
@@ -28,16 +26,22 @@ class _Path(NamedTuple):
     branch: int | None
 
 
-def rewired(record: JobRecord, shapes: Shapes, with_state: set[str]) -> Iterator[str]:
+def rewired(
+    record: JobRecord, graph: PipelineGraph, shapes: Shapes, with_state: set[str]
+) -> Iterator[str]:
     """Yield a sentence for each such change. `with_state` are the nodes that have saved state."""
     yield from _items_without_an_input(record, shapes)
     old = record.nodes
     if not any("inputs" in shape for shape in old.values()):
         return  # release 0.2.0 did not record the wiring
+    operators = {node.id: node.operator for node in graph.walk() if node.operator is not None}
+    need_all_input = {n for n in operators if operators[n].needs_all_input}
+    two_sided = {n for n in operators if operators[n].has_sides}
     same_kind = {n for n in old if n in shapes and old[n]["kind"] == shapes[n]["kind"]}
     holders = {n for n in with_state & same_kind if old[n]["kind"] != NodeKind.SINK}
-    holders |= {n for n in same_kind if record.waiting.get(n) or old[n]["kind"] == NodeKind.JOIN}
-    fixed = holders | {n for n in same_kind if old[n]["kind"] in _FIXED}
+    holders |= {n for n in same_kind if record.waiting.get(n) or n in two_sided}
+    ends = {n for n in same_kind if old[n]["kind"] in (NodeKind.SOURCE, NodeKind.SINK)}
+    fixed = holders | ends | (same_kind & need_all_input)
     # A node that no item has reached can be wired in any way. And an automatic name may have moved.
     started = {
         n
@@ -60,7 +64,7 @@ def rewired(record: JobRecord, shapes: Shapes, with_state: set[str]) -> Iterator
         branches = iter(_branches(route, after))
         if not all(branch in branches for branch in _branches(route, before)):  # in this order
             yield f"The branches of the route {route!r} now lead to other nodes. {_FIX}"
-    added = {n for n in shapes.keys() - same_kind if shapes[n]["kind"] in _NEED_ALL_INPUT}
+    added = (shapes.keys() - same_kind) & need_all_input
     for end in sorted(added & {p.end for p in _paths(shapes, fixed | added) if p.start in started}):
         yield (
             f"The {shapes[end]['kind']} {end!r} was added, and has missed the job's earlier items. "

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from npipeline._checkpoints.parameters import salted
 from npipeline._graph.reach import flat_edges
-from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
+from npipeline._graph.specs import NodeSpec, PipelineGraph
 from npipeline._graph.validation import saves_state
 
 Shapes = Mapping[str, Mapping[str, Any]]
@@ -36,9 +35,9 @@ def shapes_of(graph: PipelineGraph, salt: str) -> dict[str, dict[str, Any]]:
         participant = node.code.participant if node.code is not None else None
         target = participant.checkpoint_target() if participant is not None else None
         shape = {
-            "kind": str(node.kind),
+            "kind": node.kind_name,
             "state": _form_of_state(node),
-            "window": _window(node),
+            "window": node.operator and dict(node.operator.window_form),
             "target": target and salted(salt, target),
             "namesakes": namesakes[_stem(node)] - 1,
             "inputs": inputs[node.id],
@@ -72,18 +71,10 @@ def _stem(node: NodeSpec) -> str:
 
 
 def _form_of_state(node: NodeSpec) -> str | None:
-    if node.kind is NodeKind.JOIN:
-        return str(node.target.how)
+    if node.operator is not None:
+        return node.operator.state_form
     if node.code is None or not saves_state(node):
         return None
     if node.code.participant is not None and node.resume_kind in (None, "snapshot"):
         return "connector"
     return node.resume_kind or "snapshot"
-
-
-def _window(node: NodeSpec) -> dict[str, Any]:
-    """In seconds."""
-    if node.kind is NodeKind.AGGREGATE and node.target.window is not None:
-        return {key: size for key, size in dataclasses.asdict(node.target.window).items() if size}
-    within = getattr(node.target, "within", None) if node.kind is NodeKind.JOIN else None
-    return {} if within is None else {"within": within}

@@ -9,6 +9,7 @@ from npipeline._errors import ReplayRefusedError
 from npipeline._graph.reach import file_sink_of, reach
 from npipeline._graph.specs import STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._naming import CompositeNaming
+from npipeline._operators.base import OperatorSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +74,7 @@ class _Planner:
                     f"Letters go both into {level_id!r} and to nodes inside it, and only the first "
                     f"kind may read its source {node.id!r}. {_ONE_AT_A_TIME}"
                 )
-            if node.kind is NodeKind.JOIN and node.id in partial:
+            if node.operator and node.operator.has_sides and node.id in partial:
                 keep |= self._other_side(graph, node, entries, keep)
         if entries:
             self.levels[level_id] = Level(frozenset(keep), tuple(targets), tuple(carriers), fed)
@@ -87,12 +88,11 @@ class _Planner:
                 self.visit(node.child, node.id, fed=node.id in has_input, part_of_stream=is_part)
             elif node.kind is NodeKind.SINK:
                 self._check_sink(node)
-            elif node.id in partial and (node.is_stream_node or node.kind is NodeKind.AGGREGATE):
-                self._needs_consent(
-                    node,
-                    "works on the whole stream, and would see only the replayed items: its totals, "
-                    "order or limits would cover those alone.",
-                )
+            elif node.id in partial and (operator := node.operator) is not None:
+                if operator.needs_all_input and not operator.has_sides:  # a join is checked above
+                    self._needs_consent(node, operator.replay_risk)
+            elif node.id in partial and node.is_stream_node:
+                self._needs_consent(node, OperatorSettings.replay_risk)
 
     def _check_sink(self, node: NodeSpec) -> None:
         """A sink that is opened for each run may start its output afresh."""
@@ -139,7 +139,7 @@ class _Planner:
         side = missing[0]
         other = sides[side]
         repeats = (
-            join.target.how in (side, "outer")
+            side in join.target.unmatched_sides
             or other & keep
             or any(e.source in other and e.target not in {*other, join.id} for e in graph.edges)
             or not all(_only_reads(node) for node in graph.nodes if node.id in other)

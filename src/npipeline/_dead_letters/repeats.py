@@ -13,7 +13,7 @@ from npipeline._dead_letters.records import Record
 from npipeline._dead_letters.rewrite import SOURCE_ID
 from npipeline._errors import ReplayRefusedError
 from npipeline._graph.reach import file_sink_of, flat_edges, reach
-from npipeline._graph.specs import NodeKind, NodeSpec, PipelineGraph
+from npipeline._graph.specs import NodeSpec, PipelineGraph
 from npipeline._plugins import Attempt, NodeWatcher, hookimpl
 
 
@@ -37,7 +37,7 @@ class EqualLetters:
         self._nodes = {node.id: node for node in by_certainty}
         self._edges = list(flat_edges(graph))
         self._named_runs = set(named_runs)
-        batches = {node.id for node in graph.walk() if node.kind is NodeKind.BATCH}
+        batches = {n.id for n in graph.walk() if n.operator and n.operator.makes_batches}
         self._takes_batches = {edge.target for edge in self._edges if edge.source in batches}
         self._minding: dict[str, list[str]] = {}
         # By the node that minds and the item: each run that has it, and whether it is still to come.
@@ -91,9 +91,13 @@ class EqualLetters:
                 node.id
                 for node in self._nodes.values()
                 if (node.id in way or is_inside(start, node.id))
-                and (node.may_have_effects or (node.id in way and node.kind is NodeKind.AGGREGATE))
+                and (node.may_have_effects or (node.id in way and _combines_items(node)))
             ]
         return self._minding[start]
+
+
+def _combines_items(node: NodeSpec) -> bool:
+    return node.operator is not None and node.operator.combines_items
 
 
 def _if_harmless(node: NodeSpec | None) -> str:

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Generic, Literal, TypeVar
 
 from npipeline._errors import ConfigurationError
-from npipeline._graph.options import checked_option
+from npipeline._graph.options import (
+    OPTIONS_BY_KIND,
+    NodeOptions,
+    StateOptions,
+    checked_option,
+    unknown_option,
+)
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
 from npipeline._naming import CompositeNaming, caller_location
+from npipeline._operators.base import OperatorSettings
 
 In_contra = TypeVar("In_contra", contravariant=True)
 Out_co = TypeVar("Out_co", covariant=True)
@@ -28,27 +37,10 @@ class NodeHandle(Generic[In_contra, Out_co]):
         return self._spec.id
 
     def __repr__(self) -> str:
-        return f"<{self._spec.kind} {self.id!r}>"
+        return f"<{self._spec.kind_name} {self.id!r}>"
 
 
 Handle = NodeHandle[Any, Any]
-_BLANK = NodeSpec(id="", kind=NodeKind.SOURCE)
-
-
-class _Noting:
-    """A block whose `ConfigurationError` becomes one of the problems."""
-
-    def __init__(self, problems: list[str], place: str) -> None:
-        self._problems = problems
-        self._place = place
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, cls: object, error: BaseException | None, traceback: object) -> bool:
-        if isinstance(error, ConfigurationError):
-            self._problems.append(f"{self._place}: {error}")
-        return isinstance(error, ConfigurationError)
 
 
 class Assembly:
@@ -70,19 +62,29 @@ class Assembly:
         name: str | None,
         default_name: str,
         options: Mapping[str, Any],
+        operator: type[OperatorSettings] | None = None,
+        keywords: Collection[str] = (),
     ) -> Handle:
-        plain_id = self._plain_id(default_name)
-        node_id = self._claim(name, plain_id)
+        """Add a node. For an operator, `keywords` are the other arguments of its builder method."""
+        plain = default_name.replace(CompositeNaming.SEPARATOR, "_").strip(":")
+        plain_id = CompositeNaming.join(self._prefix, plain)
+        node_id = self._choose_id(name, plain_id)
+        allowed = OPTIONS_BY_KIND.get(kind, NodeOptions).__optional_keys__
+        if operator is not None and operator.takes_max_state_items:
+            allowed = StateOptions.__optional_keys__
+        word, hints = (operator.name, operator.option_hints) if operator else (str(kind), {})
         fields: dict[str, Any] = {}
         for option, value in options.items():
             with self.noting(f"Node {node_id!r}"):
-                if (checked := checked_option(kind, option, value)) is not None:
-                    fields[option] = checked
-        spec = _BLANK._with(
+                if option not in allowed:
+                    known = {*allowed, *keywords}
+                    raise ConfigurationError(unknown_option(option, word, known, hints))
+                if value is not None:
+                    fields[option] = checked_option(option, value)
+        spec = NodeSpec(
             id=node_id,
             kind=kind,
             target=target,
-            location=caller_location(own_frames=3),  # this, the builder's `_add`, and its caller
             named_by_order=name is None and node_id != plain_id,
             given_options=frozenset(fields),
             **{"idempotent": kind is not NodeKind.SINK, **fields},
@@ -92,9 +94,13 @@ class Assembly:
         self._order.append(handle)
         return handle
 
-    def noting(self, place: str) -> _Noting:
-        """A block whose `ConfigurationError` is noted as a problem at `place`."""
-        return _Noting(self.problems, place)
+    @contextlib.contextmanager
+    def noting(self, place: str) -> Iterator[None]:
+        """Catch a `ConfigurationError` in the block, and add it to `problems` under `place`."""
+        try:
+            yield
+        except ConfigurationError as error:
+            self.problems.append(f"{place}: {error}")
 
     def link(
         self,
@@ -106,10 +112,7 @@ class Assembly:
         side: Literal["left", "right"] | None = None,
     ) -> None:
         for handle in (source, target):
-            if (
-                not isinstance(handle, NodeHandle)
-                or self._handles.get(handle._spec.id) is not handle
-            ):
+            if not isinstance(handle, NodeHandle) or self._handles.get(handle.id) is not handle:
                 self.problems.append(
                     f"{handle!r}, connected at {caller_location()}, is not a node of this builder. "
                     "Pass what its add_ methods return."
@@ -121,20 +124,20 @@ class Assembly:
         return PipelineDraft(
             name=name,
             composite_id=self._prefix,
-            nodes={handle._spec.id: handle._spec for handle in self._order},
-            edges=[Edge(a._spec.id, b._spec.id, *branch) for a, b, branch in self._edges],
+            nodes={handle.id: handle._spec for handle in self._order},
+            edges=[Edge(a.id, b.id, *branch) for a, b, branch in self._edges],
             problems=list(self.problems),
         )
 
-    def _claim(self, name: str | None, plain_id: str) -> str:
+    def _choose_id(self, name: str | None, plain_id: str) -> str:
         if name is None:
-            return self._unique(plain_id) if plain_id in self._handles else plain_id
+            return self._unique(plain_id)
         if not isinstance(name, str) or not name or "::" in name or name.strip(":") != name:
             self.problems.append(
                 f"{name!r}, at {caller_location()}, cannot be a node's name. Use text that has no "
                 "'::' and neither starts nor ends with ':'."
             )
-            return self._claim(None, plain_id)
+            return self._choose_id(None, plain_id)
         node_id = CompositeNaming.join(self._prefix, name)
         holder = self._handles.get(node_id)
         if holder is None:
@@ -146,13 +149,9 @@ class Assembly:
             )
             return self._unique(node_id)
         # A derived name gives way to a chosen one.
-        holder._spec = holder._spec._with(id=self._unique(node_id), named_by_order=True)
+        holder._spec = replace(holder._spec, id=self._unique(node_id), named_by_order=True)
         self._handles[holder.id] = holder
         return node_id
-
-    def _plain_id(self, default_name: str) -> str:
-        plain = default_name.replace(CompositeNaming.SEPARATOR, "_").strip(":")
-        return CompositeNaming.join(self._prefix, plain) if self._prefix else plain
 
     def _unique(self, stem: str) -> str:
         node_id = stem

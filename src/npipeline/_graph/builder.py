@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Hashable, Iterable
+from dataclasses import replace
 from datetime import datetime
-from typing import Any, Never, TypeAlias, TypeVar, Unpack, get_args, get_origin, overload
+from typing import Any, Never, TypeAlias, TypeVar, Unpack, get_origin, overload
 
-from npipeline._clock import Duration, to_seconds
+from npipeline._clock import Duration
 from npipeline._context.context import PipelineContext
-from npipeline._errors import ConfigurationError, require_choice, require_count, require_instance
+from npipeline._errors import ConfigurationError
 from npipeline._graph.assembly import Assembly, Handle, NodeHandle
 from npipeline._graph.code import class_attribute, default_name, definition_name
 from npipeline._graph.expansion import Expansion
@@ -32,18 +34,13 @@ from npipeline._graph.options import (
     StateOptions,
     StreamOptions,
 )
-from npipeline._graph.settings import (
-    AggregateSettings,
-    BatchSettings,
-    ErrorBudget,
-    JoinKind,
-    JoinSettings,
-    TimeSettings,
-    Window,
-    finite_seconds,
-)
+from npipeline._graph.settings import ErrorBudget, Window
 from npipeline._graph.specs import NodeKind, PipelineDraft, PipelineGraph
 from npipeline._naming import caller_location
+from npipeline._operators.aggregate import AggregateSettings
+from npipeline._operators.base import OperatorSettings
+from npipeline._operators.batch import BatchSettings
+from npipeline._operators.join import JoinKind, JoinSettings
 from npipeline._resilience.decisions import DeadLetterSink, ResiliencePolicy
 
 A = TypeVar("A")
@@ -57,6 +54,7 @@ G = TypeVar("G")
 Function: TypeAlias = Callable[[A], B] | Callable[[A, PipelineContext], B]
 _Many: TypeAlias = Iterable[B] | AsyncIterable[B] | Awaitable[Iterable[B]]
 _Opened: TypeAlias = Stream[B] | Awaitable[Stream[B]]
+_NOT_SETTINGS = ("left", "right", "name", "options")
 
 
 class PipelineBuilder:
@@ -325,7 +323,7 @@ class PipelineBuilder:
                 of them in order, so that its batches, joins and aggregates span items.
         """
         handle = self._add(NodeKind.COMPOSITE_INPUT, None, name, options, "input")
-        handle._spec = handle._spec._with(whole_stream=whole_stream)
+        handle._spec = replace(handle._spec, whole_stream=whole_stream)
         return handle
 
     def add_composite_output(
@@ -353,12 +351,7 @@ class PipelineBuilder:
             name: The node's name, by default "batch".
             max_wait: Emit a shorter list once this long has passed since its first item.
         """
-        handle = self._add(NodeKind.BATCH, None, name, options, "batch")
-        with self._assembly.noting(f"Node {handle.id!r}"):
-            require_count("size", size)
-            seconds = None if max_wait is None else to_seconds(max_wait, "max_wait")
-            handle._spec = handle._spec._with(target=BatchSettings(size, seconds))
-        return handle
+        return self._add_operator(BatchSettings, name, options, size, max_wait)
 
     def add_unbatch(
         self, name: str | None = None, **options: Unpack[StateOptions]
@@ -430,20 +423,11 @@ class PipelineBuilder:
                 and `max_state_items`, the most items held, past which the run fails with
                 `StateLimitError`.
         """
-        handle = self._add(NodeKind.JOIN, None, name, options, "join")
-        with self._assembly.noting(f"Node {handle.id!r}"):
-            require_choice("how", how, get_args(JoinKind))
-            settings = JoinSettings(
-                left_key,
-                right_key,
-                how,
-                finite_seconds(within, "within"),
-                left_timestamp,
-                right_timestamp,
-                finite_seconds(allowed_lateness, "allowed_lateness"),
-                TimeSettings.of(watermark_by, idle_timeout, max_ahead),
-            )
-            handle._spec = handle._spec._with(target=settings)
+        keys = {"left": left_key, "right": right_key}
+        timestamps = {"left": left_timestamp, "right": right_timestamp}
+        time = (watermark_by, idle_timeout, max_ahead)
+        arguments = (keys, timestamps, how, within, allowed_lateness, time)
+        handle = self._add_operator(JoinSettings, name, options, *arguments)
         self._assembly.link(left, handle, side="left")
         self._assembly.link(right, handle, side="right")
         return handle
@@ -492,17 +476,9 @@ class PipelineBuilder:
                 and `max_state_items`, the most groups, past which the run fails with
                 `StateLimitError`.
         """
-        handle = self._add(NodeKind.AGGREGATE, None, name, options, "aggregate")
-        with self._assembly.noting(f"Node {handle.id!r}"):
-            if window is not None and not isinstance(window, Window):
-                window = Window.tumbling(to_seconds(window, "the window's size", positive=True))
-            time = TimeSettings.of(watermark_by, idle_timeout, max_ahead)
-            require_instance("partial_windows", partial_windows, bool)
-            settings = AggregateSettings(
-                key, initial, accumulate, merge, window, timestamp, time, partial_windows
-            )
-            handle._spec = handle._spec._with(target=settings)
-        return handle
+        time = (watermark_by, idle_timeout, max_ahead)
+        arguments = (key, initial, accumulate, merge, window, timestamp, time, partial_windows)
+        return self._add_operator(AggregateSettings, name, options, *arguments)
 
     @overload
     def connect(self, a: NodeHandle[Any, A], b: NodeHandle[A, Any], /) -> None: ...
@@ -658,6 +634,18 @@ class PipelineBuilder:
         return self._assembly.add(
             kind, target, name, stem or default_name(target, str(kind)), options
         )
+
+    def _add_operator(
+        self, settings: type[OperatorSettings], name: str | None, options: Any, *arguments: Any
+    ) -> Handle:
+        """Add a node whose target is `settings(*arguments)`, for the method `add_<settings.name>`."""
+        kind = NodeKind.__members__.get(settings.name.upper(), NodeKind.OPERATOR)
+        parameters = inspect.signature(getattr(self, f"add_{settings.name}")).parameters.values()
+        keywords = [each.name for each in parameters if each.name not in _NOT_SETTINGS]
+        handle = self._assembly.add(kind, None, name, settings.name, options, settings, keywords)
+        with self._assembly.noting(f"Node {handle.id!r}"):
+            handle._spec = replace(handle._spec, target=settings(*arguments))
+        return handle
 
 
 def _class_of(node: object) -> type:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import difflib
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Hashable, Iterator
+from collections.abc import AsyncIterable, Callable, Collection, Hashable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any, TypedDict, get_args
 
 from npipeline._clock import Duration, to_seconds
 from npipeline._context.context import PipelineContext
 from npipeline._context.members import CompositeContextConfiguration
-from npipeline._errors import ConfigurationError, require_choice, require_count, require_instance
+from npipeline._errors import require_choice, require_count, require_instance
 from npipeline._graph.code import (
     NodeCode,
     is_async_generator_function,
@@ -19,7 +19,7 @@ from npipeline._graph.code import (
     may_be_async,
     written_function,
 )
-from npipeline._graph.settings import AggregateSettings, BatchSettings, JoinSettings, OnRestart
+from npipeline._graph.settings import OnRestart
 from npipeline._graph.specs import NodeKind, NodeSpec
 from npipeline._report import Fate
 from npipeline._resilience.breaker import CircuitBreakerOptions
@@ -78,7 +78,7 @@ class CompositeOptions(ItemOptions, total=False):
     max_materialized_items: int
 
 
-_OPTIONS: dict[NodeKind, Any] = {
+OPTIONS_BY_KIND: dict[NodeKind, Any] = {
     NodeKind.SOURCE: SourceOptions,
     NodeKind.TRANSFORM: ItemOptions,
     NodeKind.FILTER: ItemOptions,
@@ -87,13 +87,6 @@ _OPTIONS: dict[NodeKind, Any] = {
     NodeKind.SINK: SinkOptions,
     NodeKind.COMPOSITE: CompositeOptions,
     NodeKind.UNBATCH: StateOptions,
-    NodeKind.JOIN: StateOptions,
-    NodeKind.AGGREGATE: StateOptions,
-}
-_OPERATOR_KEYWORDS = {
-    NodeKind.BATCH: BatchSettings.keywords(),
-    NodeKind.JOIN: JoinSettings.keywords(),
-    NodeKind.AGGREGATE: AggregateSettings.keywords(),
 }
 _OPTION_TYPES: dict[str, type] = {
     "circuit_breaker": CircuitBreakerOptions,
@@ -109,13 +102,8 @@ _OPTION_TYPES: dict[str, type] = {
 _LEAST = {"concurrency": 1, "max_in_flight": 1, "max_state_items": 1, "max_materialized_items": 0}
 
 
-def checked_option(kind: NodeKind, option: str, value: Any) -> Any:
-    """The value for a node's spec. Raises `ConfigurationError` for a wrong name or value."""
-    allowed = _OPTIONS.get(kind, NodeOptions).__optional_keys__
-    if option not in allowed:
-        raise ConfigurationError(_unknown_option(option, kind, allowed))
-    if value is None:
-        return None
+def checked_option(option: str, value: Any) -> Any:
+    """Return the option's value as a `NodeSpec` stores it. Raise `ConfigurationError` if it is wrong."""
     if option == "timeout":
         return to_seconds(value, option, positive=True)
     if option in _LEAST:
@@ -127,13 +115,12 @@ def checked_option(kind: NodeKind, option: str, value: Any) -> Any:
     return value
 
 
-def _unknown_option(option: str, kind: NodeKind, allowed: frozenset[str]) -> str:
-    known = {*allowed, *_OPERATOR_KEYWORDS.get(kind, ())}
+def unknown_option(option: str, kind: str, known: Collection[str], hints: Mapping[str, str]) -> str:
+    """Return the message for a keyword that is not one of the `known` ones of this kind of node."""
     nearest = difflib.get_close_matches(option, known, n=1)
     hint = f"Did you mean {nearest[0]}=?" if nearest else f"It takes {', '.join(sorted(known))}."
-    if kind is NodeKind.AGGREGATE and option == "allowed_lateness":
-        hint = "Give it to the window, as in window=Window.tumbling(60, allowed_lateness=5)."
-    return f"{'an' if kind[0] in 'aeiou' else 'a'} {kind} has no option {option}=. {hint}"
+    article = "an" if kind[0] in "aeiou" else "a"
+    return f"{article} {kind} has no option {option}=. {hints.get(option, hint)}"
 
 
 _ITEM_OPTIONS = ("circuit_breaker", "timeout", "concurrency", "rate_limit", "executor", "order_by")

@@ -1,12 +1,14 @@
-"""The settings of the built-in operators, and what an aggregate emits."""
+"""Windows, the results of an aggregate, and the error budget.
+
+Checkpoints and dead letters name `Window`, `GroupResult` and `WindowResult` by this module, so
+these classes must stay here.
+"""
 
 from __future__ import annotations
 
-import inspect
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from npipeline._clock import Duration, to_seconds
 from npipeline._errors import ConfigurationError, require_count
@@ -14,7 +16,6 @@ from npipeline._errors import ConfigurationError, require_count
 K = TypeVar("K")
 V = TypeVar("V")
 OnRestart = Literal["replay", "resume"]
-JoinKind = Literal["inner", "left", "right", "outer"]
 
 MAX_WINDOWS_PER_ITEM = 10_000
 
@@ -129,149 +130,3 @@ class ErrorBudget:
                 f"rate must be a share from 0 to 1, such as 0.05 for 5%, not {self.rate!r}."
             )
         require_count("min_items", self.min_items)
-
-
-Callback: TypeAlias = tuple[str, Any, int]
-"""An option's name, the user's function, and how many arguments that is given."""
-
-
-class OperatorSettings:
-    """What a builder method was given for an operator. Validation asks it what is wrong."""
-
-    __slots__ = ()
-
-    @classmethod
-    def keywords(cls) -> set[str]:
-        """The names under which the builder method takes these settings."""
-        names = set(inspect.get_annotations(cls))
-        if "time_options" in names:
-            names = names - {"time_options"} | {each.name for each in fields(TimeSettings)}
-        return names
-
-    def callbacks(self) -> Iterator[Callback]:
-        """Each function that must be callable."""
-        yield from ()
-
-    def problems(self) -> Iterator[str]:
-        """Each option that cannot go with the others, and the fix."""
-        yield from ()
-
-
-@dataclass(frozen=True, slots=True)
-class BatchSettings(OperatorSettings):
-    size: int
-    max_wait: float | None
-
-
-@dataclass(frozen=True, slots=True)
-class TimeSettings:
-    """How a join or aggregate keeps event time. Durations are in seconds."""
-
-    watermark_by: Callable[..., Any] | None
-    idle_timeout: float | None
-    max_ahead: float | None
-
-    @classmethod
-    def of(
-        cls, watermark_by: Any, idle_timeout: Duration | None, max_ahead: Duration | None
-    ) -> TimeSettings:
-        return cls(
-            watermark_by,
-            finite_seconds(idle_timeout, "idle_timeout", positive=True),
-            finite_seconds(max_ahead, "max_ahead"),
-        )
-
-    def given(self) -> list[str]:
-        return [each.name for each in fields(self) if getattr(self, each.name) is not None]
-
-
-def finite_seconds(duration: Duration | None, name: str, *, positive: bool = False) -> float | None:
-    seconds = None if duration is None else to_seconds(duration, name, positive=positive)
-    if seconds == math.inf:
-        raise ConfigurationError(f"{name} must be finite. For no limit, leave it out.")
-    return seconds
-
-
-@dataclass(frozen=True, slots=True)
-class JoinSettings(OperatorSettings):
-    left_key: Callable[..., Any]
-    right_key: Callable[..., Any]
-    how: JoinKind
-    within: float | None
-    left_timestamp: Callable[..., Any] | None
-    right_timestamp: Callable[..., Any] | None
-    allowed_lateness: float | None
-    time_options: TimeSettings
-
-    @property
-    def time(self) -> TimeSettings | None:
-        """None if it keeps no time."""
-        return None if self.within is None else self.time_options
-
-    def callbacks(self) -> Iterator[Callback]:
-        yield from (("left_key", self.left_key, 1), ("right_key", self.right_key, 1))
-        yield from _optional(
-            ("left_timestamp", self.left_timestamp, 1),
-            ("right_timestamp", self.right_timestamp, 1),
-            ("watermark_by", self.time_options.watermark_by, 1),
-        )
-
-    def problems(self) -> Iterator[str]:
-        timestamps = ("left_timestamp", "right_timestamp")
-        given = [name for name in timestamps if getattr(self, name) is not None]
-        if self.within is not None:
-            for name in (name for name in timestamps if name not in given):
-                yield f"within= compares the times of both sides. Give {name}= too."
-            return
-        for name in given + ["allowed_lateness"] * bool(self.allowed_lateness):
-            yield f"{name}= is for a join in time. Give within=, or remove it."
-        for name in self.time_options.given():
-            yield f"{name}= is for a join in time. Give within= and both timestamps, or remove it."
-
-
-@dataclass(frozen=True, slots=True)
-class AggregateSettings(OperatorSettings):
-    key: Callable[..., Any] | None
-    initial: Any
-    accumulate: Callable[..., Any]
-    merge: Callable[..., Any] | None
-    window: Window | None
-    timestamp: Callable[..., Any] | None
-    time_options: TimeSettings
-    partial_windows: bool
-
-    @property
-    def time(self) -> TimeSettings | None:
-        """None if it keeps no time."""
-        return None if self.window is None else self.time_options
-
-    def callbacks(self) -> Iterator[Callback]:
-        yield from _optional(("key", self.key, 1), ("timestamp", self.timestamp, 1))
-        yield "accumulate", self.accumulate, 2
-        yield from _optional(
-            ("merge", self.merge, 2), ("watermark_by", self.time_options.watermark_by, 1)
-        )
-
-    def problems(self) -> Iterator[str]:
-        if (self.window is None) != (self.timestamp is None):
-            yield "window= and timestamp= go together. Give both, or neither for the whole stream."
-        is_session = self.window is not None and self.window.is_session
-        if is_session and self.merge is None:
-            yield (
-                "an item can bridge two sessions, whose values must then become one. Give "
-                "merge=f(earlier, later), such as operator.add for counts, sums and lists."
-            )
-        elif self.merge is not None and not is_session:
-            yield "merge= joins two sessions. Give window=Window.session(gap), or remove it."
-        if self.window is None:
-            for name in self.time_options.given() + ["partial_windows"] * self.partial_windows:
-                yield f"{name}= is for windows. Give window= and timestamp=, or remove it."
-        elif self.time_options.watermark_by is not None and self.key is None:
-            yield (
-                "watermark_by= must be the same for all items of a key, and without key= they all "
-                "have one key. Give key=, such as the same function."
-            )
-
-
-def _optional(*callbacks: Callback) -> Iterator[Callback]:
-    return (callback for callback in callbacks if callback[1] is not None)

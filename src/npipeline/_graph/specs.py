@@ -16,6 +16,7 @@ from npipeline._errors import UnknownNodeError
 from npipeline._graph.code import NodeCode
 from npipeline._graph.settings import ErrorBudget, OnRestart
 from npipeline._naming import Location, caller_location
+from npipeline._operators.base import OperatorSettings
 from npipeline._resilience.breaker import CircuitBreakerOptions
 from npipeline._resilience.decisions import DeadLetterSink, ResiliencePolicy
 from npipeline._resilience.rate_limit import RateLimit
@@ -41,6 +42,8 @@ class NodeKind(StrEnum):
     ROUTE = "route"
     JOIN = "join"
     AGGREGATE = "aggregate"
+    OPERATOR = "operator"
+    """Any other operator. `NodeSpec.kind_name` says which."""
 
 
 STARTS = frozenset({NodeKind.SOURCE, NodeKind.COMPOSITE_INPUT})
@@ -97,6 +100,16 @@ class NodeSpec:
     child: PipelineGraph | None = field(default=None, repr=False)
     idempotence_is_assumed: bool = field(default=False, repr=False)
     """Whether `idempotent` is true only by default: neither its options nor its class say so."""
+
+    @property
+    def operator(self) -> OperatorSettings | None:
+        """The settings and traits of an operator, such as a batch. None for any other node."""
+        return self.target if issubclass(type(self.target), OperatorSettings) else None
+
+    @property
+    def kind_name(self) -> str:
+        """The word for this kind of node, such as "sink" or "batch", as users and stores see it."""
+        return str(self.kind) if self.operator is None else self.operator.name
 
     @property
     def may_have_effects(self) -> bool:
@@ -217,7 +230,7 @@ class PipelineGraph:
         return to_mermaid(self)
 
 
-_SHAPES = {"source": "([{}])", "sink": "[({})]", "route": "{{{}}}", "join": "[[{}]]"}
+_SHAPES = {"source": "([{}])", "sink": "[({})]", "route": "{{{}}}"}
 _SYNTAX = re.compile(
     r"""[^\w .,()/-]
     | (?<![^\W_])_ | _(?![^\W_])  # labels are Markdown: emphasis,
@@ -238,7 +251,9 @@ def _lines(graph: PipelineGraph, keys: dict[str, str], indent: str) -> Iterator[
     for node in graph.nodes:
         label = _quote(node.id)
         if node.child is None:
-            yield f"{indent}{keys[node.id]}{_SHAPES.get(node.kind, '[{}]').format(label)}"
+            has_sides = node.operator is not None and node.operator.has_sides
+            shape = "[[{}]]" if has_sides else _SHAPES.get(node.kind, "[{}]")
+            yield f"{indent}{keys[node.id]}{shape.format(label)}"
         else:
             yield f"{indent}subgraph {keys[node.id]}[{label}]"
             yield from _lines(node.child, keys, indent + "    ")

@@ -21,7 +21,6 @@ from npipeline._graph.code import (
 )
 from npipeline._graph.options import option_problems
 from npipeline._graph.participant import Participant
-from npipeline._graph.settings import OperatorSettings
 from npipeline._graph.specs import ENDS, STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._resilience.decisions import Action, ResiliencePolicy
 from npipeline._resilience.policy import RulePolicy, possible_actions
@@ -111,8 +110,9 @@ def _edge_problems(node: NodeSpec, incoming: list[Edge], outgoing: list[Edge]) -
             yield f"a {node.kind} has no output. Remove the edge to {outgoing[0].target!r}."
     elif not outgoing:
         yield "it is dangling: its output goes nowhere. Connect it onwards, or remove it."
-    if node.kind is NodeKind.JOIN and any(edge.side is None for edge in incoming):
-        yield "a join reads only the two nodes given to add_join(). Remove the other edge into it."
+    if node.operator and node.operator.has_sides and any(edge.side is None for edge in incoming):
+        kind = node.kind_name
+        yield f"a {kind} reads only the two nodes given to add_{kind}(). Remove the other edge into it."
     branches = [edge for edge in outgoing if edge.predicate is not None or edge.otherwise]
     if node.kind is NodeKind.ROUTE:
         if len(branches) < len(outgoing):
@@ -135,7 +135,6 @@ def _resource_problems(graph: PipelineGraph) -> Iterator[str]:
 
 
 def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
-    settings = node.target
     callbacks: list[tuple[str, Any, int]] = []
     for edge in outgoing:
         if edge.predicate is not None:
@@ -146,9 +145,9 @@ def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
         callbacks.append(("order_by", node.order_by, 1))
         if is_coroutine_function(node.order_by):
             yield "order_by: it is async, but an item needs its key before it can start. Make it sync."
-    if isinstance(settings, OperatorSettings):
-        callbacks += settings.callbacks()
-        yield from settings.problems()
+    if node.operator is not None:
+        callbacks += node.operator.callbacks()
+        yield from node.operator.problems()
     for name, callback, arity in callbacks:
         try:
             adapt(callback, arity)
@@ -188,7 +187,7 @@ def _restart_obstacle(node: NodeSpec) -> str | None:
             "a stream sink would save its items again. Write it as a function of one item or batch."
         )
     if not node.is_item_node and not node.is_stream_node and node.kind is not NodeKind.COMPOSITE:
-        return f"a {node.kind} has nothing to open again. Remove the restart rule."
+        return f"a {node.kind_name} has nothing to open again. Remove the restart rule."
     if node.is_stream_node and not node.max_materialized_items:
         return "it has no replay buffer. Set max_materialized_items above 0."
     for inner in node.child.walk() if node.child else ():
@@ -322,7 +321,7 @@ def saves_state(node: NodeSpec) -> bool:
     if node.child is not None:  # its name is part of the ids of the nodes in it
         return node.whole_stream and any(map(saves_state, node.child.nodes))
     if node.code is None:
-        return isinstance(node.target, OperatorSettings)
+        return node.operator is not None
     participant = node.code.participant
     if participant is None:
         return node.code.keeps_state

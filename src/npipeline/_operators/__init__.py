@@ -1,1 +1,1 @@
-"""Batches, joins and aggregates, as plain objects that one driver runs. See `base.Operator`."""
+"""The operators, which are nodes that keep state across items. `base.py` says how to write one."""

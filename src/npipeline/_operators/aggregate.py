@@ -6,17 +6,93 @@ import bisect
 import functools
 import heapq
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from operator import attrgetter
-from typing import Any
+from typing import Any, ClassVar
 
-from npipeline._errors import LateItemError, StateLimitError
-from npipeline._graph.settings import AggregateSettings, GroupResult, WindowResult
-from npipeline._operators.base import Host, Operator, Port, Receipt
-from npipeline._operators.event_time import NEVER, EventTime, Timeline, microseconds
+from npipeline._clock import Duration, to_seconds
+from npipeline._errors import LateItemError, StateLimitError, require_instance
+from npipeline._graph.settings import GroupResult, Window, WindowResult
+from npipeline._operators.base import Host, Operator, OperatorSettings, Port, Receipt
+from npipeline._operators.event_time import NEVER, EventTime, Timeline, TimeSettings, microseconds
 
 
-class Group:
+class AggregateSettings(OperatorSettings):
+    name = "aggregate"
+    combines_items = True
+    option_hints: ClassVar[Mapping[str, str]] = {
+        "allowed_lateness": (
+            "Give it to the window, as in window=Window.tumbling(60, allowed_lateness=5)."
+        )
+    }
+
+    def __init__(
+        self,
+        key: Any,
+        initial: Any,
+        accumulate: Any,
+        merge: Any,
+        window: Window | Duration | None,
+        timestamp: Any,
+        time: tuple[Any, Duration | None, Duration | None],
+        partial_windows: bool,
+    ) -> None:
+        if window is not None and not isinstance(window, Window):
+            window = Window.tumbling(to_seconds(window, "the window's size", positive=True))
+        require_instance("partial_windows", partial_windows, bool)
+        self.key, self.initial, self.accumulate, self.merge = key, initial, accumulate, merge
+        self.window, self.timestamp, self.time_options = window, timestamp, TimeSettings(*time)
+        self.partial_windows = partial_windows
+        if window is not None:
+            self.time = self.time_options
+            self.window_form = {name: size for name, size in asdict(window).items() if size}
+
+    def create(self, host: Host) -> Operator:
+        if self.window is None:
+            return _Unwindowed(self, host)
+        return (_SessionWindows if self.window.is_session else _FixedWindows)(self, host)
+
+    def callbacks(self) -> Iterator[tuple[str, Any, int]]:
+        yield "accumulate", self.accumulate, 2
+        optional = [
+            ("key", self.key, 1),
+            ("timestamp", self.timestamp, 1),
+            ("merge", self.merge, 2),
+        ]
+        optional.append(("watermark_by", self.time_options.watermark_by, 1))
+        yield from (callback for callback in optional if callback[1] is not None)
+
+    def problems(self) -> Iterator[str]:
+        if (self.window is None) != (self.timestamp is None):
+            yield "window= and timestamp= go together. Give both, or neither for the whole stream."
+        is_session = self.window is not None and self.window.is_session
+        if is_session and self.merge is None:
+            yield (
+                "an item can bridge two sessions, whose values must then become one. Give "
+                "merge=f(earlier, later), such as operator.add for counts, sums and lists."
+            )
+        elif self.merge is not None and not is_session:
+            yield "merge= joins two sessions. Give window=Window.session(gap), or remove it."
+        if self.window is None:
+            for name in self.time_options.given() + ["partial_windows"] * self.partial_windows:
+                yield f"{name}= is for windows. Give window= and timestamp=, or remove it."
+        elif self.time_options.watermark_by is not None and self.key is None:
+            yield (
+                "watermark_by= must be the same for all items of a key, and without key= they all "
+                "have one key. Give key=, such as the same function."
+            )
+
+    def carry_over_risk(self, node_id: str) -> str | None:
+        if self.window is None:
+            return None
+        return (
+            f"feeds the window {node_id!r}, so a window that spans two jobs would be emitted "
+            "twice, in parts."
+        )
+
+
+class _KeyGroup:
     __slots__ = ("items", "receipt", "value")
 
     def __init__(self, value: Any, receipt: Receipt) -> None:
@@ -26,7 +102,7 @@ class Group:
         """Those for which this is the last window, so that each counts once."""
 
 
-class Folding(Operator):
+class _Aggregate(Operator):
     settings: AggregateSettings
     failure_note = (
         "Its accumulate, merge or initial raised this, and the value may be half changed, so its "
@@ -54,7 +130,7 @@ class Folding(Operator):
             self._emit_all(partial=self._was_cut_short)
 
     @abstractmethod
-    def _groups(self) -> Iterable[Group]: ...
+    def _groups(self) -> Iterable[_KeyGroup]: ...
 
     @abstractmethod
     def _emit_all(self, *, partial: bool) -> None: ...
@@ -75,7 +151,7 @@ class Folding(Operator):
         return EventTime(options, on_due, date=host.date, max_values=host.max_state_items)
 
 
-async def set_value(group: Group, then: Callable[[], Any]) -> None:
+async def _await_value(group: _KeyGroup, then: Callable[[], Any]) -> None:
     """Await what an async function of the user's gave, and go on."""
     group.value = await group.value
     if (more := then()) is not None:
@@ -86,16 +162,10 @@ def _no_key(item: Any) -> Hashable:
     return None
 
 
-def aggregate_for(settings: AggregateSettings, host: Host) -> Operator:
-    if settings.window is None:
-        return WholeStream(settings, host)
-    return (Sessions if settings.window.is_session else FixedWindows)(settings, host)
-
-
-class WholeStream(Folding):
+class _Unwindowed(_Aggregate):
     def __init__(self, settings: AggregateSettings, host: Host) -> None:
         super().__init__(settings, host)
-        self._by_key: dict[Hashable, Group] = {}
+        self._by_key: dict[Hashable, _KeyGroup] = {}
 
     def place(self, port: Port, answers: Sequence[Any]) -> Hashable:
         key: Hashable = answers[0]
@@ -112,7 +182,7 @@ class WholeStream(Folding):
             host.add_to_group(group.receipt, receipt)
             host.release(receipt)
         group.value = self._accumulate(group.value, item)
-        return set_value(group, lambda: None) if host.is_awaitable(group.value) else None
+        return _await_value(group, lambda: None) if host.is_awaitable(group.value) else None
 
     def snapshot(self) -> list[Any]:
         return [[key, group.value] for key, group in self._by_key.items()]
@@ -121,12 +191,12 @@ class WholeStream(Folding):
         for key, value in state:
             self._add(key, value)
 
-    def _add(self, key: Hashable, value: Any) -> Group:
+    def _add(self, key: Hashable, value: Any) -> _KeyGroup:
         self.size += 1
-        group = self._by_key[key] = Group(value, self.host.receipt_for_group((0, key)))
+        group = self._by_key[key] = _KeyGroup(value, self.host.receipt_for_group((0, key)))
         return group
 
-    def _groups(self) -> Iterable[Group]:
+    def _groups(self) -> Iterable[_KeyGroup]:
         return self._by_key.values()
 
     def _emit_all(self, *, partial: bool) -> None:
@@ -139,7 +209,7 @@ _WindowPlace = tuple[Timeline, int, Hashable, int]
 """An item's timeline, position and key, and the start of its first window."""
 
 
-class FixedWindows(Folding):
+class _FixedWindows(_Aggregate):
     time: EventTime
 
     def __init__(self, settings: AggregateSettings, host: Host) -> None:
@@ -204,18 +274,20 @@ class FixedWindows(Folding):
                 host.add_to_group(group.receipt, receipt)
             group.value = self._accumulate(group.value, item)
             if host.is_awaitable(group.value):
-                return set_value(group, functools.partial(self._fold, todo, timeline, key, receipt))
+                return _await_value(
+                    group, functools.partial(self._fold, todo, timeline, key, receipt)
+                )
         if receipt is not None:
             host.release(receipt)
         return None
 
-    def _add(self, timeline: Timeline, start: int, key: Hashable, value: Any) -> Group:
+    def _add(self, timeline: Timeline, start: int, key: Hashable, value: Any) -> _KeyGroup:
         if start not in timeline.windows:
             timeline.windows[start] = {}
             self.time.schedule(timeline, start + self._open_for, start)
         self.size += 1
         self.time.claim(key, timeline)
-        group = Group(value, self.host.receipt_for_group((start, key)))
+        group = _KeyGroup(value, self.host.receipt_for_group((start, key)))
         timeline.windows[start][key] = group
         return group
 
@@ -227,7 +299,7 @@ class FixedWindows(Folding):
             time.unclaim(key)
             self.host.emit(WindowResult(key, group.value, begins, ends, partial), group.receipt)
 
-    def _groups(self) -> Iterable[Group]:
+    def _groups(self) -> Iterable[_KeyGroup]:
         for timeline in self.time.timelines():
             for window in timeline.windows.values():
                 yield from window.values()
@@ -242,27 +314,27 @@ _SessionPlace = tuple[Timeline, int, Hashable]
 _END = attrgetter("end")
 
 
-class _Session(Group):
+class _SessionGroup(_KeyGroup):
     __slots__ = ("end", "is_open", "owner", "start")
     start: int
     end: int
     is_open: bool
-    owner: _Key
+    owner: _KeySessions
 
 
-class _Key:
+class _KeySessions:
     __slots__ = ("closed_until", "key", "sessions", "timeline")
 
     def __init__(self, key: Hashable, timeline: Timeline) -> None:
         self.key = key
         self.timeline = timeline
-        self.sessions: list[_Session] = []
+        self.sessions: list[_SessionGroup] = []
         """The open ones, earliest first."""
         self.closed_until = timeline.forgotten
         """The end of its last closed session, or a time that this cannot be after."""
 
 
-class Sessions(Folding):
+class _SessionWindows(_Aggregate):
     time: EventTime
 
     def __init__(self, settings: AggregateSettings, host: Host) -> None:
@@ -275,7 +347,7 @@ class Sessions(Folding):
         self._lateness = microseconds(settings.window.allowed_lateness)
         # By then no item that overlaps a closed session can start one, or join a new one.
         self._remembered_for = 2 * self._gap + self._lateness
-        self._keys: dict[Hashable, _Key] = {}
+        self._keys: dict[Hashable, _KeySessions] = {}
 
     def place(self, port: Port, answers: Sequence[Any]) -> _SessionPlace:
         time, key = self.time, answers[0]
@@ -312,7 +384,7 @@ class Sessions(Folding):
         if index + 1 < len(sessions) and sessions[index + 1].start < end:
             self._absorb(session, sessions.pop(index + 1))
             if self.host.is_awaitable(session.value):
-                return set_value(
+                return _await_value(
                     session, functools.partial(self._fold, session, item, receipt, end)
                 )
         return self._fold(session, item, receipt, end)
@@ -341,7 +413,7 @@ class Sessions(Folding):
                 self.time.schedule(owner.timeline, closed_until + self._remembered_for, owner)
 
     def _fold(
-        self, session: _Session, item: Any, receipt: Receipt, end: int
+        self, session: _SessionGroup, item: Any, receipt: Receipt, end: int
     ) -> Awaitable[None] | None:
         host = self.host
         if end > session.end:
@@ -351,9 +423,9 @@ class Sessions(Folding):
             host.add_to_group(session.receipt, receipt)
             host.release(receipt)
         session.value = self._accumulate(session.value, item)
-        return set_value(session, lambda: None) if host.is_awaitable(session.value) else None
+        return _await_value(session, lambda: None) if host.is_awaitable(session.value) else None
 
-    def _absorb(self, earlier: _Session, later: _Session) -> None:
+    def _absorb(self, earlier: _SessionGroup, later: _SessionGroup) -> None:
         self.size -= 1
         later.is_open = False
         earlier.end = later.end
@@ -362,21 +434,23 @@ class Sessions(Folding):
         self.host.release(later.receipt)
         earlier.value = self._merge(earlier.value, later.value)
 
-    def _add_key(self, key: Hashable, timeline: Timeline) -> _Key:
+    def _add_key(self, key: Hashable, timeline: Timeline) -> _KeySessions:
         self.time.claim(key, timeline)
-        owner = self._keys[key] = _Key(key, timeline)
+        owner = self._keys[key] = _KeySessions(key, timeline)
         return owner
 
-    def _add(self, owner: _Key, index: int, start: int, end: int, value: Any) -> _Session:
-        session = _Session(value, self.host.receipt_for_group((start, owner.key)))
+    def _add(
+        self, owner: _KeySessions, index: int, start: int, end: int, value: Any
+    ) -> _SessionGroup:
+        session = _SessionGroup(value, self.host.receipt_for_group((start, owner.key)))
         session.start, session.end, session.is_open, session.owner = start, end, True, owner
         owner.sessions.insert(index, session)
         self.size += 1
         self.time.schedule(owner.timeline, end + self._lateness, (session, end))
         return session
 
-    def _on_due(self, timeline: Timeline, thing: tuple[_Session, int] | _Key) -> None:
-        if isinstance(thing, _Key):
+    def _on_due(self, timeline: Timeline, thing: tuple[_SessionGroup, int] | _KeySessions) -> None:
+        if isinstance(thing, _KeySessions):
             self._forget(thing)
             return
         session, end = thing
@@ -390,7 +464,7 @@ class Sessions(Folding):
         if not owner.sessions:
             self.time.schedule(timeline, end + self._remembered_for, owner)
 
-    def _forget(self, owner: _Key) -> None:
+    def _forget(self, owner: _KeySessions) -> None:
         timeline = owner.timeline
         is_over = not owner.sessions and owner.closed_until + self._remembered_for <= timeline.time
         if is_over and self._keys.get(owner.key) is owner:
@@ -398,14 +472,14 @@ class Sessions(Folding):
             del self._keys[owner.key]
             self.time.unclaim(owner.key)
 
-    def _emit(self, session: _Session, *, partial: bool = False) -> None:
+    def _emit(self, session: _SessionGroup, *, partial: bool = False) -> None:
         owner, moment = session.owner, self.time.moment
         owner.closed_until = session.end
         self.size -= 1
         bounds = moment(session.start), moment(session.end)
         self.host.emit(WindowResult(owner.key, session.value, *bounds, partial), session.receipt)
 
-    def _groups(self) -> Iterable[_Session]:
+    def _groups(self) -> Iterable[_SessionGroup]:
         return (session for owner in self._keys.values() for session in owner.sessions)
 
     def _emit_all(self, *, partial: bool) -> None:

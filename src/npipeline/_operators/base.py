@@ -1,14 +1,18 @@
-"""What an operator is, and what its driver does for it."""
+"""The two classes that make an operator, and the services that its driver provides.
+
+An operator's file subclasses both. `OperatorSettings` holds the user's arguments, and tells the
+rest of the code how to treat the node. `Operator` holds the state of one run.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
-from npipeline._operators.event_time import EventTime
+from npipeline._operators.event_time import EventTime, TimeSettings
 
 Receipt: TypeAlias = Any
 """Stands for an item that is not finished. It is None in a run that does not track its items."""
@@ -86,6 +90,72 @@ class Host(Protocol):
         """A user's function, with the context supplied if it takes one."""
 
     def is_awaitable(self, value: object) -> bool: ...
+
+
+class OperatorSettings(ABC):
+    """An operator's arguments and traits. Other code finds this as `NodeSpec.operator`.
+
+    The constructor raises `ConfigurationError` for a wrong value. The default traits describe an
+    operator that has one input, holds its items, and needs to see all of them.
+    """
+
+    name: ClassVar[str]
+    """The default name of the node. Checkpoints store it, so it must never change."""
+    takes_max_state_items = True
+    option_hints: ClassVar[Mapping[str, str]] = {}
+    """Advice for keywords that users may try, and that the builder method does not take."""
+
+    needs_all_input = True
+    """Whether its outputs are wrong if it sees only a part of its input.
+
+    If so, a replay of dead letters through it needs the user's consent, it cannot be added to an
+    unfinished job, and a Kafka source that feeds it must not lose a partition.
+    """
+    replay_risk = (
+        "works on the whole stream, and would see only the replayed items: its totals, "
+        "order or limits would cover those alone."
+    )
+    """What the refusal of such a replay says, after the node's name."""
+    holds_inputs = True
+    """Whether an input can stay unfinished until more inputs arrive."""
+    acts_on_end = True
+    """Whether it treats the end of its input as final, so that no input may follow in a resume."""
+    emits_on_timer = False
+    """Whether it can emit what it holds just because time has passed on the clock."""
+    makes_batches = False
+    """Whether each output is a list of its inputs."""
+    combines_items = False
+    """Whether it folds inputs into one value, so that a repeated input changes that value."""
+    has_sides = False
+    """Whether it has a left and a right input, and matches the items of one with the other."""
+    unmatched_sides: tuple[str, ...] = ()
+    """The sides whose items it emits even if they have no match."""
+    time: TimeSettings | None = None
+    """How it keeps event time, or None if it does not."""
+    state_form: str | None = None
+    """A word for the meaning of its state. A job is not resumed after this has changed."""
+    window_form: Mapping[str, Any] = {}
+    """The sizes of its windows in seconds. A job is not resumed after these have changed."""
+
+    @abstractmethod
+    def create(self, host: Host) -> Operator:
+        """Return a new operator with no state."""
+
+    def callbacks(self) -> Iterator[tuple[str, Any, int]]:
+        """Yield each of the user's functions: its keyword, itself, and its number of arguments."""
+        yield from ()
+
+    def problems(self) -> Iterator[str]:
+        """Yield a message, with the fix, for each argument that conflicts with another."""
+        yield from ()
+
+    def carry_over_risk(self, node_id: str) -> str | None:
+        """Say what goes wrong if a source that feeds it goes on where the last job ended.
+
+        Each job starts with no state. The text follows "The position of 'x' carries over and".
+        Return None if nothing goes wrong.
+        """
+        return None
 
 
 class Operator(ABC):

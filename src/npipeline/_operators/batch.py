@@ -5,11 +5,30 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from npipeline._graph.settings import BatchSettings
-from npipeline._operators.base import Host, Operator, Port, Receipt
+from npipeline._clock import Duration, to_seconds
+from npipeline._errors import require_count
+from npipeline._operators.base import Host, Operator, OperatorSettings, Port, Receipt
 
 
-class Batch(Operator):
+class BatchSettings(OperatorSettings):
+    name = "batch"
+    takes_max_state_items = False
+    needs_all_input = False
+    acts_on_end = False
+    makes_batches = True
+
+    def __init__(self, size: int, max_wait: Duration | None) -> None:
+        require_count("size", size)
+        self.size = size
+        self.max_wait = None if max_wait is None else to_seconds(max_wait, "max_wait")
+        self.emits_on_timer = max_wait is not None
+        self.holds_inputs = max_wait is None
+
+    def create(self, host: Host) -> Operator:
+        return _BatchOperator(self, host)
+
+
+class _BatchOperator(Operator):
     settings: BatchSettings
 
     def __init__(self, settings: BatchSettings, host: Host) -> None:

@@ -13,8 +13,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from npipeline._errors import CheckpointError, EarlyItemError, StateLimitError
-from npipeline._graph.settings import TimeSettings
+from npipeline._clock import Duration, to_seconds
+from npipeline._errors import CheckpointError, ConfigurationError, EarlyItemError, StateLimitError
 
 NEVER = -math.inf
 _PER_SECOND = 1_000_000
@@ -28,6 +28,28 @@ LaneKey = Any
 
 def microseconds(seconds: float) -> int:
     return round(seconds * _PER_SECOND)
+
+
+def finite_seconds(duration: Duration | None, name: str, *, positive: bool = False) -> float | None:
+    seconds = None if duration is None else to_seconds(duration, name, positive=positive)
+    if seconds == math.inf:
+        raise ConfigurationError(f"{name} must be finite. For no limit, leave it out.")
+    return seconds
+
+
+class TimeSettings:
+    """The options of every operator that keeps event time. Durations are stored as seconds."""
+
+    def __init__(
+        self, watermark_by: Any, idle_timeout: Duration | None, max_ahead: Duration | None
+    ) -> None:
+        self.watermark_by = watermark_by
+        self.idle_timeout = finite_seconds(idle_timeout, "idle_timeout", positive=True)
+        self.max_ahead = finite_seconds(max_ahead, "max_ahead")
+
+    def given(self) -> list[str]:
+        """Return the names of the options that the user set."""
+        return [name for name, value in vars(self).items() if value is not None]
 
 
 class Timeline:

@@ -8,21 +8,72 @@ whose key is missing matches nothing.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal, get_args
 
-from npipeline._errors import LateItemError, StateLimitError
-from npipeline._graph.settings import JoinSettings
-from npipeline._operators.base import Host, Operator, Port, Receipt
-from npipeline._operators.event_time import EventTime, Timeline, microseconds
+from npipeline._clock import Duration
+from npipeline._errors import LateItemError, StateLimitError, require_choice
+from npipeline._operators.base import Host, Operator, OperatorSettings, Port, Receipt
+from npipeline._operators.event_time import (
+    EventTime,
+    Timeline,
+    TimeSettings,
+    finite_seconds,
+    microseconds,
+)
 
+JoinKind = Literal["inner", "left", "right", "outer"]
 _POSITION = attrgetter("position")
 
 
-def join_for(settings: JoinSettings, host: Host) -> Operator:
-    return (Join if settings.within is None else TimeJoin)(settings, host)
+class JoinSettings(OperatorSettings):
+    name = "join"
+    has_sides = True
+
+    def __init__(
+        self,
+        keys: dict[str, Any],
+        timestamps: dict[str, Any],
+        how: JoinKind,
+        within: Duration | None,
+        allowed_lateness: Duration | None,
+        time: tuple[Any, Duration | None, Duration | None],
+    ) -> None:
+        """`keys` and `timestamps` hold the user's functions for the sides "left" and "right"."""
+        require_choice("how", how, get_args(JoinKind))
+        self.keys, self.timestamps, self.time_options = keys, timestamps, TimeSettings(*time)
+        self.within = finite_seconds(within, "within")
+        self.allowed_lateness = finite_seconds(allowed_lateness, "allowed_lateness")
+        self.state_form = how
+        self.unmatched_sides = tuple(side for side in keys if how in (side, "outer"))
+        if within is not None:
+            self.time, self.window_form = self.time_options, {"within": self.within}
+
+    def create(self, host: Host) -> Operator:
+        return (_Join if self.within is None else _TimeJoin)(self, host)
+
+    def callbacks(self) -> Iterator[tuple[str, Any, int]]:
+        for side, key in self.keys.items():
+            yield f"{side}_key", key, 1
+            if self.timestamps[side] is not None:
+                yield f"{side}_timestamp", self.timestamps[side], 1
+        if self.time_options.watermark_by is not None:
+            yield "watermark_by", self.time_options.watermark_by, 1
+
+    def problems(self) -> Iterator[str]:
+        for side, timestamp in self.timestamps.items():
+            if self.within is not None and timestamp is None:
+                yield f"within= compares the times of both sides. Give {side}_timestamp= too."
+            elif self.within is None and timestamp is not None:
+                yield f"{side}_timestamp= is for a join in time. Give within=, or remove it."
+        if self.within is not None:
+            return
+        if self.allowed_lateness:
+            yield "allowed_lateness= is for a join in time. Give within=, or remove it."
+        for name in self.time_options.given():
+            yield f"{name}= is for a join in time. Give within= and both timestamps, or remove it."
 
 
 def _is_missing(key: Hashable) -> bool:
@@ -57,7 +108,7 @@ class _Side:
     ended: bool = False
 
 
-class Join(Operator):
+class _Join(Operator):
     settings: JoinSettings
     _limit_advice = "or filter its inputs first"
 
@@ -71,7 +122,7 @@ class Join(Operator):
         """By a port's side: that side, and the other."""
 
     def probes(self, port: Port) -> Sequence[Callable[..., Any]]:
-        return [self.settings.left_key if port.side == "left" else self.settings.right_key]
+        return [self.settings.keys[str(port.side)]]
 
     def place(self, port: Port, answers: Sequence[Any]) -> Any:
         key = answers[0]
@@ -121,7 +172,7 @@ class Join(Operator):
 
         Later watermarks cannot wait for such rows. They do wait where the other side must end.
         """
-        if self.settings.how in (ended.name, "outer"):
+        if ended.name in self.settings.unmatched_sides:
             return False
         right = next(port for port in self.host.ports if port.side == "right")
         return ended.name == "right" or not self.host.is_sure_to_end(right)
@@ -148,7 +199,7 @@ class Join(Operator):
             self.host.let_time_pass(row.receipt)  # or no later window would close before the end
 
     def _retire(self, side: _Side, row: _Row) -> None:
-        is_kept = self.settings.how in (side.name, "outer")
+        is_kept = side.name in self.settings.unmatched_sides
         if is_kept and not row.matched:
             self._emit(side, row, _NO_MATCH)
         self.host.release(row.receipt, filtered=not (is_kept or row.matched))
@@ -166,7 +217,7 @@ class Join(Operator):
         self.host.emit(pair, receipt)
 
 
-class TimeJoin(Join):
+class _TimeJoin(_Join):
     """Each key's rows are in the order of their times."""
 
     time: EventTime
@@ -185,9 +236,7 @@ class TimeJoin(Join):
         self._lateness = microseconds(settings.allowed_lateness or 0)
 
     def probes(self, port: Port) -> Sequence[Callable[..., Any]]:
-        settings = self.settings
-        timestamp = settings.left_timestamp if port.side == "left" else settings.right_timestamp
-        later = (timestamp, settings.time_options.watermark_by)
+        later = (self.settings.timestamps[str(port.side)], self.settings.time_options.watermark_by)
         return [*super().probes(port), *(each for each in later if each is not None)]
 
     def place(self, port: Port, answers: Sequence[Any]) -> tuple[Timeline, int, Hashable, bool]:

@@ -18,7 +18,7 @@ from npipeline._context.context import PipelineContext
 from npipeline._errors import StateLimitError
 from npipeline._graph.code import NodeCode, adapt, defines_method
 from npipeline._graph.nodes import FailedItem
-from npipeline._graph.specs import STARTS, NodeKind
+from npipeline._graph.specs import STARTS
 from npipeline._report import Fate, LineageRecord
 from npipeline._runtime.core import tickets
 from npipeline._runtime.core.activity import Traffic, resting
@@ -132,7 +132,7 @@ class Settlement:
         await traffic.until_still()
         # The read that asks is one timed rest. Another may be a batch that is about to be sent.
         may_send_batch = traffic.timed_rests > 1 and any(
-            spec.kind is NodeKind.BATCH for spec in self.node.plan.downstream()
+            spec.operator and spec.operator.emits_on_timer for spec in self.node.plan.downstream()
         )
         is_in_step = any(hand.in_mid_step for hand in traffic.hands)
         return not (may_send_batch or traffic.parked or traffic.is_gate_closed or is_in_step)

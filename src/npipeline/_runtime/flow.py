@@ -15,7 +15,6 @@ from typing import Any
 
 from npipeline._context.context import PipelineContext
 from npipeline._graph.specs import Edge, NodeKind
-from npipeline._operators.kinds import OPERATORS
 from npipeline._report import NodeExecutionStatus
 from npipeline._runtime.calls.segments import Segment
 from npipeline._runtime.calls.step import Step
@@ -96,7 +95,7 @@ class Flow:
         await self.run(context, lambda wiring: wiring.feed(entries), emit)
 
     def _inbox(self, node: Node) -> Channel:
-        inbox = Channel(by_port=node.spec.kind in OPERATORS, in_child=self._per_item)
+        inbox = Channel(by_port=node.spec.operator is not None, in_child=self._per_item)
         if not self._per_item:
             self._run.inboxes[node.id] = inbox
             refill(node, inbox)
@@ -130,7 +129,7 @@ class Flow:
             return functools.partial(drive_deferred_sink, step, loop_of_one(step))
         if _is_step(node):
             return pool_driver(step, loop_of_one(step))
-        if kind in OPERATORS:
+        if node.spec.operator is not None:
             return operator_driver(node)
         if kind is NodeKind.ROUTE:
             return route_driver(node)

@@ -113,7 +113,7 @@ def _add_nodes(tree: Tree, graph: PipelineGraph) -> None:
     for edge in graph.edges:
         following[edge.source].append(_edge_label(edge))
     for node in graph.nodes:
-        label = Text.assemble((printable(node.id), "bold"), (f" ({node.kind})", "dim"))
+        label = Text.assemble((printable(node.id), "bold"), (f" ({node.kind_name})", "dim"))
         if node.id in following:
             label.append(printable(f" -> {', '.join(following[node.id])}"))
         branch = tree.add(label)

@@ -16,7 +16,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from npipeline import PipelineContext, SourceNode
 from npipeline.connectors._messages import BrokerUnavailableError, Message
-from npipeline.extend import NodeKind, NodeSpec, Participant
+from npipeline.extend import NodeSpec, Participant
 
 TICK_SECONDS = 0.1
 """How long a finished message may wait for its acknowledgement to be sent."""
@@ -166,8 +166,6 @@ class GroupSource(Participant, SourceNode[Message], Generic[S]):
 
 
 def _holds_items(node: NodeSpec) -> bool:
-    if node.kind is NodeKind.BATCH:
-        return node.target.max_wait is None
-    if node.kind in (NodeKind.STREAM_TRANSFORM, NodeKind.SINK):
-        return node.is_stream_node and not node.stateless
-    return node.kind in (NodeKind.JOIN, NodeKind.AGGREGATE)
+    if node.operator is not None:
+        return node.operator.holds_inputs
+    return node.is_stream_node and node.child is None and not node.stateless

@@ -46,7 +46,6 @@ from pytest_npipeline._harness.setup import (
     is_harness_node,
 )
 
-_STREAM_OPERATORS = (NodeKind.BATCH, NodeKind.JOIN, NodeKind.AGGREGATE)
 _WITHOUT_CODE = (NodeKind.ROUTE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
 
 
@@ -218,7 +217,7 @@ def _mock_node(draft: PipelineDraft, node: NodeSpec, replacement: Any) -> dict[s
         )
     if node.kind is NodeKind.SOURCE:
         return _mock_source(node, replacement)
-    if node.kind in _STREAM_OPERATORS or node.kind is NodeKind.STREAM_TRANSFORM:
+    if node.operator is not None or node.kind is NodeKind.STREAM_TRANSFORM:
         draft.edges = [
             Edge(e.source, e.target) if e.target == node.id and e.side else e for e in draft.edges
         ]
@@ -301,7 +300,7 @@ def _ids_of(draft: PipelineDraft, kind: NodeKind) -> list[str]:
 def _require_kind(node: NodeSpec, kind: NodeKind, method: str) -> None:
     if node.kind is not kind:
         raise ConfigurationError(
-            f"{method}() takes a {kind}, and {node.id!r} is a {node.kind}. Use with_mock_node()."
+            f"{method}() takes a {kind}, and {node.id!r} is a {node.kind_name}. Use with_mock_node()."
         )
 
 

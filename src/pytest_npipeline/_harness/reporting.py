@@ -57,7 +57,7 @@ class _Observation:
             learn(coverage.edges, (key, _short(edge.source), _short(edge.target)), (_label(edge),))
         for node in graph.nodes:
             name, is_mocked = _short(node.id), node.id in self._run.mocked
-            learn(coverage.kinds, (key, name), ("" if is_mocked else node.kind.value,))
+            learn(coverage.kinds, (key, name), ("" if is_mocked else node.kind_name,))
             # A definition that stands in for a composite is a mock, and not the user's pipeline.
             if node.child is not None and not is_mocked:
                 learn(coverage.children, (key, name, self.add(node.child)), ())

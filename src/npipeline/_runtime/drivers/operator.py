@@ -18,7 +18,6 @@ from npipeline._graph.code import NodeCode, adapt
 from npipeline._graph.specs import STARTS, NodeKind
 from npipeline._operators.base import Operator, Port
 from npipeline._operators.event_time import LaneKey
-from npipeline._operators.kinds import OPERATORS
 from npipeline._report import Fate
 from npipeline._runtime.core import tickets
 from npipeline._runtime.core.channel import Channel, End
@@ -63,7 +62,8 @@ class _OperatorDriver:
         self.ports: Sequence[Port] = [
             Port(edge.source, edge.side) for edge in node.plan.level.incoming[node.id]
         ]
-        self._operator = OPERATORS[node.spec.kind](node.spec.target, self)
+        assert node.spec.operator is not None
+        self._operator = node.spec.operator.create(self)
         self._probes = {
             port: [self.bind(probe, 1) for probe in self._operator.probes(port)]
             for port in self.ports

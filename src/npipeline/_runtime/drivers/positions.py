@@ -32,7 +32,7 @@ from npipeline._errors import (
 )
 from npipeline._graph.code import NodeCode
 from npipeline._graph.nodes import FailedItem, Position
-from npipeline._graph.specs import NodeKind, NodeSpec
+from npipeline._graph.specs import NodeSpec
 from npipeline._plugins import NO_ITEM
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
 from npipeline._runtime.core.pacing import Meter
@@ -142,10 +142,9 @@ def carried_by(code: NodeCode, state: dict[str, Any]) -> Any:
 
 
 def _acts_on_the_end(spec: NodeSpec) -> bool:
-    is_participant = spec.code is not None and spec.code.participant is not None
-    return spec.kind in (NodeKind.JOIN, NodeKind.AGGREGATE) or (
-        spec.is_stream_node and not is_participant
-    )
+    if spec.operator is not None:
+        return spec.operator.acts_on_end
+    return spec.is_stream_node and (spec.code is None or spec.code.participant is None)
 
 
 ReadInto: TypeAlias = Callable[[list[Any]], Awaitable[Any]]

@@ -17,7 +17,6 @@ from npipeline._context.context import PipelineContext
 from npipeline._graph.participant import Delivery
 from npipeline._graph.specs import Edge
 from npipeline._operators.base import Port
-from npipeline._operators.kinds import OPERATORS
 from npipeline._runtime.calls.segments import Leaving
 from npipeline._runtime.core import tickets
 from npipeline._runtime.core.activity import DONE, LEAVING, Waiting
@@ -171,7 +170,7 @@ def stored_forms(node: Node, waiting: Waiting) -> Iterator[tuple[str, list[Any]]
         yield node.id, [tag, waiting.item]
     else:
         for edge in level.outgoing[node.id]:
-            is_operator = level.specs[edge.target].kind in OPERATORS
+            is_operator = level.specs[edge.target].operator is not None
             port = ["port", edge.source, edge.side] if is_operator else None
             yield edge.target, [port, waiting.item]
 

@@ -160,8 +160,8 @@ def emptied_by_drops(graph: PipelineGraph, counts: Mapping[str, NodeReport]) -> 
     for edge in flat_edges(graph):
         feeders[edge.target].add(edge.source)
     for node_id in TopologicalSorter(feeders).static_order():
-        own, is_join = counts[node_id], specs[node_id].kind is NodeKind.JOIN
-        has_nothing = not (own.emitted if is_join else own.received)
+        own, operator = counts[node_id], specs[node_id].operator
+        has_nothing = not (own.emitted if operator and operator.has_sides else own.received)
         # A stream node may emit a total of no items, which is no result. But in a composite that
         # runs per item, what it emits stands in for the dropped item.
         may_be_stand_in = node_id in owners and owners[node_id] not in emptied

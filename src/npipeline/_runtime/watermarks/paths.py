@@ -35,7 +35,7 @@ class Approach:
 
 def regroups(spec: NodeSpec) -> bool:
     """Whether its outputs are a new stream, with an order of their own, where stamps end and begin."""
-    return spec.kind is NodeKind.AGGREGATE or _keeps_time(spec)
+    return spec.operator is not None and (spec.operator.combines_items or _keeps_time(spec))
 
 
 def has_partitions(spec: NodeSpec) -> bool:
@@ -85,7 +85,8 @@ class Approaches:
             approach.origins[feeder] = self._trace(feeder, approach)
         origins = approach.all_origins
         if len(origins) < len(self._feeders[spec.id]) or any(
-            has_partitions(each) or each.kind is NodeKind.JOIN for each in origins.values()
+            has_partitions(each) or (each.operator and each.operator.has_sides)
+            for each in origins.values()
         ):
             approach.is_in_order = False
         for node_id in (*origins, *approach.way):
@@ -136,7 +137,7 @@ class Approaches:
 
 
 def _keeps_time(spec: NodeSpec) -> bool:
-    return spec.kind in (NodeKind.JOIN, NodeKind.AGGREGATE) and spec.target.time is not None
+    return spec.operator is not None and spec.operator.time is not None
 
 
 def _may_restart(composite: NodeSpec) -> bool:

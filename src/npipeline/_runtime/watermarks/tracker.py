@@ -13,7 +13,6 @@ from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Literal, TypeAlias
 
-from npipeline._graph.settings import OperatorSettings
 from npipeline._graph.specs import NodeSpec, PipelineGraph
 from npipeline._operators.event_time import EventTime, Timeline
 from npipeline._runtime.core.activity import Progress
@@ -323,7 +322,7 @@ class Timing:
         if self._progress.waiting.get(node_id):
             yield node_id, "inbox"
         spec = self._specs[node_id]
-        holds_inputs = isinstance(spec.target, OperatorSettings) and not regroups(spec)
+        holds_inputs = spec.operator is not None and not regroups(spec)
         if holds_inputs and self._progress.resumed.get(node_id):
             yield node_id, "state"
 

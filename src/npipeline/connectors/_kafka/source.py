@@ -13,7 +13,7 @@ from npipeline.connectors._kafka.cluster import Cluster, require_topic
 from npipeline.connectors._kafka.partitions import Key, Offsets, Partition
 from npipeline.connectors._kafka.session import KafkaSession, Subscription
 from npipeline.connectors._messages import Message, decoder, require_name
-from npipeline.extend import Job, NodeKind, NodeSpec
+from npipeline.extend import Job, NodeSpec
 
 # For a name that is not UTF-8, the client returns a broken list with an error set. A direct call,
 # once Python has optimised it, misses that error, and reading the list then crashes the process.
@@ -81,7 +81,7 @@ class KafkaSource(GroupSource[KafkaSession]):
     def note_place(self, node: NodeSpec, downstream: Sequence[NodeSpec]) -> None:
         super().note_place(node, downstream)
         keepers = (
-            each.id for each in downstream if each.kind in (NodeKind.JOIN, NodeKind.AGGREGATE)
+            each.id for each in downstream if each.operator and each.operator.needs_all_input
         )
         self._keeper_of_state = next(keepers, None)
 

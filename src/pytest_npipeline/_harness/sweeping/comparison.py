@@ -134,8 +134,8 @@ class Comparison:
             for inner in node.child.walk() if (node.concurrency or 1) > 1 else ():
                 self._arrivals[inner.id] = replace(self._arrivals[inner.id], ordered=False)
             return leaving
-        if node.kind is NodeKind.BATCH:
-            by_timing = node.target.max_wait is not None or not arrival.ordered
+        if node.operator is not None and node.operator.makes_batches:
+            by_timing = node.operator.emits_on_timer or not arrival.ordered
             return _Arrival(
                 arrival.ordered, in_batches=True, regrouped=arrival.regrouped or by_timing
             )

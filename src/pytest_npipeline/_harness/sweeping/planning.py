@@ -37,7 +37,7 @@ from pytest_npipeline.adapters import CallPhase, Operation
 __tracebackhide__ = True
 
 # These nodes run none of the user's code, so they are swept only when they are named.
-_CODELESS = (NodeKind.BATCH, NodeKind.UNBATCH, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
+_CODELESS = (NodeKind.UNBATCH, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT)
 
 
 def _last_save(run: PipelineRun) -> Call | None:
@@ -217,7 +217,8 @@ class PipelinePlanner(Planner[PipelineRun]):
     def _takes_node(self, node: NodeSpec) -> bool:
         if self._nodes is not None:
             return node.id in self._nodes
-        is_users = node.kind not in _CODELESS and not node.internal and not is_harness_node(node.id)
+        has_code = any(node.operator.callbacks()) if node.operator else node.kind not in _CODELESS
+        is_users = has_code and not node.internal and not is_harness_node(node.id)
         if self.choice.only is None:
             return is_users
         return node.id in self.choice.only or (

@@ -138,6 +138,11 @@ class Planner:
             if step.transient == "timeout":
                 step.is_async = True
             self.item_options(step)
+            if kind == "filter" and step.size > 2 and step.in_order and not self.linear:
+                # This draws no random number, so the seeds that a soak has found keep their plans.
+                step.kind, step.options, step.has_lifecycle = "distinct", {}, False
+                if step.transient in ("restart", "timeout"):
+                    step.transient = "retry"
         elif kind == "stream":
             step.transient = random.choice([None, "restart", "escalate"])
         elif kind in ("route", "join"):

@@ -108,6 +108,13 @@ class Model:
         self.counts[step.name]["filtered"] += len(rows) - len(kept)
         return kept
 
+    def distinct(self, step, rows):
+        rows, firsts = self.good(step, rows), {}
+        for row in rows:
+            firsts.setdefault(number(row.label) % 5, row)
+        self.counts[step.name]["filtered"] += len(rows) - len(firsts)
+        return list(firsts.values())
+
     def flat_map(self, step, rows):
         return [
             Row(f"{row.label}/{step.name}.{index}", row.origins)

@@ -158,7 +158,8 @@ class Code:
 
     def may_be_cut(self):
         """Only a cancellation or a crash interrupts a call, unless the node says it is idempotent."""
-        if self.step.kind in ("route", "join", "aggregate") or self.step.options.get("idempotent"):
+        is_a_key = self.step.kind in ("route", "join", "aggregate", "distinct")
+        if is_a_key or self.step.options.get("idempotent"):
             return True
         return self.world.disruption not in (None, "stop", "early")
 
@@ -364,6 +365,9 @@ def add(b, code, inputs, nested):
                 name, key=key, initial=[], accumulate=lambda items, x: [*items, x], **options
             )
             line = [node, b.add_transform(group_to_item)]
+        case "distinct":
+            key = code.item_call(lambda item: number(item["label"]) % 5)
+            line = [b.add_distinct(key, name, **options)]
         case "route":
             route, branches = b.add_route(name, **options), [b.add_filter(bool) for _ in (0, 1)]
             b.connect_when(

@@ -40,6 +40,7 @@ from npipeline._naming import caller_location
 from npipeline._operators.aggregate import AggregateSettings
 from npipeline._operators.base import OperatorSettings
 from npipeline._operators.batch import BatchSettings
+from npipeline._operators.distinct import DistinctSettings
 from npipeline._operators.join import JoinKind, JoinSettings
 from npipeline._resilience.decisions import DeadLetterSink, ResiliencePolicy
 
@@ -363,6 +364,25 @@ class PipelineBuilder:
             **options: `policy`, for an item that is no list, and `max_state_items`, the longest list.
         """
         return self._add(NodeKind.UNBATCH, None, name, options, "unbatch")
+
+    def add_distinct(
+        self,
+        key: Function[Any, Hashable] | None = None,
+        name: str | None = None,
+        **options: Unpack[StateOptions],
+    ) -> Handle:
+        """Add a step that passes the first item of each key, in order. The rest count as filtered.
+
+        It remembers every key until the job ends, and a checkpoint saves them.
+
+        Args:
+            key: Gives an item's key. Without it, the item is its own key. `None` is a key like any
+                other. A key that cannot be hashed, or that is or holds NaN, is the item's error.
+            name: The node's name, by default "distinct".
+            **options: `policy`, for errors in a key, and `max_state_items`, the most keys, past
+                which the run fails with `StateLimitError`.
+        """
+        return self._add_operator(DistinctSettings, name, options, key)
 
     def add_route(self, name: str | None = None, **options: Unpack[NodeOptions]) -> Handle:
         """Add a node that sends each item down the first branch that accepts it.

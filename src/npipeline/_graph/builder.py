@@ -287,7 +287,8 @@ class PipelineBuilder:
                 default. For a `SinkNode`, `idempotent` and `stateless`, as for a stream transform.
         """
         handle = self._add(NodeKind.SINK, sink, name, options)
-        if handle._spec.stateless and not class_attribute(_class_of(sink), "consume"):
+        cls = get_origin(sink) or (sink if isinstance(sink, type) else type(sink))
+        if handle._spec.stateless and not class_attribute(cls, "consume"):
             self._assembly.problems.append(
                 f"Node {handle.id!r}: stateless=True is for nodes that read a whole stream. A sink "
                 "of one item must have saved it when the call returns. Remove the option."
@@ -666,10 +667,6 @@ class PipelineBuilder:
         with self._assembly.noting(f"Node {handle.id!r}"):
             handle._spec = replace(handle._spec, target=settings(*arguments))
         return handle
-
-
-def _class_of(node: object) -> type:
-    return get_origin(node) or (node if isinstance(node, type) else type(node))
 
 
 def draft_of(builder: PipelineBuilder) -> PipelineDraft:

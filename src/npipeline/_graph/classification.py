@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from types import BuiltinFunctionType, FunctionType, MethodType
+from dataclasses import replace
 from typing import Any, get_origin
 
 from npipeline._errors import ConfigurationError
 from npipeline._graph.code import (
     NODE_METHODS,
-    PLAIN_SEQUENCES,
     NodeCode,
     adapt,
     as_resource,
-    brief,
     defines_method,
     is_async_generator_function,
     is_generator_function,
@@ -26,6 +24,7 @@ from npipeline._graph.nodes import SinkNode, SourceNode, StreamTransformNode, Tr
 from npipeline._graph.options import blocking_obstacle
 from npipeline._graph.participant import Participant
 from npipeline._graph.specs import NodeKind, NodeSpec
+from npipeline._text import kind_of
 
 _METHODS = {
     NodeKind.SOURCE: "open_stream",
@@ -37,15 +36,11 @@ _METHODS = {
 }
 USER_CODE_KINDS = frozenset(_METHODS)
 _BASES = frozenset({Participant, SourceNode, TransformNode, StreamTransformNode, SinkNode})
-# These have none of the methods of a node.
-_BARE_CALLABLES = frozenset({FunctionType, BuiltinFunctionType, MethodType})
-_GIVING_ONE = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK})
+_NEVER_GENERATORS = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK})
 
 
 def class_to_instantiate(target: object) -> type | None:
     """The node class that `target` is, also when it is written as `Node[Order]`."""
-    if type(target) in _BARE_CALLABLES or type(target) in PLAIN_SEQUENCES:
-        return None
     cls = target if isinstance(target, type) else get_origin(target)
     return cls if is_node_class(cls) else None
 
@@ -57,41 +52,41 @@ def with_code(node: NodeSpec, instance: Any) -> NodeSpec:
     """
     code, defaults = _classify(instance, node.kind), _class_defaults(instance, node)
     is_stated = "idempotent" in node.given_options or "idempotent" in defaults or node.internal
-    node = node._with(
+    node = replace(
+        node,
         code=code,
         on_restart=node.on_restart or code.on_restart,
         idempotence_is_assumed=node.idempotent and not (is_stated or node.kind is NodeKind.SOURCE),
         **defaults,
     )
     if defaults.get("blocking") and blocking_obstacle(node):
-        return node._with(blocking=False)  # nobody asked for it, so it gives way
+        return replace(node, blocking=False)  # nobody asked for it, so it gives way
     return node
 
 
 def _classify(target: Any, kind: NodeKind) -> NodeCode:
     method, is_source = _METHODS[kind], kind is NodeKind.SOURCE
-    if type(target) in _BARE_CALLABLES:
-        return _callable(target, kind, is_node_method=False)
-    if is_source and type(target) in PLAIN_SEQUENCES:
-        return NodeCode(target, lambda: target, on_restart="replay", is_iterable=True)
     has_node_method = defines_method(target, method)
     is_enum_of_items = is_source and isinstance(target, type) and _is_stream(target)
     if has_node_method or (callable(target) and not is_enum_of_items):
         _refuse_partial_node_class(target, kind)
         function = getattr(target, method) if has_node_method else target
-        code = _callable(function, kind, is_node_method=has_node_method)
+        arity = 0 if is_source else 1
+        code = adapt(function, arity, offer_context=has_node_method, offer_position=is_source)
+        _refuse_misplaced_generator(written_function(code), kind)
     elif is_source:
         code = _iterable_source(target)
     else:
         found = [f"{name}()" for name in NODE_METHODS if defines_method(target, name)]
         hint = f" It has {found[0]}, which belongs to another add_ method." if found else ""
         raise ConfigurationError(
-            f"a {kind} is a callable or an object with {method}(), not {brief(target)}.{hint}"
+            f"a {kind} is a callable or an object with {method}(), not {kind_of(target)}.{hint}"
         )
     bases = type(target).__mro__
     says_how_to_restart = SourceNode in bases and not code.takes_position
     participant = target if Participant in bases else None
-    return code._replace(
+    return replace(
+        code,
         instance=target,
         takes_stream=has_node_method and kind is NodeKind.SINK,
         resource=as_resource(target),
@@ -101,15 +96,6 @@ def _classify(target: Any, kind: NodeKind) -> NodeCode:
         and defines_method(target, "snapshot")
         and defines_method(target, "restore"),
     )
-
-
-def _callable(function: Any, kind: NodeKind, *, is_node_method: bool) -> NodeCode:
-    is_source = kind is NodeKind.SOURCE
-    code = adapt(
-        function, 0 if is_source else 1, offer_context=is_node_method, offer_position=is_source
-    )
-    _refuse_misplaced_generator(written_function(code), kind)
-    return code
 
 
 def _class_defaults(instance: object, node: NodeSpec) -> dict[str, Any]:
@@ -140,7 +126,7 @@ def _iterable_source(target: Any) -> NodeCode:
     if not _is_stream(target):
         raise ConfigurationError(
             "a source is an iterable, a callable that returns one, or an object with "
-            f"open_stream(), not {brief(target)}."
+            f"open_stream(), not {kind_of(target)}."
         )
     return NodeCode(
         target,
@@ -165,7 +151,7 @@ def _refuse_partial_node_class(target: object, kind: NodeKind) -> None:
 def _refuse_misplaced_generator(function: object, kind: NodeKind) -> None:
     if kind is NodeKind.STREAM_TRANSFORM and is_generator_function(function):
         raise ConfigurationError("it is a sync generator. Write it with async def and async for.")
-    if kind in _GIVING_ONE and (
+    if kind in _NEVER_GENERATORS and (
         is_generator_function(function) or is_async_generator_function(function)
     ):
         raise ConfigurationError(

@@ -6,29 +6,39 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import dataclass
 from types import (
-    BuiltinFunctionType,
     FunctionType,
-    MethodDescriptorType,
     MethodType,
-    ModuleType,
 )
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from npipeline._errors import ConfigurationError
 from npipeline._graph.participant import Participant
 from npipeline._graph.settings import OnRestart
+from npipeline._text import counted, kind_of
+
+if sys.version_info >= (3, 14):
+    import annotationlib
+
+    # Annotations are evaluated by default, which fails for a name imported under TYPE_CHECKING.
+    _UNEVALUATED: dict[str, Any] = {"annotation_format": annotationlib.Format.STRING}
+else:
+    _UNEVALUATED: dict[str, Any] = {}
+
+_AWAITABLE_ANNOTATION = re.compile(r"\b(Awaitable|Coroutine|Future|Task)\b")
+_MOST_WRAPPERS = 100
 
 Resource: TypeAlias = AbstractContextManager[Any] | AbstractAsyncContextManager[Any]
 
 NODE_METHODS = ("open_stream", "transform", "transform_stream", "consume")
 PLAIN_SEQUENCES = frozenset({list, tuple, range})
-_NAMED_TYPES = (FunctionType, BuiltinFunctionType, MethodType, type)
 
 
-class NodeCode(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class NodeCode:
     """A user's code, ready to call. `instance` is the node itself, built if a class was given."""
 
     instance: Any
@@ -101,12 +111,14 @@ def adapt(
     Raises `ConfigurationError` if no such call can work.
     """
     if not callable(function):
-        raise ConfigurationError(f"{brief(function)} is not callable. Pass a function.")
-    convention = convention_of(function, arity, offer_context, offer_position)
+        raise ConfigurationError(
+            f"a value of type {type(function).__name__} is not callable. Pass a function."
+        )
+    convention = _find_convention(function, arity, offer_context, offer_position)
     if convention is None:
         raise ConfigurationError(
             f"{default_name(function, 'the callable')}{signature_of(function)} cannot be called "
-            f"with {arity} argument{'' if arity == 1 else 's'}, with or without the context after "
+            f"with {counted(arity, 'argument')}, with or without the context after "
             "that. Bind its other parameters with functools.partial."
         )
     call = functools.partial(function, position=None) if convention.takes_position else function
@@ -140,7 +152,7 @@ def default_name(target: object, fallback: str) -> str:
     """A name for a node that was given none."""
     while isinstance(target, functools.partial):
         target = target.func
-    if isinstance(target, _NAMED_TYPES) or inspect.isroutine(target):
+    if isinstance(target, type) or inspect.isroutine(target):
         name = getattr(target, "__name__", "")
         return name if isinstance(name, str) and name.isidentifier() else fallback
     cls = type(target)
@@ -159,40 +171,18 @@ def define_function(definition: Any) -> Callable[..., object]:
     if not callable(function):
         raise ConfigurationError(
             "a definition is a PipelineDefinition, its class, or a function (builder, context), "
-            f"not {brief(definition)}."
+            f"not {kind_of(definition)}."
         )
     if is_coroutine_function(function):
         raise ConfigurationError("define is async. Make it sync, and do I/O in the nodes.")
     return function  # type: ignore[no-any-return]
 
 
-def brief(value: object) -> str:
-    """What `value` is, for a message that must not show it."""
-    return "None" if value is None else f"a value of type {type(value).__name__}"
-
-
-if sys.version_info >= (3, 14):
-    import annotationlib
-
-    # Annotations are evaluated by default, which fails for a name imported under TYPE_CHECKING.
-    _UNEVALUATED: dict[str, Any] = {"annotation_format": annotationlib.Format.STRING}
-else:
-    _UNEVALUATED: dict[str, Any] = {}
-
-_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_AWAITABLE_ANNOTATION = re.compile(r"\b(Awaitable|Coroutine|Future|Task)\b")
-_MOST_WRAPPERS = 100
-_MOST_REMEMBERED = 4096
-
-
-class Convention(NamedTuple):
+class _Convention(NamedTuple):
     """How to call a callable: where the context goes, and whether it takes `position=`."""
 
     context: Literal["none", "last", "keyword"]
     takes_position: bool = False
-
-
-_remembered: dict[Hashable, Convention | None] = {}
 
 
 def signature_of(
@@ -207,62 +197,14 @@ def signature_of(
         return None
 
 
-def convention_of(
-    function: Callable[..., Any], arity: int, offer_context: bool, offer_position: bool
-) -> Convention | None:
-    """How to call `function` with `arity` arguments. None if it cannot be done.
-
-    Reading a signature is slow, and a test builds the same pipeline many times, each time with new
-    closures and instances. So the answer is remembered under all that the signature depends on.
-    """
-    question = (arity, offer_context, offer_position)
-    shape = _shape_of(function)
-    if shape is None:
-        return _find_convention(function, *question)
-    key = (shape, question)
-    try:
-        return _remembered[key]
-    except KeyError:
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        convention = _remembered[key] = _find_convention(function, *question)
-        return convention
-
-
-def _shape_of(function: Any) -> Hashable | None:
-    """A value that is equal only for callables with the same parameters. None if there is none."""
-    cls = type(function)
-    if cls is FunctionType:
-        if "__wrapped__" in function.__dict__ or "__signature__" in function.__dict__:
-            return None
-        defaults = function.__kwdefaults__
-        keywords = tuple((k, value is None) for k, value in defaults.items()) if defaults else ()
-        return function.__code__, len(function.__defaults__ or ()), keywords
-    if cls is BuiltinFunctionType:
-        owner = function.__self__
-        return function.__text_signature__, owner is None, type(owner) is ModuleType
-    if cls is MethodDescriptorType or (cls is type and function.__flags__ & _IMMUTABLE_TYPE):
-        return (function,)
-    if cls is MethodType:
-        method = function.__func__
-    elif isinstance(function, type) or any(
-        hasattr(function, name) for name in ("__wrapped__", "__signature__", "__code__")
-    ):
-        return None
-    else:
-        method = class_attribute(cls, "__call__")
-    shape = _shape_of(method) if type(method) is FunctionType else None
-    return None if shape is None else ("bound", shape)
-
-
 def _find_convention(
     function: Callable[..., Any], arity: int, offer_context: bool, offer_position: bool
-) -> Convention | None:
+) -> _Convention | None:
     # A decorator shows the parameters of the function that it wraps, but may itself take fewer,
     # as when it supplies a connection. The call has to suit the decorator.
     shown, own = signature_of(function), signature_of(function, follow_wrapped=False)
     if shown is None:
-        return Convention("none")
+        return _Convention("none")
     convention = _fitting(shown, arity, offer_context, offer_position)
     if own is None or (convention is not None and _accepts(own, arity, convention)):
         return convention
@@ -273,20 +215,20 @@ def _find_convention(
 
 def _fitting(
     signature: inspect.Signature, arity: int, offer_context: bool, offer_position: bool
-) -> Convention | None:
+) -> _Convention | None:
     position = signature.parameters.get("position") if offer_position else None
     takes_position = (
         position is not None
         and position.kind is position.KEYWORD_ONLY
         and (position.default is None or position.default is position.empty)
     )
-    candidates = [Convention(context, takes_position) for context in ("none", "last", "keyword")]
+    candidates = [_Convention(context, takes_position) for context in ("none", "last", "keyword")]
     if offer_context and "context" in signature.parameters:
-        candidates.insert(0, Convention("last", takes_position))
+        candidates.insert(0, _Convention("last", takes_position))
     return next((each for each in candidates if _accepts(signature, arity, each)), None)
 
 
-def _accepts(signature: inspect.Signature, arity: int, convention: Convention) -> bool:
+def _accepts(signature: inspect.Signature, arity: int, convention: _Convention) -> bool:
     keywords = {"position": None} if convention.takes_position else {}
     if convention.context == "keyword":
         keywords["context"] = None
@@ -299,17 +241,17 @@ def _accepts(signature: inspect.Signature, arity: int, convention: Convention) -
 
 def is_coroutine_function(function: object) -> bool:
     """Whether every call of it gives a coroutine."""
-    return _is(inspect.iscoroutinefunction, inspect.CO_COROUTINE, function)
+    return _is(inspect.iscoroutinefunction, function)
 
 
 def is_generator_function(function: object) -> bool:
     """Whether every call of it gives a sync generator."""
-    return _is(inspect.isgeneratorfunction, inspect.CO_GENERATOR, function)
+    return _is(inspect.isgeneratorfunction, function)
 
 
 def is_async_generator_function(function: object) -> bool:
     """Whether every call of it gives an async generator."""
-    return _is(inspect.isasyncgenfunction, inspect.CO_ASYNC_GENERATOR, function)
+    return _is(inspect.isasyncgenfunction, function)
 
 
 def may_be_async(function: object) -> bool:
@@ -335,11 +277,7 @@ def may_be_async(function: object) -> bool:
     return False
 
 
-def _is(test: Callable[[Any], bool], code_flag: int, function: object) -> bool:
-    if type(function) is FunctionType and not function.__dict__:  # which could mark it as async
-        return bool(function.__code__.co_flags & code_flag)
-    if type(function) is BuiltinFunctionType:
-        return False
+def _is(test: Callable[[Any], bool], function: object) -> bool:
     return any(_speaks_for_itself(each) and test(each) for each in _delegates(function))
 
 

@@ -87,8 +87,7 @@ class Expansion:
         nodes = []
         for node in draft.nodes.values():
             policy = draft.policy if node.policy is None else node.policy
-            if policy is not node.effective_policy:
-                node = node._with(effective_policy=policy)
+            node = replace(node, effective_policy=policy)
             if node.kind is NodeKind.COMPOSITE:
                 node = self._with_child(node, context, ancestors, per_item)
             elif node.kind in USER_CODE_KINDS:
@@ -161,7 +160,7 @@ class Expansion:
         whole_stream = child is not None and any(
             inner.kind is NodeKind.COMPOSITE_INPUT and inner.whole_stream for inner in child.nodes
         )
-        return node._with(child=child, whole_stream=whole_stream)
+        return replace(node, child=child, whole_stream=whole_stream)
 
     def _with_code(self, node: NodeSpec) -> NodeSpec:
         try:

@@ -11,7 +11,7 @@ from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
 
 
 @runtime_checkable
-class FileSink(Protocol):
+class _FileSinkMethods(Protocol):
     """The connectors' file sinks, which the engine cannot import."""
 
     def file_to_replace(self) -> str | None: ...
@@ -21,10 +21,10 @@ class FileSink(Protocol):
     def keep_old_file(self) -> None: ...
 
 
-def file_sink_of(node: NodeSpec) -> FileSink | None:
+def file_sink_of(node: NodeSpec) -> _FileSinkMethods | None:
     instance = node.code.instance if node.code is not None else None
     # The probe goes to the type, since a `Mock` has every attribute.
-    return instance if issubclass(type(instance), FileSink) else None
+    return instance if issubclass(type(instance), _FileSinkMethods) else None
 
 
 def flat_edges(graph: PipelineGraph) -> Iterator[Edge]:

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 from npipeline._context.context import Services
 from npipeline._context.members import CompositeContextConfiguration
-from npipeline._copying import with_changes
 from npipeline._errors import UnknownNodeError
 from npipeline._graph.code import NodeCode
 from npipeline._graph.settings import ErrorBudget, OnRestart
@@ -48,12 +47,9 @@ class NodeKind(StrEnum):
 
 STARTS = frozenset({NodeKind.SOURCE, NodeKind.COMPOSITE_INPUT})
 ENDS = frozenset({NodeKind.SINK, NodeKind.COMPOSITE_OUTPUT})
-_ALWAYS_PER_ITEM = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.FLAT_MAP})
-_ALWAYS_WHOLE = frozenset({NodeKind.STREAM_TRANSFORM})
-_EITHER = frozenset({NodeKind.SINK, NodeKind.COMPOSITE})
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class NodeSpec:
     """One node, as plugins see it. It never changes; see `PipelineDraft.replace_node`.
 
@@ -64,42 +60,43 @@ class NodeSpec:
 
     id: str
     kind: NodeKind
-    target: Any = field(default=None, repr=False)
-    location: Location = field(default_factory=caller_location, repr=False)
-    policy: ResiliencePolicy | None = field(default=None, repr=False)
-    circuit_breaker: CircuitBreakerOptions | None = field(default=None, repr=False)
-    timeout: float | None = field(default=None, repr=False)
-    concurrency: int | None = field(default=None, repr=False)
-    ordered: bool = field(default=True, repr=False)
-    rate_limit: RateLimit | None = field(default=None, repr=False)
-    executor: Executor | None = field(default=None, repr=False)
-    idempotent: bool = field(default=True, repr=False)
-    blocking: bool = field(default=False, repr=False)
-    stateless: bool = field(default=False, repr=False)
-    order_by: Callable[..., object] | None = field(default=None, repr=False)
-    max_in_flight: int | None = field(default=None, repr=False)
-    internal: bool = field(default=False, repr=False)
+    target: Any = None
+    location: Location = field(default_factory=caller_location)
+    policy: ResiliencePolicy | None = None
+    circuit_breaker: CircuitBreakerOptions | None = None
+    timeout: float | None = None
+    concurrency: int | None = None
+    ordered: bool = True
+    rate_limit: RateLimit | None = None
+    executor: Executor | None = None
+    idempotent: bool = True
+    blocking: bool = False
+    stateless: bool = False
+    order_by: Callable[..., object] | None = None
+    max_in_flight: int | None = None
+    internal: bool = False
     """Whether a package added it as a helper, so that no user wrote it or knows its name."""
-    named_by_order: bool = field(default=False, repr=False)
+    named_by_order: bool = False
     """Whether its automatic name has a suffix, which changes when a node is added before it."""
-    given_options: frozenset[str] = field(default=frozenset(), repr=False)
+    given_options: frozenset[str] = frozenset()
     """The options that were passed for it, which win over the defaults of its class."""
-    on_restart: OnRestart | None = field(default=None, repr=False)
-    on_settled: Callable[..., object] | None = field(default=None, repr=False)
-    max_materialized_items: int = field(default=DEFAULT_MAX_MATERIALIZED_ITEMS, repr=False)
-    max_state_items: int = field(default=DEFAULT_MAX_STATE_ITEMS, repr=False)
-    context_configuration: CompositeContextConfiguration = field(
-        default=CompositeContextConfiguration.DEFAULT, repr=False
-    )
-    whole_stream: bool = field(default=False, repr=False)
+    on_restart: OnRestart | None = None
+    on_settled: Callable[..., object] | None = None
+    max_materialized_items: int = DEFAULT_MAX_MATERIALIZED_ITEMS
+    max_state_items: int = DEFAULT_MAX_STATE_ITEMS
+    context_configuration: CompositeContextConfiguration = CompositeContextConfiguration.DEFAULT
+    whole_stream: bool = False
     """Of a composite input; once built, of its composite too."""
 
     # Set when the graph is built.
-    effective_policy: ResiliencePolicy | None = field(default=None, repr=False)
-    code: NodeCode | None = field(default=None, repr=False)
-    child: PipelineGraph | None = field(default=None, repr=False)
-    idempotence_is_assumed: bool = field(default=False, repr=False)
+    effective_policy: ResiliencePolicy | None = None
+    code: NodeCode | None = None
+    child: PipelineGraph | None = None
+    idempotence_is_assumed: bool = False
     """Whether `idempotent` is true only by default: neither its options nor its class say so."""
+
+    def __repr__(self) -> str:
+        return f"NodeSpec(id={self.id!r}, kind={self.kind!r})"
 
     @property
     def operator(self) -> OperatorSettings | None:
@@ -119,13 +116,15 @@ class NodeSpec:
     @property
     def is_item_node(self) -> bool:
         """Whether it is called once per item, so that it can retry, skip and dead-letter."""
-        return self.kind in _ALWAYS_PER_ITEM or (self.kind in _EITHER and not self.is_stream_node)
+        if self.kind in (NodeKind.SINK, NodeKind.COMPOSITE):
+            return not self.is_stream_node
+        return self.kind in (NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.FLAT_MAP)
 
     @property
     def is_stream_node(self) -> bool:
         """Whether it reads its whole input in one call, and so is finished once it has raised."""
-        if self.kind not in _EITHER:
-            return self.kind in _ALWAYS_WHOLE
+        if self.kind not in (NodeKind.SINK, NodeKind.COMPOSITE):
+            return self.kind is NodeKind.STREAM_TRANSFORM
         return self.whole_stream or (self.code is not None and self.code.takes_stream)
 
     @property
@@ -151,9 +150,6 @@ class NodeSpec:
     def has_lifecycle(self) -> bool:
         """Whether the node is a context manager."""
         return self.code is not None and self.code.resource is not None
-
-    def _with(self, **changes: Any) -> NodeSpec:
-        return with_changes(self, changes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,13 +204,6 @@ class PipelineGraph:
     _services: Services = field(repr=False)
     resources: Mapping[str, Any] = field(default_factory=dict, repr=False)
     error_budget: ErrorBudget | None = field(default=None, repr=False)
-    _all_nodes: list[NodeSpec] = field(default_factory=list, init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        for node in self.nodes:
-            self._all_nodes.append(node)
-            if node.child is not None:
-                self._all_nodes.extend(node.child._all_nodes)
 
     @property
     def child_graphs(self) -> Mapping[str, PipelineGraph]:
@@ -223,15 +212,20 @@ class PipelineGraph:
 
     def walk(self) -> Iterator[NodeSpec]:
         """Every node at every depth, each composite before its own nodes."""
-        return iter(self._all_nodes)
+        for node in self.nodes:
+            yield node
+            if node.child is not None:
+                yield from node.child.walk()
 
     def to_mermaid(self) -> str:
         """A Mermaid flowchart, with each composite as a subgraph."""
-        return to_mermaid(self)
+        # Users' names appear only inside labels, so that none can be read as syntax.
+        keys = {node.id: f"n{number}" for number, node in enumerate(self.walk())}
+        return "\n".join(["flowchart LR", *_mermaid_lines(self, keys, "    ")]) + "\n"
 
 
-_SHAPES = {"source": "([{}])", "sink": "[({})]", "route": "{{{}}}"}
-_SYNTAX = re.compile(
+_MERMAID_SHAPES = {"source": "([{}])", "sink": "[({})]", "route": "{{{}}}"}
+_MERMAID_SYNTAX = re.compile(
     r"""[^\w .,()/-]
     | (?<![^\W_])_ | _(?![^\W_])  # labels are Markdown: emphasis,
     | ^[-\ ] | (?<=\d)[.)](?=\ )  # and lists
@@ -241,22 +235,16 @@ _SYNTAX = re.compile(
 )
 
 
-def to_mermaid(graph: PipelineGraph) -> str:
-    # Users' names appear only inside labels, so that none can be read as syntax.
-    keys = {node.id: f"n{number}" for number, node in enumerate(graph.walk())}
-    return "\n".join(["flowchart LR", *_lines(graph, keys, "    ")]) + "\n"
-
-
-def _lines(graph: PipelineGraph, keys: dict[str, str], indent: str) -> Iterator[str]:
+def _mermaid_lines(graph: PipelineGraph, keys: dict[str, str], indent: str) -> Iterator[str]:
     for node in graph.nodes:
         label = _quote(node.id)
         if node.child is None:
             has_sides = node.operator is not None and node.operator.has_sides
-            shape = "[[{}]]" if has_sides else _SHAPES.get(node.kind, "[{}]")
+            shape = "[[{}]]" if has_sides else _MERMAID_SHAPES.get(node.kind, "[{}]")
             yield f"{indent}{keys[node.id]}{shape.format(label)}"
         else:
             yield f"{indent}subgraph {keys[node.id]}[{label}]"
-            yield from _lines(node.child, keys, indent + "    ")
+            yield from _mermaid_lines(node.child, keys, indent + "    ")
             yield f"{indent}end"
     for edge in graph.edges:
         text: str | None = "otherwise" if edge.otherwise else edge.side
@@ -267,5 +255,5 @@ def _lines(graph: PipelineGraph, keys: dict[str, str], indent: str) -> Iterator[
 
 
 def _quote(text: str) -> str:
-    escaped = _SYNTAX.sub(lambda match: f"#{ord(match[0])};", text)
+    escaped = _MERMAID_SYNTAX.sub(lambda match: f"#{ord(match[0])};", text)
     return '"' + escaped.replace("#58;#58;", "::") + '"'

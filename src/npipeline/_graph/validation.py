@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import graphlib
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +12,6 @@ from npipeline._graph.code import (
     NodeCode,
     adapt,
     as_resource,
-    brief,
     defines_method,
     has_method,
     is_coroutine_function,
@@ -24,8 +21,7 @@ from npipeline._graph.participant import Participant
 from npipeline._graph.specs import ENDS, STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._resilience.decisions import Action, ResiliencePolicy
 from npipeline._resilience.policy import RulePolicy, possible_actions
-
-_ENDS_OF_EDGE = operator.attrgetter("source", "target")
+from npipeline._text import kind_of
 
 
 def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> Iterator[str]:
@@ -41,7 +37,7 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
         )
     default = graph._services.resilience_policy
     if default is not None and any(node.policy is None for node in graph.nodes):
-        for problem in policy_problems(default, has_dead_letter_sink=sink is not None):
+        for problem in _policy_problems(default, has_dead_letter_sink=sink is not None):
             yield f"The default policy of {composite_id or graph.name!r}: {problem}"
     incoming, outgoing = defaultdict(list), defaultdict(list)
     for edge in graph.edges:
@@ -54,8 +50,8 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
             *_callback_problems(node, outgoing[node.id]),
         ]
         if node.policy is not None:
-            problems += policy_problems(node.policy, has_dead_letter_sink=sink is not None)
-            problems += node_policy_problems(node)
+            problems += _policy_problems(node.policy, has_dead_letter_sink=sink is not None)
+            problems += _node_policy_problems(node)
         for problem in problems:
             yield f"Node {node.id!r}: {problem}"
 
@@ -63,16 +59,10 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
 def sorted_nodes(graph: PipelineGraph) -> list[NodeSpec]:
     """Each node after all that feed it. Raises `graphlib.CycleError`."""
     nodes = {node.id: node for node in graph.nodes}
-    edges = tuple(map(_ENDS_OF_EDGE, graph.edges))
-    return [nodes[node_id] for node_id in _sorted_ids(tuple(nodes), edges)]
-
-
-@functools.lru_cache(maxsize=64)  # a sweep builds the same graph hundreds of times
-def _sorted_ids(ids: tuple[str, ...], edges: tuple[tuple[str, str], ...]) -> tuple[str, ...]:
-    sorter = graphlib.TopologicalSorter(dict.fromkeys(ids, ()))
-    for source, target in edges:
-        sorter.add(target, source)
-    return tuple(sorter.static_order())
+    sorter = graphlib.TopologicalSorter(dict.fromkeys(nodes, ()))
+    for edge in graph.edges:
+        sorter.add(edge.target, edge.source)
+    return [nodes[node_id] for node_id in sorter.static_order()]
 
 
 def _end_problems(graph: PipelineGraph, composite_id: str) -> Iterator[str]:
@@ -131,7 +121,7 @@ def _resource_problems(graph: PipelineGraph) -> Iterator[str]:
     for name, manager in graph.resources.items():
         if as_resource(manager) is None:
             fix = "Call it first" if callable(manager) else "Wrap it in contextlib.nullcontext()"
-            yield f"The resource {name!r} is {brief(manager)}, and no context manager. {fix}."
+            yield f"The resource {name!r} is {kind_of(manager)}, and no context manager. {fix}."
 
 
 def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
@@ -203,12 +193,8 @@ def _restart_obstacle(node: NodeSpec) -> str | None:
     return None
 
 
-def policy_problems(
-    policy: ResiliencePolicy | None, *, has_dead_letter_sink: bool
-) -> Iterator[str]:
-    """What is wrong with a policy at any node."""
-    if policy is None:
-        return
+def _policy_problems(policy: ResiliencePolicy, *, has_dead_letter_sink: bool) -> Iterator[str]:
+    """Yield the problems that a policy would have at any node."""
     if not has_method(policy, "decide"):
         yield (
             f"the policy {policy!r} has no decide(failure). Pass an instance; end a "
@@ -225,7 +211,7 @@ def policy_problems(
         yield NO_DEAD_LETTER_SINK
 
 
-def node_policy_problems(node: NodeSpec) -> Iterator[str]:
+def _node_policy_problems(node: NodeSpec) -> Iterator[str]:
     """The rules of a node's own policy that cannot work there.
 
     A default policy serves many nodes, so it is not refused: there, such a rule fails the run.

@@ -7,7 +7,7 @@ import functools
 import heapq
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -92,14 +92,14 @@ class AggregateSettings(OperatorSettings):
         )
 
 
+@dataclass(slots=True, eq=False)
 class _KeyGroup:
-    __slots__ = ("items", "receipt", "value")
+    """The value of one key, in one window if there are windows."""
 
-    def __init__(self, value: Any, receipt: Receipt) -> None:
-        self.value = value
-        self.receipt = receipt
-        self.items = 0
-        """Those for which this is the last window, so that each counts once."""
+    value: Any
+    receipt: Receipt
+    items: int = 0
+    """How many items it has. An item that is in several windows counts only in the last one."""
 
 
 class _Aggregate(Operator):
@@ -151,7 +151,7 @@ class _Aggregate(Operator):
         return EventTime(options, on_due, date=host.date, max_values=host.max_state_items)
 
 
-async def _await_value(group: _KeyGroup, then: Callable[[], Any]) -> None:
+async def _await_value(group: _KeyGroup, then: Callable[[], Any] = lambda: None) -> None:
     """Await what an async function of the user's gave, and go on."""
     group.value = await group.value
     if (more := then()) is not None:
@@ -182,7 +182,7 @@ class _Unwindowed(_Aggregate):
             host.add_to_group(group.receipt, receipt)
             host.release(receipt)
         group.value = self._accumulate(group.value, item)
-        return _await_value(group, lambda: None) if host.is_awaitable(group.value) else None
+        return _await_value(group) if host.is_awaitable(group.value) else None
 
     def snapshot(self) -> list[Any]:
         return [[key, group.value] for key, group in self._by_key.items()]
@@ -314,24 +314,22 @@ _SessionPlace = tuple[Timeline, int, Hashable]
 _END = attrgetter("end")
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
 class _SessionGroup(_KeyGroup):
-    __slots__ = ("end", "is_open", "owner", "start")
     start: int
     end: int
-    is_open: bool
     owner: _KeySessions
+    is_open: bool = True
 
 
+@dataclass(slots=True, eq=False)
 class _KeySessions:
-    __slots__ = ("closed_until", "key", "sessions", "timeline")
-
-    def __init__(self, key: Hashable, timeline: Timeline) -> None:
-        self.key = key
-        self.timeline = timeline
-        self.sessions: list[_SessionGroup] = []
-        """The open ones, earliest first."""
-        self.closed_until = timeline.forgotten
-        """The end of its last closed session, or a time that this cannot be after."""
+    key: Hashable
+    timeline: Timeline
+    closed_until: float
+    """The end of the key's last closed session. If that was forgotten, this is an upper bound."""
+    sessions: list[_SessionGroup] = field(default_factory=list)
+    """The key's open sessions, earliest first."""
 
 
 class _SessionWindows(_Aggregate):
@@ -423,7 +421,7 @@ class _SessionWindows(_Aggregate):
             host.add_to_group(session.receipt, receipt)
             host.release(receipt)
         session.value = self._accumulate(session.value, item)
-        return _await_value(session, lambda: None) if host.is_awaitable(session.value) else None
+        return _await_value(session) if host.is_awaitable(session.value) else None
 
     def _absorb(self, earlier: _SessionGroup, later: _SessionGroup) -> None:
         self.size -= 1
@@ -436,14 +434,14 @@ class _SessionWindows(_Aggregate):
 
     def _add_key(self, key: Hashable, timeline: Timeline) -> _KeySessions:
         self.time.claim(key, timeline)
-        owner = self._keys[key] = _KeySessions(key, timeline)
+        owner = self._keys[key] = _KeySessions(key, timeline, timeline.forgotten)
         return owner
 
     def _add(
         self, owner: _KeySessions, index: int, start: int, end: int, value: Any
     ) -> _SessionGroup:
-        session = _SessionGroup(value, self.host.receipt_for_group((start, owner.key)))
-        session.start, session.end, session.is_open, session.owner = start, end, True, owner
+        receipt = self.host.receipt_for_group((start, owner.key))
+        session = _SessionGroup(value, receipt, start=start, end=end, owner=owner)
         owner.sessions.insert(index, session)
         self.size += 1
         self.time.schedule(owner.timeline, end + self._lateness, (session, end))

@@ -285,7 +285,7 @@ class EventTime:
                 lane for lane in lanes if lane in marks or lane[1] is None or lane[0] not in known
             ]
         slowest = math.inf if lanes else NEVER
-        for lane in lanes:
+        for lane in lanes:  # A plain loop is faster than min(), and this can run for every item.
             if (mark := marks.get(lane, NEVER)) < slowest:
                 slowest = mark
         return slowest

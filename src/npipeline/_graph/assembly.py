@@ -1,4 +1,4 @@
-"""Collects nodes and edges under unique names: the part of the builder that has no typing to do."""
+"""Collects the nodes and edges that a builder is given, and gives each node a unique id."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ Out_co = TypeVar("Out_co", covariant=True)
 
 
 class NodeHandle(Generic[In_contra, Out_co]):
-    """Stands for a node in `connect`. Its type parameters are what the node takes and gives."""
+    """A reference to a node, for `connect`. Its type parameters are the node's input and output."""
 
     def __init__(self, spec: NodeSpec, *, named: bool) -> None:
         self._spec = spec
@@ -33,7 +33,7 @@ class NodeHandle(Generic[In_contra, Out_co]):
 
     @property
     def id(self) -> str:
-        """The node's full id. An automatic one gets a number if a later node is given its name."""
+        """The node's full id. An automatic id gets a number if the user gives that name to a later node."""
         return self._spec.id
 
     def __repr__(self) -> str:
@@ -44,7 +44,7 @@ Handle = NodeHandle[Any, Any]
 
 
 class Assembly:
-    """One builder's nodes and edges. Mistakes go into `problems`, so that one error lists them all."""
+    """The nodes and edges of one builder. It collects mistakes in `problems`, and raises none."""
 
     def __init__(self, prefix: str) -> None:
         self.problems: list[str] = []
@@ -52,7 +52,7 @@ class Assembly:
         self._handles: dict[str, Handle] = {}
         self._order: list[Handle] = []
         self._last_suffix: dict[str, int] = {}
-        # Kept by handle, since a node's id changes when a later node takes its name.
+        # Edges hold handles, since a node's id changes when a later node takes its name.
         self._edges: list[tuple[Handle, Handle, tuple[Any, ...]]] = []
 
     def add(
@@ -148,7 +148,7 @@ class Assembly:
                 f"{caller_location()}. Rename one."
             )
             return self._unique(node_id)
-        # A derived name gives way to a chosen one.
+        # The earlier node's name was automatic, so that node is renamed.
         holder._spec = replace(holder._spec, id=self._unique(node_id), named_by_order=True)
         self._handles[holder.id] = holder
         return node_id

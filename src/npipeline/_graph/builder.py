@@ -67,9 +67,8 @@ class PipelineBuilder:
     manager is entered before the first item, and exited however the run ends.
 
     A node's `name` is by default that of its function or class, with a number if that is taken. A
-    name has no "::". Durations are seconds or a `timedelta`, and an option
-    that is None has its default. Every method takes `internal=True`, with which a package marks a
-    helper node that its users did not write.
+    name must not contain "::". Durations are seconds or a `timedelta`, and an option that is None
+    has its default. A package passes `internal=True` for a helper node that its users did not write.
 
     No method raises for a mistake. They are collected, and building the graph raises one
     `PipelineValidationError` that lists them all, before anything is opened.
@@ -105,29 +104,29 @@ class PipelineBuilder:
         **options: Unpack[SourceOptions],
     ) -> NodeHandle[Never, B]: ...
     def add_source(self, source: object, name: str | None = None, **options: Any) -> Handle:
-        """Add a node that gives items, in order, and only as fast as they are taken.
+        """Add a node that produces items. They are read in order, and only as fast as they are taken.
 
         A source that has raised is finished, and its policy can only restart it. To report one bad
         item and carry on, it yields a `FailedItem`. One that takes a keyword-only `position` can
         yield a `Position`, and is opened there again after a restart or a crash. A stop or a
-        cancellation interrupts an async read that waits; a sync source ends after the item in hand.
+        cancellation interrupts an async read that waits; a sync source ends after its current item.
 
         Args:
             source: An iterable or async iterable, a callable that returns one, or a `SourceNode`.
             name: The node's name.
 
         Keyword Args:
-            policy (ResiliencePolicy): Decides on its errors, its bad items and errors in `on_settled`.
+            policy (ResiliencePolicy): Handles its errors, its bad items and errors in `on_settled`.
             on_restart (str): What opening it again does. With "replay" it starts over, and the items
                 already delivered are dropped; with "resume" it carries on by itself. Without either
                 it cannot restart, unless it is a sequence or takes a `position`.
             on_settled (Callable): `on_settled(item, fate)`, sync or async, acknowledges an item once
-                all that came of it has been saved, filtered, skipped or dead-lettered. Calls can
+                all that was made from it is saved, filtered, skipped or dead-lettered. Calls can
                 overlap, in no promised order. An unfinished item is never acknowledged.
-            max_in_flight (int): It is not read while this many of its items are unsettled.
+            max_in_flight (int): Reading pauses while this many of its items are unfinished.
             max_state_items (int): The most items that may wait to settle, or for a `Position`.
             timeout (Duration): Limits each read of an async source, and ends its stream with
-                `TimeoutError`. Time for which it is held back does not count.
+                `TimeoutError`. Time spent waiting for later nodes does not count.
             rate_limit (RateLimit): Limits its reads.
             blocking (bool): Runs a sync source in one thread of its own, off the event loop.
         """
@@ -167,7 +166,7 @@ class PipelineBuilder:
             name: The node's name.
 
         Keyword Args:
-            policy (ResiliencePolicy): Decides on its errors. By default, the pipeline's policy.
+            policy (ResiliencePolicy): Handles its errors. By default, the pipeline's policy.
             concurrency (int): How many calls may run at once. Above 1, a sync node runs in threads.
             ordered (bool): False delivers each result of a concurrent node as soon as it is ready.
             order_by (Callable): A sync function that gives an item's key. Items with one key run one
@@ -250,7 +249,7 @@ class PipelineBuilder:
             name: The node's name.
 
         Keyword Args:
-            policy (ResiliencePolicy): Decides on its errors and its bad items.
+            policy (ResiliencePolicy): Handles its errors and its bad items.
             stateless (bool): Promises that it holds no item when it asks for the next. Items then
                 settle promptly, and a checkpoint needs no `snapshot()` and `restore(state)` of it.
             max_materialized_items (int): How many inputs are kept for a restart; 10,000 by default.
@@ -628,7 +627,7 @@ class PipelineBuilder:
         Give `count`, `rate` or both. No policy handles the error.
 
         Args:
-            count: The most that a job may drop, over all its runs.
+            count: The most items that a job may drop, over all its runs.
             rate: The greatest share, from 0 to 1, of the last `min_items` source items.
             min_items: How many source items `rate` is measured over.
         """
@@ -670,5 +669,5 @@ class PipelineBuilder:
 
 
 def draft_of(builder: PipelineBuilder) -> PipelineDraft:
-    """What has been added to `builder` so far, unvalidated. Changing it leaves the builder alone."""
+    """Return a copy of what has been added to `builder` so far, without validating it."""
     return builder._draft()

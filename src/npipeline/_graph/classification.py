@@ -40,13 +40,13 @@ _NEVER_GENERATORS = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SIN
 
 
 def class_to_instantiate(target: object) -> type | None:
-    """The node class that `target` is, also when it is written as `Node[Order]`."""
+    """Return the node class that `target` names, even as `Node[Order]`, or None if it names none."""
     cls = target if isinstance(target, type) else get_origin(target)
     return cls if is_node_class(cls) else None
 
 
 def with_code(node: NodeSpec, instance: Any) -> NodeSpec:
-    """`node` with `instance` as its code, and with the options that its class sets.
+    """Return a copy of `node` that has `instance` as its code, and the default options of that class.
 
     Raises `ConfigurationError` if `instance` cannot be a node of this kind.
     """
@@ -60,7 +60,7 @@ def with_code(node: NodeSpec, instance: Any) -> NodeSpec:
         **defaults,
     )
     if defaults.get("blocking") and blocking_obstacle(node):
-        return replace(node, blocking=False)  # nobody asked for it, so it gives way
+        return replace(node, blocking=False)  # It was only the class's default.
     return node
 
 

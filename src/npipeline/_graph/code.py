@@ -1,4 +1,8 @@
-"""A user's code, ready to call. Questions go to an object's type, as a `Mock` has every attribute."""
+"""Inspects a user's callables and classes, and adapts them so that the engine can call them.
+
+A `Mock` claims to have every attribute, so most checks here look at an object's type. Nothing here
+evaluates an annotation.
+"""
 
 from __future__ import annotations
 
@@ -39,23 +43,24 @@ PLAIN_SEQUENCES = frozenset({list, tuple, range})
 
 @dataclass(frozen=True, slots=True)
 class NodeCode:
-    """A user's code, ready to call. `instance` is the node itself, built if a class was given."""
+    """A user's code, ready to call. `instance` is the user's object, or the instance of their class."""
 
     instance: Any
     function: Callable[..., Any]
     takes_context: bool = False
     is_async: bool = False
-    """Whether every call gives a coroutine. If not, any call may still give an awaitable."""
+    """Whether every call returns a coroutine. If not, a call may still return an awaitable."""
     takes_stream: bool = False
     resource: Resource | None = None
     on_restart: OnRestart | None = None
     one_shot: bool = False
+    """Whether it is an iterator, which can be read only once."""
     takes_position: bool = False
     participant: Participant | None = None
     keeps_state: bool = False
     """Whether it is a user's node with `snapshot()` and `restore(state)`."""
     is_iterable: bool = False
-    """Whether it is a source that was given as its stream, so that `function` returns `instance`."""
+    """Whether the user gave an iterable as a source. `function` then just returns `instance`."""
 
     def call(self, context: Any, *arguments: Any, **keywords: Any) -> Any:
         if self.takes_context:
@@ -64,15 +69,15 @@ class NodeCode:
 
 
 async def awaited(result: Any) -> Any:
-    """The value of a call that may have been sync or async."""
+    """Return the result of a call that may have been sync or async, awaiting it if necessary."""
     return await result if inspect.isawaitable(result) else result
 
 
 def is_node_class(target: object) -> bool:
-    """Whether the engine makes one instance of `target`, rather than calling it with each item.
+    """Return whether the engine makes one instance of `target`, instead of calling it with each item.
 
-    That goes for a class with `__call__` or the method of a node class, unlike `int` or a
-    dataclass. A collection such as a data frame is data, though it has a `transform` method.
+    That is true of a class that defines `__call__` or the method of a node class. It is false of
+    `int` or a dataclass, and of a collection such as a data frame, although that has `transform`.
     """
     if not isinstance(target, type):
         return False
@@ -83,7 +88,7 @@ def is_node_class(target: object) -> bool:
 
 
 def as_resource(value: Any) -> Resource | None:
-    """`value` if it is a context manager, sync or async."""
+    """Return `value` if it is a sync or async context manager, and otherwise None."""
     is_manager = defines_method(value, "__aenter__") or defines_method(value, "__enter__")
     return value if is_manager else None
 
@@ -93,7 +98,7 @@ def has_method(value: object, name: str) -> bool:
 
 
 def defines_method(value: object, name: str) -> bool:
-    """Whether the class of `value` has it. For where a plain callable is the other choice."""
+    """Return whether the class of `value` defines `name`. Unlike `has_method`, a `Mock` fails this."""
     return class_attribute(type(value), name) is not None
 
 
@@ -104,11 +109,11 @@ def adapt(
     offer_context: bool = False,
     offer_position: bool = False,
 ) -> NodeCode:
-    """A callable that takes `arity` arguments, and perhaps the context after them.
+    """Work out how to call `function` with `arity` arguments, and with the context if it needs that.
 
-    With `offer_context`, as for a node class's method, an optional parameter gets the context too.
-    With `offer_position`, as for a source, a keyword-only `position` is None unless it is passed.
-    Raises `ConfigurationError` if no such call can work.
+    With `offer_context`, an optional parameter named `context` gets the context too. With
+    `offer_position`, a keyword-only `position` gets None unless the caller passes it. This raises
+    `ConfigurationError` if no such call can work.
     """
     if not callable(function):
         raise ConfigurationError(
@@ -141,7 +146,7 @@ def _call_with_context_by_keyword(
 
 
 def written_function(code: NodeCode) -> Callable[..., Any]:
-    """The callable that the user wrote, without what `adapt` put around it to pass the context."""
+    """Return the user's callable, without the wrapper that `adapt` adds to pass the context."""
     function = code.function
     if type(function) is functools.partial and function.func is _call_with_context_by_keyword:
         function = function.args[0]
@@ -149,7 +154,7 @@ def written_function(code: NodeCode) -> Callable[..., Any]:
 
 
 def default_name(target: object, fallback: str) -> str:
-    """A name for a node that was given none."""
+    """Return the name of the node's function or class, or `fallback` if it has no useful one."""
     while isinstance(target, functools.partial):
         target = target.func
     if isinstance(target, type) or inspect.isroutine(target):
@@ -166,7 +171,7 @@ def definition_name(definition: object) -> str:
 
 
 def define_function(definition: Any) -> Callable[..., object]:
-    """The `(builder, context)` callable of a definition that is not a class."""
+    """Return the `(builder, context)` callable of a definition, which must not be a class."""
     function = definition.define if defines_method(definition, "define") else definition
     if not callable(function):
         raise ConfigurationError(
@@ -179,7 +184,7 @@ def define_function(definition: Any) -> Callable[..., object]:
 
 
 class _Convention(NamedTuple):
-    """How to call a callable: where the context goes, and whether it takes `position=`."""
+    """Says where a callable takes the context, and whether it takes `position=`."""
 
     context: Literal["none", "last", "keyword"]
     takes_position: bool = False
@@ -188,7 +193,7 @@ class _Convention(NamedTuple):
 def signature_of(
     function: Callable[..., Any], *, follow_wrapped: bool = True
 ) -> inspect.Signature | None:
-    """As `inspect.signature`, but it evaluates no annotation, and is None if there is no signature."""
+    """Return what `inspect.signature` does, or None if that fails. No annotation is evaluated."""
     if isinstance(class_attribute(type(function), "__call__"), staticmethod):
         function = type(function).__call__  # Python 3.11 would drop its first parameter
     try:
@@ -205,15 +210,15 @@ def _find_convention(
     shown, own = signature_of(function), signature_of(function, follow_wrapped=False)
     if shown is None:
         return _Convention("none")
-    convention = _fitting(shown, arity, offer_context, offer_position)
+    convention = _first_accepted(shown, arity, offer_context, offer_position)
     if own is None or (convention is not None and _accepts(own, arity, convention)):
         return convention
     if convention is None and any(p.kind is p.VAR_POSITIONAL for p in own.parameters.values()):
         return None
-    return _fitting(own, arity, offer_context, offer_position)
+    return _first_accepted(own, arity, offer_context, offer_position)
 
 
-def _fitting(
+def _first_accepted(
     signature: inspect.Signature, arity: int, offer_context: bool, offer_position: bool
 ) -> _Convention | None:
     position = signature.parameters.get("position") if offer_position else None
@@ -240,25 +245,25 @@ def _accepts(signature: inspect.Signature, arity: int, convention: _Convention) 
 
 
 def is_coroutine_function(function: object) -> bool:
-    """Whether every call of it gives a coroutine."""
-    return _is(inspect.iscoroutinefunction, function)
+    """Return whether every call of `function` returns a coroutine."""
+    return _any_delegate_is(inspect.iscoroutinefunction, function)
 
 
 def is_generator_function(function: object) -> bool:
-    """Whether every call of it gives a sync generator."""
-    return _is(inspect.isgeneratorfunction, function)
+    """Return whether every call of `function` returns a sync generator."""
+    return _any_delegate_is(inspect.isgeneratorfunction, function)
 
 
 def is_async_generator_function(function: object) -> bool:
-    """Whether every call of it gives an async generator."""
-    return _is(inspect.isasyncgenfunction, function)
+    """Return whether every call of `function` returns an async generator."""
+    return _any_delegate_is(inspect.isasyncgenfunction, function)
 
 
 def may_be_async(function: object) -> bool:
-    """Whether there is reason to think that its result is awaited. Only a call can tell for sure.
+    """Return whether `function` might return an awaitable. Only calling it would tell for certain.
 
-    That goes for an async function or generator, a lambda, a function that says so in its return
-    annotation, a class of awaitables, and a decorator around any of these.
+    That is true of an async function or generator, a lambda, a function whose return annotation
+    says so, a class of awaitables, and a decorator around any of these.
     """
     for _ in range(_MOST_WRAPPERS):
         if is_coroutine_function(function) or is_async_generator_function(function):
@@ -277,12 +282,12 @@ def may_be_async(function: object) -> bool:
     return False
 
 
-def _is(test: Callable[[Any], bool], function: object) -> bool:
-    return any(_speaks_for_itself(each) and test(each) for each in _delegates(function))
+def _any_delegate_is(test: Callable[[Any], bool], function: object) -> bool:
+    return any(_can_be_inspected(each) and test(each) for each in _delegates(function))
 
 
-def _speaks_for_itself(function: object) -> bool:
-    """False where `inspect` can be wrong: it looks through a partial, and believes any mock."""
+def _can_be_inspected(function: object) -> bool:
+    """Return whether `inspect` is right about this callable. It is misled by a partial or a mock."""
     if isinstance(function, functools.partial | MethodType):
         return False
     code = getattr(function, "__code__", None)
@@ -290,7 +295,7 @@ def _speaks_for_itself(function: object) -> bool:
 
 
 def _delegates(function: Any) -> Iterator[Any]:
-    """`function`, and then each callable whose result a call of the one before returns unchanged."""
+    """Yield `function`, then the callable to which it forwards its calls, and so on."""
     for _ in range(_MOST_WRAPPERS):
         yield function
         cls = type(function)
@@ -310,7 +315,7 @@ def _delegates(function: Any) -> Iterator[Any]:
 
 
 def class_attribute(cls: type, name: str) -> Any:
-    """What `cls` or a base defines as `name`, or None.
+    """Return what `cls` or one of its bases defines as `name`, or None.
 
     `getattr` would also look in the metaclass, where every class has a `__call__`.
     """

@@ -1,4 +1,4 @@
-"""From a definition to a graph: define, let plugins rewrite, build the nodes, expand composites."""
+"""Turns a definition into a graph: runs it, lets plugins rewrite it, and builds each of its nodes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ MAX_NESTING = 64
 
 
 class Expansion:
-    """Builds one graph, and collects the problems of every level into one error."""
+    """Builds one graph, and collects the problems of the pipeline and its sub-pipelines in one error."""
 
     def __init__(
         self,
@@ -147,7 +147,7 @@ class Expansion:
             )
             return node
         if len(ancestors) > MAX_NESTING:
-            # At once: a definition that makes new copies of itself could branch without end.
+            # This raises at once, since a definition that copies itself could branch without end.
             problem = (
                 f"Composites are nested over {MAX_NESTING} deep, down to {name}. "
                 "If it contains itself, remove the recursion; otherwise flatten it."
@@ -174,7 +174,7 @@ class Expansion:
         if self._resolver is not None:
             try:
                 instance = self._resolver(cls)
-                if instance is None:  # as from `services.get`
+                if instance is None:  # A resolver such as `dict.get` returns None.
                     raise LookupError(cls)
                 return instance
             except LookupError as error:

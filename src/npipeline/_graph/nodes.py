@@ -35,7 +35,7 @@ class FailedItem:
 
 @dataclass(frozen=True, slots=True)
 class Position:
-    """Yield this from a source to say: opened with `position=value`, I give what follows.
+    """Yield this from a source that, if opened with `position=value`, would give the items after it.
 
     The source must take a keyword-only `position`, which is None the first time. Its items are held
     until its next `Position` or its end, and an error or a stop discards those held. A restart and
@@ -77,7 +77,7 @@ Definition: TypeAlias = (
     | type[PipelineDefinition]
     | Callable[["PipelineBuilder", PipelineContext], object]
 )
-"""What a runner or a composite takes: a `PipelineDefinition`, its class, or `f(builder, context)`."""
+"""A runner or composite takes a `PipelineDefinition`, its class, or `f(builder, context)`."""
 
 
 class SourceNode(ABC, Generic[Out_co]):
@@ -92,7 +92,7 @@ class SourceNode(ABC, Generic[Out_co]):
 
     @abstractmethod
     def open_stream(self, context: PipelineContext) -> Stream[Out_co] | Awaitable[Stream[Out_co]]:
-        """Give the items, usually as a generator. It is called again after each restart.
+        """Return the items, usually as a generator. The engine calls this again after each restart.
 
         An error here or in the stream goes to the policy, which can restart the source. A generator
         is closed when its items are no longer wanted.
@@ -109,7 +109,7 @@ class TransformNode(ABC, Generic[In_contra, Out_co]):
 
     @abstractmethod
     def transform(self, item: In_contra, context: PipelineContext) -> Out_co | Awaitable[Out_co]:
-        """Give the output for one item; sync or async. An error goes to the node's policy.
+        """Return the output for one item. This may be async. An error goes to the node's policy.
 
         Items come in order, one at a time. With `concurrency`, calls overlap, in threads if sync.
         """

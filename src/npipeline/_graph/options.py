@@ -1,4 +1,4 @@
-"""The keyword options of the builder's methods: which kind of node takes which, and of what type."""
+"""The builder's keyword options: which nodes take them, and which values and combinations work."""
 
 from __future__ import annotations
 
@@ -99,15 +99,20 @@ _OPTION_TYPES: dict[str, type] = {
     "stateless": bool,
     "internal": bool,
 }
-_LEAST = {"concurrency": 1, "max_in_flight": 1, "max_state_items": 1, "max_materialized_items": 0}
+_MINIMUMS = {
+    "concurrency": 1,
+    "max_in_flight": 1,
+    "max_state_items": 1,
+    "max_materialized_items": 0,
+}
 
 
 def checked_option(option: str, value: Any) -> Any:
     """Return the option's value as a `NodeSpec` stores it. Raise `ConfigurationError` if it is wrong."""
     if option == "timeout":
         return to_seconds(value, option, positive=True)
-    if option in _LEAST:
-        require_count(option, value, _LEAST[option])
+    if option in _MINIMUMS:
+        require_count(option, value, _MINIMUMS[option])
     elif option == "on_restart":
         require_choice(option, value, get_args(OnRestart))
     elif option in _OPTION_TYPES:
@@ -127,7 +132,7 @@ _ITEM_OPTIONS = ("circuit_breaker", "timeout", "concurrency", "rate_limit", "exe
 
 
 def option_problems(node: NodeSpec, per_item: bool) -> Iterator[str]:
-    """`per_item` says that the node's pipeline, or one around it, runs once for each item."""
+    """Yield each option that cannot work. `per_item` means that the node is in a per-item composite."""
     if node.is_stream_node:
         for option in _ITEM_OPTIONS:
             if getattr(node, option) is not None:
@@ -146,7 +151,7 @@ def option_problems(node: NodeSpec, per_item: bool) -> Iterator[str]:
 
 
 def blocking_obstacle(node: NodeSpec) -> str | None:
-    """Why `node` cannot run in a thread of its own, as the end of a sentence. None if it can."""
+    """Return why `node` cannot have `blocking=True`, as the end of a sentence, or None if it can."""
     if node.kind is NodeKind.COMPOSITE:
         return "is for a node's own code. Put it on the nodes in this composite that block."
     if node.code is not None and (node.is_stream_node or _is_async(node.code)):

@@ -15,21 +15,21 @@ class Job(NamedTuple):
 
     name: str
     id: str
-    """Unique to the job, and the same in each of its runs."""
+    """This id is unique to the job, and the same in each of its runs."""
     node_id: str
     resumed: bool
     carried_over: bool
     """Whether some source goes on from where an earlier job ended."""
     series: str = ""
-    """The same in all the jobs of this name in this store, until a reset."""
+    """This id is shared by all the jobs of this name in this store, until a reset."""
     number: int = 0
-    """Rises by one with each job of the series. An older copy of the store gives a number again."""
+    """The job's number in its series. A store that is restored from a backup repeats numbers."""
     only_publishes: bool = False
     """Whether an earlier run has handled all the input, and may have called `commit(True)`."""
 
 
 class Participant:
-    """The base of sources, sinks and dead-letter sinks that promise more than at least once.
+    """The base class of sources, sinks and dead-letter sinks that take part in checkpoints.
 
     Override what you need. A method that may return an awaitable may be async. In a run, the order
     is `join_job`, enter, any number of `snapshot` and `commit(False)`, `prepare`, a last `snapshot`
@@ -38,26 +38,26 @@ class Participant:
     """
 
     resumes = False
-    """For a source: whether it goes on from its `snapshot()`."""
+    """Whether this is a source that can go on from its `snapshot()`."""
     defers_writes = False
-    """For an item sink: call it only with items that a checkpoint holds. See `current_delivery`."""
+    """Whether this item sink must get only items that a checkpoint has saved. See `current_delivery`."""
 
     def checkpoint_obstacle(self) -> str | None:
-        """Why this cannot run under a checkpoint, and what to do instead. None if it can."""
+        """Return why this cannot run under a checkpoint and what to do instead, or None if it can."""
         return None
 
     def checkpoint_target(self) -> str | None:
-        """The path, query or URL. A job is not resumed once it differs. Only a digest is stored."""
+        """Return the path, query or URL. A job is not resumed if it changes. Only a digest is stored."""
         return None
 
     def note_place(self, node: NodeSpec, downstream: Sequence[NodeSpec]) -> None:
-        """For a source, before `join_job`: its own spec, and the nodes that its items can reach.
+        """Tell a source its own spec and the nodes that its items can reach. This precedes `join_job`.
 
         A composite that runs per item is one node.
         """
 
     def join_job(self, job: Job | None, state: Any) -> Awaitable[None] | None:
-        """Get ready for a run, changing nothing outside. Raise `CheckpointError` to refuse it.
+        """Get ready for a run, without changing anything outside. Raise `CheckpointError` to refuse it.
 
         `job` is None without a checkpoint, and for a source or item sink in a composite that runs
         per item. `state` is from `snapshot` or `carry_over`, or None. Each stream that a source
@@ -66,15 +66,15 @@ class Participant:
         return None
 
     def snapshot(self) -> Any:
-        """The state to save, as plain data. A sink is between items, and makes its draft durable.
+        """Return the state to save, as plain data. A sink must first make what it has written durable.
 
-        A source gives the place just after the last item that it yielded. It may be waiting in an
-        async read, or have ended or raised.
+        A sink is between two items. A source returns the place just after the last item that it
+        yielded. It may be waiting in an async read, or have ended or raised.
         """
         return None
 
     def snapshot_covered(self, items: Sequence[Any]) -> Any:
-        """For a source that has `on_settled` and does not resume: return the state to save.
+        """Return the state to save for a source that has `on_settled`, and whose `resumes` is false.
 
         The checkpoint covers `items`, which are acknowledged only after it. With this state, a
         resumed run can acknowledge them, and keep its broker from giving them again.
@@ -82,29 +82,30 @@ class Participant:
         return None
 
     def note_rest_check(self, is_at_rest: Callable[[], Awaitable[bool]]) -> None:
-        """For a source under a checkpoint: take a function that it may await while it reads.
+        """Give a source under a checkpoint a function that it may await while it reads.
 
-        That returns whether each item given so far is finished, or lies in a node until more input
-        or a checkpoint comes. Such an item has not ended the process.
+        The function returns True if each item that the source has given is either finished, or
+        waits in a node for more input or a checkpoint. None of those items can then have crashed
+        the process.
         """
 
     def carry_over(self, state: Any) -> Any:
-        """What a source's next job starts from, given its last state. None starts it over."""
+        """Return the state from which a source's next job starts, given its last. None starts it over."""
         return None
 
     def prepare(self) -> Awaitable[None] | None:
-        """No more items will come: write all that is held. Nothing has been published yet."""
+        """Write all that is still buffered, since no more items will come. Do not publish it yet."""
         return None
 
     def commit(self, finished: bool) -> Awaitable[None] | None:
-        """The store holds the last snapshot, so publish what it covers; with `finished`, all.
+        """Publish what the last snapshot covers, now that it is stored. With `finished`, publish all.
 
         A resumed run calls this again before any item moves, so it must be idempotent.
         """
         return None
 
     def clean_up(self) -> Awaitable[None] | None:
-        """The store says that the job has finished, so remove what only a resume would need.
+        """Remove what only a resume would need, now that the store records the job as finished.
 
         A crash may skip this, and an error in it is only logged.
         """
@@ -126,12 +127,12 @@ def require_lock() -> None:
 
 
 class Delivery(NamedTuple):
-    """Which item a sink with `defers_writes` is being given."""
+    """Identifies the item that a sink with `defers_writes` is being given."""
 
     number: int
-    """The same whenever this item comes again, in this run or a later one of the job."""
+    """The item's number. It is the same if the item comes again, in any run of the job."""
     start: int
-    """After a `split()`, where this part starts in the batch. Otherwise 0."""
+    """The index in the batch at which this part starts after a `split()`, and otherwise 0."""
     done_below: int
     """No item with a lower number will come again."""
 
@@ -140,5 +141,5 @@ DELIVERY: ContextVar[Delivery | None] = ContextVar("npipeline.delivery", default
 
 
 def current_delivery() -> Delivery | None:
-    """In a call of a sink with `defers_writes`: the item's number. None without a checkpoint."""
+    """Return the item's `Delivery` in a call of a sink with `defers_writes` under a checkpoint."""
     return DELIVERY.get()

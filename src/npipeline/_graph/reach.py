@@ -1,4 +1,4 @@
-"""Where items can get to in a built graph, across the borders of composites."""
+"""Finds the nodes that items can reach in a built graph, including those inside composites."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
 
 @runtime_checkable
 class _FileSinkMethods(Protocol):
-    """The connectors' file sinks, which the engine cannot import."""
+    """The methods by which the engine recognises a file sink, since it cannot import the connectors."""
 
     def file_to_replace(self) -> str | None: ...
 
@@ -23,14 +23,15 @@ class _FileSinkMethods(Protocol):
 
 def file_sink_of(node: NodeSpec) -> _FileSinkMethods | None:
     instance = node.code.instance if node.code is not None else None
-    # The probe goes to the type, since a `Mock` has every attribute.
+    # The check looks at the type, since a `Mock` has every attribute.
     return instance if issubclass(type(instance), _FileSinkMethods) else None
 
 
 def flat_edges(graph: PipelineGraph) -> Iterator[Edge]:
-    """The edges of every level. A composite leads to its input, and its output leads on from it.
+    """Yield the edges of the pipeline and of all its sub-pipelines, as if they were one graph.
 
-    A composite that runs per item also leads to its sources, since each item makes them run.
+    A composite gets an edge to its input node, and its outgoing edges start at its output node. A
+    composite that runs per item also gets edges to its sources, since each item makes them run.
     """
     outputs = {}
     for node in graph.nodes:
@@ -49,7 +50,7 @@ def flat_edges(graph: PipelineGraph) -> Iterator[Edge]:
 
 
 def sinks_that_would_repeat(graph: PipelineGraph, source_id: str) -> list[str]:
-    """During a run: the sinks that would save an item twice, if the next job read it again."""
+    """Return the sinks that would save an item twice if the next job read it again from this source."""
     way = reach([source_id], flat_edges(graph))
     return [
         node.id
@@ -60,7 +61,7 @@ def sinks_that_would_repeat(graph: PipelineGraph, source_id: str) -> list[str]:
 
 
 def reach(starts: Iterable[str], edges: Iterable[Edge]) -> set[str]:
-    """These nodes, and all that the edges lead to from them."""
+    """Return the ids in `starts`, and those of all the nodes that the edges lead to from them."""
     following = defaultdict(list)
     for edge in edges:
         following[edge.source].append(edge.target)

@@ -32,16 +32,16 @@ class Window:
     step: float
     allowed_lateness: float = 0.0
     is_session: bool = False
-    """Whether `size` and `step` are a session's gap."""
+    """Whether these are session windows. If so, `size` and `step` both hold the gap."""
 
     @classmethod
     def tumbling(cls, size: Duration, *, allowed_lateness: Duration = 0) -> Window:
-        """Windows of `size`, one after another, so an item counts in exactly one."""
+        """Return windows of `size` that follow one another, so that an item counts in exactly one."""
         return cls.sliding(size, size, allowed_lateness=allowed_lateness)
 
     @classmethod
     def sliding(cls, size: Duration, step: Duration, *, allowed_lateness: Duration = 0) -> Window:
-        """A window of `size` starts every `step`, so an item counts in several."""
+        """Return windows of `size` that start every `step`, so that an item counts in several."""
         return cls(
             to_seconds(size, "size", positive=True),
             to_seconds(step, "step", positive=True),
@@ -50,7 +50,7 @@ class Window:
 
     @classmethod
     def session(cls, gap: Duration, allowed_lateness: Duration = 0) -> Window:
-        """For each key, a window over items less than `gap` apart. It covers `[first, last + gap)`.
+        """Return windows over a key's items that are less than `gap` apart: `[first, last + gap)`.
 
         An item that bridges two open sessions joins them, with the aggregate's `merge`.
         """

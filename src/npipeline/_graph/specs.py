@@ -51,11 +51,11 @@ ENDS = frozenset({NodeKind.SINK, NodeKind.COMPOSITE_OUTPUT})
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class NodeSpec:
-    """One node, as plugins see it. It never changes; see `PipelineDraft.replace_node`.
+    """The description of one node, as plugins see it. To change it, use `PipelineDraft.replace_node`.
 
-    `target` is what the user passed, or the settings of a built-in operator, and most other fields
-    are the builder's options. Building the graph sets `effective_policy` (its own or the default),
-    `code`, a composite's `child`, and the options that the node's class has defaults for.
+    `target` is what the user passed, or the settings of an operator. Most other fields are the
+    builder's options. Building the graph sets `effective_policy` (the node's own or the default),
+    `code`, a composite's `child`, and the options for which the node's class has defaults.
     """
 
     id: str
@@ -79,16 +79,16 @@ class NodeSpec:
     named_by_order: bool = False
     """Whether its automatic name has a suffix, which changes when a node is added before it."""
     given_options: frozenset[str] = frozenset()
-    """The options that were passed for it, which win over the defaults of its class."""
+    """The names of the options that the user passed. They override the defaults of the node's class."""
     on_restart: OnRestart | None = None
     on_settled: Callable[..., object] | None = None
     max_materialized_items: int = DEFAULT_MAX_MATERIALIZED_ITEMS
     max_state_items: int = DEFAULT_MAX_STATE_ITEMS
     context_configuration: CompositeContextConfiguration = CompositeContextConfiguration.DEFAULT
     whole_stream: bool = False
-    """Of a composite input; once built, of its composite too."""
+    """Whether a composite input reads the whole stream. Building copies this to its composite."""
 
-    # Set when the graph is built.
+    # Building the graph sets the fields below.
     effective_policy: ResiliencePolicy | None = None
     code: NodeCode | None = None
     child: PipelineGraph | None = None
@@ -134,7 +134,7 @@ class NodeSpec:
 
     @property
     def resume_kind(self) -> Literal["position", "snapshot", "replay", "acknowledge"] | None:
-        """How a source goes on after a checkpoint. None if it cannot."""
+        """The way in which a source goes on after a checkpoint, or None if it cannot."""
         code = self.code
         if self.kind is not NodeKind.SOURCE or code is None:
             return None
@@ -176,7 +176,7 @@ class PipelineDraft:
     name: str
     definition: Any = None
     composite_id: str = ""
-    """The composite that holds it; empty for the root."""
+    """The id of the composite that holds this pipeline. It is empty for the root pipeline."""
     nodes: dict[str, NodeSpec] = field(default_factory=dict)
     edges: list[Edge] = field(default_factory=list)
     policy: ResiliencePolicy | None = None
@@ -211,14 +211,14 @@ class PipelineGraph:
         return {node.id: node.child for node in self.nodes if node.child is not None}
 
     def walk(self) -> Iterator[NodeSpec]:
-        """Every node at every depth, each composite before its own nodes."""
+        """Yield every node at every depth, with each composite before the nodes inside it."""
         for node in self.nodes:
             yield node
             if node.child is not None:
                 yield from node.child.walk()
 
     def to_mermaid(self) -> str:
-        """A Mermaid flowchart, with each composite as a subgraph."""
+        """Return a Mermaid flowchart, with each composite as a subgraph."""
         # Users' names appear only inside labels, so that none can be read as syntax.
         keys = {node.id: f"n{number}" for number, node in enumerate(self.walk())}
         return "\n".join(["flowchart LR", *_mermaid_lines(self, keys, "    ")]) + "\n"
@@ -227,9 +227,9 @@ class PipelineGraph:
 _MERMAID_SHAPES = {"source": "([{}])", "sink": "[({})]", "route": "{{{}}}"}
 _MERMAID_SYNTAX = re.compile(
     r"""[^\w .,()/-]
-    | (?<![^\W_])_ | _(?![^\W_])  # labels are Markdown: emphasis,
-    | ^[-\ ] | (?<=\d)[.)](?=\ )  # and lists
-    | (?<=direction)\             # a statement, even inside quotes
+    | (?<![^\W_])_ | _(?![^\W_])  # A label is Markdown, where this is emphasis.
+    | ^[-\ ] | (?<=\d)[.)](?=\ )  # This would start a list.
+    | (?<=direction)\             # This is a statement, even inside quotes.
     """,
     re.VERBOSE,
 )

@@ -1,4 +1,4 @@
-"""Finds what is wrong with one level of a graph: its shape, and its nodes' options and policies."""
+"""Finds the mistakes in one pipeline or sub-pipeline: in its shape, policies and use of checkpoints."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from npipeline._text import kind_of
 
 
 def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> Iterator[str]:
-    """`per_item` says that this level, or one above it, runs once for each item."""
+    """Yield a message for each mistake. `per_item` means that the graph is in a per-item composite."""
     yield from _end_problems(graph, composite_id)
     yield from _cycle_problems(graph)
     yield from _resource_problems(graph)
@@ -57,7 +57,7 @@ def find_problems(graph: PipelineGraph, composite_id: str, per_item: bool) -> It
 
 
 def sorted_nodes(graph: PipelineGraph) -> list[NodeSpec]:
-    """Each node after all that feed it. Raises `graphlib.CycleError`."""
+    """Return the nodes, each after all that feed it. Raise `graphlib.CycleError` for a cycle."""
     nodes = {node.id: node for node in graph.nodes}
     sorter = graphlib.TopologicalSorter(dict.fromkeys(nodes, ()))
     for edge in graph.edges:
@@ -157,7 +157,7 @@ ONLY_RESTART_OR_FAIL = (
 
 
 def restart_obstacle(node: NodeSpec) -> str | None:
-    """Why `node` cannot be restarted, or None if it can."""
+    """Return why `node` cannot be restarted, or None if it can."""
     reason = _restart_obstacle(node)
     return reason and f"NP9002: it cannot restart, because {reason}"
 
@@ -212,7 +212,7 @@ def _policy_problems(policy: ResiliencePolicy, *, has_dead_letter_sink: bool) ->
 
 
 def _node_policy_problems(node: NodeSpec) -> Iterator[str]:
-    """The rules of a node's own policy that cannot work there.
+    """Yield a message for each rule of a node's own policy that cannot work at that node.
 
     A default policy serves many nodes, so it is not refused: there, such a rule fails the run.
     """
@@ -231,14 +231,18 @@ def _node_policy_problems(node: NodeSpec) -> Iterator[str]:
         yield f"its policy retries, skips or dead-letters, but {ONLY_RESTART_OR_FAIL}"
     elif node.kind in (NodeKind.SOURCE, NodeKind.STREAM_TRANSFORM) and node.on_settled is None:
         for rule in policy.rules:
-            # With no acknowledgement to retry, and a bad item staying bad, only a then= that drops
-            # the item has a use.
+            # There is no acknowledgement to retry here, and a bad item stays bad. So a retry rule is
+            # useful only if its then= drops the item.
             if rule.action is Action.RETRY and rule.then in (Action.FAIL, Action.RESTART):
                 yield f"the rule {rule} can never help: {ONLY_RESTART_OR_FAIL}"
 
 
 def checkpoint_problems(graph: PipelineGraph, inherited_sink: object) -> Iterator[str]:
-    """The problems of one level. `inherited_sink` is the dead-letter sink of the level above."""
+    """Yield each reason why a resume of this graph could lose or repeat an item unnoticed.
+
+    `inherited_sink` is the parent pipeline's dead-letter sink, which has been checked already. The
+    child of a composite that runs per item is not checked, since a checkpoint saves nothing of it.
+    """
     sink = graph._services.dead_letter_sink
     is_own = sink is not inherited_sink
     if is_own and isinstance(sink, Participant) and (obstacle := sink.checkpoint_obstacle()):
@@ -301,10 +305,10 @@ def _source_advice(code: NodeCode) -> str:
 
 
 def saves_state(node: NodeSpec) -> bool:
-    """Whether a checkpoint holds state of the node's own, besides the items that wait at it."""
+    """Return whether a checkpoint holds state of the node itself, besides the items that wait at it."""
     if node.kind is NodeKind.SOURCE:
         return node.resume_kind not in (None, "acknowledge")
-    if node.child is not None:  # its name is part of the ids of the nodes in it
+    if node.child is not None:  # A composite's name is part of its nodes' ids.
         return node.whole_stream and any(map(saves_state, node.child.nodes))
     if node.code is None:
         return node.operator is not None

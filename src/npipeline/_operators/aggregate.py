@@ -1,4 +1,9 @@
-"""Folds items by key over the whole stream, and picks the operator for each kind of window."""
+"""The aggregate operator, which folds each key's items into a value.
+
+It has one class for the whole stream, one for tumbling and sliding windows, and one for sessions.
+After a stop, it never presents an incomplete value as complete: it holds the value back or, if the
+user asked for that, marks it `partial`.
+"""
 
 from __future__ import annotations
 
@@ -136,7 +141,7 @@ class _Aggregate(Operator):
     def _emit_all(self, *, partial: bool) -> None: ...
 
     def _initial(self) -> Any:
-        """The value of a new group, if there is room for one."""
+        """Return the first value of a new group. Raise `StateLimitError` if there are too many groups."""
         if self.size >= self.host.max_state_items:
             raise StateLimitError(
                 f"The aggregate holds over {self.host.max_state_items:,} groups. Raise "
@@ -152,7 +157,7 @@ class _Aggregate(Operator):
 
 
 async def _await_value(group: _KeyGroup, then: Callable[[], Any] = lambda: None) -> None:
-    """Await what an async function of the user's gave, and go on."""
+    """Await the value that an async `accumulate` or `merge` returned, and then call `then`."""
     group.value = await group.value
     if (more := then()) is not None:
         await more
@@ -169,7 +174,7 @@ class _Unwindowed(_Aggregate):
 
     def place(self, port: Port, answers: Sequence[Any]) -> Hashable:
         key: Hashable = answers[0]
-        hash(key)  # an unhashable key is this item's error
+        hash(key)  # This raises for an unhashable key, while the policy still applies.
         return key
 
     def on_item(
@@ -206,7 +211,7 @@ class _Unwindowed(_Aggregate):
 
 
 _WindowPlace = tuple[Timeline, int, Hashable, int]
-"""An item's timeline, position and key, and the start of its first window."""
+"""This holds an item's timeline, position and key, and the start of its first window."""
 
 
 class _FixedWindows(_Aggregate):
@@ -222,7 +227,7 @@ class _FixedWindows(_Aggregate):
 
     def place(self, port: Port, answers: Sequence[Any]) -> _WindowPlace:
         time, key, step = self.time, answers[0], self._step
-        hash(key)  # an unhashable key is this item's error
+        hash(key)  # This raises for an unhashable key, while the policy still applies.
         position = time.position(answers[1])
         timeline = time.only if len(answers) == 2 else time.timeline(key, answers[2])
         start = ((position - self._length) // step + 1) * step
@@ -258,8 +263,8 @@ class _FixedWindows(_Aggregate):
 
     def restore(self, state: dict[str, Any]) -> None:
         self.time.restore(state["time"])
-        for line, start, key, value in state["groups"]:
-            self._add(self.time.restored(line), start, key, value)
+        for timeline_value, start, key, value in state["groups"]:
+            self._add(self.time.restored(timeline_value), start, key, value)
 
     def _fold(
         self, todo: list[tuple[int, Any]], timeline: Timeline, key: Hashable, receipt: Receipt
@@ -333,6 +338,8 @@ class _KeySessions:
 
 
 class _SessionWindows(_Aggregate):
+    """Folds runs of items that are less than a gap apart. A key's sessions never overlap."""
+
     time: EventTime
 
     def __init__(self, settings: AggregateSettings, host: Host) -> None:
@@ -343,7 +350,7 @@ class _SessionWindows(_Aggregate):
         self._merge = host.bind(settings.merge, 2)
         self._gap = microseconds(settings.window.size)
         self._lateness = microseconds(settings.window.allowed_lateness)
-        # By then no item that overlaps a closed session can start one, or join a new one.
+        # After this long, any item that overlaps a closed session is too late in any case.
         self._remembered_for = 2 * self._gap + self._lateness
         self._keys: dict[Hashable, _KeySessions] = {}
 
@@ -402,8 +409,8 @@ class _SessionWindows(_Aggregate):
 
     def restore(self, state: dict[str, Any]) -> None:
         self.time.restore(state["time"])
-        for line, key, closed_until, sessions in state["keys"]:
-            owner = self._add_key(key, self.time.restored(line))
+        for timeline_value, key, closed_until, sessions in state["keys"]:
+            owner = self._add_key(key, self.time.restored(timeline_value))
             owner.closed_until = NEVER if closed_until is None else closed_until
             for index, (start, end, value) in enumerate(sessions):
                 self._add(owner, index, start, end, value)
@@ -447,14 +454,14 @@ class _SessionWindows(_Aggregate):
         self.time.schedule(owner.timeline, end + self._lateness, (session, end))
         return session
 
-    def _on_due(self, timeline: Timeline, thing: tuple[_SessionGroup, int] | _KeySessions) -> None:
-        if isinstance(thing, _KeySessions):
-            self._forget(thing)
+    def _on_due(self, timeline: Timeline, entry: tuple[_SessionGroup, int] | _KeySessions) -> None:
+        if isinstance(entry, _KeySessions):
+            self._forget(entry)
             return
-        session, end = thing
+        session, end = entry
         if not session.is_open:
             return
-        if session.end > end:  # it has grown since it was scheduled
+        if session.end > end:  # The session has grown since it was scheduled.
             self.time.schedule(timeline, session.end + self._lateness, (session, session.end))
             return
         owner = session.owner

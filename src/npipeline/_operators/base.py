@@ -15,18 +15,24 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 from npipeline._operators.event_time import EventTime, TimeSettings
 
 Receipt: TypeAlias = Any
-"""Stands for an item that is not finished. It is None in a run that does not track its items."""
+"""A token for an unfinished item. A source item is acknowledged when all its receipts are released.
+
+It is None in a run that does not track its items.
+"""
 
 
 class Port(NamedTuple):
-    """One edge into an operator: the node that it comes from and, at a join, its side."""
+    """One edge into an operator, named by the node that it comes from and, at a join, by its side."""
 
     feeder: str
     side: str | None
 
 
 class Host(Protocol):
-    """The driver, as an operator sees it. Outputs and receipts take effect after the method returns."""
+    """The services that the runtime's driver gives an operator.
+
+    Calls of `emit` and `release` take effect after the operator's own method has returned.
+    """
 
     node_id: str
     max_state_items: int
@@ -40,54 +46,56 @@ class Host(Protocol):
 
     @property
     def can_be_given_again(self) -> bool:
-        """Whether every source upstream acknowledges, so that what is held back is not lost."""
+        """Whether every source upstream acknowledges its items, and so gives unfinished ones again."""
 
     def is_sure_to_end(self, port: Port) -> bool:
-        """Whether all that feeds the port is lists, tuples and ranges."""
+        """Return whether every source that feeds the port is a list, a tuple or a range."""
 
     def now(self) -> float:
-        """The run's monotonic clock, in seconds."""
+        """Return the time of the run's monotonic clock, in seconds."""
 
     def date(self) -> datetime:
-        """The run's date and time, in UTC."""
+        """Return the run's date and time, in UTC."""
 
-    def emit(self, item: Any, receipt: Receipt) -> None: ...
+    def emit(self, item: Any, receipt: Receipt) -> None:
+        """Pass an output on. The receipt goes with it, so the operator must not release that."""
 
     def emit_early(self, item: Any, receipt: Receipt) -> Callable[[], None] | None:
-        """Emit ahead of outputs with earlier times. Call the result, if any, once those are out.
+        """Emit an output although outputs with earlier event times may still follow it.
 
-        Until then, the item's time moves no later node's watermark.
+        The output advances no later node's watermark until the returned function is called. Call it
+        once those earlier outputs have been emitted. The result is None if no later node cares.
         """
 
     def release(self, receipt: Receipt, *, filtered: bool = False) -> None:
-        """The operator is done with an input. Every input is released once, unless it is held back."""
+        """Say that the operator has finished with an input, and whether it filtered that input out."""
 
     def count_held_back(self, items: int) -> None:
-        """A stop has left so many inputs unfinished."""
+        """Report that a stop has left this many inputs unfinished."""
 
     def let_time_pass(self, receipt: Receipt) -> None:
-        """An input that is not released keeps later watermarks behind it, until this is called."""
+        """Let later nodes' watermarks pass an input that the operator still holds."""
 
     def receipt_for(self, key: Hashable, inputs: Iterable[Receipt]) -> Receipt:
-        """For an output that is made from `inputs`."""
+        """Return a new receipt for an output that is made from `inputs`."""
 
     def receipt_for_restored(self, key: Hashable) -> Receipt:
-        """For an input that `restore` takes up."""
+        """Return a new receipt for an input that `restore` reads from a snapshot."""
 
     def receipt_for_batch(self, elements: Sequence[Receipt]) -> Receipt: ...
 
     def receipt_for_group(self, key: Hashable) -> Receipt:
-        """For an output to which `add_to_group` adds inputs."""
+        """Return a new receipt for an output whose inputs will be added with `add_to_group`."""
 
     def add_to_group(self, group: Receipt, receipt: Receipt) -> None: ...
 
     def copy(self, item: Any, *, again: bool) -> Any:
-        """A copy of an input. `again` says that it is not the only one, so it must hold no iterator."""
+        """Return a copy of an input. With `again` it was copied before, so an iterator in it is an error."""
 
     def copy_setting(self, value: Any) -> Any: ...
 
     def bind(self, function: Callable[..., Any], arity: int) -> Callable[..., Any]:
-        """A user's function, with the context supplied if it takes one."""
+        """Return a user's function, wrapped so that it gets the context if it asks for it."""
 
     def is_awaitable(self, value: object) -> bool: ...
 
@@ -159,51 +167,52 @@ class OperatorSettings(ABC):
 
 
 class Operator(ABC):
-    """A node that holds state across items. It never waits, and knows no task or channel.
+    """The state of an operator in one run. It never waits, and knows nothing of tasks or channels.
 
-    For each item the driver calls the user's functions of `probes`, then `place`, both under the
-    node's policy, and then `on_item`, which no policy covers since it changes the state.
+    For each item, the driver calls the user's functions that `probes` returns, and passes their
+    answers to `place`. The node's policy handles errors in both. The driver then calls `on_item`.
+    That changes the state, so an error in it fails the run.
     """
 
     deadline = math.inf
-    """When `on_timer` is due, by `host.now()`."""
+    """The time at which the driver must call `on_timer`, on the clock of `host.now()`."""
     failure_note = ""
-    """What to tell the user if their code raises in `on_item`."""
+    """The text that is added to an error which the user's code raises in `on_item`."""
     time: EventTime | None = None
-    """If it keeps event time. Each place then starts with the item's timeline and its position."""
+    """Its watermarks, if it has any. `place` must then return `(timeline, position, ...)`."""
     size = 0
-    """How many items or groups it holds. While there are any, no later node takes it for idle."""
+    """How many items or groups it holds. While this is not 0, later nodes do not treat it as idle."""
 
     def __init__(self, settings: Any, host: Host) -> None:
         self.settings = settings
         self.host = host
 
     def probes(self, port: Port) -> Sequence[Callable[..., Any]]:
-        """The user's functions of one item, such as its key, sync or async."""
+        """Return the user's functions to call on each item, such as its key. They may be async."""
         return ()
 
     def place(self, port: Port, answers: Sequence[Any]) -> Any:
-        """Where the item belongs, given what the probes said. It changes no value, and may raise."""
+        """Return the `place` for `on_item`, from the probes' answers. Raise an error for a bad item."""
         return None
 
     @abstractmethod
     def on_item(
         self, port: Port, item: Any, receipt: Receipt, place: Any
     ) -> Awaitable[None] | None:
-        """Take the item in. The result is an awaitable only if a user's function returned one."""
+        """Add the item to the state. Return an awaitable only if a user's function returned one."""
 
     def on_timer(self) -> None:
-        """`deadline` has passed, and no item waits. It must move the deadline."""
+        """Act because `deadline` has passed while no item is waiting. This must change `deadline`."""
         self.deadline = math.inf
 
     @abstractmethod
     def on_end(self, port: Port, *, cut_short: bool, is_last: bool) -> None:
-        """An edge has no more items. `cut_short` says that a stop ended it."""
+        """Handle the end of one input edge. `cut_short` means that a stop ended it, and not the data."""
 
     @abstractmethod
     def snapshot(self) -> Any:
-        """The state, as plain data and the users' values. It is falsy if there is none."""
+        """Return the state as plain data and the user's values, or a false value if there is none."""
 
     @abstractmethod
     def restore(self, state: Any) -> None:
-        """Take up a snapshot, before any item."""
+        """Load a state that `snapshot` returned. The driver calls this before the first item."""

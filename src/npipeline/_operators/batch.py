@@ -1,4 +1,4 @@
-"""Gathers items into lists. A batch is never empty, and a stop flushes it like the end."""
+"""The batch operator, which gathers items into lists. It emits its last list at a stop too."""
 
 from __future__ import annotations
 

@@ -1,7 +1,9 @@
-"""An operator's event time, in whole microseconds so that bounds are exact.
+"""The watermarks of an operator that keeps event time.
 
-The driver says which lanes (sources and partitions) hold time back, and how far each has come.
-The operator says what falls due when. A watermark follows the slowest lane, and never goes back.
+A position is a timestamp in whole microseconds, so that the bounds of windows are exact. The driver
+reports which partitions are active, and how far each has come. A source without partitions counts
+as one. A watermark follows the slowest active partition, and never goes back. The operator
+schedules entries, such as a window to close, for when a watermark reaches them.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ _EPOCH = datetime(1970, 1, 1)
 _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 
 LaneKey = Any
-"""The id of a source, and a partition or None."""
+"""A pair of a source's id and one of its partitions, or None if it has no partitions."""
 
 
 def microseconds(seconds: float) -> int:
@@ -53,7 +55,7 @@ class TimeSettings:
 
 
 class Timeline:
-    """One watermark: the node's, or that of one value of `watermark_by`."""
+    """A watermark and its scheduled entries. A node has one, or one for each `watermark_by` value."""
 
     __slots__ = ("agenda", "forgotten", "idle_from", "latest", "marks", "time", "value", "windows")
 
@@ -61,16 +63,16 @@ class Timeline:
         self.value = value
         self.time: float = NEVER
         self.latest: float = NEVER
-        """The latest position that has arrived. Only kept where idleness can need it."""
+        """The latest position that has arrived. It is updated only if there is an idle timeout."""
         self.idle_from: float = NEVER
         self.marks: dict[LaneKey, int] = {}
-        """How far each lane has come."""
+        """The position that each partition has reached."""
         self.agenda: list[tuple[int, int, Any]] = []
-        """A heap of when something is due, a serial number, and that thing."""
+        """The scheduled entries, as a heap of `(due position, serial number, entry)`."""
         self.windows: dict[int, Any] = {}
-        """For fixed windows: the open ones, by their start."""
+        """The open tumbling or sliding windows of an aggregate, by their start."""
         self.forgotten: float = NEVER
-        """For sessions: the latest end of one that is no longer remembered."""
+        """The latest end of any closed session that an aggregate no longer remembers."""
 
 
 class EventTime:
@@ -83,30 +85,30 @@ class EventTime:
         max_values: int,
         keys_span_partitions: bool = False,
     ) -> None:
-        """`on_due` gets each thing of `schedule` once its watermark has reached it, earliest first."""
+        """`on_due` is called with each scheduled entry when its watermark reaches it, earliest first."""
         self.idle_timeout = settings.idle_timeout
         self.only = Timeline(None)
         """The timeline of a node without `watermark_by`."""
         self.is_by_value = settings.watermark_by is not None
         self._timelines: dict[Hashable, Timeline] = {} if self.is_by_value else {None: self.only}
         self._owners: dict[Hashable, list[Any]] = {}
-        """With `watermark_by`, for each key that has state: its timeline, and how many things."""
+        """With `watermark_by`, this maps each key to its timeline and its number of open claims."""
         self._max_ahead = settings.max_ahead
         self._on_due = on_due
         self._date = date
         self._max_values = max_values
-        self._waits_only_for_givers = self.is_by_value and not keys_span_partitions
-        self._holding: Sequence[LaneKey] = ()
+        self._ignores_unseen_partitions = self.is_by_value and not keys_span_partitions
+        self._active: Sequence[LaneKey] = ()
         self._serial = itertools.count()
-        self._example: Any = None
-        """The first timestamp. Results get its type and time zone."""
+        self._first_timestamp: Any = None
+        """The first timestamp that arrived. The bounds in results get its type and time zone."""
         self._is_naive: bool | None = None
         self._horizon: float = math.inf if settings.max_ahead is None else NEVER
         self._next_due: list[tuple[float, int, Timeline]] = []
-        """While idle: for each timeline, how far into the idleness its next thing is due."""
+        """While the input is idle, a heap of how long after going idle each timeline has an entry due."""
 
     def position(self, timestamp: Any) -> int:
-        """Raises for a timestamp that cannot be placed among the earlier ones, or is too far ahead."""
+        """Convert a timestamp. Raise an error if it is unlike the earlier ones, or too far ahead."""
         is_naive = False
         if type(timestamp) is int:
             position = timestamp * _PER_SECOND
@@ -122,12 +124,12 @@ class EventTime:
         else:
             raise ValueError(f"An item's timestamp must be finite, not {timestamp!r}.")
         if is_naive is not self._is_naive or position > self._horizon:
-            self._check(timestamp, position, is_naive)
+            self._check_timestamp(timestamp, position, is_naive)
         return position
 
     def moment(self, position: float) -> Any:
-        """A position as a datetime or seconds, as the timestamps are. The calendar's ends bound it."""
-        example = self._example
+        """Convert a position back to a datetime or to seconds, whichever the timestamps are."""
+        example = self._first_timestamp
         if not isinstance(example, datetime):
             return position / _PER_SECOND if position % _PER_SECOND else position // _PER_SECOND
         try:
@@ -138,7 +140,7 @@ class EventTime:
             return (datetime.max if position > 0 else datetime.min).replace(tzinfo=example.tzinfo)
 
     def timeline(self, key: Hashable, value: Hashable) -> Timeline:
-        """That of a value of `watermark_by`. Raises if the key has state under another value."""
+        """Return the timeline of a `watermark_by` value. Raise if the key already uses another one."""
         timeline, owner = self._timelines.get(value), self._owners.get(key)
         if owner is not None and owner[0] is not timeline:
             raise ValueError(
@@ -149,7 +151,7 @@ class EventTime:
         return timeline or Timeline(value)
 
     def claim(self, key: Hashable, timeline: Timeline) -> None:
-        """The operator has begun to hold one more thing of the key."""
+        """Record that the operator holds one more group or row of this key, on this timeline."""
         if not self.is_by_value:
             return
         self._owners.setdefault(key, [timeline, 0])[1] += 1
@@ -163,7 +165,7 @@ class EventTime:
                 del self._owners[key]
 
     def keep(self, timeline: Timeline) -> None:
-        """A value is never forgotten, or a late item could open a closed window again."""
+        """Remember a timeline for good. Otherwise a late item could open a closed window again."""
         self._timelines[timeline.value] = timeline
         if len(self._timelines) > self._max_values:
             raise StateLimitError(
@@ -171,54 +173,54 @@ class EventTime:
                 "watermark for good. Raise max_state_items=, or use a coarser value."
             )
 
-    def schedule(self, timeline: Timeline, due: int, thing: Any) -> None:
-        heapq.heappush(timeline.agenda, (due, next(self._serial), thing))
+    def schedule(self, timeline: Timeline, due: int, entry: Any) -> None:
+        heapq.heappush(timeline.agenda, (due, next(self._serial), entry))
 
     def timelines(self) -> Iterable[Timeline]:
         return self._timelines.values()
 
-    def follow(self, holding: Sequence[LaneKey]) -> None:
-        """From now on, these lanes hold the watermarks back."""
-        if holding != self._holding:
-            self._holding = holding
+    def follow(self, active: Sequence[LaneKey]) -> None:
+        """Make the watermarks wait for these partitions, and no others, from now on."""
+        if active != self._active:
+            self._active = active
             for timeline in self._timelines.values():
                 self._advance(timeline, self._slowest(timeline))
 
-    def note(self, lane: LaneKey, timeline: Timeline, position: int) -> None:
-        """The lane has come as far as `position`, and nothing before that is on its way."""
+    def note(self, partition: LaneKey, timeline: Timeline, position: int) -> None:
+        """Record that a partition has reached `position`, and that no earlier item of it is in flight."""
         marks = timeline.marks
-        before = marks.get(lane, NEVER)
+        before = marks.get(partition, NEVER)
         if position > before:
-            marks[lane] = position
-            if before <= timeline.time:  # otherwise another lane is the slowest
-                holding = self._holding
-                is_alone = len(holding) == 1 and holding[0] == lane
+            marks[partition] = position
+            if before <= timeline.time:  # Otherwise another partition is the slowest.
+                active = self._active
+                is_alone = len(active) == 1 and active[0] == partition
                 self._advance(timeline, position if is_alone else self._slowest(timeline))
 
     def time_of(self, source: str) -> float:
-        """How far the slowest partition of a source has come, if it holds anything back."""
+        """Return the position of a source's slowest active partition, or `NEVER` if it has none."""
         marks = self.only.marks
-        own = (marks.get(lane, NEVER) for lane in self._holding if lane[0] == source)
+        own = (marks.get(partition, NEVER) for partition in self._active if partition[0] == source)
         return min(own, default=NEVER)
 
     def begin_idleness(self) -> None:
-        """All lanes are idle, so each watermark goes on from the latest item that it has seen."""
+        """Move each watermark to its latest item, because all partitions have become idle."""
         for timeline in self._timelines.values():
             self._advance(timeline, timeline.latest)
             timeline.idle_from = timeline.time
-            self._plan(timeline)
+            self._schedule_while_idle(timeline)
 
     def seconds_until_due(self) -> float:
-        """From the start of the idleness."""
+        """Return how long after the input went idle the next entry is due."""
         return self._next_due[0][0] / _PER_SECOND if self._next_due else math.inf
 
     def go_on(self, seconds: float) -> None:
-        """The idleness has lasted so long."""
+        """Advance the watermarks with the clock, now that the input has been idle for `seconds`."""
         elapsed, next_due = microseconds(seconds), self._next_due
         while next_due and next_due[0][0] <= elapsed:
             timeline = heapq.heappop(next_due)[2]
             self._advance(timeline, timeline.idle_from + elapsed)
-            self._plan(timeline)
+            self._schedule_while_idle(timeline)
 
     def end_idleness(self, seconds: float) -> None:
         self._next_due.clear()
@@ -226,17 +228,21 @@ class EventTime:
             self._advance(timeline, timeline.idle_from + microseconds(seconds))
 
     def snapshot(self) -> dict[str, Any] | None:
-        if self._example is None:
+        if self._first_timestamp is None:
             return None
         timelines = [
             [
                 each.value,
                 [None if time == NEVER else time for time in _saved_times(each)],
-                [[*lane, position] for lane, position in each.marks.items()],
+                [[*partition, position] for partition, position in each.marks.items()],
             ]
             for each in self._timelines.values()
         ]
-        return {"example": self._example, "by_value": self.is_by_value, "timelines": timelines}
+        return {
+            "example": self._first_timestamp,
+            "by_value": self.is_by_value,
+            "timelines": timelines,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         if state["by_value"] != self.is_by_value:
@@ -244,20 +250,20 @@ class EventTime:
                 f"Its state was saved {'with' if state['by_value'] else 'without'} watermark_by=. "
                 "Change that back until the job has finished, or reset the job."
             )
-        self._example = example = state["example"]
+        self._first_timestamp = example = state["example"]
         self._is_naive = isinstance(example, datetime) and example.tzinfo is None
         for value, times, marks in state["timelines"]:
             each = self._timelines.setdefault(value, Timeline(value))
             each.time, each.latest, each.forgotten = (NEVER if t is None else t for t in times)
-            each.marks = {(source, partition): position for source, partition, position in marks}
+            each.marks = {(source, part): position for source, part, position in marks}
 
     def restored(self, value: Hashable) -> Timeline:
         return self._timelines[value]
 
-    def _check(self, timestamp: Any, position: int, is_naive: bool) -> None:
-        if self._example is not None and is_naive is not self._is_naive:
+    def _check_timestamp(self, timestamp: Any, position: int, is_naive: bool) -> None:
+        if self._first_timestamp is not None and is_naive is not self._is_naive:
             raise TypeError(
-                f"The timestamps {self._example!r} and {timestamp!r} cannot be compared: only one "
+                f"The timestamps {self._first_timestamp!r} and {timestamp!r} cannot be compared: only one "
                 "has a time zone. Give every datetime one."
             )
         if self._max_ahead is not None:
@@ -273,20 +279,24 @@ class EventTime:
                     "EarlyItemError."
                 )
             self._horizon = horizon
-        if self._example is None:
-            self._example, self._is_naive = timestamp, is_naive
+        if self._first_timestamp is None:
+            self._first_timestamp, self._is_naive = timestamp, is_naive
 
     def _slowest(self, timeline: Timeline) -> float:
-        marks, lanes = timeline.marks, self._holding
-        if self._waits_only_for_givers:
-            # A value that has come from some partitions of a source does not wait for the others.
-            known = {lane[0] for lane in marks if lane[1] is not None}
-            lanes = [
-                lane for lane in lanes if lane in marks or lane[1] is None or lane[0] not in known
+        marks, partitions = timeline.marks, self._active
+        if self._ignores_unseen_partitions:
+            # A `watermark_by` value waits only for those partitions of a source that have given it.
+            known = {partition[0] for partition in marks if partition[1] is not None}
+            partitions = [
+                partition
+                for partition in partitions
+                if partition in marks or partition[1] is None or partition[0] not in known
             ]
-        slowest = math.inf if lanes else NEVER
-        for lane in lanes:  # A plain loop is faster than min(), and this can run for every item.
-            if (mark := marks.get(lane, NEVER)) < slowest:
+        slowest = math.inf if partitions else NEVER
+        for (
+            partition
+        ) in partitions:  # A plain loop is faster than min(), and this can run for every item.
+            if (mark := marks.get(partition, NEVER)) < slowest:
                 slowest = mark
         return slowest
 
@@ -296,7 +306,7 @@ class EventTime:
             while agenda and agenda[0][0] <= time:
                 self._on_due(timeline, heapq.heappop(agenda)[2])
 
-    def _plan(self, timeline: Timeline) -> None:
+    def _schedule_while_idle(self, timeline: Timeline) -> None:
         if timeline.agenda and timeline.idle_from != NEVER:
             wait = timeline.agenda[0][0] - timeline.idle_from
             heapq.heappush(self._next_due, (wait, next(self._serial), timeline))

@@ -1,8 +1,8 @@
-"""Pairs the items of two sides by key, and with `within` by time too.
+"""The join operator, which pairs the items of two sides by key and, with `within`, by time too.
 
-A side's items are kept only while the other side can still bring a match. An item is found to have
-none only against a side that really ended, or once the watermark has passed it. As in SQL, an item
-whose key is missing matches nothing.
+It keeps a side's items only while the other side can still bring a match. It decides that an item
+has no match only when the other side has ended without a stop, or when the watermark has passed the
+item. As in SQL, an item whose key is missing matches nothing.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ class JoinSettings(OperatorSettings):
 
 
 def _is_missing(key: Hashable) -> bool:
-    """Whether the key is None, a value such as NaN that is not equal to itself, or a tuple with one."""
+    """Return whether the key is None, is unequal to itself like NaN, or is a tuple with such a value."""
     if type(key) is str or type(key) is int:
         return False
     if isinstance(key, tuple):
@@ -95,7 +95,7 @@ class _Row:
     position: int = 0
     matched: bool = False
     early: list[Callable[[], None]] | None = None
-    """From `emit_early`, for the outputs in which it is the later item."""
+    """The functions that `Host.emit_early` returned for the pairs in which this row is the later one."""
 
 
 _NO_MATCH = _Row(None, None)
@@ -119,21 +119,21 @@ class _Join(Operator):
             "left": (left, right),
             "right": (right, left),
         }
-        """By a port's side: that side, and the other."""
+        """This maps "left" and "right" to that side and the opposite one."""
 
     def probes(self, port: Port) -> Sequence[Callable[..., Any]]:
         return [self.settings.keys[str(port.side)]]
 
     def place(self, port: Port, answers: Sequence[Any]) -> Any:
         key = answers[0]
-        hash(key)  # an unhashable key is this item's error
+        hash(key)  # This raises for an unhashable key, while the policy still applies.
         return None if _is_missing(key) else key
 
     def on_item(self, port: Port, item: Any, receipt: Receipt, place: Any) -> None:
         own, other = self._sides[port.side]
         row = _Row(item, receipt)
         if place is None:
-            self._retire(own, row)
+            self._finish_row(own, row)
         elif self._pair(own, other, row, other.rows.get(place, ())):
             self._keep(own, place, row)
 
@@ -145,7 +145,7 @@ class _Join(Operator):
             for rows in kept.values():
                 self.size -= len(rows)
                 for row in rows:
-                    self._retire(other, row)
+                    self._finish_row(other, row)
             for rows in own.rows.values() if self._is_table(own) else ():
                 for row in rows:
                     self.host.let_time_pass(row.receipt)
@@ -168,9 +168,10 @@ class _Join(Operator):
                 self._keep(side, key, _Row(item, receipt, matched=matched))
 
     def _is_table(self, ended: _Side) -> bool:
-        """Whether its rows are only looked up from now on, by a side that may never end.
+        """Return whether a side that has ended is now only a lookup table for an input that may not end.
 
-        Later watermarks cannot wait for such rows. They do wait where the other side must end.
+        Later nodes' watermarks must not wait for the rows of such a table, or they would never
+        advance.
         """
         if ended.name in self.settings.unmatched_sides:
             return False
@@ -178,12 +179,12 @@ class _Join(Operator):
         return ended.name == "right" or not self.host.is_sure_to_end(right)
 
     def _pair(self, own: _Side, other: _Side, row: _Row, matches: Iterable[_Row]) -> bool:
-        """Returns whether the row must be kept."""
+        """Emit a pair for each match. Return whether the row must be kept for later matches."""
         for match in matches:
             self._emit(own, row, match)
             row.matched = match.matched = True
         if other.ended:
-            self._retire(own, row)
+            self._finish_row(own, row)
             return False
         if self.size >= self.host.max_state_items:
             raise StateLimitError(
@@ -196,9 +197,10 @@ class _Join(Operator):
         side.rows.setdefault(key, []).append(row)
         self.size += 1
         if row.receipt is not None and self.host.ports_end_together:
-            self.host.let_time_pass(row.receipt)  # or no later window would close before the end
+            # The row stays until the input ends, and later windows must close before then.
+            self.host.let_time_pass(row.receipt)
 
-    def _retire(self, side: _Side, row: _Row) -> None:
+    def _finish_row(self, side: _Side, row: _Row) -> None:
         is_kept = side.name in self.settings.unmatched_sides
         if is_kept and not row.matched:
             self._emit(side, row, _NO_MATCH)
@@ -207,7 +209,7 @@ class _Join(Operator):
     def _emit(self, side: _Side, row: _Row, match: _Row) -> None:
         host = self.host
         left, right = (row, match) if side.name == "left" else (match, row)
-        # Copies, since a row can be in many pairs and a later node may change one.
+        # The items are copied, since a row can be in many pairs and a later node may change one.
         pair = host.copy(left.item, again=left.matched), host.copy(right.item, again=right.matched)
         is_later = match is _NO_MATCH or row.position >= match.position
         receipt = host.receipt_for("pair", (left.receipt, right.receipt))
@@ -218,7 +220,7 @@ class _Join(Operator):
 
 
 class _TimeJoin(_Join):
-    """Each key's rows are in the order of their times."""
+    """A join with `within`. It keeps each key's rows sorted by time, and drops them as they expire."""
 
     time: EventTime
     _limit_advice = "shorten within=, or give idle_timeout= if one side can fall silent"
@@ -241,7 +243,7 @@ class _TimeJoin(_Join):
 
     def place(self, port: Port, answers: Sequence[Any]) -> tuple[Timeline, int, Hashable, bool]:
         time, key = self.time, answers[0]
-        hash(key)  # an unhashable key is this item's error
+        hash(key)  # This raises for an unhashable key, while the policy still applies.
         if is_missing := _is_missing(key):
             # The row waits for the watermark like any other, so that outputs stay in order of time.
             # Rows with no key can have any value of `watermark_by`, so each value gets its own list.
@@ -284,9 +286,9 @@ class _TimeJoin(_Join):
 
     def restore(self, state: dict[str, Any]) -> None:
         self.time.restore(state["time"])
-        for index, (line, name, key, item, position, matched) in enumerate(state["rows"]):
+        for index, (value, name, key, item, position, matched) in enumerate(state["rows"]):
             row = _Row(item, self.host.receipt_for_restored((name, index)), position, matched)
-            self._hold(self.time.restored(line), self._sides[name][0], key, row)
+            self._hold(self.time.restored(value), self._sides[name][0], key, row)
 
     def _hold(self, timeline: Timeline, side: _Side, key: Hashable, row: _Row) -> None:
         if (rows := side.rows.get(key)) is None:
@@ -297,10 +299,10 @@ class _TimeJoin(_Join):
         self._schedule(timeline, side, key, row)
 
     def _send(self, pair: tuple[Any, Any], receipt: Receipt, later: _Row) -> None:
-        # Only once its later item has expired can no output with an earlier time follow.
-        if (let_it_count := self.host.emit_early(pair, receipt)) is not None:
+        # Pairs with earlier times can still follow, until this pair's later row has expired.
+        if (advance_watermarks := self.host.emit_early(pair, receipt)) is not None:
             later.early = later.early or []
-            later.early.append(let_it_count)
+            later.early.append(advance_watermarks)
 
     def _schedule(self, timeline: Timeline, side: _Side, key: Hashable, row: _Row) -> None:
         self.time.claim(key, timeline)
@@ -310,11 +312,11 @@ class _TimeJoin(_Join):
     def _expire(self, timeline: Timeline, held: tuple[_Side, Hashable, _Row]) -> None:
         side, key, row = held
         self.time.unclaim(key)
-        if rows := side.rows.get(key):  # or else the end of the other side has retired it
+        if rows := side.rows.get(key):  # The other side's end may have removed it already.
             del rows[0]
             if not rows:
                 del side.rows[key]
             self.size -= 1
-            self._retire(side, row)
-        for let_it_count in row.early or ():
-            let_it_count()
+            self._finish_row(side, row)
+        for advance_watermarks in row.early or ():
+            advance_watermarks()

@@ -434,11 +434,9 @@ class PipelineBuilder:
             right_timestamp: Gives a right item's time.
             allowed_lateness: How far behind the watermark an item may be; by default not at all.
                 One that is further behind raises `LateItemError`.
-            watermark_by: Gives a value that has a watermark of its own, so that keys can be read
-                one after another. It must be the same for all items of a key.
-            idle_timeout: A source or partition that has had nothing to give for so long holds no
-                watermark back. While all are idle, event time goes on with the clock.
-            max_ahead: An item further ahead of the clock raises `EarlyItemError`, and moves nothing.
+            watermark_by: As for `add_aggregate`.
+            idle_timeout: As for `add_aggregate`.
+            max_ahead: As for `add_aggregate`.
             **options: `policy`, for late and early items and errors in the functions of one item,
                 and `max_state_items`, the most items held, past which the run fails with
                 `StateLimitError`.
@@ -487,9 +485,9 @@ class PipelineBuilder:
                 sessions that an item bridges. An error in it always fails the run.
             watermark_by: Gives a value that has a watermark of its own, so that keys can be read
                 one after another. It must be the same for all items of a key.
-            idle_timeout: A source or partition that has had nothing to give for so long holds no
+            idle_timeout: A source or partition that has had no item for this long stops holding the
                 watermark back. While all are idle, event time goes on with the clock.
-            max_ahead: An item further ahead of the clock raises `EarlyItemError`, and moves nothing.
+            max_ahead: An item that is further than this ahead of the clock raises `EarlyItemError`.
             partial_windows: At a stop, emit each open window with `partial=True`, unless a later
                 run can complete it: under a checkpoint, or if all its sources acknowledge.
             **options: `policy`, for late and early items and errors in the functions of one item,

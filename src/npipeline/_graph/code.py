@@ -116,9 +116,8 @@ def adapt(
     `ConfigurationError` if no such call can work.
     """
     if not callable(function):
-        raise ConfigurationError(
-            f"a value of type {type(function).__name__} is not callable. Pass a function."
-        )
+        what = "None" if function is None else f"a value of type {type(function).__name__}"
+        raise ConfigurationError(f"{what} is not callable. Pass a function.")
     convention = _find_convention(function, arity, offer_context, offer_position)
     if convention is None:
         raise ConfigurationError(

@@ -58,9 +58,6 @@ class InvalidValue(Exception):
         return error
 
 
-Unfit = InvalidValue  # The Kafka source still imports this name.
-
-
 def too_large(name: str, line: int, limit: int, hint: str = "") -> RecordTooLargeError:
     return RecordTooLargeError(
         f"{name}, line {line}: the record is longer than {limit:,} characters. {hint}"

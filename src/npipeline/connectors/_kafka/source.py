@@ -8,7 +8,7 @@ from typing import Any
 
 from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
 from npipeline.connectors._consuming import MOST_REPEATS, GroupSource
-from npipeline.connectors._errors import Unfit
+from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._kafka.cluster import Cluster, require_topic
 from npipeline.connectors._kafka.partitions import Key, Offsets, Partition
 from npipeline.connectors._kafka.session import KafkaSession, Subscription
@@ -226,13 +226,13 @@ class KafkaSource(GroupSource[KafkaSession]):
         value, problem = record.value(), None
         try:
             value = None if value is None else self._decode(value)
-        except Unfit as unfit:
-            problem = unfit
+        except InvalidValue as invalid:
+            problem = invalid
         try:
             pairs = _headers_of(record)
         except (UnicodeDecodeError, SystemError):
             pairs, value = None, record.value()
-            problem = Unfit("the name of a header is not UTF-8 text. Mend its producer.")
+            problem = InvalidValue("the name of a header is not UTF-8 text. Mend its producer.")
         headers = _grouped(pairs) if pairs else {}
         kind, milliseconds = record.timestamp()
         timestamp = milliseconds / 1000 if kind else None

@@ -1,4 +1,4 @@
-"""`python -m npipeline`."""
+"""Runs the command for `python -m npipeline`."""
 
 from npipeline.cli import main
 

@@ -10,10 +10,10 @@ from npipeline._errors import PipelineCancelledError
 
 
 class Block:
-    """Calls `enter` on entering, and `leave` on leaving, however the block ends.
+    """A context manager that calls `enter` first, and `leave` however the block ends.
 
-    `contextlib.contextmanager` assigns to the `__traceback__` of an error that passes through it.
-    A frozen exception refuses that, and is then lost behind a `FrozenInstanceError`.
+    We cannot use `contextlib.contextmanager`, which assigns to the `__traceback__` of an error that
+    passes through it. A frozen exception refuses that, and a `FrozenInstanceError` then hides it.
     """
 
     def __init__(self, enter: Callable[[], object], leave: Callable[[], object]) -> None:
@@ -37,7 +37,8 @@ class CancellationToken:
     def __init__(self) -> None:
         self._cancelled = False
         self._listeners: list[Callable[[], None]] = []
-        # Reentrant, because a signal handler may cancel while its thread holds the lock.
+        # The lock is reentrant, because a signal handler may cancel while its thread holds the
+        # lock.
         self._lock = threading.RLock()
 
     @property
@@ -46,7 +47,7 @@ class CancellationToken:
         return self._cancelled
 
     def cancel(self) -> None:
-        """Request cancellation. Safe from any thread and from a signal handler."""
+        """Request cancellation. Any thread, and a signal handler, may call this."""
         with self._lock:
             if not self._cancelled:
                 self._cancelled = True
@@ -54,14 +55,14 @@ class CancellationToken:
                     listener()
 
     def raise_if_cancelled(self) -> None:
-        """Raise `PipelineCancelledError` once cancelled. For long loops inside a node."""
+        """Raise `PipelineCancelledError` if the token is cancelled. Call it in a long loop."""
         if self._cancelled:
             raise PipelineCancelledError("The run's cancellation token was cancelled.")
 
     def listening(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
-        """Call `listener`, in the cancelling thread, if cancelled before the block ends.
+        """Return a context manager, inside which `cancel()` calls `listener` in its own thread.
 
-        If the token is cancelled already, it is called on entering the block.
+        If the token is cancelled already, `listener` is called when the block is entered.
         """
         return Block(lambda: self._add(listener), lambda: self._remove(listener))
 

@@ -1,4 +1,4 @@
-"""Time, as the engine sees it."""
+"""The clock through which the engine reads the time and waits."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Duration: TypeAlias = float | datetime.timedelta
 
 
 def to_seconds(duration: Duration, name: str, *, positive: bool = False) -> float:
-    """`duration` in seconds. Raises `ConfigurationError`, naming the option, for anything else."""
+    """Return `duration` in seconds, or raise a `ConfigurationError` about the option `name`."""
     seconds = duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
     is_number = isinstance(seconds, int | float) and not isinstance(seconds, bool)
     if not is_number or not (seconds > 0 if positive else seconds >= 0):
@@ -27,21 +27,21 @@ def to_seconds(duration: Duration, name: str, *, positive: bool = False) -> floa
 
 
 class Clock:
-    """Real time. The engine waits only through its clock, so a subclass controls every wait.
+    """The real clock. The engine waits only through it, so a subclass controls every wait.
 
     Give one to `PipelineRunner(clock=)`. Nodes find it as `context.clock`.
     """
 
     def monotonic(self) -> float:
-        """Seconds since an arbitrary moment."""
+        """Return the seconds since an arbitrary moment."""
         return time.monotonic()
 
     def now(self) -> datetime.datetime:
-        """The date and time, in UTC."""
+        """Return the date and time, in UTC."""
         return datetime.datetime.now(datetime.UTC)
 
     async def sleep(self, seconds: float) -> None:
-        """Wait for backoff, a breaker, a rate limit or a batch's `max_wait`."""
+        """Wait. Backoffs, circuit breakers, rate limits and a batch's `max_wait` use this."""
         await asyncio.sleep(seconds)
 
     def timeout(self, seconds: float) -> AbstractAsyncContextManager[asyncio.Timeout]:

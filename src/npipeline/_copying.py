@@ -1,7 +1,9 @@
-"""The copy rule: a deep copy in which live resources and shared objects stay references.
+"""Copies users' values, and makes fingerprints of their contents.
 
-`copy.deepcopy` gives up on a whole value when one part of it cannot be copied, and is too slow
-to run before every attempt, so this walks the containers itself and uses the same protocol
+A copy is deep, except that it keeps two kinds of object as references: live resources, such as
+sockets and locks, and the objects that the user gave to `context.share()`. The docs call this the
+copy rule. `copy.deepcopy` gives up on a whole value when one part cannot be copied, and is too slow
+to run before every attempt. So this module walks the containers itself, and uses the same protocol
 (`__deepcopy__`, `__reduce_ex__`) for everything else.
 """
 
@@ -49,19 +51,19 @@ _SYNCHRONISERS = (
 _BUFFERS = (io.BytesIO, io.StringIO)
 # Pydantic's copiers hand the fields to `copy.deepcopy`, which would duplicate live resources.
 _BYPASSED_COPIERS = ("pydantic.main", "pydantic.root_model")
-# The memo's key, which is no object's id, for a list of each object met and its copy.
+# Under this key, which is no object's id, the memo lists each object that was met with its copy.
 _MET = -1
 _all_immutable = IMMUTABLE_TYPES.issuperset
 
 
 def copy_value(value: T, shared: Mapping[int, object]) -> T:
-    """A deep copy of `value`. `shared` holds, by `id`, the objects to keep as references."""
+    """Return a deep copy of `value`. The objects in `shared`, keyed by `id`, are not copied."""
     # The usual item is a flat record.
     if type(value) is dict and not (shared and id(value) in shared):
         flat: Any = value
         flat = flat.copy()
         try:
-            "".join(flat)  # whether the keys are text, several times quicker than by their types
+            "".join(flat)  # This is the quickest test that all the keys are text.
             if _all_immutable(map(type, flat.values())):
                 return flat  # type: ignore[no-any-return]
         except TypeError:
@@ -85,12 +87,12 @@ def with_changes(original: T, changes: dict[str, Any]) -> T:
 def read_once_part(
     value: T, shared: Mapping[int, object], *, copies: bool, unread_too: bool
 ) -> tuple[T, object | None]:
-    """A copy of `value`, and any iterator or open file that the two would both read from.
+    """Return a copy of `value`, and any iterator or open file that the two would share.
 
-    Without `copies`, the copy is `value` itself. One that nobody has begun to read counts only with
-    `unread_too`.
+    If `copies` is false, `value` itself is returned in place of a copy. An iterator or file that
+    nobody has begun to read is reported only if `unread_too` is true.
     """
-    if not copies and unread_too:  # for every item of a broadcast, so only the item is looked at
+    if not copies and unread_too:  # This runs for each broadcast item, so it does not look inside.
         return value, value if _can_be_read_once(value) and id(value) not in shared else None
     flat: Any = value
     if type(flat) is dict and _all_immutable(map(type, flat.values())):
@@ -109,7 +111,7 @@ def read_once_part(
 
 
 def without_references(mapping: Mapping[str, Any], shared: Mapping[int, object]) -> dict[str, Any]:
-    """The entries that are data, and not shared objects, functions or live resources."""
+    """Return the entries that are data, without shared objects, functions and live resources."""
     return {
         name: value
         for name, value in mapping.items()
@@ -130,7 +132,11 @@ def _can_be_read_once(value: object) -> bool:
 
 
 def _readers_in(value: object, shared: Mapping[int, object]) -> list[object]:
-    """`value` if it can be read once. Else such attributes of it, unless it is a client."""
+    """Return the iterators and open files that `value` is, or has as attributes.
+
+    An object that also holds another kind of live resource is a client, and none are returned for
+    it.
+    """
     if _can_be_read_once(value):
         return [value]
     parts = reduce_value(value) or ()
@@ -148,7 +154,7 @@ def _is_unread(reader: Any) -> bool:
 
 
 def is_reference(value: object, shared: Mapping[int, object]) -> bool:
-    """A quick test for a value that needs no copy. It says no for some that need none."""
+    """Return whether `value` needs no copy. The test is quick, so it may wrongly say False."""
     return type(value) in IMMUTABLE_TYPES or id(value) in shared or isinstance(value, os.PathLike)
 
 
@@ -160,7 +166,7 @@ def too_deep(value: object) -> NestingLimitError:
 
 
 def reduce_value(value: Any) -> tuple[Any, ...] | None:
-    """The parts that rebuild `value`, or None for a live resource, which has none."""
+    """Return the parts of `value` as `__reduce_ex__` gives them, or None for a live resource."""
     cls = type(value)
     if issubclass(cls, _SYNCHRONISERS):
         return None
@@ -247,7 +253,7 @@ def _copy_object(value: Any, memo: dict[int, Any], shared: Mapping[int, object])
 
 
 def _resources_in(state: Any, shared: Mapping[int, object]) -> list[object]:
-    """The attributes that are themselves a lock, socket or the like, which makes their owner a client."""
+    """Return the attributes in an object's `state` that are live resources, such as sockets."""
     found = []
     for attributes in state if type(state) is tuple else (state,):
         if type(attributes) is not dict:
@@ -293,27 +299,28 @@ def _rebuild(
     return copied
 
 
-# A longer text is replaced by its digest, so that a part that occurs many times is spelled once.
+# A longer text is replaced by its digest, so that a part that occurs many times stays short.
+# Checkpoints store fingerprints, so the way in which they are made must never change.
 _LONGEST_TEXT = 1024
 
 
 def fingerprint(value: object, shared: Mapping[int, object], *, lasting: bool = False) -> int:
-    """Equal for equal contents, in any process. Live resources count by their type alone.
+    """Return a number that is the same for equal contents, in any process.
 
-    The objects in `shared` count by their identity or, with `lasting`, also by their type. Raises
-    `NestingLimitError` for a value that is nested too deeply.
+    Only the type of a live resource counts. An object in `shared` counts by its identity or, if
+    `lasting` is true, by its type. A value that is nested too deeply raises `NestingLimitError`.
     """
     known = {
         key: (type(each).__name__ if lasting else str(key), each) for key, each in shared.items()
     }
     try:
-        return _number(_spelling(value, known))
+        return _number(_as_text(value, known))
     except RecursionError:
         raise too_deep(value) from None
 
 
 def chain(earlier: int, following: int) -> int:
-    """The fingerprint of a sequence, from that of its beginning and that of its next member."""
+    """Return a sequence's fingerprint, from those of its earlier members and its next member."""
     return (earlier * 0x100000001B3 + following + 1) % (2**63 - 25)
 
 
@@ -321,7 +328,7 @@ def _number(text: str) -> int:
     return int.from_bytes(blake2b(text.encode(errors="surrogatepass"), digest_size=7).digest())
 
 
-def _spelling(value: Any, known: dict[int, tuple[str, Any]]) -> str:
+def _as_text(value: Any, known: dict[int, tuple[str, Any]]) -> str:
     cls = type(value)
     if cls is str or cls is bytes:
         return ascii(value)
@@ -331,17 +338,17 @@ def _spelling(value: Any, known: dict[int, tuple[str, Any]]) -> str:
         # A function made anew by each replay is the same function, at another address.
         return repr(value).partition(" at 0x")[0]
     if hasattr(cls, "as_builtin"):  # a connector's value, which was the built-in one in 0.2.0
-        return _spelling(value.as_builtin(), known)
+        return _as_text(value.as_builtin(), known)
     key = id(value)
     if key in known:
         return known[key][0]
-    known[key] = ("...", value)  # ends cycles
+    known[key] = ("...", value)  # A value that contains itself finds this.
     if cls is dict:
-        parts = sorted([f"{_spelling(k, known)}:{_spelling(v, known)}" for k, v in value.items()])
+        parts = sorted([f"{_as_text(k, known)}:{_as_text(v, known)}" for k, v in value.items()])
     elif cls is set or cls is frozenset:
-        parts = sorted([_spelling(member, known) for member in value])
+        parts = sorted([_as_text(member, known) for member in value])
     else:
-        parts = [_spelling(member, known) for member in _members(value)]
+        parts = [_as_text(member, known) for member in _members(value)]
     text = f"{cls.__qualname__}({','.join(parts)})"
     known[key] = (f"#{_number(text)}" if len(text) > _LONGEST_TEXT else text, value)
     return known[key][0]

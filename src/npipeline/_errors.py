@@ -1,4 +1,4 @@
-"""Every error that the engine raises, and how any error is put into words."""
+"""Every error that the engine raises, and the functions that describe errors and check options."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _restore_error(cls: type[NPipelineError], args: tuple[Any, ...]) -> NPipelin
 class ConfigurationError(NPipelineError, ValueError):
     """An option has a value that cannot work.
 
-    Raised at once by constructors. In a definition it becomes one of the problems of a
+    Constructors raise it at once. In a definition it becomes one of the problems of a
     `PipelineValidationError`.
     """
 
@@ -44,7 +44,7 @@ class UnknownNodeError(NPipelineError, LookupError):
 
     @classmethod
     def for_id(cls, node_id: str, known: Iterable[str]) -> UnknownNodeError:
-        """The error for a mistyped id, which suggests the nearest of the `known` ones."""
+        """Return the error for a mistyped id. It suggests the nearest of the `known` ids."""
         ids = list(known)
         name = str(node_id).rpartition("::")[2]
         nearest = [other for other in ids if other.rpartition("::")[2] == name]
@@ -101,7 +101,7 @@ class CircuitOpenError(NPipelineError):
     """A node was not called because its circuit breaker is open.
 
     With `when_open="reject"` it goes to the node's policy. After `max_open_duration` it fails the
-    run, past every policy.
+    run, whatever the policy.
     """
 
 
@@ -114,7 +114,7 @@ class ReplayDivergedError(NPipelineError):
 
 
 class StateLimitError(NPipelineError):
-    """A node holds more items than its limit allows. It fails the run, past every policy."""
+    """A node holds more items than its limit allows. The run fails, whatever the policy."""
 
 
 class LateItemError(NPipelineError):
@@ -146,7 +146,7 @@ class UnmatchedRouteError(NPipelineError):
 
 
 class DeadLetterSinkFullError(NPipelineError):
-    """A dead-letter sink has no room for another letter. It fails the run."""
+    """A dead-letter sink has no room for another dead letter. It fails the run."""
 
 
 class ExecutorError(NPipelineError):
@@ -158,7 +158,7 @@ class NestingLimitError(NPipelineError):
 
 
 def describe_error(error: BaseException) -> str:
-    """`ValueError: the message`, on one line that is fit for a log. It never raises.
+    """Return one line for a log, such as `ValueError: the message`. This never raises.
 
     Control characters are escaped. The statement, parameters and row that SQLAlchemy or a database
     adds to a message are left out, and so are pydantic's input and the secrets of URLs. Anything
@@ -226,7 +226,7 @@ def _cleaned(value: object) -> object:
 
 
 def _with_message(cls: type[BaseException], message: str) -> type[BaseException]:
-    """A subclass of the same name, for an error that makes its message from its attributes."""
+    """Return a subclass of `cls` with the same name, whose `str()` gives `message`."""
 
     def reduce(error: BaseException, protocol: int) -> tuple[Any, ...]:
         make, *rest = tuple(cls.__reduce_ex__(error, protocol))
@@ -238,7 +238,7 @@ def _with_message(cls: type[BaseException], message: str) -> type[BaseException]
 
 
 def leaf_errors(error: E, whole: tuple[type, ...] = ()) -> list[E]:
-    """The errors in a group, at any nesting and in order, or else `error` alone.
+    """Return the errors in a group, at any depth and in order. Any other error is returned alone.
 
     A group that is an instance of one of the classes in `whole` is not taken apart.
     """
@@ -254,7 +254,7 @@ def leaf_errors(error: E, whole: tuple[type, ...] = ()) -> list[E]:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """As `error.add_note`, which a frozen exception refuses."""
+    """Add a note as `error.add_note` does, even to a frozen exception."""
     vars(error).setdefault("__notes__", []).append(note)
 
 
@@ -292,7 +292,7 @@ class CodecError(NPipelineError):
         """The indexes and attributes that lead to the faulty part, innermost first."""
 
     def describe(self, name: str) -> str:
-        """The problem and its place, where the whole value is called `name`."""
+        """Return the problem and its place in the value, which the sentence calls `name`."""
         return f"{name}{''.join(self.steps[::-1][:_STEPS_SHOWN])} {self.args[0]}"
 
     def __str__(self) -> str:
@@ -304,15 +304,15 @@ class DeadLetterFileError(NPipelineError):
 
 
 class ReplayRefusedError(NPipelineError):
-    """Replaying these letters could lose, repeat or spoil data, so nothing was run."""
+    """Replaying these dead letters could lose, repeat or spoil data, so nothing was run."""
 
 
 class JobUnfinishedError(ReplayRefusedError, CheckpointError):
-    """A replay was refused because of its context's checkpoint."""
+    """A replay was refused because the job in its context's checkpoint is unfinished."""
 
 
 class RecordedError(NPipelineError):
-    """The `error` of a letter that was read from a file. `str()` gives the stored message."""
+    """The `error` of a dead letter that was read back. `str()` gives the stored message."""
 
     def __init__(self, type_name: str, module: str, message: str) -> None:
         super().__init__(message)

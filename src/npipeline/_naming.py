@@ -13,17 +13,17 @@ class CompositeNaming:
 
     @classmethod
     def join(cls, *names: str) -> str:
-        """The id of a nested node. Empty names are left out."""
+        """Return the id of a nested node. Empty names are left out."""
         return cls.SEPARATOR.join(filter(None, names))
 
     @classmethod
     def split(cls, node_id: str) -> tuple[str, ...]:
-        """The names in an id, outermost first."""
+        """Return the names in an id, outermost first."""
         return tuple(node_id.split(cls.SEPARATOR))
 
 
 class Location(NamedTuple):
-    """A line of the user's code, such as the one that added a node. Prints as `file:line`."""
+    """A line of the user's code, such as the one that added a node. It prints as `file:line`."""
 
     file: str
     line: int
@@ -38,7 +38,7 @@ def caller_location(own_frames: int = 0) -> Location:
     `own_frames` are known to be inside it. To look at a frame is slow, so they are skipped.
     """
     frame = sys._getframe(1 + own_frames)
-    # By module, since a dataclass's generated __init__ has no file.
+    # We test the module's name, since a dataclass's generated __init__ has no file.
     while f"{frame.f_globals.get('__name__')}".startswith("npipeline.") and (outer := frame.f_back):
         frame = outer
     return Location(frame.f_code.co_filename, frame.f_lineno)

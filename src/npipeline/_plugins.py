@@ -31,7 +31,7 @@ class _NoItem:
 
 
 NO_ITEM: Final = _NoItem()
-"""Stands where there is no item: `None` is a value like any other."""
+"""This stands for a missing item, since `None` can be an item like any other."""
 
 
 class Attempt(Protocol):
@@ -45,11 +45,11 @@ class Attempt(Protocol):
     item: Any
     context: PipelineContext
     number: int
-    """1 for the first attempt on an item."""
+    """The number of this attempt on the item, counted from 1."""
     key: Hashable
-    """As `Provenance.key`."""
+    """The key of the item, as in `Provenance.key`."""
     part: tuple[int, int] | None
-    """The slice of the batch, after a `split()`."""
+    """The start and end of this part of a batch, after a `split()`."""
 
     @property
     def node_id(self) -> str:
@@ -57,7 +57,7 @@ class Attempt(Protocol):
 
     @property
     def provenance(self) -> Provenance | None:
-        """Where the item came from. None if there is no item, or the run tracks none."""
+        """Where the item came from. It is None with no item, or if the run does not track items."""
 
 
 class NodeWatcher:
@@ -69,31 +69,31 @@ class NodeWatcher:
     """
 
     sample_every = 1
-    """Above 1, the watcher needs only about one attempt in this many, and no other event.
+    """A value above 1 says that the watcher needs only about one attempt in this many.
 
-    The engine may then skip it for the rest, and for `received` and `emitted`, which is far quicker.
+    The engine may then skip the other attempts, and `received` and `emitted`, which is far quicker.
     """
 
     sees_empty_phases = True
-    """If False, the watcher need not hear a node open or close when that runs no code."""
+    """If False, the engine may skip the watcher when opening or closing the node runs no code."""
 
     def received(self, item: Any, provenance: Provenance | None) -> None:
-        """An item arrived. Retries and replays do not arrive again."""
+        """An item arrived at the node. This is not called again for a retry or a restart."""
 
     def emitted(self, item: Any, provenance: Provenance | None) -> None:
         """An item left, or a sink saved it."""
 
     async def before(self, attempt: Attempt) -> None:
-        """Runs inside the node's timeout. An exception counts as the node's own."""
+        """An attempt begins. This runs inside the timeout, and an error counts as the node's."""
 
     async def after(self, attempt: Attempt, error: BaseException | None) -> None:
-        """Follows every `before` that returned. An exception counts as the node's own."""
+        """An attempt whose `before` returned has ended. An error here counts as the node's."""
 
     def call_began(self) -> None:
         """The engine now waits for user code on this node's behalf."""
 
     def call_ended(self) -> None:
-        """That wait is over."""
+        """The wait that `call_began` announced is over."""
 
     def child_started(self, context: PipelineContext) -> None:
         """This composite made a child context."""
@@ -111,9 +111,9 @@ WORK: ContextVar[Work | None] = ContextVar("npipeline.work", default=None)
 
 
 def current_work() -> Work | None:
-    """The work that the caller is part of, in its threads and tasks too.
+    """Return what the engine called the current code for, also in that code's threads and tasks.
 
-    Known only for a node that has a watcher. None elsewhere, and outside a run.
+    The result is None outside a run, and in a node that has no watcher.
     """
     return WORK.get()
 
@@ -126,11 +126,11 @@ hookspec = pluggy.HookspecMarker("npipeline")
 class Hooks:
     """A plugin implements any of these with `@hookimpl`, taking the arguments that it needs.
 
-    Hooks are sync. An error in one fails the run, past every policy.
+    Hooks are sync. An error in one fails the run, whatever the policy.
 
     A composite with `inherit_execution_observer=False` hides its nodes' events, except from
-    plugins that set the class attribute `observes_isolated_children = True`. Rewriting and watching
-    reach every level.
+    plugins that set the class attribute `observes_isolated_children = True`. The hooks that rewrite
+    and watch are called for the nodes of every composite.
     """
 
     @hookspec
@@ -139,7 +139,7 @@ class Hooks:
 
     @hookspec
     def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher | None:
-        """Return a watcher for this node. Called once per node per run."""
+        """Return a watcher for this node. It is called once for each node in each run."""
 
     @hookspec
     def npipeline_run_started(self, context: PipelineContext, graph: PipelineGraph) -> None:
@@ -167,7 +167,7 @@ class Hooks:
 
     @hookspec
     def npipeline_dead_lettered(self, letter: DeadLetter) -> None:
-        """The dead-letter sink has taken a letter."""
+        """The dead-letter sink has taken a dead letter."""
 
     @hookspec
     def npipeline_circuit_changed(self, node_id: str, state: CircuitState) -> None:
@@ -201,7 +201,7 @@ class ExecutionObserver(Observer):
         self._callers = _register(self.plugins) if self.plugins else {}
 
     def implements(self, hook: str) -> bool:
-        """Whether some plugin implements the hook of this name."""
+        """Return whether some plugin implements the hook of this name."""
         return hook in self._callers
 
     def call(self, hook: str, **arguments: object) -> list[Any]:
@@ -216,7 +216,7 @@ class ExecutionObserver(Observer):
         return results
 
     def isolated(self) -> ExecutionObserver:
-        """The observer of a child that does not inherit this one."""
+        """Return the observer for a sub-pipeline that does not inherit this one."""
         return ExecutionObserver(
             plugin
             for plugin in self.plugins
@@ -261,7 +261,7 @@ def _check_hooks(plugin: object, registered: set[str]) -> None:
 
 
 def _check_watcher(watcher: object) -> None:
-    # Unchecked, a sync `before` would raise as the node's own error, which a policy may skip.
+    # Without this check, awaiting a sync `before` would raise an error that a policy might skip.
     if not isinstance(watcher, NodeWatcher):
         raise ConfigurationError(
             f"npipeline_watch_node returned {watcher!r}. Return an instance of a NodeWatcher "

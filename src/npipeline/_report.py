@@ -1,4 +1,4 @@
-"""What a run tells its caller."""
+"""The reports of a run and its nodes, and the records of where an item came from and went."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any, Literal, Protocol
 
 
 class NodeExecutionStatus(StrEnum):
-    """How a node's part in a run ended. It is `PENDING` until then, also while it works.
+    """How a node's part in a run ended. The status is `PENDING` until the node has finished.
 
-    `FAILED` is for the node whose error ended the run, and `CANCELLED` for one that the end of the
-    run cut short.
+    `FAILED` marks the node whose error ended the run. `CANCELLED` marks a node that had not
+    finished when the run ended.
     """
 
     PENDING = "pending"
@@ -47,7 +47,8 @@ class NodeReport:
 class Resumed:
     """What the earlier runs of a resumed job had done by their last checkpoint.
 
-    `may_repeat` has the nodes that are not `idempotent`, and may have seen some items again.
+    `may_repeat` lists the nodes that are not `idempotent` and may have got some items a second
+    time.
     """
 
     nodes: Mapping[str, NodeReport]
@@ -97,11 +98,11 @@ Phase = Literal["item", "open", "close"]
 
 
 class Provenance(Protocol):
-    """Where an item came from. Known only in runs that track their items."""
+    """Where an item came from. It is known only in a run that tracks each item to its fate."""
 
     @property
     def key(self) -> Hashable:
-        """Identifies the item, and stays the same when a retry or replay makes it again."""
+        """A key for the item, which stays the same when a retry or replay makes it again."""
 
     def origins(self) -> frozenset[tuple[str, int]]:
-        """The `(source id, index)` of each source item that went into it."""
+        """Return the `(source id, index)` of each source item that went into this item."""

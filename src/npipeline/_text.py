@@ -19,7 +19,7 @@ _UNPRINTABLE = re.compile(
     r"\u202a-\u202e\u2066-\u2069"  # these reorder the text that follows them
     r"\ud800-\udfff]"  # no stream can encode these
 )
-# A row has no end that could be told from its content, so all that follows one of these goes.
+# We cannot tell where a quoted row ends, so we remove all that follows one of these markers.
 _ROW_FOLLOWS = re.compile(
     r"\[SQL: |\[parameters: "  # SQLAlchemy
     r"|\n(?:DETAIL:  ?|CONTEXT:  |QUERY:  |LINE \d+: )"  # PostgreSQL's further lines
@@ -35,7 +35,7 @@ _QUOTED_VALUE = re.compile(
     """,
     re.VERBOSE,
 )
-# What follows the value in a first line, and names the place or the cause.
+# These words follow the value in a first line. We keep them, as they name the place or the cause.
 _AFTER_VALUE = re.compile(
     r" (?:for (?:key|column) \\?['`][\w$.`]{1,200}\\?['`]|is out of range for type [a-z ]{1,30}\b)"
 )
@@ -63,7 +63,8 @@ _URL_QUERY = re.compile(
         (?: \\\S | [^\s"\\] )+? (?= '? [),.:;>\]]{0,3} (?:[\s"]|\\?$) )""",
     re.VERBOSE,
 )
-# These are left in a relative URL, a fragment, a query with a space in it, or an ODBC string.
+# Parameters can also stand in a relative URL, a fragment, a query with a space in it, or an ODBC
+# string.
 _PARAMETER = re.compile(
     r"([?&#][\w.%$\[\]~+-]{1,100}+=|;(?:password|passwd|pwd)=)[^&\s'\"\\]+", re.IGNORECASE
 )
@@ -80,7 +81,7 @@ _REDIS_COMMAND = re.compile(
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters escaped, so that it cannot forge a line of output."""
+    """Escape the control characters in `text`, so that it cannot forge a line of output."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -105,7 +106,7 @@ def _unless_token(segment: re.Match[str]) -> str:
 
 
 def without_rows(message: str, error_class: type) -> str:
-    """An error's message, less its secrets and the data that a database or pydantic put in it."""
+    """Return an error's message without its secrets, or the data that a database or pydantic added."""
     cleaned, inputs = _PYDANTIC_INPUT.subn("]", message)
     if inputs:
         cleaned = cleaned.replace("\n  ", ": ").replace("\n", "; ")
@@ -124,9 +125,9 @@ def _is_database_error(cls: type) -> bool:
 
 
 def without_values(message: str, data: Any) -> str:
-    """A message that other code wrote about `data`, with `...` for each word of a value in it.
+    """Return a message about `data`, with `...` for each word that occurs in one of its values.
 
-    Long numbers go too, as the other code may have taken the spaces out of a card number.
+    Long numbers are hidden too, as the message's author may have taken the spaces out of a card number.
     """
     words, seen, pending = set(), set(), [data]
     while pending:

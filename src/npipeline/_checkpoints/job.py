@@ -1,4 +1,4 @@
-"""A job, from taking its lock to saving its checkpoints: all that the runtime needs of a store.
+"""Opens a job in its store, and encodes, saves and decodes its checkpoints for the runtime.
 
 A job is the work of one or more runs under one name. It is finished once a snapshot in the phase
 "finished" is saved; until then every run of that name resumes it.
@@ -38,19 +38,19 @@ from npipeline._storage.stores import Lease
 
 @dataclass
 class Snapshot:
-    """All that a run needs to go on from one moment."""
+    """The decoded contents of a checkpoint: all that a later run needs to go on from it."""
 
     phase: JobPhase
     states: dict[str, Any]
-    """By node id. A dead-letter sink's is "<dead letters>", under its composite's id if any."""
+    """Each node's state, by its id. A dead-letter sink's id ends in "<dead letters>"."""
     waiting: dict[str, list[Any]]
     """Items in flight, by the id of the node that they wait at."""
     carried: dict[str, Any]
-    """By source id, what the next job starts from. Set once the phase is not "running"."""
+    """The position of each source for the next job. It is empty while the phase is "running"."""
     items: dict[str, Any]
-    """`context.items`, without references."""
+    """The data in `context.items`, without shared objects, functions and live resources."""
     counts: dict[str, NodeReport]
-    """Over all the runs of the job."""
+    """Each node's counts, summed over all the runs of the job."""
 
 
 def open_job(checkpoint: Checkpoint, graph: PipelineGraph, context: PipelineContext) -> OpenJob:
@@ -68,7 +68,7 @@ def open_job(checkpoint: Checkpoint, graph: PipelineGraph, context: PipelineCont
 
 
 def can_store(value: object) -> bool:
-    """Whether a checkpoint could hold it."""
+    """Return whether a checkpoint could hold `value`."""
     try:
         codec.encode(value)
     except CodecError:
@@ -109,13 +109,13 @@ class OpenJob:
         self._record = replace(record, states={}, waiting={}, items={})
         self.id, self.series, self.number = record.id, record.series, record.number
         self.carried = self._decoded(record.inherited, "position")
-        """By source id, where the job before this one ended. The same in each run of the job."""
+        """The position at which each source ended in the previous job, by the source's id."""
         self.carried_over = bool(self.carried)
         self.carried_into = frozenset(reach(self.carried, flat_edges(graph)))
-        """The nodes that those sources feed. Any other gets all its input again in each job."""
+        """The nodes that those sources feed. Other nodes get all their input again in each job."""
 
     def encode(self, snapshot: Snapshot) -> object:
-        """What `save` takes, which later changes to the state do not reach. It does no I/O.
+        """Encode a snapshot for `save`, with no I/O. Later changes to the state do not affect it.
 
         Raises `CheckpointError`, with the node and the place, for a value that cannot be stored.
         """
@@ -142,8 +142,8 @@ class OpenJob:
     def save(self, encoded: object) -> None:
         """Replace the last checkpoint, atomically and durably. It blocks.
 
-        Any one thread at a time may call it. Raises `CheckpointError` if the store fails or the
-        lock has been lost.
+        Any thread may call it, but only one at a time. Raises `CheckpointError` if the store fails
+        or the lock has been lost.
         """
         assert isinstance(encoded, JobRecord)
         try:
@@ -151,7 +151,7 @@ class OpenJob:
         except CheckpointError as error:
             if encoded.phase != "finished":
                 raise
-            # Only the reply may be lost, and then a rerun would do the whole job a second time.
+            # Perhaps only the reply was lost. A rerun would then do the whole job a second time.
             if not self._is_saved_as_finished():
                 raise CheckpointError(
                     f"The job of {self._place} has published everything, and may have been saved "

@@ -1,8 +1,8 @@
-"""Digests of a run's parameters, which tell a resume that they differ and tell nobody what they are.
+"""Makes digests of a run's parameters, so that a resume notices a change and no value is stored.
 
-A digest is the same in every process. References, as the copy rule has them, do not count at any
-depth: a client or a function is a new object in each run. Nor does a client that the copy rule would
-copy, since its pools, caches and cookies change with use.
+A digest is the same in every process. Functions, shared objects and clients do not count at any
+depth, since they are new objects in each run, and a client's pools, caches and cookies change with
+use.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ _CLOSERS = ("close", "aclose", "dispose", "__exit__", "__aexit__")
 
 
 def salted(salt: str, node: Any) -> str:
-    """The digest of JSON data."""
+    """Return the digest of JSON data, mixed with the job's salt."""
     return codec.digest([salt, node])
 
 
 def how_to_ignore(name: str) -> str:
-    """The end of a sentence, for a program and for the command."""
+    """Return the end of an error's sentence, which tells the user how to ignore a parameter."""
     return f"pass Checkpoint(ignore=[{name!r}]), or give the command --ignore {shlex.quote(name)}"
 
 
@@ -44,9 +44,9 @@ def digest_parameters(
     salt: str,
     saved: Mapping[str, str | None],
 ) -> dict[str, str | None]:
-    """By name. None for a reference, and for a parameter in `ignore`.
+    """Return each parameter's digest, or None for one that is ignored or is not data.
 
-    `saved` are the digests of the job that is resumed, if any.
+    `saved` holds the digests of the job that is being resumed, if there is one.
     """
     digests: dict[str, str | None] = {}
     for name, value in parameters.items():
@@ -68,13 +68,13 @@ def digest_parameters(
 
 
 def _is_client(cls: Any) -> bool:
-    """Whether its objects can be closed and, unlike data, are equal only to themselves."""
+    """Return whether the class's objects can be closed and, unlike data, equal only themselves."""
     is_data = cls.__eq__ is not object.__eq__ or issubclass(cls, io.BytesIO | io.StringIO)
     return not is_data and any(callable(getattr(cls, name, None)) for name in _CLOSERS)
 
 
 class _Contents:
-    """Makes JSON data of any value, for `codec.digest` alone: it cannot be decoded."""
+    """Turns any value into JSON data for `codec.digest`. The result cannot be decoded."""
 
     def __init__(self, shared: Mapping[int, object], *, with_clients: bool = False) -> None:
         self._shared = shared
@@ -111,7 +111,7 @@ class _Contents:
                 return codec.encode(value)
             except CodecError:
                 pass
-        # These never change, so the copy rule hands them on uncopied, but they are data.
+        # `copy_value` returns these unchanged, as it does live resources, but they are data.
         is_constant = cls in (range, re.Pattern) or cls.__module__ in ("datetime", "zoneinfo")
         if not is_constant and copy_value(value, self._shared) is value:
             return _REFERENCE

@@ -1,4 +1,7 @@
-"""What a store keeps under one name, in version 1 of the format: see docs/checkpoint-format.md."""
+"""The record that a store keeps under each name, and the functions that list and delete records.
+
+docs/checkpoint-format.md describes the format, which is at version 1.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ class JobRecord:
     """The latest job of a name. Every field is JSON data, so users' values are still encoded."""
 
     id: str
-    """32 hex digits: 16 for the series, 8 for the number, and 8 at random."""
+    """32 hex digits: 16 that all jobs of the name share, 8 that count them, and 8 at random."""
     job: str | None
     phase: JobPhase = "running"
     started_at: str
@@ -40,12 +43,12 @@ class JobRecord:
     """The `job=` of each earlier job that had one."""
     salt: str
     parameters: dict[str, str | None]
-    """A digest of each, or None for one that does not count."""
+    """A digest of each parameter, or None for one that a resume does not compare."""
     nodes: dict[str, dict[str, Any]]
     inherited: dict[str, Any]
-    """By source id, the positions that this job took over from the one before."""
+    """The positions that this job took over from the previous job, by source id."""
     carried: dict[str, Any] = field(default_factory=dict)
-    """By source id, the positions that it leaves to the next."""
+    """The positions that this job leaves to the next job, by source id."""
     states: dict[str, Any] = field(default_factory=dict)
     waiting: dict[str, list[Any]] = field(default_factory=dict)
     items: Any = field(default_factory=dict)
@@ -66,13 +69,13 @@ class JobRecord:
 
 
 def id_after(last: JobRecord | None) -> str:
-    """The id of the job that follows `last`."""
+    """Return the id of the job that follows `last`."""
     series, number = (secrets.token_hex(8), 0) if last is None else (last.series, last.number + 1)
     return f"{series}{number:08x}{secrets.token_hex(4)}"
 
 
 def read_record(store: Store, name: str, data: bytes) -> JobRecord:
-    """Raises `CheckpointError` for a record that is damaged, or has a newer format."""
+    """Parse a record. Raises `CheckpointError` if it is damaged, or has a newer format."""
     place = f"The checkpoint {name!r} in {store}"
     first_line, _, body = data.partition(b"\n")
     try:
@@ -89,7 +92,7 @@ def read_record(store: Store, name: str, data: bytes) -> JobRecord:
 
 
 def how_to_reset(store: Store, name: str) -> str:
-    """The end of a sentence that gives the fix of last resort."""
+    """Return the end of an error's sentence, which tells the user how to start the job over."""
     # A URL is known only without its password, so it could not be pasted.
     where = str(store) if os.path.isfile(str(store)) else "STORE"
     command = shlex.join(["npipeline", "checkpoint", "reset", where, name])
@@ -103,21 +106,21 @@ class JobSummary:
     name: str
     id: str
     job: str | None
-    """What `job=` called it."""
+    """The name that `job=` gave the job."""
     phase: JobPhase
-    """"running" and "publishing" are unfinished, whether or not a process is at work on it."""
+    """The job is unfinished in "running" and "publishing", even if no process works on it."""
     started_at: datetime
     saved_at: datetime
     positions: Mapping[str, Any]
-    """By source id, as JSON: where a resume starts or, after a finished job, the next job."""
+    """Where each source resumes, as JSON. For a finished job, where it starts the next job."""
     counts: Mapping[str, NodeReport]
-    """Over all its runs."""
+    """Each node's counts, summed over all the runs of the job."""
     earlier_jobs: tuple[str, ...]
-    """The names of the finished jobs before it that had one, oldest first."""
+    """The `job=` names of the earlier finished jobs, oldest first."""
 
 
 def list_jobs(store: StoreLike) -> list[JobSummary]:
-    """The jobs in a store, in the order of their names. It takes no lock, and creates nothing.
+    """Return the jobs in a store, sorted by name. This takes no lock, and creates nothing.
 
     Raises `CheckpointError` if the store is missing, or it or one of its records cannot be read.
     """
@@ -142,7 +145,7 @@ def reset_job(store: StoreLike, name: str) -> None:
 
 
 def counts_in(stored: Mapping[str, Any]) -> NodeReport:
-    """A node's counts, as a record has them."""
+    """Return the `NodeReport` for the counts that a record holds."""
     return NodeReport(**{**stored, "status": NodeExecutionStatus(stored["status"])})
 
 

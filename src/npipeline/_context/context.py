@@ -79,6 +79,7 @@ class Services:
     def for_child(
         self, composite_id: str, pipeline_name: str, configuration: CompositeContextConfiguration
     ) -> Services:
+        """Return the services of a composite's sub-pipeline, as its configuration asks."""
         return replace(
             self,
             composite_id=composite_id,
@@ -102,7 +103,7 @@ class Services:
 
 
 class _Lazy(Generic[T]):
-    """`functools.cached_property`, but two threads that race get the same value."""
+    """Works like `functools.cached_property`, but two threads that race get the same value."""
 
     def __init__(self, make: Callable[[Any], T]) -> None:
         self._make = make
@@ -115,7 +116,10 @@ class _Lazy(Generic[T]):
 
 
 class _Service(Generic[T]):
-    """A service as an attribute of the context. On the root, assigning one lasts for later runs."""
+    """Makes a field of `Services` an attribute of the context.
+
+    A value that is assigned on the root context also lasts for its later runs.
+    """
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -215,12 +219,12 @@ class PipelineContext:
 
     @staticmethod
     def current() -> PipelineContext | None:
-        """The root context of the run that is calling, for `__enter__` and `__exit__`, which get none."""
+        """Return the root context of the calling run. `__enter__` and `__exit__` can use this."""
         return RUNNING.get()
 
     @_Lazy
     def run_identity(self) -> RunIdentity:
-        """The ids, name and start time of the current run or, after it, of the last."""
+        """The ids, name and start time of the current run, or of the last run once it has ended."""
         return self._new_identity()
 
     @property
@@ -268,10 +272,10 @@ class PipelineContext:
         return self._services.stop.cancelled
 
     def request_stop(self) -> None:
-        """End the sources, and let the items in flight finish. Safe from any thread.
+        """End the sources, and let the items in flight finish. Any thread may call this.
 
         It stops the whole run, from a child's context too. The runner returns a report, with
-        `stopped` set if a source was cut short. Called between runs, it stops the next one.
+        `stopped` set if a source had not ended. A call between two runs stops the next one.
         """
         self._services.stop.cancel()
 
@@ -281,7 +285,7 @@ class PipelineContext:
         return value
 
     def copy(self, value: T) -> T:
-        """A deep copy by the engine's rule: shared objects and live resources stay references.
+        """Return a deep copy, in which shared objects and live resources stay references.
 
         Raises `NestingLimitError` for a value that is nested deeper than Python can recurse.
         """
@@ -295,10 +299,10 @@ class PipelineContext:
         return RunIdentity(_new_id(), _new_id(), services.pipeline_name, services.clock.now())
 
     def _holds_mutable_data(self) -> bool:
-        """Whether an item might be part of a mapping, so that a child must get a copy of it.
+        """Return whether an item might be part of a mapping, so that a child needs a copy of it.
 
-        This is asked for every item, so a big mapping is not scanned: the answer is then yes, which
-        costs at most a needless copy.
+        This is asked for every item, so a big mapping is not scanned. The answer is then True,
+        which costs at most a needless copy.
         """
         shared = self._services.shared
         for name in MAPPINGS:
@@ -311,7 +315,7 @@ class PipelineContext:
         return False
 
     def _stand_in(self, name: str) -> PipelineContext:
-        """A context for building a graph outside a run: the same data, with services of its own."""
+        """Return a context for building a graph outside a run. It has the same three mappings."""
         other = copy.copy(self)
         other._given = other._services = replace(self._services, pipeline_name=name)
         return other
@@ -352,7 +356,7 @@ class ChildContext(PipelineContext):
 
     _running = True
     _scope: Scope | None = None
-    """Made by the runtime when the child first needs one."""
+    """The runtime sets this when the child first defers something."""
 
     def __init__(self, parent: PipelineContext, services: Services) -> None:
         self._parent = parent
@@ -362,13 +366,13 @@ class ChildContext(PipelineContext):
 
     def _inherit(self) -> None:
         names = self._services.inherited_mappings
-        # One copy of all, so that an object in two mappings is still one object.
+        # We copy them together, so that an object in two mappings is still one object.
         copies = self.copy([dict(getattr(self._parent, name)) for name in names])
         self.__dict__.update(zip(names, copies, strict=True))
         if "properties" in names:
-            self.properties.update(self._correlation())
+            self.properties.update(self._parent_properties())
 
-    def _correlation(self) -> dict[str, Any]:
+    def _parent_properties(self) -> dict[str, Any]:
         parent = self._parent.run_identity
         return {
             CompositeContextKeys.PARENT_NODE_ID: self._services.composite_id,
@@ -392,7 +396,7 @@ class ChildContext(PipelineContext):
 
     @_Lazy
     def properties(self) -> MutableMapping[str, Any]:
-        return self._correlation()
+        return self._parent_properties()
 
 
 def _writable(name: str, mapping: Mapping[str, Any] | None) -> MutableMapping[str, Any]:
@@ -413,12 +417,15 @@ def _new_id() -> str:
 
 
 def parent_of(context: PipelineContext) -> PipelineContext | None:
-    """The context of the pipeline that holds this child's composite. None for a root."""
+    """Return the context of the pipeline that holds this child's composite, or None for a root."""
     return context._parent if isinstance(context, ChildContext) else None
 
 
 def missing_parameter_hint(error: BaseException, context: PipelineContext) -> str:
-    """A sentence, with a leading space, if a child lacks a parameter that a parent has. Else ""."""
+    """Return a hint if `error` is about a parameter that only an enclosing pipeline has.
+
+    The hint starts with a space, so that it can be appended to a message. Without one, return "".
+    """
     key = error.args[0] if isinstance(error, KeyError) and len(error.args) == 1 else None
     if not isinstance(key, str) or key in context.parameters:
         return ""
@@ -430,7 +437,7 @@ def missing_parameter_hint(error: BaseException, context: PipelineContext) -> st
 
 
 def root_of(context: PipelineContext) -> PipelineContext:
-    """The context that the run was started with."""
+    """Return the context that the run was started with."""
     while isinstance(context, ChildContext):
         context = context._parent
     return context

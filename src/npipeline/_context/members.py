@@ -1,4 +1,4 @@
-"""The typed members of a context."""
+"""The objects that a context holds, and the options that say what a sub-pipeline inherits."""
 
 from __future__ import annotations
 
@@ -20,12 +20,15 @@ if TYPE_CHECKING:
 
 
 class Observer:
-    """The plugins that hear a pipeline's events. This base has none; `ExecutionObserver` has any."""
+    """Calls a pipeline's plugins. This base class has no plugins.
+
+    The layers below `_plugins` use it, since they cannot import its subclass `ExecutionObserver`.
+    """
 
     plugins: tuple[object, ...] = ()
 
     def implements(self, hook: str) -> bool:
-        """Whether some plugin implements the hook of this name."""
+        """Return whether some plugin implements the hook of this name."""
         return False
 
     def call(self, hook: str, **arguments: object) -> list[Any]:
@@ -33,7 +36,7 @@ class Observer:
         return []
 
     def isolated(self) -> Observer:
-        """The observer of a child that does not inherit this one."""
+        """Return the observer for a sub-pipeline that does not inherit this one."""
         return self
 
 
@@ -97,7 +100,7 @@ class Lineage:
 
 @dataclass(frozen=True, slots=True)
 class ResilienceOptions:
-    """What is in force for one node. `policy` is its own or the default that it gets."""
+    """The options in force for one node. `policy` is the node's own, or else the default."""
 
     policy: ResiliencePolicy | None
     circuit_breaker: CircuitBreakerOptions | None
@@ -116,19 +119,19 @@ class NodeEnvironment:
         """The fields of each node's `ResilienceOptions`, for which few runs ever ask."""
 
     def register_node(self, node_id: str, node: object) -> None:
-        """Give `node` an id, as a run does. For driving a node by hand."""
+        """Give `node` an id, as a run does. Use this to call a node outside a pipeline."""
         _, ids = self._ids.setdefault(id(node), (node, []))
         if node_id not in ids:
             ids.append(node_id)
         self._statuses.setdefault(node_id, NodeExecutionStatus.PENDING)
 
     def try_get_node_id(self, node: object) -> str | None:
-        """As `get_node_id`, but None where that raises."""
+        """Return the id of a node instance, or None if it has no id or several."""
         _, ids = self._ids.get(id(node), (None, []))
         return ids[0] if len(ids) == 1 else None
 
     def get_node_id(self, node: object) -> str:
-        """The id of a node instance. Raises `UnknownNodeError` if it has none, or several."""
+        """Return the id of a node instance. Raises `UnknownNodeError` if it has none, or several."""
         node_id = self.try_get_node_id(node)
         if node_id is not None:
             return node_id
@@ -140,13 +143,13 @@ class NodeEnvironment:
         )
 
     def get_node_status(self, node_id: str) -> NodeExecutionStatus:
-        """`PENDING` until the node has finished. Raises for an id that the run does not have."""
+        """Return `PENDING` until the node has finished. Raises `UnknownNodeError` for a wrong id."""
         if self._options and node_id not in self._statuses:
             raise UnknownNodeError.for_id(node_id, self._statuses)
         return self._statuses.get(node_id, NodeExecutionStatus.PENDING)
 
     def node_statuses(self) -> dict[str, NodeExecutionStatus]:
-        """The statuses of the nodes that have finished."""
+        """Return the statuses of the nodes that have finished."""
         statuses = self._statuses.copy().items()
         return {name: status for name, status in statuses if status != NodeExecutionStatus.PENDING}
 
@@ -160,7 +163,7 @@ class ExecutionConfiguration:
     _environment: NodeEnvironment = field(repr=False)
 
     def resilience_options(self, node_id: str) -> ResilienceOptions:
-        """What is in force at a node, by its full id. Raises `UnknownNodeError` for any other."""
+        """Return the options in force at a node. Raises `UnknownNodeError` for a wrong id."""
         options = self._environment._options
         if node_id not in options:
             raise UnknownNodeError.for_id(node_id, options)
@@ -210,11 +213,15 @@ class CompositeContextKeys:
 
 @dataclass(slots=True)
 class Scope:
-    """A child's transaction. If the attempt fails, the scope is forgotten with all that it holds."""
+    """What one attempt of a composite has put off until the attempt succeeds.
+
+    It works like a transaction: if the attempt fails, the scope is thrown away with all that it
+    holds.
+    """
 
     deferred: list[Callable[[], object]] = field(default_factory=list)
-    """Skips, dead letters and file sinks' rows, in order."""
+    """These calls record the skips, dead letters and rows of file sinks, in order."""
     can_be_undone: bool = True
-    """False for a whole-stream child that will not be restarted, which therefore defers nothing."""
+    """This is False for a whole-stream child that is never restarted, and so defers nothing."""
     ticket: ScopeTicket | None = None
-    """In a tracked run, what the child's tickets derive from."""
+    """In a run that tracks items, the tickets of the child's items derive from this one."""

@@ -1,4 +1,4 @@
-"""Letters that a test has in memory, in a form that the real replay takes."""
+"""Lets a test replay dead letters that it holds in memory."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ T = TypeVar("T")
 class MemoryLetters(LetterStore):
     """Stands in for a path in `replay_dead_letters`. It encodes nothing, and uses no thread.
 
-    `pipeline` names the pipeline that wrote the letters; with None, any may replay them. If that
-    pipeline has no dead-letter sink, letters that fail again are added to `letters`.
+    `pipeline` names the pipeline that wrote the dead letters. If it is None, any pipeline may
+    replay them. If the pipeline has no dead-letter sink, items that fail again are added to
+    `letters`.
     """
 
     _name = "memory"
@@ -29,16 +30,16 @@ class MemoryLetters(LetterStore):
     def __init__(self, letters: Iterable[DeadLetter] = (), pipeline: str | None = None) -> None:
         self.letters = list(letters)
         self._pipeline = pipeline
-        self._entries = _Entries()
+        self._entries = _MemoryJournal()
 
     @property
     def fates(self) -> list[Fate | None]:
-        """For each of `letters`, how a replay settled it, or None."""
+        """The fate that a replay gave each of `letters`, or None where it has given none."""
         fates = map(self._entries.fates.get, map(str, range(len(self.letters))))
         return [None if fate is None else Fate(fate) for fate in fates]
 
     def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
-        """Add a letter."""
+        """Add a dead letter."""
         self.letters.append(letter)
 
     def _records(self, *, warn: bool = True) -> Iterator[Record]:
@@ -55,7 +56,7 @@ class MemoryLetters(LetterStore):
         return function(*arguments)
 
 
-class _Entries(Journal):
+class _MemoryJournal(Journal):
     def begin(self, letter_id: str, node_id: str) -> None:
         self.begun.setdefault(letter_id, []).append(node_id)
 

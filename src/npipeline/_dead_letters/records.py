@@ -1,4 +1,4 @@
-"""One letter as one line, in version 1 of the format."""
+"""Writes a dead letter as a line of JSON, in version 1 of the format, and reads such lines back."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ VERSION = 1
 
 
 def to_line(letter: DeadLetter, pipeline: str, job: str | None = None) -> bytes:
-    """The letter under a new id. Raises `CodecError`."""
+    """Encode a dead letter under a new id. Raises `CodecError` if its item cannot be stored."""
     error = letter.error
     if not isinstance(error, RecordedError):
         error = RecordedError(type(error).__name__, type(error).__module__, _message(error))
@@ -52,12 +52,12 @@ def to_line(letter: DeadLetter, pipeline: str, job: str | None = None) -> bytes:
 
 
 def id_in(line: bytes) -> str:
-    """The id that `to_line` gave a letter."""
+    """Return the id that `to_line` gave a dead letter."""
     return str(json.loads(line)["id"])
 
 
 def _message(error: Exception) -> str:
-    """`str(error)`, unless that raises, or only counts the errors of a group."""
+    """Return `str(error)`. For a group, or if `str()` raises, use `describe_error` instead."""
     if not isinstance(error, ExceptionGroup):
         with suppress(Exception):
             return str(error)
@@ -66,7 +66,7 @@ def _message(error: Exception) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """A stored letter. The item of its `letter` is still JSON."""
+    """A stored dead letter. `letter.item` is still JSON, and `place` locates it for messages."""
 
     place: str
     id: str
@@ -83,7 +83,7 @@ class Record:
 
     @staticmethod
     def identity(item: Any) -> Hashable:
-        """Equal for equal items, or members of a batch, as `letter` holds them."""
+        """Return a key that is the same for equal encoded items, or equal members of a batch."""
         return codec.digest(item)
 
 
@@ -129,15 +129,16 @@ _LONGEST_TOKEN = len("\\u0000")
 
 
 def read_lines(path: str, name: str, *, warn: bool = True) -> Iterator[tuple[int, Any]]:
-    """The number and value of each line that the file held when it was opened.
+    """Yield the number and JSON value of each line that the file held when it was opened.
 
-    `name` stands for the file in messages.
+    A line whose writer was killed halfway is skipped, with a warning if `warn` is true. Messages
+    call the file `name`.
     """
     try:
         with open(path, "rb") as file:
             size, number = os.fstat(file.fileno()).st_size, 0
             if not file.seekable():
-                raise DeadLetterFileError(f"{name} is a pipe. Save the letters to a file first.")
+                raise DeadLetterFileError(f"{name} is a pipe. Save its contents to a file first.")
             while file.tell() < size and (line := file.readline(MAX_LINE_BYTES + len(SEAL))):
                 number += 1
                 yield from _parse(name, number, line.removeprefix(codecs.BOM_UTF8), warn)
@@ -180,7 +181,7 @@ def _reason(error: Exception) -> str:
 
 
 def _is_torn(line: bytes) -> bool:
-    """Whether it was never finished, and is sound as far as it goes, unlike a line with a typo."""
+    """Return whether a line is valid JSON that breaks off, as opposed to JSON with a typo."""
     if line.endswith(b"\n") and not line.rstrip(b"\r\n").endswith(b"\t"):
         return False
     # After a power cut, a file system may show what was not written yet as zeros.

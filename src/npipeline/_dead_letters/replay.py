@@ -30,19 +30,19 @@ class ReplayOptions(TypedDict, total=False):
     """The keyword arguments of a replay."""
 
     nodes: Iterable[str]
-    """Replay only the letters of these nodes."""
+    """Replay only the dead letters of these nodes."""
     runs: Iterable[str]
-    """Replay only the letters that the runs with these ids wrote, even if their items are equal."""
+    """Replay only the dead letters of the runs with these ids, even if their items are equal."""
     allow: Iterable[str]
     """These nodes may run although they see only the replayed items, or may have had them before."""
     again: bool
-    """Also replay letters that an earlier replay has settled."""
+    """Also replay the dead letters that an earlier replay has finished."""
     interrupted: Literal["repeat", "skip"] | None
-    """What to do with letters that a replay gave to a node with effects, and did not settle."""
+    """What to do with items that an earlier replay gave to a node and left unfinished."""
     written_by: str | None
-    """The pipeline's name in the letters, if it has been renamed since."""
+    """The pipeline's name in the dead letters, if it has been renamed since."""
     types: Iterable[type]
-    """As for `read_dead_letters`. The rest are as for `PipelineRunner`."""
+    """The items' classes, as for `read_dead_letters`. The other options are `PipelineRunner`'s."""
     resolver: Resolver
     fallback_to_parameterless: bool
     plugins: Iterable[object]
@@ -52,16 +52,16 @@ class ReplayOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class ReplayReport:
-    """What became of the letters. `run` is None if there was nothing to replay."""
+    """What became of the dead letters. `run` is None if there was nothing to replay."""
 
     run: RunReport | None
     fates: Mapping[Fate, int]
-    """Of the letters that were to be replayed. The next replay takes the unfinished ones."""
+    """How many of the chosen dead letters met each fate. The next replay takes the unfinished."""
     already_replayed: int
     not_selected: int
-    """Letters of other pipelines, outside `nodes` or `runs`, or left by `interrupted="skip"`."""
+    """How many belong to other pipelines, or `nodes`, `runs` or `interrupted="skip"` left out."""
     from_sources: int
-    """Input that a source could not read. It never was an item, so it is not replayed."""
+    """How many hold input that a source could not read. That is no item, and is not replayed."""
 
 
 def replay_dead_letters(
@@ -70,13 +70,14 @@ def replay_dead_letters(
     context: PipelineContext | None = None,
     **options: Unpack[ReplayOptions],
 ) -> ReplayReport:
-    """Run each letter through its node and all that follows it, once, and read no source.
+    """Run each dead letter's item through its node and all that follows it, and read no source.
 
-    `path` is a dead-letter file, or a `SqlDeadLetterSink`. Later replays leave out each letter that
-    settles. It saves no checkpoint, and is refused while the context's has an unfinished job.
+    `path` is a dead-letter file, or a `SqlDeadLetterSink`. Later replays leave out each dead letter
+    whose item has met its fate. A replay saves no checkpoint, and is refused while the context's
+    checkpoint has an unfinished job.
 
-    Raises `ReplayRefusedError` before anything runs if the replay could lose, repeat or
-    spoil data, and otherwise what `PipelineRunner.run` raises.
+    Raises `ReplayRefusedError` before anything runs if the replay could lose, repeat or spoil data,
+    and otherwise what `PipelineRunner.run` raises.
     """
     context = context or PipelineContext()
     with prepare_replay(definition, path, context, **options) as replay:
@@ -90,7 +91,7 @@ async def replay_dead_letters_async(
     context: PipelineContext | None = None,
     **options: Unpack[ReplayOptions],
 ) -> ReplayReport:
-    """`replay_dead_letters` on the running event loop, which reading the letters does not block."""
+    """Do what `replay_dead_letters` does, on the running event loop and without blocking it."""
     context = context or PipelineContext()
     store, held = letter_store_of(path), ExitStack()
     preparing = prepare_replay(definition, store, context, **options)
@@ -104,13 +105,13 @@ async def replay_dead_letters_async(
 
 @dataclass(frozen=True, slots=True)
 class Replay:
-    """A replay that is safe to run. `runner` is None if there are no letters for it."""
+    """A replay that is safe to run. `runner` is None if there is nothing to replay."""
 
     runner: PipelineRunner | None
     _so_far: ReplayReport
 
     def report(self, run: RunReport | None) -> ReplayReport:
-        """What has become of the letters, given the report of the run, if there was one."""
+        """Return what has become of the dead letters. `run` is the run's report, if it has one."""
         from npipeline._dead_letters.rewrite import without_helpers
 
         fates = {fate: self._so_far.fates[fate] for fate in Fate}
@@ -123,12 +124,13 @@ def prepare_replay(
     context: PipelineContext,
     **options: Unpack[ReplayOptions],
 ) -> AbstractContextManager[Replay]:
-    """`replay_dead_letters` in two steps, for a caller that wants the counts of a failed run too.
+    """Prepare a replay for a caller that runs it itself, to get the counts of a failed run too.
 
-    The call builds the graph. Entering reads every letter, makes the refusals, and keeps other
-    replays out. Inside the block, give `definition` and `context` to the replay's `runner`.
+    The call builds the graph. Entering the result reads every dead letter, refuses an unsafe
+    replay, and locks out other replays. Inside the block, give `definition` and `context` to the
+    replay's `runner`.
     """
-    # Imported here, so that `import npipeline` does not pay for it.
+    # This import is here to keep `import npipeline` quick.
     from npipeline._dead_letters.rewrite import DefaultSink
 
     if unknown := options.keys() - ReplayOptions.__optional_keys__:
@@ -144,14 +146,14 @@ def prepare_replay(
         graph = _runner(options).build(definition, context)
     if stopping:
         context.request_stop()  # building has used up the request
-    return _choosing(store, graph, context, options)
+    return _prepared(store, graph, context, options)
 
 
 @contextmanager
-def _choosing(
+def _prepared(
     store: LetterStore, graph: PipelineGraph, context: PipelineContext, options: ReplayOptions
 ) -> Iterator[Replay]:
-    # Not `from package import module`, which gives a stale module once pytester has unloaded it.
+    # `from package import module` would give a stale module once pytester has unloaded it.
     import npipeline._dead_letters.plan as plan
     import npipeline._dead_letters.repeats as repeats
     import npipeline._dead_letters.rewrite as rewrite
@@ -173,19 +175,19 @@ def _choosing(
             again=options.get("again", False),
             interrupted=options.get("interrupted"),
         )
-        letters = rewrite.ReplayFeed(store, journal, chosen.letter_ids, known)
+        feed = rewrite.ReplayFeed(store, journal, chosen.letter_ids, known)
         runner = None
         if chosen.letter_ids:
             levels = plan.plan(graph, sorted(chosen.node_ids), allow)
-            cut_down = rewrite.Rewrite(levels, letters.parcels, letters.on_settled)
-            runner = _runner(options, cut_down, repeats.NoteCalls(letters.note_call))
+            cut_down = rewrite.Rewrite(levels, feed.envelopes, feed.on_settled)
+            runner = _runner(options, cut_down, repeats.NoteCalls(feed.note_call))
         left = chosen.already_replayed, chosen.not_selected, chosen.from_sources
-        yield Replay(runner, ReplayReport(None, letters.fates, *left))
+        yield Replay(runner, ReplayReport(None, feed.fates, *left))
 
 
 @contextmanager
 def _without_checkpoint(context: PipelineContext) -> Iterator[None]:
-    """The journal is a replay's only record. A checkpoint would take its run for the job's."""
+    """Remove the context's checkpoint for a block, so that a replay is not saved as a job."""
     checkpoint, context.checkpoint = context.checkpoint, None
     try:
         yield
@@ -203,7 +205,7 @@ def _require_finished_job(checkpoint: Checkpoint | None, graph: PipelineGraph) -
         if lease.data is not None and read_record(store, name, lease.data).phase != "finished":
             raise JobUnfinishedError(
                 f"Nothing was replayed: the job of {name!r} in {store} is unfinished, so its "
-                "outputs are still drafts and more letters may come. Run it to its end first, or "
+                "outputs are still drafts and more dead letters may come. Run it to its end first, or "
                 f"{how_to_reset(store, name)}."
             )
 

@@ -1,7 +1,8 @@
-"""The plugins that turn a pipeline into its replay.
+"""The plugins that turn a pipeline into its replay, and the source that feeds it.
 
-One source takes the place of the pipeline's own. It sends out each letter's item in a parcel, and
-at each level a route hands the parcel to its node, or to the composite that holds that node.
+One source takes the place of the pipeline's own. It sends out each dead letter's item in an
+envelope, which is addressed to a node. In the pipeline and in each sub-pipeline, an added route
+hands the envelope to that node, or to the composite that holds it.
 """
 
 from __future__ import annotations
@@ -27,21 +28,21 @@ from npipeline._resilience.policy import ResiliencePolicyBuilder
 from npipeline._storage.classes import KnownClasses
 
 SOURCE_ID = "(dead letters)"
-"""The id of the source that gives a replay its letters."""
+"""The id of the source that gives a replay its dead letters."""
 _HELPER = "(replay)"
-# The pipeline's default policy must not skip a letter because the file could not be read.
+# The pipeline's default policy must not skip an error in a node that the replay added.
 _FAIL = ResiliencePolicyBuilder().on_any().fail().build()
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class Envelope:
     letter_id: str
     node_id: str
     item: Any
 
 
 def without_helpers(report: RunReport) -> RunReport:
-    """The report of a replay's run, less the nodes that only take letters to their place."""
+    """Return a replay's report without the nodes that were added to deliver the envelopes."""
     nodes = {
         node_id: counts
         for node_id, counts in report.nodes.items()
@@ -63,28 +64,30 @@ class DefaultSink:
 
 
 class Rewrite:
+    """A plugin that keeps only the nodes that `levels` lists, and adds the source and routes."""
+
     def __init__(
         self,
         levels: Mapping[str, Level],
-        parcels: Callable[[], AsyncIterator[Parcel]],
-        on_settled: Callable[[Parcel, Fate], Awaitable[None]],
+        envelopes: Callable[[], AsyncIterator[Envelope]],
+        on_settled: Callable[[Envelope, Fate], Awaitable[None]],
     ) -> None:
         self._levels = levels
         self._source = NodeSpec(
             id=SOURCE_ID,
             kind=NodeKind.SOURCE,
-            target=parcels,
+            target=envelopes,
             on_settled=on_settled,
             policy=_FAIL,
             internal=True,
         )
-        self._sinks: dict[int, _Unpacking] = {}
+        self._sinks: dict[int, _UnpackingSink] = {}
 
     @hookimpl(trylast=True)
     def npipeline_rewrite(self, draft: PipelineDraft) -> None:
         sink = draft.dead_letter_sink
-        if self._levels[""].carriers and sink is not None and not isinstance(sink, _Unpacking):
-            draft.dead_letter_sink = self._sinks.setdefault(id(sink), _Unpacking(sink))
+        if self._levels[""].carriers and sink is not None and not isinstance(sink, _UnpackingSink):
+            draft.dead_letter_sink = self._sinks.setdefault(id(sink), _UnpackingSink(sink))
         if (level := self._levels.get(draft.composite_id)) is not None:
             self._cut_down(draft, level)
 
@@ -122,33 +125,37 @@ class Rewrite:
 
         end = by_kind.get(NodeKind.COMPOSITE_OUTPUT)
         if end is not None and end.id not in kept:
-            # The letters end at a sink in here, but a sub-pipeline must have a connected output.
+            # The items end at a sink in here, but a sub-pipeline must have a connected output.
             draft.nodes[end.id] = end
             draft.edges.append(Edge(route, end.id, _never))
 
 
 def _is_for(node_id: str, item: Any) -> bool:
-    return type(item) is Parcel and item.node_id == node_id
+    return type(item) is Envelope and item.node_id == node_id
 
 
 def _goes_into(composite_id: str, item: Any) -> bool:
-    return type(item) is Parcel and is_inside(item.node_id, composite_id)
+    return type(item) is Envelope and is_inside(item.node_id, composite_id)
 
 
 def _never(item: Any) -> bool:
     return False
 
 
-def _unpacked(parcel: Parcel) -> Any:
-    return parcel.item
+def _unpacked(envelope: Envelope) -> Any:
+    return envelope.item
 
 
 def _unchanged(item: Any) -> Any:
     return item
 
 
-class _Unpacking:
-    """When a composite dead-letters a parcel, the new letter is for the same node as the old."""
+class _UnpackingSink:
+    """Wraps a dead-letter sink, and takes an item out of its envelope before it is stored.
+
+    A composite that fails on an envelope thus leaves a dead letter for the same node as the old
+    one.
+    """
 
     def __init__(self, sink: DeadLetterSink) -> None:
         self._sink = sink
@@ -165,13 +172,17 @@ class _Unpacking:
         await self._entered.__aexit__(*details)
 
     def handle(self, letter: DeadLetter, context: PipelineContext) -> object:
-        if type(letter.item) is Parcel:
+        if type(letter.item) is Envelope:
             letter = replace(letter, item=letter.item.item, decision_node_id=letter.item.node_id)
         return self._sink.handle(letter, context)
 
 
 class ReplayFeed:
-    """A letter is in the journal before a node with effects gets it, and again once it settles."""
+    """Feeds the chosen dead letters to a replay, and keeps the journal.
+
+    The journal gets one entry before a node that may have effects is called with an item, and
+    another when the item has met its fate.
+    """
 
     def __init__(
         self,
@@ -187,20 +198,20 @@ class ReplayFeed:
         self._known = known
         self._sent: list[str] = []
         self._begun: dict[str, set[str]] = {}
-        self._unnoted: dict[str, Exception] = {}
+        self._journal_errors: dict[str, Exception] = {}
         self._writing = asyncio.Lock()
 
-    async def parcels(self) -> AsyncIterator[Parcel]:
-        parcels = self._read()
-        while parcel := await self._store._from_loop(next, parcels, None):
-            self._sent.append(parcel.letter_id)
-            yield parcel
+    async def envelopes(self) -> AsyncIterator[Envelope]:
+        envelopes = self._read()
+        while envelope := await self._store._from_loop(next, envelopes, None):
+            self._sent.append(envelope.letter_id)
+            yield envelope
 
-    def _read(self) -> Iterator[Parcel]:
-        # Letters that fail again may be added to this very store, under new ids.
+    def _read(self) -> Iterator[Envelope]:
+        # Items that fail again may be added to this same store, but they get new ids.
         for record in self._store._records(warn=False):
             if record.id in self._letter_ids:
-                yield Parcel(record.id, record.letter.decision_node_id, record.item(self._known))
+                yield Envelope(record.id, record.letter.decision_node_id, record.item(self._known))
 
     async def note_call(self, index: int, node_id: str) -> None:
         letter_id = self._sent[index]
@@ -211,17 +222,17 @@ class ReplayFeed:
             try:
                 await self._store._from_loop(self._journal.begin, letter_id, node_id)
             except Exception as error:
-                self._unnoted[letter_id] = error
+                self._journal_errors[letter_id] = error
                 raise
             begun.add(node_id)
-            self._unnoted.pop(letter_id, None)
+            self._journal_errors.pop(letter_id, None)
 
-    async def on_settled(self, parcel: Parcel, fate: Fate) -> None:
-        if fate is Fate.SKIPPED and parcel.letter_id in self._unnoted:
-            # The node's policy took the journal's error for the node's own. The letter must stay.
-            raise self._unnoted[parcel.letter_id]
+    async def on_settled(self, envelope: Envelope, fate: Fate) -> None:
+        if fate is Fate.SKIPPED and envelope.letter_id in self._journal_errors:
+            # The node's policy skipped an error of the journal, so the item was never tried.
+            raise self._journal_errors[envelope.letter_id]
         async with self._writing:
-            await self._store._from_loop(self._journal.settle, parcel.letter_id, fate)
-        self._begun.pop(parcel.letter_id, None)
+            await self._store._from_loop(self._journal.settle, envelope.letter_id, fate)
+        self._begun.pop(envelope.letter_id, None)
         self.fates[Fate.UNFINISHED] -= 1
         self.fates[fate] += 1

@@ -1,4 +1,4 @@
-"""Chooses which of a store's letters to replay, and proves that each can be read."""
+"""Chooses the dead letters to replay, and checks that each can be read and is safe to replay."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from npipeline._storage.classes import KnownClasses
 SOURCE_LETTERS = (
     "hold input that could not be read, not items. Mend that input and run the pipeline on it."
 )
-"""Why the letters of a source are not replayed: the end of a sentence about them."""
+"""This ends a sentence that says why the dead letters of a source are not replayed."""
 _ONE_OUTPUT_AT_MOST = {
     *(NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.ROUTE, NodeKind.SINK),
     *(NodeKind.COMPOSITE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT),
@@ -53,7 +53,7 @@ def select(
     for node_id in nodes:
         if kinds[node_id] in STARTS:
             raise ReplayRefusedError(
-                f"Node {node_id!r} is a source, whose letters {SOURCE_LETTERS}"
+                f"Node {node_id!r} is a source, whose dead letters {SOURCE_LETTERS}"
             )
     selection, pipelines = Selection(), Counter[str]()
     unseen_runs = set(runs)
@@ -62,7 +62,7 @@ def select(
     composites = _CompositeCheck(graph, allow)
     for record in store._records():
         node_id = record.letter.decision_node_id
-        written_by = record.pipeline or pipeline  # a test's letters may name none
+        written_by = record.pipeline or pipeline  # `MemoryLetters` may name none.
         pipelines[written_by] += 1
         unseen_runs.discard(record.letter.run_id)
         is_wanted = (not nodes or node_id in nodes) and (not runs or record.letter.run_id in runs)
@@ -95,13 +95,14 @@ def select(
             selection.node_ids.add(node_id)
     if unseen_runs:
         raise ReplayRefusedError(
-            f"{store._name} has no letter of the run {min(unseen_runs)!r}. `npipeline dead-letters show` "
-            "lists its runs."
+            f"{store._name} has no letter of the run {min(unseen_runs)!r}. "
+            "`npipeline dead-letters show` lists its runs."
         )
     if pipelines and pipeline not in pipelines:
         raise ReplayRefusedError(
-            f"{store._name} has letters of {' and '.join(map(repr, pipelines))}, and none of {pipeline!r}. "
-            "If the pipeline was renamed, give its old name with --written-by (written_by= in Python)."
+            f"{store._name} has dead letters of {' and '.join(map(repr, pipelines))}, and none "
+            f"of {pipeline!r}. If the pipeline was renamed, give its old name with "
+            "--written-by (written_by= in Python)."
         )
     return selection
 

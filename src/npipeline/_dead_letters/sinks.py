@@ -1,10 +1,11 @@
-"""What the shipped dead-letter sinks share: encoding a letter, and writing it once in a job.
+"""The base classes of the built-in dead-letter sinks, and the sink that keeps a list in memory.
 
-Under a checkpoint, a letter is held until a checkpoint has it, and written at the commit. If the
-run ends before that checkpoint, the item comes again and so does its letter. If it ends between
-the two, the resumed run writes those of the saved letters whose ids are missing.
+Under a checkpoint, a sink holds each dead letter until a checkpoint has saved it, and writes it in
+the commit that follows. If the run ends before the save, the item comes again and so does its dead
+letter. If it ends between the save and the commit, the resumed run writes the ones that are
+missing.
 
-The format is imported on first use, so that `import npipeline` does not pay for it.
+The module `records` is imported on first use, which keeps `import npipeline` quick.
 """
 
 from __future__ import annotations
@@ -38,15 +39,18 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Journal:
-    """What earlier replays did, by the letter's id."""
+    """What earlier replays did with each dead letter, by its id."""
 
     fates: dict[str, str] = field(default_factory=dict)
     begun: dict[str, list[str]] = field(default_factory=dict)
-    """The nodes, not idempotent, that were called with the letter or what came of it."""
+    """The nodes that may have effects, and were called with the item or something made from it."""
 
 
 class JournalWriter(Protocol):
-    """Each method returns once the entry is durable. One thread calls it at a time."""
+    """Records that a node is about to get a dead letter's item, or that the item met its fate.
+
+    Each method returns once the entry is durable. One thread calls it at a time.
+    """
 
     def begin(self, letter_id: str, node_id: str) -> None: ...
 
@@ -54,24 +58,24 @@ class JournalWriter(Protocol):
 
 
 class LetterStore(ABC):
-    """A dead-letter sink whose letters can be read back and replayed. None is ever removed."""
+    """A dead-letter sink that can be read back and replayed. It never removes a dead letter."""
 
     _name: str
-    """Names the store in messages, so it holds no password."""
+    """Messages call the store by this name, so it holds no password."""
 
     @abstractmethod
     def handle(self, letter: DeadLetter, context: PipelineContext) -> object: ...
 
     @abstractmethod
     def _records(self, *, warn: bool = True) -> Iterator[Record]:
-        """The letters that it holds when reading starts, oldest first."""
+        """Yield the dead letters that the store holds when reading starts, oldest first."""
 
     @abstractmethod
     def _journal(self) -> Journal: ...
 
     @abstractmethod
     def _replaying(self) -> AbstractContextManager[JournalWriter]:
-        """Keeps other replays out, or raises `ReplayRefusedError` if one is running."""
+        """Lock out other replays for a block. Raises `ReplayRefusedError` if one is running."""
 
     async def _from_loop(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call something that uses the store, without blocking the event loop."""
@@ -80,7 +84,7 @@ class LetterStore(ABC):
 
 @dataclass(slots=True)
 class HeldLetters:
-    """The letters that one sink has taken in one run, and has not written."""
+    """The dead letters that one sink has taken in one run, and has not written yet."""
 
     run_id: str
     job_id: str
@@ -91,17 +95,18 @@ class HeldLetters:
     """Whether some of them come from an earlier run, which may have written them."""
 
 
-# By run and then by sink, since runs that go on at the same time may share a sink.
+# The keys are the run and then the sink's id, since runs that go on at the same time may share a
+# sink.
 _held: WeakKeyDictionary[PipelineContext, dict[int, HeldLetters]] = WeakKeyDictionary()
 
 
 class CheckpointedSink(Participant):
-    """A dead-letter sink that gets each letter once, however often the job is resumed."""
+    """A dead-letter sink that writes each dead letter once, however often the job is resumed."""
 
     _name: str
 
     def join_job(self, job: Job | None, state: list[str] | None) -> None:
-        """Under a checkpoint, start holding letters, after those that the checkpoint has."""
+        """Under a checkpoint, start to hold dead letters, beginning with those in `state`."""
         context = PipelineContext.current()
         if job is not None and context is not None:
             lines = [line.encode() for line in state or ()]
@@ -109,14 +114,14 @@ class CheckpointedSink(Participant):
             _held.setdefault(context, {})[id(self)] = held
 
     def snapshot(self) -> list[str] | None:
-        """The letters that are not written yet."""
+        """Return the dead letters that are not written yet."""
         if (held := self._held()) is None:
             return None
         held.saved = len(held.lines)
         return [line.decode() for line in held.lines] or None
 
     async def commit(self, finished: bool) -> None:
-        """Write the letters of the last snapshot."""
+        """Write the dead letters of the last snapshot."""
         if (held := self._held()) is not None and (count := held.saved):
             await self._publish(held.lines[:count], held.may_be_written)
             del held.lines[:count]
@@ -126,14 +131,14 @@ class CheckpointedSink(Participant):
         raise NotImplementedError
 
     def _held(self) -> HeldLetters | None:
-        """None unless the calling run has a checkpoint, and this sink has joined its job."""
+        """Return what this sink holds for the calling run, or None if it has no checkpoint."""
         context = PipelineContext.current()
         if context is None or (held := _held.get(context, {}).get(id(self))) is None:
             return None
         return held if held.run_id == context.run_identity.run_id else None
 
     def _line_to_write(self, letter: DeadLetter, context: PipelineContext) -> bytes | None:
-        """Encode the letter. None if it is now held for a checkpoint."""
+        """Return the encoded dead letter. Under a checkpoint, hold it instead, and return None."""
         held, pipeline = self._held(), root_of(context).run_identity.pipeline_name
         if held is None:
             return self._line(letter, pipeline, None)
@@ -153,36 +158,37 @@ class CheckpointedSink(Participant):
 
 
 class DurableSink(CheckpointedSink, LetterStore):
-    """Keeps each letter in the documented format, where it can be read back and replayed."""
+    """The base of the file and SQL sinks, which store dead letters in the documented format."""
 
     async def _publish(self, lines: list[bytes], once_by_id: bool) -> None:
         await self._from_loop(self._write, lines, once_by_id)
 
     @abstractmethod
     def _write(self, lines: list[bytes], once_by_id: bool) -> None:
-        """Return once they are durable. With `once_by_id`, leave out those already there."""
+        """Store the lines durably. With `once_by_id`, leave out those whose ids are stored."""
 
 
 def check_storable(sink: object, letter: DeadLetter) -> None:
     """Raise the `DeadLetterFileError` that `sink` would if it cannot encode `letter`.
 
-    Nothing is written. Only the shipped file and SQL sinks are known; any other passes.
+    Nothing is written. Only the built-in file and SQL sinks are checked, and any other passes.
     """
     if isinstance(sink, DurableSink):
         sink._line(letter, "", None)
 
 
-# The ids of the latest letters that a commit gave to any such sink, oldest first. A resumed run
-# often has a new sink object, which must not get again what the old one has.
+# These are the ids of the latest dead letters that any sink in memory has committed, oldest first.
+# A resumed run often has a new sink object, which must not get again what the old one has.
 _published: OrderedDict[str, None] = OrderedDict()
 _MOST_REMEMBERED = 100_000
 
 
 class InMemoryDeadLetterSink(CheckpointedSink):
-    """Keeps up to `capacity` letters in `letters`, and fails the run rather than drop one.
+    """Keeps up to `capacity` dead letters in `letters`, and fails the run rather than drop one.
 
-    Under a checkpoint, a letter appears when a checkpoint holds it, and only once, so its item must
-    be a value that can be stored. One that another sink object took has a `RecordedError`.
+    Under a checkpoint, a dead letter appears once, after a checkpoint has saved it, so its item
+    must be a value that can be stored. If it was restored from a checkpoint, its `error` is a
+    `RecordedError`.
     """
 
     _name = "a checkpoint"
@@ -194,12 +200,12 @@ class InMemoryDeadLetterSink(CheckpointedSink):
         self._originals: dict[bytes, DeadLetter] = {}
 
     def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
-        """Keep one letter. Raises `DeadLetterSinkFullError` if there is no room for it."""
+        """Keep one dead letter. Raises `DeadLetterSinkFullError` if there is no room for it."""
         held = self._held()
         coming = held.lines if held is not None else []
         if len(self.letters) + len(coming) >= self.capacity:
             raise DeadLetterSinkFullError(
-                f"The dead-letter sink already holds {self.capacity} letters, and node "
+                f"The dead-letter sink already holds {self.capacity} dead letters, and node "
                 f"{letter.decision_node_id!r} has another. Raise capacity=, or use "
                 "JsonLinesDeadLetterSink."
             )
@@ -231,5 +237,5 @@ def _letter_in(line: bytes) -> DeadLetter:
     import npipeline._dead_letters.records as records
     from npipeline._storage.classes import KnownClasses
 
-    record = records.from_json("A letter in the checkpoint", json.loads(line))
+    record = records.from_json("A dead letter in the checkpoint", json.loads(line))
     return replace(record.letter, item=record.item(KnownClasses()))

@@ -24,12 +24,12 @@ _JOURNAL_VERSION = 1
 
 
 class JsonLinesDeadLetterSink(DurableSink):
-    """Appends each letter to a local file, and returns only once it is on disk.
+    """Appends each dead letter to a local file, and returns only once it is on disk.
 
     Runs, threads and processes may share a file. An item that could not be read back fails the run
-    with `DeadLetterFileError`, as does a file that cannot be written or holds something else.
-    Under a checkpoint, a letter is written when a checkpoint holds it, and only once. A new
-    file can be read by its owner only.
+    with `DeadLetterFileError`, as does a file that cannot be written or holds something else. Under
+    a checkpoint, a dead letter is written once, after a checkpoint has saved it. A new file can be
+    read by its owner only.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -47,7 +47,7 @@ class JsonLinesDeadLetterSink(DurableSink):
         return f"JsonLinesDeadLetterSink({self.path!r})"
 
     def __enter__(self) -> Self:
-        """Find out before the first item whether letters can be stored."""
+        """Check before the first item that dead letters can be stored."""
         with self._opened():
             try:
                 next(self._records(warn=False), None)
@@ -58,10 +58,10 @@ class JsonLinesDeadLetterSink(DurableSink):
         return self
 
     def __exit__(self, *details: object) -> None:
-        """The file is not kept open between letters, so it can be moved away during a run."""
+        """Do nothing. The file is open only for each write, so it can be moved during a run."""
 
     def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
-        """Store one letter. Raises `DeadLetterFileError` if that fails."""
+        """Store one dead letter. Raises `DeadLetterFileError` if that fails."""
         if (line := self._line_to_write(letter, context)) is not None:
             self._write([line], once_by_id=False)
 
@@ -69,14 +69,14 @@ class JsonLinesDeadLetterSink(DurableSink):
         from npipeline._dead_letters.records import id_in
 
         with self._opened() as file, self._locked(file):
-            # Under the file's lock, so that a run which takes the job over finds these lines.
+            # We check while the file is locked, so that a run that takes over finds these lines.
             require_lock()
             if once_by_id:
                 missing = {id_in(line): line for line in lines}
                 for record in self._records(warn=False):
                     missing.pop(record.id, None)
                 lines = list(missing.values())
-            # Even with none to add: a run that was killed may have left its lines unsynced.
+            # We sync even with nothing to add, as a killed run may have left its lines unsynced.
             files.append(file, b"".join(lines))
 
     @contextmanager
@@ -154,8 +154,8 @@ class JsonLinesDeadLetterSink(DurableSink):
                 ) from None
             except OSError as error:
                 raise DeadLetterFileError(
-                    f"Cannot write {self._journal_path}, which keeps letters from being replayed "
-                    f"twice: {error.strerror}. Copy the letters to a folder that you can write to."
+                    f"Cannot write {self._journal_path}, which keeps items from being replayed "
+                    f"twice: {error.strerror}. Copy the file to a folder that you can write to."
                 ) from error
             yield _JournalFile(file)
 
@@ -180,11 +180,11 @@ T = TypeVar("T")
 
 
 class SqlDeadLetterSink(DurableSink):
-    """Keeps letters in a table, which it creates, and in which replays mark what they have done.
+    """Keeps dead letters in a table, which it creates. Replays mark the rows that they have done.
 
-    Pass it to `read_dead_letters` and `replay_dead_letters` in place of a path. A letter is
+    Pass it to `read_dead_letters` and `replay_dead_letters` in place of a path. A dead letter is
     committed before its item settles, and the event loop is not blocked meanwhile. Under a
-    checkpoint, it is written when a checkpoint holds it, and only once. An item that could not be
+    checkpoint, it is written once, after a checkpoint has saved it. An item that could not be
     read back, a database error or a table of something else fails the run with
     `DeadLetterFileError`.
 
@@ -208,7 +208,7 @@ class SqlDeadLetterSink(DurableSink):
         return self
 
     async def __aenter__(self) -> Self:
-        """Find out before the first item whether letters can be stored."""
+        """Check before the first item that dead letters can be stored."""
         with ExitStack() as if_cancelled:
 
             def open_table() -> None:
@@ -223,7 +223,7 @@ class SqlDeadLetterSink(DurableSink):
         await self._from_loop(self._table.close)
 
     async def handle(self, letter: DeadLetter, context: PipelineContext) -> None:
-        """Store one letter. If it is cancelled, a write that is under way ends first."""
+        """Store one dead letter. If it is cancelled, a write that is under way ends first."""
         if (line := self._line_to_write(letter, context)) is not None:
             await self._publish([line], once_by_id=False)
 
@@ -246,7 +246,7 @@ class SqlDeadLetterSink(DurableSink):
 
 
 Letters: TypeAlias = str | os.PathLike[str] | LetterStore
-"""The path of a dead-letter file, or a shipped sink that keeps letters."""
+"""The path of a dead-letter file, or a built-in sink that can be read back."""
 
 
 def letter_store_of(letters: Letters) -> LetterStore:
@@ -256,11 +256,11 @@ def letter_store_of(letters: Letters) -> LetterStore:
 def read_dead_letters(
     path: Letters, *, types: Iterable[type] = (), raw: bool = False
 ) -> Iterator[DeadLetter]:
-    """The letters that a file or a `SqlDeadLetterSink` holds when reading starts, oldest first.
+    """Yield the dead letters that a file or a `SqlDeadLetterSink` holds at the start, oldest first.
 
     Each `error` is a `RecordedError`. Nothing is imported: an item's class must be in `types`, or
-    in a module that is already loaded. With `raw`, items stay JSON, and need no classes. A letter
-    that cannot be read raises `DeadLetterFileError` when its turn comes.
+    in a module that is already loaded. With `raw`, items stay JSON, and need no classes. A dead
+    letter that cannot be read raises `DeadLetterFileError` when its turn comes.
     """
     from npipeline._storage.classes import KnownClasses
 
@@ -272,7 +272,7 @@ def read_dead_letters(
 
 
 class StoredLetter(NamedTuple):
-    """A letter, with its item still as JSON, and what its store knows about it."""
+    """A dead letter whose item is still JSON, with what its store knows about it."""
 
     id: str
     pipeline: str
@@ -281,7 +281,7 @@ class StoredLetter(NamedTuple):
 
 
 def stored_letters(letters: Letters) -> Iterator[StoredLetter]:
-    """As `read_dead_letters` with `raw=True`, and also says which letters a replay has settled."""
+    """Yield each dead letter with its item as JSON, and say whether a replay has finished it."""
     store = letter_store_of(letters)
     fates = store._journal().fates
     for record in store._records():

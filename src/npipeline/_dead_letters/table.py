@@ -1,4 +1,4 @@
-"""Dead letters as the rows of a table: a column for each key of a line, and two for replays."""
+"""Keeps dead letters as rows, with a column for each key of the format and two for replays."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from npipeline._storage.database import (
 from npipeline._storage.files import create_private
 
 # isort: split
-# After `database`, which says how to install it if it is missing.
+# SQLAlchemy is imported after `database`, whose error says how to install it.
 import sqlalchemy as sa
 from sqlalchemy.dialects.mysql import LONGTEXT
 
@@ -34,7 +34,10 @@ _ROWS_AT_ONCE = 100
 
 
 class LetterTable:
-    """Every method blocks, and raises `DeadLetterFileError` for an error of the database."""
+    """A table of dead letters.
+
+    Every method blocks, and a database error is a `DeadLetterFileError`.
+    """
 
     def __init__(self, database: DatabaseLike, table: str, schema: str | None) -> None:
         if not isinstance(table, str) or not table:
@@ -43,8 +46,8 @@ class LetterTable:
         is_in_memory = self.database.kind == "sqlite" and self.database.file is None
         if is_in_memory and self.database.given_engine is None:
             raise ConfigurationError(
-                "Letters in a SQLite database with no file would be gone when the run ends. Give "
-                "its path."
+                "Dead letters in a SQLite database with no file would be gone when the run ends. "
+                "Give its path."
             )
         self._table = _table(table, schema)
         self.name = f"table {self._table.fullname!r} of {self.database.name}"
@@ -52,7 +55,7 @@ class LetterTable:
 
     def open(self) -> None:
         """Create the table if need be, and keep connections until the matching `close`."""
-        with self._explaining("write dead letters to"), ExitStack() as held:
+        with self._translating_errors("write dead letters to"), ExitStack() as held:
             if self.database.file is not None:
                 create_private(self.database.file)
             engine = held.enter_context(self.database.engine())
@@ -73,7 +76,7 @@ class LetterTable:
             if not self._sessions:
                 self.open()
                 held.callback(self.close)
-            held.enter_context(self._explaining("write dead letters to"))
+            held.enter_context(self._translating_errors("write dead letters to"))
             connection = held.enter_context(self.database.transaction(self._sessions[0][0]))
             self.database.safeguard(connection)
             for start in range(0, len(lines), _ROWS_AT_ONCE):
@@ -109,7 +112,7 @@ class LetterTable:
     def replaying(self) -> Iterator[JournalWriter]:
         next(self.records(), None)  # a mistyped name must not leave a file behind
         with ExitStack() as held:
-            with self._explaining("replay"):
+            with self._translating_errors("replay"):
                 try:
                     lock = self.database.locked(f"replay {self._table.name}")
                     under_lock = held.enter_context(lock)
@@ -118,18 +121,18 @@ class LetterTable:
                         f"Another replay of {self.name} is running. Wait for it to end."
                     ) from None
             held.enter_context(self.database.being_written())
-            yield _Marks(self, under_lock)
+            yield _TableJournal(self, under_lock)
 
     def mark(self, under_lock: Transaction, letter_id: str, **values: Any) -> None:
-        with self._explaining("mark a replayed letter in"), under_lock() as connection:
+        with self._translating_errors("mark a replayed dead letter in"), under_lock() as connection:
             connection.execute(self._table.update().where(self._table.c.id == letter_id), values)
 
     def _rows(self, query: sa.Select[Any]) -> Iterator[sa.RowMapping]:
-        """Page by page, with no transaction left open, so the table can be written meanwhile."""
+        """Yield the rows page by page. No transaction stays open, so others can write meanwhile."""
         number, database = self._table.c.number, self.database
         if database.file is not None and not os.path.isfile(database.file):
             raise DeadLetterFileError(f"There is no SQLite file {database.file}. Check the path.")
-        with self._explaining("read"), database.engine() as engine:
+        with self._translating_errors("read"), database.engine() as engine:
             with database.turn(), engine.connect() as connection:
                 if not self._exists(connection):
                     raise DeadLetterFileError(
@@ -147,7 +150,7 @@ class LetterTable:
                 after = [number > rows[-1]["number"]]
 
     def _exists(self, connection: sa.Connection) -> bool:
-        """Raises if there is a table of that name which holds something else."""
+        """Return whether the table exists. Raise if it holds something other than dead letters."""
         table, inspector = self._table, sa.inspect(connection)
         if not inspector.has_table(table.name, table.schema):
             return False
@@ -167,7 +170,7 @@ class LetterTable:
         return f"{self.name}, number {row['number']}"
 
     @contextmanager
-    def _explaining(self, action: str) -> Iterator[None]:
+    def _translating_errors(self, action: str) -> Iterator[None]:
         try:
             yield
         except (sa.exc.SQLAlchemyError, OSError) as error:
@@ -177,7 +180,7 @@ class LetterTable:
             ) from getattr(error, "orig", error)
 
 
-class _Marks:
+class _TableJournal:
     def __init__(self, table: LetterTable, under_lock: Transaction) -> None:
         self._table, self._under_lock = table, under_lock
         self._begun: dict[str, list[str]] = {}
@@ -193,7 +196,7 @@ class _Marks:
 
 
 def _table(name: str, schema: str | None) -> sa.Table:
-    # Text and not JSON, since JSON columns change numbers and refuse some text.
+    # We use text columns, since JSON columns change numbers and refuse some text.
     long_text = sa.Text().with_variant(LONGTEXT(), "mysql", "mariadb")
     return sa.Table(
         name,

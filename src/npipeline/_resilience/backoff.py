@@ -1,4 +1,4 @@
-"""How long to wait before the next attempt."""
+"""Decides how long to wait before the next attempt, by a schedule or a `Retry-After` header."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Backoff:
 
     @classmethod
     def fixed(cls, delay: Duration, *, jitter: Jitter = "none") -> Backoff:
-        """The same delay each time. Decorrelated jitter stretches it to at most three times."""
+        """Wait the same time before each attempt. Decorrelated jitter may triple it."""
         seconds = to_seconds(delay, "delay")
         return cls(seconds, max_delay=3 * seconds, jitter=jitter)
 
@@ -53,7 +53,7 @@ class Backoff:
         max_delay: Duration | None = None,
         jitter: Jitter = "none",
     ) -> Backoff:
-        """`delay`, then `increment` more each time. The increment defaults to `delay`."""
+        """Wait for `delay`, and then `increment` longer each time. That defaults to `delay`."""
         seconds = to_seconds(delay, "delay")
         step = seconds if increment is None else to_seconds(increment, "increment")
         return cls(seconds, increment=step, max_delay=_ceiling(max_delay), jitter=jitter)
@@ -67,7 +67,7 @@ class Backoff:
         max_delay: Duration | None = None,
         jitter: Jitter = "none",
     ) -> Backoff:
-        """`delay`, then `factor` times as long each time."""
+        """Wait for `delay`, and then `factor` times as long each time."""
         seconds = to_seconds(delay, "delay")
         return cls(seconds, factor=factor, max_delay=_ceiling(max_delay), jitter=jitter)
 
@@ -80,14 +80,14 @@ class Backoff:
         that share its `RateLimit`.
 
         Args:
-            otherwise: Any backoff, for an error with no such header or one that cannot be read.
-                By default, that of a rule with no `backoff=`.
+            otherwise: The backoff for an error whose header is missing or cannot be read.
+                The default is the same as for a rule with no `backoff=`.
             max_delay: The longest wait that a response can ask for.
         """
         return RetryAfter(as_schedule(otherwise, "otherwise"), to_seconds(max_delay, "max_delay"))
 
     def delay(self, earlier_waits: int, last_delay: float, random: Random) -> float:
-        """The seconds to wait, after `earlier_waits` waits of which the last was `last_delay`."""
+        """Return the seconds to wait, given the number of earlier waits and the last of them."""
         if self.jitter == "decorrelated":
             longest = 3 * max(last_delay, self.initial)
             return min(self.max_delay, random.uniform(self.initial, longest))
@@ -113,13 +113,13 @@ class RetryAfter:
     max_delay: float
 
 
-# The argument is a `Failure`. Typed loosely so that `failure.error.retry_after` passes mypy.
+# The argument is a `Failure`. It is typed loosely so that `failure.error.retry_after` passes mypy.
 Schedule: TypeAlias = Backoff | RetryAfter | Callable[[Any], Duration]
 BackoffLike: TypeAlias = Schedule | Duration
 
 
 def as_schedule(backoff: BackoffLike | None, option: str) -> Schedule:
-    """What a user gave as `option`, with None and plain durations made into a `Backoff`."""
+    """Return the schedule for what a user gave as `option`, which may be None or a duration."""
     if backoff is None:
         return DEFAULT_BACKOFF
     if inspect.iscoroutinefunction(backoff):
@@ -145,9 +145,10 @@ _MOST_CAUSES = 10
 
 
 def requested_wait(error: BaseException, now: datetime) -> float | None:
-    """The seconds in the `Retry-After` header of `error`, or of what it was raised from.
+    """Return the seconds that the `Retry-After` header of `error`, or of its cause, asks for.
 
-    None if there is no such header, or it is neither seconds nor a date. A past date gives 0.
+    The result is None if there is no such header, or it is neither seconds nor a date. A date in
+    the past gives 0. No HTTP client is imported.
     """
     cause: BaseException | None = error
     for _ in range(_MOST_CAUSES):

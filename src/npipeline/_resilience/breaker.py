@@ -31,11 +31,11 @@ class CircuitBreakerOptions:
     It counts attempts, not items. A value that cannot work raises `ConfigurationError`.
 
     Attributes:
-        failure_threshold: The failures in a row that open it or, with `sampling_window`, those in
-            the window. With `failure_rate`, the fewest attempts in the window that can open it.
+        failure_threshold: This many failures in a row, or within `sampling_window`, open it.
+            With `failure_rate`, the window must hold at least this many attempts.
         open_duration: The time from opening to the next probe.
         sampling_window: How far back failures count, whatever succeeded between them.
-        failure_rate: The share of the window's attempts that opens it.
+        failure_rate: It opens when this share of the attempts in the window has failed.
         half_open_max_calls: How many probes may run at once.
         half_open_successes: The successful probes that close it. A failed one opens it again.
         when_open: Items "wait", which uses up no retry, or with "reject" each gets a
@@ -74,7 +74,7 @@ class CircuitBreakerOptions:
         self.error_filter(None)
 
     def error_filter(self, policy: ResiliencePolicy | None) -> Callable[[Exception], object]:
-        """The test of whether an error counts, for a node with this policy."""
+        """Return a function that says whether an error counts, at a node with this policy."""
         counts = self.counts
         if counts is None:
             return _retried_by(policy)
@@ -110,7 +110,7 @@ def _retried_by(policy: ResiliencePolicy | None) -> Callable[[Exception], bool]:
 
 
 class CircuitBreaker:
-    """One node's breaker. A call needs a permit, and hands it back with its outcome.
+    """One node's breaker. A call takes a permit from `admit`, and hands it back to `record`.
 
     A change of state makes earlier permits void, so a slow call that began before the breaker
     opened cannot close it.
@@ -125,14 +125,14 @@ class CircuitBreaker:
         self.give_up_at = math.inf
         self.on_change = on_change
         self.is_at_rest = options.failure_rate is None
-        """Whether it is closed, and a success would change nothing."""
+        """Whether the breaker is closed, and a success would change nothing in it."""
         self._window = _optional_seconds(options, "sampling_window")
         self._epoch = 0
         self._probes = self._successes = self._failures = 0
         self._outcomes: deque[tuple[float, bool]] = deque()
 
     def admit(self, now: float) -> int | None:
-        """A permit for one call, or None if the call must not be made now."""
+        """Return a permit for one call, or None if the call must not be made now."""
         if self.is_at_rest:
             return self._epoch
         if self.state is CircuitState.OPEN:

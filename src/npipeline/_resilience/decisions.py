@@ -1,4 +1,4 @@
-"""What a policy is asked, and what it can answer."""
+"""The failure that a policy is asked about, its decision, and the dead letter that may result."""
 
 from __future__ import annotations
 
@@ -31,10 +31,11 @@ class Action(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ResilienceDecision:
-    """A policy's answer. Make one with a method below.
+    """A policy's answer to a failure. Make one with a method below.
 
-    One that cannot work at the node, such as a retry of a stream that has raised, fails the run
-    with the reason. A policy made of rules sets `rule`, and `exhausted` once its `then=` applies.
+    A decision that cannot work at the node, such as a retry of a stream that has raised, fails the
+    run with the reason. A `RulePolicy` sets `rule` to the rule that decided, and sets `exhausted`
+    when that rule has used up its attempts and its `then=` applies.
     """
 
     action: Action
@@ -51,7 +52,7 @@ class ResilienceDecision:
 
     @classmethod
     def restart(cls, delay: Duration = 0) -> ResilienceDecision:
-        """Exit the node and enter it again, with a wait of `delay`, and carry on."""
+        """Exit the node, wait for `delay`, enter the node again, and carry on."""
         return cls(Action.RESTART, to_seconds(delay, "delay"))
 
     @classmethod
@@ -120,7 +121,7 @@ class DeadLetter:
         origin_node_id: The node that raised, which may be inside a composite.
         decision_node_id: The node whose policy decided. A replay starts there.
         retry_count: The attempts after the first.
-        run_id: The run that made the letter.
+        run_id: The run that made the dead letter.
         timestamp: When it was made, in UTC.
     """
 
@@ -137,7 +138,7 @@ class DeadLetterSink(Protocol):
     """Any object with `handle(letter, context)`. If it is a context manager, the run enters it."""
 
     def handle(self, letter: DeadLetter, context: Any, /) -> object:
-        """Keep the letter; sync or async. `context` is the deciding node's `PipelineContext`.
+        """Keep the dead letter. This may be sync or async, and gets the deciding node's context.
 
-        The item counts as settled once this returns. An error fails the run, past every policy.
+        The item counts as settled once this returns. An error fails the run, whatever the policy.
         """

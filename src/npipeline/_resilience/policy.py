@@ -25,9 +25,9 @@ Condition = tuple[type[Exception], ...] | Callable[[Exception], object]
 
 
 def matched_errors(error: Exception, condition: Condition) -> list[Exception]:
-    """The errors in `error` that `condition` was tried on, or none unless it accepts them all.
+    """Return the errors in a group, or `error` alone, if `condition` accepts all. Else return [].
 
-    Classes are also tried on each group itself. A predicate never sees a group: one such as
+    A class can also match a group itself. A predicate never sees a group, since one such as
     `not isinstance(error, Fatal)` would accept it, whatever it holds.
     """
     if isinstance(condition, tuple):
@@ -63,12 +63,12 @@ class Rule:
         return not self.errors and self.predicate is None
 
     def matches(self, error: Exception) -> bool:
-        """Whether the rule applies to `error` or, for a group, to every error in it."""
+        """Return whether the rule applies to `error` or, for a group, to every error in it."""
         condition = self.errors if self.predicate is None else self.predicate
         return self.matches_everything or bool(matched_errors(error, condition))
 
     def decide(self, failure: Failure) -> ResilienceDecision:
-        """The decision on a failure that the rule matches. An error in `backoff=` is raised."""
+        """Decide on a failure that the rule matches. An error in `backoff=` is raised."""
         if self.action is Action.SPLIT:
             if isinstance(failure.item, list | tuple) and len(failure.item) > 1:
                 return ResilienceDecision(Action.SPLIT, rule=self)
@@ -119,25 +119,25 @@ class Rule:
 
 @dataclass(frozen=True, eq=False)
 class RulePolicy:
-    """The first rule that matches decides. Stateless, so nodes and runs can share one."""
+    """A policy in which the first matching rule decides. Nodes and runs can share one."""
 
     rules: tuple[Rule, ...]
 
     def rule_for(self, error: Exception) -> Rule | None:
-        """The first rule that matches `error`, or None. An error in a predicate is raised."""
+        """Return the first rule that matches `error`, or None. A predicate's error is raised."""
         for rule in self.rules:
             if rule.matches(error):
                 return rule
         return None
 
     def decide(self, failure: Failure) -> ResilienceDecision:
-        """The decision of the first rule that matches. With none, it is to fail."""
+        """Return the decision of the first rule that matches. If none matches, the run fails."""
         rule = self.rule_for(failure.error)
         return rule.decide(failure) if rule else ResilienceDecision.fail()
 
 
 def possible_actions(policy: ResiliencePolicy | None) -> frozenset[Action]:
-    """What a policy may decide, besides failing."""
+    """Return the actions, other than failing, that a policy may decide on."""
     if policy is None:
         return frozenset()
     if not isinstance(policy, RulePolicy):
@@ -147,7 +147,7 @@ def possible_actions(policy: ResiliencePolicy | None) -> frozenset[Action]:
 
 
 def may_hold_back(policy: ResiliencePolicy | None) -> bool:
-    """Whether one of its rules uses `Backoff.retry_after`, whose waits hold back other calls."""
+    """Return whether a rule uses `Backoff.retry_after`, whose waits also delay other calls."""
     return isinstance(policy, RulePolicy) and any(
         isinstance(rule.backoff, RetryAfter) for rule in policy.rules
     )
@@ -206,7 +206,7 @@ class ResiliencePolicyBuilder:
         return self._begin(Rule(caller_location()))
 
     def build(self) -> RulePolicy:
-        """The policy, for `policy=`. Raises `ConfigurationError` if a condition has no action."""
+        """Return the policy. Raises `ConfigurationError` if a condition has no action."""
         self._require_finished()
         return RulePolicy(tuple(self._rules))
 
@@ -248,7 +248,7 @@ class RuleBuilder:
     ) -> ResiliencePolicyBuilder:
         """Make up to `n` further attempts, each on the item as it arrived.
 
-        Each rule counts its own. `then="restart"` restarts the node for one more attempt.
+        Each rule counts its own retries. `then="restart"` restarts the node for one more attempt.
         """
         require_choice("then", then, (*_ENDINGS, "restart"))
         return self._repeat(Action.RETRY, n, backoff, then)

@@ -12,7 +12,7 @@ from npipeline._errors import require_count
 
 
 class RateLimit:
-    """At most `n` attempts in any `per` seconds, over all the nodes and runs that share it.
+    """Allows at most `n` attempts in any `per` seconds, over all the nodes and runs that share it.
 
     Pass it as a node's `rate_limit=`. Retries count as attempts, and time spent waiting for a turn
     does not count against the node's `timeout`. It is safe to share between threads, but not
@@ -29,7 +29,7 @@ class RateLimit:
         self._held_until: weakref.WeakKeyDictionary[Clock, float] = weakref.WeakKeyDictionary()
 
     def try_start(self, clock: Clock) -> float | None:
-        """Count an attempt that starts now, or return the time at which to ask again."""
+        """Count an attempt and return None if it may start now. Else return when to ask again."""
         with self._lock:
             starts = self._starts.setdefault(clock, deque())
             now = clock.monotonic()
@@ -43,7 +43,7 @@ class RateLimit:
             return None
 
     def hold_back(self, clock: Clock, seconds: float) -> None:
-        """Let no attempt start for `seconds` from now. A longer hold that is in force stays."""
+        """Let no attempt start for `seconds` from now. This never shortens an earlier hold."""
         with self._lock:
             until = clock.monotonic() + seconds
             self._held_until[clock] = max(until, self._held_until.get(clock, until))

@@ -62,7 +62,10 @@ class Checkpoint:
 
 
 def store_of(store: StoreLike) -> Store:
-    """Opens nothing. Each kind is imported on first use, so `import npipeline` pays for none."""
+    """Return the store that a path, URL or engine names, without opening it.
+
+    Each kind of store is imported on first use, which keeps `import npipeline` quick.
+    """
     if isinstance(store, Store):
         return store
     from npipeline._storage.sqlite_store import SqliteStore

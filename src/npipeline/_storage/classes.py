@@ -1,4 +1,4 @@
-"""Takes users' objects apart and puts them together, without importing or constructing anything."""
+"""Takes users' objects apart and rebuilds them, with no import and no call of a constructor."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _RANGE_FIELDS = {
 
 @functools.lru_cache(_CLASSES_CACHED)
 def tag_of(cls: Any) -> str | None:
-    """The `$type` under which instances of a user's class are stored, if they can be."""
+    """Return the `$type` under which instances of a class are stored, or None if they cannot be."""
     pydantic = sys.modules.get("pydantic.main")
     if issubclass(cls, enum.Enum):
         return "enum"
@@ -35,13 +35,13 @@ def tag_of(cls: Any) -> str | None:
     if issubclass(cls, int | str) and cls is not bool and not _can_hold_attributes(cls):
         return "int_subclass" if issubclass(cls, int) else "str_subclass"
     if issubclass(cls, float | datetime.timedelta) and hasattr(cls, "exact_text"):
-        return "exact_text"  # what a database holds, where the built-in type only comes close
+        return "exact_text"  # It keeps a database's text for a value that Python would round.
     if issubclass(cls, datetime.datetime | datetime.time | datetime.timedelta):
-        return "nanoseconds"  # the one thing that a subclass of these may add
+        return "nanoseconds"  # Nanoseconds are all that a subclass of these may add.
     if _range_fields(cls):
         return "range"
     if hasattr(cls, "__del__") or issubclass(cls, BaseException | dict | list | set | str | int):
-        return None  # their fields are not all that there is to them
+        return None  # These hold more than their fields.
     if dataclasses.is_dataclass(cls):
         return "dataclass"
     if hasattr(cls, "__attrs_attrs__"):
@@ -65,7 +65,7 @@ def _range_fields(cls: type) -> tuple[str, ...]:
 
 
 def take_apart(value: Any, kind: str) -> tuple[Values, Values, list[str]]:
-    """Its fields, any other attributes that it has been given, and the names of its unset fields.
+    """Return an object's fields, its other attributes, and the names of its unset fields.
 
     A field is unset if it has no value or, in a pydantic model, was left at its default.
     """
@@ -95,7 +95,7 @@ def take_apart(value: Any, kind: str) -> tuple[Values, Values, list[str]]:
 
 
 def put_together(cls: Any, kind: str, fields: Values, attributes: Values, unset: list[str]) -> Any:
-    """The values already went through `__init__` and validators, so those do not run again."""
+    """Rebuild what `take_apart` took apart, without running `__init__` or validators again."""
     declared = _fields(cls, kind)
     takes_extra = kind == "pydantic" and cls.model_config.get("extra") == "allow"
     extra = {name: value for name, value in fields.items() if name not in declared}
@@ -138,7 +138,7 @@ def put_together(cls: Any, kind: str, fields: Values, attributes: Values, unset:
 
 @functools.lru_cache(_CLASSES_CACHED)
 def _fields(cls: Any, kind: str) -> dict[str, Callable[[], Any] | None]:
-    """Each field, with what makes its default."""
+    """Map each field's name to a function that makes its default, or to None if it has none."""
     if kind == "namedtuple":
         defaults = cls._field_defaults
         return {
@@ -176,9 +176,10 @@ def _constant(value: Any) -> Callable[[], Any]:
 
 
 class KnownClasses:
-    """Finds a class among those given, then in the modules that are already imported.
+    """Finds a stored class by its name: in `types`, and then in the modules that are imported.
 
-    `fallback` is the module to try last: a script is `__main__` only while it is run as one.
+    `fallback` is tried after the stored module, since a script's classes are in `__main__` only
+    while it runs as a script, and under its own name when it is imported.
     """
 
     def __init__(self, types: Iterable[type] = (), fallback: str = "__main__") -> None:
@@ -213,7 +214,7 @@ class KnownClasses:
 
 
 def _unlisted(modules: list[str], qualified: str) -> Iterator[type]:
-    """Classes that their module does not list, such as one made in a function: the newest first."""
+    """Yield, newest first, the classes that are no attribute of their module, such as local ones."""
     seen, waiting = set(), [object]
     while waiting:
         cls = waiting.pop()
@@ -227,6 +228,6 @@ def _unlisted(modules: list[str], qualified: str) -> Iterator[type]:
 def _loaded(module: str, qualified: str) -> object:
     found: object = sys.modules.get(module)
     for name in qualified.split("."):
-        # Not getattr(): a module's __getattr__ may import things.
+        # We avoid getattr(), since a module's __getattr__ may import things.
         found = getattr(found, "__dict__", {}).get(name)
     return found

@@ -1,7 +1,8 @@
-"""Values as JSON, for dead letters and checkpoints. What JSON lacks is an object with a `$type`.
+"""Encodes values as JSON, for dead letters and checkpoints.
 
-Whatever `encode` accepts, `decode` gives back equal and of the same type. Neither imports a module
-or uses pickle, and a record's class is filled without running its constructor.
+A value of a type that JSON lacks becomes an object with a `$type` key. Whatever `encode` accepts,
+`decode` gives back equal and of the same type. Neither imports a module, uses pickle, or runs the
+constructor of a user's record class.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ def _from_base64(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
-# Exact type: its tag, then how to get to and from the tag's "value".
+# Each exact type has a tag, a function that makes the stored "value", and one that reads it.
 _SCALARS: dict[type, tuple[str, Callable[[Any], Any], Callable[[Any], Any]]] = {
     int: ("int", hex, lambda text: int(text, 16)),
     float: ("float", repr, float),
@@ -79,7 +80,7 @@ _only_text = frozenset({str}).issuperset
 
 
 def encode(value: Any, depth: int = 0) -> Any:
-    """New data for `json.dumps`. Raises `CodecError` for what would not come back as it is."""
+    """Return new data for `json.dumps`. Raises `CodecError` if it would not decode unchanged."""
     cls: Any = type(value)
     if (
         cls in _ALWAYS_PLAIN
@@ -182,7 +183,7 @@ def _encode_instance(value: Any, kind: str, depth: int) -> dict[str, Any]:
 
 
 def decode(node: Any, known: classes.KnownClasses, depth: int = 0) -> Any:
-    """The value that `encode` was given. Raises `CodecError`."""
+    """Return the value that `encode` was given. Raises `CodecError` if the data is damaged."""
     if type(node) not in _NESTED:
         return node
     if depth > MAX_DEPTH:
@@ -264,7 +265,7 @@ def _decode_named(
 
 
 def to_json(node: Any) -> bytes:
-    """Encoded data as one line of UTF-8, without a line end."""
+    """Return encoded data as one line of UTF-8, without a line end."""
     text = json.dumps(
         node, ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":")
     )
@@ -273,7 +274,7 @@ def to_json(node: Any) -> bytes:
 
 
 def digest(node: Any) -> str:
-    """SHA-256 of encoded data. The order of a set or dict, and a class's module, do not count."""
+    """Return the SHA-256 of encoded data, ignoring the order of sets and dicts, and class modules."""
     return hashlib.sha256(_canonical(node).encode()).hexdigest()
 
 
@@ -297,7 +298,7 @@ _TIME_TAGS = frozenset({"datetime", "date", "time", "timedelta", "nanoseconds"})
 
 _ISO_TYPES: dict[str, Any] = {"datetime": dt.datetime, "date": dt.date, "time": dt.time}
 _CLOCK_PARTS = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
-# The keywords that make each type, and the one that pandas' subclass of it adds.
+# These are the keywords of each type's constructor, and the one that pandas' subclass adds.
 _PARTS: dict[type, tuple[tuple[str, ...], str]] = {
     dt.datetime: (("year", "month", "day", *_CLOCK_PARTS), "nanosecond"),
     dt.time: (_CLOCK_PARTS, "nanosecond"),
@@ -307,7 +308,7 @@ _PLAIN_TIME_TYPES = frozenset({dt.date, *_PARTS})
 
 
 def _encode_time(value: Any) -> dict[str, Any] | None:
-    """None for a subclass that would not come back equal."""
+    """Encode a date, time or duration. Return None for a subclass that would not decode equal."""
     if type(value) in _PLAIN_TIME_TYPES:
         return _plain_time(value)
     with suppress(AttributeError, TypeError, ValueError):
@@ -321,7 +322,7 @@ def _encode_time(value: Any) -> dict[str, Any] | None:
                 "value": _plain_time(plain(**_time_keywords(value))),
                 "nanoseconds": int(nanoseconds),
             }
-        else:  # such as a frozen clock's, whose whole value the plain type holds
+        else:  # The plain type holds the whole value, as for freezegun's subclasses.
             node = _plain_time(value)
         if _decode_time(node, classes.KnownClasses([type(value)])) == value:
             return node

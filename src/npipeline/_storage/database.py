@@ -1,4 +1,4 @@
-"""A database reached through SQLAlchemy: connecting, transactions, and locks that die with their process.
+"""Connections, transactions and locks for a database that is reached through SQLAlchemy.
 
 SQLAlchemy is an extra, so this module is imported only once a database has been named.
 """
@@ -30,7 +30,7 @@ Transaction: TypeAlias = Callable[[], AbstractContextManager[sa.Connection]]
 
 # A server takes a moment to notice that a lock's holder was killed.
 _LOCK_TRIES, _LOCK_PAUSE = 10, 0.03
-# How to take and to release a session's lock.
+# These statements take and release a lock that ends with its session.
 _LOCKS = {
     "postgresql": ("SELECT pg_try_advisory_lock(:key)", "SELECT pg_advisory_unlock_all()"),
     "mysql": ("SELECT GET_LOCK(CONCAT('npipeline', :key), 0)", "DO RELEASE_ALL_LOCKS()"),
@@ -42,7 +42,7 @@ _POSTGRES_SETTINGS = (
     "SET tcp_keepalives_count = 3",
     "SET synchronous_commit = on",
 )
-# For one transaction. A limit or a stricter level that the user has set stays as it is.
+# These last for one transaction. A limit or a stricter level that the user has set stays as it is.
 _POSTGRES_SAFEGUARDS = sa.text(
     "SELECT set_config(name, wanted, true) FROM (VALUES ('synchronous_commit', 'off', 'on'), "
     "('lock_timeout', '0', :wait), ('idle_in_transaction_session_timeout', '0', :idle)"
@@ -55,7 +55,7 @@ _MYSQL_SESSION = (
     # Otherwise the server hangs up on a source whose pipeline takes a minute over a batch.
     "net_write_timeout = 31536000"
 )
-_turns: dict[str, threading.Lock] = {}
+_sqlite_write_locks: dict[str, threading.Lock] = {}
 _files_being_written: list[str] = []
 
 
@@ -64,22 +64,22 @@ class LockLostError(sa.exc.SQLAlchemyError):
 
 
 class Database:
-    """An engine of the caller's, or the URL for one of our own. A bare path is a SQLite file.
+    """A database, given as a SQLAlchemy engine, a URL, or the path of a SQLite file.
 
-    Raises `ConfigurationError` for anything else. Every method blocks.
+    Anything else raises `ConfigurationError`. Every method blocks.
     """
 
     missing_driver_error: ClassVar[type[Exception]] = ConfigurationError
-    """What `engine` raises if the URL's driver is not installed."""
+    """`engine` raises this class of error if the URL's driver is not installed."""
 
     def __init__(self, database: DatabaseLike) -> None:
         self.given_engine = engine = database if isinstance(database, sa.Engine) else None
         """The caller's engine, which is never disposed of."""
         self.url = url = _url_of(database)
         self.name = url.set(query={}).render_as_string(hide_password=True)
-        """Has no password, so messages can show it."""
+        """The URL without its password, so that messages can show it."""
         self.kind = url.get_backend_name().replace("mariadb", "mysql")
-        """Such as "sqlite", "postgresql" or "mysql"."""
+        """The name of the dialect, such as "sqlite", "postgresql" or "mysql"."""
         is_file = self.kind == "sqlite" and url.database != ":memory:" and "uri" not in url.query
         self.file = os.path.realpath(url.database) if is_file and url.database else None
         """The real path, if it is a SQLite file."""
@@ -88,7 +88,7 @@ class Database:
 
     @contextmanager
     def engine(self) -> Iterator[sa.Engine]:
-        """The caller's engine, or one that lasts as long as the block."""
+        """Yield the caller's engine, or else a new one that is disposed of when the block ends."""
         if self.given_engine is not None:
             yield self.given_engine
             return
@@ -116,7 +116,7 @@ class Database:
 
     @contextmanager
     def connect(self, engine: sa.Engine) -> Iterator[sa.Connection]:
-        """A connection that has transactions, even from an engine that is set to autocommit."""
+        """Yield a connection that has transactions, even if the engine is set to autocommit."""
         with engine.connect() as connection:
             driver: Any = connection.connection.dbapi_connection
             autocommits = getattr(driver, "autocommit", None)
@@ -128,7 +128,7 @@ class Database:
 
     @contextmanager
     def transaction(self, engine: sa.Engine) -> Iterator[sa.Connection]:
-        """For writing: commits at the end of the block, or rolls all of it back."""
+        """Yield a connection for writing. The block's end commits, and an error rolls it back."""
         with self.turn(), self.connect(engine) as connection, connection.begin():
             driver: Any = connection.connection.dbapi_connection
             if self.kind == "sqlite" and not driver.in_transaction:
@@ -151,14 +151,17 @@ class Database:
             connection.execute(_POSTGRES_SAFEGUARDS, limits)
 
     def turn(self) -> AbstractContextManager[object]:
-        """Queues those who lock a SQLite file, as SQLite itself gives up on a long wait."""
+        """Return a lock that queues the threads which use one SQLite file.
+
+        SQLite's own lock would give up on a long wait. For another database, this does nothing.
+        """
         if self.kind != "sqlite":
             return nullcontext()
-        return _turns.setdefault(self.file or self.name, threading.Lock())
+        return _sqlite_write_locks.setdefault(self.file or self.name, threading.Lock())
 
     @contextmanager
     def being_written(self) -> Iterator[None]:
-        """Tells sources of the same SQLite file that they must not keep a cursor open."""
+        """Mark a SQLite file as being written, so that its sources keep no cursor open."""
         if self.file is None:
             yield
             return
@@ -175,7 +178,9 @@ class Database:
 
     @contextmanager
     def locked(self, name: str) -> Iterator[Transaction]:
-        """Hold the lock `name`, or raise `BlockingIOError`. Gives what opens a transaction under it.
+        """Hold the lock `name`, and yield a function that opens a transaction under it.
+
+        Raises `BlockingIOError` if someone else holds the lock.
 
         On a server, the lock belongs to one connection, which forked workers do not inherit, and
         all these transactions use that one. Once it is lost they raise `LockLostError`.
@@ -239,21 +244,21 @@ def _without_reconnecting(connection: sa.Connection) -> Iterator[sa.Connection]:
 
 
 def take_turns_creating(connection: sa.Connection) -> None:
-    """Call this in a transaction that creates a table "if not exists".
+    """Wait for other sessions that create a table. Call it before `CREATE TABLE IF NOT EXISTS`.
 
-    PostgreSQL fails one of two sessions that do so at once.
+    PostgreSQL fails one of two sessions that run that statement at the same time.
     """
     if connection.dialect.name == "postgresql":
         connection.execute(sa.text("SELECT pg_advisory_xact_lock(:key)"), {"key": _lock_key("")})
 
 
 def _lock_key(name: str) -> int:
-    """A number for `name` that fits a signed 64-bit integer."""
+    """Return a number for `name` that fits a signed 64-bit integer."""
     return int.from_bytes(hashlib.sha256(f"npipeline {name}".encode()).digest()[:8]) >> 1
 
 
 def reason_of(error: BaseException) -> str:
-    """The driver's first line. SQLAlchemy's own message would quote the data that was sent."""
+    """Return the first line of the driver's error. SQLAlchemy's own message quotes the data."""
     cause = getattr(error, "orig", None) or error
     return str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
 
@@ -287,7 +292,7 @@ def _url_of(database: DatabaseLike) -> sa.URL:
 
 
 def _is_tied_to_thread(engine: sa.Engine) -> bool:
-    """Whether another thread would get another database, share one connection, or be refused."""
+    """Return whether another thread would get another database, the same connection, or an error."""
     if isinstance(engine.pool, sa.SingletonThreadPool | sa.StaticPool | sa.AssertionPool):
         return True
     if engine.dialect.name != "sqlite" or isinstance(engine.pool, sa.NullPool):

@@ -1,4 +1,7 @@
-"""Appending to local files durably, and locks that die with their process."""
+"""Appends to local files durably, locks them, and runs such blocking calls in a thread.
+
+The operating system releases each of these locks when its process ends.
+"""
 
 from __future__ import annotations
 
@@ -11,24 +14,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, TypeVar
 
-# Ends a line that its writer never finished. The tab tells it from a line that was damaged later,
-# and is white space to JSON, so a line that lacked only its newline still counts.
+# We add this to a last line that its writer never finished. The tab tells readers that the line was
+# not damaged later. JSON ignores it, so a line that lacked only its newline can still be read.
 SEAL = b"\t\n"
 
 WARN_AFTER_SECONDS, GIVE_UP_AFTER_SECONDS = 5, 120
-"""How long a run waits for a lock that a paused run may hold."""
+"""A run warns, and then gives up, after waiting this long for a lock that a paused run may hold."""
 
 _POLL_SECONDS = 0.002
 _kept_from_forks: list[tuple[int, os.stat_result]] = []
 
 
 def private(path: str, flags: int) -> int:
-    """An `opener=` for `open`: only its owner can read a file that this creates."""
+    """Open a file, as the `opener=` of `open`. Only its owner can read a file that this creates."""
     return os.open(path, flags, 0o600)
 
 
 def create_private(path: str) -> None:
-    """Create an empty database file for SQLite, whose journals then get the same permissions."""
+    """Create an empty SQLite file that only its owner can read. Its journals get the same mode."""
     with suppress(FileExistsError):
         open(path, "xb", opener=private).close()
 
@@ -49,7 +52,7 @@ def append(file: BinaryIO, lines: bytes) -> None:
 
 @contextmanager
 def kept_from_forks(descriptor: int) -> Iterator[None]:
-    """A forked worker does not get this descriptor, so a lock on it ends with this process."""
+    """Keep forked workers from inheriting a descriptor, so that its lock ends with this process."""
     entry = descriptor, os.fstat(descriptor)
     _kept_from_forks.append(entry)
     try:
@@ -60,7 +63,7 @@ def kept_from_forks(descriptor: int) -> Iterator[None]:
 
 @contextmanager
 def locked(file: BinaryIO, *, wait: float = 0) -> Iterator[None]:
-    """Keep others out until the file is closed. Raises `BlockingIOError` after `wait` seconds."""
+    """Lock a file until it is closed. Raises `BlockingIOError` after waiting `wait` seconds."""
     with kept_from_forks(file.fileno()):
         # flock has no timeout, so we poll.
         for tries_left in reversed(range(int(wait / _POLL_SECONDS) + 1)):
@@ -82,7 +85,7 @@ class LockFile:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Raises `BlockingIOError` if another holds it, in this process or any other."""
+        """Hold the lock. Raises `BlockingIOError` if it is held already, by any process."""
         while True:
             with open(self._path, "ab", opener=private) as self._file, locked(self._file):
                 if not self.is_held():  # its last holder removed it just after we opened it
@@ -96,7 +99,7 @@ class LockFile:
                 return
 
     def is_held(self) -> bool:
-        """False once the file has been removed or replaced, since another can then lock the path."""
+        """Return False once the file is removed or replaced, since others can then lock the path."""
         with suppress(FileNotFoundError):
             return not self._file.closed and _is_open_as(self._file.fileno(), os.stat(self._path))
         return False
@@ -130,23 +133,23 @@ else:
         finally:
             os.close(descriptor)
 
-    def _let_go_in_child() -> None:
-        # Replaced, not closed: the objects that own these descriptors will close them later.
+    def _release_locks_in_child() -> None:
+        # We point each descriptor at the null device, since its owner will close it later.
         for descriptor, status in _kept_from_forks:
             if _is_open_as(descriptor, status):  # a lost connection's number may be in new use
                 with open(os.devnull, "r+b") as nothing:
                     os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
-    os.register_at_fork(after_in_child=_let_go_in_child)
+    os.register_at_fork(after_in_child=_release_locks_in_child)
 
 
 T = TypeVar("T")
 
 
 async def in_thread(function: Callable[..., T], *arguments: object) -> T:
-    """`asyncio.to_thread`, but a cancellation waits for the call to end.
+    """Call a function as `asyncio.to_thread` does, but make a cancellation wait for its end.
 
-    So no write is still under way when the caller goes on to release a lock or close a connection.
+    That way, no write is still under way when the caller releases a lock or closes a connection.
     """
     loop = asyncio.get_running_loop()
     call = loop.run_in_executor(None, contextvars.copy_context().run, function, *arguments)

@@ -1,7 +1,7 @@
-"""Checkpoints in a PostgreSQL table, for machines with no lasting disk.
+"""Keeps checkpoints in a PostgreSQL table, for machines with no lasting disk.
 
-A name's lock is an advisory lock of the one connection that also saves, so a run that has lost the
-lock has nothing to save through.
+The lock on a checkpoint's name is an advisory lock. The connection that holds it also does the
+saving, so a run that has lost the lock cannot save.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class PostgresStore:
 
         @contextmanager
         def transaction() -> Iterator[stores.Execute]:
-            with one_at_a_time, self._explaining(name), under_lock() as connection:
+            with one_at_a_time, self._translating_errors(name), under_lock() as connection:
                 yield _executor(connection)
 
         def check() -> None:
@@ -40,7 +40,7 @@ class PostgresStore:
                 execute("SELECT 1", {})
 
         with ExitStack() as held:
-            with self._explaining(name):
+            with self._translating_errors(name):
                 under_lock = held.enter_context(self._database.locked(f"checkpoint {name}"))
                 with under_lock() as connection:
                     # Asking first lets a role that may not create tables use one made for it.
@@ -55,14 +55,14 @@ class PostgresStore:
 
     def records(self) -> Mapping[str, bytes]:
         with (
-            self._explaining(""),
+            self._translating_errors(""),
             self._database.engine() as engine,
             engine.connect() as connection,
         ):
             return stores.read_table(_executor(connection)) if _has_table(connection) else {}
 
     @contextmanager
-    def _explaining(self, name: str) -> Iterator[None]:
+    def _translating_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except BlockingIOError:

@@ -1,7 +1,7 @@
-"""Checkpoints in a SQLite file of their own.
+"""Keeps checkpoints in a SQLite file of their own.
 
-A name's lock is a file beside the store. No connection outlives a transaction, so a forked worker
-inherits none, and a store that was removed or replaced is noticed at the next save.
+The lock on a checkpoint's name is a file beside the store. Each transaction opens a new connection,
+so a forked worker inherits none, and the next save notices a store that was removed or replaced.
 """
 
 from __future__ import annotations
@@ -81,10 +81,10 @@ class SqliteStore:
         if os.path.exists(self._path) and (
             not os.path.isfile(self._path) or 0 < os.path.getsize(self._path) < _HEADER_BYTES
         ):
-            raise self._foreign("it is no SQLite file")
+            raise self._not_a_store("it is no SQLite file")
 
     def _is_set_up(self, connection: sqlite3.Connection) -> bool:
-        """False for an empty database. Raises for any other that is not a sound store."""
+        """Return True for a sound store and False for an empty database. Raise for any other."""
         application, version, objects = connection.execute(
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
@@ -92,7 +92,7 @@ class SqliteStore:
         if not (application or version or objects):
             return False
         if application != _APPLICATION_ID:
-            raise self._foreign("it is a SQLite database of something else")
+            raise self._not_a_store("it is a SQLite database of something else")
         if version > _VERSION:
             raise stores.newer_format(f"The checkpoint store {self}", version, _VERSION)
         # A damaged index could hide a job, which would then quietly start over.
@@ -114,7 +114,7 @@ class SqliteStore:
         except (sqlite3.Error, OverflowError) as error:
             code = getattr(error, "sqlite_errorname", "")
             if code == "SQLITE_NOTADB":
-                raise self._foreign("it is no SQLite file") from error
+                raise self._not_a_store("it is no SQLite file") from error
             if code.startswith("SQLITE_CORRUPT") or code == "SQLITE_ERROR":
                 raise self._damaged() from error
             if code == "SQLITE_BUSY":
@@ -130,7 +130,7 @@ class SqliteStore:
                 ) from error
             raise self._unusable(str(error)) from error
 
-    def _foreign(self, reason: str) -> CheckpointError:
+    def _not_a_store(self, reason: str) -> CheckpointError:
         return CheckpointError(
             f"{self} is not a checkpoint store, or is damaged: {reason}. It was left as it is. "
             "Give the checkpoints a file of their own, or put back a copy of the store."
@@ -150,7 +150,7 @@ class SqliteStore:
 
 
 def _set_up(connection: sqlite3.Connection) -> None:
-    """Two processes may do this at once, under different names."""
+    """Make an empty database a store. Two runs with different names may do this at once."""
     connection.execute("PRAGMA auto_vacuum = FULL")  # so the file shrinks with the state
     with connection:
         connection.execute("BEGIN EXCLUSIVE")

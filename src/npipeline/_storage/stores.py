@@ -1,6 +1,7 @@
-"""Where checkpoints are kept: one record of bytes for each name, which one run at a time may write.
+"""The protocol of a checkpoint store, the store in memory, and what the SQL stores share.
 
-A store knows nothing of what is in a record.
+A store keeps one record of bytes for each name, and knows nothing of what is in it. One run at a
+time may write a name's record.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from npipeline._errors import CheckpointError
 
 
 class Lease(Protocol):
-    """The right to write one name's record. Any one thread at a time may use it.
+    """The right to write one name's record. Any thread may use it, but only one at a time.
 
     If its lock can be lost, also give it a `check()` that raises `CheckpointError` from then on.
     A run calls that, from any thread, before it changes anything outside the store.
@@ -31,7 +32,7 @@ class Lease(Protocol):
         """
 
     def delete(self) -> None:
-        """Remove the record, under the same rules."""
+        """Remove the record. This is as durable as `save`, and fails in the same way."""
 
 
 @runtime_checkable
@@ -48,11 +49,11 @@ class Store(Protocol):
         """
 
     def records(self) -> Mapping[str, bytes]:
-        """Every record, by name. It takes no lock, and creates nothing."""
+        """Return every record, by name. This takes no lock, and creates nothing."""
 
 
 class MemoryStore:
-    """A `Store` for tests, which holds the real encoding and lasts as long as the object."""
+    """A `Store` for tests. It keeps the same bytes as a real store, for the life of the object."""
 
     blocks = False
 
@@ -68,7 +69,7 @@ class MemoryStore:
 
     @contextmanager
     def lock(self, name: str) -> Iterator[Lease]:
-        """As `Store.lock`."""
+        """Hold `name` until the block ends. Raises `CheckpointError` if it is in use."""
         lock = self._locks.setdefault(name, threading.Lock())
         if not lock.acquire(blocking=False):
             raise in_use(self, name)
@@ -80,7 +81,7 @@ class MemoryStore:
             lock.release()
 
     def records(self) -> Mapping[str, bytes]:
-        """As `Store.records`."""
+        """Return every record, by name."""
         return dict(self._records)
 
 
@@ -106,7 +107,7 @@ class _MemoryLease:
 
 
 Execute: TypeAlias = Callable[[str, dict[str, Any]], Any]
-"""Runs a statement with named parameters, and gives its cursor."""
+"""A function that runs a statement with named parameters, and returns its cursor."""
 
 TABLE = "npipeline_checkpoints"
 
@@ -129,8 +130,8 @@ def _as_bytes(data: Any) -> bytes:
 class RowLease:
     """A lease on a row of the table. `transaction()` and `check()` must fail once the lock is lost.
 
-    Each write also names the revision that it replaces, so even where a lock fails to keep a second
-    run out, one of the two is stopped before it overwrites the other's checkpoint.
+    Each write also names the revision that it replaces. So even if the lock lets a second run in, one
+    of the two runs is stopped before it overwrites the other's checkpoint.
     """
 
     def __init__(

@@ -37,7 +37,7 @@ _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
 
 def checkpoint_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options, and passes them to `command` as one: `checkpoint`."""
+    """Add the checkpoint options to a command, which gets them as one argument, `checkpoint`."""
 
     @functools.wraps(command)
     def with_checkpoint(store: str | None, **options: Any) -> Any:

@@ -219,18 +219,20 @@ def show(letters: str, table: str | None, schema: str | None, as_json: bool) -> 
 @_table
 @_schema
 @_parameters
-@click.option("--node", "nodes", multiple=True, metavar="ID", help="Only this node's letters.")
-@click.option("--run", "runs", multiple=True, metavar="ID", help="Only this run's letters.")
+@click.option("--node", "nodes", multiple=True, metavar="ID", help="Only this node's dead letters.")
+@click.option("--run", "runs", multiple=True, metavar="ID", help="Only this run's dead letters.")
 @click.option(
     "--allow", multiple=True, metavar="ID", help="Let this node run despite the replay's refusal."
 )
-@click.option("--again", is_flag=True, help="Also repeat letters that were replayed before.")
+@click.option("--again", is_flag=True, help="Also repeat dead letters that were replayed before.")
 @click.option(
     "--interrupted",
     type=click.Choice(["repeat", "skip"]),
-    help="What to do with letters that an earlier replay began and did not finish.",
+    help="What to do with dead letters that an earlier replay began and did not finish.",
 )
-@click.option("--written-by", metavar="NAME", help="The pipeline's name when it wrote the letters.")
+@click.option(
+    "--written-by", metavar="NAME", help="The pipeline's name when it wrote the dead letters."
+)
 @_dead_letters
 @checkpoint_options
 @_json
@@ -251,7 +253,7 @@ def replay(
 ) -> int:
     """Send LETTERS, a file or a database, back into their nodes of TARGET.
 
-    No letter is removed: LETTERS.replayed, or a column of the table, marks those that are done.
+    No dead letter is removed: LETTERS.replayed, or a column of the table, marks those that are done.
     With --checkpoint, the replay is refused while that job is unfinished.
     """
     target, ready = Target(**options), None
@@ -262,8 +264,8 @@ def replay(
             raise MisuseError(f"The {first} comes first: replay {target.target} {letters}")
         if is_stages(target.target):
             raise MisuseError(
-                "The letters of stages are input lines that could not be read. Mend those lines, "
-                "and run the stages on them."
+                "The dead letters of stages are input lines that could not be read. Mend those "
+                "lines, and run the stages on them."
             )
         definition, context = load_definition(target.target), target.context()
         plugins = [*reporter.plugins, *target.plugins()]

@@ -1,4 +1,4 @@
-"""What the `dead-letters` commands say."""
+"""Builds the output of the `dead-letters` commands."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from npipeline.extend.dead_letters import SOURCE_LETTERS, stored_letters
 
 @dataclass(slots=True)
 class ErrorSummary:
-    """The letters of one node with one type of error. `message` and `latest` are of the last one."""
+    """One node's dead letters with one type of error. `message` and `latest` describe the newest."""
 
     pipeline: str
     node_id: str
@@ -47,11 +47,11 @@ class LetterSummary:
 
 
 def letters_in(place: str, table: str | None, schema: str | None) -> str | SqlDeadLetterSink:
-    """What the command line names: a file, or a table of a database."""
+    """Return the file or the database table that the command line names."""
     if table is not None:
         return SqlDeadLetterSink(place, table, schema=schema)
     if schema is not None or "://" in place or _is_sqlite(place):
-        raise MisuseError("For letters in a database, name their table with --table.")
+        raise MisuseError("For dead letters in a database, name their table with --table.")
     return place
 
 

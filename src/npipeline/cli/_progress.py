@@ -1,4 +1,4 @@
-"""What standard error shows during a run: the live table, log lines and notices."""
+"""Shows the live table, log lines and notices on standard error during a run."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class LiveTable:
         self._live.stop()
 
     def notify(self, notice: str) -> None:
-        """Shows a notice. A signal handler may call it, so it writes past Python's buffers."""
+        """Show a notice. A signal handler may call this, so it bypasses Python's buffers."""
         self._notice = notice
         fitted = notice[: self._console.width - 1]
         with contextlib.suppress(OSError):

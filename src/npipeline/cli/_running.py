@@ -1,4 +1,4 @@
-"""Runs a pipeline for a command, and says how it went: to a person, or as JSON."""
+"""Follows a run for a command: handles signals, and reports the result as text or JSON."""
 
 from __future__ import annotations
 
@@ -49,8 +49,9 @@ class RunReporter:
     """Shows one run's progress, and then its result.
 
     Inside `running()`, run the pipeline with `plugins` and set `report`. Then call `finish()`.
-    `owns_stdout` says that standard output carries the pipeline's data. `view` gives the part of a
-    report to show, and `describe` the message of an error. `checkpoint` is the one that the run saves.
+    `owns_stdout` says that standard output carries the pipeline's data. `view` returns the part of
+    a report to show, and `describe` returns the message for an error. `checkpoint` is the run's, if
+    any.
     """
 
     def __init__(
@@ -104,7 +105,7 @@ class RunReporter:
                 self._error.__cause__ = error
 
     def finish(self, notes: list[str] | None = None, **extra: Any) -> int:
-        """Prints the result, and returns the exit code.
+        """Print the result, and return the exit code.
 
         `notes` are further lines for people, and `extra` are further keys of the JSON.
         """
@@ -234,8 +235,8 @@ _ECHO_SECONDS = 0.05
 class Signals:
     """A plugin that handles signals from the start of the run until `restore()`.
 
-    Before the run there is nothing to finish, so a signal ends the command at once. `first` is the
-    number of the first signal, if one came.
+    The first Ctrl-C or SIGTERM stops the run, the second cancels it, and the third kills the process.
+    Before the run, a signal ends the command at once. `first` is the number of the first signal.
     """
 
     def __init__(self, notify: Callable[[str], None]) -> None:
@@ -250,7 +251,7 @@ class Signals:
         self._handle(self._stop, *_SIGNALS)
 
     def restore(self) -> None:
-        self._stand_down()
+        self._cancel_alarm()
         for number, handler in self._replaced.items():
             signal.signal(number, handler)
 
@@ -265,7 +266,8 @@ class Signals:
         if self.first is not None:
             return
         self.first = number
-        # At once: the same Ctrl-C ends a producer, whose end must not pass for that of the input.
+        # We stop at once. The same Ctrl-C ends a program that pipes to us, and that must not look
+        # like the end of the input.
         self._context.request_stop()
         # `timeout` and some launchers send one signal twice: to the process, and to its group.
         time.sleep(_ECHO_SECONDS)
@@ -282,27 +284,27 @@ class Signals:
         self._notify("Cancelling. Ctrl-C again kills the process.")
         if sys.platform != "win32" and not self._loop.is_closed():
             # If the event loop gets no turn in this time, a sync node is blocking it.
-            self._handle(_break_out, signal.SIGALRM)
+            self._handle(_interrupt_blocked_node, signal.SIGALRM)
             signal.setitimer(signal.ITIMER_REAL, _GRACE_SECONDS)
-            self._loop.call_soon_threadsafe(self._stand_down)
+            self._loop.call_soon_threadsafe(self._cancel_alarm)
 
-    def _stand_down(self) -> None:
+    def _cancel_alarm(self) -> None:
         if sys.platform != "win32" and signal.SIGALRM in self._replaced:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _in_forked_worker(number: int) -> None:
-    """A worker that was forked has inherited the handlers. It ignores Ctrl-C, and obeys SIGTERM."""
+    """Handle a signal in a worker that inherited our handlers: ignore Ctrl-C, and obey SIGTERM."""
     if number != signal.SIGINT:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
 
 def _kill_workers() -> None:
-    """They ignore Ctrl-C, so they would hold up a cancelled run, and outlive a killed one."""
+    """Kill the worker processes. They ignore Ctrl-C, so they would hold up a cancelled run."""
     for worker in multiprocessing.active_children():
         worker.kill()
 
 
-def _break_out(number: int, frame: object) -> None:
+def _interrupt_blocked_node(number: int, frame: object) -> None:
     raise asyncio.CancelledError

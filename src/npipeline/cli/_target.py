@@ -84,7 +84,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Imports the file under the name that `import` would give it.
+    """Import the file under the name that `import` would give it.
 
     Relative imports need that name, and dead letters record it with their items' classes.
     """
@@ -163,7 +163,7 @@ class Target:
         return [] if self.dead_letters is None else [_DeadLettersTo(self.dead_letters)]
 
     def describe(self, error: BaseException) -> str:
-        """The error's message. For stages it leaves out the advice to set a policy: they cannot."""
+        """Return the error's message. Stages cannot set a policy, so that advice is left out."""
         if not (is_stages(self.target) and isinstance(error, PipelineExecutionError)):
             return str(error)
         from npipeline.connectors import RowError
@@ -188,7 +188,7 @@ class Target:
 
 
 class _DeadLettersTo:
-    """A plugin that puts one file in the place of every dead-letter sink of a pipeline."""
+    """A plugin that replaces every dead-letter sink of a pipeline with one file."""
 
     def __init__(self, path: str) -> None:
         self._sink = JsonLinesDeadLetterSink(path)
@@ -201,7 +201,7 @@ class _DeadLettersTo:
 
 class _Stages(PipelineDefinition):
     def __init__(self, target: Target) -> None:
-        # Imported here, so that a pipeline in Python does not wait for them.
+        # These imports are slow, and a pipeline in Python does not need them.
         from npipeline import connectors, documents
 
         self.pipeline_name = Path(target.target).stem

@@ -13,7 +13,7 @@ __all__ = ["CodecError", "decode", "digest", "encode"]
 
 
 def encode(value: object) -> Any:
-    """`value` as new data for `json.dumps`.
+    """Return `value` as new data for `json.dumps`.
 
     Raises `CodecError`, which names the place in the value, if it would not come back as it is.
     """
@@ -21,7 +21,7 @@ def encode(value: object) -> Any:
 
 
 def decode(data: Any, *, types: Iterable[type] = ()) -> Any:
-    """The value that `encode` was given. Raises `CodecError` for data that is damaged.
+    """Return the value that `encode` was given. Raises `CodecError` for data that is damaged.
 
     Nothing is imported: each class must be in `types`, or be loaded already.
     """
@@ -29,7 +29,7 @@ def decode(data: Any, *, types: Iterable[type] = ()) -> Any:
 
 
 def digest(value: object) -> str:
-    """A SHA-256 in hexadecimal that is the same in every process. Raises as `encode` does.
+    """Return a hexadecimal SHA-256 that is the same in every process. Raises as `encode` does.
 
     Types count, so `1` and `1.0` differ. The order of a set or a dict does not.
     """

@@ -21,7 +21,7 @@ from npipeline._graph.nodes import FailedItem
 from npipeline._graph.specs import STARTS
 from npipeline._report import Fate, LineageRecord
 from npipeline._runtime.core import tickets
-from npipeline._runtime.core.activity import Traffic, resting
+from npipeline._runtime.core.activity import Activity, resting
 from npipeline._runtime.core.failure import NodeFailure, fatal
 from npipeline._runtime.core.tickets import Origin, Ticket
 from npipeline._runtime.nodes.invocation import Invocation, Subject
@@ -55,12 +55,12 @@ class Settlement:
         self._covered: deque[tuple[Origin, Fate]] = deque()
         self._has_room = asyncio.Event()
         self._limit: float = spec.max_in_flight or math.inf
-        if node.progress is not None:
+        if node.job_state is not None:
             self._limit = min(self._limit, spec.max_state_items, _MOST_BETWEEN_CHECKPOINTS)
             if participant is not None:
                 participant.note_rest_check(self._is_at_rest)
                 if spec.resume_kind == "acknowledge":
-                    node.progress.savers[node.id] = self._state_of_participant
+                    node.job_state.savers[node.id] = self._state_of_participant
 
     @property
     def is_full(self) -> bool:
@@ -77,8 +77,8 @@ class Settlement:
         self.is_waiting_for_room = True
         try:
             while self.is_full and not run.stop.cancelled:
-                if run.progress is not None and not self._covered:
-                    run.progress.requested.set()
+                if run.job_state is not None and not self._covered:
+                    run.job_state.requested.set()
                 self._has_room.clear()
                 await resting(self._has_room.wait())
         finally:
@@ -110,15 +110,15 @@ class Settlement:
 
         Lineage alone can wait for such an item's real fate, unless that would hold up the source.
         """
-        lying = {origin: None for origin in self._unsettled if not origin.is_complete}
-        if is_last or self.on_settled is not None or len(lying) > self._limit / 2:
-            lying = {}
+        unfinished = {origin: None for origin in self._unsettled if not origin.is_complete}
+        if is_last or self.on_settled is not None or len(unfinished) > self._limit / 2:
+            unfinished = {}
         for origin in self._unsettled:
-            if origin not in lying:
+            if origin not in unfinished:
                 default = Fate.FILTERED if origin.is_complete else Fate.SAVED
                 fate = origin.fate or default
                 self._covered.append((origin, default if fate is Fate.FILTERED else fate))
-        self._unsettled = lying
+        self._unsettled = unfinished
 
     def _state_of_participant(self) -> dict[str, Any]:
         assert self._participant is not None
@@ -127,15 +127,15 @@ class Settlement:
         return {} if state is None else {"state": state}
 
     async def _is_at_rest(self) -> bool:
-        traffic = self.node.run.traffic
-        assert traffic is not None
-        await traffic.until_still()
+        activity = self.node.run.activity
+        assert activity is not None
+        await activity.until_still()
         # The read that asks is one timed rest. Another may be a batch that is about to be sent.
-        may_send_batch = traffic.timed_rests > 1 and any(
+        may_send_batch = activity.timed_rests > 1 and any(
             spec.operator and spec.operator.emits_on_timer for spec in self.node.plan.downstream()
         )
-        is_in_step = any(hand.in_mid_step for hand in traffic.hands)
-        return not (may_send_batch or traffic.parked or traffic.is_gate_closed or is_in_step)
+        is_in_step = any(task_state.in_mid_step for task_state in activity.task_states)
+        return not (may_send_batch or activity.parked or activity.is_gate_closed or is_in_step)
 
     def owed(self) -> list[list[Any]]:
         """`[item, fate]` for each covered item that a resumed run would not be given again."""
@@ -210,7 +210,7 @@ class Settlement:
 
         invocation = Invocation(node, again, node.run.context, item)
         invocation.subject = Subject.ACKNOWLEDGEMENT
-        invocation.generation = node.life.generation
+        invocation.generation = node.lifecycle.generation
         invocation.before_restart = self.before_restart
         try:
             await follow_policy(invocation, error)
@@ -225,11 +225,11 @@ class Settlement:
         node = self.node
         while not self.steady.is_set():
             await self.steady.wait()
-        if not node.life.is_open:  # a restart has closed it, and no read has opened it since
+        if not node.lifecycle.is_open:  # a restart has closed it, and no read has opened it since
             await start(node)
         if invocation is not None:
-            invocation.generation = node.life.generation
-        with node.life:
+            invocation.generation = node.lifecycle.generation
+        with node.lifecycle:
             for code in self._callbacks:
                 extra = (node.run.context,) if code.takes_context else ()
                 if code.is_async:
@@ -239,7 +239,7 @@ class Settlement:
                     await node.invoke("acknowledge", code.function, item, fate, *extra)
 
     async def _completed(self, origin: Origin) -> None:
-        waits_for_checkpoint = self.node.run.progress is not None and self.on_settled is not None
+        waits_for_checkpoint = self.node.run.job_state is not None and self.on_settled is not None
         if origin in self._unsettled and not waits_for_checkpoint:
             fate = origin.fate or Fate.FILTERED
             await self.acknowledge(origin.source_item, fate)
@@ -266,13 +266,13 @@ class Settlement:
             raise fatal(node.plan, error, note, "plugin") from None
 
 
-async def refuse_endless_waits(traffic: Traffic, settlements: list[Settlement]) -> None:
+async def refuse_endless_waits(activity: Activity, settlements: list[Settlement]) -> None:
     """Fail once a source waits for its items to settle, and only more input could settle one."""
     while True:
-        await traffic.moved.wait()
-        await traffic.until_still()
-        traffic.moved.clear()
-        for settlement in () if traffic.timed_rests else settlements:
+        await activity.moved.wait()
+        await activity.until_still()
+        activity.moved.clear()
+        for settlement in () if activity.timed_rests else settlements:
             if settlement.is_waiting_for_room:
                 error = StateLimitError(
                     f"Its max_in_flight of {settlement.node.spec.max_in_flight:,} items all wait "

@@ -14,7 +14,7 @@ from npipeline._runtime.calls.circuit import Circuit
 from npipeline._runtime.calls.segments import MAX_INNER_LOOPS
 from npipeline._runtime.calls.step import EXPANDING_KINDS, Step, own_call, threads_for
 from npipeline._runtime.core.plan import Level
-from npipeline._runtime.drivers.composites import child_call, standing_for_child
+from npipeline._runtime.drivers.composites import child_call, saving_whole_item
 from npipeline._runtime.flow import Flow
 from npipeline._runtime.nodes.invocation import Invocation, watched
 from npipeline._runtime.nodes.node import Node, nodes_of
@@ -90,8 +90,8 @@ class Binding:
         call = own = options.with_options(node, call, wait, circuit, slots)
         if child is not None and _restarts_a_stream(node):
             call = options.one_of(1, call)  # it cannot be closed while a sibling child is using it
-        if child is not None and run.traffic and node.may_wait and not node.plan.per_item:
-            call = standing_for_child(call)
+        if child is not None and run.activity and node.may_wait and not node.plan.per_item:
+            call = saving_whole_item(call)
         always_in_full = bool(
             is_general
             or call is not own
@@ -131,8 +131,8 @@ _SEES_NO_CONTEXT |= {NodeKind.COMPOSITE, NodeKind.COMPOSITE_INPUT, NodeKind.COMP
 
 
 def _restarts_a_stream(composite: Node) -> bool:
-    return composite.life.holds_resources and any(
-        inner.plan.may_restart and inner.life.holds_resources and not inner.spec.is_item_node
+    return composite.lifecycle.holds_resources and any(
+        inner.plan.may_restart and inner.lifecycle.holds_resources and not inner.spec.is_item_node
         for inner in composite.subtree()
     )
 

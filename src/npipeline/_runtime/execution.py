@@ -27,22 +27,27 @@ from npipeline._plugins import WORK
 from npipeline._report import Fate, NodeExecutionStatus, Resumed, RunReport
 from npipeline._runtime.acknowledgement import refuse_endless_waits
 from npipeline._runtime.binding import Binding
-from npipeline._runtime.core.activity import HAND
+from npipeline._runtime.core.activity import TASK_STATE
 from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, cause_of, fatal
 from npipeline._runtime.core.plan import NodePlan
 from npipeline._runtime.core.tasks import start_task
 from npipeline._runtime.nodes import closing, opening
 from npipeline._runtime.nodes.drops import emptied_by_drops
 from npipeline._runtime.nodes.node import Node
-from npipeline._runtime.nodes.resources import Part, outlasting_of, parts_of, register_stateful
-from npipeline._runtime.nodes.run import Crew
+from npipeline._runtime.nodes.resources import (
+    RunParticipant,
+    participants_of,
+    register_stateful,
+    resources_of,
+)
+from npipeline._runtime.nodes.run import TaskSet
 from npipeline._runtime.nodes.scopes import settle
 from npipeline._runtime.setup import dispatcher_for, new_run, set_budgets
 
 if TYPE_CHECKING:
     from npipeline._checkpoints.job import OpenJob
 
-_SET_BY_A_RUN: tuple[ContextVar[Any], ...] = (HAND, DELIVERY, LOCK_CHECK, WORK)
+_SET_BY_A_RUN: tuple[ContextVar[Any], ...] = (TASK_STATE, DELIVERY, LOCK_CHECK, WORK)
 
 
 class CheckpointFailedError(PipelineExecutionError, CheckpointError):
@@ -61,7 +66,7 @@ class Execution:
         self._binding = Binding(run, graph, dispatcher_for)
         self._nodes = self._binding.nodes
         self._root = self._binding.roots[0].plan
-        self._parts = parts_of(self._nodes.values())
+        self._parts = participants_of(self._nodes.values())
         self._checkpointer: Checkpointer | None = None
         if job is not None and context.checkpoint is not None:
             from npipeline._runtime.checkpointing.checkpointer import Checkpointer  # slow to import
@@ -69,7 +74,7 @@ class Execution:
             self._checkpointer = Checkpointer(
                 context.checkpoint, job, run, self._binding, self._parts
             )
-        self._outlasting = list(outlasting_of(self._nodes.values()))
+        self._resources = list(resources_of(self._nodes.values()))
         self._started_at = run.clock.monotonic()
         self._ended_at: float | None = None
         self._error: BaseException | None = None
@@ -181,7 +186,7 @@ class Execution:
             await checkpointer.restore()
         for node in self._nodes.values():
             await register_stateful(node)
-        for each in self._outlasting:
+        for each in self._resources:
             await each.enter()
         publishers = [part.node for part in self._parts if part.is_node]
         for node in publishers if only_publishes else reversed(self._binding.roots):
@@ -200,29 +205,29 @@ class Execution:
             self._has_flowed = True
             if checkpointer is not None:
                 checkpointer.pauser.end()
-            elif run.traffic is not None:
+            elif run.activity is not None:
                 run.cancel(companion)
 
         def abandon_flow() -> None:
-            assert run.traffic is not None
-            run.canceller.unprotected = run.traffic.waiting_tasks
+            assert run.activity is not None
+            run.canceller.unprotected = run.activity.waiting_tasks
             run.cancel(flowing)
 
         if checkpointer is not None:
             await checkpointer.note_start()
-        if run.traffic is None:
+        if run.activity is None:
             await flow()
             return
-        crew = Crew(run, has_hands=False)
-        flowing = crew.spawn(self._root, flow)
+        tasks = TaskSet(run, is_tracked=False)
+        flowing = tasks.spawn(self._root, flow)
         if checkpointer is None:
-            work = functools.partial(refuse_endless_waits, run.traffic, self._binding.settlements)
+            work = functools.partial(refuse_endless_waits, run.activity, self._binding.settlements)
         else:
             work = functools.partial(checkpointer.pauser.keep_taking, abandon_flow)
-        companion = crew.spawn(self._root, work)
-        await crew.join()
+        companion = tasks.spawn(self._root, work)
+        await tasks.join()
 
-    async def _join_job(self, part: Part) -> None:
+    async def _join_job(self, part: RunParticipant) -> None:
         if part.is_source:
             source = part.node.plan
             plans = (node.plan for node in self._nodes.values() if node is not part.node)
@@ -242,7 +247,9 @@ class Execution:
                 self._error = failure.error  # a refusal, which the runner raises as it is
             raise
 
-    async def _ask(self, part: Part, method: Callable[..., object], *arguments: object) -> None:
+    async def _ask(
+        self, part: RunParticipant, method: Callable[..., object], *arguments: object
+    ) -> None:
         node = part.node
         try:
             await node.invoke("checkpoint", method, *arguments, is_own=part.is_node)
@@ -281,7 +288,7 @@ class Execution:
         for plan, finalize in run.finalizers:
             await self._do(plan, finalize)
         await self._exit([node for node in nodes if node in acknowledging])
-        for each in reversed(self._outlasting):
+        for each in reversed(self._resources):
             if each.entered.is_entered:
                 await self._do(each.node.plan, functools.partial(each.exit, self._cause))
         for settlement in self._binding.settlements:
@@ -292,7 +299,7 @@ class Execution:
         if run.plugins.implements("npipeline_node_finished"):
             report = self.report()
             for node in nodes:
-                if node.life.started:
+                if node.lifecycle.started:
                     await self._do(
                         node.plan, functools.partial(self._announce_finished, node, report)
                     )
@@ -320,7 +327,7 @@ class Execution:
 
     async def _exit(self, nodes: list[Node]) -> None:
         for node in nodes:
-            if node.life.entered.is_entered:
+            if node.lifecycle.entered.is_entered:
                 await self._do(node.plan, functools.partial(closing.close, node, self._cause))
 
     async def _settle_saved(self) -> None:
@@ -346,7 +353,7 @@ class Execution:
                 plan.services.logger.error(message, error.plan.id, describe_error(error.error))
 
     def _set_final_statuses(self) -> None:
-        if isinstance(self._error, NodeFailure) and not self._error.is_the_stores:
+        if isinstance(self._error, NodeFailure) and not self._error.is_store_failure:
             for plan in (self._error.plan, *self._error.plan.ancestry()):
                 self._nodes[plan.id].finish(NodeExecutionStatus.FAILED)
         rest = (
@@ -366,9 +373,9 @@ class Execution:
             return PipelineCancelledError(message, report)
         if not isinstance(error, NodeFailure):
             return error
-        subject = "A checkpoint" if error.is_the_stores else f"Node {error.plan.id!r}"
+        subject = "A checkpoint" if error.is_store_failure else f"Node {error.plan.id!r}"
         message = f"{subject} failed: {describe_error(error.error)}\n{error.note}".rstrip()
-        is_checkpoint = error.is_the_stores or isinstance(error.error, CheckpointError)
+        is_checkpoint = error.is_store_failure or isinstance(error.error, CheckpointError)
         cls = CheckpointFailedError if is_checkpoint else PipelineExecutionError
         public = cls(message, error.plan.id, report, error.raised_by)
         public.__cause__ = error.error

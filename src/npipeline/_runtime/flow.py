@@ -36,7 +36,7 @@ from npipeline._runtime.drivers.wiring import (
     stored_at,
 )
 from npipeline._runtime.nodes.node import Emit, Entry, Loop, Node
-from npipeline._runtime.nodes.run import Crew, Run
+from npipeline._runtime.nodes.run import Run, TaskSet
 
 _BUILT_IN_STEPS = frozenset({NodeKind.UNBATCH, NodeKind.COMPOSITE_OUTPUT})
 
@@ -74,9 +74,9 @@ class Flow:
         """Serve a sub-pipeline's two ends as given. Returns whether its output was cut short."""
         run = self._run
         inboxes = {stage.nodes[0].id: self._inbox(stage.nodes[0]) for stage in self._stages}
-        crew = Crew(run, has_hands=not self._per_item)
+        tasks = TaskSet(run, is_tracked=not self._per_item)
         if self._is_root:
-            run.on_failure = crew.fail
+            run.on_failure = tasks.fail
         output = None
         for stage in self._stages:
             first, last = stage.nodes[0], stage.nodes[-1]
@@ -85,10 +85,10 @@ class Flow:
             if last.spec.kind is NodeKind.COMPOSITE_OUTPUT:
                 output, wiring.emit = wiring, emit_output
             drive = functools.partial(_run_stage, stage, stage.drive or drive_input, wiring)
-            task = crew.spawn(first.plan, drive)
+            task = tasks.spawn(first.plan, drive)
             if not _feeds_own_sinks(first):
                 outlet.on_unwanted = functools.partial(self._end_unwanted, task, wiring.inbox)
-        await crew.join()
+        await tasks.join()
         return output is not None and bool(output.cut_short)
 
     async def _run_on(self, entries: Iterable[Entry], context: PipelineContext, emit: Emit) -> None:
@@ -118,7 +118,7 @@ class Flow:
             drive = drain
         else:
             drive, steps = self._driver(first), line[1:]
-        gated = node.progress is not None
+        gated = node.job_state is not None
         segment = Segment(run, steps, meter, gated=gated, takes_one=self.takes_one)
         nodes = [step.node for step in line]
         return _Stage(nodes, drive, segment.loop, node.plan.level.outgoing[nodes[-1].id])
@@ -173,17 +173,17 @@ def _gives_one_at_most(line: list[Step]) -> bool:
 
 async def _run_stage(stage: _Stage, drive: Driver, wiring: Wiring) -> None:
     first = stage.nodes[0]
-    progress = first.progress
-    if progress is not None and progress.resumed.get(first.id, {}).get("ended"):
-        progress.ended.add(first.id)
-        if progress.resumed[first.id].get("returned_early"):
-            progress.returned_early.add(first.id)
+    job_state = first.job_state
+    if job_state is not None and job_state.resumed.get(first.id, {}).get("ended"):
+        job_state.ended.add(first.id)
+        if job_state.resumed[first.id].get("returned_early"):
+            job_state.returned_early.add(first.id)
     else:
-        if progress is not None:
-            progress.ended.discard(first.id)  # a composite around it may have been restarted
+        if job_state is not None:
+            job_state.ended.discard(first.id)  # a composite around it may have been restarted
         await drive(wiring)
-        if progress is not None and first.id in progress.ended and not wiring.inbox.ended:
-            progress.returned_early.add(first.id)
+        if job_state is not None and first.id in job_state.ended and not wiring.inbox.ended:
+            job_state.returned_early.add(first.id)
     # After an error the outlet stays open, so that no reader mistakes it for the end of the stream.
     first.run.raise_if_cancelling()
     for node in stage.nodes if first.plan.parent is None else ():
@@ -213,7 +213,7 @@ def _sends_by_itself(node: Node) -> bool:
     """
     kind = node.spec.kind
     if kind is NodeKind.STREAM_TRANSFORM:
-        return node.progress is not None
+        return node.job_state is not None
     return kind is NodeKind.ROUTE or (kind is NodeKind.COMPOSITE and node.spec.whole_stream)
 
 

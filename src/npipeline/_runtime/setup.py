@@ -9,12 +9,12 @@ from npipeline._context.context import PipelineContext
 from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._report import Resumed
 from npipeline._runtime.binding import Remote, settles_in_line
-from npipeline._runtime.core.activity import Progress, Traffic
+from npipeline._runtime.core.activity import Activity, JobState
 from npipeline._runtime.core.plan import Level
 from npipeline._runtime.nodes.drops import Budget
 from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.run import Run
-from npipeline._runtime.watermarks.tracker import Timing
+from npipeline._runtime.watermarks.tracker import Watermarks
 
 if TYPE_CHECKING:
     from npipeline._checkpoints.job import OpenJob
@@ -37,31 +37,31 @@ def new_run(
         or not settles_in_line(root, spec)
         for spec in settling
     )
-    progress = None if job is None else _progress_of(job)
-    timing = Timing(graph, services.clock.monotonic, progress)
-    tracked = tracked or bool(timing.frontiers)
-    needs_traffic = job is not None or (tracked and any(spec.max_in_flight for spec in settling))
+    job_state = None if job is None else _job_state_of(job)
+    watermarks = Watermarks(graph, services.clock.monotonic, job_state)
+    tracked = tracked or bool(watermarks.trackers)
+    needs_activity = job is not None or (tracked and any(spec.max_in_flight for spec in settling))
     return Run(
         context,
         random,
-        timing,
+        watermarks,
         tracked=tracked,
         follows_paths=follows_paths,
-        traffic=Traffic() if needs_traffic else None,
-        progress=progress,
-        only_for_stamps=not (follows_paths or settling),
+        activity=Activity() if needs_activity else None,
+        job_state=job_state,
+        only_for_watermarks=not (follows_paths or settling),
     )
 
 
-def _progress_of(job: OpenJob) -> Progress:
+def _job_state_of(job: OpenJob) -> JobState:
     """What the drivers start from. A carried position is a state like any other."""
     states: dict[str, dict[str, Any]] = {
         node_id: {"position": value, "state": value} for node_id, value in job.carried.items()
     }
     if job.saved is None:
-        return Progress(states, {}, job.carried_over)
+        return JobState(states, {}, job.carried_over)
     states |= {node_id: state for node_id, state in job.saved.states.items() if state}
-    return Progress(states, job.saved.waiting, job.carried_over)
+    return JobState(states, job.saved.waiting, job.carried_over)
 
 
 def dispatcher_for(node: Node) -> Remote:

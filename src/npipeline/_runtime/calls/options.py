@@ -82,8 +82,8 @@ async def wait_for_turn(invocation: Invocation) -> None:
     while True:
         if _is_restartable(node):  # or calls would gather behind a restart, and then start together
             await ensure_open(invocation)
-        next_start: float | None = node.life.paused_until
-        if node.life.paused_until <= clock.monotonic():
+        next_start: float | None = node.lifecycle.paused_until
+        if node.lifecycle.paused_until <= clock.monotonic():
             next_start = None if limit is None else limit.try_start(clock)
         if next_start is None:
             return
@@ -127,7 +127,7 @@ def _throttled(node: Node, call: Call) -> Call:
 
 
 def _is_restartable(node: Node) -> bool:
-    return node.plan.may_restart and node.life.matters and node.spec.is_item_node
+    return node.plan.may_restart and node.lifecycle.matters and node.spec.is_item_node
 
 
 def _is_throttled(node: Node) -> bool:

@@ -57,7 +57,7 @@ class Segment:
         line = LineShape(
             tuple(map(_shape, steps)),
             continues=rest is not None,
-            lists_outputs=bool(steps and steps[0].node.progress),
+            lists_outputs=bool(steps and steps[0].node.job_state),
             acknowledges=on_settled is not None,
             takes_one=takes_one,
         )
@@ -67,8 +67,8 @@ class Segment:
         self.loop: Callable[..., Awaitable[Any]] = loop
         for each in self._meters:
             each.on_interrupt = forget
-            if gated and run.traffic is not None:
-                each.gate = run.traffic.pass_gate
+            if gated and run.activity is not None:
+                each.gate = run.activity.pass_gate
         run.tallies.append(self.tally)
 
     def tally(self) -> None:

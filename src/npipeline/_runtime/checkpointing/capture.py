@@ -11,7 +11,7 @@ from typing import Any
 
 from npipeline._report import Fate, NodeReport
 from npipeline._runtime.binding import Binding
-from npipeline._runtime.core.activity import LEAVING, Progress, Waiting
+from npipeline._runtime.core.activity import LEAVING, JobState, Waiting
 from npipeline._runtime.core.failure import fatal
 from npipeline._runtime.drivers.wiring import stored_forms, waiting_in
 from npipeline._runtime.nodes.node import COUNTS, Node
@@ -20,18 +20,18 @@ from npipeline._runtime.nodes.run import Run
 IN_A_CHECKPOINT = "It was taking part in a checkpoint, so no policy applies. Run again to resume."
 
 
-def driver_states(progress: Progress, nodes: Mapping[str, Node]) -> dict[str, dict[str, Any]]:
+def driver_states(job_state: JobState, nodes: Mapping[str, Node]) -> dict[str, dict[str, Any]]:
     """By node id. A node that has not run since the resume keeps the state that it had."""
-    states = {node_id: state for node_id, state in progress.resumed.items() if node_id in nodes}
-    for node_id, saver in progress.savers.items():
+    states = {node_id: state for node_id, state in job_state.resumed.items() if node_id in nodes}
+    for node_id, saver in job_state.savers.items():
         try:
             states[node_id] = saver()
         except Exception as error:
             raise fatal(nodes[node_id].plan, error, IN_A_CHECKPOINT, "node") from None
     states = {node_id: dict(state) for node_id, state in states.items()}
-    for node_id in progress.ended:
+    for node_id in job_state.ended:
         states.setdefault(node_id, {})["ended"] = True
-    for node_id in progress.returned_early:
+    for node_id in job_state.returned_early:
         states.setdefault(node_id, {})["returned_early"] = True
     return states
 
@@ -46,9 +46,11 @@ def items_in_flight(run: Run, nodes: Mapping[str, Node]) -> dict[str, list[Any]]
 
 
 def _all_waiting(run: Run, nodes: Mapping[str, Node]) -> Iterator[Waiting]:
-    assert run.traffic is not None
-    hands = [hand for hand in run.traffic.hands if not hand.is_listed_by_pool]
-    held = [each for hand in hands for each in hand.list_holdings()]
+    assert run.activity is not None
+    task_states = [
+        task_state for task_state in run.activity.task_states if not task_state.is_listed_by_pool
+    ]
+    held = [each for task_state in task_states for each in task_state.list_holdings()]
     yield from (each for each in held if each.tag != LEAVING)
     for node_id, inbox in run.inboxes.items():
         yield from waiting_in(nodes[node_id], inbox)
@@ -57,8 +59,8 @@ def _all_waiting(run: Run, nodes: Mapping[str, Node]) -> Iterator[Waiting]:
 
 def cover_source_items(run: Run, binding: Binding, *, is_last: bool) -> None:
     """Mark the source items that will settle once the checkpoint is saved."""
-    assert run.progress is not None
-    for collector in run.progress.collectors:
+    assert run.job_state is not None
+    for collector in run.job_state.collectors:
         collector.release_parents(Fate.SAVED)
     for settlement in binding.settlements:
         settlement.cover(is_last=is_last)

@@ -27,7 +27,7 @@ from npipeline._runtime.core.failure import NodeFailure, fatal
 from npipeline._runtime.drivers.positions import carried_by
 from npipeline._runtime.drivers.wiring import defers_writes, resumed_state
 from npipeline._runtime.nodes.node import Node
-from npipeline._runtime.nodes.resources import Part
+from npipeline._runtime.nodes.resources import RunParticipant
 from npipeline._runtime.nodes.run import Run
 from npipeline._storage.checkpoint import Checkpoint
 from npipeline._storage.files import in_thread
@@ -37,13 +37,18 @@ class Checkpointer:
     """One run's part in its job. It takes one checkpoint at a time."""
 
     def __init__(
-        self, checkpoint: Checkpoint, job: OpenJob, run: Run, binding: Binding, parts: list[Part]
+        self,
+        checkpoint: Checkpoint,
+        job: OpenJob,
+        run: Run,
+        binding: Binding,
+        parts: list[RunParticipant],
     ) -> None:
-        assert run.progress is not None
+        assert run.job_state is not None
         self._store_blocks = checkpoint.store.blocks
         self._job = job
         self._run = run
-        self._progress = run.progress
+        self._job_state = run.job_state
         self._binding = binding
         self._nodes = binding.nodes
         self._parts = parts
@@ -55,7 +60,7 @@ class Checkpointer:
         self._once_acknowledged: object = None
         """The last checkpoint, encoded without the acknowledgements that it lists as owed."""
         self._has_finished = False
-        self._progress.pin = self._pin
+        self._job_state.pin = self._pin
         self.pauser = Pauser(checkpoint, run, self)
 
     @property
@@ -74,7 +79,7 @@ class Checkpointer:
         )
         return Resumed(self._job.saved.counts, may_repeat)
 
-    def job_for(self, part: Part) -> Job | None:
+    def job_for(self, part: RunParticipant) -> Job | None:
         node, job = part.node, self._job
         if part.is_node and node.plan.per_item and not node.spec.is_stream_node:
             return None
@@ -87,9 +92,9 @@ class Checkpointer:
             only_publishes=self.is_publishing,
         )
 
-    def state_for(self, part: Part) -> Any:
+    def state_for(self, part: RunParticipant) -> Any:
         name = "position" if part.is_node and part.node.plan.code.takes_position else "state"
-        return self._run.context.copy(self._progress.resumed.get(part.key, {}).get(name))
+        return self._run.context.copy(self._job_state.resumed.get(part.key, {}).get(name))
 
     async def restore(self) -> None:
         """Before any node opens."""
@@ -97,7 +102,7 @@ class Checkpointer:
         saved, resumed = self._job.saved, self.resumed
         if saved is None or resumed is None:
             # So that even a crash before the first checkpoint leaves a job to resume.
-            states = dict(self._progress.resumed)
+            states = dict(self._job_state.resumed)
             await self._save(Snapshot("running", states, {}, {}, self._items(), self.counts()))
             return
         _restore_items(self._run.context.items, saved.items)
@@ -122,7 +127,7 @@ class Checkpointer:
         elif saved is not None:
             await self._commit(finished=False)
             for settlement in self._binding.settlements:
-                state = self._progress.resumed.get(settlement.node.id, {})
+                state = self._job_state.resumed.get(settlement.node.id, {})
                 if (owed := state.pop("unacknowledged", None)) is not None:
                     self._announce("acknowledge", settlement.node.id)
                     await self._require_lock()
@@ -133,7 +138,7 @@ class Checkpointer:
         for node in self._stateful:
             around = any(composite.may_restart for composite in node.plan.ancestry())
             if around or (node.spec.is_stream_node and node.plan.may_restart):
-                self._progress.at_start[node.id] = self._run.context.copy(
+                self._job_state.at_start[node.id] = self._run.context.copy(
                     await self._snapshot(node)
                 )
 
@@ -197,7 +202,7 @@ class Checkpointer:
         return any(each.on_settled is not None and each.has_covered_items for each in settlements)
 
     def _capture(self, *, is_last: bool) -> Snapshot:
-        states = capture.driver_states(self._progress, self._nodes)
+        states = capture.driver_states(self._job_state, self._nodes)
         waiting = capture.items_in_flight(self._run, self._nodes)
         capture.cover_source_items(self._run, self._binding, is_last=is_last)
         return Snapshot("running", states, waiting, {}, self._items(), {})
@@ -214,7 +219,7 @@ class Checkpointer:
                     snapshot.states.setdefault(node.id, {})["state"] = state
 
         await add(of_sinks=False)
-        for commit_drops in reversed(self._progress.before_saving.values()):  # the outermost last
+        for commit_drops in reversed(self._job_state.before_saving.values()):  # the outermost last
             await commit_drops()
         await self._flush()
         await add(of_sinks=True)
@@ -230,7 +235,7 @@ class Checkpointer:
 
     async def _flush(self) -> None:
         for node in tuple(self._flushing):
-            if node.life.is_open:
+            if node.lifecycle.is_open:
                 await self._step("flush", node, node.plan.code.instance.flush)
 
     async def _snapshot(self, node: Node) -> Any:
@@ -254,7 +259,7 @@ class Checkpointer:
             snapshot.states.setdefault(node_id, {})["unacknowledged"] = items
         await self._save(snapshot)
         await self._commit(finished=False)
-        for release in self._progress.after_saving.values():
+        for release in self._job_state.after_saving.values():
             release()
 
     def _owed(self) -> dict[str, list[Any]]:
@@ -295,7 +300,7 @@ class Checkpointer:
 
     def _store_failure(self, error: Exception) -> NodeFailure:
         failure = fatal(self._root.plan, error)
-        failure.is_the_stores = True
+        failure.is_store_failure = True
         return failure
 
     async def _commit(self, *, finished: bool) -> None:
@@ -305,9 +310,9 @@ class Checkpointer:
                 await self._require_lock()
             await self._invoke(part, part.participant.commit, finished)
 
-    def _open_parts(self) -> Iterator[Part]:
+    def _open_parts(self) -> Iterator[RunParticipant]:
         for part in self._parts:
-            if (not part.is_node or part.node.life.is_open) and self.job_for(part) is not None:
+            if (not part.is_node or part.node.lifecycle.is_open) and self.job_for(part) is not None:
                 yield part
 
     async def _publish(self, snapshot: Snapshot) -> None:
@@ -326,13 +331,13 @@ class Checkpointer:
                 )
 
     async def _step(
-        self, step: str, owner: Node | Part, function: Callable[..., Any], *arguments: Any
+        self, step: str, owner: Node | RunParticipant, function: Callable[..., Any], *arguments: Any
     ) -> Any:
         self._announce(step, owner.id if isinstance(owner, Node) else owner.key)
         return await self._invoke(owner, function, *arguments)
 
     async def _invoke(
-        self, owner: Node | Part, function: Callable[..., Any], *arguments: Any
+        self, owner: Node | RunParticipant, function: Callable[..., Any], *arguments: Any
     ) -> Any:
         node, key = (owner, owner.id) if isinstance(owner, Node) else (owner.node, owner.key)
         try:
@@ -353,7 +358,7 @@ class Checkpointer:
             for node in self._nodes.values()
             if node.spec.kind is NodeKind.SOURCE and not node.plan.per_item
         }
-        for node_id in sorted(self._progress.returned_early):
+        for node_id in sorted(self._job_state.returned_early):
             for source in self._nodes[node_id].plan.upstream():
                 if carried.get(source.id) is not None:
                     carried[source.id] = self._job.carried.get(source.id)
@@ -390,7 +395,7 @@ def _restore_items(items: Any, saved: dict[str, Any]) -> None:
             items[name] = value
 
 
-def _overrides(part: Part, method: str) -> bool:
+def _overrides(part: RunParticipant, method: str) -> bool:
     return getattr(type(part.participant), method) is not getattr(Participant, method)
 
 

@@ -36,13 +36,13 @@ class Pauser:
     """However a checkpoint ends, the flow is thawed and the sources may go on."""
 
     def __init__(self, checkpoint: Checkpoint, run: Run, taker: Taker) -> None:
-        assert run.progress is not None
-        assert run.traffic is not None
+        assert run.job_state is not None
+        assert run.activity is not None
         self._checkpoint = checkpoint
         self._run = run
         self._taker = taker
-        self._progress = run.progress
-        self._traffic = run.traffic
+        self._job_state = run.job_state
+        self._activity = run.activity
         self._items_since = 0
         self._sources_may_go = asyncio.Event()
         self._sources_may_go.set()
@@ -54,12 +54,12 @@ class Pauser:
 
         A stop does not wait out a backoff: once a checkpoint holds what waits, the flow is abandoned.
         """
-        run, requested, every = self._run, self._progress.requested, self._checkpoint.every
+        run, requested, every = self._run, self._job_state.requested, self._checkpoint.every
         run.on_stop.add(requested.set)
         while not self._is_over:
             patience = every
             if not requested.is_set():
-                await _first_of(self._traffic.moved.wait, requested.wait)
+                await _first_of(self._activity.moved.wait, requested.wait)
             if not requested.is_set() and not run.stop.cancelled:
                 await _first_of(functools.partial(run.clock.sleep, every), requested.wait)
                 patience = every if requested.is_set() else every * _SHARE_FOR_DRAINING
@@ -68,7 +68,7 @@ class Pauser:
 
     def end(self) -> None:
         self._is_over = True
-        self._progress.requested.set()
+        self._job_state.requested.set()
 
     async def _hold_source(self, items: int) -> int:
         """A source hook: count its last `items`, and keep it waiting during a checkpoint."""
@@ -76,60 +76,62 @@ class Pauser:
         every = self._checkpoint.every_items
         if every is not None and self._items_since >= every:
             self._sources_may_go.clear()
-            self._progress.requested.set()
+            self._job_state.requested.set()
         if not self._sources_may_go.is_set():
             await resting(self._sources_may_go.wait(), is_timed=True)
-        self._traffic.moved.set()
+        self._activity.moved.set()
         return ANY_STRIDE if every is None else every - self._items_since
 
     async def _pause_and_take(self, patience: float, abandon_flow: Callable[[], None]) -> bool:
         """Returns whether a checkpoint was taken."""
-        run, traffic, progress = self._run, self._traffic, self._progress
+        run, activity, job_state = self._run, self._activity, self._job_state
         self._sources_may_go.clear()
         run.pacer.interrupt()
         try:
             await self._bring_to_rest(patience)
-            progress.requested.clear()
-            traffic.moved.clear()
+            job_state.requested.clear()
+            activity.moved.clear()
             self._items_since = 0
-            if self._is_over or any(objects() for objects in progress.objections.values()):
+            if self._is_over or any(objects() for objects in job_state.objections.values()):
                 return False
-            traffic.freeze()
-            is_last = run.stop.cancelled and traffic.parked > 0
+            activity.freeze()
+            is_last = run.stop.cancelled and activity.parked > 0
             await self._taker.take(is_last=is_last)
             if is_last:
-                traffic.is_abandoned = self._is_over = run.stopped_early = True
+                activity.is_abandoned = self._is_over = run.stopped_early = True
                 abandon_flow()
             return True
         finally:
-            traffic.thaw()
-            traffic.open_gate()
+            activity.thaw()
+            activity.open_gate()
             self._sources_may_go.set()
 
     async def _bring_to_rest(self, patience: float) -> None:
         """Nothing is awaited between the moment of rest and the return."""
-        run, traffic = self._run, self._traffic
+        run, activity = self._run, self._activity
 
         async def close_gate_in_time() -> None:
             await run.clock.sleep(patience)
-            traffic.close_gate()
+            activity.close_gate()
             run.pacer.interrupt()
 
         await _first_of(self._until_at_rest, close_gate_in_time)
         await self._until_at_rest()
-        if traffic.is_gate_closed and not self._taker.can_store_queues():
-            traffic.open_gate()
+        if activity.is_gate_closed and not self._taker.can_store_queues():
+            activity.open_gate()
             await self._until_at_rest()
 
     async def _until_at_rest(self) -> None:
         """Until every task rests, and no stream node is in the middle of a step."""
         while True:
-            await self._traffic.until_still()
-            hands = [hand for hand in self._traffic.hands if hand.in_mid_step]
-            if not hands:
+            await self._activity.until_still()
+            task_states = [
+                task_state for task_state in self._activity.task_states if task_state.in_mid_step
+            ]
+            if not task_states:
                 return
-            for hand in hands:
-                hand.hurry()
+            for task_state in task_states:
+                task_state.hurry()
 
 
 async def _first_of(*waits: Callable[[], Awaitable[object]]) -> None:

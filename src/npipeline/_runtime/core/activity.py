@@ -36,11 +36,11 @@ LEAVING = "leaving"
 """The tag of an output on its way to the nodes after `node_id`."""
 
 
-class Traffic:
+class Activity:
     """All the hands of one run. It is still only when every one of them rests."""
 
     def __init__(self) -> None:
-        self.hands: dict[Hand, None] = {}
+        self.task_states: dict[TaskState, None] = {}
         self.timed_rests = 0
         """Rests that end with no help from another task: a read, a backoff, a timer."""
         self.parked = 0
@@ -86,9 +86,9 @@ class Traffic:
 
     async def pass_gate(self) -> None:
         """Call it between two items, where all that the task holds can be listed."""
-        hand = HAND.get()
-        if self.is_gate_closed and hand is not None and not hand.in_mid_step:
-            await hand.rest(self._gate_opened.wait(), is_timed=True)
+        task_state = TASK_STATE.get()
+        if self.is_gate_closed and task_state is not None and not task_state.in_mid_step:
+            await task_state.rest(self._gate_opened.wait(), is_timed=True)
 
     async def _until_thawed(self) -> None:
         while not self._thawed.is_set():
@@ -99,16 +99,16 @@ class Traffic:
         self._moves += 1
         self.moved.set()
 
-    def _settle_down(self) -> None:
+    def _begin_rest(self) -> None:
         self._busy -= 1
         if not self._busy:
             self._still.set()
 
 
-class Hand:
+class TaskState:
     """One task's part in the traffic. It is busy from its making until it rests or finishes."""
 
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, activity: Activity) -> None:
         self.holdings: list[Callable[[], Iterable[Waiting]]] = []
         """Lists what the task holds. Later ones are further downstream."""
         self.is_listed_by_pool = False
@@ -119,31 +119,31 @@ class Hand:
         self.may_overflow = False
         """Whether it may put items into full channels, so as to reach the end of that step."""
         self.room: asyncio.Future[None] | None = None
-        self.traffic = traffic
+        self.activity = activity
         self._rests = 0
-        traffic.hands[self] = None
-        traffic._wake()
+        activity.task_states[self] = None
+        activity._wake()
 
     async def rest(self, wait: Awaitable[T], *, is_timed: bool = False) -> T:
-        traffic = self.traffic
+        activity = self.activity
         self._rests += 1
-        traffic.timed_rests += is_timed
-        if self._rests == 1 and self in traffic.hands:
-            traffic._settle_down()
+        activity.timed_rests += is_timed
+        if self._rests == 1 and self in activity.task_states:
+            activity._begin_rest()
         try:
             result = await wait
-            await traffic._until_thawed()
-            if is_timed and traffic.is_abandoned:
+            await activity._until_thawed()
+            if is_timed and activity.is_abandoned:
                 await asyncio.get_running_loop().create_future()  # until it is cancelled
             return result
         finally:
             try:
-                await traffic._until_thawed()
+                await activity._until_thawed()
             finally:
                 self._rests -= 1
-                traffic.timed_rests -= is_timed
-                if not self._rests and self in traffic.hands:
-                    traffic._wake()
+                activity.timed_rests -= is_timed
+                if not self._rests and self in activity.task_states:
+                    activity._wake()
 
     def hurry(self) -> None:
         """Let a stream node that waits for room go on to the end of its step."""
@@ -157,41 +157,41 @@ class Hand:
         return [waiting for holding in holdings for waiting in holding()]
 
     def finish(self) -> None:
-        del self.traffic.hands[self]
-        self.traffic._moves += 1
+        del self.activity.task_states[self]
+        self.activity._moves += 1
         if not self._rests:
-            self.traffic._settle_down()
+            self.activity._begin_rest()
 
 
-HAND: ContextVar[Hand | None] = ContextVar("npipeline.hand", default=None)
+TASK_STATE: ContextVar[TaskState | None] = ContextVar("npipeline.task_state", default=None)
 
 
 def resting(wait: Awaitable[T], *, is_timed: bool = False) -> Awaitable[T]:
     """`wait`, during which the current task counts as resting."""
-    hand = HAND.get()
-    return wait if hand is None else hand.rest(wait, is_timed=is_timed)
+    task_state = TASK_STATE.get()
+    return wait if task_state is None else task_state.rest(wait, is_timed=is_timed)
 
 
 class Holding:
     """A block in which the current task holds what `listing` gives."""
 
-    __slots__ = ("_hand", "_listing")
+    __slots__ = ("_listing", "_task_state")
 
     def __init__(self, listing: Callable[[], Iterable[Waiting]], *, applies: bool = True) -> None:
-        self._hand = HAND.get() if applies else None
+        self._task_state = TASK_STATE.get() if applies else None
         self._listing = listing
 
     def __enter__(self) -> None:
-        if self._hand is not None:
-            self._hand.holdings.append(self._listing)
+        if self._task_state is not None:
+            self._task_state.holdings.append(self._listing)
 
     def __exit__(self, *details: object) -> None:
-        if self._hand is not None:
-            self._hand.holdings.remove(self._listing)
+        if self._task_state is not None:
+            self._task_state.holdings.remove(self._listing)
 
 
 @dataclass(eq=False)
-class Progress:
+class JobState:
     """Exists only in a run with a checkpoint. All is by node id, and no node of a per-item child is here.
 
     A node's state is a dict of plain data, to which its driver and its own `snapshot()` each add

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npipeline._operators.base import Port
-from npipeline._runtime.core.activity import HAND, resting
+from npipeline._runtime.core.activity import TASK_STATE, resting
 
 CAPACITY = 64
 
@@ -69,14 +69,14 @@ class Channel:
 
     async def room(self) -> None:
         """Wait until the channel is not full. Writers go on one at a time, in turn."""
-        hand = None if self._in_child else HAND.get()
+        task_state = None if self._in_child else TASK_STATE.get()
         try:
-            while len(self.entries) >= CAPACITY and not (hand and hand.may_overflow):
+            while len(self.entries) >= CAPACITY and not (task_state and task_state.may_overflow):
                 turn = asyncio.get_running_loop().create_future()
                 self._waiting_writers.append(turn)
-                if hand is not None:
-                    hand.room = turn
-                await (turn if hand is None else hand.rest(turn))
+                if task_state is not None:
+                    task_state.room = turn
+                await (turn if task_state is None else task_state.rest(turn))
         finally:
             if len(self.entries) < CAPACITY:
                 self._wake_writer()

@@ -37,7 +37,7 @@ class NodeFailure(Exception):
         self.note = note
         self.fatal = fatal
         self.raised_by = raised_by
-        self.is_the_stores = False
+        self.is_store_failure = False
         """Whether saving a checkpoint failed, so that `plan` is only a stand-in."""
 
     @property

@@ -40,7 +40,7 @@ async def error_of(work: Awaitable[object]) -> BaseException | None:
     return None
 
 
-async def outwait(
+async def wait_through_cancellation(
     work: asyncio.Future[Any], may_interrupt: Callable[[], bool] = lambda: False
 ) -> asyncio.CancelledError | None:
     """Wait for `work` even if cancelled. Returns the cancellation, for the caller to raise."""
@@ -66,7 +66,7 @@ async def in_thread(threads: Executor, function: Callable[..., T], *arguments: A
             return None, error
 
     job = asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
-    if cancelled := await outwait(job):
+    if cancelled := await wait_through_cancellation(job):
         raise cancelled
     result: T
     result, error = job.result()

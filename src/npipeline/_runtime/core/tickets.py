@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Container, Hashable, Iterable, 
 from typing import Any
 
 from npipeline._report import Fate
-from npipeline._runtime.core.stamps import Stamp, bundled
+from npipeline._runtime.core.holds import Hold, combined
 
 _RANK = {None: -1} | {fate: rank for rank, fate in enumerate(Fate)}
 
@@ -20,8 +20,8 @@ class Ticket:
     """One unfinished item. Its holder releases it once, and its fate then goes to its parents."""
 
     __slots__ = (
-        *("__weakref__", "_holds", "_parents", "channel"),
-        *("fate", "item", "key", "parts", "path", "stamps"),
+        *("__weakref__", "_parents", "_references", "channel"),
+        *("fate", "holds", "item", "key", "parts", "path"),
     )
 
     def __init__(
@@ -33,45 +33,45 @@ class Ticket:
         self.path: tuple[str, ...] = ()
         self.parts: Sequence[Ticket] | None = None
         """For a batch that no node has replaced: the ticket of each element."""
-        self._holds = 1
-        self.stamps: tuple[Stamp, ...] = ()
+        self._references = 1
+        self.holds: tuple[Hold, ...] = ()
         """For the joins and aggregates that it is on its way to, and that need to know."""
         self.channel: Any = None
         """While it has stamps: the last channel that it was put into."""
         self._parents = parents = list(parents)
-        is_stamped = False
+        has_holds = False
         for parent in parents:
-            parent._holds += 1
-            if parent.stamps:
-                is_stamped = True
-        if is_stamped and len(parents) == 1:
-            self.share_stamps(parents[0])
-        elif is_stamped:
+            parent._references += 1
+            if parent.holds:
+                has_holds = True
+        if has_holds and len(parents) == 1:
+            self.share_holds(parents[0])
+        elif has_holds:
             self.channel = parents[-1].channel
-            stamps = (stamp for parent in parents for stamp in parent.stamps)
-            self.stamps = bundled(stamps, self, is_batch=is_batch)
+            holds = (hold for parent in parents for hold in parent.holds)
+            self.holds = combined(holds, self, is_batch=is_batch)
 
-    def share_stamps(self, other: Ticket) -> None:
-        self.stamps, self.channel = other.stamps, other.channel
-        for stamp in self.stamps:
-            stamp.holders.add(self)
+    def share_holds(self, other: Ticket) -> None:
+        self.holds, self.channel = other.holds, other.channel
+        for hold in self.holds:
+            hold.holders.add(self)
 
-    def drop_stamps(self) -> None:
+    def drop_holds(self) -> None:
         """Let event time pass this item."""
-        stamps, self.stamps = self.stamps, ()
-        for stamp in stamps:
-            stamp.drop(self)
+        holds, self.holds = self.holds, ()
+        for hold in holds:
+            hold.drop(self)
 
     def enter(self, node_id: str, channel: object) -> None:
         """It is put into the channel of a node, and so may turn off the way to some destinations."""
         self.channel = channel
-        for stamp in self.stamps:
-            if node_id not in stamp.destination.way:
-                self.stamps = tuple(each for each in self.stamps if each is not stamp)
-                stamp.drop(self)
+        for hold in self.holds:
+            if node_id not in hold.destination.on_path:
+                self.holds = tuple(each for each in self.holds if each is not hold)
+                hold.drop(self)
 
     def adopt(self, parent: Ticket) -> None:
-        parent._holds += 1
+        parent._references += 1
         self._parents.append(parent)
         for node_id in self.path:
             parent.visit(node_id)
@@ -88,7 +88,7 @@ class Ticket:
 
     @property
     def is_complete(self) -> bool:
-        return not self._holds
+        return not self._references
 
     def visit(self, node_id: str) -> None:
         """Note that the item, and so all that it came of, has reached a node."""
@@ -105,15 +105,15 @@ class Ticket:
 
     def release(self, fate: Fate | None) -> list[Origin]:
         """Give up one hold. Returns the source items that this completes, which the caller settles."""
-        for stamp in self.stamps:  # it keeps them, for the element that is made of it by an unbatch
-            stamp.drop(self)
+        for hold in self.holds:  # it keeps them, for the element that is made of it by an unbatch
+            hold.drop(self)
         completed, stack = [], [(self, fate)]
         while stack:
             ticket, fate = stack.pop()
             if fate is not None:
                 ticket.mark(fate)
-            ticket._holds -= 1
-            if ticket._holds:
+            ticket._references -= 1
+            if ticket._references:
                 continue
             if type(ticket) is Origin:
                 completed.append(ticket)

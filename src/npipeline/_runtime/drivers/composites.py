@@ -11,10 +11,10 @@ from npipeline._context.members import Scope
 from npipeline._copying import without_references
 from npipeline._runtime.calls.items import NOTHING, handed_to_child
 from npipeline._runtime.core import tickets
-from npipeline._runtime.core.activity import HAND
+from npipeline._runtime.core.activity import TASK_STATE
 from npipeline._runtime.core.tickets import Ticket
-from npipeline._runtime.drivers.positions import Ledger
-from npipeline._runtime.drivers.stream_input import Intake
+from npipeline._runtime.drivers.positions import ReplayFilter
+from npipeline._runtime.drivers.stream_input import StreamInput
 from npipeline._runtime.drivers.streams import restore_for_replay
 from npipeline._runtime.drivers.wiring import Driver, Wiring, resumed_state
 from npipeline._runtime.nodes.drops import Drop
@@ -46,16 +46,16 @@ def child_call(node: Node, loop: Callable[..., Awaitable[Any]], *, takes_one: bo
     return call
 
 
-def standing_for_child(call: Call) -> Call:
+def saving_whole_item(call: Call) -> Call:
     """While an item waits anywhere in the child, a checkpoint saves the composite's own item."""
 
-    async def standing_call(invocation: Invocation) -> Any:
-        hand = HAND.get()
-        assert hand is not None
-        hand.whole_item = invocation.as_waiting()
+    async def saving_call(invocation: Invocation) -> Any:
+        task_state = TASK_STATE.get()
+        assert task_state is not None
+        task_state.whole_item = invocation.as_waiting()
         return await call(invocation)
 
-    return standing_call
+    return saving_call
 
 
 async def drive_whole_stream(node: Node, run_level: RunLevel, wiring: Wiring) -> None:
@@ -74,8 +74,8 @@ class _WholeStream:
         self._run_level = run_level
         self._wiring = wiring
         self._restartable = node.plan.may_restart
-        self._ledger = Ledger(node, checks=self._restartable)
-        self._intake = Intake(node, wiring, self._read_to_end, groups=self._restartable)
+        self._replay = ReplayFilter(node, checks=self._restartable)
+        self._inputs = StreamInput(node, wiring, self._read_to_end, groups=self._restartable)
         self._child: ChildContext | None = None
         self._scope = Scope()
         self._fed: list[tuple[Ticket, Ticket]] = []
@@ -85,41 +85,41 @@ class _WholeStream:
         self._made_again: Counter[str] = Counter()
 
     async def run(self) -> None:
-        node, progress = self._node, self._node.progress
-        if progress is not None:
-            progress.savers[node.id] = self._state
-            progress.objections[node.id] = self._is_catching_up
-            progress.before_saving[node.id] = self._commit_for_checkpoint
-        await self._intake.run()
+        node, job_state = self._node, self._node.job_state
+        if job_state is not None:
+            job_state.savers[node.id] = self._state
+            job_state.objections[node.id] = self._is_catching_up
+            job_state.before_saving[node.id] = self._commit_for_checkpoint
+        await self._inputs.run()
 
     async def _read_to_end(self, invocation: Invocation) -> None:
-        node, intake, context = self._node, self._intake, self._wiring.context
-        self._ledger.rewind()
+        node, inputs, context = self._node, self._inputs, self._wiring.context
+        self._replay.rewind()
         self._fed.clear()
         self._made_again = self._committed.copy()
         for inner in node.subtree() if self._child is not None else ():
             await restore_for_replay(inner)
-        async with intake:
+        async with inputs:
             self._child = child = _new_child(node, context)
             child.items.update(resumed_state(node).get("items", {}))
-            scope_ticket = None if intake.group is None else tickets.ScopeTicket(intake.group)
+            scope_ticket = None if inputs.group is None else tickets.ScopeTicket(inputs.group)
             child._scope = self._scope = Scope(can_be_undone=self._restartable, ticket=scope_ticket)
             self._wiring.cut_short = await self._run_level(child, self._feed_child, self._deliver)
-        self._ledger.finish()
+        self._replay.finish()
         await self._commit()
-        if intake.group is not None:
+        if inputs.group is not None:
             # A node in the child that stopped early may have left some inputs unfinished.
-            intake.group.disown_all_but(
+            inputs.group.disown_all_but(
                 {own for own, stand_in in self._fed if stand_in.is_complete}
             )
-            await settle_as_child_did(node, intake.group, child, context)
+            await settle_as_child_did(node, inputs.group, child, context)
 
     async def _feed_child(self, inner: Wiring) -> None:
-        node, intake, scope = self._node, self._intake, self._scope
-        while (taken := await intake.take()) is not None:
+        node, inputs, scope = self._node, self._inputs, self._scope
+        while (taken := await inputs.take()) is not None:
             item, ticket = taken
             item = handed_to_child(node, item, self._wiring.context)
-            if scope.can_be_undone and not intake.can_replay:
+            if scope.can_be_undone and not inputs.can_replay:
                 await self._commit()
                 scope.can_be_undone = False
             if ticket is not None and scope.ticket is not None:
@@ -129,19 +129,19 @@ class _WholeStream:
             elif ticket is not None:
                 ticket.item = item
             await inner.feed((item if ticket is None else ticket,))
-        inner.cut_short = intake.was_cut_short
+        inner.cut_short = inputs.was_cut_short
 
     def _deliver(self, entry: Entry) -> Awaitable[None] | None:
-        node, intake, emit = self._node, self._intake, self._wiring.emit
+        node, inputs, emit = self._node, self._inputs, self._wiring.emit
         item, ticket = node.unwrap(entry)
         if not self._restartable:
             return emit(node.emit(item, ticket))
         if ticket is not None:
             ticket.release(None)  # it completes no source item, since the scope's ticket stays held
-        if not self._ledger.is_new(item):
+        if not self._replay.is_new(item):
             return None
-        intake.stream.note_progress()
-        return emit(node.emit(item, intake.output_ticket(self._ledger.position)))
+        inputs.stream.note_progress()
+        return emit(node.emit(item, inputs.output_ticket(self._replay.position)))
 
     async def _commit(self) -> None:
         """Commit the child's drops, but not those that a replay has made a second time."""
@@ -166,15 +166,19 @@ class _WholeStream:
 
     def _is_catching_up(self) -> bool:
         """Whether a restart's replay has yet to reach what was delivered or dropped before it."""
-        if self._intake.is_replaying or self._ledger.is_behind:
+        if self._inputs.is_replaying or self._replay.is_behind:
             return True
         return self._made_again.total() > 0 and self._has_items_inside()
 
     def _has_items_inside(self) -> bool:
         run = self._node.run
-        assert run.traffic is not None
+        assert run.activity is not None
         inside = {inner.id for inner in self._node.subtree()} - {self._node.id}
-        held = (each.node_id for hand in run.traffic.hands for each in hand.list_holdings())
+        held = (
+            each.node_id
+            for task_state in run.activity.task_states
+            for each in task_state.list_holdings()
+        )
         queued = (node_id for node_id, inbox in run.inboxes.items() if inbox.entries)
         return not inside.isdisjoint((*held, *queued))
 

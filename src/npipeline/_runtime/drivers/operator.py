@@ -28,7 +28,7 @@ from npipeline._runtime.core.tasks import start_task
 from npipeline._runtime.core.tickets import Ticket
 from npipeline._runtime.drivers.wiring import Driver, Wiring, resumed_state
 from npipeline._runtime.nodes.node import Entry, Node, is_awaitable
-from npipeline._runtime.nodes.recovery import Examiner
+from npipeline._runtime.nodes.recovery import Classifier
 from npipeline._runtime.nodes.scopes import scope_key, settle
 from npipeline._runtime.watermarks.paths import regroups
 from npipeline._runtime.watermarks.tracker import PartitionsError
@@ -58,7 +58,7 @@ class _OperatorDriver:
         self._released: list[tuple[Ticket, Fate | None]] = []
         self.node_id = node.id
         self.max_state_items = node.spec.max_state_items
-        self.saves_state = node.progress is not None
+        self.saves_state = node.job_state is not None
         self.ports: Sequence[Port] = [
             Port(edge.source, edge.side) for edge in node.plan.level.incoming[node.id]
         ]
@@ -68,46 +68,46 @@ class _OperatorDriver:
             port: [self.bind(probe, 1) for probe in self._operator.probes(port)]
             for port in self.ports
         }
-        self._examine = Examiner(node, wiring.context, self._place)
-        self._keeper = Timekeeper(node, self._operator, self.ports)
+        self._classify = Classifier(node, wiring.context, self._place)
+        self._updater = _WatermarkUpdater(node, self._operator, self.ports)
         self._regroups = regroups(node.spec)
         self._open_ports = len(self.ports)
         self._restored: list[Ticket] = []
 
     async def run(self) -> None:
-        keeper, inbox, has_ended = self._keeper, self._wiring.inbox, False
+        updater, inbox, has_ended = self._updater, self._wiring.inbox, False
         try:
             self._restore()
-            keeper.start(inbox)
+            updater.start(inbox)
             await self._take_all()
             has_ended = not inbox.cut_short
         finally:
-            keeper.close(has_ended=has_ended or inbox.abandoned)
+            updater.close(has_ended=has_ended or inbox.abandoned)
 
     def _restore(self) -> None:
         node, run = self._node, self._node.run
-        if node.progress is None:
+        if node.job_state is None:
             return
         if (state := resumed_state(node).get("state")) is not None:
             try:
                 self._operator.restore(state)
             except CheckpointError as error:
                 raise fatal(node.plan, error) from None
-        run.timing.stamp_restored((node.id, "state"), self._restored)
+        run.watermarks.hold_restored((node.id, "state"), self._restored)
         self._restored = []
-        node.progress.savers[node.id] = self._state
+        node.job_state.savers[node.id] = self._state
 
     async def _take_all(self) -> None:
-        keeper, inbox, meter = self._keeper, self._wiring.inbox, self._meter
-        frontier = keeper.frontier
+        updater, inbox, meter = self._updater, self._wiring.inbox, self._meter
+        tracker = updater.tracker
         while self._open_ports:
             if self._outputs or self._released:
                 await self._hand_on()
             elif meter.count and meter.count >= meter.limit:
                 await meter.pace()
-                keeper.look_around()
-            elif frontier is not None and frontier.has_news:
-                keeper.catch_up()
+                updater.check_idleness()
+            elif tracker is not None and tracker.has_news:
+                updater.catch_up()
             elif not inbox.entries:
                 await self._wait()
             elif (rest := self._take_some()) is not None:
@@ -119,7 +119,7 @@ class _OperatorDriver:
 
         This loop is all that most items cost, which is why it makes the first attempt itself.
         """
-        node, operator, keeper, meter = self._node, self._operator, self._keeper, self._meter
+        node, operator, updater, meter = self._node, self._operator, self._updater, self._meter
         inbox, outputs, released = self._wiring.inbox, self._outputs, self._released
         entries, probes, is_bare = inbox.entries, self._probes, not node.run.tracked
         is_watched, keeps_items, place = node.is_watched, node.keeps_items, None
@@ -135,7 +135,7 @@ class _OperatorDriver:
             else:
                 item, ticket = node.receive(item)
                 if is_watched:
-                    return self._after(self._examine(port, item, ticket), port, ticket)
+                    return self._after(self._classify(port, item, ticket), port, ticket)
             if own_probes := probes[port]:
                 arrived = node.copy(item) if keeps_items else item
                 answers: list[Any] = []
@@ -151,47 +151,47 @@ class _OperatorDriver:
                 except BaseException as error:
                     begun = error
                 if begun is not None:
-                    examining = self._examine.go_on(port, item, arrived, ticket, begun)
-                    return self._after(examining, port, ticket)
+                    classifying = self._classify.go_on(port, item, arrived, ticket, begun)
+                    return self._after(classifying, port, ticket)
             if (rest := self._take(port, item, ticket, place)) is not None:
                 return rest
-            if outputs or released or meter.count >= meter.limit or keeper.frontier is not None:
+            if outputs or released or meter.count >= meter.limit or updater.tracker is not None:
                 break
         return None
 
     def _take(
         self, port: Port, item: Any, ticket: Ticket | None, place: Any
     ) -> Awaitable[None] | None:
-        keeper = self._keeper
+        updater = self._updater
         if ticket is not None and self._regroups:
-            if keeper.frontier is not None and self._operator.time is not None:
-                keeper.frontier.arrive(ticket, place[0], place[1])
-            ticket.drop_stamps()
+            if updater.tracker is not None and self._operator.time is not None:
+                updater.tracker.arrive(ticket, place[0], place[1])
+            ticket.drop_holds()
         try:
             rest = self._operator.on_item(port, item, ticket, place)
         except Exception as error:
             raise self._failure(error) from None
         if rest is not None:
             return self._finish(rest, port, place)
-        if keeper.lanes:
-            self._operator.time.note(keeper.lanes[port], place[0], place[1])  # type: ignore[union-attr]
+        if updater.partitions:
+            self._operator.time.note(updater.partitions[port], place[0], place[1])  # type: ignore[union-attr]
         return None
 
     async def _finish(self, rest: Awaitable[None], port: Port, place: Any) -> None:
-        node, time, lanes = self._node, self._operator.time, self._keeper.lanes
+        node, time, partitions = self._node, self._operator.time, self._updater.partitions
         try:
             await node.calling(rest, "item")
             node.run.raise_if_cancelling()
         except Exception as error:
             raise self._failure(error) from None
-        if time is not None and lanes:
-            time.note(lanes[port], place[0], place[1])
+        if time is not None and partitions:
+            time.note(partitions[port], place[0], place[1])
 
     async def _after(
-        self, examining: Awaitable[tuple[Any, Any] | None], port: Port, ticket: Ticket | None
+        self, classifying: Awaitable[tuple[Any, Any] | None], port: Port, ticket: Ticket | None
     ) -> None:
-        if (examined := await examining) is not None:
-            item, place = examined
+        if (classified := await classifying) is not None:
+            item, place = classified
             if (rest := self._take(port, item, ticket, place)) is not None:
                 await rest
 
@@ -210,7 +210,7 @@ class _OperatorDriver:
         self._open_ports -= 1
         is_last = not self._open_ports
         self._operator.on_end(port, cut_short=end.cut_short, is_last=is_last)
-        self._keeper.end_port(port, cut_short=end.cut_short, is_last=is_last)
+        self._updater.end_port(port, cut_short=end.cut_short, is_last=is_last)
 
     async def _hand_on(self) -> None:
         released, outputs = self._released, self._outputs
@@ -222,12 +222,12 @@ class _OperatorDriver:
 
     async def _wait(self) -> None:
         """Until the inbox changes, or a deadline has come."""
-        inbox, clock, keeper = self._wiring.inbox, self._node.run.clock, self._keeper
-        keeper.look_around()
-        if self._outputs or self._released or (keeper.frontier and keeper.frontier.has_news):
+        inbox, clock, updater = self._wiring.inbox, self._node.run.clock, self._updater
+        updater.check_idleness()
+        if self._outputs or self._released or (updater.tracker and updater.tracker.has_news):
             return
         own = self._operator.deadline
-        deadline = min(own, keeper.deadline)
+        deadline = min(own, updater.deadline)
         if deadline == math.inf:
             await inbox.until_changed()
             return
@@ -245,7 +245,7 @@ class _OperatorDriver:
         if deadline == own:
             self._operator.on_timer()
         else:
-            keeper.look_around(deadline)
+            updater.check_idleness(deadline)
 
     def _failure(self, error: Exception) -> NodeFailure:
         if isinstance(error, NodeFailure | StateLimitError):
@@ -281,26 +281,26 @@ class _OperatorDriver:
         return self._node.run.clock.monotonic()
 
     def emit(self, item: Any, receipt: Ticket | None) -> None:
-        if receipt is not None and self._keeper.feed is not None:
-            self._keeper.feed.stamp(receipt)
+        if receipt is not None and self._updater.feed is not None:
+            self._updater.feed.add_hold(receipt)
         self._outputs.append(self._node.emit(item, receipt))
 
     def emit_early(self, item: Any, receipt: Ticket | None) -> Callable[[], None] | None:
         self.emit(item, receipt)
-        if receipt is None or not (stamps := receipt.stamps):
+        if receipt is None or not (holds := receipt.holds):
             return None
-        for stamp in stamps:
-            stamp.counts = False
+        for hold in holds:
+            hold.counts = False
 
         def let_it_count() -> None:
-            for stamp in stamps:
-                stamp.count_from_now()
+            for hold in holds:
+                hold.count_from_now()
 
         return let_it_count
 
     def let_time_pass(self, receipt: Ticket | None) -> None:
         if receipt is not None:
-            receipt.drop_stamps()
+            receipt.drop_holds()
 
     def release(self, receipt: Ticket | None, *, filtered: bool = False) -> None:
         self._node.counts.filtered += filtered
@@ -330,8 +330,8 @@ class _OperatorDriver:
         if not self._node.run.tracked:
             return None
         group = tickets.derive((self.node_id, scope_key(self._wiring.context), key))
-        if self._node.progress is not None:
-            self._node.progress.collectors.add(group)
+        if self._node.job_state is not None:
+            self._node.job_state.collectors.add(group)
         return group
 
     def add_to_group(self, group: Ticket | None, receipt: Ticket | None) -> None:
@@ -356,93 +356,93 @@ class _OperatorDriver:
         )
 
 
-class Timekeeper:
+class _WatermarkUpdater:
     """For an operator that keeps no time, and feeds none that does, every method does nothing."""
 
     def __init__(self, node: Node, operator: Operator, ports: Sequence[Port]) -> None:
-        timing = node.run.timing
+        watermarks = node.run.watermarks
         self._node = node
         self._operator = operator
         self._time = operator.time
-        self._approach = approach = timing.approaches.by_node.get(node.id)
-        self._leashes = timing.leashes.get(node.id, [])
-        self.frontier = timing.frontiers.get(node.id)
-        self.feed = timing.feeds.get(node.id)
+        self._paths = paths = watermarks.path_finder.by_node.get(node.id)
+        self._throttles = watermarks.throttles.get(node.id, [])
+        self.tracker = watermarks.trackers.get(node.id)
+        self.feed = watermarks.feeds.get(node.id)
         """Its outputs, if a later node follows them by stamps."""
-        self.lanes: dict[Port, LaneKey] = {}
+        self.partitions: dict[Port, LaneKey] = {}
         """The open ports, if each one's latest item says how far its origin has come."""
-        if approach is not None and approach.method == "edges" and self._time is not None:
-            self.lanes = {port: (approach.origins[port.feeder][0].id, None) for port in ports}
+        if paths is not None and paths.method == "edges" and self._time is not None:
+            self.partitions = {port: (paths.origins[port.feeder][0].id, None) for port in ports}
 
     def start(self, inbox: Channel) -> None:
         """Once the operator has taken up its saved state."""
-        frontier, operator = self.frontier, self._operator
-        if frontier is not None:
-            frontier.attach(self._time, inbox.changed.set)
+        tracker, operator = self.tracker, self._operator
+        if tracker is not None:
+            tracker.attach(self._time, inbox.changed.set)
             if self.feed is not None:
-                self.feed.quiet_since = lambda: None if operator.size else frontier.quiet_since()
+                self.feed.quiet_since = lambda: None if operator.size else tracker.quiet_since()
         elif self._time is not None:
-            self._time.follow(list(self.lanes.values()))
+            self._time.follow(list(self.partitions.values()))
             self._warn_if_blind()
 
     def end_port(self, port: Port, *, cut_short: bool, is_last: bool) -> None:
         if cut_short or is_last:
             return
-        if self.frontier is not None:
-            self.frontier.end_edge(port.feeder)
-        elif self._time is not None and self.lanes.pop(port, None):
-            self._time.follow(list(self.lanes.values()))
+        if self.tracker is not None:
+            self.tracker.end_edge(port.feeder)
+        elif self._time is not None and self.partitions.pop(port, None):
+            self._time.follow(list(self.partitions.values()))
 
     @property
     def deadline(self) -> float:
-        deadline = math.inf if self.frontier is None else self.frontier.deadline
-        for leash in self._leashes:
-            deadline = min(deadline, leash.deadline)
+        deadline = math.inf if self.tracker is None else self.tracker.deadline
+        for throttle in self._throttles:
+            deadline = min(deadline, throttle.deadline)
         return deadline
 
     def catch_up(self) -> None:
-        assert self.frontier is not None
+        assert self.tracker is not None
         try:
-            self.frontier.catch_up()
+            self.tracker.catch_up()
         except PartitionsError as error:
             raise self._failure(error) from None
 
-    def look_around(self, at_least: float = -math.inf) -> None:
+    def check_idleness(self, at_least: float = -math.inf) -> None:
         """Now and then, and at the deadline, which `at_least` then is: a timer can be a little early."""
-        if self._time is None or (self.frontier is None and not self._leashes):
+        if self._time is None or (self.tracker is None and not self._throttles):
             return
         run = self._node.run
         now = max(at_least, run.clock.monotonic())
-        if self.frontier is not None:
+        if self.tracker is not None:
             try:
-                self.frontier.look_around(now)
+                self.tracker.check_idleness(now)
             except PartitionsError as error:
                 raise self._failure(error) from None
         # Where items settle, each one that waits in a group takes room too.
         held = math.inf if run.settles else self._operator.size
-        for leash in self._leashes:
-            leash.adjust(self._time, held, now)
+        for throttle in self._throttles:
+            throttle.adjust(self._time, held, now)
 
     def close(self, *, has_ended: bool) -> None:
-        for leash in self._leashes:
-            leash.let_go()
+        for throttle in self._throttles:
+            throttle.resume()
         if self.feed is not None:
             self.feed.end(cut_short=not has_ended)
 
     def _warn_if_blind(self) -> None:
-        node, approach = self._node, self._approach
-        if approach is None or node.plan.per_item:
+        node, paths = self._node, self._paths
+        if paths is None or node.plan.per_item:
             return
         assert self._time is not None
-        if approach.method == "end" or self._time.idle_timeout is not None:
+        if paths.method == "end" or self._time.idle_timeout is not None:
             effect = "time passes only at the end of its input"
             node.services.logger.warning(
                 "Node %r cannot see which items are on their way through %r, since that may be "
                 "restarted, so %s. Give the nodes inside that composite their own policies, in "
                 "place of its restart.",
                 node.id,
-                approach.obstacle,
-                effect if approach.method == "end" else "idle_timeout= has no effect",
+                paths.obstacle,
+                effect if paths.method == "end" else "idle_timeout= has no effect",
                 extra={"node_id": node.id},
             )
 

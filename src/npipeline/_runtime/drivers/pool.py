@@ -21,7 +21,7 @@ from npipeline._graph.participant import DELIVERY, Delivery
 from npipeline._graph.specs import NodeKind
 from npipeline._runtime.calls.segments import Segment
 from npipeline._runtime.calls.step import Step
-from npipeline._runtime.core.activity import DONE, HAND, Hand, Holding, Waiting
+from npipeline._runtime.core.activity import DONE, TASK_STATE, Holding, TaskState, Waiting
 from npipeline._runtime.core.channel import Channel, End
 from npipeline._runtime.drivers.wiring import (
     Driver,
@@ -33,7 +33,7 @@ from npipeline._runtime.drivers.wiring import (
 )
 from npipeline._runtime.nodes.node import Emit, Entry, Loop
 from npipeline._runtime.nodes.recovery import report_bad_item
-from npipeline._runtime.nodes.run import Crew
+from npipeline._runtime.nodes.run import TaskSet
 
 # How many items may wait behind a slow one, per worker.
 _WINDOW_PER_WORKER = 4
@@ -57,7 +57,7 @@ class _Turn:
     entry: Entry
     key: Hashable = _NO_KEY
     key_error: Exception | None = None
-    hand: Hand | None = None
+    task_state: TaskState | None = None
     is_begun: bool = False
     is_done: bool = False
     outputs: list[Entry] = field(default_factory=list)
@@ -72,7 +72,7 @@ class _Pool:
         self._loop = loop
         self._wiring = wiring
         self._inbox = wiring.inbox
-        self._crew = Crew(node.run, has_hands=not node.plan.per_item)
+        self._tasks = TaskSet(node.run, is_tracked=not node.plan.per_item)
         self._ordered = node.spec.ordered and node.spec.kind is not NodeKind.SINK
         self._order_by = None if node.spec.order_by is None else adapt(node.spec.order_by, 1)
         self._workers = self._starting = 0
@@ -84,8 +84,8 @@ class _Pool:
 
     async def run(self) -> None:
         with Holding(self._list_turns, applies=not self._node.plan.per_item):
-            self._crew.spawn(self._node.plan, self._deliver)
-            await self._crew.join()
+            self._tasks.spawn(self._node.plan, self._deliver)
+            await self._tasks.join()
 
     def _startable(self) -> int:
         room = self._slots() * _WINDOW_PER_WORKER - len(self._turns)
@@ -100,7 +100,7 @@ class _Pool:
             while self._needs_worker():
                 self._workers += 1
                 self._starting += 1
-                self._crew.spawn(node.plan, self._work)
+                self._tasks.spawn(node.plan, self._work)
             if not deliverable or not deliverable[0].is_done:
                 await inbox.until_changed()
                 continue
@@ -113,26 +113,26 @@ class _Pool:
 
     async def _work(self) -> None:
         self._starting -= 1
-        hand = None if self._node.plan.per_item else HAND.get()
-        if hand is not None:
-            hand.is_listed_by_pool = True
+        task_state = None if self._node.plan.per_item else TASK_STATE.get()
+        if task_state is not None:
+            task_state.is_listed_by_pool = True
         while self._startable() > 0 and self._workers <= self._slots():
-            if hand is not None and hand.traffic.is_gate_closed:
-                await hand.traffic.pass_gate()
+            if task_state is not None and task_state.activity.is_gate_closed:
+                await task_state.activity.pass_gate()
                 continue
             turn = self._take_in()
             if self._needs_worker():
                 self._inbox.changed.set()  # the inbox signals only its first entry
             if turn.key is _NO_KEY:
-                await self._do(turn, hand)
+                await self._do(turn, task_state)
             elif turn.key in self._behind:
                 self._behind[turn.key].append(turn)
             else:
                 queue = self._behind[turn.key] = deque([turn])
                 while queue:
-                    await self._do(queue.popleft(), hand)
-                    if hand is not None:
-                        await hand.traffic.pass_gate()
+                    await self._do(queue.popleft(), task_state)
+                    if task_state is not None:
+                        await task_state.activity.pass_gate()
                 del self._behind[turn.key]
         self._workers -= 1
 
@@ -152,9 +152,9 @@ class _Pool:
                 turn.key = key
         return turn
 
-    async def _do(self, turn: _Turn, hand: Hand | None) -> None:
+    async def _do(self, turn: _Turn, task_state: TaskState | None) -> None:
         node, entry, context = self._node, turn.entry, self._wiring.context
-        turn.is_begun, turn.hand = True, hand
+        turn.is_begun, turn.task_state = True, task_state
         if type(entry) is Finished:
             turn.outputs.append(entry.entry)
         elif turn.key_error is None:
@@ -173,8 +173,8 @@ class _Pool:
         for turn in self._turns:
             if turn.is_done:
                 yield from (Waiting(node.id, node.unwrap(each)[0], DONE) for each in turn.outputs)
-            elif turn.is_begun and turn.hand is not None:
-                yield from turn.hand.list_holdings()
+            elif turn.is_begun and turn.task_state is not None:
+                yield from turn.task_state.list_holdings()
             else:
                 yield as_waiting(node, turn.entry)
 
@@ -184,17 +184,17 @@ _MOST_ROWS_HELD = 20_000
 
 
 async def drive_deferred_sink(step: Step, loop: Loop, wiring: Wiring) -> None:
-    await _Deferring(step, loop, wiring).run()
+    await _DeferredSink(step, loop, wiring).run()
 
 
-class _Deferring:
+class _DeferredSink:
     """One task numbers the items, and another writes those that a checkpoint holds, in order."""
 
     def __init__(self, step: Step, loop: Loop, wiring: Wiring) -> None:
         self._step = step
         self._node = node = step.node
-        assert node.run.progress is not None
-        self._progress = node.run.progress
+        assert node.run.job_state is not None
+        self._job_state = node.run.job_state
         self._loop = loop
         self._wiring = wiring
         self._next_number: int = resumed_state(node).get("next_number", 0)
@@ -206,14 +206,14 @@ class _Deferring:
         """Handed to the sink and not finished, by identity."""
 
     async def run(self) -> None:
-        node, progress = self._node, self._progress
-        progress.savers[node.id] = self._state
-        progress.after_saving[node.id] = self._release
+        node, job_state = self._node, self._job_state
+        job_state.savers[node.id] = self._state
+        job_state.after_saving[node.id] = self._release
         self._saved.add_writer(lambda: None)
-        crew = Crew(node.run, has_hands=True)
-        crew.spawn(node.plan, self._collect)
-        crew.spawn(node.plan, self._write)
-        await crew.join()
+        tasks = TaskSet(node.run, is_tracked=True)
+        tasks.spawn(node.plan, self._collect)
+        tasks.spawn(node.plan, self._write)
+        await tasks.join()
 
     async def _collect(self) -> None:
         inbox = self._wiring.inbox
@@ -222,7 +222,7 @@ class _Deferring:
                 self._number(inbox.take())
                 continue
             if self._is_stuck():
-                self._progress.requested.set()
+                self._job_state.requested.set()
             await inbox.until_changed()
         self._saved.end_writer(None, End(inbox.cut_short))
 
@@ -268,7 +268,7 @@ class _Deferring:
             await self._loop((numbered.entry,), context, emit)
             del self._under_way[id(numbered)]
             if not self._under_way and self._is_stuck():
-                self._progress.requested.set()
+                self._job_state.requested.set()
 
     def _is_stuck(self) -> bool:
         """Whether only another checkpoint lets more be written."""

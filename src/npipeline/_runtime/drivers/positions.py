@@ -41,38 +41,40 @@ from npipeline._runtime.drivers.wiring import resumed_state
 from npipeline._runtime.nodes.node import Node
 
 
-class Bookmark:
+class ResumePoint:
     """Without a checkpoint it still has the `pages` and `ledger` that a restart needs."""
 
     def __init__(self, node: Node, meter: Meter, *, restarts: bool) -> None:
         self._node = node
         self._meter = meter
         spec, code = node.spec, node.plan.code
-        self.kind = None if node.progress is None else spec.resume_kind
+        self.kind = None if node.job_state is None else spec.resume_kind
         self._saved = saved = resumed_state(node)
         self._range = code.instance if type(code.instance) is range else None
-        self.pages = Pages(node, saved) if code.takes_position else None
+        self.pages = PageBuffer(node, saved) if code.takes_position else None
         self.replays = self.pages is None and spec.on_restart == "replay"
         # For a restart, a list gives the same objects again, which later nodes may have changed.
         checks = restarts and self.replays and not is_plain_sequence(spec)
-        self.ledger = Ledger(node, checks=self._range is None if self.kind == "replay" else checks)
-        self.ledger.resume(saved.get("skip", 0), saved.get("digest"))
+        self.replay = ReplayFilter(
+            node, checks=self._range is None if self.kind == "replay" else checks
+        )
+        self.replay.resume(saved.get("skip", 0), saved.get("digest"))
         self.undelivered: Any = NO_ITEM
         """Read, but not fed: a watcher raised, or a checkpoint or a stop came in between."""
         self.is_stream_in_step = False
         """Whether the source has been opened, and is not about to start over."""
-        self._counted_before = meter.total - self.ledger.delivered
+        self._counted_before = meter.total - self.replay.delivered
         self._fed_at_snapshot = 0
         self._pinned: dict[str, Any] | None = None
 
     def note_opened(self) -> None:
         self.is_stream_in_step = True
         if self.replays:
-            self.ledger.rewind()
+            self.replay.rewind()
             self.undelivered = NO_ITEM
         digest = self._saved.get("range") if self._range is not None else None
         if digest is not None and digest != self._range_digest(self._saved["skip"]):
-            raise self.ledger.diverged()
+            raise self.replay.diverged()
 
     def cannot_be_saved(self) -> bool:
         """Whether an item must be fed first."""
@@ -99,8 +101,8 @@ class Bookmark:
         if self._range is not None:
             return {"skip": fed, "range": self._range_digest(fed)}
         if self.kind == "replay":
-            return {"skip": self.ledger.delivered, "digest": self.ledger.digest}
-        if self.is_stream_in_step and not self.ledger.is_behind and self.undelivered is NO_ITEM:
+            return {"skip": self.replay.delivered, "digest": self.replay.digest}
+        if self.is_stream_in_step and not self.replay.is_behind and self.undelivered is NO_ITEM:
             self._saved, self._fed_at_snapshot = {"state": self._snapshot()}, fed
             return self._saved
         # The source is ahead of what was fed, or behind it. So count on from its last snapshot.
@@ -151,7 +153,7 @@ ReadInto: TypeAlias = Callable[[list[Any]], Awaitable[Any]]
 """Adds items to a page. Gives what ended it, a `Position` or `NO_ITEM`, or None if it goes on."""
 
 
-class Pages:
+class PageBuffer:
     """One source's position, and the items before it. An item is released only with its whole page."""
 
     def __init__(self, node: Node, state: dict[str, Any]) -> None:
@@ -196,13 +198,13 @@ class Pages:
         elif node.must_stop_reading:
             raise StopReading
         self.is_exhausted = item is NO_ITEM
-        if node.run.progress is not None and FailedItem in map(type, page):
+        if node.run.job_state is not None and FailedItem in map(type, page):
             # Bad items go first, so that no checkpoint has to wait for one.
             page.sort(key=lambda each: type(each) is not FailedItem)
         self._released.extend(page)
 
 
-class Ledger:
+class ReplayFilter:
     """Counts a stream's outputs. With `checks`, one running digest stands for all that was delivered."""
 
     def __init__(self, node: Node, *, checks: bool) -> None:
@@ -236,7 +238,7 @@ class Ledger:
         if self._checks:
             value, run = item.item if type(item) is FailedItem else item, self._node.run
             try:
-                mark = fingerprint(value, run.shared, lasting=run.progress is not None)
+                mark = fingerprint(value, run.shared, lasting=run.job_state is not None)
             except NestingLimitError as error:
                 raise fatal(self._node.plan, error) from None
             self._running_digest = chain(self._running_digest, mark)

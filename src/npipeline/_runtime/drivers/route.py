@@ -9,7 +9,7 @@ from npipeline._graph.code import adapt
 from npipeline._runtime.core.pacing import Meter
 from npipeline._runtime.drivers.wiring import Driver, Wiring
 from npipeline._runtime.nodes.node import Node, is_awaitable
-from npipeline._runtime.nodes.recovery import Examiner
+from npipeline._runtime.nodes.recovery import Classifier
 
 
 def route_driver(node: Node) -> Driver:
@@ -19,8 +19,8 @@ def route_driver(node: Node) -> Driver:
     ]
     otherwise = next((n for n, edge in enumerate(edges) if edge.otherwise), None)
     meter = Meter(node.run.pacer)
-    if node.run.traffic is not None and not node.plan.per_item:
-        meter.gate = node.run.traffic.pass_gate
+    if node.run.activity is not None and not node.plan.per_item:
+        meter.gate = node.run.activity.pass_gate
 
     async def drive(wiring: Wiring) -> None:
         async def choose(_: None, item: Any) -> int:
@@ -38,11 +38,11 @@ def route_driver(node: Node) -> Driver:
                 )
             return otherwise
 
-        examine, inbox = Examiner(node, wiring.context, choose), wiring.inbox
+        classify, inbox = Classifier(node, wiring.context, choose), wiring.inbox
         while inbox.entries or await inbox.ready():
             item, ticket = node.receive(inbox.take())
-            if examined := await examine(None, item, ticket):
-                pause = wiring.outlet.emit_to(examined[1], node.emit(examined[0], ticket))
+            if classified := await classify(None, item, ticket):
+                pause = wiring.outlet.emit_to(classified[1], node.emit(classified[0], ticket))
                 if pause is not None:
                     await pause
             meter.count += 1

@@ -18,8 +18,8 @@ from npipeline._runtime.core.activity import resting
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
 from npipeline._runtime.core.pacing import Meter
 from npipeline._runtime.core.plan import is_plain_sequence
-from npipeline._runtime.drivers.positions import Bookmark
-from npipeline._runtime.drivers.source_stream import Reading, Reopen, SourceStream
+from npipeline._runtime.drivers.positions import ResumePoint
+from npipeline._runtime.drivers.source_stream import InterruptibleReader, Reopen, SourceStream
 from npipeline._runtime.drivers.wiring import Wiring
 from npipeline._runtime.nodes.invocation import Invocation, Subject, watched
 from npipeline._runtime.nodes.node import Node
@@ -57,51 +57,53 @@ class _Source:
         spec, run = node.spec, node.run
         self._acknowledges = spec.on_settled is not None
         self._stream = SourceStream(node)
-        self._reading = Reading(node, leaves_reads_alone=self._acknowledges and run.tracked)
+        self._reader = InterruptibleReader(
+            node, leaves_reads_alone=self._acknowledges and run.tracked
+        )
         self._invocation = Invocation(node, self._read_to_end, wiring.context, NO_ITEM)
         self._invocation.subject = Subject.STREAM
-        self._invocation.around_waits = self._reading.sleep
+        self._invocation.around_waits = self._reader.sleep
         self._timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
         self._is_stale = False
         """Whether a restart for an acknowledgement's sake has closed the source under its stream."""
-        self._feed = run.timing.feeds.get(node.id)
+        self._feed = run.watermarks.feeds.get(node.id)
         """For the joins and aggregates after it, if one of them needs more than its items."""
         self._cannot_raise = is_plain_sequence(spec) and not node.is_watched
         self._restarts = node.plan.may_restart and not self._cannot_raise
-        self._bookmark = Bookmark(node, meter, restarts=self._restarts)
-        self._pages, self._ledger = self._bookmark.pages, self._bookmark.ledger
-        self._reading.on_left_behind = self._bookmark.pin
+        self._point = ResumePoint(node, meter, restarts=self._restarts)
+        self._pages, self._replay = self._point.pages, self._point.replay
+        self._reader.on_left_behind = self._point.pin
 
     async def run(self) -> None:
-        node, settlement, bookmark = self._node, self._settlement, self._bookmark
+        node, settlement, point = self._node, self._settlement, self._point
         if self._acknowledges:
             node.run.finalizers.append((node.plan, self._finalize))
             settlement.before_restart = self._mark_stale
-        progress = node.run.progress
-        if progress is not None and bookmark.kind not in (None, "acknowledge"):
-            progress.savers[node.id] = bookmark.state
-            progress.objections[node.id] = bookmark.cannot_be_saved
+        job_state = node.run.job_state
+        if job_state is not None and point.kind not in (None, "acknowledge"):
+            job_state.savers[node.id] = point.state
+            job_state.objections[node.id] = point.cannot_be_saved
         self._wiring.cut_short = False
         feed, has_ended = self._feed, False
         if feed is not None:
             self._wiring.emit = feed.gated(self._wiring.emit)
             node.run.on_stop.add(feed.free)
         try:
-            await self._reading.run(lambda: attempt(self._invocation))
+            await self._reader.run(lambda: attempt(self._invocation))
             has_ended = not self._wiring.cut_short
         except StopReading:
             self._wiring.cut_short = True
         finally:
             settlement.steady.set()
             del self._invocation.call  # it refers back, and would keep the whole run in memory
-            if progress is not None:  # no item will be fed any more, so nobody may wait for one
-                progress.objections.pop(node.id, None)
+            if job_state is not None:  # no item will be fed any more, so nobody may wait for one
+                job_state.objections.pop(node.id, None)
             if feed is not None:  # one that no node reads any more holds nothing back either
                 feed.end(cut_short=not (has_ended or self._wiring.inbox.abandoned))
         if self._wiring.cut_short:
             node.run.stopped_early = True
-        elif progress is not None and bookmark.is_final_at_its_end:
-            progress.ended.add(node.id)
+        elif job_state is not None and point.is_final_at_its_end:
+            job_state.ended.add(node.id)
 
     async def _read_to_end(self, invocation: Invocation) -> None:
         node, closes_now = self._node, not self._acknowledges
@@ -116,9 +118,9 @@ class _Source:
                 raise
             if self._cannot_raise:  # so it came from a plugin, and a restart would repeat items
                 raise node.plugin_failure(error) from None
-            if self._restarts and self._bookmark.replays:
-                self._bookmark.is_stream_in_step = False
-            if self._reading.is_left_behind or node.must_stop_reading:
+            if self._restarts and self._point.replays:
+                self._point.is_stream_in_step = False
+            if self._reader.is_left_behind or node.must_stop_reading:
                 self._wiring.cut_short = True
                 message = "Node %r raised %s after its reading had been stopped"
                 node.services.logger.warning(message, node.id, describe_error(error))
@@ -137,7 +139,7 @@ class _Source:
         self._settlement.steady.set()
         self._raise_if_stopped()
         await self._open()
-        stream, delivered = self._stream, self._ledger.delivered
+        stream, delivered = self._stream, self._replay.delivered
         if stream.is_plain_iterator and not self._needs_each_item():
             await self._wiring.feed(stream.iterable[delivered:] if delivered else stream.iterator)
             return True
@@ -152,7 +154,7 @@ class _Source:
             return True
         # A range is resumed by slicing it, so its items need not be skipped or checked.
         is_range = type(self._node.plan.code.instance) is range
-        return not is_range and (self._ledger.delivered > 0 or self._bookmark.kind == "replay")
+        return not is_range and (self._replay.delivered > 0 or self._point.kind == "replay")
 
     async def _open(self) -> None:
         context, pages = self._wiring.context, self._pages
@@ -161,20 +163,20 @@ class _Source:
         elif not pages.is_exhausted:
             await self._stream.open(context, position=context.copy(pages.position))
         self._is_stale = False
-        self._bookmark.note_opened()
+        self._point.note_opened()
 
     async def _finalize(self) -> None:
-        await self._reading.end()
+        await self._reader.end()
         await self._stream.close()
 
     def _mark_stale(self) -> None:
         if not self._cannot_raise:
             self._is_stale = True
-            self._reading.interrupt(Reopen)
+            self._reader.interrupt(Reopen)
 
     async def _feed_one_by_one(self) -> None:
-        node, wiring, ledger, settlement = self._node, self._wiring, self._ledger, self._settlement
-        run, scope, bookmark = node.run, scope_key(wiring.context), self._bookmark
+        node, wiring, replay, settlement = self._node, self._wiring, self._replay, self._settlement
+        run, scope, point = node.run, scope_key(wiring.context), self._point
         read = watched(node, self._next_item, None if is_plain_sequence(node.spec) else "read")
         catching_up = Meter(run.pacer, stoppable=not node.plan.per_item)
         is_each_seen = self._step.is_general or node.is_watched or self._acknowledges
@@ -182,53 +184,53 @@ class _Source:
         may_wait = not self._pages and (self._stream.is_async or node.thread or _paces_reads(node))
         while True:
             # Room comes with a checkpoint, so the items that stand in the way of one go first.
-            if run.tracked and settlement.is_full and not bookmark.cannot_be_saved():
+            if run.tracked and settlement.is_full and not point.cannot_be_saved():
                 await settlement.room()
             if self._is_stale:
                 raise Reopen
-            if run.stop.cancelled and not bookmark.cannot_be_saved():
+            if run.stop.cancelled and not point.cannot_be_saved():
                 self._raise_if_stopped()
             invocation = self._invocation
             if node.is_watched:
                 invocation = Invocation(node, read, wiring.context, NO_ITEM)
-                invocation.key = (node.id, scope, ledger.position)
+                invocation.key = (node.id, scope, replay.position)
                 invocation.number = self._invocation.number
             await (self._waiting(lambda: read(invocation)) if may_wait else read(invocation))  # noqa: B023
-            if self._reading.is_left_behind:
+            if self._reader.is_left_behind:
                 raise StopReading
-            item, bookmark.undelivered = bookmark.undelivered, NO_ITEM
+            item, point.undelivered = point.undelivered, NO_ITEM
             if item is NO_ITEM:
                 self._raise_if_stopped()
-                ledger.finish()
+                replay.finish()
                 return
-            if not ledger.is_new(item):
+            if not replay.is_new(item):
                 catching_up.count += 1
                 if catching_up.count >= catching_up.limit:
                     await catching_up.pace()
                 continue
             self._invocation.note_progress()
             if run.tracked:
-                item = settlement.issue(item, ledger.position - 1, wiring.context)
+                item = settlement.issue(item, replay.position - 1, wiring.context)
             try:
                 if run.tracked and self._feed is not None:
-                    self._feed.stamp(item, item.item)
+                    self._feed.add_hold(item, item.item)
                 await wiring.feed((item,) if rest is None else chain((item,), rest()))
             except StopReading:
                 # A page's bad items go to the policy first, since no checkpoint can store them.
-                if not bookmark.cannot_be_saved():
+                if not point.cannot_be_saved():
                     raise
             except Exception as error:  # not the source's own: a restart would drop this item
                 raise fatal(node.plan, error) from None
 
     async def _next_item(self, invocation: Invocation) -> None:
         # An item that was read before a watcher raised is still owed: a source that resumes is past it.
-        bookmark = self._bookmark
-        if bookmark.undelivered is NO_ITEM:
+        point = self._point
+        if point.undelivered is NO_ITEM:
             pages, feed = self._pages, self._feed
             read = self._stream.next() if pages is None else pages.next(self._read_into)
-            bookmark.undelivered = await (read if feed is None else feed.reading(read))
+            point.undelivered = await (read if feed is None else feed.reading(read))
         if invocation is not self._invocation:
-            invocation.item = bookmark.undelivered
+            invocation.item = point.undelivered
 
     async def _read_into(self, page: list[Any]) -> Any:
         node = self._node
@@ -237,7 +239,7 @@ class _Source:
             await node.run.pacer.share_loop()
         most = 1 if _paces_reads(node) else node.spec.max_state_items + 1 - len(page)
         item = await self._waiting(lambda: self._stream.read_into(page, most))
-        if self._reading.is_left_behind:
+        if self._reader.is_left_behind:
             raise StopReading
         if type(item) is Position:
             self._invocation.note_progress()
@@ -253,10 +255,10 @@ class _Source:
         if node.plan.per_item:
             return wait
         if self._stream.is_async:
-            wait = self._reading.read(wait)
-        elif node.thread is None or self._bookmark.kind in (None, "snapshot"):
+            wait = self._reader.read(wait)
+        elif node.thread is None or self._point.kind in (None, "snapshot"):
             return wait  # snapshot() could not be called while a thread is inside the source
-        return wait if node.run.traffic is None else resting(wait, is_timed=True)
+        return wait if node.run.activity is None else resting(wait, is_timed=True)
 
     async def _paced(self, read: Callable[[], Awaitable[Any]]) -> Any:
         await wait_for_turn(self._invocation)

@@ -35,7 +35,7 @@ from npipeline._plugins import NO_ITEM
 from npipeline._runtime.calls.step import close_iterator, pieces_of_one_value
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
 from npipeline._runtime.core.plan import is_plain_sequence
-from npipeline._runtime.core.tasks import error_of, in_thread, outwait, start_task
+from npipeline._runtime.core.tasks import error_of, in_thread, start_task, wait_through_cancellation
 from npipeline._runtime.nodes.node import Node
 
 # A thread takes far longer to hand an item over than to read one.
@@ -58,7 +58,7 @@ class SourceStream:
         self._reads_ahead = (
             spec.on_restart == "replay"
             and spec.on_settled is None
-            and not (node.run.progress and spec.resume_kind == "snapshot")
+            and not (node.run.job_state and spec.resume_kind == "snapshot")
         )
         self._ahead: deque[Any] = deque()
         self._error_ahead: Exception | None = None
@@ -175,7 +175,7 @@ class Reopen(BaseException):
     """The source was restarted for an acknowledgement's sake, so its stream is stale."""
 
 
-class Reading:
+class InterruptibleReader:
     """Runs a source's loop, and interrupts it only while it waits in `read` or `sleep`.
 
     With `leaves_reads_alone`, the loop has a task of its own, and a waiting read is left behind
@@ -281,7 +281,7 @@ class Reading:
                 self._leave_behind()
             elif not task.done():
                 run.cancel(task, at_once=not run.canceller.is_cancelling())
-                await outwait(task, lambda: run.canceller.is_forced)
+                await wait_through_cancellation(task, lambda: run.canceller.is_forced)
             error = task.result() if task.done() and not task.cancelled() else None
             if error is None or isinstance(error, asyncio.CancelledError):
                 raise

@@ -11,7 +11,7 @@ from npipeline._graph.specs import NodeKind
 from npipeline._plugins import NO_ITEM, WORK, Work
 from npipeline._report import Fate
 from npipeline._runtime.core import tickets
-from npipeline._runtime.core.activity import HAND
+from npipeline._runtime.core.activity import TASK_STATE
 from npipeline._runtime.core.failure import StopReading, cause_of
 from npipeline._runtime.core.pacing import Meter
 from npipeline._runtime.core.plan import is_plain_sequence
@@ -42,7 +42,7 @@ class _ReplayBuffer:
         )
         sequence = None if self._is_limited or feeder.code is None else feeder.code.instance
         is_whole = not (
-            node.run.tracked or node.run.progress or node.is_watched or node.spec.stateless
+            node.run.tracked or node.run.job_state or node.is_watched or node.spec.stateless
         )
         self._range = sequence if type(sequence) is range and is_whole else None
 
@@ -75,7 +75,7 @@ class _ReplayBuffer:
             self._range = None
 
 
-class Intake:
+class StreamInput:
     """With `groups`, every input is held by one ticket, `group`, since any output may depend on it.
 
     A `stateless` node is instead done with each input when it asks for the next.
@@ -89,14 +89,14 @@ class Intake:
         self._inbox = wiring.inbox
         self._context = context = wiring.context
         run, spec = node.run, node.spec
-        self._progress = node.progress
-        self._hand = None if self._progress is None else HAND.get()
+        self._job_state = node.job_state
+        self._task_state = None if self._job_state is None else TASK_STATE.get()
         self._meter = Meter(run.pacer)
         self.group: Ticket | None = None
         if groups and run.tracked:
             self.group = tickets.derive((node.id, scope_key(context)))
-            if self._progress is not None:
-                self._progress.collectors.add(self.group)
+            if self._job_state is not None:
+                self._job_state.collectors.add(self.group)
         self.stream = Invocation(node, read_to_end, context, NO_ITEM)
         self.stream.subject = Subject.STREAM
         self.on_input_done: Callable[[], None] | None = None
@@ -112,7 +112,9 @@ class Intake:
         self._error: BaseException | None = None
         # A stop is no end of input for a node whose state a checkpoint keeps.
         self._is_kept_at_stop = (
-            self._progress is not None and spec.child is None and node.plan.code.participant is None
+            self._job_state is not None
+            and spec.child is None
+            and node.plan.code.participant is None
         )
         wiring.cut_short = False
         self.is_at_work = False
@@ -148,15 +150,15 @@ class Intake:
         await self._finish_current()
         # A participant's input may end many times in a job, as it does at each stop.
         reads_on = self._node.plan.code.participant is not None and self._inbox.ended
-        if self._progress is not None and not (self.was_cut_short or reads_on):
-            self._progress.ended.add(self._node.id)
+        if self._job_state is not None and not (self.was_cut_short or reads_on):
+            self._job_state.ended.add(self._node.id)
 
     async def __aenter__(self) -> None:
         """Begin one pass over the input."""
         await ensure_open(self.stream)
         self._cursor, self._next, self._error = 0, None, None
-        if self._hand is not None and self._node.spec.child is None:
-            self._hand.in_mid_step = True
+        if self._task_state is not None and self._node.spec.child is None:
+            self._task_state.in_mid_step = True
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> bool:
         was_at_work, self.is_at_work = self.is_at_work, False
@@ -239,9 +241,9 @@ class Intake:
         if self._current is not None:
             await self._finish_current()
         if self.group is not None:
-            self.group.drop_stamps()
-        hand = self._hand
-        must_rest = hand and (hand.may_overflow or hand.traffic.is_gate_closed)
+            self.group.drop_holds()
+        task_state = self._task_state
+        must_rest = task_state and (task_state.may_overflow or task_state.activity.is_gate_closed)
         if (must_rest or not inbox.entries) and not await self._wait_for_input():
             return False
         item, ticket = node.receive(inbox.take())
@@ -252,29 +254,29 @@ class Intake:
         if node.spec.stateless and node.spec.child is None:
             self._current = self._next
         elif self.group is not None and ticket is not None:
-            self.group.share_stamps(ticket)  # for event time, an output comes of the last input
+            self.group.share_holds(ticket)  # for event time, an output comes of the last input
             if node.run.settles:
                 self.group.adopt(ticket)
             await settle(ticket, None, self._context)
         return True
 
     async def _wait_for_input(self) -> bool:
-        node, hand = self._node, self._hand
+        node, task_state = self._node, self._task_state
         node.run.raise_if_cancelling()
-        if hand is None or node.spec.child is not None:
+        if task_state is None or node.spec.child is not None:
             has_more = await self._inbox.ready()
         else:
-            hand.in_mid_step = hand.may_overflow = False
+            task_state.in_mid_step = task_state.may_overflow = False
             try:
-                await hand.traffic.pass_gate()
+                await task_state.activity.pass_gate()
                 await self._wiring.outlet.room()
                 has_more = await self._inbox.ready()
             finally:  # the node may cancel its read, as `asyncio.timeout` does, and go on
-                hand.in_mid_step = True
+                task_state.in_mid_step = True
         if not has_more and self._inbox.cut_short:
             self._wiring.cut_short = True
-            if self._is_kept_at_stop and self._progress is not None:
-                await self._progress.pin(node.id)
+            if self._is_kept_at_stop and self._job_state is not None:
+                await self._job_state.pin(node.id)
                 raise StopReading
         return has_more
 
@@ -294,9 +296,9 @@ class Intake:
 class Items:
     """What a user's stream node reads. Not a generator, which one cancelled read would end."""
 
-    def __init__(self, node: Node, intake: Intake) -> None:
+    def __init__(self, node: Node, inputs: StreamInput) -> None:
         self._node = node
-        self._intake = intake
+        self._inputs = inputs
         # A watcher may wait in the middle of a read, and the node may read from several tasks.
         self._turn = asyncio.Lock() if node.is_watched else None
 
@@ -305,7 +307,7 @@ class Items:
 
     async def __anext__(self) -> Any:
         taken = await (
-            self._intake.take() if self._turn is None else self._take_watched(self._turn)
+            self._inputs.take() if self._turn is None else self._take_watched(self._turn)
         )
         if taken is None:
             raise StopAsyncIteration
@@ -321,9 +323,9 @@ class Items:
         self._node.watcher.call_ended()
         try:
             async with turn:
-                return await self._intake.take()
+                return await self._inputs.take()
         finally:
-            WORK.set(Work(self._node.id, "item", self._intake.attempt))
+            WORK.set(Work(self._node.id, "item", self._inputs.attempt))
             self._node.watcher.call_began()
 
 
@@ -333,7 +335,7 @@ def was_cut_short(items: object) -> bool:
     Ask this before giving a result that needs the whole input, and give none if it is true. The
     node's inputs then stay unfinished: they are counted as held back, and not acknowledged.
     """
-    if not isinstance(items, Items) or not items._intake.was_cut_short:
+    if not isinstance(items, Items) or not items._inputs.was_cut_short:
         return False
-    items._intake.is_holding_back = True
+    items._inputs.is_holding_back = True
     return True

@@ -11,10 +11,10 @@ from npipeline._graph.specs import NodeKind
 from npipeline._plugins import NO_ITEM
 from npipeline._report import Fate
 from npipeline._runtime.calls.step import close_iterator
-from npipeline._runtime.core.activity import Progress
+from npipeline._runtime.core.activity import JobState
 from npipeline._runtime.core.failure import fatal
-from npipeline._runtime.drivers.positions import Ledger, carried_by
-from npipeline._runtime.drivers.stream_input import Intake, Items
+from npipeline._runtime.drivers.positions import ReplayFilter, carried_by
+from npipeline._runtime.drivers.stream_input import Items, StreamInput
 from npipeline._runtime.drivers.wiring import Wiring
 from npipeline._runtime.nodes.invocation import Invocation
 from npipeline._runtime.nodes.node import Node
@@ -24,21 +24,21 @@ from npipeline._runtime.nodes.scopes import settle, settle_on_exit
 
 async def restore_for_replay(node: Node) -> None:
     """A restart replays this run's input, so a node must be again as this run found it."""
-    progress = node.run.progress
-    if progress is not None and node.id in progress.at_start:
-        state = node.run.context.copy(progress.at_start[node.id])
+    job_state = node.run.job_state
+    if job_state is not None and node.id in job_state.at_start:
+        state = node.run.context.copy(job_state.at_start[node.id])
         await node.invoke("checkpoint", node.plan.code.instance.restore, state)
 
 
-async def _run_intake(node: Node, intake: Intake, wiring: Wiring) -> None:
-    await intake.run()
-    progress = node.run.progress
-    has_returned = progress is not None and node.id in progress.ended
-    if progress and progress.carried_over and has_returned and not wiring.inbox.ended:
-        _refuse_to_repeat_in_next_job(node, progress)
+async def _run_stream_node(node: Node, inputs: StreamInput, wiring: Wiring) -> None:
+    await inputs.run()
+    job_state = node.run.job_state
+    has_returned = job_state is not None and node.id in job_state.ended
+    if job_state and job_state.carried_over and has_returned and not wiring.inbox.ended:
+        _refuse_to_repeat_in_next_job(node, job_state)
 
 
-def _refuse_to_repeat_in_next_job(node: Node, progress: Progress) -> None:
+def _refuse_to_repeat_in_next_job(node: Node, job_state: JobState) -> None:
     """The node has left items unread, so the next job would have to start where this one did.
 
     The run fails before a checkpoint records the node's end, so the job can be mended and resumed.
@@ -49,8 +49,8 @@ def _refuse_to_repeat_in_next_job(node: Node, progress: Progress) -> None:
             continue
         if not (sinks := sinks_that_would_repeat(node.plan.root_graph, source.id)):
             continue
-        saver = progress.savers.get(source.id)
-        state = saver() if saver else progress.resumed.get(source.id, {})
+        saver = job_state.savers.get(source.id)
+        state = saver() if saver else job_state.resumed.get(source.id, {})
         if carried_by(source.code, state) is not None:
             error = CheckpointError(
                 f"It returned before the end of its input, and the position of {source.id!r} "
@@ -62,11 +62,11 @@ def _refuse_to_repeat_in_next_job(node: Node, progress: Progress) -> None:
 
 
 async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
-    context, ledger, passes = wiring.context, Ledger(node, checks=node.plan.may_restart), 0
+    context, replay, passes = wiring.context, ReplayFilter(node, checks=node.plan.may_restart), 0
 
     async def deliver(item: object) -> None:
-        intake.stream.note_progress()
-        ticket = intake.output_ticket(ledger.position)
+        inputs.stream.note_progress()
+        ticket = inputs.output_ticket(replay.position)
         try:
             if type(item) is FailedItem:
                 await report_bad_item(node, context, item.item, ticket, item.error)
@@ -77,11 +77,11 @@ async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
 
     async def read_to_end(invocation: Invocation) -> None:
         nonlocal passes
-        ledger.rewind()
+        replay.rewind()
         if (passes := passes + 1) > 1 and not node.spec.stateless:  # that replays only one item
             await restore_for_replay(node)
-        async with intake:
-            stream = await node.invoke("item", node.plan.code.call, context, Items(node, intake))
+        async with inputs:
+            stream = await node.invoke("item", node.plan.code.call, context, Items(node, inputs))
             if not isinstance(stream, AsyncIterable):
                 error = TypeError(
                     f"A stream transform must give an async iterable, not {stream!r}."
@@ -90,51 +90,51 @@ async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
             outputs = aiter(stream)
             try:
                 while True:
-                    item = await node.calling(anext(outputs, NO_ITEM), "item", intake.attempt)
+                    item = await node.calling(anext(outputs, NO_ITEM), "item", inputs.attempt)
                     if item is NO_ITEM:
                         break
-                    intake.end_work()
-                    if ledger.is_new(item):
+                    inputs.end_work()
+                    if replay.is_new(item):
                         await deliver(item)
-                    intake.is_at_work = True
+                    inputs.is_at_work = True
             finally:
                 await node.calling(close_iterator(outputs), "item")
-        ledger.finish()
+        replay.finish()
 
-    intake = Intake(node, wiring, read_to_end)
-    intake.on_input_done = ledger.forget
-    await _run_intake(node, intake, wiring)
-    if intake.is_holding_back:
-        node.note_held_back(intake.taken)
-    elif not intake.is_suspended:
-        await settle(intake.group, None, context)
+    inputs = StreamInput(node, wiring, read_to_end)
+    inputs.on_input_done = replay.forget
+    await _run_stream_node(node, inputs, wiring)
+    if inputs.is_holding_back:
+        node.note_held_back(inputs.taken)
+    elif not inputs.is_suspended:
+        await settle(inputs.group, None, context)
 
 
 async def drive_stream_sink(node: Node, wiring: Wiring) -> None:
-    context, progress, counted = wiring.context, node.progress, 0
+    context, job_state, counted = wiring.context, node.job_state, 0
 
     async def read_to_end(invocation: Invocation) -> None:
-        async with intake:
-            await node.invoke("item", node.plan.code.call, context, Items(node, intake))
+        async with inputs:
+            await node.invoke("item", node.plan.code.call, context, Items(node, inputs))
 
     def count_saved() -> dict[str, object]:
         nonlocal counted
         if not node.spec.stateless:  # the intake counts those
-            node.counts.emitted += intake.taken - counted
-        counted = intake.taken
+            node.counts.emitted += inputs.taken - counted
+        counted = inputs.taken
         return {}
 
-    intake = Intake(node, wiring, read_to_end)
-    if progress is not None:
-        progress.savers[node.id] = count_saved
-    await _run_intake(node, intake, wiring)
-    if intake.is_holding_back:
-        node.note_held_back(intake.taken)
+    inputs = StreamInput(node, wiring, read_to_end)
+    if job_state is not None:
+        job_state.savers[node.id] = count_saved
+    await _run_stream_node(node, inputs, wiring)
+    if inputs.is_holding_back:
+        node.note_held_back(inputs.taken)
         return
     count_saved()
-    if not intake.taken or node.spec.stateless:
+    if not inputs.taken or node.spec.stateless:
         return  # in a child, settling would report the composite's item as saved
-    if intake.group is not None and node.spec.has_lifecycle:
-        settle_on_exit(node, intake.group, context)
+    if inputs.group is not None and node.spec.has_lifecycle:
+        settle_on_exit(node, inputs.group, context)
     else:
-        await settle(intake.group, Fate.SAVED, context)
+        await settle(inputs.group, Fate.SAVED, context)

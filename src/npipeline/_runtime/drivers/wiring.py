@@ -33,8 +33,8 @@ class Outlet:
             (Port(edge.source, edge.side) if channel.by_port else None, channel)
             for edge, channel in branches
         ]
-        timing = node.run.timing
-        self._timing = timing if timing.frontiers and not node.plan.per_item else None
+        watermarks = node.run.watermarks
+        self._watermarks = watermarks if watermarks.trackers and not node.plan.per_item else None
         self._targets = [edge.target for edge, _ in branches]
         self.on_unwanted: Callable[[], None] | None = None
         for _, channel in branches:
@@ -44,7 +44,7 @@ class Outlet:
         """Broadcast. Every branch but the first gets a copy, made before any of them runs."""
         if len(self._branches) == 1:
             port, channel = self._branches[0]
-            if self._timing is not None:
+            if self._watermarks is not None:
                 return self.room() if self._put(0, entry) else None
             return self.room() if channel.put(entry if port is None else (port, entry)) else None
         wanted = [n for n, (_, channel) in enumerate(self._branches) if not channel.abandoned]
@@ -52,8 +52,8 @@ class Outlet:
         full = [
             branch for branch, own in zip(wanted, entries, strict=False) if self._put(branch, own)
         ]
-        if not wanted and self._timing is not None:
-            entry.drop_stamps()
+        if not wanted and self._watermarks is not None:
+            entry.drop_holds()
         return self.room(full) if full else None
 
     def emit_to(self, branch: int, entry: Entry) -> Awaitable[None] | None:
@@ -70,10 +70,10 @@ class Outlet:
 
     def _put(self, branch: int, entry: Entry) -> bool:
         port, channel = self._branches[branch]
-        if self._timing is not None and entry.stamps:
+        if self._watermarks is not None and entry.holds:
             entry.enter(self._targets[branch], channel)
             if channel.abandoned:
-                entry.drop_stamps()
+                entry.drop_holds()
         return channel.put(entry if port is None else (port, entry))
 
     def _copy(self, entry: Entry, branch: int) -> Entry:
@@ -83,8 +83,8 @@ class Outlet:
         return copied if ticket is None else tickets.for_branch(ticket, node.id, branch, copied)
 
     def _check_wanted(self) -> None:
-        if self._timing is not None:
-            self._timing.drop_stranded()
+        if self._watermarks is not None:
+            self._watermarks.drop_stranded()
         if self.on_unwanted and all(channel.abandoned for _, channel in self._branches):
             self.on_unwanted()
 
@@ -106,7 +106,7 @@ class Wiring:
 
     def feed_outputs(self, node: Node, outputs: list[Entry]) -> Awaitable[None]:
         """Feed several outputs of the stage's first node, so that a checkpoint sees the rest."""
-        if node.run.progress is None or len(outputs) == 1:
+        if node.run.job_state is None or len(outputs) == 1:
             return self.feed(outputs)
         return self._feed_listed(node, outputs)
 
@@ -176,7 +176,7 @@ def stored_forms(node: Node, waiting: Waiting) -> Iterator[tuple[str, list[Any]]
 
 
 def stored_at(node: Node) -> list[Any]:
-    return [] if node.progress is None else node.progress.waiting.get(node.id, [])
+    return [] if node.job_state is None else node.job_state.waiting.get(node.id, [])
 
 
 def has_finished_outputs(node: Node) -> bool:
@@ -200,7 +200,7 @@ def refill(node: Node, inbox: Channel) -> None:
             entry = Numbered(entry, *tag[1:])
         inbox.put(entry)
     if restored:
-        node.run.timing.stamp_restored((node.id, "inbox"), restored)
+        node.run.watermarks.hold_restored((node.id, "inbox"), restored)
 
 
 def _port_now(node: Node, saved: Port) -> Port:
@@ -211,10 +211,10 @@ def _port_now(node: Node, saved: Port) -> Port:
 
 def defers_writes(node: Node) -> bool:
     participant = node.plan.code.participant
-    return node.progress is not None and participant is not None and participant.defers_writes
+    return node.job_state is not None and participant is not None and participant.defers_writes
 
 
 def resumed_state(node: Node) -> dict[str, Any]:
     """A copy of what the last checkpoint holds of the node. Empty if nothing."""
-    resumed = {} if node.progress is None else node.progress.resumed
+    resumed = {} if node.job_state is None else node.job_state.resumed
     return node.run.context.copy(resumed.get(node.id, {}))

@@ -26,14 +26,14 @@ from npipeline._errors import ExecutorError, PipelineValidationError, describe_e
 from npipeline._graph.specs import PipelineGraph
 from npipeline._runtime.core import tickets
 from npipeline._runtime.core.failure import NodeFailure, fatal
-from npipeline._runtime.core.tasks import outwait, start_task
+from npipeline._runtime.core.tasks import start_task, wait_through_cancellation
 from npipeline._runtime.executors.packing import (
     CHUNK_SECONDS,
     ChildResult,
     Chunk,
+    ObjectTable,
     Raised,
     Reply,
-    Table,
     can_pack,
     snapshot,
 )
@@ -48,7 +48,7 @@ _CHUNK_BYTES = 1 << 20
 _COUNTS_FROM_WORKERS = set(COUNTS) - {"skipped", "dead_lettered", "held_back"}
 
 
-class _Job(NamedTuple):
+class _PendingAttempt(NamedTuple):
     """One attempt that waits for its chunk. `item` is already packed."""
 
     context: PipelineContext
@@ -66,16 +66,16 @@ class Dispatcher:
         self._executor = node.spec.executor
         workers = getattr(self._executor, "_max_workers", None) or os.cpu_count() or 1
         self._most_in_flight = node.spec.concurrency or 2 * workers
-        self._table = Table(node.run.shared)
-        self._shipment = uuid.uuid4().hex
+        self._table = ObjectTable(node.run.shared)
+        self._node_key = uuid.uuid4().hex
         self._serials = itertools.count()
-        self._waiting: deque[_Job] = deque()
+        self._waiting: deque[_PendingAttempt] = deque()
         # Where a restart may be what mends the node, nothing more runs on it after an error, and a
         # further attempt travels alone, so that it finds the node newly entered.
         self._restarts = any(inner.spec.has_lifecycle for inner in node.subtree()) and any(
             each.may_restart for each in (node.plan, *node.plan.ancestry())
         )
-        self._waiting_alone: deque[_Job] = deque()
+        self._waiting_alone: deque[_PendingAttempt] = deque()
         self._in_flight: set[asyncio.Task[None]] = set()
         self._dispatch_is_due = False
         self._broken: NodeFailure | None = None
@@ -83,7 +83,7 @@ class Dispatcher:
         self._child_services = dataclasses.replace(inner, inherited_mappings=())
         self._set_chunk_size(1)
         self._node_number = self._pack_node()
-        node.life.entered.resource = self
+        node.lifecycle.entered.resource = self
 
     def slots(self) -> int:
         return self._slots
@@ -110,11 +110,13 @@ class Dispatcher:
             )
             raise ExecutorError(message) from error
         self._allow_for(item)
-        job = _Job(invocation.context, item, asyncio.get_running_loop().create_future())
+        pending = _PendingAttempt(
+            invocation.context, item, asyncio.get_running_loop().create_future()
+        )
         is_alone = self._restarts and invocation.number > 1
-        (self._waiting_alone if is_alone else self._waiting).append(job)
+        (self._waiting_alone if is_alone else self._waiting).append(pending)
         self._dispatch_soon()
-        packed, path = await job.result
+        packed, path = await pending.result
         if invocation.provenance is not None and self._node.plan.in_lineage:
             for node_id in path:
                 invocation.provenance.visit(node_id)
@@ -139,40 +141,42 @@ class Dispatcher:
         ):
             largest = self._chunk_size if queue is self._waiting else 1
             taken = (queue.popleft() for _ in range(min(largest, math.ceil(len(queue) / free))))
-            if jobs := [job for job in taken if not job.result.done()]:
-                task = start_task(functools.partial(self._run, jobs), self._node.id)
+            if attempts := [pending for pending in taken if not pending.result.done()]:
+                task = start_task(functools.partial(self._run, attempts), self._node.id)
                 self._in_flight.add(task)
-                task.add_done_callback(self._landed)
+                task.add_done_callback(self._chunk_returned)
 
-    def _landed(self, task: asyncio.Task[None]) -> None:
+    def _chunk_returned(self, task: asyncio.Task[None]) -> None:
         self._in_flight.discard(task)
         self._dispatch_soon()
 
-    async def _run(self, jobs: list[_Job]) -> None:
+    async def _run(self, attempts: list[_PendingAttempt]) -> None:
         try:
-            reply = await self._exchange(jobs, "Its executor failed", sends_table=False)
+            reply = await self._exchange(attempts, "Its executor failed", sends_table=False)
             self._take_in(reply)
         except Exception as error:
             self._broken = self._broken or fatal(self._node.plan, error)
-            for job in (*jobs, *self._waiting, *self._waiting_alone):
-                if not job.result.done():
-                    job.result.set_exception(self._broken)
+            for pending in (*attempts, *self._waiting, *self._waiting_alone):
+                if not pending.result.done():
+                    pending.result.set_exception(self._broken)
             return
-        for job, result in zip(jobs, reply.results, strict=False):
-            if not job.result.done():
-                job.result.set_result(result)
+        for pending, result in zip(attempts, reply.results, strict=False):
+            if not pending.result.done():
+                pending.result.set_result(result)
         if not reply.cancelled:
-            self._waiting.extendleft(reversed(jobs[len(reply.results) :]))
+            self._waiting.extendleft(reversed(attempts[len(reply.results) :]))
 
-    async def _exchange(self, jobs: list[_Job], trouble: str, *, sends_table: bool) -> Reply:
-        contexts = {id(job.context): job.context for job in jobs}
+    async def _exchange(
+        self, attempts: list[_PendingAttempt], trouble: str, *, sends_table: bool
+    ) -> Reply:
+        contexts = {id(pending.context): pending.context for pending in attempts}
         indexes = {key: index for index, key in enumerate(contexts)}
         states = [self._table.pack(snapshot(each, self._mappings())) for each in contexts.values()]
-        items = [(indexes[id(job.context)], job.item) for job in jobs]
+        items = [(indexes[id(pending.context)], pending.item) for pending in attempts]
         while True:
             blobs = list(self._table.blobs)
             chunk = Chunk(
-                shipment=self._shipment,
+                node_key=self._node_key,
                 serial=next(self._serials),
                 node_number=self._node_number,
                 table_size=len(blobs),
@@ -204,7 +208,7 @@ class Dispatcher:
         except asyncio.CancelledError:
             future.cancel()
             # A chunk that has started cannot be stopped.
-            await outwait(answer, lambda: self._node.run.canceller.is_forced)
+            await wait_through_cancellation(answer, lambda: self._node.run.canceller.is_forced)
             if answer.done() and not answer.cancelled():
                 answer.exception()
             raise
@@ -259,7 +263,7 @@ class Dispatcher:
         ticket = invocation.provenance
         child = ChildContext(invocation.context, self._child_services)
         child._scope = Scope(
-            [Drop(self._nodes[name], child, letter) for name, letter in outcome.drops]
+            [Drop(self._nodes[name], child, dead_letter) for name, dead_letter in outcome.drops]
         )
         if ticket is None:
             return child, outcome.outputs
@@ -334,13 +338,13 @@ class _Withdrawable(Future[Reply | None]):
 def submit(executor: Executor, chunk: Chunk) -> Future[Reply | None]:
     if not isinstance(executor, ProcessPoolExecutor):
         return executor.submit(run_chunk, chunk)
-    future = _submit_deaf_to_ctrl_c(executor, chunk)
+    future = _submit_without_sigint(executor, chunk)
     if type(future) is Future:
         future.__class__ = _Withdrawable
     return future
 
 
-def _submit_deaf_to_ctrl_c(pool: ProcessPoolExecutor, chunk: Chunk) -> Future[Reply | None]:
+def _submit_without_sigint(pool: ProcessPoolExecutor, chunk: Chunk) -> Future[Reply | None]:
     """A terminal sends Ctrl-C to the workers too, but only the driver may act on it.
 
     A process pool starts its workers in `submit`, and they inherit the signal mask.

@@ -45,7 +45,7 @@ _MULTIDICT_VIEWS = frozenset({"MultiDictProxy", "CIMultiDictProxy"})
 _homes: weakref.WeakKeyDictionary[type, int | None] = weakref.WeakKeyDictionary()
 
 
-class Table:
+class ObjectTable:
     """One side's view of the numbered objects. Only the driver, which gives `shared`, adds to it."""
 
     def __init__(self, shared: Mapping[int, object] | None = None) -> None:
@@ -109,7 +109,7 @@ class DriverOnly:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends what is in the table by its number, and leaves what belongs to the driver behind."""
 
-    def __init__(self, table: Table | None) -> None:
+    def __init__(self, table: ObjectTable | None) -> None:
         self._file = io.BytesIO()
         self._table = table
         self._run_wide: _RunWide | None = None
@@ -170,7 +170,7 @@ class _Probe(_Pickler):
 class _Unpickler(pickle.Unpickler):
     """Finds again in the table what `_Pickler` sent by number."""
 
-    def __init__(self, data: bytes, table: Table) -> None:
+    def __init__(self, data: bytes, table: ObjectTable) -> None:
         super().__init__(io.BytesIO(data))
         self._table = table
 
@@ -347,7 +347,7 @@ def this_process() -> str:
 class Chunk:
     """`items` are pairs of an index into `contexts` and an item. `blobs` is the table, if it is sent."""
 
-    shipment: str
+    node_key: str
     serial: int
     """Dask takes equal arguments for the same task, and would run it once."""
     node_number: int

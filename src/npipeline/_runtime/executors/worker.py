@@ -43,9 +43,9 @@ from npipeline._runtime.executors.packing import (
     CHUNK_SECONDS,
     ChildResult,
     Chunk,
+    ObjectTable,
     Raised,
     Reply,
-    Table,
     context_with,
     this_process,
 )
@@ -56,7 +56,7 @@ from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.opening import ensure_open
 from npipeline._runtime.nodes.run import Run
 from npipeline._runtime.nodes.scopes import scope_of
-from npipeline._runtime.watermarks.tracker import Timing
+from npipeline._runtime.watermarks.tracker import Watermarks
 
 # No worker hears that a run has ended, so it keeps only the nodes that it used last.
 _MOST_KEPT = 16
@@ -67,7 +67,7 @@ _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 class _Kept:
     """What a worker remembers of one node between its chunks."""
 
-    table: Table = field(default_factory=Table)
+    table: ObjectTable = field(default_factory=ObjectTable)
     breakers: dict[str, CircuitBreaker] = field(default_factory=dict)
     sinks: dict[str, CopiedState] = field(default_factory=dict)
 
@@ -87,7 +87,7 @@ def run_chunk(chunk: Chunk) -> Reply | None:
     if multiprocessing.parent_process() and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the driver gets the same Ctrl-C, and stops
     cache = _this_thread.kept
-    kept = cache[chunk.shipment] = cache.pop(chunk.shipment, _Kept())
+    kept = cache[chunk.node_key] = cache.pop(chunk.node_key, _Kept())
     while len(cache) > _MOST_KEPT:
         cache.popitem(last=False)
     if len(kept.table.objects) < chunk.table_size:
@@ -105,11 +105,11 @@ async def _serve(chunk: Chunk, kept: _Kept, home: Executor) -> Reply:
     services = graph._services
     services.shared.update((id(value), value) for value in table.objects)
     contexts = [context_with(services, table.unpack(state)) for state in chunk.contexts]
-    timing = Timing(graph, services.clock.monotonic)
+    watermarks = Watermarks(graph, services.clock.monotonic)
     run = Run(
         contexts[0],
         Random(),
-        timing,
+        watermarks,
         tracked=chunk.tracked,
         follows_paths=chunk.tracked,
         sync_thread=home,
@@ -149,7 +149,7 @@ async def _serve(chunk: Chunk, kept: _Kept, home: Executor) -> Reply:
 
 
 async def _work_through(
-    chunk: Chunk, step: Step, contexts: list[PipelineContext], table: Table, reply: Reply
+    chunk: Chunk, step: Step, contexts: list[PipelineContext], table: ObjectTable, reply: Reply
 ) -> None:
     try:
         await ensure_open(Invocation(step.node, step.call, contexts[0], NO_ITEM))
@@ -171,7 +171,7 @@ async def _work_through(
 
 
 async def _outcome(
-    step: Step, context: PipelineContext, packed: Any, ticket: Ticket | None, table: Table
+    step: Step, context: PipelineContext, packed: Any, ticket: Ticket | None, table: ObjectTable
 ) -> Any:
     node = step.node
     try:
@@ -188,13 +188,13 @@ async def _outcome(
                 await awaited(action())
         result = ChildResult(
             entries if ticket is None else [entry.item for entry in entries],
-            [(drop.node.id, drop.letter) for drop in scope.deferred if isinstance(drop, Drop)],
+            [(drop.node.id, drop.dead_letter) for drop in scope.deferred if isinstance(drop, Drop)],
             None if scope.ticket is None else scope.ticket.fate,
         )
     return None if node.spec.kind is NodeKind.SINK else result
 
 
-def _packed(outcome: Any, table: Table) -> Any:
+def _packed(outcome: Any, table: ObjectTable) -> Any:
     try:
         return table.pack(outcome)
     except Exception as error:

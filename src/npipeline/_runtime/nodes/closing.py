@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from npipeline._plugins import NO_ITEM
 from npipeline._report import Phase
 from npipeline._runtime.core.failure import fatal
-from npipeline._runtime.core.tasks import error_of, outwait, start_task
+from npipeline._runtime.core.tasks import error_of, start_task, wait_through_cancellation
 from npipeline._runtime.nodes.invocation import Call, Invocation, watched
 from npipeline._runtime.nodes.node import Node
 
@@ -26,13 +26,13 @@ def _opening_order(nodes: list[Node]) -> Iterator[Node]:
 
 async def close(node: Node, error: BaseException | None) -> None:
     """Exit this node alone. A failure is final: what the node had buffered may be lost."""
-    entered = node.life.entered
+    entered = node.lifecycle.entered
     if not entered.is_entered:
         return
     leave = watched(node, lambda _: entered.exit(error), "close")
     try:
         try:
-            await leave(life_invocation(node, leave, "close"))
+            await leave(lifecycle_invocation(node, leave, "close"))
         except BaseException as closing_error:
             # A watcher may have raised before the node was exited.
             await entered.exit(closing_error if error is None else error)
@@ -45,32 +45,32 @@ async def close(node: Node, error: BaseException | None) -> None:
 async def restart(invocation: Invocation, delay: float) -> None:
     """Close the node and wait. The next attempt opens it, so an error there reaches the policy."""
     node = invocation.node
-    life = node.life
+    lifecycle = node.lifecycle
     if invocation.before_restart is not None:
         invocation.before_restart()
-    if not life.matters:
+    if not lifecycle.matters:
         node.counts.restarts += 1
         await invocation.park(node.run.clock.sleep(delay))
         return
-    await invocation.acquire(life.changing)
+    await invocation.acquire(lifecycle.changing)
     try:
-        if invocation.generation != life.generation:
+        if invocation.generation != lifecycle.generation:
             return  # another call met the same trouble, and has restarted the node since
-        life.is_open = False
-        await life.until_unused()
-        life.generation += 1
+        lifecycle.is_open = False
+        await lifecycle.until_unused()
+        lifecycle.generation += 1
         node.counts.restarts += 1
         closing = list(closing_order([node]))
         for inner in closing:
-            inner.life.is_open = False
+            inner.lifecycle.is_open = False
         for inner in closing:
             await _close_fully(inner)
         await invocation.park(node.run.clock.sleep(delay))
     finally:
-        life.changing.release()
+        lifecycle.changing.release()
 
 
-def life_invocation(node: Node, call: Call, phase: Phase) -> Invocation:
+def lifecycle_invocation(node: Node, call: Call, phase: Phase) -> Invocation:
     invocation = Invocation(node, call, node.run.context, NO_ITEM)
     invocation.phase = phase
     return invocation
@@ -78,9 +78,9 @@ def life_invocation(node: Node, call: Call, phase: Phase) -> Invocation:
 
 async def _close_fully(node: Node) -> None:
     """A timeout or an error elsewhere must not interrupt a node that is saving its work."""
-    if node.life.entered.is_entered:
+    if node.lifecycle.entered.is_entered:
         closing = start_task(lambda: error_of(close(node, None)), node.id)
-        cancelled = await outwait(closing, lambda: node.run.canceller.is_forced)
+        cancelled = await wait_through_cancellation(closing, lambda: node.run.canceller.is_forced)
         for error in (closing.result(), cancelled):
             if error is not None:
                 raise error

@@ -34,26 +34,26 @@ class Drop:
 
     node: Node
     context: PipelineContext
-    letter: DeadLetter | None
+    dead_letter: DeadLetter | None
     behind: int = 0
     """As `Invocation.behind`."""
 
     async def __call__(self) -> None:
-        node, letter = self.node, self.letter
-        if letter is None:
+        node, dead_letter = self.node, self.dead_letter
+        if dead_letter is None:
             node.counts.skipped += 1
         else:
             sink = node.services.dead_letter_sink
             assert sink is not None
             try:
                 await node.run.canceller.finishing_first(
-                    node.invoke("dead_letter", sink.handle, letter, self.context, is_own=False)
+                    node.invoke("dead_letter", sink.handle, dead_letter, self.context, is_own=False)
                 )
             except Exception as error:
                 note = "Its dead letter could not be stored, so the run ends rather than lose the item."
                 raise fatal(node.plan, error, note, "dead_letter_sink") from None
             node.counts.dead_lettered += 1
-            node.announce("npipeline_dead_lettered", letter=letter)
+            node.announce("npipeline_dead_lettered", letter=dead_letter)
         for listener in node.run.on_drop:
             listener(node.plan, self.behind)
 

@@ -14,7 +14,7 @@ from npipeline._operators.base import Port
 from npipeline._plugins import Purpose
 from npipeline._report import Fate, Phase
 from npipeline._resilience.decisions import History
-from npipeline._runtime.core.activity import HAND, Holding, Waiting
+from npipeline._runtime.core.activity import TASK_STATE, Holding, Waiting
 from npipeline._runtime.core.failure import cause_of
 from npipeline._runtime.core.tickets import Ticket
 from npipeline._runtime.nodes.node import Node
@@ -91,13 +91,13 @@ class Invocation:
 
     async def park(self, wait: Awaitable[T]) -> T:
         """Wait between attempts, without holding up a checkpoint where that can be."""
-        hand, node = HAND.get(), self.node
+        task_state, node = TASK_STATE.get(), self.node
         if self.around_waits is not None:
             wait = self.around_waits(wait)
-        if hand is None:
+        if task_state is None:
             return await wait
         if node.plan.per_item:
-            listing = hand.whole_item
+            listing = task_state.whole_item
         elif self.subject is Subject.ITEM and self.phase == "item":
             listing = self.as_waiting()
         else:
@@ -105,14 +105,14 @@ class Invocation:
             listing = list if is_read else None
         if listing is None:
             return await wait
-        hand.traffic.parked += 1
-        hand.traffic.waiting_tasks.add(task := asyncio.current_task())
+        task_state.activity.parked += 1
+        task_state.activity.waiting_tasks.add(task := asyncio.current_task())
         try:
             with Holding(listing):
-                return await hand.rest(wait, is_timed=True)
+                return await task_state.rest(wait, is_timed=True)
         finally:
-            hand.traffic.parked -= 1
-            hand.traffic.waiting_tasks.discard(task)
+            task_state.activity.parked -= 1
+            task_state.activity.waiting_tasks.discard(task)
 
     async def acquire(self, lock: asyncio.Lock | asyncio.Semaphore) -> None:
         """Take `lock`, and be parked while another item has it."""

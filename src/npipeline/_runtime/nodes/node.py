@@ -89,7 +89,7 @@ class Entered:
         return value
 
 
-class Life:
+class Lifecycle:
     """A node's open state; for a composite, that of all its nodes too.
 
     As a context manager it marks a call under way, which a restart waits for.
@@ -159,7 +159,7 @@ class Node:
         self.spec = spec = plan.spec
         self.services = plan.services
         self.counts = Counts()
-        self.progress = None if plan.per_item else run.progress
+        self.job_state = None if plan.per_item else run.job_state
         """The run's checkpoint state, or None if checkpoints do not save this node."""
         self._register()
         watchers = run.plugins.call("npipeline_watch_node", node=spec)
@@ -168,7 +168,7 @@ class Node:
         self.children = [] if spec.child is None else nodes_of(spec.child, run, plan)
         self.thread = self._own_thread()
         """Where its sync code runs, if not on the loop."""
-        self.life: Life = Life(
+        self.lifecycle: Lifecycle = Lifecycle(
             Entered(plan.code.resource if plan.runs_here else None, self.thread),
             holds_resources=plan.code.resource is not None,
             is_watched=self.is_watched,
@@ -178,11 +178,11 @@ class Node:
         )
         """Whether an item can wait here, or inside, for a backoff, a breaker or a rate limit."""
         for child in self.children:
-            self.life.holds_resources |= child.life.holds_resources
-            self.life.is_watched |= child.life.is_watched
+            self.lifecycle.holds_resources |= child.lifecycle.holds_resources
+            self.lifecycle.is_watched |= child.lifecycle.is_watched
             self.may_wait |= child.may_wait
         self.keeps_items = run.copies_items and bool(
-            plan.actions - {Action.SKIP} or (self.progress and self.children and self.may_wait)
+            plan.actions - {Action.SKIP} or (self.job_state and self.children and self.may_wait)
         )
         """Whether a policy or a checkpoint may need an item as it arrived."""
         self._notes_visits = run.follows_paths and plan.in_lineage
@@ -282,8 +282,8 @@ class Node:
 
     def pause_calls(self, seconds: float) -> None:
         """Let none of the node's calls start for so long, nor any that shares its rate limit."""
-        clock, life = self.run.clock, self.life
-        life.paused_until = max(life.paused_until, clock.monotonic() + seconds)
+        clock, lifecycle = self.run.clock, self.lifecycle
+        lifecycle.paused_until = max(lifecycle.paused_until, clock.monotonic() + seconds)
         if self.spec.rate_limit is not None:
             self.spec.rate_limit.hold_back(clock, seconds)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from npipeline._runtime.nodes.closing import life_invocation
+from npipeline._runtime.nodes.closing import lifecycle_invocation
 from npipeline._runtime.nodes.invocation import Call, Invocation, Subject, watched
 from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.recovery import attempt
@@ -13,11 +13,11 @@ from npipeline._runtime.nodes.recovery import attempt
 
 async def start(node: Node) -> None:
     """Open the node, under its policy."""
-    life = node.life
-    if not life.started:
-        life.started = True
+    lifecycle = node.lifecycle
+    if not lifecycle.started:
+        lifecycle.started = True
         node.announce("npipeline_node_started", node_id=node.id, context=node.run.context)
-    invocation = life_invocation(node, ensure_open, "open")
+    invocation = lifecycle_invocation(node, ensure_open, "open")
     invocation.subject = Subject.OPENING
     await attempt(invocation)
 
@@ -25,23 +25,23 @@ async def start(node: Node) -> None:
 async def ensure_open(invocation: Invocation) -> None:
     """Wait for any restart of the node to end, and open it if one has closed it."""
     node = invocation.node
-    life = node.life
-    if life.is_open and not life.changing.locked():
-        invocation.generation = life.generation
+    lifecycle = node.lifecycle
+    if lifecycle.is_open and not lifecycle.changing.locked():
+        invocation.generation = lifecycle.generation
         return
-    await invocation.acquire(life.changing)
+    await invocation.acquire(lifecycle.changing)
     try:
-        invocation.generation = life.generation
-        if life.is_open:
+        invocation.generation = lifecycle.generation
+        if lifecycle.is_open:
             return
-        if not life.entered.is_entered and _has_to_be_entered(node):
-            enter = watched(node, lambda _: life.entered.enter(), "open")
-            await enter(life_invocation(node, enter, "open"))
+        if not lifecycle.entered.is_entered and _has_to_be_entered(node):
+            enter = watched(node, lambda _: lifecycle.entered.enter(), "open")
+            await enter(lifecycle_invocation(node, enter, "open"))
         for child in reversed(node.children):
             await start(child)
-        life.is_open = True
+        lifecycle.is_open = True
     finally:
-        life.changing.release()
+        lifecycle.changing.release()
 
 
 def while_open(call: Call) -> Call:
@@ -51,11 +51,11 @@ def while_open(call: Call) -> Call:
 
 async def _call_while_open(call: Call, invocation: Invocation) -> Any:
     await ensure_open(invocation)
-    with invocation.node.life:
+    with invocation.node.lifecycle:
         return await call(invocation)
 
 
 def _has_to_be_entered(node: Node) -> bool:
     """Whether its opening and closing run any code, or a watcher wants to hear of them anyway."""
-    has_code = node.life.entered.resource is not None
+    has_code = node.lifecycle.entered.resource is not None
     return has_code or (node.is_watched and node.watcher.sees_empty_phases)

@@ -272,9 +272,9 @@ def _announce(node: Node, failure: Failure, decision: ResilienceDecision) -> Non
 
 
 async def _drop(invocation: Invocation, failure: Failure, action: Action) -> None:
-    node, context, letter = invocation.node, invocation.context, None
+    node, context, dead_letter = invocation.node, invocation.context, None
     if action is Action.DEAD_LETTER:
-        letter = DeadLetter(
+        dead_letter = DeadLetter(
             item=invocation.arrived,
             error=failure.error,
             origin_node_id=failure.origin_node_id,
@@ -283,8 +283,8 @@ async def _drop(invocation: Invocation, failure: Failure, action: Action) -> Non
             run_id=context.run_identity.run_id,
             timestamp=node.run.clock.now(),
         )
-    await when_committed(context, Drop(node, context, letter, invocation.behind))
-    invocation.fate = Fate.SKIPPED if letter is None else Fate.DEAD_LETTERED
+    await when_committed(context, Drop(node, context, dead_letter, invocation.behind))
+    invocation.fate = Fate.SKIPPED if dead_letter is None else Fate.DEAD_LETTERED
     await settle(invocation.provenance, invocation.fate, context)
 
 
@@ -300,18 +300,18 @@ def _without_context(error: BaseException, earlier: BaseException) -> BaseExcept
     return error
 
 
-Question: TypeAlias = Callable[[Any, Any], Awaitable[Any]]
+Classify: TypeAlias = Callable[[Any, Any], Awaitable[Any]]
 """Takes a port, or None, and an item."""
 
 
-class Examiner:
+class Classifier:
     """Asks one node's question about each item. Only the node's policy sees an error in it."""
 
-    def __init__(self, node: Node, context: PipelineContext, question: Question) -> None:
+    def __init__(self, node: Node, context: PipelineContext, function: Classify) -> None:
         self._node = node
         self._context = context
-        self._question = question
-        self._call = watched(node, lambda each: question(each.port, each.item))
+        self._function = function
+        self._call = watched(node, lambda each: function(each.port, each.item))
 
     async def __call__(
         self, port: Port | None, item: Any, ticket: Ticket | None
@@ -319,7 +319,7 @@ class Examiner:
         """The item and the answer, or None if the policy dropped the item."""
         node = self._node
         arrived = node.keep(item)
-        begun = None if node.is_watched else self._question(port, item)
+        begun = None if node.is_watched else self._function(port, item)
         return await self.go_on(port, item, arrived, ticket, begun)
 
     async def go_on(

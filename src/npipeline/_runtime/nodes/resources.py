@@ -18,7 +18,7 @@ from npipeline._runtime.core.plan import Level
 from npipeline._runtime.nodes.node import Entered, Node
 
 
-class Outlasting(NamedTuple):
+class RunResource(NamedTuple):
     """A resource or a dead-letter sink. It is entered at most once, and exited if it was."""
 
     node: Node
@@ -51,18 +51,18 @@ class Outlasting(NamedTuple):
             raise fatal(node.plan, raised, f"{subject} was being closed.", "node") from None
 
 
-def outlasting_of(nodes: Iterable[Node]) -> Iterator[Outlasting]:
+def resources_of(nodes: Iterable[Node]) -> Iterator[RunResource]:
     """In the order of entering: a pipeline's before those of its sub-pipelines."""
     levels: set[Level] = set()
-    letter_sinks: dict[int, Any] = {}
+    dead_letter_sinks: dict[int, Any] = {}
     for node in nodes:
         level, sink = node.plan.level, node.services.dead_letter_sink
         for name, manager in () if level in levels else level.graph.resources.items():
-            yield Outlasting(node, Entered(as_resource(manager)), name)
+            yield RunResource(node, Entered(as_resource(manager)), name)
         levels.add(level)
-        if sink is not None and id(sink) not in letter_sinks:
-            letter_sinks[id(sink)] = sink
-            yield Outlasting(node, Entered(as_resource(sink)), None)
+        if sink is not None and id(sink) not in dead_letter_sinks:
+            dead_letter_sinks[id(sink)] = sink
+            yield RunResource(node, Entered(as_resource(sink)), None)
 
 
 async def register_stateful(node: Node) -> None:
@@ -75,7 +75,7 @@ async def register_stateful(node: Node) -> None:
             raise fatal(node.plan, error, note, "plugin") from None
 
 
-class Part(NamedTuple):
+class RunParticipant(NamedTuple):
     """One participant. An object that serves several levels as dead-letter sink is one part."""
 
     key: str
@@ -93,14 +93,14 @@ class Part(NamedTuple):
         return self.is_node and self.node.spec.kind is NodeKind.SOURCE
 
 
-def parts_of(nodes: Iterable[Node]) -> list[Part]:
-    parts: list[Part] = []
-    letter_sinks: dict[int, Part] = {}
+def participants_of(nodes: Iterable[Node]) -> list[RunParticipant]:
+    parts: list[RunParticipant] = []
+    dead_letter_sinks: dict[int, RunParticipant] = {}
     for node in sorted(nodes, key=lambda node: node.id.count(CompositeNaming.SEPARATOR)):
         participant, sink = node.plan.code.participant, node.services.dead_letter_sink
         if participant is not None and node.plan.runs_here:
-            parts.append(Part(node.id, participant, node))
-        if isinstance(sink, Participant) and id(sink) not in letter_sinks:
+            parts.append(RunParticipant(node.id, participant, node))
+        if isinstance(sink, Participant) and id(sink) not in dead_letter_sinks:
             key = CompositeNaming.join(node.services.composite_id, "<dead letters>")
-            letter_sinks[id(sink)] = Part(key, sink, node)
-    return [*parts, *letter_sinks.values()]
+            dead_letter_sinks[id(sink)] = RunParticipant(key, sink, node)
+    return [*parts, *dead_letter_sinks.values()]

@@ -15,14 +15,14 @@ from typing import Any
 from npipeline._context.context import PipelineContext
 from npipeline._context.members import OptimizationProfile
 from npipeline._resilience.breaker import CircuitBreaker
-from npipeline._runtime.core.activity import HAND, Hand, Progress, Traffic, resting
+from npipeline._runtime.core.activity import TASK_STATE, Activity, JobState, TaskState, resting
 from npipeline._runtime.core.channel import Channel
 from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, fatal
 from npipeline._runtime.core.pacing import Meter, Pacer
 from npipeline._runtime.core.plan import NodePlan
 from npipeline._runtime.core.tasks import Canceller, start_task
 from npipeline._runtime.core.tickets import Ticket
-from npipeline._runtime.watermarks.tracker import Timing
+from npipeline._runtime.watermarks.tracker import Watermarks
 
 
 class Run:
@@ -32,13 +32,13 @@ class Run:
         self,
         context: PipelineContext,
         random: Random,
-        timing: Timing,
+        watermarks: Watermarks,
         *,
         tracked: bool,
         follows_paths: bool = False,
-        only_for_stamps: bool = False,
-        traffic: Traffic | None = None,
-        progress: Progress | None = None,
+        only_for_watermarks: bool = False,
+        activity: Activity | None = None,
+        job_state: JobState | None = None,
         sync_thread: Executor | None = None,
     ) -> None:
         services = context._services
@@ -52,13 +52,13 @@ class Run:
         self.copies_items = services.optimization_profile is OptimizationProfile.DEFAULT
         self.tracked = tracked
         """Whether what flows between nodes is tickets, rather than bare items."""
-        self.settles = tracked and not only_for_stamps
+        self.settles = tracked and not only_for_watermarks
         """Whether anyone waits for items to settle. If not, no ticket keeps those it was made of."""
-        self.timing = timing
+        self.watermarks = watermarks
         self.follows_paths = follows_paths
         """Whether anyone wants to know which nodes a source item reached."""
-        self.traffic = traffic
-        self.progress = progress
+        self.activity = activity
+        self.job_state = job_state
         self.sync_thread = sync_thread
         """On a worker: where all sync code runs, so that it sees no event loop."""
         self.canceller = Canceller(self.token)
@@ -106,26 +106,26 @@ class Run:
             tally()
 
 
-class Crew:
+class TaskSet:
     """Unlike `asyncio.TaskGroup`, it raises the first error bare, and never cancels its caller.
 
     With `has_hands`, each task has its own part in the run's traffic, and the caller rests.
     """
 
-    def __init__(self, run: Run, *, has_hands: bool) -> None:
+    def __init__(self, run: Run, *, is_tracked: bool) -> None:
         self._run = run
-        self._traffic = run.traffic if has_hands else None
-        self._tasks: dict[asyncio.Task[None], Hand | None] = {}
+        self._activity = run.activity if is_tracked else None
+        self._tasks: dict[asyncio.Task[None], TaskState | None] = {}
         self._idle = asyncio.Event()
         self._error: BaseException | None = None
-        self._ending: Hand | None = None
+        self._ending: TaskState | None = None
         """Busy from a failure on: cancelled tasks drop their items, so no checkpoint may be taken."""
 
     def spawn(self, plan: NodePlan, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """An error that is not yet a `NodeFailure` becomes one of the node `plan`."""
-        hand = None if self._traffic is None else Hand(self._traffic)
-        task = start_task(functools.partial(self._do, plan, work, hand), plan.id)
-        self._tasks[task] = hand
+        task_state = None if self._activity is None else TaskState(self._activity)
+        task = start_task(functools.partial(self._do, plan, work, task_state), plan.id)
+        self._tasks[task] = task_state
         self._idle.clear()
         task.add_done_callback(self._forget)
         return task
@@ -133,16 +133,16 @@ class Crew:
     async def join(self) -> None:
         """Returns, or raises, only when every task has ended."""
         cancelled: BaseException | None = None
-        waiting = set() if self._run.traffic is None else self._run.traffic.waiting_tasks
+        waiting = set() if self._run.activity is None else self._run.activity.waiting_tasks
         waiting.add(task := asyncio.current_task())
         while self._tasks:
             try:
-                await (self._idle.wait() if self._traffic is None else resting(self._idle.wait()))
+                await (self._idle.wait() if self._activity is None else resting(self._idle.wait()))
             except asyncio.CancelledError as error:
                 cancelled = error
                 self._cancel_all(at_once=self._run.canceller.is_hurried())
         waiting.discard(task)
-        if self._ending is not None and HAND.get() is not None:
+        if self._ending is not None and TASK_STATE.get() is not None:
             self._ending.finish()  # the caller is busy now. At the root, the run is over
         if self._error is not None and (cancelled is None or not self._may_be_absorbed()):
             raise self._error
@@ -163,10 +163,10 @@ class Crew:
             run.on_failure(error)  # or other stages would start new work during the wait
 
     async def _do(
-        self, plan: NodePlan, work: Callable[[], Awaitable[None]], hand: Hand | None
+        self, plan: NodePlan, work: Callable[[], Awaitable[None]], task_state: TaskState | None
     ) -> None:
-        if hand is not None:
-            HAND.set(hand)
+        if task_state is not None:
+            TASK_STATE.set(task_state)
         try:
             await work()
         except asyncio.CancelledError as error:
@@ -188,16 +188,16 @@ class Crew:
         return isinstance(self._error, NodeFailure) and not self._error.fatal
 
     def _cancel_all(self, *, at_once: bool = False) -> None:
-        if self._traffic is not None and self._ending is None:
-            self._ending = Hand(self._traffic)
+        if self._activity is not None and self._ending is None:
+            self._ending = TaskState(self._activity)
         current = asyncio.current_task()
         for task in self._tasks:
             if task is not current:
                 self._run.cancel(task, at_once=at_once)
 
     def _forget(self, task: asyncio.Task[None]) -> None:
-        hand = self._tasks.pop(task)
-        if hand is not None:
-            hand.finish()
+        task_state = self._tasks.pop(task)
+        if task_state is not None:
+            task_state.finish()
         if not self._tasks:
             self._idle.set()

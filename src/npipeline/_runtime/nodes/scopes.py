@@ -76,7 +76,7 @@ async def settle(ticket: Ticket | None, fate: Fate | None, context: PipelineCont
 def settle_on_exit(node: Node, ticket: Ticket, context: PipelineContext) -> None:
     """For a stream sink that is a context manager, whose items are safe only once it has exited."""
     scope = scope_ticket(context)
-    ticket.drop_stamps()
+    ticket.drop_holds()
     if scope is not None:
         scope.saves_on_exit = True
     elif node.run.settles:

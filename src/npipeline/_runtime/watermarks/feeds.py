@@ -27,9 +27,9 @@ _Emit = Callable[[Any], Awaitable[None] | None]
 class Follower(Protocol):
     """A node after a feed, which is told of each item before that item goes on."""
 
-    def stamp(self, feed: Feed, partition: Hashable, ticket: Ticket) -> None: ...
+    def add_hold(self, feed: Feed, partition: Hashable, ticket: Ticket) -> None: ...
 
-    def stir(self) -> None:
+    def note_change(self) -> None:
         """The feed has ended or failed, or was stopped."""
 
 
@@ -44,35 +44,35 @@ class Feed:
         self.partitioned: Any = spec.code.instance if spec.code and has_partitions(spec) else None
         self.quiet_since: Callable[[], float | None] = lambda: self._waiting_since
         """Since when it has been waiting for an item to give. None if it is not."""
-        self.can_be_held = False
+        self.can_be_paused = False
         self.given = 0
         self._now = now
         self._waiting_since: float | None = None
-        self._held_by: set[object] = set()
+        self._paused_by: set[object] = set()
         self._may_go = asyncio.Event()
         self._may_go.set()
 
-    def stamp(self, ticket: Ticket, item: Any = None) -> None:
+    def add_hold(self, ticket: Ticket, item: Any = None) -> None:
         """The ticket's item is the feed's next."""
         if type(item) is FailedItem or not self.followers:
             return
         partition = None if self.partitioned is None else self.partitioned.partition_of(item)
         for follower in self.followers:
-            follower.stamp(self, partition, ticket)
+            follower.add_hold(self, partition, ticket)
 
     async def reading(self, read: Awaitable[T]) -> T:
         self._waiting_since = self._now()
         try:
             return await read
         except BaseException:
-            self._stir()  # a source that is down is not idle: its items are piling up
+            self._note_change()  # a source that is down is not idle: its items are piling up
             raise
         finally:
             self._waiting_since = None
 
     def end(self, *, cut_short: bool) -> None:
         self.has_ended, self._waiting_since = not cut_short, None
-        self._stir()
+        self._note_change()
 
     def gated(self, emit: _Emit) -> _Emit:
         """The source's `emit`, which now also counts, and waits while the source is held."""
@@ -80,29 +80,29 @@ class Feed:
         def gated_emit(entry: Any) -> Awaitable[None] | None:
             self.given += 1
             pause = emit(entry)
-            return self._wait(pause) if self._held_by else pause
+            return self._wait(pause) if self._paused_by else pause
 
-        return gated_emit if self.can_be_held else emit
+        return gated_emit if self.can_be_paused else emit
 
-    def hold(self, holder: object) -> None:
-        if self.can_be_held:
-            self._held_by.add(holder)
+    def pause(self, holder: object) -> None:
+        if self.can_be_paused:
+            self._paused_by.add(holder)
             self._may_go.clear()
 
-    def let_go(self, holder: object) -> None:
-        self._held_by.discard(holder)
-        if not self._held_by:
+    def resume(self, holder: object) -> None:
+        self._paused_by.discard(holder)
+        if not self._paused_by:
             self._may_go.set()
 
     def free(self) -> None:
         """For a stop, which a source must get to see."""
-        self.can_be_held = False
-        self._held_by.clear()
+        self.can_be_paused = False
+        self._paused_by.clear()
         self._may_go.set()
 
-    def _stir(self) -> None:
+    def _note_change(self) -> None:
         for follower in self.followers:
-            follower.stir()
+            follower.note_change()
 
     async def _wait(self, pause: Awaitable[None] | None) -> None:
         if pause is not None:
@@ -114,7 +114,7 @@ _MOST_AHEAD = 10_000
 _PATIENCE_SECONDS = 1.0
 
 
-class Leash:
+class Throttle:
     """On the sources behind one origin of a node."""
 
     def __init__(self, origin: str, sources: list[Feed], max_state_items: int) -> None:
@@ -145,13 +145,13 @@ class Leash:
         elif now >= self.deadline and not has_moved:
             self._stretch *= 2
         if ahead <= self._length * self._stretch:
-            self.let_go()
+            self.resume()
         elif has_moved or not now < self.deadline < math.inf:
             self.deadline = now + _PATIENCE_SECONDS * self._stretch
             for feed in self._sources:
-                feed.hold(self)
+                feed.pause(self)
 
-    def let_go(self) -> None:
+    def resume(self) -> None:
         self.deadline = math.inf
         for feed in self._sources:
-            feed.let_go(self)
+            feed.resume(self)

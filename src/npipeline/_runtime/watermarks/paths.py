@@ -14,18 +14,18 @@ from npipeline._resilience.policy import possible_actions
 
 
 @dataclass(eq=False)
-class Approach:
+class Paths:
     """An origin is a source, or a node that `regroups`."""
 
     origins: dict[str, list[NodeSpec]] = field(default_factory=dict)
     """By the id of the node before this one, through which their items come."""
-    way: set[str] = field(default_factory=set)
+    on_path: set[str] = field(default_factory=set)
     """The ids of the nodes from the origins on, this one included and they not."""
     is_in_order: bool = True
     """Whether each edge into the node brings one origin's items, in their order."""
     obstacle: str | None = None
     """A composite that stamps cannot pass, since it runs per item or may be restarted."""
-    method: Literal["edges", "stamps", "end"] = "edges"
+    method: Literal["edges", "holds", "end"] = "edges"
     """What the watermark follows: each edge's latest item, stamps, or only the end of the input."""
 
     @property
@@ -42,14 +42,14 @@ def has_partitions(spec: NodeSpec) -> bool:
     return spec.code is not None and defines_method(spec.code.instance, "partition_of")
 
 
-class Approaches:
+class PathFinder:
     """The graph as one level, in which each whole-stream composite is replaced by its nodes."""
 
     def __init__(self, graph: PipelineGraph) -> None:
         self._specs = {spec.id: spec for spec in graph.walk()}
         self._feeders: dict[str, list[str]] = defaultdict(list)
         self._parents: dict[str, NodeSpec] = {}
-        self.by_node: dict[str, Approach] = {}
+        self.by_node: dict[str, Paths] = {}
         timed = [spec for spec in self._specs.values() if _keeps_time(spec)]
         if not timed:
             return
@@ -74,56 +74,56 @@ class Approaches:
             if not regroups(spec):
                 found.add(spec.id)
                 continue
-            earlier = self.approach_to(spec).all_origins
+            earlier = self.paths_to(spec).all_origins
             stack += (each for each in earlier.values() if each.id not in seen)
             seen.update(earlier)
         return found
 
-    def approach_to(self, spec: NodeSpec) -> Approach:
-        approach = Approach(way={spec.id})
+    def paths_to(self, spec: NodeSpec) -> Paths:
+        paths = Paths(on_path={spec.id})
         for feeder in self._feeders[spec.id]:
-            approach.origins[feeder] = self._trace(feeder, approach)
-        origins = approach.all_origins
+            paths.origins[feeder] = self._trace(feeder, paths)
+        origins = paths.all_origins
         if len(origins) < len(self._feeders[spec.id]) or any(
             has_partitions(each) or (each.operator and each.operator.has_sides)
             for each in origins.values()
         ):
-            approach.is_in_order = False
-        for node_id in (*origins, *approach.way):
+            paths.is_in_order = False
+        for node_id in (*origins, *paths.on_path):
             for composite in self.composites_around(node_id):
                 if not composite.whole_stream or _may_restart(composite):
-                    approach.obstacle = composite.id
-        return approach
+                    paths.obstacle = composite.id
+        return paths
 
     def _add(self, spec: NodeSpec, *, watches_idleness: bool) -> None:
-        approach = self.by_node.get(spec.id) or self.approach_to(spec)
-        self.by_node[spec.id] = approach
-        if approach.obstacle is not None:
-            approach.method = "edges" if approach.is_in_order else "end"
-        elif watches_idleness or not approach.is_in_order:
-            approach.method = "stamps"
+        paths = self.by_node.get(spec.id) or self.paths_to(spec)
+        self.by_node[spec.id] = paths
+        if paths.obstacle is not None:
+            paths.method = "edges" if paths.is_in_order else "end"
+        elif watches_idleness or not paths.is_in_order:
+            paths.method = "holds"
             # An earlier join or aggregate is idle only if nothing is on its way there.
-            for origin in approach.all_origins.values() if watches_idleness else ():
+            for origin in paths.all_origins.values() if watches_idleness else ():
                 if regroups(origin):
                     self._add(origin, watches_idleness=True)
 
-    def _trace(self, feeder: str, approach: Approach) -> list[NodeSpec]:
+    def _trace(self, feeder: str, paths: Paths) -> list[NodeSpec]:
         origins, seen, stack = [], {feeder}, [feeder]
         while stack:
             spec = self._specs[stack.pop()]
-            earlier = self._before(spec, approach)
+            earlier = self._before(spec, paths)
             if not earlier:
                 origins.append(spec)
                 continue
-            approach.way.add(spec.id)
+            paths.on_path.add(spec.id)
             overlaps = (spec.concurrency or 1) > 1 or spec.executor is not None
             if len(earlier) > 1 or (overlaps and not spec.ordered):
-                approach.is_in_order = False
+                paths.is_in_order = False
             stack += (node_id for node_id in earlier if node_id not in seen)
             seen.update(earlier)
         return origins
 
-    def _before(self, spec: NodeSpec, approach: Approach) -> list[str]:
+    def _before(self, spec: NodeSpec, paths: Paths) -> list[str]:
         if regroups(spec):
             return []
         if spec.child is not None and spec.whole_stream:
@@ -131,7 +131,7 @@ class Approaches:
         if spec.kind is NodeKind.COMPOSITE_INPUT and spec.whole_stream:
             composite = self._parents.get(spec.id)
             if composite is not None:
-                approach.way.add(composite.id)
+                paths.on_path.add(composite.id)
                 return self._feeders[composite.id]
         return self._feeders[spec.id]
 

@@ -15,11 +15,11 @@ from typing import Literal, TypeAlias
 
 from npipeline._graph.specs import NodeSpec, PipelineGraph
 from npipeline._operators.event_time import EventTime, Timeline
-from npipeline._runtime.core.activity import Progress
-from npipeline._runtime.core.stamps import Lane, Stamp
+from npipeline._runtime.core.activity import JobState
+from npipeline._runtime.core.holds import Hold, Partition
 from npipeline._runtime.core.tickets import Ticket
-from npipeline._runtime.watermarks.feeds import Feed, Leash
-from npipeline._runtime.watermarks.paths import Approach, Approaches, regroups
+from npipeline._runtime.watermarks.feeds import Feed, Throttle
+from npipeline._runtime.watermarks.paths import PathFinder, Paths, regroups
 
 Place: TypeAlias = tuple[str, Literal["inbox", "state"]]
 """A node's id, and where at that node a checkpoint found items."""
@@ -33,11 +33,11 @@ class PartitionsError(Exception):
     """A source's `partitions()` raised its `__cause__`."""
 
 
-class Frontier:
+class WatermarkTracker:
     """The lanes into one node. Its watermarks never pass a lane that may still bring an item."""
 
-    def __init__(self, approach: Approach, feeds: list[Feed], now: Callable[[], float]) -> None:
-        self.way: Container[str] = approach.way
+    def __init__(self, paths: Paths, feeds: list[Feed], now: Callable[[], float]) -> None:
+        self.on_path: Container[str] = paths.on_path
         self.is_by_value = False
         self.wake: Callable[[], None] = lambda: None
         self.has_news = True
@@ -46,18 +46,18 @@ class Frontier:
         self._time: EventTime | None = None
         self._timeout = math.inf
         self._open_edges = {
-            feeder: {spec.id for spec in specs} for feeder, specs in approach.origins.items()
+            feeder: {spec.id for spec in specs} for feeder, specs in paths.origins.items()
         }
         # The lane None of a source with partitions stands in for them while it has none.
-        self._lanes: dict[Feed, dict[Hashable, Lane]] = {
-            feed: {None: Lane((feed.id, None), now())} for feed in feeds
+        self._partitions: dict[Feed, dict[Hashable, Partition]] = {
+            feed: {None: Partition((feed.id, None), now())} for feed in feeds
         }
-        self._restored = Lane(("", None), now())
+        self._restored = Partition(("", None), now())
         """Items that a checkpoint found on the way. They come before all others."""
-        self._cleared: list[Lane] = []
+        self._cleared: list[Partition] = []
         self._unlisted: set[Feed] = set()
         """Those that have given an item since they were last asked for their partitions."""
-        self._lanes_differ = True
+        self._partitions_changed = True
         self._review_at = math.inf
         self._was_kept_waiting = False
         self._idle_since: float | None = None
@@ -74,81 +74,81 @@ class Frontier:
             self._timeout = time.idle_timeout
             self._review_at = self._now() + self._timeout
 
-    def stamp(self, feed: Feed, partition: Hashable, ticket: Ticket) -> None:
-        lanes = self._lanes.get(feed)
-        if lanes is None:
+    def add_hold(self, feed: Feed, name: Hashable, ticket: Ticket) -> None:
+        partitions = self._partitions.get(feed)
+        if partitions is None:
             return
-        lane = lanes.get(partition)
-        if lane is None:
-            lane = lanes[partition] = Lane((feed.id, partition), 0)
-            self._lanes_differ = True
-        elif lane.is_idle:
-            lane.is_idle = False
-            self.stir()
+        partition = partitions.get(name)
+        if partition is None:
+            partition = partitions[name] = Partition((feed.id, name), 0)
+            self._partitions_changed = True
+        elif partition.is_idle:
+            partition.is_idle = False
+            self.note_change()
         if feed.partitioned is not None:
             self._unlisted.add(feed)
-        lane.active_at = self._now()
+        partition.active_at = self._now()
         if self._idle_since is not None:
-            self.stir()
-        stamp = Stamp(self, lane, ticket)
-        lane.stamps.append(stamp)
-        ticket.stamps += (stamp,)
+            self.note_change()
+        hold = Hold(self, partition, ticket)
+        partition.holds.append(hold)
+        ticket.holds += (hold,)
 
     def expect_restored(self, place: Place) -> None:
         """Let no time pass until `stamp_restored` has been told of the items there."""
-        if not self._restored.stamps:
-            self._restored.stamps.append(Stamp(self, self._restored, place))
-        self._restored.stamps[0].holders.add(place)
+        if not self._restored.holds:
+            self._restored.holds.append(Hold(self, self._restored, place))
+        self._restored.holds[0].holders.add(place)
 
-    def stamp_restored(self, place: Place, tickets: list[Ticket]) -> None:
-        for stamp in self._restored.stamps:
-            if place in stamp.holders:
-                stamp.holders.update(tickets)
+    def hold_restored(self, place: Place, tickets: list[Ticket]) -> None:
+        for hold in self._restored.holds:
+            if place in hold.holders:
+                hold.holders.update(tickets)
                 for ticket in tickets:
-                    ticket.stamps += (stamp,)
-                stamp.drop(place)
+                    ticket.holds += (hold,)
+                hold.drop(place)
 
-    def note_clear(self, lane: Lane) -> None:
-        self._cleared.append(lane)
+    def note_clear(self, partition: Partition) -> None:
+        self._cleared.append(partition)
         self.has_news = True
         self.wake()
 
-    def stir(self) -> None:
-        self._lanes_differ = self.has_news = True
+    def note_change(self) -> None:
+        self._partitions_changed = self.has_news = True
         if self._idle_since is not None:
             self._idle_until = min(self._idle_until, self._now())
         self.wake()
 
     def drop_stranded(self) -> None:
-        for lane in (self._restored, *self._each_lane()):
-            for stamp in lane.stamps:
-                stamp.drop_stranded()
+        for partition in (self._restored, *self._each_partition()):
+            for hold in partition.holds:
+                hold.drop_stranded()
 
     def arrive(self, ticket: Ticket, timeline: Timeline, position: int) -> None:
         """Before the ticket lets go of its stamps."""
         timeline.latest = max(timeline.latest, position)
-        for stamp in ticket.stamps:
-            if stamp.destination is self:
-                stamp.note(timeline, position)
+        for hold in ticket.holds:
+            if hold.destination is self:
+                hold.note(timeline, position)
 
     def end_edge(self, feeder: str) -> None:
         """An edge into the node has really ended, perhaps before its sources have."""
         self._open_edges.pop(feeder, None)
-        for feed in tuple(self._lanes):
+        for feed in tuple(self._partitions):
             if not any(feed.id in origins for origins in self._open_edges.values()):
-                del self._lanes[feed]
-                self.stir()
+                del self._partitions[feed]
+                self.note_change()
 
     def quiet_since(self) -> float | None:
         """Since when every feed has been waiting, if nothing is on its way and none has a backlog."""
-        if self._restored.stamps or any(lane.stamps for lane in self._each_lane()):
+        if self._restored.holds or any(partition.holds for partition in self._each_partition()):
             return None
         since = -math.inf
-        for feed in self._lanes:
+        for feed in self._partitions:
             if not feed.has_ended:
                 waiting = feed.quiet_since()
                 is_partitioned = feed.partitioned is not None
-                if waiting is None or (is_partitioned and any(_partitions(feed).values())):
+                if waiting is None or (is_partitioned and any(_backlogs(feed).values())):
                     return None
                 since = max(since, waiting)
         return since
@@ -167,20 +167,20 @@ class Frontier:
             self._end_idleness(self._idle_until)
         while self._unlisted:
             self._list_partitions(self._unlisted.pop())
-        self._follow_lanes()
+        self._follow_partitions()
         while self._cleared:
-            lane = self._cleared.pop()
-            stamps = lane.stamps
-            while stamps and not stamps[0].holders:
-                stamp = stamps.popleft()
-                if time is not None and stamp.counts and lane is not self._restored:
-                    for timeline, position in stamp.times.items():
-                        time.note(lane.key, timeline, position)
-            if not stamps and (lane.has_ended or lane is self._restored):
-                self._lanes_differ = True
-        self._follow_lanes()
+            partition = self._cleared.pop()
+            holds = partition.holds
+            while holds and not holds[0].holders:
+                hold = holds.popleft()
+                if time is not None and hold.counts and partition is not self._restored:
+                    for timeline, position in hold.times.items():
+                        time.note(partition.key, timeline, position)
+            if not holds and (partition.has_ended or partition is self._restored):
+                self._partitions_changed = True
+        self._follow_partitions()
 
-    def look_around(self, now: float) -> None:
+    def check_idleness(self, now: float) -> None:
         """See who is idle, and while all are, let event time go on with the clock."""
         if self._idle_since is None and now < self._review_at:
             return
@@ -189,10 +189,10 @@ class Frontier:
         if self._was_kept_waiting:
             self._review_at = now + _GRACE_SECONDS
             return
-        self._unlisted.update(feed for feed in self._lanes if feed.partitioned is not None)
+        self._unlisted.update(feed for feed in self._partitions if feed.partitioned is not None)
         self.catch_up()
         all_are_idle = self._review(now)
-        self._follow_lanes()
+        self._follow_partitions()
         assert self._time is not None
         if self._idle_since is None:
             if all_are_idle:
@@ -207,19 +207,21 @@ class Frontier:
     def _review(self, now: float) -> bool:
         """Mark the idle lanes, and plan the next review. Returns whether all feeds are idle."""
         self._review_at = now + self._timeout
-        all_are_idle = not self._restored.stamps
-        for feed, lanes in self._lanes.items():
+        all_are_idle = not self._restored.holds
+        for feed, partitions in self._partitions.items():
             has_waited = self._has_lasted(feed.quiet_since(), now)
             all_are_idle &= feed.has_ended or has_waited
-            are_silent = [self._has_lasted(lane.active_at, now) for lane in lanes.values()]
+            are_silent = [
+                self._has_lasted(partition.active_at, now) for partition in partitions.values()
+            ]
             # A partition can be idle while its source is busy with the others.
-            is_working = has_waited or (len(lanes) > 1 and not all(are_silent))
-            for lane, is_silent in zip(lanes.values(), are_silent, strict=True):
+            is_working = has_waited or (len(partitions) > 1 and not all(are_silent))
+            for partition, is_silent in zip(partitions.values(), are_silent, strict=True):
                 is_idle = is_silent and is_working
-                self._lanes_differ |= is_idle != lane.is_idle
-                lane.is_idle = is_idle
-                all_are_idle &= not _holds_back(lane)
-        return all_are_idle and not all(feed.has_ended for feed in self._lanes)
+                self._partitions_changed |= is_idle != partition.is_idle
+                partition.is_idle = is_idle
+                all_are_idle &= not _holds_back(partition)
+        return all_are_idle and not all(feed.has_ended for feed in self._partitions)
 
     def _has_lasted(self, since: float | None, now: float) -> bool:
         """Whether the timeout has passed. If it is still to, the next review is no later."""
@@ -238,111 +240,115 @@ class Frontier:
         self._review_at = self._now()
 
     def _list_partitions(self, feed: Feed) -> None:
-        lanes = self._lanes.get(feed)
-        if lanes is None or feed.has_ended:
+        partitions = self._partitions.get(feed)
+        if partitions is None or feed.has_ended:
             return
-        listed = _partitions(feed)
-        for partition in listed.keys() - lanes.keys():
-            lanes[partition] = Lane((feed.id, partition), self._now())
-            self._lanes_differ = True
-        for partition, lane in lanes.items():
-            has_ended = partition not in listed and (partition is not None or bool(listed))
-            self._lanes_differ |= has_ended != lane.has_ended
-            lane.has_ended = has_ended
-            if listed.get(partition):
-                self._lanes_differ |= lane.is_idle
-                lane.active_at, lane.is_idle = self._now(), False
+        listed = _backlogs(feed)
+        for name in listed.keys() - partitions.keys():
+            partitions[name] = Partition((feed.id, name), self._now())
+            self._partitions_changed = True
+        for name, partition in partitions.items():
+            has_ended = name not in listed and (name is not None or bool(listed))
+            self._partitions_changed |= has_ended != partition.has_ended
+            partition.has_ended = has_ended
+            if listed.get(name):
+                self._partitions_changed |= partition.is_idle
+                partition.active_at, partition.is_idle = self._now(), False
 
-    def _follow_lanes(self) -> None:
-        if not self._lanes_differ:
+    def _follow_partitions(self) -> None:
+        if not self._partitions_changed:
             return
-        self._lanes_differ = False
+        self._partitions_changed = False
         holding = []
-        for feed, lanes in self._lanes.items():
-            for lane in lanes.values():
-                lane.has_ended |= feed.has_ended
-                if _holds_back(lane):
-                    holding.append(lane.key)
-        if self._restored.stamps:
+        for feed, partitions in self._partitions.items():
+            for partition in partitions.values():
+                partition.has_ended |= feed.has_ended
+                if _holds_back(partition):
+                    holding.append(partition.key)
+        if self._restored.holds:
             holding.append(self._restored.key)
         if self._time is not None:
             self._time.follow(holding)
 
-    def _each_lane(self) -> Iterator[Lane]:
-        return (lane for lanes in self._lanes.values() for lane in lanes.values())
+    def _each_partition(self) -> Iterator[Partition]:
+        return (
+            partition
+            for partitions in self._partitions.values()
+            for partition in partitions.values()
+        )
 
 
-def _holds_back(lane: Lane) -> bool:
-    return bool(lane.stamps) or not (lane.has_ended or lane.is_idle)
+def _holds_back(partition: Partition) -> bool:
+    return bool(partition.holds) or not (partition.has_ended or partition.is_idle)
 
 
-def _partitions(feed: Feed) -> dict[Hashable, bool]:
+def _backlogs(feed: Feed) -> dict[Hashable, bool]:
     try:
         return dict(feed.partitioned.partitions())
     except Exception as error:
         raise PartitionsError(feed.id) from error
 
 
-class Timing:
+class Watermarks:
     """All is by node id. A run that has a frontier must be tracked, since tickets carry the stamps."""
 
     def __init__(
-        self, graph: PipelineGraph, now: Callable[[], float], progress: Progress | None = None
+        self, graph: PipelineGraph, now: Callable[[], float], job_state: JobState | None = None
     ) -> None:
-        self.approaches = Approaches(graph)
+        self.path_finder = PathFinder(graph)
         self.feeds: dict[str, Feed] = {}
-        self.frontiers: dict[str, Frontier] = {}
-        self.leashes: dict[str, list[Leash]] = {}
+        self.trackers: dict[str, WatermarkTracker] = {}
+        self.throttles: dict[str, list[Throttle]] = {}
         self._now = now
-        self._progress = progress
+        self._job_state = job_state
         self._specs = {spec.id: spec for spec in graph.walk()}
-        for node_id, approach in self.approaches.by_node.items():
-            origins = list(approach.all_origins.values())
-            if approach.method == "stamps":
+        for node_id, paths in self.path_finder.by_node.items():
+            origins = list(paths.all_origins.values())
+            if paths.method == "holds":
                 feeds = [self._feed(origin) for origin in origins]
-                self.frontiers[node_id] = frontier = Frontier(approach, feeds, now)
-                for on_the_way in approach.way if progress is not None else ():
-                    for place in self._restored_places(on_the_way):
-                        frontier.expect_restored(place)
+                self.trackers[node_id] = tracker = WatermarkTracker(paths, feeds, now)
+                for node_on_path in paths.on_path if job_state is not None else ():
+                    for place in self._restored_places(node_on_path):
+                        tracker.expect_restored(place)
             time = self._specs[node_id].target.time
-            if approach.obstacle is None and time is not None and time.watermark_by is None:
-                self.leashes[node_id] = self._leashes(self._specs[node_id], origins)
+            if paths.obstacle is None and time is not None and time.watermark_by is None:
+                self.throttles[node_id] = self._throttles(self._specs[node_id], origins)
 
-    def stamp_restored(self, place: Place, tickets: list[Ticket]) -> None:
-        for frontier in self.frontiers.values():
-            frontier.stamp_restored(place, tickets)
+    def hold_restored(self, place: Place, tickets: list[Ticket]) -> None:
+        for tracker in self.trackers.values():
+            tracker.hold_restored(place, tickets)
 
     def drop_stranded(self) -> None:
         """A node has stopped reading, so what was bound for it will never arrive anywhere."""
-        for frontier in self.frontiers.values():
-            frontier.drop_stranded()
+        for tracker in self.trackers.values():
+            tracker.drop_stranded()
 
     def _restored_places(self, node_id: str) -> Iterator[Place]:
-        assert self._progress is not None
-        if self._progress.waiting.get(node_id):
+        assert self._job_state is not None
+        if self._job_state.waiting.get(node_id):
             yield node_id, "inbox"
         spec = self._specs[node_id]
         holds_inputs = spec.operator is not None and not regroups(spec)
-        if holds_inputs and self._progress.resumed.get(node_id):
+        if holds_inputs and self._job_state.resumed.get(node_id):
             yield node_id, "state"
 
     def _feed(self, spec: NodeSpec) -> Feed:
         if spec.id not in self.feeds:
             self.feeds[spec.id] = feed = Feed(spec, self._now)
-            resumed = {} if self._progress is None else self._progress.resumed
-            around = self.approaches.composites_around(spec.id)
+            resumed = {} if self._job_state is None else self._job_state.resumed
+            around = self.path_finder.composites_around(spec.id)
             feed.has_ended = any(resumed.get(each.id, {}).get("ended") for each in (spec, *around))
         return self.feeds[spec.id]
 
-    def _leashes(self, spec: NodeSpec, origins: list[NodeSpec]) -> list[Leash]:
+    def _throttles(self, spec: NodeSpec, origins: list[NodeSpec]) -> list[Throttle]:
         if len(origins) < 2:
             return []
-        behind = {origin.id: self.approaches.sources_behind(origin) for origin in origins}
+        behind = {origin.id: self.path_finder.sources_behind(origin) for origin in origins}
         shares = Counter(source for sources in behind.values() for source in sources)
-        leashes = []
+        throttles = []
         for origin, sources in behind.items():
             feeds = [self._feed(self._specs[each]) for each in sources if shares[each] == 1]
             for feed in feeds:
-                feed.can_be_held = True
-            leashes.append(Leash(origin, feeds, spec.max_state_items))
-        return leashes
+                feed.can_be_paused = True
+            throttles.append(Throttle(origin, feeds, spec.max_state_items))
+        return throttles

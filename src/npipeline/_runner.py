@@ -1,4 +1,4 @@
-"""The entry point: builds a definition's graph and runs it."""
+"""This is the engine's entry point, which builds a definition's graph and runs it."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class PipelineRunner:
         self._random = Random(random) if isinstance(random, _SEEDS) else random
 
     def run(self, definition: Definition, context: PipelineContext | None = None) -> RunReport:
-        """`run_async` on a new event loop."""
+        """Run the pipeline on a new event loop, as `run_async` does, and return its report."""
         try:
             asyncio.get_running_loop()
         except RuntimeError:
@@ -75,9 +75,10 @@ class PipelineRunner:
     async def run_async(
         self, definition: Definition, context: PipelineContext | None = None
     ) -> RunReport:
-        """Raises `PipelineValidationError`, `PipelineExecutionError` or `PipelineCancelledError`.
+        """Run the pipeline on the current event loop, and return its report.
 
-        However it ends, every node has been exited and every task of the engine has ended.
+        Raises `PipelineValidationError`, `PipelineExecutionError` or `PipelineCancelledError`. However the
+        run ends, every node has been exited and every task of the engine has ended.
         """
         context = _checked(context)
         with _HidingSecrets(), self._serving(definition, context):
@@ -100,7 +101,7 @@ class PipelineRunner:
     def build(
         self, definition: Definition, context: PipelineContext | None = None
     ) -> PipelineGraph:
-        """Define and validate, as a run does, and open nothing."""
+        """Build and validate the pipeline's graph, as a run does, but open no node."""
         context = _checked(context)
         with _HidingSecrets(), self._serving(definition, context):
             return self._expand(definition, context)
@@ -124,7 +125,7 @@ class PipelineRunner:
 
 
 class _HidingSecrets:
-    """Cleans the error that leaves its block, because the caller may print a traceback."""
+    """Removes secrets from an error that leaves its block, because the caller may print a traceback."""
 
     def __enter__(self) -> None:
         pass

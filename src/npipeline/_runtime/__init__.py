@@ -1,1 +1,1 @@
-"""Runs a graph. `docs/architecture.md` follows one item through these folders."""
+"""This package runs a graph. `docs/architecture.md` follows one item through its modules."""

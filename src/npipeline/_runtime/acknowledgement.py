@@ -1,7 +1,8 @@
 """Tells a source, the lineage sink and plugins what became of each source item.
 
-Each item is published once: when its ticket completes, when a checkpoint covers it, or as
-unfinished at the end of the run. Under a checkpoint, none is acknowledged before one covers it.
+An item *settles* when its fate is known, and the source is then acknowledged through `on_settled`. Each
+item is reported once: when its ticket completes, when a checkpoint *covers* it by saving all that came of
+it, or as unfinished at the end of the run. Under a checkpoint, only covered items are acknowledged.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _MOST_BETWEEN_CHECKPOINTS = 50_000
 
 
 class Settlement:
-    """One source's items, from their reading until they are published."""
+    """Follows the items of one source, from when they are read until their fates are reported."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -45,10 +46,12 @@ class Settlement:
         own = getattr(participant, "on_settled", None)
         self._is_users = spec.on_settled is not None and inspect.unwrap(spec.on_settled) != own
         self._callbacks: list[NodeCode] = [] if self.on_settled is None else [self.on_settled]
-        if own is not None and self._is_users:  # last, so that an error in the user's prevents it
+        if (
+            own is not None and self._is_users
+        ):  # it comes last, so an error in the user's prevents it
             self._callbacks.append(adapt(own, 2))
         self.steady = asyncio.Event()
-        """Clear from an error in the source until it is open again, or its reading has ended."""
+        """This event is clear from an error in the source until it reopens, or its reading ends."""
         self.before_restart: Callable[[], None] | None = None
         self.is_waiting_for_room = False
         self._unsettled: dict[Origin, None] = {}
@@ -106,9 +109,10 @@ class Settlement:
         return origin
 
     def cover(self, *, is_last: bool) -> None:
-        """A checkpoint holds all that was read. What still lies in a node counts as saved there.
+        """Mark the items read so far as covered. One that is still inside a node counts as saved there.
 
-        Lineage alone can wait for such an item's real fate, unless that would hold up the source.
+        If only lineage is listening, such an item can wait for its real fate, unless that would stall the
+        source.
         """
         unfinished = {origin: None for origin in self._unsettled if not origin.is_complete}
         if is_last or self.on_settled is not None or len(unfinished) > self._limit / 2:
@@ -130,7 +134,7 @@ class Settlement:
         activity = self.node.run.activity
         assert activity is not None
         await activity.until_still()
-        # The read that asks is one timed rest. Another may be a batch that is about to be sent.
+        # The source's own read is one timed wait. A second may be the timer of a batch that is due.
         may_send_batch = activity.timed_rests > 1 and any(
             spec.operator and spec.operator.emits_on_timer for spec in self.node.plan.downstream()
         )
@@ -138,7 +142,7 @@ class Settlement:
         return not (may_send_batch or activity.parked or activity.is_gate_closed or is_in_step)
 
     def owed(self) -> list[list[Any]]:
-        """`[item, fate]` for each covered item that a resumed run would not be given again."""
+        """Return `[item, fate]` for each covered item that a resumed run would not be given again."""
         if not self._is_users:
             return []
         is_asked_again = self.node.spec.resume_kind == "acknowledge"
@@ -147,7 +151,7 @@ class Settlement:
         return [[origin.source_item, fate.value] for origin, fate in self._covered]
 
     async def acknowledge_again(self, owed: list[list[Any]]) -> None:
-        """Before any is read: what `owed` gave in a run that ended while it acknowledged them."""
+        """Acknowledge what `owed` returned in a run that died. This is called before any item is read."""
         if not owed:
             self.node.services.logger.warning(
                 "The last run ended while it acknowledged items of %r, which a checkpoint cannot "
@@ -170,7 +174,7 @@ class Settlement:
         self._has_room.set()
 
     def unfinished(self) -> list[Origin]:
-        """Hand over what will never be acknowledged."""
+        """Return the items that will never be acknowledged, and forget them."""
         origins = [*(origin for origin, _ in self._covered), *self._unsettled]
         self._covered.clear()
         self._unsettled.clear()
@@ -188,7 +192,7 @@ class Settlement:
                 await self.after_error(error, item, fate)
 
     def direct_call(self) -> Callable[[Any, Fate], object] | None:
-        """`on_settled`, for a segment that acknowledges each item itself, before the next read."""
+        """Return `on_settled`, for a generated loop that acknowledges each item before the next read."""
         code, context = self.on_settled, self.node.run.context
         if code is None:
             return None
@@ -197,12 +201,12 @@ class Settlement:
         call = functools.partial(code.call, context) if code.takes_context else code.function
         finishing_first = self.node.run.canceller.finishing_first
         has_other_tasks = sum(spec.kind in STARTS for spec in self.node.plan.level.graph.nodes) > 1
-        if code.is_async and has_other_tasks:  # whose failure could cut it short
+        if code.is_async and has_other_tasks:  # their failure could interrupt the call
             return lambda item, fate: finishing_first(call(item, fate))
         return call
 
     async def after_error(self, error: BaseException, item: Any, fate: Fate) -> None:
-        """`on_settled` raised: retry it or restart the source, as the policy says."""
+        """Handle an error in `on_settled`: retry it or restart the source, as the policy says."""
         node = self.node
 
         async def again(invocation: Invocation) -> None:
@@ -267,7 +271,7 @@ class Settlement:
 
 
 async def refuse_endless_waits(activity: Activity, settlements: list[Settlement]) -> None:
-    """Fail once a source waits for its items to settle, and only more input could settle one."""
+    """Fail the run if a source waits for its items to settle, while they all wait for more input."""
     while True:
         await activity.moved.wait()
         await activity.until_still()

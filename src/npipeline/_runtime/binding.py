@@ -1,4 +1,4 @@
-"""Makes each node's `Step`, wrapped in only what the node asked for, and each level's `Flow`."""
+"""Makes each node's `Step`, wrapped in only what the node asked for, and each pipeline's `Flow`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PLAIN_KINDS = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.SINK})
 
 
 class Remote(Protocol):
-    """Stands in for a node that has an executor."""
+    """Sends the calls of a node that has an executor to the workers."""
 
     async def call(self, invocation: Invocation) -> Any: ...
 
@@ -32,7 +32,7 @@ class Remote(Protocol):
 
 
 class Binding:
-    """A graph, ready to run once."""
+    """The nodes, steps and flows of a graph, ready to run once."""
 
     def __init__(
         self, run: Run, graph: PipelineGraph, remote: Callable[[Node], Remote] | None = None
@@ -40,7 +40,7 @@ class Binding:
         self._run = run
         self._remote = remote
         self.roots = nodes_of(graph, run)
-        """The root's nodes, upstream first."""
+        """The nodes of the root pipeline, upstream first."""
         self.nodes = {node.id: node for root in self.roots for node in root.subtree()}
         self.steps: dict[str, Step] = {}
         self.flow = self._flow(self.roots)
@@ -89,7 +89,7 @@ class Binding:
         wait, slots = options.wait_for(node), spec.concurrency or 1
         call = own = options.with_options(node, call, wait, circuit, slots)
         if child is not None and _restarts_a_stream(node):
-            call = options.one_of(1, call)  # it cannot be closed while a sibling child is using it
+            call = options.one_of(1, call)  # a restart must not close what a sibling child is using
         if child is not None and run.activity and node.may_wait and not node.plan.per_item:
             call = saving_whole_item(call)
         always_in_full = bool(
@@ -138,7 +138,7 @@ def _restarts_a_stream(composite: Node) -> bool:
 
 
 def settles_in_line(level: Level, source: NodeSpec) -> bool:
-    """Whether each item of the source is finished before the next is read, so that it needs no ticket."""
+    """Whether each item of the source is finished before the next is read, and so needs no ticket."""
     spec, loops = source, 0
     while spec.kind is not NodeKind.SINK:
         edges = level.outgoing[spec.id]

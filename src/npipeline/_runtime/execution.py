@@ -1,6 +1,6 @@
-"""One run from start to finish: open, flow, close, report.
+"""Takes one run from start to finish: it opens the nodes, moves the items, closes the nodes and reports.
 
-Whatever goes wrong, every node that was entered is exited, and the first error is the run's.
+Whatever goes wrong, every node that was entered is exited, and the run fails with the first error.
 """
 
 from __future__ import annotations
@@ -113,7 +113,7 @@ class Execution:
             return listener
 
         run.plugins.call("npipeline_run_started", context=run.context, graph=self._graph)
-        # In a task of its own, so that the caller's cancellation cannot cut the closing short.
+        # The run has a task of its own, so that the caller's cancellation cannot interrupt the closing.
         supervisor = start_task(self._supervise, self._graph.name)
         cancelled = None
         with (
@@ -244,7 +244,7 @@ class Execution:
             await self._ask(part, part.participant.join_job, job, state)
         except NodeFailure as failure:
             if isinstance(failure.error, CheckpointError):
-                self._error = failure.error  # a refusal, which the runner raises as it is
+                self._error = failure.error  # the runner raises such a refusal unwrapped
             raise
 
     async def _ask(
@@ -257,7 +257,7 @@ class Execution:
             raise fatal(node.plan, error, raised_by="node") from None
 
     async def _close(self) -> None:
-        """Sinks that publish wait until all else has closed, and acknowledgements until those have."""
+        """Close ordinary nodes, then sinks that publish their output, then sources that acknowledge."""
         run, checkpointer = self._run, self._checkpointer
         nodes = list(closing.closing_order(self._binding.roots))
         publishers = {part.node for part in self._parts if part.is_node}
@@ -335,7 +335,7 @@ class Execution:
             await settle(ticket, Fate.SAVED, self._run.context)
 
     async def _do(self, plan: NodePlan, action: Callable[[], Awaitable[None]]) -> None:
-        """Do one thing, whatever went wrong before."""
+        """Run `action` even if the run has failed. Keep the run's first error, and log later ones."""
         had_failed = self._error is not None
         try:
             await action()

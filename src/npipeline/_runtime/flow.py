@@ -1,8 +1,8 @@
-"""Cuts one level of a graph into stages, and runs them.
+"""Cuts one pipeline or sub-pipeline into stages, and runs them.
 
-A stage is a first node that needs its own task (a source, a stream node, an operator, a concurrent
-node, or where edges meet or part) and the item nodes that follow it in a line. Each stage reads one
-channel, so no shape of graph can deadlock.
+A stage begins with a node that needs its own task: a source, a stream node, an operator, a concurrent node,
+or one where edges meet or part. A *driver* runs that node, and feeds the item nodes that follow it in a
+line. Each stage reads only one channel, so no shape of graph can deadlock.
 """
 
 from __future__ import annotations
@@ -43,35 +43,35 @@ _BUILT_IN_STEPS = frozenset({NodeKind.UNBATCH, NodeKind.COMPOSITE_OUTPUT})
 
 @dataclass(frozen=True, slots=True)
 class _Stage:
-    """A driver, and the line of nodes that it feeds. Each run of the level gives it one task."""
+    """A driver, and the line of nodes that it feeds. Each run of the flow gives it one task."""
 
     nodes: list[Node]
     drive: Driver | None
-    """None for the stage of a composite input, which the composite drives."""
+    """This is None for a composite's input, because the composite drives that stage itself."""
     loop: Loop
     edges: list[Edge]
 
 
 class Flow:
-    """The plan for one level. It holds no item, so every child of a composite can share it."""
+    """The stages of one pipeline. It holds no items, so all the children of a composite can share it."""
 
     def __init__(self, run: Run, steps: list[Step], children: Mapping[str, Flow]) -> None:
-        """`steps` are in topological order. `children` are the flows of its composites."""
+        """`steps` must be in topological order. `children` has the flow of each composite among them."""
         self._run = run
         self._children = children
         lines = _lines(steps)
         self.takes_one = len(lines) == 1 and _gives_one_at_most(steps)
-        """Whether `loop` is a function of one item, as `Segment` describes."""
+        """Whether `loop` takes one item and returns its output, and does not loop over many."""
         self._stages = [self._stage(line) for line in lines]
         self._per_item = steps[0].node.plan.per_item
         self._is_root = steps[0].node.plan.parent is None
         self.loop: Callable[..., Awaitable[Any]] = (
             self._stages[0].loop if len(lines) == 1 else self._run_on
         )
-        """For a composite that runs per item: takes the item through the whole level."""
+        """In a per-item composite, this function takes an item through the whole sub-pipeline."""
 
     async def run(self, context: PipelineContext, drive_input: Driver, emit_output: Emit) -> bool:
-        """Serve a sub-pipeline's two ends as given. Returns whether its output was cut short."""
+        """Run all the stages, and return whether a stop ended the output. The root has no input or output."""
         run = self._run
         inboxes = {stage.nodes[0].id: self._inbox(stage.nodes[0]) for stage in self._stages}
         tasks = TaskSet(run, is_tracked=not self._per_item)
@@ -164,7 +164,7 @@ def _lines(steps: list[Step]) -> list[list[Step]]:
 
 
 def _gives_one_at_most(line: list[Step]) -> bool:
-    """Whether the line is all of a child that runs per item, and nothing in it can expand."""
+    """Whether the line is a whole per-item sub-pipeline, and no step in it can give two outputs."""
     composite = line[0].node.plan.parent
     if composite is None or composite.spec.whole_stream:
         return False
@@ -206,10 +206,11 @@ def _needs_own_driver(step: Step) -> bool:
 
 
 def _sends_by_itself(node: Node) -> bool:
-    """Whether no other node may run in its task.
+    """Whether the nodes after this one must run in another task.
 
-    A whole-stream child's tasks are cancelled when it restarts. For a checkpoint, a stream
-    transform must be able to finish its step while the next node waits for a backoff.
+    A route chooses a channel for each item. A whole-stream child's tasks are cancelled when it restarts.
+    For a checkpoint, a stream transform must be able to finish its step while the next node is in a
+    backoff.
     """
     kind = node.spec.kind
     if kind is NodeKind.STREAM_TRANSFORM:
@@ -218,7 +219,7 @@ def _sends_by_itself(node: Node) -> bool:
 
 
 def _feeds_own_sinks(node: Node) -> bool:
-    """Whether a whole-stream composite still has readers when its output has none."""
+    """Whether the node is a whole-stream composite with a sink, and so runs on if its output is unread."""
     return node.spec.is_stream_node and any(
         inner.spec.kind is NodeKind.SINK for inner in node.subtree()
     )

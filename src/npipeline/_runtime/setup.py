@@ -1,4 +1,4 @@
-"""Decides what a run needs: tickets, traffic, budgets, executors. It pays for nothing else."""
+"""Decides which features a run needs, such as tickets and executors, so that it pays for no others."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def new_run(
     graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
 ) -> Run:
-    """A run pays for tickets, and for knowing where its items lie, only if something needs that."""
+    """Return a `Run` that uses tickets, and tracks where its items are, only if something needs that."""
     services = context._services
     follows_paths = services.lineage_sink is not None or services.observer.implements(
         "npipeline_item_settled"
@@ -54,7 +54,7 @@ def new_run(
 
 
 def _job_state_of(job: OpenJob) -> JobState:
-    """What the drivers start from. A carried position is a state like any other."""
+    """Return the state that the drivers start from, including positions carried over from the last job."""
     states: dict[str, dict[str, Any]] = {
         node_id: {"position": value, "state": value} for node_id, value in job.carried.items()
     }

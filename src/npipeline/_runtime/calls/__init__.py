@@ -1,1 +1,1 @@
-"""Takes items through item nodes: the call, its options, and the loop over a line of them."""
+"""These modules call item nodes: the call itself, its options, and the loop over a line of nodes."""

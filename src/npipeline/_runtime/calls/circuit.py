@@ -22,7 +22,7 @@ class _PermitVoided(BaseException):
 
 
 class Circuit:
-    """Does the waiting for a node's breaker."""
+    """Connects one node to its circuit breaker. Each call needs a permit, and reports how it ended."""
 
     def __init__(self, node: Node, options: CircuitBreakerOptions) -> None:
         self._node = node
@@ -36,7 +36,7 @@ class Circuit:
         self._last_error: BaseException | None = None
 
     def permit(self) -> int | None:
-        """A permit, if the breaker is closed, so that nothing need be waited for."""
+        """Return a permit if the breaker is closed, or None if the call may have to wait."""
         breaker = self._breaker
         return breaker.admit(0.0) if breaker.state is _CLOSED else None
 
@@ -96,7 +96,7 @@ class Circuit:
     async def _wait_for_probe(self, time_left: float) -> None:
         self._probe_ended.clear()
         if not 0 < time_left < math.inf:
-            # A breaker that no item has asked for a long time still gets one probe.
+            # A breaker that has had no calls for a long time still gets one probe.
             await self._probe_ended.wait()
             return
         with suppress(TimeoutError):

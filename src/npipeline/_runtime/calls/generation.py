@@ -1,4 +1,4 @@
-"""Writes the source of the loop over a line of item nodes.
+"""Writes the Python source of the loop over a line of item nodes.
 
 The loop only calls, branches and counts: every decision is made by a function of `items` or
 `recovery`. The text comes from the line's shape alone, so nothing of the user's ever becomes code.
@@ -46,7 +46,7 @@ _ACKNOWLEDGE = [
 
 
 class StepShape(NamedTuple):
-    """All about a step that changes the loop's text. Equal shapes share one compiled loop."""
+    """Everything about a step that affects the loop's source. Equal shapes share one compiled loop."""
 
     kind: NodeKind
     is_general: bool
@@ -62,7 +62,7 @@ class StepShape(NamedTuple):
 
 
 class LineShape(NamedTuple):
-    """All about a line that changes the loop's text."""
+    """Everything about a line of steps that affects the loop's source."""
 
     steps: tuple[StepShape, ...]
     continues: bool
@@ -72,13 +72,14 @@ class LineShape(NamedTuple):
     acknowledges: bool
     """Whether the loop works out each source item's fate, and calls `on_settled`."""
     takes_one: bool
-    """Whether it is a function of one item, and not a loop."""
+    """Whether the code is a function of one item, and not a loop."""
 
 
 def source_of(line: LineShape) -> str:
-    """Defines `bind`, which gives the loop and two functions.
+    """Return the source of a function `bind`, which returns the loop, `forget` and `on_grace`.
 
-    `forget` makes it forget the classes it saw, and `on_grace` tells it that some task must end.
+    `forget` clears the result classes that the loop has cached. `on_grace` tells the loop that some task is
+    waiting to be cancelled.
     """
     numbers = range(len(line.steps))
     depths = range(1 + sum(step.expands for step in line.steps))
@@ -108,13 +109,13 @@ def source_of(line: LineShape) -> str:
 
 
 def protected_lines(source: str) -> dict[int, str]:
-    """By the number of each line that awaits a protected call, the variable that holds its step."""
+    """Map the number of each line that awaits a protected call to the variable that holds its step."""
     steps = (line.partition(_PROTECTS)[2] for line in source.splitlines())
     return {number: step for number, step in enumerate(steps, 1) if step}
 
 
 def _loop(line: LineShape, first: int, depth: int, entries: str) -> list[str]:
-    """The loop over `entries`, through the steps from `first` on."""
+    """Return the lines of the loop over `entries`, through the steps from `first` on."""
     meter, item = f"meter{depth}", "item"
     body = [f"{meter}.count += 1"]
     ending = [f"if {meter}.count >= {meter}.limit:", f"    await {meter}.pace()"]
@@ -162,7 +163,8 @@ def _checks_result(shape: StepShape) -> bool:
 def _guards_call(line: LineShape, n: int) -> bool:
     """Whether step `n` always makes its own call straight after a protected async transform.
 
-    The loop then needs no test between the two, since `on_grace` can put one into that call.
+    The loop then need not test for a cancellation between the two, as `on_grace` adds the test to that
+    call.
     """
     if not 0 < n < len(line.steps):
         return False
@@ -173,7 +175,7 @@ def _guards_call(line: LineShape, n: int) -> bool:
 
 
 class _StepWriter:
-    """The lines of step `n`, whose input is in the variable `item` and whose result in `result{n}`."""
+    """Writes the lines of step `n`, which reads the variable `item` and assigns `result{n}`."""
 
     def __init__(
         self, line: LineShape, n: int, item: str, meter: str, next_item: list[str]
@@ -237,7 +239,7 @@ class _StepWriter:
         ]
 
     def _take_up(self) -> list[str]:
-        """Go on from an invocation that the policy has finished with."""
+        """Return the lines that go on with the result of an invocation, or skip an item that was dropped."""
         kind, dropped = self._shape.kind, self._next_item
         if self._has_fate:
             dropped = ["if fate is not DEAD_LETTERED:", "    fate = invocation.fate", *dropped]
@@ -302,10 +304,10 @@ class _StepWriter:
         return lines
 
     def _await_if_needed(self) -> list[str]:
-        """`plain` is a class of result that was seen not to be awaitable.
+        """Return the lines that await the result of a sync function, if it turns out to be awaitable.
 
-        It is remembered only in mid-stride. So when items are slow, the same test lets other tasks
-        have the event loop between two nodes.
+        `plain` caches a class of result that is not awaitable, but only while items are quick. When they
+        are slow, the same test gives other tasks a turn on the event loop between two nodes.
         """
         result, plain = self._result, f"plain{self._n}"
         is_sink = self._shape.kind is NodeKind.SINK
@@ -321,7 +323,7 @@ class _StepWriter:
         return lines if is_sink else [*lines, *sharing]
 
     def _awaiting(self, call: str) -> str:
-        """The end of a line that awaits `call`."""
+        """Return the code that awaits `call`. It may end with a comment, so nothing may follow it."""
         code = f"await wait{self._n}({call})" if self._shape.has_wait else f"await {call}"
         return f"{code}{_PROTECTS}{self._step}" if self._shape.protects_awaits else code
 

@@ -1,7 +1,8 @@
-"""Takes one entry through one item node: the general form of a segment's step.
+"""Takes one entry through one item node, with every feature.
 
-It counts the item, tells the watchers, splits batches and handles tickets. A segment does without
-it only for a node that needs none of that.
+`process` counts the item, tells the watchers, splits batches and handles tickets. A *segment*, which is the
+generated loop over a line of nodes, calls a node directly only if the node needs none of that. It then uses
+the other functions here for its errors.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from npipeline._runtime.nodes.recovery import attempt, follow_policy, report_bad
 from npipeline._runtime.nodes.scopes import commit, settle, settle_as_child_did
 
 NOTHING = object()
-"""What a child returns in place of its one output, if it has dropped the item."""
+"""A sub-pipeline returns this in place of its one output, if it has dropped the item."""
 NOT_ITEMS = frozenset({FailedItem, Position})
 _PASSING = frozenset({NodeKind.SOURCE, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT})
 # Python 3.11 takes as long to find an enum's member as to make three calls.
@@ -35,7 +36,7 @@ _SOURCE, _TRANSFORM, _SINK = NodeKind.SOURCE, NodeKind.TRANSFORM, NodeKind.SINK
 
 
 async def process(step: Step, entry: Entry, context: PipelineContext) -> list[Entry]:
-    """The entries that go on."""
+    """Take `entry` through the node under its policy, and return the entries that go on."""
     node = step.node
     item, ticket = node.receive(entry)
     kind = node.spec.kind
@@ -56,7 +57,7 @@ async def process(step: Step, entry: Entry, context: PipelineContext) -> list[En
 
 
 async def call_in_full(step: Step, item: Any, context: PipelineContext) -> Invocation:
-    """For a segment that counts the item itself, but cannot make this call."""
+    """Call the node with all its options, for a segment that counts the item itself."""
     invocation = _invocation(step, context, item, None)
     step.node.counts.not_passed_on += 1
     await attempt(invocation)
@@ -67,7 +68,7 @@ async def call_in_full(step: Step, item: Any, context: PipelineContext) -> Invoc
 async def after_error(
     step: Step, error: BaseException, arrived: Any, context: PipelineContext, permit: int = 0
 ) -> Invocation:
-    """For a segment whose own call has raised."""
+    """Follow the node's policy, after a segment's direct call of the node has raised `error`."""
     if step.node.plan.protects_awaits:
         step.node.run.canceller.end_call(has_failed=True)
     invocation = Invocation(step.node, step.call, context, arrived)
@@ -80,7 +81,7 @@ async def after_error(
 
 
 async def after_failed_item(node: Node, failed: Any, context: PipelineContext) -> Fate | None:
-    """For a segment that has found one of `NOT_ITEMS` among a source's items."""
+    """Handle a `FailedItem` or a `Position` that a segment found among a source's items."""
     node.counts.not_passed_on += 1
     return await _report(node, failed, None, context)
 
@@ -98,7 +99,7 @@ async def _report(
 
 
 def handed_to_child(composite: Node, item: Any, parent: PipelineContext) -> Any:
-    """A copy if the item could be, or hold, part of the parent's mappings, which no child may change."""
+    """Return the item for a child. Copy it if the child could change the parent's context through it."""
     return composite.copy(item, under_any_profile=True) if parent._holds_mutable_data() else item
 
 

@@ -1,7 +1,4 @@
-"""Wraps an item node's call in what its options ask for, and in nothing else.
-
-Limits the time of a call. Time for which other code blocked the event loop is not counted.
-"""
+"""Wraps an item node's call in what its options ask for, such as a timeout or a rate limit, and no more."""
 
 from __future__ import annotations
 
@@ -20,12 +17,12 @@ from npipeline._runtime.nodes.invocation import Call, Invocation
 from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.opening import ensure_open, while_open
 
-# So that a short run is timed in full.
+# The first attempts are all watched, so that a short run is timed in full.
 _ATTEMPTS_BEFORE_SAMPLING = 256
 
 
 def wait_for(node: Node) -> Wait | None:
-    """The timeout and, for a node that may have effects, the protection of a call under way."""
+    """Return a wrapper for the node's timeout, and for letting a call with effects finish in a failure."""
     spec = node.spec
     if spec.executor is not None:  # the worker times the call, and a chunk is always waited for
         return None
@@ -40,14 +37,14 @@ def wait_for(node: Node) -> Wait | None:
 
 
 def needs_admission(node: Node) -> bool:
-    """Whether any call may have to wait for its turn, apart from a breaker."""
+    """Whether a call may have to wait for a restart, a rate limit or a free slot."""
     return _is_restartable(node) or _is_throttled(node) or _shares_slots(node)
 
 
 def with_options(
     node: Node, call: Call, wait: Wait | None, circuit: Circuit | None, slots: int
 ) -> Call:
-    """From the outside in: breaker, concurrency, rate limit, waiting for a restart, timeout."""
+    """Wrap `call` in these, from the outside in: breaker, concurrency, rate limit, restart, timeout."""
     if wait is not None:
         call = _waited_for(wait, call)
     if circuit is not None:
@@ -62,7 +59,7 @@ def with_options(
 
 
 def one_of(concurrency: int, call: Call) -> Call:
-    """Limits the calls at once over all the children that share a node."""
+    """Wrap `call` so that at most `concurrency` calls run at once, across all of a composite's children."""
     slots = asyncio.Semaphore(concurrency)
 
     async def limited_call(invocation: Invocation) -> Any:
@@ -76,11 +73,11 @@ def one_of(concurrency: int, call: Call) -> Call:
 
 
 async def wait_for_turn(invocation: Invocation) -> None:
-    """Return when the node may start a call: its rate limit allows it, and no service said "wait"."""
+    """Wait until the node's rate limit allows a call, and any pause that a service asked for is over."""
     node = invocation.node
     clock, limit = node.run.clock, node.spec.rate_limit
     while True:
-        if _is_restartable(node):  # or calls would gather behind a restart, and then start together
+        if _is_restartable(node):  # else calls would pile up behind a restart and start together
             await ensure_open(invocation)
         next_start: float | None = node.lifecycle.paused_until
         if node.lifecycle.paused_until <= clock.monotonic():
@@ -91,7 +88,7 @@ async def wait_for_turn(invocation: Invocation) -> None:
 
 
 class Sampling:
-    """The shortcut for watchers that need only some attempts."""
+    """A `Shortcut` for watchers that sample. It sends only every n-th attempt past them."""
 
     def __init__(self, every: int) -> None:
         self._every = every
@@ -141,13 +138,13 @@ def _shares_slots(node: Node) -> bool:
 
 
 _NOT_BEGUN: Any = object()
-# Blocking is noticed as the lateness of a timer, which rings this often within one timeout.
+# A timer fires this often within one timeout. If it fires late, something blocked the event loop.
 _BEATS_PER_TIMEOUT = 50
 _LEAST_BLOCK_SECONDS = 0.002
 
 
 class _TimedCall:
-    """A call that has had to wait. `own_seconds` is how long it ran itself since the last beat."""
+    """A call that is waiting under a timeout. `own_seconds` is how long it ran since the last timer."""
 
     def __init__(self, timeout: asyncio.Timeout) -> None:
         self.timeout = timeout
@@ -155,7 +152,7 @@ class _TimedCall:
 
     @types.coroutine
     def go_on(self, steps: Any, waits_for: Any) -> Generator[Any, Any, Any]:
-        """What `await` does, for a call whose first step may have been taken."""
+        """Do what `await` does, and time the call's own code. Its first step may already have run."""
         now = asyncio.get_running_loop().time
         while True:
             resume, value = steps.send, None
@@ -173,13 +170,16 @@ class _TimedCall:
 
 
 class Timeout:
-    """One node's `timeout=`. Past it, the call is cancelled and `TimeoutError` is raised."""
+    """Applies one node's `timeout=`. A call that takes longer is cancelled, and `TimeoutError` is raised.
+
+    Time during which other code blocked the event loop does not count against the call.
+    """
 
     def __init__(self, node: Node, seconds: float) -> None:
         self._node_id = node.id
         self._seconds = seconds
         self._clock = node.run.clock
-        # Blocking takes no virtual time, and such a clock must see a call from its start.
+        # Blocking takes no time on a virtual clock, and such a clock must see a call from its start.
         self._is_real = type(self._clock) is Clock
         self._waiting: dict[_TimedCall, None] = {}
         self._beat: asyncio.TimerHandle | None = None

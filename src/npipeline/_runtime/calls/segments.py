@@ -1,4 +1,4 @@
-"""Turns a line of item nodes into one generated loop, and works out their counts afterwards."""
+"""Compiles a line of item nodes into one generated loop, a *segment*, and works out their counts."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _Bind = Callable[..., tuple[Loop, Callable[[], None], Callable[[], None]]]
 
 
 class Segment:
-    """`loop(entries, context, emit)` takes each entry through the steps. Calls may overlap."""
+    """`loop(entries, context, emit)` takes each entry through the steps. Its calls may overlap."""
 
     def __init__(
         self,
@@ -41,10 +41,10 @@ class Segment:
         gated: bool = False,
         takes_one: bool = False,
     ) -> None:
-        """`meter` counts the entries.
+        """Compile the loop. `meter` counts its entries.
 
-        With `gated`, a checkpoint may keep the loop waiting between two entries. With `takes_one`,
-        for steps that cannot expand, `loop(entry, context)` returns the output or `NOTHING`.
+        With `gated`, a checkpoint may keep the loop waiting between two entries. `takes_one` is for steps
+        that never give two outputs: `loop(entry, context)` then returns the output or `NOTHING`.
         """
         expanding = [index for index, step in enumerate(steps) if step.may_expand]
         cut = expanding[MAX_INNER_LOOPS] if len(expanding) > MAX_INNER_LOOPS else len(steps)
@@ -85,7 +85,7 @@ class Segment:
 
 
 class Leaving(Holding):
-    """A block that gives an iterator over a node's outputs. A checkpoint sees those not yet taken."""
+    """A `with` block that gives an iterator over a node's outputs. A checkpoint saves those not taken."""
 
     __slots__ = ("_node", "_rest")
 

@@ -1,6 +1,7 @@
-"""A node, bound: what a segment or a driver needs in order to call it.
+"""Defines `Step`, which holds all that is needed to call a node, and makes the call of the user's code.
 
-Calls an item node's own code, on the loop or in a thread, and puts the result in shape.
+A *segment* is the generated loop over a line of steps. It may make a first attempt itself, which is
+quicker.
 """
 
 from __future__ import annotations
@@ -29,16 +30,16 @@ from npipeline._runtime.nodes.invocation import Call, Invocation
 from npipeline._runtime.nodes.node import Node, is_awaitable
 
 Wait: TypeAlias = Callable[[Awaitable[Any]], Awaitable[Any]]
-"""Puts a timeout, or protection from failures elsewhere, around a call that has not begun."""
+"""A wrapper for a call that has not begun. It adds a timeout, or lets the call finish in a failure."""
 
 EXPANDING_KINDS = frozenset({NodeKind.FLAT_MAP, NodeKind.UNBATCH})
 
 
 class Shortcut(Protocol):
-    """An option that has little to do for most calls, and so lets a segment make those itself."""
+    """An option that has little to do for most calls, and so lets a segment make those calls directly."""
 
     def permit(self) -> int | None:
-        """None if this attempt must go through `Step.call`."""
+        """Return a permit for a direct call, or None if this attempt must go through `Step.call`."""
 
     def succeeded(self, permit: int) -> None: ...
 
@@ -47,28 +48,28 @@ class Shortcut(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """Fixed once it is bound, and shared by all the children of a composite."""
+    """A node that is ready to be called. All the children of a composite share the same steps."""
 
     node: Node
     call: Call
-    """One attempt, with all the node's options around it."""
+    """This function makes one attempt, with all the node's options around it."""
     is_general: bool = True
     """Whether each item goes through `process`, which counts it and handles its ticket."""
     function: Callable[..., Any] | None = None
-    """What a segment may call in place of `call`, for a first attempt."""
+    """A segment may call this function in place of `call`, for a first attempt."""
     wait: Wait | None = None
-    """For what `function` returns, if that is awaitable."""
+    """This wraps the result of `function`, if that is awaitable."""
     shortcut: Shortcut | None = None
     slots: Callable[[], int] = lambda: 1
-    """How many of its items may be under way at once. On an executor that varies."""
+    """This returns how many items may be under way at once. On an executor the number varies."""
     settlement: Settlement | None = None
-    """A source's."""
+    """For a source, the object that acknowledges its items."""
     needs_child_context: bool = False
-    """For a composite: whether any node, policy or plugin could look at a child's context."""
+    """For a composite, whether any node, policy or plugin could look at a child's context."""
     child_takes_one: bool = False
-    """For a composite: whether its child gives at most one output, which `function` returns."""
+    """For a composite, whether its child gives at most one output, which `function` returns."""
     emits_in_order: bool = True
-    """False in a pool, which puts the outputs in order first, and tells the watchers then."""
+    """False for a concurrent node, whose driver sorts the outputs before it tells the watchers."""
 
     @property
     def may_expand(self) -> bool:
@@ -80,7 +81,7 @@ class Step:
 
 
 def threads_for(node: Node) -> Executor | None:
-    """Where the node's sync code runs, if not on the loop."""
+    """Return the threads in which the node's sync code runs, or None for the event loop."""
     code, concurrency = node.spec.code, node.spec.concurrency or 1
     if code is None or code.is_async or concurrency == 1 or node.spec.timeout is not None:
         return node.thread
@@ -88,7 +89,7 @@ def threads_for(node: Node) -> Executor | None:
 
 
 def own_call(node: Node, threads: Executor | None) -> Call:
-    """Gives a filter's verdict as a bool, and a flat map's outputs as a list."""
+    """Return a call of the user's code. It gives a bool for a filter, and a list for a flat map."""
     code, kind = node.plan.code, node.spec.kind
     expands = kind in EXPANDING_KINDS
     is_filter = kind is NodeKind.FILTER
@@ -135,7 +136,7 @@ def own_call(node: Node, threads: Executor | None) -> Call:
 
 
 async def collect(node: Node, outputs: Any) -> list[Any]:
-    """All of one call's outputs, so that a call that fails half-way delivers none."""
+    """Collect all the outputs of one call, so that a call that fails half-way delivers none."""
     if is_awaitable(outputs):
         outputs = await outputs
     limit = node.spec.max_state_items
@@ -160,7 +161,7 @@ async def collect(node: Node, outputs: Any) -> list[Any]:
 
 
 async def close_iterator(iterator: object) -> None:
-    """Runs a generator's `finally` now, rather than whenever it is collected."""
+    """Close an iterator, so that a generator's `finally` runs now and not when it is collected."""
     if isinstance(iterator, AsyncGenerator):
         await iterator.aclose()
     elif isinstance(iterator, Generator | io.IOBase):
@@ -168,7 +169,7 @@ async def close_iterator(iterator: object) -> None:
 
 
 def pieces_of_one_value(value: object) -> str | None:
-    """What iterating would give, if `value` is one value that happens to be iterable."""
+    """If `value` is a single value that happens to be iterable, name what iterating it would give."""
     cls = type(value)
     if cls is list or cls is tuple:
         return None

@@ -1,1 +1,1 @@
-"""Takes checkpoints: `pausing` says when, `capturing` what, and `checkpointer` in which steps."""
+"""These modules take checkpoints: `pausing` decides when, `capture` what, and `checkpointer` how."""

@@ -1,4 +1,4 @@
-"""Gathers what the engine itself holds: its drivers' states, the items in flight, and the counts.
+"""Gathers what the engine itself must save: its drivers' states, the items in flight, and the counts.
 
 Nothing here awaits, so no source can move on in the middle of it.
 """
@@ -21,7 +21,7 @@ IN_A_CHECKPOINT = "It was taking part in a checkpoint, so no policy applies. Run
 
 
 def driver_states(job_state: JobState, nodes: Mapping[str, Node]) -> dict[str, dict[str, Any]]:
-    """By node id. A node that has not run since the resume keeps the state that it had."""
+    """Return the states by node id. A node that has not run since the resume keeps its old state."""
     states = {node_id: state for node_id, state in job_state.resumed.items() if node_id in nodes}
     for node_id, saver in job_state.savers.items():
         try:
@@ -37,7 +37,7 @@ def driver_states(job_state: JobState, nodes: Mapping[str, Node]) -> dict[str, d
 
 
 def items_in_flight(run: Run, nodes: Mapping[str, Node]) -> dict[str, list[Any]]:
-    """In their stored form, by the id of the node that they wait at, oldest first."""
+    """Return the items in their stored form, oldest first, by the id of the node at which they wait."""
     waiting: dict[str, list[Any]] = {}
     for each in _all_waiting(run, nodes):
         for node_id, stored in stored_forms(nodes[each.node_id], each):
@@ -69,7 +69,7 @@ def cover_source_items(run: Run, binding: Binding, *, is_last: bool) -> None:
 def counts_of_job(
     run: Run, nodes: Mapping[str, Node], earlier: Mapping[str, NodeReport]
 ) -> dict[str, NodeReport]:
-    """This run's counts, added to those of the `earlier` runs."""
+    """Return this run's counts, added to those of the `earlier` runs."""
     run.tally()
     return {node.id: _added(node.report(), earlier.get(node.id)) for node in nodes.values()}
 

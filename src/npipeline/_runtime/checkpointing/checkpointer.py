@@ -1,7 +1,7 @@
-"""The steps of taking a checkpoint, of finishing a job, and of resuming one.
+"""Carries out the steps of taking a checkpoint, of finishing a job, and of resuming one.
 
-All state is saved in one write. Only after that write do sinks publish and sources hear of their
-items, so a crash at any moment goes back to a state that the outside world has not run ahead of.
+All state is saved in one write. Sinks publish, and sources are acknowledged, only after that write. So
+after a crash at any moment, the job goes back to a state that the outside world has not run ahead of.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from npipeline._storage.files import in_thread
 
 
 class Checkpointer:
-    """One run's part in its job. It takes one checkpoint at a time."""
+    """Takes the checkpoints of one run of a job, one at a time."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Checkpointer:
         self._pinned: dict[str, Any] = {}
         """The states of the stream nodes whose calls a stop has ended."""
         self._once_acknowledged: object = None
-        """The last checkpoint, encoded without the acknowledgements that it lists as owed."""
+        """The last checkpoint without its pending acknowledgements. It is saved once they are made."""
         self._has_finished = False
         self._job_state.pin = self._pin
         self.pauser = Pauser(checkpoint, run, self)
@@ -97,11 +97,11 @@ class Checkpointer:
         return self._run.context.copy(self._job_state.resumed.get(part.key, {}).get(name))
 
     async def restore(self) -> None:
-        """Before any node opens."""
+        """Restore the saved state, or save a first checkpoint. This is called before any node opens."""
         LOCK_CHECK.set(self._job.require_lock)
         saved, resumed = self._job.saved, self.resumed
         if saved is None or resumed is None:
-            # So that even a crash before the first checkpoint leaves a job to resume.
+            # We save at once, so that even an early crash leaves a job to resume.
             states = dict(self._job_state.resumed)
             await self._save(Snapshot("running", states, {}, {}, self._items(), self.counts()))
             return
@@ -120,7 +120,7 @@ class Checkpointer:
             logger.info("Resuming the job %r", self._job.name)
 
     async def commit_again(self) -> None:
-        """After the nodes have opened: do what may not have followed the last checkpoint."""
+        """Repeat the commits and acknowledgements that a crash may have cut off. The nodes are open."""
         saved = self._job.saved
         if saved is not None and self.is_publishing:
             await self._publish(saved)
@@ -134,7 +134,7 @@ class Checkpointer:
                     await settlement.acknowledge_again(owed)
 
     async def note_start(self) -> None:
-        """Just before the first item moves."""
+        """Remember the state of each node that a restart may rewind, before the first item moves."""
         for node in self._stateful:
             around = any(composite.may_restart for composite in node.plan.ancestry())
             if around or (node.spec.is_stream_node and node.plan.may_restart):
@@ -146,13 +146,13 @@ class Checkpointer:
         return can_store(capture.items_in_flight(self._run, self._nodes))
 
     async def take(self, *, is_last: bool) -> None:
-        """While the flow is frozen."""
+        """Take a checkpoint. The caller makes sure that no item moves meanwhile."""
         snapshot = self._capture(is_last=is_last)
         await self._add_users_states(snapshot)
         await self._save_and_commit(snapshot)
 
     async def acknowledge(self) -> None:
-        """After each checkpoint. The flow may go on meanwhile."""
+        """Acknowledge the items that the last checkpoint saved. Items may move meanwhile."""
         for settlement in self._binding.settlements:
             if settlement.has_covered_items:
                 self._announce("acknowledge", settlement.node.id)
@@ -165,11 +165,11 @@ class Checkpointer:
         self._announce("done", "")
 
     async def capture_last(self) -> Snapshot:
-        """Once the flow has ended, while the nodes are still open."""
+        """Gather the final state, after the last item and while the nodes are still open."""
         snapshot = self._capture(is_last=True)
         if self._run.stopped_early or self._owes_acknowledgements:
             await self._add_users_states(snapshot)
-            # A node may change either as it closes.
+            # We copy the states and the items, because a node may change them as it closes.
             snapshot.states, snapshot.items = self._run.context.copy(
                 (snapshot.states, snapshot.items)
             )
@@ -178,14 +178,14 @@ class Checkpointer:
         return snapshot
 
     async def save_last(self, snapshot: Snapshot, prepare: Callable[[], Awaitable[None]]) -> None:
-        """Once the users' nodes have closed, so that it covers nothing that one failed to save."""
+        """Save the final state. The user's nodes have closed, so whatever they buffered is safe."""
         if self._run.stopped_early:
             await prepare()
             await self._save_and_commit(snapshot)
             await self.acknowledge()
             return
         if self._owes_acknowledgements:
-            # Or a broker would give these items to the next job, whose files replace this one's.
+            # Otherwise a broker would give these items to the next job, whose files replace this one's.
             await self._save_and_commit(snapshot)
             await self.acknowledge()
         await prepare()
@@ -208,7 +208,7 @@ class Checkpointer:
         return Snapshot("running", states, waiting, {}, self._items(), {})
 
     async def _add_users_states(self, snapshot: Snapshot) -> None:
-        """Sinks come last, after their flush. A source's state is part of its driver's."""
+        """Add the nodes' own snapshots. Sinks come last, after their flush. Drivers save the sources."""
 
         async def add(*, of_sinks: bool) -> None:
             for node in self._stateful:
@@ -225,7 +225,7 @@ class Checkpointer:
         await add(of_sinks=True)
 
     async def _pin(self, node_id: str) -> None:
-        """A stop has reached a stream node, whose call is about to be ended: this is its state."""
+        """Record a stream node's state now, because a stop is about to end its call."""
         node = self._nodes[node_id]
         if node in self._flushing:
             self._flushing.remove(node)
@@ -263,9 +263,9 @@ class Checkpointer:
             release()
 
     def _owed(self) -> dict[str, list[Any]]:
-        """The acknowledgements that follow this checkpoint, of items that will not be read again.
+        """Return the acknowledgements due after this checkpoint, for items that will not be read again.
 
-        The list is empty for items that cannot be stored, which a resumed run can only warn of.
+        A source's list is empty if its items cannot be stored. A resumed run can then only warn about them.
         """
         owed = {each.node.id: each.owed() for each in self._binding.settlements}
         return {key: items if can_store(items) else [] for key, items in owed.items() if items}
@@ -285,7 +285,7 @@ class Checkpointer:
         await self._call_store(self._job.save, encoded)
 
     async def _require_lock(self) -> None:
-        """The run may have been paused since its last save, while another took the job over."""
+        """Check the job's lock. This process may have been paused while another took the job over."""
         if not self._has_finished:
             await self._call_store(self._job.require_lock)
 
@@ -324,7 +324,7 @@ class Checkpointer:
                 continue
             try:
                 await self._invoke(part, part.participant.clean_up)
-            except NodeFailure as failure:  # a failed run would be repeated, with all of its work
+            except NodeFailure as failure:  # failing here would make the user repeat a finished job
                 self._root.services.logger.warning(
                     "The job has finished, but %r could not clean up: %s",
                     *(part.key, describe_error(failure.error)),
@@ -352,7 +352,7 @@ class Checkpointer:
             raise self._root.plugin_failure(error) from None
 
     def _add_carried(self, last: Snapshot, snapshot: Snapshot) -> None:
-        """Note in `last` where the next job starts, and which sinks it would give a repeat."""
+        """Record in `last` where the next job starts, and which sinks would then get items twice."""
         carried = {
             node.id: carried_by(node.plan.code, snapshot.states.get(node.id, {}))
             for node in self._nodes.values()
@@ -376,13 +376,13 @@ class Checkpointer:
         return without_references(self._run.context.items, self._run.shared)
 
     def counts(self) -> dict[str, NodeReport]:
-        """Over all the runs of the job."""
+        """Return each node's counts over all the runs of the job."""
         earlier = {} if self._job.saved is None else self._job.saved.counts
         return capture.counts_of_job(self._run, self._nodes, earlier)
 
 
 def _restore_items(items: Any, saved: dict[str, Any]) -> None:
-    """A container is filled in place, since the definition may have handed it to a node."""
+    """Restore `context.items`. Containers are filled in place, as a node may already refer to them."""
     for name, value in saved.items():
         present = items.get(name)
         if type(present) is type(value) and isinstance(present, list | deque):

@@ -1,8 +1,8 @@
-"""Decides when a checkpoint is due, and keeps the flow still while one is taken.
+"""Decides when a checkpoint is due, and keeps every item still while one is taken.
 
-The sources pause first, and the items under way move on until each is finished, lies in a node's
-state, or waits behind a backoff. So a checkpoint seldom has to store an item. If that takes long,
-every task stops after its current item, and the checkpoint stores those that are queued.
+The sources pause first. The items under way move on until each is finished, is part of a node's state, or
+waits behind a backoff. So a checkpoint seldom has to store an item. If that takes too long, we close a
+*gate*: every task stops after its current item, and the checkpoint stores the items that are queued.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from npipeline._runtime.core.tasks import start_task
 from npipeline._runtime.nodes.run import Run
 from npipeline._storage.checkpoint import Checkpoint
 
-# How much of the interval a checkpoint that is due by the clock waits for the queues to empty.
+# A timed checkpoint waits for this share of the interval for the queues to empty.
 _SHARE_FOR_DRAINING = 0.1
 
 
 class Taker(Protocol):
-    """What takes the checkpoint once the flow is still."""
+    """The object that takes the checkpoint once no item is moving."""
 
     def can_store_queues(self) -> bool: ...
 
@@ -33,7 +33,7 @@ class Taker(Protocol):
 
 
 class Pauser:
-    """However a checkpoint ends, the flow is thawed and the sources may go on."""
+    """Pauses the run for each checkpoint, and always lets it go on again, even after an error."""
 
     def __init__(self, checkpoint: Checkpoint, run: Run, taker: Taker) -> None:
         assert run.job_state is not None
@@ -52,7 +52,8 @@ class Pauser:
     async def keep_taking(self, abandon_flow: Callable[[], None]) -> None:
         """Take checkpoints until `end` is called. An idle run takes none.
 
-        A stop does not wait out a backoff: once a checkpoint holds what waits, the flow is abandoned.
+        A stop does not wait for a backoff to end. Once a checkpoint holds the waiting items, `abandon_flow`
+        is called to cancel the run's tasks.
         """
         run, requested, every = self._run, self._job_state.requested, self._checkpoint.every
         run.on_stop.add(requested.set)
@@ -71,7 +72,7 @@ class Pauser:
         self._job_state.requested.set()
 
     async def _hold_source(self, items: int) -> int:
-        """A source hook: count its last `items`, and keep it waiting during a checkpoint."""
+        """Count a source's latest `items`, keep it waiting during a checkpoint, and limit its stride."""
         self._items_since += items
         every = self._checkpoint.every_items
         if every is not None and self._items_since >= every:
@@ -83,7 +84,7 @@ class Pauser:
         return ANY_STRIDE if every is None else every - self._items_since
 
     async def _pause_and_take(self, patience: float, abandon_flow: Callable[[], None]) -> bool:
-        """Returns whether a checkpoint was taken."""
+        """Pause the run, try to take a checkpoint, and return whether one was taken."""
         run, activity, job_state = self._run, self._activity, self._job_state
         self._sources_may_go.clear()
         run.pacer.interrupt()
@@ -107,7 +108,7 @@ class Pauser:
             self._sources_may_go.set()
 
     async def _bring_to_rest(self, patience: float) -> None:
-        """Nothing is awaited between the moment of rest and the return."""
+        """Wait until no item moves. Nothing is awaited between that moment and the return."""
         run, activity = self._run, self._activity
 
         async def close_gate_in_time() -> None:
@@ -122,7 +123,7 @@ class Pauser:
             await self._until_at_rest()
 
     async def _until_at_rest(self) -> None:
-        """Until every task rests, and no stream node is in the middle of a step."""
+        """Wait until every task rests, and no stream node is in the middle of a step."""
         while True:
             await self._activity.until_still()
             task_states = [

@@ -1,1 +1,1 @@
-"""A node during a run, its attempts and their recovery, and what all nodes share."""
+"""These modules know nothing of a running node: tasks, channels, tickets, pacing and errors."""

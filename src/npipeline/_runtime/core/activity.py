@@ -1,11 +1,11 @@
-"""Knows when no item is moving, and where each unfinished one lies.
+"""Tracks whether any item is moving, and where each unfinished item is.
 
-A checkpoint is taken at such a moment, and `max_in_flight` tells by it that a wait would never
-end. Each task of a flow has a `Hand`, which is either busy or resting. A task rests only where
-all that it holds can be listed, and no resting task goes on while the traffic is frozen. A run that
-needs neither has no hands, and then these functions cost one look-up.
+A checkpoint may be taken only while nothing moves, and `max_in_flight` uses the same fact to detect a wait
+that would never end. So each task of a flow has a `TaskState`, which is either busy or *resting*. A task
+rests while it waits at a point where it can list all the items that it holds. A run that needs neither
+feature has no task states, and then these functions cost one look-up.
 
-Where the drivers find their state of the last checkpoint, and leave it for the next.
+`JobState` is where the drivers find their state from the last checkpoint, and offer it for the next.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Waiting(NamedTuple):
-    """An item at the node `node_id`. `tag` says how it goes on: see `drivers.restoring`."""
+    """An unfinished item at a node. `tag` says how it goes on after a resume: see `drivers.wiring`."""
 
     node_id: str
     item: Any
@@ -31,31 +31,31 @@ class Waiting(NamedTuple):
 
 
 DONE = "done"
-"""The tag of a node's output that must wait for the outputs of earlier items."""
+"""This tag marks an output that must wait for the outputs of earlier items."""
 LEAVING = "leaving"
-"""The tag of an output on its way to the nodes after `node_id`."""
+"""This tag marks an output that is on its way to the nodes after `node_id`."""
 
 
 class Activity:
-    """All the hands of one run. It is still only when every one of them rests."""
+    """The states of all the tasks of one run. The run is still only when every task rests."""
 
     def __init__(self) -> None:
         self.task_states: dict[TaskState, None] = {}
         self.timed_rests = 0
-        """Rests that end with no help from another task: a read, a backoff, a timer."""
+        """How many tasks wait for something that needs no other task: a read, a backoff or a timer."""
         self.parked = 0
-        """Items and reads that wait between two attempts."""
+        """How many items and reads are waiting between two attempts."""
         self.waiting_tasks: set[asyncio.Task[Any] | None] = set()
-        """Those that are parked, or wait for a crew: no call of a node is under way in them."""
+        """The tasks that wait between attempts or for a `TaskSet`, and so are in no call of a node."""
         self.is_abandoned = False
-        """Whether a checkpoint holds what is in flight, so that no timed rest may end any more."""
+        """Whether the last checkpoint has saved the items in flight, so that no task may go on."""
         self.moved = asyncio.Event()
         self._busy = self._moves = 0
         self._still = asyncio.Event()
         self._thawed = asyncio.Event()
         self._thawed.set()
         self.is_gate_closed = False
-        """Whether tasks rest before their next item, so that a checkpoint need not wait for all."""
+        """Whether tasks must rest before their next item, so that a checkpoint need not wait long."""
         self._gate_opened = asyncio.Event()
 
     async def until_still(self) -> None:
@@ -65,7 +65,7 @@ class Activity:
                 self._still.clear()
                 await self._still.wait()
             moves = self._moves
-            for _ in range(3):  # what it takes for a task's end to reach the one that waits for it
+            for _ in range(3):  # a task's end needs this many turns to reach its waiter
                 await asyncio.sleep(0)
             if moves == self._moves:
                 return
@@ -85,7 +85,7 @@ class Activity:
         self._gate_opened.set()
 
     async def pass_gate(self) -> None:
-        """Call it between two items, where all that the task holds can be listed."""
+        """Rest while the gate is closed. Call this only between two items."""
         task_state = TASK_STATE.get()
         if self.is_gate_closed and task_state is not None and not task_state.in_mid_step:
             await task_state.rest(self._gate_opened.wait(), is_timed=True)
@@ -106,18 +106,18 @@ class Activity:
 
 
 class TaskState:
-    """One task's part in the traffic. It is busy from its making until it rests or finishes."""
+    """Records whether one task is busy or resting, and what it holds. A new task is busy."""
 
     def __init__(self, activity: Activity) -> None:
         self.holdings: list[Callable[[], Iterable[Waiting]]] = []
-        """Lists what the task holds. Later ones are further downstream."""
+        """Each function lists some items that the task holds. Later ones are further downstream."""
         self.is_listed_by_pool = False
         self.whole_item: Callable[[], Iterable[Waiting]] | None = None
-        """While it runs a composite on one item: that item, which stands for all in the child."""
+        """While the task runs a composite on one item, a checkpoint saves this and not the child."""
         self.in_mid_step = False
-        """Whether it runs a stream node that has not yet asked for its next item."""
+        """Whether the task runs a stream node that has not yet asked for its next item."""
         self.may_overflow = False
-        """Whether it may put items into full channels, so as to reach the end of that step."""
+        """Whether the task may put items into full channels, so that it can finish that step."""
         self.room: asyncio.Future[None] | None = None
         self.activity = activity
         self._rests = 0
@@ -134,7 +134,7 @@ class TaskState:
             result = await wait
             await activity._until_thawed()
             if is_timed and activity.is_abandoned:
-                await asyncio.get_running_loop().create_future()  # until it is cancelled
+                await asyncio.get_running_loop().create_future()  # only a cancellation ends this
             return result
         finally:
             try:
@@ -146,7 +146,7 @@ class TaskState:
                     activity._wake()
 
     def hurry(self) -> None:
-        """Let a stream node that waits for room go on to the end of its step."""
+        """Let a stream node that waits for room in a channel finish its current step."""
         self.may_overflow = True
         if self.room is not None and not self.room.done():
             self.room.set_result(None)
@@ -167,13 +167,13 @@ TASK_STATE: ContextVar[TaskState | None] = ContextVar("npipeline.task_state", de
 
 
 def resting(wait: Awaitable[T], *, is_timed: bool = False) -> Awaitable[T]:
-    """`wait`, during which the current task counts as resting."""
+    """Return `wait`, wrapped so that the current task counts as resting while it awaits it."""
     task_state = TASK_STATE.get()
     return wait if task_state is None else task_state.rest(wait, is_timed=is_timed)
 
 
 class Holding:
-    """A block in which the current task holds what `listing` gives."""
+    """Within this `with` block, a checkpoint saves the items that `listing` returns."""
 
     __slots__ = ("_listing", "_task_state")
 
@@ -192,32 +192,32 @@ class Holding:
 
 @dataclass(eq=False)
 class JobState:
-    """Exists only in a run with a checkpoint. All is by node id, and no node of a per-item child is here.
+    """What the drivers and the checkpointer tell each other. Only a run with a checkpoint has one.
 
-    A node's state is a dict of plain data, to which its driver and its own `snapshot()` each add
-    keys.
+    The keys are node ids. Nodes inside a per-item composite are left out. A node's state is a dict of plain
+    data, to which its driver and its own `snapshot()` each add keys.
     """
 
     resumed: dict[str, dict[str, Any]]
     waiting: dict[str, list[Any]]
-    """The items that were in flight, as `[tag, item]`."""
+    """The items that were in flight at the last checkpoint, each as `[tag, item]`."""
     carried_over: bool
     """Whether some source goes on from where an earlier job ended."""
     at_start: dict[str, Any] = field(default_factory=dict)
-    """The state in which this run found each node whose input a restart may replay."""
+    """The state that each node had when this run began, if a restart may replay its input."""
     savers: dict[str, Callable[[], dict[str, Any]]] = field(default_factory=dict)
-    """Called while nothing moves. A node that has none keeps the state that it resumed with."""
+    """Each function returns a node's state. A node without one keeps the state it resumed with."""
     ended: set[str] = field(default_factory=set)
-    """Sources and stream nodes that reached their real end, and so do not run after a resume."""
+    """The sources and stream nodes that reached their real end, and so do not run after a resume."""
     returned_early: set[str] = field(default_factory=set)
-    """Stream nodes that ended before their input, and so left items unread."""
+    """The stream nodes that ended before their input did, and so left items unread."""
     pin: Callable[[str], Awaitable[None]] = field(init=False)
-    """Takes a stream node's state now, since a stop is about to end its call."""
+    """This function records a stream node's state now, because a stop is about to end its call."""
     objections: dict[str, Callable[[], bool]] = field(default_factory=dict)
-    """No checkpoint is taken while one of these is true, as when a restarted node is catching up."""
+    """No checkpoint is taken while one of these returns True, as when a restarted node catches up."""
     before_saving: dict[str, Callable[[], Awaitable[None]]] = field(default_factory=dict)
     after_saving: dict[str, Callable[[], None]] = field(default_factory=dict)
     requested: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set to have a checkpoint taken now."""
+    """Setting this event asks for a checkpoint now."""
     collectors: weakref.WeakSet[Ticket] = field(default_factory=weakref.WeakSet)
-    """The tickets that gather ever more parents, which each checkpoint lets go."""
+    """The tickets that gain a parent with each input. Every checkpoint releases those parents."""

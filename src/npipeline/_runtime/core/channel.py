@@ -1,4 +1,4 @@
-"""Bounded edges between the tasks of a flow. They carry items, and the end of each edge."""
+"""A channel is the bounded queue between two tasks. It carries items, and the end of each edge."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ CAPACITY = 64
 
 @dataclass(frozen=True, slots=True)
 class End:
-    """The last message of an edge. After an error none is sent, so no reader takes it for the end."""
+    """The last message on an edge. None is sent after an error, so a failure never looks like the end."""
 
     cut_short: bool
     """Whether a stop ended the edge, and not the end of the data."""
 
 
 class Channel:
-    """All the edges into one stage. Each edge's entries stay in order.
+    """The queue for all the edges into one task. The entries of each edge stay in order.
 
-    A writer puts first and waits for room after, so a cancelled write is never half done. With
-    `by_port`, the reader gets `(port, entry)`, and `(port, End)` in its turn; otherwise it gets bare
-    entries, and the ends are summed up in `ended` and `cut_short`.
+    A writer puts its entry first and waits for room afterwards, so a cancelled write is never half done.
+    With `by_port`, the reader gets `(port, entry)` and at last `(port, End)`, where the port names the
+    edge. Otherwise it gets bare entries, and `ended` and `cut_short` sum up the ends.
     """
 
     def __init__(self, *, by_port: bool = False, in_child: bool = False) -> None:
-        """`in_child` is for a composite that runs per item, whose waits are part of its call."""
+        """Pass `in_child` inside a per-item composite, where a waiting task still counts as busy."""
         self.entries: deque[Any] = deque()
         self.by_port = by_port
         self.abandoned = False
@@ -58,7 +58,7 @@ class Channel:
         self.changed.set()
 
     def put(self, entry: Any) -> bool:
-        """Returns whether the writer must now await `room()`."""
+        """Add an entry, and return whether the writer must now await `room()`."""
         if self.abandoned:
             return False
         entries = self.entries
@@ -82,7 +82,7 @@ class Channel:
                 self._wake_writer()
 
     async def ready(self) -> bool:
-        """Wait until there is an entry to take, or return False at the end."""
+        """Wait until there is an entry to take and return True, or return False at the end."""
         while not self.entries:
             if not self._writers:
                 return False
@@ -96,7 +96,7 @@ class Channel:
 
     def take(self) -> Any:
         entries = self.entries
-        # Waking the writers at half keeps task switches to one in many items.
+        # Writers wake only when the channel is half empty, so that tasks switch once in many items.
         if len(entries) == CAPACITY // 2:
             self._wake_writer()
         return entries.popleft()
@@ -106,7 +106,7 @@ class Channel:
             yield self.take()
 
     def abandon(self) -> None:
-        """The reader wants no more."""
+        """Discard the entries, and tell the writers that the reader wants no more."""
         self.abandoned = True
         self.entries.clear()
         self._wake_writer()

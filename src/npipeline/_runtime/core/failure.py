@@ -1,7 +1,7 @@
-"""How an error travels from a node to the runner.
+"""These exceptions carry an error from a node to the runner.
 
-Users' errors may be frozen, so no code in the runtime assigns to their attributes, and none passes
-them through `contextlib.contextmanager`, which does.
+A user's error may be a frozen dataclass. So no code in the runtime assigns to its attributes, or passes it
+through `contextlib.contextmanager`, which would do so.
 """
 
 from __future__ import annotations
@@ -16,10 +16,10 @@ STRAY_CANCELLATION = (
 
 
 class NodeFailure(Exception):
-    """An error that its node's policy did not absorb.
+    """An error that its node's policy did not handle.
 
-    It passes through upstream nodes without touching their policies, and stops at an enclosing
-    composite unless it is `fatal`. `note` tells the user why, and what to do.
+    It passes through upstream nodes without asking their policies. The policy of an enclosing composite may
+    handle it, unless it is `fatal`. `note` tells the user why the node failed, and what to do.
     """
 
     def __init__(
@@ -38,41 +38,41 @@ class NodeFailure(Exception):
         self.fatal = fatal
         self.raised_by = raised_by
         self.is_store_failure = False
-        """Whether saving a checkpoint failed, so that `plan` is only a stand-in."""
+        """Whether a checkpoint could not be saved. No node is to blame then, whatever `plan` says."""
 
     @property
     def ends_the_run(self) -> bool:
-        """Whether no composite's policy is left that could absorb it."""
+        """Whether the run must fail, because no enclosing composite has a policy that could help."""
         return self.fatal or all(
             composite.spec.effective_policy is None for composite in self.plan.ancestry()
         )
 
 
 class StopReading(BaseException):
-    """Ends a loop over a stream after `request_stop()`."""
+    """Raised to end a loop over a stream after `request_stop()`."""
 
 
 class CarriedError(Exception):
-    """Takes a node's `StopIteration` through coroutines, which would replace it."""
+    """Wraps a node's `StopIteration`, which a coroutine would turn into a `RuntimeError`."""
 
     def __init__(self, error: StopIteration) -> None:
         self.error = error
 
 
 def cause_of(error: BaseException) -> BaseException:
-    """The exception that user code raised."""
+    """Return the exception that the user's code raised, without the runtime's wrapper."""
     return error.error if isinstance(error, NodeFailure | CarriedError) else error
 
 
 def fatal(
     plan: NodePlan, error: Exception, note: str = "", raised_by: Culprit = "engine"
 ) -> NodeFailure:
-    """`error` as a failure of this node that no policy may absorb, unless it is a failure already."""
+    """Wrap `error` as a failure that no policy may handle. A `NodeFailure` is returned as it is."""
     if isinstance(error, NodeFailure):
         return error
     return NodeFailure(plan, error, note, fatal=True, raised_by=raised_by)
 
 
 def set_context(error: BaseException, context: BaseException | None) -> None:
-    """`error.__context__ = context`, on a frozen error too."""
+    """Set `error.__context__`, even if the error is frozen."""
     object.__setattr__(error, "__context__", context)

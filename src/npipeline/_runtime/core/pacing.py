@@ -1,7 +1,7 @@
-"""Counts a loop's items, and now and then lets it notice cancellation and share the event loop.
+"""Counts a loop's items, and now and then lets it notice a cancellation and share the event loop.
 
-Reading the clock for each item would double the cost of a cheap one. So a loop of quick items
-takes them in strides, and a thread cuts the stride short if the items turn slow.
+Reading the clock for each item would double the cost of a cheap step. So a loop of quick items checks only
+after a *stride* of several items, and a background thread ends the stride early if the items turn slow.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _YIELD_SECONDS = 0.005
 _TICK_SECONDS = 0.02
 # A virtual clock stands still while the CPU works, so time alone would never yield.
 _YIELD_ITEMS = 16_384
-# A short run is over sooner than a thread is started.
+# Strides need a thread, and a run of fewer items ends sooner than a thread can start.
 _ITEMS_BEFORE_STRIDES = 64
 # Python caches the ints up to 256, so counting that far allocates nothing.
 _LONGEST_STRIDE = 256
@@ -29,14 +29,14 @@ ANY_STRIDE = 1 << 30
 
 
 class Pacer:
-    """What the meters of one run share. Every meter in mid-stride is in `_striding`."""
+    """The state that all the meters of one run share, and the thread that ends their strides."""
 
     def __init__(self, clock: Clock, canceller: Canceller, stop: CancellationToken) -> None:
         self.now = clock.monotonic
         self.canceller = canceller
         self.stop = stop
         self.source_hooks: list[Callable[[int], Awaitable[int]]] = []
-        """Each is told how many items a source has given, and answers how many more it may give."""
+        """Each hook is told how many items a source just gave, and returns how many more it may give."""
         self.is_real = type(clock) is Clock
         self._striding: set[Meter] = set()
         self._items = self._items_at_yield = 0
@@ -45,7 +45,7 @@ class Pacer:
         self._needs_tick, self._closed = threading.Event(), threading.Event()
 
     def interrupt(self) -> None:
-        """End every stride after its current item. Safe from any thread."""
+        """End every stride after its current item. Any thread may call this."""
         with suppress(KeyError):
             while True:
                 self._striding.pop().interrupt()
@@ -85,9 +85,9 @@ class Pacer:
 
 
 class Meter:
-    """A loop adds 1 to `count` per item, and awaits `pace()` once that reaches `limit`.
+    """Counts one loop's items. The loop adds 1 to `count`, and awaits `pace()` when that reaches `limit`.
 
-    A `stoppable` one ends its loop after `request_stop()`. A source's also runs the source hooks.
+    A `stoppable` meter ends its loop after `request_stop()`. A source's meter also runs the source hooks.
     """
 
     def __init__(self, pacer: Pacer, *, stoppable: bool = False, is_source: bool = False) -> None:
@@ -95,7 +95,7 @@ class Meter:
         self.limit = 1
         self.on_interrupt: Callable[[], None] | None = None
         self.gate: Callable[[], Awaitable[None]] | None = None
-        """Where the loop can be kept waiting for a checkpoint."""
+        """If this is set, `pace` awaits it, so that a checkpoint can keep the loop waiting."""
         self._pacer = pacer
         self._stoppable = stoppable or is_source
         self._is_source = is_source
@@ -112,7 +112,7 @@ class Meter:
             self.on_interrupt()
 
     async def pace(self) -> None:
-        """Raises `CancelledError` if the task should end, and `StopReading` after a stop."""
+        """Plan the next stride. Raise `CancelledError` if the task must end, `StopReading` on a stop."""
         pacer, done = self._pacer, self.count
         self._earlier += done
         self.count = 0
@@ -126,7 +126,7 @@ class Meter:
                 stride = min(stride, await hook(done))
         elif self.gate is not None:
             await self.gate()
-        # Set before the flags are read, so that an interrupt from another thread is not lost.
+        # The limit is set before the flags are read, so that another thread's interrupt is not lost.
         if stride > 1 and pacer._items > _ITEMS_BEFORE_STRIDES:
             self.limit = stride
             pacer._begin_stride(self)

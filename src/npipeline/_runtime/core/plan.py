@@ -1,4 +1,4 @@
-"""What is fixed about a node before a run starts. Nothing here changes while items move."""
+"""Describes what is fixed about a node before a run starts. Nothing here changes while items move."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Level:
             self.incoming[edge.target].append(edge)
 
     def upstream(self, node_id: str) -> list[NodeSpec]:
-        """The node, and all of this level from which an item can reach it."""
+        """Return the node, and every node of this level from which an item can reach it."""
         found, stack = {node_id: self.specs[node_id]}, [node_id]
         while stack:
             for edge in self.incoming[stack.pop()]:
@@ -53,40 +53,40 @@ class NodePlan:
         self.per_item: Final[bool] = parent is not None and (
             parent.per_item or not parent.spec.whole_stream
         )
-        """Whether it is inside a composite that runs once for each item."""
+        """Whether the node is inside a composite that runs once for each item."""
         self.in_lineage: Final[bool] = parent is None or (
             parent.in_lineage and self.services.configuration.inherit_lineage_sink
         )
         self.on_worker: Final[bool] = parent is not None and (
             parent.on_worker or parent.spec.executor is not None
         )
-        """Whether it is inside a composite that has an executor, so that here it only has counts."""
+        """Whether the node is inside a composite with an executor. This run then only counts for it."""
         self.runs_here: Final = not self.on_worker and spec.executor is None
         """Whether the node's code runs in this run, and is not sent to an executor."""
         self.root_graph: Final[PipelineGraph] = parent.root_graph if parent else level.graph
         actions = possible_actions(spec.effective_policy)
         self.actions: Final = actions
-        """What its policy may decide."""
+        """The actions that the node's policy may choose."""
         self.may_restart: Final = Action.RESTART in actions and restart_obstacle(spec) is None
         self.may_split: Final = Action.SPLIT in actions and spec.is_item_node
         self.protects_awaits: Final[bool] = spec.idempotence_is_assumed and not any(
             composite.spec.timeout for composite in self.ancestry()
         )
-        """Whether a failing run waits for its call only where the call awaits something.
+        """Whether a failing run lets the node's call finish only if that call is awaiting something.
 
-        That is the cheap form of protection, for the many steps that say nothing of effects. It
-        must see what a task awaits, which the timeout of a composite hides.
+        This is the cheap form of protection, for nodes that do not say whether they are idempotent. It must
+        see what a task awaits, and the timeout of an enclosing composite would hide that.
         """
 
     def ancestry(self) -> Iterator[NodePlan]:
-        """The composites around this node, innermost first."""
+        """Yield the composites around this node, innermost first."""
         parent = self.parent
         while parent is not None:
             yield parent
             parent = parent.parent
 
     def upstream(self, node_id: str | None = None) -> list[NodeSpec]:
-        """Every node, at any depth, whose items can reach this one or its neighbour `node_id`."""
+        """Return every node, at any depth, whose items can reach this one, or its sibling `node_id`."""
         found: list[NodeSpec] = []
         for spec in self.level.upstream(node_id or self.id):
             found.append(spec)
@@ -98,19 +98,19 @@ class NodePlan:
         return found
 
     def downstream(self) -> list[NodeSpec]:
-        """Every other node, at any depth, that this one's items can reach."""
+        """Return every other node, at any depth, that this one's items can reach."""
         root = self.root_graph
         reached = reach([self.id], flat_edges(root)) - {self.id}
         return [spec for spec in root.walk() if spec.id in reached]
 
 
 def _streaming_inside(spec: NodeSpec) -> list[NodeSpec]:
-    """The nodes in a whole-stream composite. A per-item one starts afresh, so it counts as one."""
+    """Return the nodes in a whole-stream composite. A per-item one keeps no state, so it gives none."""
     if spec.child is None or not spec.whole_stream:
         return []
     return [each for inner in spec.child.nodes for each in (inner, *_streaming_inside(inner))]
 
 
 def is_plain_sequence(spec: NodeSpec) -> bool:
-    """Whether it is a source that cannot raise, and gives the same objects each time."""
+    """Whether the node is a list, tuple or range, which cannot raise and always gives the same items."""
     return spec.code is not None and type(spec.code.instance) in PLAIN_SEQUENCES

@@ -1,6 +1,7 @@
-"""Starting tasks, waiting for work that cannot be interrupted, and calling code in threads.
+"""Starts tasks, calls code in threads, and cancels tasks without cutting a call in half.
 
-Tells a run's tasks to end. A call that must not be cut in half gets time to finish first.
+A call that may have effects is *protected*: when the run fails elsewhere, the call gets a grace period in
+which to finish, and its task is cancelled only afterwards.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 
 def start_task(work: Callable[[], Awaitable[T]], name: str) -> asyncio.Task[T]:
-    """A task that begins only after the caller has gone on, under an eager task factory too."""
+    """Start a task that begins only after the caller has gone on, even with an eager task factory."""
     created = False
 
     async def begin() -> T:
@@ -32,7 +33,7 @@ def start_task(work: Callable[[], Awaitable[T]], name: str) -> asyncio.Task[T]:
 
 
 async def error_of(work: Awaitable[object]) -> BaseException | None:
-    """What `work` raised, as a value: a task that raises `SystemExit` would stop the whole loop."""
+    """Return what `work` raises. A task that raised `SystemExit` would stop the whole event loop."""
     try:
         await work
     except BaseException as error:
@@ -43,7 +44,7 @@ async def error_of(work: Awaitable[object]) -> BaseException | None:
 async def wait_through_cancellation(
     work: asyncio.Future[Any], may_interrupt: Callable[[], bool] = lambda: False
 ) -> asyncio.CancelledError | None:
-    """Wait for `work` even if cancelled. Returns the cancellation, for the caller to raise."""
+    """Wait for `work`, even when cancelled. Return the cancellation, for the caller to raise."""
     cancelled = None
     while not work.done():
         try:
@@ -77,36 +78,38 @@ async def in_thread(threads: Executor, function: Callable[..., T], *arguments: A
 
 GRACE_SECONDS = 10.0
 PROTECTED_LINES = "__npipeline_protected_lines__"
-"""A global of each generated loop: for each line that awaits a protected call, its step's name."""
+"""Under this global name, a generated loop maps each line that awaits a protected call to its step."""
 
 
 class Canceller:
-    """Knows which tasks were told to end.
+    """Cancels tasks, and remembers which ones it has cancelled.
 
-    asyncio cannot be asked: a node may swallow the `CancelledError`, and before Python 3.13
-    `Task.cancelling()` stays raised after a failed `TaskGroup`.
+    We cannot ask asyncio: a node may swallow the `CancelledError`, and before Python 3.13
+    `Task.cancelling()` stays above zero after a failed `TaskGroup`.
     """
 
     def __init__(self, token: CancellationToken) -> None:
         self.is_forced = False
         """Whether the caller has cancelled twice, so that even cleaning up is interrupted."""
         self.unprotected: Container[asyncio.Task[Any] | None] = ()
-        """These get no time to finish, though they are in a composite's protected call."""
+        """These tasks get no grace period, even though they are in a composite's protected call."""
         self._token = token
-        self._loop = asyncio.get_running_loop()  # to look it up each time takes a system call
+        self._loop = (
+            asyncio.get_running_loop()
+        )  # looking it up for each call would cost a system call
         self._gives_grace = True
         self._told: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
         self._hurried: set[asyncio.Task[Any]] = set()
         self._protected: dict[asyncio.Task[Any] | None, float] = {}
         self.stepping: dict[asyncio.Task[Any] | None, Callable[[], bool]] = {}
-        """The tasks of stream nodes, each with a test of whether it is at work on an item."""
+        """The tasks of stream nodes, each with a function that says whether it is working on an item."""
         self.finishing: dict[asyncio.Task[Any], asyncio.TimerHandle] = {}
-        """The tasks that will be told to end once their protected call has."""
+        """The tasks that will be cancelled when their protected call ends, each with its timer."""
         self.on_grace: list[Callable[[], None]] = []
-        """Each makes a generated loop call `end_call` after its protected calls from then on."""
+        """Each function makes one generated loop call `end_call` after its protected calls."""
 
     def cancel(self, task: asyncio.Task[Any], *, at_once: bool = False) -> None:
-        """End `task`: after its protected call, if it is in one, unless `at_once`."""
+        """Cancel `task`. If it is in a protected call, let that finish first, unless `at_once`."""
         if at_once:
             self._hurried.add(task)
             task.add_done_callback(self._hurried.discard)
@@ -125,12 +128,12 @@ class Canceller:
         elif task in self.finishing:
             if at_once:
                 self._end_grace(task)
-        elif self.is_forced or task not in self._told:  # a second one would cut its cleanup short
+        elif self.is_forced or task not in self._told:  # a second one would interrupt its clean-up
             self._told.add(task)
             task.cancel()
 
     def stop_giving_grace(self) -> None:
-        """From now on every cancellation is immediate, those under way included."""
+        """Make every cancellation immediate from now on, including those that are waiting."""
         self._gives_grace = False
         for task in tuple(self.finishing):
             self._end_grace(task)
@@ -154,12 +157,13 @@ class Canceller:
             raise asyncio.CancelledError
 
     async def protecting(self, call: Awaitable[T], seconds: float, *, is_last: bool) -> T:
-        """Await `call`, which a failure elsewhere lets run for `seconds` more.
+        """Await `call`. If the run fails meanwhile, let the call go on for up to `seconds` more.
 
-        The task then ends. With `is_last` it first counts and settles the item, which is saved.
+        The task is then cancelled. With `is_last`, which a sink passes, this returns normally, so that the
+        task can still count and settle the item that it has saved.
         """
         task = asyncio.current_task(self._loop)
-        if task in self._protected:  # in a composite that is protected as a whole
+        if task in self._protected:  # an enclosing composite is protected as a whole
             return await call
         self._protected[task] = seconds
         try:
@@ -173,15 +177,15 @@ class Canceller:
         return result
 
     def end_call(self, *, has_failed: bool = False) -> None:
-        """A generated loop's protected call has ended, so a cancellation waits no longer."""
+        """Called when a generated loop's protected call ends. Raise a cancellation that was waiting."""
         task = asyncio.current_task(self._loop)
         if task is not None and task in self.finishing and task not in self._protected:
             self._told.add(task)
-            if not has_failed:  # or else the error is logged first
+            if not has_failed:  # after a failure, the error is logged first
                 raise asyncio.CancelledError
 
     def after_end_of_call(self, function: Callable[..., T]) -> Callable[..., T]:
-        """`function`, for a generated loop that calls it straight after a protected call."""
+        """Wrap `function`, which directly follows a protected call, so that it calls `end_call` first."""
 
         def guarded(*arguments: Any) -> T:
             self.end_call()
@@ -190,11 +194,11 @@ class Canceller:
         return guarded
 
     def finishing_first(self, call: Awaitable[T]) -> Awaitable[T]:
-        """As `protecting`, for a call that records an item's fate. It may follow a protected one."""
+        """Protect a call that records an item's fate. It runs even if the task was already cancelled."""
         return call if self.is_cancelling() else self.protecting(call, GRACE_SECONDS, is_last=False)
 
     def end_step(self, task: asyncio.Task[Any] | None) -> None:
-        """The stream node of `task` is done with its item, so a cancellation waits no longer."""
+        """Called when the stream node in `task` has finished an item. Deliver a waiting cancellation."""
         if task is None or task not in self.finishing:
             return
         if task is not asyncio.current_task():
@@ -215,10 +219,10 @@ class Canceller:
 
 
 def _grace_in_a_loop(task: asyncio.Task[Any]) -> float | None:
-    """How long to wait for `task`, if it is suspended in a protected call of a generated loop.
+    """Return the grace period, if `task` is suspended in a protected call of a generated loop.
 
-    `protecting` costs several times as much as a cheap async step. So these loops record nothing
-    for each call, and we look at the line on which they wait when the run fails.
+    `protecting` costs several times as much as a cheap async step. So these loops record nothing for each
+    call. Instead, when the run fails, we look at the line on which they are waiting.
     """
     awaited: Any = task.get_coro()
     while (frame := getattr(awaited, "cr_frame", None)) is not None:

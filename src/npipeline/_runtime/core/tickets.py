@@ -1,8 +1,8 @@
 """Follows each source item through splits and merges, until all that came of it is finished.
 
-In a tracked run a ticket flows in place of its item. A ticket holds its parents: it is complete
-when it has been released and all tickets made from it are complete. Only this module makes
-tickets. A ticket's key is the same whenever a retry or a replay makes its item again.
+In a *tracked* run, a ticket flows between the nodes in place of its item. A ticket is complete when it has
+been released and all the tickets made from it are complete. Its key is the same whenever a retry or a
+replay makes the item again. Tickets also carry the holds that keep a watermark back (see `holds`).
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _RANK = {None: -1} | {fate: rank for rank, fate in enumerate(Fate)}
 
 
 class Ticket:
-    """One unfinished item. Its holder releases it once, and its fate then goes to its parents."""
+    """One unfinished item. Its owner releases it exactly once, and its fate then goes to its parents."""
 
     __slots__ = (
         *("__weakref__", "_parents", "_references", "channel"),
@@ -32,12 +32,12 @@ class Ticket:
         self.fate: Fate | None = None
         self.path: tuple[str, ...] = ()
         self.parts: Sequence[Ticket] | None = None
-        """For a batch that no node has replaced: the ticket of each element."""
+        """The ticket of each element, if the item is a batch that no node has replaced."""
         self._references = 1
         self.holds: tuple[Hold, ...] = ()
-        """For the joins and aggregates that it is on its way to, and that need to know."""
+        """These keep back the watermarks of the joins and aggregates that the item is on its way to."""
         self.channel: Any = None
-        """While it has stamps: the last channel that it was put into."""
+        """The last channel that the ticket was put into. It is kept only while there are holds."""
         self._parents = parents = list(parents)
         has_holds = False
         for parent in parents:
@@ -57,13 +57,13 @@ class Ticket:
             hold.holders.add(self)
 
     def drop_holds(self) -> None:
-        """Let event time pass this item."""
+        """Let the watermarks pass this item."""
         holds, self.holds = self.holds, ()
         for hold in holds:
             hold.drop(self)
 
     def enter(self, node_id: str, channel: object) -> None:
-        """It is put into the channel of a node, and so may turn off the way to some destinations."""
+        """Note that the ticket enters a node's channel, and drop the holds for nodes it cannot reach."""
         self.channel = channel
         for hold in self.holds:
             if node_id not in hold.destination.on_path:
@@ -77,11 +77,11 @@ class Ticket:
             parent.visit(node_id)
 
     def disown_all_but(self, kept: Container[Ticket]) -> None:
-        """The other parents stay held, and so never complete."""
+        """Forget every parent that is not in `kept`, without releasing it. Those never complete."""
         self._parents = [parent for parent in self._parents if parent in kept]
 
     def release_parents(self, fate: Fate) -> None:
-        """Be done with all that it came of, which a checkpoint holds. Nobody is told."""
+        """Release the parents, because a checkpoint has saved them. The caller settles their origins."""
         parents, self._parents = self._parents, []
         for parent in parents:
             parent.release(fate)
@@ -91,7 +91,7 @@ class Ticket:
         return not self._references
 
     def visit(self, node_id: str) -> None:
-        """Note that the item, and so all that it came of, has reached a node."""
+        """Record that the item, and so every item that it was made from, has reached a node."""
         stack = [self]
         while stack:
             ticket = stack.pop()
@@ -104,8 +104,8 @@ class Ticket:
             self.fate = fate
 
     def release(self, fate: Fate | None) -> list[Origin]:
-        """Give up one hold. Returns the source items that this completes, which the caller settles."""
-        for hold in self.holds:  # it keeps them, for the element that is made of it by an unbatch
+        """Give up one reference. Return the source items that this completes; the caller settles them."""
+        for hold in self.holds:  # the tuple stays, for an element that an unbatch makes from it
             hold.drop(self)
         completed, stack = [], [(self, fate)]
         while stack:
@@ -122,7 +122,7 @@ class Ticket:
         return completed
 
     def origins(self) -> frozenset[tuple[str, int]]:
-        """The `(source id, index)` of each source item that went into this one."""
+        """Return the `(source id, index)` of each source item that went into this one."""
         found, seen, stack = set(), {self}, [self]
         while stack:
             ticket = stack.pop()
@@ -154,9 +154,9 @@ class Origin(Ticket):
 
 
 class ScopeTicket(Ticket):
-    """The root of the tickets inside one attempt of a composite, which may yet be undone.
+    """The root of the tickets inside one attempt of a composite, which may still be undone.
 
-    Paths and origins pass through it. Fates stop at it, until the composite commits.
+    Visited nodes and origins pass through it to its parent. Fates stop here until the composite commits.
     """
 
     __slots__ = ("saves_on_exit",)
@@ -168,12 +168,12 @@ class ScopeTicket(Ticket):
 
 
 def derive(key: Hashable, parents: Iterable[Ticket] = (), item: Any = None) -> Ticket:
-    """For an item that was made from `parents`. One with none, such as a restored item, holds nothing."""
+    """Return a ticket for an item that was made from `parents`. A restored item has no parents."""
     return Ticket(item, key, parents)
 
 
 def for_branch(ticket: Ticket, node_id: str, branch: int, copied: Any) -> Ticket:
-    """For the copy of an item that one branch of a broadcast gets."""
+    """Return a ticket for the copy of an item that one branch of a broadcast gets."""
     own = Ticket(copied, (ticket.key, node_id, branch), [ticket])
     own.parts = ticket.parts
     return own
@@ -186,7 +186,7 @@ def for_batch(node_id: str, elements: Sequence[Ticket]) -> Ticket:
 
 
 def for_slice(batch: Ticket, length: int, low: int, high: int) -> Ticket:
-    """For a part of a split batch. It holds only its own elements, where those are known."""
+    """Return a ticket for part of a split batch. Its parents are its own elements, if those are known."""
     key = (batch.key, low, high)
     if batch.parts is None or len(batch.parts) != length:
         return Ticket(None, key, [batch])
@@ -196,7 +196,7 @@ def for_slice(batch: Ticket, length: int, low: int, high: int) -> Ticket:
 
 
 def for_outputs(whole: Ticket, node_id: str, count: int, *, unbatches: bool) -> list[Ticket]:
-    """For the outputs of a flat map, or the elements of a batch, which each hold only their own."""
+    """Return tickets for a flat map's outputs. In an unbatch, each depends only on its own element."""
     parts = whole.parts if unbatches else None
     if parts is None or len(parts) != count:
         return [Ticket(None, (whole.key, node_id, index), [whole]) for index in range(count)]

@@ -1,4 +1,4 @@
-"""Makes one watcher of all that the plugins gave for a node, so that the engine tells only that."""
+"""Combines the watchers that plugins gave for a node, so that the engine has only one to call."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from npipeline._report import Provenance
 
 
 def as_one(watchers: Sequence[NodeWatcher]) -> NodeWatcher:
-    """With no watchers, it is one that does nothing."""
+    """Return one watcher that calls all of `watchers`. If there are none, it does nothing."""
     if len(watchers) > 1:
         return _Several(watchers)
     return watchers[0] if watchers else NodeWatcher()
 
 
 class _Several(NodeWatcher):
-    """Tells each in order. Around an attempt they nest, so `after` goes the other way."""
+    """Calls each watcher in order. They nest around an attempt, so `after` goes in reverse order."""
 
     def __init__(self, watchers: Sequence[NodeWatcher]) -> None:
         self._watchers = watchers

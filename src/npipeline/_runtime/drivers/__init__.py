@@ -1,1 +1,1 @@
-"""What runs at the head of a stage: it reads a source or a channel, and feeds the line after it."""
+"""A driver runs the first node of a stage. It reads a source or a channel, and feeds the nodes after it."""

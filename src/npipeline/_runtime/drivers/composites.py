@@ -1,4 +1,4 @@
-"""Runs a sub-pipeline: once per item, or once over the whole stream."""
+"""Runs a composite's sub-pipeline, its *child*, either once for each item or once over the whole stream."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from npipeline._runtime.nodes.node import Emit, Entry, Node
 from npipeline._runtime.nodes.scopes import commit, settle_as_child_did
 
 RunLevel: TypeAlias = Callable[[PipelineContext, Driver, Emit], Awaitable[bool]]
-"""`Flow.run`."""
+"""The signature of `Flow.run`, which this layer cannot import."""
 
 
 def child_call(node: Node, loop: Callable[..., Awaitable[Any]], *, takes_one: bool) -> Call:
-    """Gives the child's context, whose scope is not yet committed, and the entries that it put out."""
+    """Return a call that runs the child on one item, and gives its uncommitted context and its outputs."""
 
     async def call(invocation: Invocation) -> tuple[ChildContext, list[Entry]]:
         child, ticket = _new_child(node, invocation.context), invocation.provenance
@@ -47,7 +47,7 @@ def child_call(node: Node, loop: Callable[..., Awaitable[Any]], *, takes_one: bo
 
 
 def saving_whole_item(call: Call) -> Call:
-    """While an item waits anywhere in the child, a checkpoint saves the composite's own item."""
+    """Wrap `call` so that a checkpoint saves the composite's input while the child waits on any item."""
 
     async def saving_call(invocation: Invocation) -> Any:
         task_state = TASK_STATE.get()
@@ -63,10 +63,10 @@ async def drive_whole_stream(node: Node, run_level: RunLevel, wiring: Wiring) ->
 
 
 class _WholeStream:
-    """A child that may be restarted is treated like a user's stream node.
+    """Drives a composite whose child runs once over the whole stream.
 
-    Its drops and its inputs' fates wait for its end, since a replay makes them again. Otherwise
-    tickets pass straight through.
+    If the child may be restarted, its drops and the fates of its inputs are held back until it ends,
+    because the replay after a restart would make them again. Otherwise tickets pass straight through.
     """
 
     def __init__(self, node: Node, run_level: RunLevel, wiring: Wiring) -> None:
@@ -79,7 +79,7 @@ class _WholeStream:
         self._child: ChildContext | None = None
         self._scope = Scope()
         self._fed: list[tuple[Ticket, Ticket]] = []
-        """Each input's ticket, and its stand-in in this pass."""
+        """Each input's own ticket, with the ticket that represents it inside the current attempt."""
         self._committed: Counter[str] = Counter()
         """How many drops of each node have been committed for a checkpoint."""
         self._made_again: Counter[str] = Counter()

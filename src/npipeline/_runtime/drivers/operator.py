@@ -1,6 +1,8 @@
-"""The one driver of all operators. It does their waiting, and handles their tickets and errors.
+"""Drives every operator, such as a batch, a join or an aggregate.
 
-The part of an operator's driver that moves its event time, and passes that on to later nodes.
+An operator is a plain object without asyncio. This module does its waiting, handles its tickets and errors,
+and moves its watermark. What the operator calls a receipt is a ticket, and the holds on a ticket keep a
+later node's watermark from passing the item.
 """
 
 from __future__ import annotations
@@ -38,12 +40,12 @@ _PLAIN_TYPES = IMMUTABLE_TYPES | {tuple}
 
 def operator_driver(node: Node) -> Driver:
     meter = Meter(node.run.pacer)
-    adapted: dict[tuple[int, int], NodeCode] = {}  # shared by the children of a composite
+    adapted: dict[tuple[int, int], NodeCode] = {}  # all the children of a composite share it
     return lambda wiring: _OperatorDriver(node, wiring, meter, adapted).run()
 
 
 class _OperatorDriver:
-    """The operator's `Host`."""
+    """Runs one operator to the end of its input, and implements the `Host` protocol for it."""
 
     is_awaitable = staticmethod(is_awaitable)
 
@@ -115,9 +117,9 @@ class _OperatorDriver:
         await self._hand_on()
 
     def _take_some(self) -> Awaitable[None] | None:
-        """Take items until there is something to hand on, or one of them needs to wait.
+        """Take items until there is an output to pass on, or one of them has to wait.
 
-        This loop is all that most items cost, which is why it makes the first attempt itself.
+        Most items run no other code in the driver, so for speed this loop makes the first attempt itself.
         """
         node, operator, updater, meter = self._node, self._operator, self._updater, self._meter
         inbox, outputs, released = self._wiring.inbox, self._outputs, self._released
@@ -196,7 +198,7 @@ class _OperatorDriver:
                 await rest
 
     async def _place(self, port: Port, item: Any, answers: list[Any] | None = None) -> Any:
-        """`answers` are those of the first probes, of which the last must still be awaited."""
+        """Work out the item's key and time. `answers` holds earlier results; the last is not yet awaited."""
         answers = answers or []
         for index, probe in enumerate(self._probes[port]):
             if index == len(answers):
@@ -221,7 +223,7 @@ class _OperatorDriver:
             await self._wiring.feed_outputs(self._node, outputs)
 
     async def _wait(self) -> None:
-        """Until the inbox changes, or a deadline has come."""
+        """Wait until the inbox changes, or a deadline has come."""
         inbox, clock, updater = self._wiring.inbox, self._node.run.clock, self._updater
         updater.check_idleness()
         if self._outputs or self._released or (updater.tracker and updater.tracker.has_news):
@@ -235,7 +237,7 @@ class _OperatorDriver:
             timer = start_task(functools.partial(clock.sleep, seconds), self.node_id)
             timer.add_done_callback(lambda _: inbox.changed.set())
             try:
-                # Looking for idleness frees no item unless a read waits, and that is timed itself.
+                # A check for idle sources can free an item only while a read waits, which is timed already.
                 await inbox.until_changed(is_timed=own < math.inf)
                 if not timer.done():
                     return
@@ -357,7 +359,7 @@ class _OperatorDriver:
 
 
 class _WatermarkUpdater:
-    """For an operator that keeps no time, and feeds none that does, every method does nothing."""
+    """Moves an operator's watermark, and tells later nodes. Without event time, it does nothing."""
 
     def __init__(self, node: Node, operator: Operator, ports: Sequence[Port]) -> None:
         watermarks = node.run.watermarks
@@ -368,14 +370,14 @@ class _WatermarkUpdater:
         self._throttles = watermarks.throttles.get(node.id, [])
         self.tracker = watermarks.trackers.get(node.id)
         self.feed = watermarks.feeds.get(node.id)
-        """Its outputs, if a later node follows them by stamps."""
+        """The operator's outputs, if a later node tracks them with holds."""
         self.partitions: dict[Port, LaneKey] = {}
-        """The open ports, if each one's latest item says how far its origin has come."""
+        """The partition behind each open port, if the watermark can simply follow each port's items."""
         if paths is not None and paths.method == "edges" and self._time is not None:
             self.partitions = {port: (paths.origins[port.feeder][0].id, None) for port in ports}
 
     def start(self, inbox: Channel) -> None:
-        """Once the operator has taken up its saved state."""
+        """Begin to follow the inputs. Call this after the operator has restored its saved state."""
         tracker, operator = self.tracker, self._operator
         if tracker is not None:
             tracker.attach(self._time, inbox.changed.set)
@@ -408,7 +410,7 @@ class _WatermarkUpdater:
             raise self._failure(error) from None
 
     def check_idleness(self, at_least: float = -math.inf) -> None:
-        """Now and then, and at the deadline, which `at_least` then is: a timer can be a little early."""
+        """Check for idle and far-ahead sources. A timer may fire early, so its deadline is `at_least`."""
         if self._time is None or (self.tracker is None and not self._throttles):
             return
         run = self._node.run
@@ -418,7 +420,7 @@ class _WatermarkUpdater:
                 self.tracker.check_idleness(now)
             except PartitionsError as error:
                 raise self._failure(error) from None
-        # Where items settle, each one that waits in a group takes room too.
+        # If items are acknowledged, each one in a group keeps its ticket, and so takes memory too.
         held = math.inf if run.settles else self._operator.size
         for throttle in self._throttles:
             throttle.adjust(self._time, held, now)

@@ -1,11 +1,10 @@
-"""Drives an item node with `concurrency` above 1, or an executor.
+"""Drives an item node that has `concurrency` above 1 or an executor, and a sink that defers its writes.
 
-Each item gets a turn as it is taken in. Outputs leave in the order of turns, unless the node says
-`ordered=False`, and items with one `order_by` key run one at a time.
+Each item gets a *turn* when it is taken in. Outputs leave in the order of the turns, unless the node says
+`ordered=False`. Items with the same `order_by` key run one at a time.
 
-Drives a sink that may be given an item only once a checkpoint holds it, with its number.
-
-After a crash the sink then gets the same items under the same numbers, and can tell which it has.
+A sink that defers its writes gets an item only after a checkpoint has saved it with a number. After a crash
+the sink gets the same items under the same numbers, and so it can tell which ones it has already written.
 """
 
 from __future__ import annotations
@@ -35,13 +34,13 @@ from npipeline._runtime.nodes.node import Emit, Entry, Loop
 from npipeline._runtime.nodes.recovery import report_bad_item
 from npipeline._runtime.nodes.run import TaskSet
 
-# How many items may wait behind a slow one, per worker.
+# For each worker, this many items may wait behind a slow one.
 _WINDOW_PER_WORKER = 4
 _NO_KEY: Any = object()
 
 
 def loop_of_one(step: Step) -> Loop:
-    """The loop that a pool's workers run."""
+    """Return the loop that a pool's workers run, which has only this step."""
     is_sink = step.node.spec.kind is NodeKind.SINK
     return Segment(step.node.run, [replace(step, emits_in_order=is_sink)]).loop
 
@@ -52,7 +51,7 @@ def pool_driver(step: Step, loop: Loop) -> Driver:
 
 @dataclass(eq=False, slots=True)
 class _Turn:
-    """One item in a pool, from its taking in until its outputs are delivered."""
+    """One item in a pool, from when it is taken in until its outputs are delivered."""
 
     entry: Entry
     key: Hashable = _NO_KEY
@@ -64,7 +63,7 @@ class _Turn:
 
 
 class _Pool:
-    """Workers start when there is work and end when there is none. One more task delivers."""
+    """Runs a node in worker tasks, which start and end with the work. One more task delivers outputs."""
 
     def __init__(self, step: Step, loop: Loop, wiring: Wiring) -> None:
         self._node = node = step.node
@@ -77,10 +76,10 @@ class _Pool:
         self._order_by = None if node.spec.order_by is None else adapt(node.spec.order_by, 1)
         self._workers = self._starting = 0
         self._turns: dict[_Turn, None] = {}
-        """Taken in and not yet delivered, in order."""
+        """The turns that have been taken in and not yet delivered, in order."""
         self._deliverable: deque[_Turn] = deque()
         self._behind: dict[Hashable, deque[_Turn]] = {}
-        """For each key that a worker is on, the turns that it will take next."""
+        """For each key that a worker is busy with, the turns that it will take next."""
 
     async def run(self) -> None:
         with Holding(self._list_turns, applies=not self._node.plan.per_item):
@@ -179,7 +178,7 @@ class _Pool:
                 yield as_waiting(node, turn.entry)
 
 
-# Past this many rows a checkpoint is asked for, so that memory does not depend on the interval.
+# Past this many rows we ask for a checkpoint, so that memory does not depend on the interval.
 _MOST_ROWS_HELD = 20_000
 
 
@@ -188,7 +187,7 @@ async def drive_deferred_sink(step: Step, loop: Loop, wiring: Wiring) -> None:
 
 
 class _DeferredSink:
-    """One task numbers the items, and another writes those that a checkpoint holds, in order."""
+    """Drives a sink that defers its writes. One task numbers items, and another writes the saved ones."""
 
     def __init__(self, step: Step, loop: Loop, wiring: Wiring) -> None:
         self._step = step
@@ -203,7 +202,7 @@ class _DeferredSink:
         self._saved = Channel()
         self._lowest_listed = self._done_below = 0
         self._under_way: dict[int, Numbered] = {}
-        """Handed to the sink and not finished, by identity."""
+        """The items that the sink has been given and has not finished, by their `id()`."""
 
     async def run(self) -> None:
         node, job_state = self._node, self._job_state
@@ -230,7 +229,7 @@ class _DeferredSink:
         return self._unsaved_rows >= _MOST_ROWS_HELD
 
     def _number(self, entry: Entry) -> None:
-        if type(entry) is Numbered:  # from the last checkpoint
+        if type(entry) is Numbered:  # the last checkpoint already holds it
             self._hand_over(entry)
             return
         item, _ = self._node.unwrap(entry)
@@ -249,7 +248,7 @@ class _DeferredSink:
 
     def _release(self) -> None:
         self._done_below = self._lowest_listed
-        if not self._saved.entries:  # or the backlog of a sink that is down would grow without end
+        if not self._saved.entries:  # else a sink that is down would build an endless backlog
             for numbered in self._unsaved:
                 self._hand_over(numbered)
             self._unsaved, self._unsaved_rows = [], 0
@@ -271,7 +270,7 @@ class _DeferredSink:
                 self._job_state.requested.set()
 
     def _is_stuck(self) -> bool:
-        """Whether only another checkpoint lets more be written."""
+        """Whether nothing more can be written until another checkpoint is taken."""
         return bool(self._unsaved) and (self._wiring.inbox.ended or self._is_full())
 
     def _list_waiting(self) -> Iterator[Waiting]:

@@ -1,17 +1,11 @@
-"""A source's place in its stream, as a checkpoint saves it and a resumed run finds it.
+"""Tracks how far a source has been read, so that a restart or a resume delivers each item once.
 
-The place is always just after the last item that was fed to the pipeline. It is one of:
+The place that a checkpoint saves is always just after the last item that was fed to the pipeline. It is one
+of:
 
 - a `Position`, with the items of its page that were not yet fed;
-- a count, with a digest of those items, for a source that is read again from its start;
+- a count and a digest of the items fed, for a source that is read again from its start;
 - the source's own `snapshot()`, and a count of the items that were fed after it.
-
-Holds the items of a source that yields `Position`s, until the position after them is known.
-
-So the items that were given on, and the last position, always fit together, even if a page
-differs when it is read again.
-
-Makes a stream that starts over, after a restart or a resume, deliver each output once.
 """
 
 from __future__ import annotations
@@ -42,7 +36,7 @@ from npipeline._runtime.nodes.node import Node
 
 
 class ResumePoint:
-    """Without a checkpoint it still has the `pages` and `ledger` that a restart needs."""
+    """One source's place in its stream. A restart needs `pages` and `replay` even without a checkpoint."""
 
     def __init__(self, node: Node, meter: Meter, *, restarts: bool) -> None:
         self._node = node
@@ -53,14 +47,14 @@ class ResumePoint:
         self._range = code.instance if type(code.instance) is range else None
         self.pages = PageBuffer(node, saved) if code.takes_position else None
         self.replays = self.pages is None and spec.on_restart == "replay"
-        # For a restart, a list gives the same objects again, which later nodes may have changed.
+        # A list is not checked in a restart: it gives the same objects, which later nodes may have changed.
         checks = restarts and self.replays and not is_plain_sequence(spec)
         self.replay = ReplayFilter(
             node, checks=self._range is None if self.kind == "replay" else checks
         )
         self.replay.resume(saved.get("skip", 0), saved.get("digest"))
         self.undelivered: Any = NO_ITEM
-        """Read, but not fed: a watcher raised, or a checkpoint or a stop came in between."""
+        """An item that was read but not fed, because a watcher raised, or a checkpoint or stop came."""
         self.is_stream_in_step = False
         """Whether the source has been opened, and is not about to start over."""
         self._counted_before = meter.total - self.replay.delivered
@@ -77,7 +71,7 @@ class ResumePoint:
             raise self.replay.diverged()
 
     def cannot_be_saved(self) -> bool:
-        """Whether an item must be fed first."""
+        """Whether an item that has been read must be fed before the place can be saved."""
         if self.kind == "position" and self.pages is not None:
             return self.pages.has_bad_item(self.undelivered)
         # Such a source may give its items in another order next time, so no count finds the place.
@@ -85,7 +79,7 @@ class ResumePoint:
         return self.kind == "snapshot" and may_reorder and self.undelivered is not NO_ITEM
 
     def pin(self) -> None:
-        """A stop leaves a read waiting. Its item will not be fed, so this is the last place."""
+        """Fix the place now, because a stop has left a read waiting whose item will not be fed."""
         if self.kind == "snapshot":
             with suppress(Exception):  # the checkpoint asks again, and reports the error
                 self._pinned = self.state()
@@ -110,10 +104,10 @@ class ResumePoint:
 
     @property
     def is_final_at_its_end(self) -> bool:
-        """Whether a resumed run must leave the source alone, once it has ended.
+        """Whether a resumed run must not read the source again, once it has ended.
 
-        A broker may have more to give by then. That can go to item nodes and file sinks, but not
-        to a node that has acted on the end of its input: it waits for the next job.
+        A broker may have more items by then. They can go to item nodes and file sinks. But if a node has
+        already acted on the end of its input, they must wait for the next job.
         """
         if self.kind != "acknowledge":
             return self.kind is not None
@@ -136,7 +130,7 @@ class ResumePoint:
 
 
 def carried_by(code: NodeCode, state: dict[str, Any]) -> Any:
-    """What the next job would start a source from, given its state. None starts it over."""
+    """Return the value from which the next job would start this source, or None to start it over."""
     value = state.get("position" if code.takes_position else "state")
     if code.participant is not None:
         return code.participant.carry_over(value)
@@ -150,32 +144,35 @@ def _acts_on_the_end(spec: NodeSpec) -> bool:
 
 
 ReadInto: TypeAlias = Callable[[list[Any]], Awaitable[Any]]
-"""Adds items to a page. Gives what ended it, a `Position` or `NO_ITEM`, or None if it goes on."""
+"""A function that adds items to a page. It returns a `Position` or `NO_ITEM` at its end, else None."""
 
 
 class PageBuffer:
-    """One source's position, and the items before it. An item is released only with its whole page."""
+    """Holds back the items of a source that yields `Position`s, until the position after them is known.
+
+    So the items that were passed on always match the last position, even if a page differs when read again.
+    """
 
     def __init__(self, node: Node, state: dict[str, Any]) -> None:
         self._node = node
         self.position = state.get("position")
         self._released: deque[Any] = deque(state.get("released", ()))
-        """Read before `position`, and not yet given on."""
+        """The items that were read before `position`, and have not yet been passed on."""
         self.is_exhausted: bool = state.get("exhausted", False)
 
     async def next(self, read: ReadInto) -> Any:
-        """The next item, or `NO_ITEM` at the end. An error in `read` discards the page."""
+        """Return the next item, or `NO_ITEM` at the end. An error in `read` discards the page."""
         while not self._released and not self.is_exhausted:
             await self._read_page(read)
         return self._released.popleft() if self._released else NO_ITEM
 
     def rest_of_page(self) -> Iterator[Any]:
-        """Each item leaves the page only as it is taken, so a checkpoint sees the others."""
+        """Yield the rest of the page one item at a time, so that a checkpoint still sees the others."""
         while self._released:
             yield self._released.popleft()
 
     def has_bad_item(self, undelivered: Any) -> bool:
-        """Whether one waits for the policy. Its error could not be stored."""
+        """Whether a `FailedItem` still waits for the policy. A checkpoint could not store its error."""
         return any(type(item) is FailedItem for item in (undelivered, *islice(self._released, 1)))
 
     def state(self, undelivered: Any) -> dict[str, Any]:
@@ -205,7 +202,10 @@ class PageBuffer:
 
 
 class ReplayFilter:
-    """Counts a stream's outputs. With `checks`, one running digest stands for all that was delivered."""
+    """Leaves out the items that a stream gives again when it starts over, after a restart or a resume.
+
+    With `checks`, a running digest proves that those items are the same as the ones that were delivered.
+    """
 
     def __init__(self, node: Node, *, checks: bool) -> None:
         self._node = node
@@ -220,7 +220,7 @@ class ReplayFilter:
         return self.position < self.delivered
 
     def resume(self, delivered: int, digest: int | None) -> None:
-        """An earlier run has delivered so many. With no `digest`, nothing is known of them."""
+        """Note how many items an earlier run delivered. Without a `digest`, they cannot be checked."""
         self._resumed_at = self.delivered = delivered
         self.digest = digest or 0
         self._knows_digest = digest is not None or not delivered
@@ -229,11 +229,11 @@ class ReplayFilter:
         self.position = self._running_digest = 0
 
     def forget(self) -> None:
-        """What was delivered will never be made again."""
+        """Start counting from zero, because what was delivered will never be made again."""
         self.position = self.delivered = self._running_digest = self.digest = 0
 
     def is_new(self, item: Any) -> bool:
-        """Count the next output. False for one that was delivered before."""
+        """Count the next output, and return False if it was delivered before."""
         self.position += 1
         if self._checks:
             value, run = item.item if type(item) is FailedItem else item, self._node.run

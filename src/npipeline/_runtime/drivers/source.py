@@ -1,6 +1,7 @@
-"""Reads a source to its end, through restarts.
+"""Reads a source to its end, and restarts it when its policy says so.
 
-Each item is fed once. A source that ends after a stop was asked for, however it ends, was cut short.
+Each item is fed to the pipeline once. A source that ends in any way after a stop was requested counts as
+*cut short*, because it may have had more to give.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ def _paces_reads(node: Node) -> bool:
 
 
 class _Source:
-    """One pass of a stage over its source. It outlives the source's restarts."""
+    """Reads one source for one run of its stage. The same object serves all the source's restarts."""
 
     def __init__(self, step: Step, meter: Meter, wiring: Wiring) -> None:
         assert step.settlement is not None
@@ -65,9 +66,9 @@ class _Source:
         self._invocation.around_waits = self._reader.sleep
         self._timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
         self._is_stale = False
-        """Whether a restart for an acknowledgement's sake has closed the source under its stream."""
+        """Whether an error in `on_settled` has restarted the source, so the open stream is useless."""
         self._feed = run.watermarks.feeds.get(node.id)
-        """For the joins and aggregates after it, if one of them needs more than its items."""
+        """This tells later joins and aggregates about the source, if their watermarks need that."""
         self._cannot_raise = is_plain_sequence(spec) and not node.is_watched
         self._restarts = node.plan.may_restart and not self._cannot_raise
         self._point = ResumePoint(node, meter, restarts=self._restarts)
@@ -95,10 +96,10 @@ class _Source:
             self._wiring.cut_short = True
         finally:
             settlement.steady.set()
-            del self._invocation.call  # it refers back, and would keep the whole run in memory
+            del self._invocation.call  # this reference cycle would keep the run in memory
             if job_state is not None:  # no item will be fed any more, so nobody may wait for one
                 job_state.objections.pop(node.id, None)
-            if feed is not None:  # one that no node reads any more holds nothing back either
+            if feed is not None:  # a source that no node reads must not hold a watermark back
                 feed.end(cut_short=not (has_ended or self._wiring.inbox.abandoned))
         if self._wiring.cut_short:
             node.run.stopped_early = True
@@ -116,7 +117,7 @@ class _Source:
         except Exception as error:
             if isinstance(error, NodeFailure):
                 raise
-            if self._cannot_raise:  # so it came from a plugin, and a restart would repeat items
+            if self._cannot_raise:  # then a plugin raised it, and a restart would repeat items
                 raise node.plugin_failure(error) from None
             if self._restarts and self._point.replays:
                 self._point.is_stream_in_step = False
@@ -133,7 +134,7 @@ class _Source:
                 await self._stream.close()
 
     async def _read_once(self) -> bool:
-        """Open the stream and feed it. False if it must be opened again."""
+        """Open the stream and feed its items. Return False if it must be opened again."""
         self._raise_if_stopped()  # a source that cannot be opened would go on restarting
         await ensure_open(self._invocation)
         self._settlement.steady.set()
@@ -183,7 +184,7 @@ class _Source:
         rest = None if self._pages is None or is_each_seen else self._pages.rest_of_page
         may_wait = not self._pages and (self._stream.is_async or node.thread or _paces_reads(node))
         while True:
-            # Room comes with a checkpoint, so the items that stand in the way of one go first.
+            # Only a checkpoint makes room, so an item that prevents a checkpoint must be fed first.
             if run.tracked and settlement.is_full and not point.cannot_be_saved():
                 await settlement.room()
             if self._is_stale:
@@ -219,11 +220,13 @@ class _Source:
                 # A page's bad items go to the policy first, since no checkpoint can store them.
                 if not point.cannot_be_saved():
                     raise
-            except Exception as error:  # not the source's own: a restart would drop this item
+            except (
+                Exception
+            ) as error:  # the source did not raise it, and a restart would lose this item
                 raise fatal(node.plan, error) from None
 
     async def _next_item(self, invocation: Invocation) -> None:
-        # An item that was read before a watcher raised is still owed: a source that resumes is past it.
+        # If a watcher raised after a read, we still deliver that item: the source will not repeat it.
         point = self._point
         if point.undelivered is NO_ITEM:
             pages, feed = self._pages, self._feed
@@ -246,9 +249,9 @@ class _Source:
         return item
 
     def _waiting(self, read: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
-        """One read, under the rate limit and the timeout. A stop can end an async one.
+        """Make one read, under the rate limit and the timeout. A stop can end an async read.
 
-        A checkpoint does not wait for it, since the next item may be hours away.
+        A checkpoint does not wait for the read, because the next item may be hours away.
         """
         wait = self._paced(read) if _paces_reads(self._node) else read()
         node = self._node

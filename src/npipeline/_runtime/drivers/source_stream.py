@@ -1,8 +1,6 @@
-"""One opening of a source: its iterator, whether that is sync, async or read in a thread.
+"""Opens and reads a source's iterator, whether it is sync, async or read in a thread.
 
-Lets a stop end a source that is waiting for its next item.
-
-Remembers the iterators that sources have read, so that none passes for a whole stream again.
+This module also lets a stop end a read that is waiting, and refuses an iterator that was read before.
 """
 
 from __future__ import annotations
@@ -38,13 +36,13 @@ from npipeline._runtime.core.plan import is_plain_sequence
 from npipeline._runtime.core.tasks import error_of, in_thread, start_task, wait_through_cancellation
 from npipeline._runtime.nodes.node import Node
 
-# A thread takes far longer to hand an item over than to read one.
+# Passing an item between threads takes far longer than reading it, so a thread reads ahead.
 _MOST_READ_AHEAD = 256
 _READ_AHEAD_SECONDS = 0.02
 
 
 class SourceStream:
-    """It is opened again for each restart. Every opening is followed by one `close`."""
+    """A source's iterator. Each restart opens it again, and each opening is followed by one `close`."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -54,7 +52,7 @@ class SourceStream:
         self._is_open = False
         self._was_read_before = False
         spec = node.spec
-        # What is read ahead and then dropped by a stop must be there for the next run.
+        # A stop discards what was read ahead, which is safe only if the next run reads it again.
         self._reads_ahead = (
             spec.on_restart == "replay"
             and spec.on_settled is None
@@ -107,13 +105,13 @@ class SourceStream:
         self._was_read_before = note_reading(node, stream)
 
     def next(self) -> Awaitable[Any]:
-        """The next item, or `NO_ITEM` at the end."""
+        """Return the next item, or `NO_ITEM` at the end."""
         if self.is_async and not self._was_read_before:
             return anext(self.iterator, NO_ITEM)
         return self._next()
 
     async def read_into(self, page: list[Any], most: int) -> Any:
-        """A `ReadInto` for at most so many items. It returns early if other tasks need the loop."""
+        """Add up to `most` items to `page`. Return the `Position` or `NO_ITEM` that ends it, or None."""
         run, iterator = self._node.run, self.iterator
         is_plain, is_overdue, stop = self.is_plain_iterator, run.pacer.is_overdue, run.stop
         for _ in range(most):
@@ -172,14 +170,14 @@ T = TypeVar("T")
 
 
 class Reopen(BaseException):
-    """The source was restarted for an acknowledgement's sake, so its stream is stale."""
+    """Raised when an error in `on_settled` has restarted the source, so that its stream is stale."""
 
 
 class InterruptibleReader:
     """Runs a source's loop, and interrupts it only while it waits in `read` or `sleep`.
 
-    With `leaves_reads_alone`, the loop has a task of its own, and a waiting read is left behind
-    and not cancelled: that would close the connection, which acknowledgements still need.
+    With `leaves_reads_alone`, the loop has a task of its own, and a stop leaves a waiting read behind.
+    Cancelling that read would close the connection, which the acknowledgements still need.
     """
 
     def __init__(self, node: Node, *, leaves_reads_alone: bool) -> None:
@@ -220,7 +218,7 @@ class InterruptibleReader:
             self._forget_interruption()
 
     async def sleep(self, wait: Awaitable[T]) -> T:
-        """For a backoff or a rate limit. After a stop no read follows, so it is not waited out."""
+        """Wait for a backoff or a rate limit. A stop ends the wait, because no read would follow it."""
         if self._is_waiting or self._node.plan.per_item:
             return await wait
         if self._node.run.stop.cancelled:
@@ -299,9 +297,9 @@ _CANNOT_BE_REFILLED = frozenset({"builtins", "itertools", "_csv"})
 
 
 def note_reading(node: Node, stream: object) -> bool:
-    """Whether `stream` was read before, though it may since have been refilled, as a cursor can be.
+    """Remember an iterator. Return True if it was read before, but may have been refilled, like a cursor.
 
-    Raises for one that cannot have been.
+    Raises `ReadOnceError` for one that was read before and cannot have been refilled.
     """
     if not isinstance(stream, Iterator | AsyncIterator) or node.spec.on_restart == "resume":
         return False
@@ -332,6 +330,10 @@ def already_read(node: Node, stream: object) -> NodeFailure:
 
 
 def _forget_unused() -> None:
+    """Forget the iterators that only this module refers to, as a weak reference would.
+
+    Built-in iterators such as `map` allow no weak reference, and an id alone could be used again.
+    """
     probe = {0: object()}
     held_only_by_a_dict = sys.getrefcount(probe[0])
     kept = _read_without_weak_reference

@@ -1,4 +1,4 @@
-"""A stream node's input: what it has been handed, and what a restart must hand over again."""
+"""Gives a stream node its input, and keeps what a restart would have to give it again."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _Taken = tuple[Any, Ticket | None]
 
 
 class _ReplayBuffer:
-    """The inputs so far, unchanged. Those of a plain sequence cost little, and so have no limit."""
+    """Keeps unchanged copies of the inputs. Those from a list or range cost little, and have no limit."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -47,7 +47,7 @@ class _ReplayBuffer:
         self._range = sequence if type(sequence) is range and is_whole else None
 
     def add(self, item: Any, ticket: Ticket | None) -> Any:
-        """What to hand to the node. `NO_ITEM` if the buffer is full."""
+        """Remember an input, and return what to give the node, or `NO_ITEM` if the buffer is full."""
         node = self._node
         if self.length >= node.spec.max_materialized_items:
             if self._is_limited:
@@ -76,9 +76,10 @@ class _ReplayBuffer:
 
 
 class StreamInput:
-    """With `groups`, every input is held by one ticket, `group`, since any output may depend on it.
+    """Takes a stream node's inputs from its channel, and handles their tickets and replays.
 
-    A `stateless` node is instead done with each input when it asks for the next.
+    Any output may depend on any input, so with `groups` one ticket, `group`, keeps all the inputs
+    unfinished. A `stateless` node is instead done with each input when it asks for the next.
     """
 
     def __init__(
@@ -101,16 +102,16 @@ class StreamInput:
         self.stream.subject = Subject.STREAM
         self.on_input_done: Callable[[], None] | None = None
         self.attempt: Invocation | None = None
-        """For the watchers: lasts from the handing over of one input until the next is asked for."""
+        """The attempt that watchers see. It lasts from one input until the node asks for the next."""
         self.taken = 0
         self.is_holding_back = False
         self._buffer = _ReplayBuffer(node) if node.plan.may_restart else None
         self._cursor = 0
         self._next: _Taken | None = None
         self._current: _Taken | None = None
-        """A stateless node's input."""
+        """The input that a stateless node is working on."""
         self._error: BaseException | None = None
-        # A stop is no end of input for a node whose state a checkpoint keeps.
+        # If a checkpoint keeps the node's state, a stop must not look like the end of its input.
         self._is_kept_at_stop = (
             self._job_state is not None
             and spec.child is None
@@ -118,7 +119,7 @@ class StreamInput:
         )
         wiring.cut_short = False
         self.is_at_work = False
-        """Whether the node's own code runs on an item, which a failure elsewhere lets it finish."""
+        """Whether the node's code is working on an item. A failure elsewhere lets it finish that item."""
         self._canceller, self._task = run.canceller, asyncio.current_task()
 
     @property
@@ -135,11 +136,11 @@ class StreamInput:
 
     @property
     def is_suspended(self) -> bool:
-        """Whether a stop has ended the node's call, to go on after a resume."""
+        """Whether a stop has ended the node's call, which will go on after a resume."""
         return isinstance(self._error, StopReading)
 
     async def run(self) -> None:
-        """Call `read_to_end`, again after each restart."""
+        """Call `read_to_end`, and call it again after each restart."""
         spec = self._node.spec
         if spec.may_have_effects and not (spec.child or self._node.plan.code.participant):
             self._canceller.stepping[self._task] = lambda: self.is_at_work
@@ -167,16 +168,18 @@ class StreamInput:
         if self.is_suspended and not isinstance(error, asyncio.CancelledError):
             return True
         if isinstance(self._error, Exception) and (error is None or isinstance(error, Exception)):
-            raise self._error  # the node may have swallowed it, but its input was cut short
+            raise self._error  # the node may have caught it, and missed input
         await self._end_attempt(error)
         if error is None:
-            self._node.run.raise_if_cancelling()  # it may have swallowed that too
+            self._node.run.raise_if_cancelling()  # the node may have swallowed a cancellation too
         return False
 
     async def take(self) -> _Taken | None:
-        """The next item and its ticket, or None at the end. Loses nothing if it is cancelled."""
+        """Return the next item and its ticket, or None at the end. A cancelled call loses nothing."""
         node = self._node
-        if self.is_at_work and self._canceller.finishing:  # so that a last payment is acknowledged
+        if (
+            self.is_at_work and self._canceller.finishing
+        ):  # the item that it just finished is still acknowledged
             await self._finish_current()
         self.end_work()
         try:
@@ -200,7 +203,7 @@ class StreamInput:
         return taken
 
     def end_work(self) -> None:
-        """The node asks for an item, or gives one. Raises if it may not go on."""
+        """Called when the node asks for an item or gives one. Raises if the node may not go on."""
         self.is_at_work = False
         if self._canceller.finishing:
             self._canceller.end_step(self._task)
@@ -254,7 +257,7 @@ class StreamInput:
         if node.spec.stateless and node.spec.child is None:
             self._current = self._next
         elif self.group is not None and ticket is not None:
-            self.group.share_holds(ticket)  # for event time, an output comes of the last input
+            self.group.share_holds(ticket)  # for watermarks, an output comes from the last input
             if node.run.settles:
                 self.group.adopt(ticket)
             await settle(ticket, None, self._context)
@@ -294,7 +297,7 @@ class StreamInput:
 
 
 class Items:
-    """What a user's stream node reads. Not a generator, which one cancelled read would end."""
+    """The iterator that a stream node reads. It is not a generator, which a cancelled read would end."""
 
     def __init__(self, node: Node, inputs: StreamInput) -> None:
         self._node = node
@@ -314,7 +317,7 @@ class Items:
         return taken[0]
 
     async def aclose(self) -> None:
-        """For `contextlib.aclosing`. The engine ends the upstream when the node returns."""
+        """Do nothing, but allow `contextlib.aclosing`. The input is closed when the node returns."""
 
     def __iter__(self) -> NoReturn:
         raise TypeError("A stream node's items are async. Write it with async def and async for.")

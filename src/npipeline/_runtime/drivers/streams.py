@@ -1,4 +1,4 @@
-"""Drives the users' nodes that read a whole stream: stream transforms and stream sinks."""
+"""Drives the user's nodes that read a whole stream: stream transforms and stream sinks."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from npipeline._runtime.nodes.scopes import settle, settle_on_exit
 
 
 async def restore_for_replay(node: Node) -> None:
-    """A restart replays this run's input, so a node must be again as this run found it."""
+    """Put a node back in the state it had when this run began, before a restart replays its input."""
     job_state = node.run.job_state
     if job_state is not None and node.id in job_state.at_start:
         state = node.run.context.copy(job_state.at_start[node.id])
@@ -39,10 +39,10 @@ async def _run_stream_node(node: Node, inputs: StreamInput, wiring: Wiring) -> N
 
 
 def _refuse_to_repeat_in_next_job(node: Node, job_state: JobState) -> None:
-    """The node has left items unread, so the next job would have to start where this one did.
+    """Fail if the items that the node left unread would make the next job repeat items in a sink.
 
-    The run fails before a checkpoint records the node's end, so the job can be mended and resumed.
-    A first job may well be the only one, so it finishes, and the job after it is refused instead.
+    The run fails before a checkpoint records the node's end, so the job can be fixed and resumed. A first
+    job may well be the only one, so it finishes, and the job after it is refused instead.
     """
     for source in node.plan.upstream():
         if source.kind is not NodeKind.SOURCE or source.code is None:
@@ -72,13 +72,15 @@ async def drive_stream_transform(node: Node, wiring: Wiring) -> None:
                 await report_bad_item(node, context, item.item, ticket, item.error)
             else:
                 await wiring.feed((node.emit(item, ticket),))
-        except Exception as error:  # not the node's own: a restart would drop this item
+        except Exception as error:  # the node did not raise it, and a restart would lose this item
             raise fatal(node.plan, error) from None
 
     async def read_to_end(invocation: Invocation) -> None:
         nonlocal passes
         replay.rewind()
-        if (passes := passes + 1) > 1 and not node.spec.stateless:  # that replays only one item
+        if (
+            passes := passes + 1
+        ) > 1 and not node.spec.stateless:  # a stateless node replays only one item
             await restore_for_replay(node)
         async with inputs:
             stream = await node.invoke("item", node.plan.code.call, context, Items(node, inputs))
@@ -119,7 +121,7 @@ async def drive_stream_sink(node: Node, wiring: Wiring) -> None:
 
     def count_saved() -> dict[str, object]:
         nonlocal counted
-        if not node.spec.stateless:  # the intake counts those
+        if not node.spec.stateless:  # `StreamInput` counts a stateless node's items
             node.counts.emitted += inputs.taken - counted
         counted = inputs.taken
         return {}

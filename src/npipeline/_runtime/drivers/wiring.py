@@ -1,9 +1,7 @@
-"""What a stage is connected to while its flow runs.
+"""Connects a stage to its channels, and moves the items in flight into a checkpoint and back.
 
-Items in flight, from the channels into a checkpoint and back.
-
-Each is stored as `[tag, item]`, under the node that it waits at. The tag is None for an ordinary
-input, "done" for an output that waits for earlier ones, `["port", feeder, side]` at an operator,
+A checkpoint stores each item as `[tag, item]`, under the node at which it waits. The tag is None for an
+ordinary input, "done" for an output that waits for earlier ones, `["port", feeder, side]` at an operator,
 and `["delivery", number, start]` at a sink that defers its writes.
 """
 
@@ -25,7 +23,7 @@ from npipeline._runtime.nodes.node import Emit, Entry, Loop, Node
 
 
 class Outlet:
-    """The edges out of a stage's last node."""
+    """Writes to the channels of the edges that leave a stage's last node."""
 
     def __init__(self, node: Node, branches: list[tuple[Edge, Channel]]) -> None:
         self._node = node
@@ -41,7 +39,7 @@ class Outlet:
             channel.add_writer(self._check_wanted)
 
     def emit(self, entry: Entry) -> Awaitable[None] | None:
-        """Broadcast. Every branch but the first gets a copy, made before any of them runs."""
+        """Send an entry to every branch. All but the first get a copy, made before any branch runs."""
         if len(self._branches) == 1:
             port, channel = self._branches[0]
             if self._watermarks is not None:
@@ -60,7 +58,7 @@ class Outlet:
         return self.room([branch]) if self._put(branch, entry) else None
 
     async def room(self, branches: Iterable[int] | None = None) -> None:
-        self._node.run.raise_if_cancelling()  # a node may have swallowed it, and no room will come
+        self._node.run.raise_if_cancelling()  # if a node swallowed it, no room would ever come
         for branch in branches or range(len(self._branches)):
             await self._branches[branch][1].room()
 
@@ -91,7 +89,7 @@ class Outlet:
 
 @dataclass(slots=True)
 class Wiring:
-    """`loop` is the segment that follows the stage's first node, and `emit` takes what leaves it."""
+    """A driver's connections. `loop` runs the stage's other nodes, and `emit` takes what leaves them."""
 
     context: PipelineContext
     inbox: Channel
@@ -99,13 +97,13 @@ class Wiring:
     emit: Emit
     outlet: Outlet
     cut_short: bool | None = None
-    """Set by a driver whose output is not cut short exactly when its inbox is."""
+    """Whether a stop ended the stage's output. If the driver leaves it None, the inbox decides."""
 
     def feed(self, entries: Iterable[Entry]) -> Awaitable[None]:
         return self.loop(entries, self.context, self.emit)
 
     def feed_outputs(self, node: Node, outputs: list[Entry]) -> Awaitable[None]:
-        """Feed several outputs of the stage's first node, so that a checkpoint sees the rest."""
+        """Feed several outputs of the stage's first node. A checkpoint meanwhile saves the rest."""
         if node.run.job_state is None or len(outputs) == 1:
             return self.feed(outputs)
         return self._feed_listed(node, outputs)
@@ -116,18 +114,18 @@ class Wiring:
 
 
 Driver: TypeAlias = Callable[[Wiring], Awaitable[None]]
-"""Runs a stage's first node to its end."""
+"""A function that runs a stage's first node to its end."""
 
 
 async def drain(wiring: Wiring) -> None:
-    """The driver of a stage that has only item nodes."""
+    """Drive a stage that has only item nodes, by feeding it whatever arrives."""
     while await wiring.inbox.ready():
         await wiring.feed(wiring.inbox.available())
 
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """In a pool's inbox: an output from before the resume, which only has to keep its place."""
+    """An output from before a resume. It goes through a concurrent node only to keep its place in order."""
 
     entry: Entry
 
@@ -142,7 +140,7 @@ class Numbered:
 
 
 def as_waiting(node: Node, entry: Entry) -> Waiting:
-    """For an entry of any kind that an item node has not begun."""
+    """Describe for a checkpoint an entry, of any kind, that an item node has not yet begun."""
     if type(entry) is Finished:
         return Waiting(node.id, node.unwrap(entry.entry)[0], DONE)
     if type(entry) is Numbered:
@@ -160,7 +158,7 @@ def waiting_in(node: Node, inbox: Channel) -> Iterator[Waiting]:
 
 
 def stored_forms(node: Node, waiting: Waiting) -> Iterator[tuple[str, list[Any]]]:
-    """Where and how to store an item that `node` holds. One that is leaving goes to each next node."""
+    """Yield the node id and stored form of an item. An output is stored once for each next node."""
     tag, level = waiting.tag, node.plan.level
     if isinstance(tag, Port):
         yield node.id, [["port", *tag], waiting.item]
@@ -184,7 +182,7 @@ def has_finished_outputs(node: Node) -> bool:
 
 
 def refill(node: Node, inbox: Channel) -> None:
-    """Put back what waited at the node, ahead of all that will come."""
+    """Put the items that the last checkpoint saved at the node into its inbox, ahead of new ones."""
     restored = []
     for index, (tag, stored) in enumerate(stored_at(node)):
         entry = node.run.context.copy(stored)  # a composite's restart refills again
@@ -204,7 +202,7 @@ def refill(node: Node, inbox: Channel) -> None:
 
 
 def _port_now(node: Node, saved: Port) -> Port:
-    """If a node before it has come or gone, the only port of that side. Any other was refused."""
+    """Return the saved port or, if the node before it has changed, the only port on the same side."""
     ports = [Port(edge.source, edge.side) for edge in node.plan.level.incoming[node.id]]
     return saved if saved in ports else next(port for port in ports if port.side == saved.side)
 
@@ -215,6 +213,6 @@ def defers_writes(node: Node) -> bool:
 
 
 def resumed_state(node: Node) -> dict[str, Any]:
-    """A copy of what the last checkpoint holds of the node. Empty if nothing."""
+    """Return a copy of the node's state in the last checkpoint, or an empty dict."""
     resumed = {} if node.job_state is None else node.job_state.resumed
     return node.run.context.copy(resumed.get(node.id, {}))

@@ -1,1 +1,1 @@
-"""Runs a node on an executor: the driver sends chunks, and a worker binds the node anew."""
+"""These modules run a node on an executor. The main process, or *driver*, sends chunks to the workers."""

@@ -33,7 +33,7 @@ from npipeline._errors import ExecutorError
 from npipeline._graph.specs import NodeSpec
 from npipeline._runtime.executors.packing import can_pack
 
-# These keep the look after each chunk to some milliseconds. The nearest objects are looked at first.
+# These limits keep the check after each chunk to milliseconds. The nearest objects come first.
 _MOST_OBJECTS = 2_000
 _MOST_MEMBERS = 100
 _SCALARS = (numbers.Number, str, bytes)
@@ -43,10 +43,10 @@ _Path = tuple[str | int, ...]
 
 
 class CopiedState:
-    """What one sink could reach when a worker loaded it."""
+    """Remembers the data that one sink could reach when a worker loaded it."""
 
     def __init__(self, sink: NodeSpec, context: PipelineContext, *, is_with_driver: bool) -> None:
-        """`is_with_driver` says that the worker is a thread of the driver's process."""
+        """`is_with_driver` says that the worker is a thread of the process that runs the pipeline."""
         assert sink.code is not None
         self._is_with_driver = is_with_driver
         # A context manager saves through what it opens, so its own numbers are only bookkeeping.
@@ -66,7 +66,7 @@ class CopiedState:
         }
 
     def require_unchanged(self) -> None:
-        """Raises `ExecutorError` if the sink has changed any of it."""
+        """Raise `ExecutorError` if the sink has changed any of the remembered data."""
         for path, value in self._walk():
             if path in self._before and self._differs(self._before[path], value):
                 name = next(part for part in reversed(path) if isinstance(part, str))
@@ -82,11 +82,11 @@ class CopiedState:
         if type(before) is not list or type(now) is not list:
             return now is not before and now != before
         is_same = len(before) == len(now) and all(map(operator.is_, before, now))
-        # What cannot be pickled holds connections or the like, which belong to this worker.
+        # A value that cannot be pickled holds something like a connection, which belongs to this worker.
         return not is_same and can_pack(value)
 
     def _contents(self, value: Any) -> Any:
-        """The members as a list, or else a value to compare. None for what is not watched."""
+        """Return a container's members as a list, another value to compare, or None to ignore `value`."""
         if isinstance(value, dict):
             return [*value, *value.values()]
         if isinstance(value, list | set | deque):
@@ -154,7 +154,7 @@ def _names(code: CodeType) -> set[str]:
 
 
 def _attributes(value: object) -> Iterator[tuple[str, Any]]:
-    """Those in its `__dict__` and its slots."""
+    """Yield the attributes in an object's `__dict__` and in its slots."""
     state: Any = object.__getstate__(value)
     for part in state if type(state) is tuple else (state,):
         yield from (part or {}).items()

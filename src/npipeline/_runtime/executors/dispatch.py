@@ -1,6 +1,6 @@
-"""Sends a node's attempts to its executor in chunks. Policies, order and counts stay on the driver.
+"""Sends a node's attempts to its executor in chunks.
 
-Hands a chunk to an executor, with the care that the standard library's process pool needs.
+Policies, ordering and counts stay in the process that runs the pipeline, which we call the driver.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class _PendingAttempt(NamedTuple):
 
 
 class Dispatcher:
-    """Stands in for the node: entering it checks that a worker can load the node."""
+    """Takes the place of a node that has an executor. Entering it checks that a worker can load it."""
 
     def __init__(self, node: Node) -> None:
         assert node.spec.executor is not None
@@ -70,8 +70,8 @@ class Dispatcher:
         self._node_key = uuid.uuid4().hex
         self._serials = itertools.count()
         self._waiting: deque[_PendingAttempt] = deque()
-        # Where a restart may be what mends the node, nothing more runs on it after an error, and a
-        # further attempt travels alone, so that it finds the node newly entered.
+        # If a restart may be what fixes the node, a chunk ends at its first error. The next attempt is then
+        # sent in a chunk of its own, so that it finds the node newly entered.
         self._restarts = any(inner.spec.has_lifecycle for inner in node.subtree()) and any(
             each.may_restart for each in (node.plan, *node.plan.ancestry())
         )
@@ -123,13 +123,13 @@ class Dispatcher:
         self._allow_for(packed)
         result = self._table.unpack(packed)
         if type(result) is Raised:
-            if result.while_opening:  # no fault of the item, so no policy may drop it for this
+            if result.while_opening:  # the item is not to blame, so no policy may drop it
                 invocation.subject = Subject.OPENING
             raise self._error_from(result)
         return self._child_from(result, invocation) if type(result) is ChildResult else result
 
     def _dispatch_soon(self) -> None:
-        # Not at once, so that the attempts of this turn of the loop travel together.
+        # We wait one turn of the event loop, so that the attempts of this turn travel together.
         if not self._dispatch_is_due and len(self._in_flight) < self._most_in_flight:
             self._dispatch_is_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
@@ -235,17 +235,17 @@ class Dispatcher:
         self._set_chunk_size(max(1, min(fitting, 2 * self._chunk_size, _LARGEST_CHUNK)))
 
     def _allow_for(self, packed: Any) -> None:
-        """Big items and results make for small chunks, and so for few of them in memory."""
+        """Shrink the chunks when items or results are big, so that few of them are in memory at once."""
         if isinstance(packed, bytes | str) and len(packed) * self._chunk_size > _CHUNK_BYTES:
             self._set_chunk_size(max(1, _CHUNK_BYTES // len(packed)))
 
     def _set_chunk_size(self, size: int) -> None:
         if self._node.spec.admits_each_call:
-            # What waited in a chunk would run past an open breaker, or in a burst.
+            # An item that waited in a chunk could run past an open breaker or a rate limit.
             self._chunk_size, self._slots = 1, self._most_in_flight
             return
         self._chunk_size = size
-        # Twice what is in flight, so that a full chunk is ready whenever one comes back.
+        # We allow twice what is in flight, so that a full chunk is ready whenever one comes back.
         self._slots = 2 * size * self._most_in_flight
 
     def _error_from(self, raised: Raised) -> BaseException:
@@ -259,7 +259,7 @@ class Dispatcher:
     def _child_from(
         self, outcome: ChildResult, invocation: Invocation
     ) -> tuple[ChildContext, list[Any]]:
-        """What `child_call` would have given."""
+        """Rebuild from a worker's result what `child_call` returns for a local composite."""
         ticket = invocation.provenance
         child = ChildContext(invocation.context, self._child_services)
         child._scope = Scope(
@@ -282,7 +282,7 @@ class Dispatcher:
 
     def _pack_node(self) -> int:
         node = self._node
-        # What surrounds the call stays here, but for the timeout, which must not count the queueing.
+        # The node's options are applied here, except the timeout, which must not count the queueing.
         kept_here = (
             "executor",
             "policy",
@@ -314,7 +314,7 @@ class Dispatcher:
             raise PipelineValidationError(name, [problem]) from None
 
     def _parts(self, graph: PipelineGraph) -> Iterator[tuple[str, object]]:
-        """The innermost first, so that an error names the part at fault."""
+        """Yield what a worker would be sent, innermost first, so that an error names the part at fault."""
         node = self._node
         for name in self._mappings():
             for key, value in getattr(node.run.context, name).items():
@@ -345,7 +345,7 @@ def submit(executor: Executor, chunk: Chunk) -> Future[Reply | None]:
 
 
 def _submit_without_sigint(pool: ProcessPoolExecutor, chunk: Chunk) -> Future[Reply | None]:
-    """A terminal sends Ctrl-C to the workers too, but only the driver may act on it.
+    """Submit a chunk with Ctrl-C blocked. A terminal signals the workers too, but only we may react.
 
     A process pool starts its workers in `submit`, and they inherit the signal mask.
     """

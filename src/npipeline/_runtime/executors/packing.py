@@ -1,11 +1,7 @@
-"""Turns nodes, items and errors into bytes for a worker, and back.
+"""Defines the messages between a worker and the *driver*, the main process, and pickles their contents.
 
-Shared objects, and classes that a worker cannot import, go into a numbered table. A worker gets each
-entry once; after that both sides refer to it by number, so it keeps its identity and costs nothing.
-
-How an error is pickled between a worker and the driver, so that it reaches its policy whole.
-
-What travels between the driver and a worker. Users' values are in them already packed.
+Shared objects, and classes that a worker cannot import, go into a numbered table. A worker gets each entry
+once. After that both sides refer to it by number, so it keeps its identity and costs nothing to send.
 """
 
 from __future__ import annotations
@@ -46,7 +42,7 @@ _homes: weakref.WeakKeyDictionary[type, int | None] = weakref.WeakKeyDictionary(
 
 
 class ObjectTable:
-    """One side's view of the numbered objects. Only the driver, which gives `shared`, adds to it."""
+    """One side's copy of the numbered objects. Only the driver, which passes `shared`, adds to it."""
 
     def __init__(self, shared: Mapping[int, object] | None = None) -> None:
         self.blobs: list[bytes] = []
@@ -61,7 +57,7 @@ class ObjectTable:
         return _Unpickler(packed, self).load() if type(packed) is bytes else packed
 
     def add(self, value: object) -> int:
-        """What `value` refers to is added first, so a worker can load the entries in order."""
+        """Add `value` after the objects it refers to, so that a worker can load the entries in order."""
         self.blobs.append(self._dumps(value))
         return self._remember(value)
 
@@ -79,7 +75,9 @@ class ObjectTable:
             pickler = _Pickler(None)
             self.blobs.append(pickler.pickled(value))
             number = self._remember(value)
-            for cls in pickler.classes:  # or each result of such a class would carry it whole
+            for (
+                cls
+            ) in pickler.classes:  # else each result of such a class would carry the whole class
                 self.number_of(cls)
         return number
 
@@ -93,7 +91,7 @@ class ObjectTable:
 
 
 class DriverOnly:
-    """Stands on a worker for what stays with the driver."""
+    """Replaces, on a worker, an object that stays with the driver. Using it raises an error."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -114,7 +112,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._table = table
         self._run_wide: _RunWide | None = None
         self.classes: list[type] = []
-        """Those that were pickled by value."""
+        """The classes that were pickled by value."""
         super().__init__(self._file)
 
     def pickled(self, value: object) -> bytes:
@@ -159,7 +157,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Probe(_Pickler):
-    """Does not look into errors, which can always be sent, and whose parts may lead back to them."""
+    """Tests whether a value can be pickled. It skips errors, which can always be sent in some form."""
 
     def reducer_override(self, value: Any) -> Any:
         if issubclass(type(value), BaseException):
@@ -168,7 +166,7 @@ class _Probe(_Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    """Finds again in the table what `_Pickler` sent by number."""
+    """Looks up in the table the objects that `_Pickler` sent by number."""
 
     def __init__(self, data: bytes, table: ObjectTable) -> None:
         super().__init__(io.BytesIO(data))
@@ -179,7 +177,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _RunWide:
-    """Becomes, once per worker, the services that every level shares, such as the token."""
+    """Unpickles as the services that all the sub-pipelines on a worker share, such as the token."""
 
     def __init__(self, services: Services) -> None:
         self._logger_name = getattr(services.logger, "name", "npipeline")
@@ -224,7 +222,7 @@ def _is_in_its_class(method: MethodType) -> bool:
 
 
 def _fill_class(fill: Callable[[type, Any], object], cls: type, state: Any) -> None:
-    """Cloudpickle would give even the original class copies of its methods and their globals."""
+    """Fill in a received class, but leave the original alone: cloudpickle would replace its methods."""
     if _homes.setdefault(cls, None) != os.getpid():
         fill(cls, state)
 
@@ -241,10 +239,10 @@ CanPack: TypeAlias = Callable[[object], bool]
 
 
 def reduce_error(error: BaseException, can_pack: CanPack) -> Any:
-    """Keeps the type, which a policy matches on, and each part of the state that can travel.
+    """Pickle an error with its type, which policies match on, and every attribute that can be sent.
 
-    Pickle's own way calls the constructor with `args`, which many classes do not accept, and assigns
-    the attributes, which a frozen error refuses. It also leaves out slots and the cause.
+    By default, pickle calls the constructor with `args`, which many classes do not accept, and assigns the
+    attributes, which a frozen error refuses. It also leaves out slots and the cause.
     """
     cls = type(error)
     recipe, own_state = _own_reduction(error, can_pack)
@@ -258,12 +256,12 @@ def reduce_error(error: BaseException, can_pack: CanPack) -> Any:
 
 
 def reduces_itself(error: BaseException) -> bool:
-    """Whether the error's very class says what it is rebuilt from. If that cannot travel, nor can it."""
+    """Whether the error's own class defines `__reduce__`. If that cannot be sent, the error cannot."""
     return inspect.isfunction(vars(type(error)).get("__reduce__"))
 
 
 def _own_reduction(error: BaseException, can_pack: CanPack) -> tuple[Any, Any]:
-    """The call that rebuilds the error, if that can be trusted, and the state for `__setstate__`."""
+    """Return the call that rebuilds the error, if it can be trusted, and the state for `__setstate__`."""
     cls = type(error)
     try:
         make, arguments, state = (*error.__reduce_ex__(4), None)[:3]
@@ -281,7 +279,7 @@ def _own_reduction(error: BaseException, can_pack: CanPack) -> tuple[Any, Any]:
 
 
 def _slots_of(error: BaseException) -> dict[str, Any]:
-    """The attributes outside `__dict__`: `__slots__`, and those of built-in errors, such as `errno`."""
+    """Return the attributes outside `__dict__`: slots, and those of built-in errors, such as `errno`."""
     slots = {}
     for base in type(error).__mro__:
         is_built_in = "__slots__" not in vars(base)
@@ -333,23 +331,23 @@ def _offer_state(error: BaseException, state: Any) -> None:
             error.__setstate__(state)
 
 
-# Long enough to hide what a task costs, short enough to share the work out evenly.
+# A chunk should take long enough to hide the cost of a task, but still share the work evenly.
 CHUNK_SECONDS = 0.1
 _IMPORT_ID = uuid.uuid4().hex
 
 
 def this_process() -> str:
-    """Differs from process to process, also between machines and after a fork."""
+    """Return an id that differs for each process, also between machines and after a fork."""
     return f"{_IMPORT_ID} {os.getpid()}"
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """`items` are pairs of an index into `contexts` and an item. `blobs` is the table, if it is sent."""
+    """The work for one task. `items` holds `(index in contexts, packed item)`, and `blobs` the table."""
 
     node_key: str
     serial: int
-    """Dask takes equal arguments for the same task, and would run it once."""
+    """This makes each chunk unique, because Dask would run tasks with equal arguments only once."""
     node_number: int
     table_size: int
     blobs: list[bytes] | None
@@ -361,7 +359,7 @@ class Chunk:
 
 
 class Raised(NamedTuple):
-    """An error from `node_id`, which is None for one of the composite's own, such as its timeout."""
+    """An error on a worker. `node_id` is None for an error of the composite itself, such as a timeout."""
 
     error: BaseException
     node_id: str | None = None
@@ -372,7 +370,7 @@ class Raised(NamedTuple):
 
 
 class ChildResult(NamedTuple):
-    """A child that succeeded on a worker. Its drops are committed on the driver."""
+    """The result of a sub-pipeline that succeeded on a worker. The driver commits its drops."""
 
     outputs: list[Any]
     drops: list[tuple[str, DeadLetter | None]]
@@ -381,13 +379,13 @@ class ChildResult(NamedTuple):
 
 @dataclass
 class Reply:
-    """For each item: the node's result, a `ChildResult` or a `Raised`, and the nodes that it reached."""
+    """A worker's answer. Each result is a value, `ChildResult` or `Raised`, with the nodes it reached."""
 
     results: list[tuple[Any, tuple[str, ...]]] = field(default_factory=list)
-    """Fewer than the items, if the worker left the rest untouched."""
+    """There are fewer results than items if the worker left the rest untouched."""
     fatal: Any = None
     counts: dict[str, NodeReport] = field(default_factory=dict)
     seconds: float = 0.0
-    """Without entering and exiting the node, which a smaller chunk would only do more often."""
+    """The time spent on items. It leaves out opening and closing, which smaller chunks would not save."""
     stop_requested: bool = False
     cancelled: bool = False

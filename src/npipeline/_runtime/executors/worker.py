@@ -1,8 +1,7 @@
-"""Runs one chunk on a worker, with the same bound nodes as a local run.
+"""Runs one chunk of items on a worker, with the same bound nodes as a local run.
 
-Keeps a worker's sync code in the thread that the executor gave it, with no event loop there.
-
-Such code may call `asyncio.run`, set an alarm or ask Dask for its worker, as in any other task.
+The user's sync code stays in the thread that the executor gave us, and the event loop runs in another. So
+that code may call `asyncio.run`, set an alarm or ask Dask for its worker, as in any other task.
 """
 
 from __future__ import annotations
@@ -73,7 +72,7 @@ class _Kept:
 
 
 class _PerThread(threading.local):
-    """A worker with several threads gives each its own instances, so none is called twice at once."""
+    """Gives each thread of a worker its own copies of the nodes, so that none is called twice at once."""
 
     def __init__(self) -> None:
         self.kept: OrderedDict[str, _Kept] = OrderedDict()
@@ -83,7 +82,7 @@ _this_thread = _PerThread()
 
 
 def run_chunk(chunk: Chunk) -> Reply | None:
-    """None asks for the chunk again, with its table."""
+    """Run a chunk and return the reply, or None to ask for the chunk again with its table."""
     if multiprocessing.parent_process() and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the driver gets the same Ctrl-C, and stops
     cache = _this_thread.kept
@@ -205,7 +204,7 @@ def _packed(outcome: Any, table: ObjectTable) -> Any:
 
 
 async def _close(node: Node) -> None:
-    """Nodes close after each chunk, so that what they saved is safe before its items settle."""
+    """Close the nodes after each chunk, so that what they saved is safe before its items settle."""
     closings: list[Callable[[], Awaitable[None]]] = [
         functools.partial(close, inner, None) for inner in closing_order([node])
     ]
@@ -242,7 +241,7 @@ T = TypeVar("T")
 
 
 class _Home(Executor):
-    """Runs its jobs one at a time, in the thread that takes them from `jobs`."""
+    """An executor whose jobs run one at a time, in the thread that takes them from `jobs`."""
 
     def __init__(self) -> None:
         self.jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -262,7 +261,7 @@ class _Home(Executor):
 
 
 def run_beside(main: Callable[[Executor], Coroutine[Any, Any, T]]) -> T:
-    """Run `main(home)` on a loop in another thread, while this one does what is submitted to `home`."""
+    """Run `main(home)` on a loop in another thread, while this thread runs what is sent to `home`."""
     home = _Home()
 
     def run_loop() -> T:

@@ -1,1 +1,1 @@
-"""A node during a run: opening and closing it, its attempts, and recovery from its errors."""
+"""These modules hold a node during a run: its lifecycle, its attempts, and recovery from its errors."""

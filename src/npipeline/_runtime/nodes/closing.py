@@ -1,4 +1,4 @@
-"""Closes nodes, at the end of a run or for a restart. A node is exited once per entry."""
+"""Closes nodes, at the end of a run or for a restart. A node is exited once for each time it is entered."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from npipeline._runtime.nodes.node import Node
 
 
 def closing_order(nodes: list[Node]) -> Iterator[Node]:
-    """Upstream first, the reverse of opening, so that a sink commits only if all before it closed."""
+    """Yield the nodes upstream first, so that a sink commits only after all before it have closed."""
     return reversed(list(_opening_order(nodes)))
 
 
@@ -25,7 +25,7 @@ def _opening_order(nodes: list[Node]) -> Iterator[Node]:
 
 
 async def close(node: Node, error: BaseException | None) -> None:
-    """Exit this node alone. A failure is final: what the node had buffered may be lost."""
+    """Exit this node, but not its children. An error here is fatal, as buffered work may be lost."""
     entered = node.lifecycle.entered
     if not entered.is_entered:
         return
@@ -43,7 +43,7 @@ async def close(node: Node, error: BaseException | None) -> None:
 
 
 async def restart(invocation: Invocation, delay: float) -> None:
-    """Close the node and wait. The next attempt opens it, so an error there reaches the policy."""
+    """Close the node and wait. The next attempt opens it, so that an error there reaches the policy."""
     node = invocation.node
     lifecycle = node.lifecycle
     if invocation.before_restart is not None:
@@ -55,7 +55,7 @@ async def restart(invocation: Invocation, delay: float) -> None:
     await invocation.acquire(lifecycle.changing)
     try:
         if invocation.generation != lifecycle.generation:
-            return  # another call met the same trouble, and has restarted the node since
+            return  # another call has already restarted the node
         lifecycle.is_open = False
         await lifecycle.until_unused()
         lifecycle.generation += 1
@@ -77,7 +77,7 @@ def lifecycle_invocation(node: Node, call: Call, phase: Phase) -> Invocation:
 
 
 async def _close_fully(node: Node) -> None:
-    """A timeout or an error elsewhere must not interrupt a node that is saving its work."""
+    """Close the node in a task of its own, so that no cancellation interrupts it while it saves."""
     if node.lifecycle.entered.is_entered:
         closing = start_task(lambda: error_of(close(node, None)), node.id)
         cancelled = await wait_through_cancellation(closing, lambda: node.run.canceller.is_forced)

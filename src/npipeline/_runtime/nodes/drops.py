@@ -1,10 +1,8 @@
-"""Skips and dead letters. Inside a child, they count only once the child has succeeded.
+"""Records *drops*, the items that a policy skipped or dead-lettered, and judges how many there are.
 
-Fails a run that skips or dead-letters more than `set_error_budget()` allows.
-
-Tells from a job's counts which nodes got nothing because rows were skipped or dead-lettered.
-
-An empty source, or a filter that passes nothing, gives a real result. Dropping every row does not.
+`Budget` fails a run that drops more than `set_error_budget()` allows. `emptied_by_drops` finds the nodes
+that got no items because all were dropped. An empty source, or a filter that passes nothing, gives a real
+result, but dropping every item does not.
 """
 
 from __future__ import annotations
@@ -30,13 +28,13 @@ from npipeline._runtime.nodes.run import Run
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Call it to store the letter and count the drop. A skip has no letter."""
+    """One skip or dead letter. Calling it stores the dead letter, if there is one, and counts the drop."""
 
     node: Node
     context: PipelineContext
     dead_letter: DeadLetter | None
     behind: int = 0
-    """As `Invocation.behind`."""
+    """If the item is part of a split batch, how many of the batch's elements come after it."""
 
     async def __call__(self) -> None:
         node, dead_letter = self.node, self.dead_letter
@@ -59,12 +57,12 @@ class Drop:
 
 
 class Budget:
-    """Counts the drops of one pipeline, and of those inside it. The drop that breaks it is stored."""
+    """Counts the drops of a pipeline and its sub-pipelines. The drop that exceeds it is still stored."""
 
     def __init__(
         self, run: Run, budget: ErrorBudget, node_ids: set[str], spent: int, read: int
     ) -> None:
-        """Earlier runs of the job have dropped `spent` items, and `read` so many."""
+        """`spent` and `read` are how many items the job's earlier runs have dropped and read."""
         self._read_before = read
         self._run = run
         self._budget = budget
@@ -95,7 +93,7 @@ class Budget:
             self._judge_rate()
 
     async def _wait_for_enough_items(self, _: int) -> int:
-        """Drops among the first items are judged once there are `min_items`."""
+        """A source hook that judges the first drops as soon as `min_items` items have been read."""
         if self._has_enough_items:
             return ANY_STRIDE
         self._judge_rate()
@@ -114,7 +112,7 @@ class Budget:
         return self._read_before + sum(meter.total for meter in self._run.source_meters)
 
     def _items_on_the_way(self, plan: NodePlan) -> int:
-        """About how far the sources are ahead of the node. A list in a channel is taken for a batch."""
+        """Estimate how many items are queued before the node. A list in a channel counts as a batch."""
         if plan.id not in self._upstream:
             self._upstream[plan.id] = [spec.id for spec in plan.upstream()]
         count, run = 0, self._run
@@ -137,7 +135,7 @@ _MAY_GIVE_NOTHING = (NodeKind.FLAT_MAP, NodeKind.STREAM_TRANSFORM, NodeKind.COMP
 
 
 def emptied_by_drops(graph: PipelineGraph, counts: Mapping[str, NodeReport]) -> set[str]:
-    """The nodes that dropped all their items, and those that had nothing else to work on."""
+    """Return the nodes that dropped all their items, and those that got nothing as a result."""
     specs = {spec.id: spec for spec in graph.walk()}
     emptied: set[str] = set()
     offered: Counter[str] = Counter()
@@ -162,8 +160,8 @@ def emptied_by_drops(graph: PipelineGraph, counts: Mapping[str, NodeReport]) -> 
     for node_id in TopologicalSorter(feeders).static_order():
         own, operator = counts[node_id], specs[node_id].operator
         has_nothing = not (own.emitted if operator and operator.has_sides else own.received)
-        # A stream node may emit a total of no items, which is no result. But in a composite that
-        # runs per item, what it emits stands in for the dropped item.
+        # A stream node may emit a total over no items, which is not a real result. But inside a per-item
+        # composite, its output is a deliberate replacement for the dropped item.
         may_be_stand_in = node_id in owners and owners[node_id] not in emptied
         is_from_nothing = feeders[node_id] <= emptied and not may_be_stand_in
         if feeders[node_id] & emptied and (has_nothing or is_from_nothing):

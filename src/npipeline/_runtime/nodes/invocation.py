@@ -1,4 +1,4 @@
-"""Something that a node is asked to do, over all its attempts, and how watchers hear of each."""
+"""An invocation is one piece of work for a node, such as an item, over all its attempts."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Call: TypeAlias = Callable[["Invocation"], Awaitable[Any]]
 
 
 class Subject(Enum):
-    """What is being tried, which limits what a policy can do about its failure."""
+    """What an invocation is trying to do. This limits what a policy can do when it fails."""
 
     ITEM = auto()
     REPORTED_ITEM = auto()
@@ -34,7 +34,7 @@ class Subject(Enum):
 
 
 class Invocation:
-    """Watchers see it as the current `Attempt`. `arrived` is the item before any attempt changed it."""
+    """Watchers see this object as the current `Attempt`. `arrived` is the item before any changes."""
 
     subject = Subject.ITEM
     phase: Phase = "item"
@@ -43,22 +43,22 @@ class Invocation:
     port: Port | None = None
     result: Any = None
     fate: Fate | None = None
-    """Set if the policy dropped the item."""
+    """This is set only if the policy skipped or dead-lettered the item."""
     was_split = False
     history: History | None = None
     generation = 0
     """How often the node had been restarted when this attempt began."""
     permit: int | None = None
-    """From the node's breaker, for this attempt."""
+    """The permit that the node's circuit breaker gave for this attempt."""
     restart_error: Exception | None = None
-    """Set once a restart has become impossible."""
+    """If a restart has become impossible, this is the error to raise in its place."""
     before_restart: Callable[[], None] | None = None
     around_waits: Callable[[Awaitable[Any]], Awaitable[Any]] | None = None
-    """Wraps each wait between two attempts."""
+    """If this is set, it wraps each wait between two attempts."""
     earlier_outputs: Callable[[], Iterable[Waiting]] = list
-    """For part of a batch: lists what the parts before it gave."""
+    """For part of a split batch, this function lists the outputs of the parts before it."""
     behind = 0
-    """For part of a batch, how many of the batch's elements come after it."""
+    """For part of a split batch, how many of the batch's elements come after it."""
 
     def __init__(
         self,
@@ -80,17 +80,17 @@ class Invocation:
         return self.node.id
 
     def note_progress(self) -> None:
-        """A stream moved on, so its restarts are counted afresh."""
+        """Start counting a stream's attempts afresh, because it has moved on."""
         self.history = None
         self.number = 1
 
     def as_waiting(self) -> Callable[[], list[Waiting]]:
-        """Lists the item for a checkpoint, after which its attempts would start again."""
+        """Return a function that lists the item for a checkpoint. A resume starts its attempts again."""
         waiting = [Waiting(self.node.id, self.arrived, self.port or DELIVERY.get())]
         return lambda: [*self.earlier_outputs(), *waiting]
 
     async def park(self, wait: Awaitable[T]) -> T:
-        """Wait between attempts, without holding up a checkpoint where that can be."""
+        """Wait between two attempts. If the item can be saved, a checkpoint may be taken meanwhile."""
         task_state, node = TASK_STATE.get(), self.node
         if self.around_waits is not None:
             wait = self.around_waits(wait)
@@ -115,7 +115,7 @@ class Invocation:
             task_state.activity.waiting_tasks.discard(task)
 
     async def acquire(self, lock: asyncio.Lock | asyncio.Semaphore) -> None:
-        """Take `lock`, and be parked while another item has it."""
+        """Acquire `lock`. While another item has it, wait as `park` does."""
         if not lock.locked():
             await lock.acquire()
             return
@@ -128,13 +128,13 @@ class Invocation:
         try:
             await self.park(take())
         except BaseException:
-            if has_lock:  # cancelled while a checkpoint kept it waiting
+            if has_lock:  # the task was cancelled while a checkpoint kept it waiting
                 lock.release()
             raise
 
 
 def watched(node: Node, call: Call, purpose: Purpose | None = "item") -> Call:
-    """`call` between the watchers' `before` and `after`. With no `purpose`, it is not user code."""
+    """Wrap `call` in the watchers' `before` and `after`. Pass no `purpose` if it is not user code."""
     if not node.is_watched:
         return call
     watcher = node.watcher

@@ -1,9 +1,4 @@
-"""A node's running counts.
-
-Whether a node is open, and who is using it. `restarting` and `opening` change this state.
-
-One node during one run: its plan, its counts, its life, and what passes in and out.
-"""
+"""Holds one node during one run: its plan, its counts, whether it is open, and what passes in and out."""
 
 from __future__ import annotations
 
@@ -38,7 +33,7 @@ COUNTS = [field.name for field in fields(NodeReport) if field.name != "status"]
 
 @dataclass(slots=True)
 class Counts:
-    """As in `NodeReport`. For a node that a segment calls itself, `Segment.tally` sets the first two."""
+    """The running counts behind a `NodeReport`. `Segment.tally` may set `received` and `emitted`."""
 
     received: int = 0
     emitted: int = 0
@@ -51,11 +46,11 @@ class Counts:
     splits: int = 0
     held_back: int = 0
     not_passed_on: int = 0
-    """Items that an error kept from going on, from which `Segment.tally` works out `emitted`."""
+    """How many items an error kept from going on. `Segment.tally` works out `emitted` from this."""
 
 
 class Entered:
-    """A context manager that is exited once per entry, and cannot swallow the run's error."""
+    """Wraps a sync or async context manager. It exits only if it was entered, and swallows no error."""
 
     def __init__(self, resource: Resource | None, thread: Executor | None = None) -> None:
         self.resource: Any = resource
@@ -85,14 +80,14 @@ class Entered:
 
     def _enter_now(self) -> Any:
         value = None if self.resource is None else self.resource.__enter__()
-        self.is_entered = True  # here, since a cancellation may hide the result of a thread
+        self.is_entered = True  # set here, as a cancellation may hide the result of a thread
         return value
 
 
 class Lifecycle:
-    """A node's open state; for a composite, that of all its nodes too.
+    """Records whether a node is open. For a composite, this covers the nodes inside it too.
 
-    As a context manager it marks a call under way, which a restart waits for.
+    A call uses this object as a context manager, so that a restart can wait for the calls under way.
     """
 
     def __init__(self, entered: Entered, *, holds_resources: bool, is_watched: bool) -> None:
@@ -102,17 +97,17 @@ class Lifecycle:
         self.started = False
         self.is_open = False
         self.generation = 0
-        """How often it has been restarted."""
+        """How often the node has been restarted."""
         self.paused_until = -math.inf
-        """When a service that asked for a pause may be called again."""
+        """The time at which a service that asked for a pause may be called again."""
         self.changing = asyncio.Lock()
-        """Held while the node opens or restarts."""
+        """This lock is held while the node opens or restarts."""
         self._users = 0
         self._unused = asyncio.Event()
 
     @property
     def matters(self) -> bool:
-        """Whether anyone would notice the node being opened or closed."""
+        """Whether opening or closing the node runs any code, or tells any watcher."""
         return self.holds_resources or self.is_watched
 
     def __enter__(self) -> None:
@@ -132,17 +127,17 @@ class Lifecycle:
 T = TypeVar("T")
 
 Entry: TypeAlias = Any
-"""What flows between nodes: a `Ticket` in a tracked run, otherwise the item itself."""
+"""An entry is what flows between nodes: a `Ticket` in a tracked run, and otherwise the item itself."""
 Emit: TypeAlias = Callable[[Entry], Awaitable[None] | None]
-"""Takes an entry at once. If it returns an awaitable, the caller awaits that before the next."""
+"""A function that passes an entry on. If it returns an awaitable, await that before the next entry."""
 Loop: TypeAlias = Callable[[Iterable[Entry], PipelineContext, Emit], Awaitable[None]]
-"""Takes each entry through a line of nodes, and emits what comes out."""
+"""A function that takes each entry through a line of nodes, and emits what comes out."""
 
 _NEVER_AWAITABLE = IMMUTABLE_TYPES | {dict, list, tuple}
 
 
 def is_awaitable(value: object) -> bool:
-    """By its type alone, since a mock or a proxy may claim another class."""
+    """Whether `value` can be awaited. Only its real type counts, as a mock may claim another class."""
     cls = type(value)
     if cls in _NEVER_AWAITABLE:
         return False
@@ -150,7 +145,7 @@ def is_awaitable(value: object) -> bool:
 
 
 class Node:
-    """Its attributes are set once. What changes is in `counts` and `life`."""
+    """One node of a running graph. Only the contents of `counts` and `lifecycle` change during a run."""
 
     def __init__(self, plan: NodePlan, run: Run) -> None:
         self.plan = plan
@@ -160,14 +155,14 @@ class Node:
         self.services = plan.services
         self.counts = Counts()
         self.job_state = None if plan.per_item else run.job_state
-        """The run's checkpoint state, or None if checkpoints do not save this node."""
+        """The state for checkpoints. It is None without a checkpoint, and in a per-item composite."""
         self._register()
         watchers = run.plugins.call("npipeline_watch_node", node=spec)
         self.is_watched = bool(watchers)
         self.watcher = as_one(watchers)
         self.children = [] if spec.child is None else nodes_of(spec.child, run, plan)
         self.thread = self._own_thread()
-        """Where its sync code runs, if not on the loop."""
+        """The thread in which the node's sync code runs, or None for the event loop."""
         self.lifecycle: Lifecycle = Lifecycle(
             Entered(plan.code.resource if plan.runs_here else None, self.thread),
             holds_resources=plan.code.resource is not None,
@@ -176,7 +171,7 @@ class Node:
         self.may_wait: bool = spec.admits_each_call or bool(
             plan.actions & {Action.RETRY, Action.RESTART}
         )
-        """Whether an item can wait here, or inside, for a backoff, a breaker or a rate limit."""
+        """Whether an item can wait for a backoff, a breaker or a rate limit, here or in a child."""
         for child in self.children:
             self.lifecycle.holds_resources |= child.lifecycle.holds_resources
             self.lifecycle.is_watched |= child.lifecycle.is_watched
@@ -188,14 +183,14 @@ class Node:
         self._notes_visits = run.follows_paths and plan.in_lineage
 
     def subtree(self) -> list[Node]:
-        """This node, and those inside it at any depth."""
+        """Return this node, and those inside it at any depth."""
         return [self, *(inner for child in self.children for inner in child.subtree())]
 
     def unwrap(self, entry: Entry) -> tuple[Any, Ticket | None]:
         return (entry.item, entry) if self.run.tracked else (entry, None)
 
     def receive(self, entry: Entry) -> tuple[Any, Ticket | None]:
-        """Count an arrival, and open it into its item and its ticket."""
+        """Count an input, tell the watchers, and return its item and its ticket."""
         self.counts.received += 1
         item, ticket = self.unwrap(entry)
         if ticket is not None and self._notes_visits:
@@ -208,7 +203,7 @@ class Node:
         return item, ticket
 
     def emit(self, item: Any, ticket: Ticket | None, tells_watchers: bool = True) -> Entry:
-        """Count a departure, and make its entry."""
+        """Count an output, tell the watchers, and return the entry to pass on."""
         self.counts.emitted += 1
         if tells_watchers and self.is_watched:
             self.tell_emitted(item, ticket)
@@ -224,7 +219,7 @@ class Node:
             raise self.plugin_failure(error) from None
 
     def announce(self, hook: str, **arguments: object) -> None:
-        """Tell the observer of an event."""
+        """Call a hook of the plugins. An error in one of them fails the run."""
         try:
             self.services.observer.call(hook, **arguments)
         except Exception as error:
@@ -234,7 +229,7 @@ class Node:
         return fatal(self.plan, error, "A plugin raised this. Mend the plugin.", "plugin")
 
     def copy(self, item: Any, under_any_profile: bool = False) -> Any:
-        """A copy of an item, unless the run's profile does without."""
+        """Return a copy of an item, or the item itself if the optimization profile makes no copies."""
         try:
             if self.run.copies_items or under_any_profile:
                 return copy_value(item, self.run.shared)
@@ -243,13 +238,13 @@ class Node:
             raise fatal(self.plan, error) from None
 
     def keep(self, item: Any) -> Any:
-        """The item as it is now, if that may be needed after the node has changed it."""
+        """Return a copy of the item if a retry or a checkpoint may need it, and otherwise the item."""
         return self.copy(item) if self.keeps_items else item
 
     def copy_for_another(self, item: Any, reader: str, *, at_once: bool = False) -> Any:
-        """A copy of an item that has been handed on before, or will be too if `at_once`.
+        """Copy an item for a second reader. With `at_once`, the first has not read it yet either.
 
-        Raises if the two would share an iterator or open file, since one would get part of it.
+        The run fails if the two would share an iterator or an open file, as each would get only part of it.
         """
         if type(item) in IMMUTABLE_TYPES:
             return item
@@ -270,7 +265,7 @@ class Node:
         raise fatal(self.plan, refusal)
 
     def note_held_back(self, items: int) -> None:
-        """A stop has left so many of its inputs unfinished."""
+        """Count and log the inputs that a stop has left unfinished in this node."""
         self.counts.held_back += items
         if items:
             self.services.logger.warning(
@@ -281,7 +276,7 @@ class Node:
             )
 
     def pause_calls(self, seconds: float) -> None:
-        """Let none of the node's calls start for so long, nor any that shares its rate limit."""
+        """Start no call for `seconds`, in this node or in any that shares its rate limit."""
         clock, lifecycle = self.run.clock, self.lifecycle
         lifecycle.paused_until = max(lifecycle.paused_until, clock.monotonic() + seconds)
         if self.spec.rate_limit is not None:
@@ -290,13 +285,13 @@ class Node:
     def calling(
         self, call: Awaitable[T], purpose: Purpose, attempt: Attempt | None = None
     ) -> Awaitable[T]:
-        """User code that has not begun yet. Watchers learn how long it runs, and for what."""
+        """Wrap a call of user code that has not begun, so that watchers learn when and why it runs."""
         return self._watched(call, Work(self.id, purpose, attempt)) if self.is_watched else call
 
     def invoke(
         self, purpose: Purpose, function: Callable[..., Any], *arguments: Any, is_own: bool = True
     ) -> Awaitable[Any]:
-        """Call user code, sync or async, other than on an item. The node's own runs in its thread."""
+        """Call sync or async user code, such as a hook. With `is_own`, sync code uses the node's thread."""
         is_in_thread = self.thread and is_own and not inspect.iscoroutinefunction(function)
         thread = self.thread if is_in_thread else None
         return self.calling(_invoke(thread, function, arguments), purpose)
@@ -350,7 +345,7 @@ class Node:
 
 
 def nodes_of(graph: PipelineGraph, run: Run, parent: NodePlan | None = None) -> list[Node]:
-    """The nodes of one level, each after all that feed it."""
+    """Return the nodes of one pipeline, each after all the nodes that feed it."""
     level = Level(graph)
     return [Node(NodePlan(spec, level, parent), run) for spec in sorted_nodes(graph)]
 

@@ -1,4 +1,4 @@
-"""Opens nodes. A node is entered once until it is closed, and a composite's nodes with it."""
+"""Opens nodes. An open node is not entered again, and a composite opens the nodes inside it too."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from npipeline._runtime.nodes.recovery import attempt
 
 
 async def start(node: Node) -> None:
-    """Open the node, under its policy."""
+    """Open the node. Its policy decides what happens if that fails."""
     lifecycle = node.lifecycle
     if not lifecycle.started:
         lifecycle.started = True
@@ -23,7 +23,7 @@ async def start(node: Node) -> None:
 
 
 async def ensure_open(invocation: Invocation) -> None:
-    """Wait for any restart of the node to end, and open it if one has closed it."""
+    """Wait for any restart of the node to end, and then open the node if it is closed."""
     node = invocation.node
     lifecycle = node.lifecycle
     if lifecycle.is_open and not lifecycle.changing.locked():
@@ -45,7 +45,7 @@ async def ensure_open(invocation: Invocation) -> None:
 
 
 def while_open(call: Call) -> Call:
-    """`call`, made only while its node is open. A restart waits for it."""
+    """Wrap `call` so that it runs only while its node is open, and a restart waits for it."""
     return functools.partial(_call_while_open, call)
 
 
@@ -56,6 +56,6 @@ async def _call_while_open(call: Call, invocation: Invocation) -> Any:
 
 
 def _has_to_be_entered(node: Node) -> bool:
-    """Whether its opening and closing run any code, or a watcher wants to hear of them anyway."""
+    """Whether opening and closing the node run any code, or a watcher wants to hear of them anyway."""
     has_code = node.lifecycle.entered.resource is not None
     return has_code or (node.is_watched and node.watcher.sees_empty_phases)

@@ -1,7 +1,4 @@
-"""The one place that asks a policy about an error, and acts on the answer.
-
-Runs, under a node's policy, the part of a route or an operator that changes no state.
-"""
+"""This is the only module that asks a policy about an error, and acts on the answer."""
 
 from __future__ import annotations
 
@@ -44,7 +41,7 @@ _LOG_LEVELS = {
 
 
 async def attempt(invocation: Invocation) -> None:
-    """Make the first attempt, and `follow_policy` if it fails."""
+    """Make the first attempt, and follow the node's policy if it fails."""
     try:
         invocation.result = await invocation.call(invocation)
         return
@@ -56,7 +53,7 @@ async def attempt(invocation: Invocation) -> None:
 async def report_bad_item(
     node: Node, context: PipelineContext, item: Any, ticket: Ticket | None, error: Exception
 ) -> Fate | None:
-    """Put to the policy an error about one item that no call of the node raised."""
+    """Ask the policy about a bad item whose error did not come from a call of the node."""
 
     async def fail_again(invocation: Invocation) -> None:
         raise error
@@ -70,7 +67,7 @@ async def report_bad_item(
 async def follow_policy(invocation: Invocation, error: BaseException) -> None:
     """Do as the policy says, until the invocation has a `result` or a `fate`, or `was_split`.
 
-    Raises `NodeFailure` if it is to fail.
+    Raises `NodeFailure` if the policy decides to fail.
     """
     node, first_error = invocation.node, error
     while True:
@@ -115,7 +112,7 @@ def _for_next_attempt(invocation: Invocation, failure: Failure) -> Any:
 
 
 def _failure_for_policy(invocation: Invocation, error: BaseException) -> Failure:
-    """Raises what no policy may see."""
+    """Describe `error` for the policy. Raise it instead if no policy may see it, as for a cancellation."""
     node = invocation.node
     origin = node.plan
     if isinstance(error, NodeFailure):
@@ -158,7 +155,7 @@ def _failure_for_policy(invocation: Invocation, error: BaseException) -> Failure
 async def _decide(
     invocation: Invocation, failure: Failure, raised: BaseException
 ) -> ResilienceDecision:
-    """A decision that can be carried out. Raises `NodeFailure` if it is to fail."""
+    """Return a decision that can be carried out, or raise `NodeFailure` if the node must fail."""
     node = invocation.node
     policy = node.spec.effective_policy
     try:
@@ -253,7 +250,7 @@ def _announce(node: Node, failure: Failure, decision: ResilienceDecision) -> Non
     if decision.action is Action.FAIL and node.plan.parent is not None:
         level = logging.INFO  # its composite decides next
     elif decision.action is Action.FAIL and not logger.hasHandlers():
-        level = logging.INFO  # or Python would print it, just before the same error is raised
+        level = logging.INFO  # else Python would print it just before the error is raised
     if logger.isEnabledFor(level):
         # The item stays out of the log: it may be a payment or a person.
         wait = f" in {decision.delay:.3g} s" if decision.delay else ""
@@ -289,7 +286,7 @@ async def _drop(invocation: Invocation, failure: Failure, action: Action) -> Non
 
 
 def _without_context(error: BaseException, earlier: BaseException) -> BaseException:
-    """A segment follows the policy inside its `except`, which would chain each error to the first."""
+    """Unlink `error` from `earlier`. Python links them when a retry runs inside an `except` block."""
     link: BaseException | None = cause_of(error)
     seen = set()
     while link is not None and id(link) not in seen:
@@ -301,11 +298,14 @@ def _without_context(error: BaseException, earlier: BaseException) -> BaseExcept
 
 
 Classify: TypeAlias = Callable[[Any, Any], Awaitable[Any]]
-"""Takes a port, or None, and an item."""
+"""A function of an item's port (or None) and the item, which returns its branch, key or time."""
 
 
 class Classifier:
-    """Asks one node's question about each item. Only the node's policy sees an error in it."""
+    """Works out where an item belongs in a route or an operator, under the node's policy.
+
+    This step changes no state, so the policy may safely retry it, or skip or dead-letter the item.
+    """
 
     def __init__(self, node: Node, context: PipelineContext, function: Classify) -> None:
         self._node = node
@@ -316,7 +316,7 @@ class Classifier:
     async def __call__(
         self, port: Port | None, item: Any, ticket: Ticket | None
     ) -> tuple[Any, Any] | None:
-        """The item and the answer, or None if the policy dropped the item."""
+        """Return the item and the function's answer, or None if the policy dropped the item."""
         node = self._node
         arrived = node.keep(item)
         begun = None if node.is_watched else self._function(port, item)
@@ -330,7 +330,7 @@ class Classifier:
         ticket: Ticket | None,
         begun: Awaitable[Any] | BaseException | None,
     ) -> tuple[Any, Any] | None:
-        """The same, for a caller that has begun the first attempt, or seen it fail."""
+        """Do the same as a call, when `begun` is a first attempt that is under way, or its error."""
         error = begun if isinstance(begun, BaseException) else None
         if begun is not None and not isinstance(begun, BaseException):
             try:

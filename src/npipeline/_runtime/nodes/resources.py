@@ -1,6 +1,7 @@
-"""What is entered before any node, and exited after all: resources and dead-letter sinks.
+"""Finds the objects that take part in a whole run: resources, dead-letter sinks and participants.
 
-Finds a run's participants: the sources, sinks and dead-letter sinks that derive from that class.
+Resources and dead-letter sinks are entered before any node, and exited after all of them. A participant is
+a source, sink or dead-letter sink that derives from `Participant`, and so has a say in checkpoints.
 """
 
 from __future__ import annotations
@@ -22,10 +23,10 @@ class RunResource(NamedTuple):
     """A resource or a dead-letter sink. It is entered at most once, and exited if it was."""
 
     node: Node
-    """The first that may use it, which stands for it in errors and for watchers."""
+    """The first node that may use the resource. Errors and watchers name this node."""
     entered: Entered
     resource_name: str | None
-    """None for a dead-letter sink."""
+    """The name of the resource, or None for a dead-letter sink."""
 
     async def enter(self) -> None:
         node, name = self.node, self.resource_name
@@ -52,7 +53,7 @@ class RunResource(NamedTuple):
 
 
 def resources_of(nodes: Iterable[Node]) -> Iterator[RunResource]:
-    """In the order of entering: a pipeline's before those of its sub-pipelines."""
+    """Yield the resources in the order of entering: a pipeline's before those of its sub-pipelines."""
     levels: set[Level] = set()
     dead_letter_sinks: dict[int, Any] = {}
     for node in nodes:
@@ -76,13 +77,13 @@ async def register_stateful(node: Node) -> None:
 
 
 class RunParticipant(NamedTuple):
-    """One participant. An object that serves several levels as dead-letter sink is one part."""
+    """One participant of a run. A dead-letter sink that several sub-pipelines share appears once."""
 
     key: str
-    """Under which its state is saved. For a node, its id."""
+    """The key under which its state is saved. For a node, that is the node's id."""
     participant: Participant
     node: Node
-    """For a dead-letter sink, the first node that may use it."""
+    """The node itself or, for a dead-letter sink, the first node that may use it."""
 
     @property
     def is_node(self) -> bool:

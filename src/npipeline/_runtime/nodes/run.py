@@ -1,7 +1,4 @@
-"""The state that all the nodes of one run share.
-
-Tasks that succeed or fail together.
-"""
+"""Holds the state that all the nodes of one run share, and the sets of tasks in which they run."""
 
 from __future__ import annotations
 
@@ -26,7 +23,7 @@ from npipeline._runtime.watermarks.tracker import Watermarks
 
 
 class Run:
-    """It lives on one event loop, and knows no node: nodes know it."""
+    """The shared state of one run, on one event loop. Nodes refer to it, and it refers to no node."""
 
     def __init__(
         self,
@@ -53,31 +50,31 @@ class Run:
         self.tracked = tracked
         """Whether what flows between nodes is tickets, rather than bare items."""
         self.settles = tracked and not only_for_watermarks
-        """Whether anyone waits for items to settle. If not, no ticket keeps those it was made of."""
+        """Whether anyone wants to know the fate of source items. If not, tickets serve only watermarks."""
         self.watermarks = watermarks
         self.follows_paths = follows_paths
         """Whether anyone wants to know which nodes a source item reached."""
         self.activity = activity
         self.job_state = job_state
         self.sync_thread = sync_thread
-        """On a worker: where all sync code runs, so that it sees no event loop."""
+        """On an executor's worker, all sync code runs in this thread, so that it sees no event loop."""
         self.canceller = Canceller(self.token)
         self.raise_if_cancelling = self.canceller.raise_if_cancelling
         self.pacer = Pacer(self.clock, self.canceller, self.stop)
         self.breakers: dict[str, CircuitBreaker] = {}
-        """A worker hands these on from one chunk's run to the next."""
+        """The breakers by node id. A worker keeps them from one chunk of items to the next."""
         self.tallies: list[Callable[[], None]] = []
-        """Each brings some nodes' counts up to date."""
+        """Each of these functions brings the counts of some nodes up to date."""
         self.source_meters: list[Meter] = []
         self.inboxes: dict[str, Channel] = {}
-        """By the id of the node that reads them. Those of per-item children are left out."""
+        """The channels, by the id of the node that reads them. Per-item composites are left out."""
         self.on_drop: list[Callable[[NodePlan, int], None]] = []
         self.saved_on_exit: list[Ticket] = []
         self.finalizers: list[tuple[NodePlan, Callable[[], Awaitable[None]]]] = []
-        """Run after the last acknowledgement, whatever happened."""
+        """These functions run after the last acknowledgement, even if the run failed."""
         self.on_stop: set[Callable[[], None]] = set()
         self.on_failure: Callable[[BaseException], None] | None = None
-        """Ends the root's tasks, ahead of an error that is still on its way up."""
+        """This function ends the root pipeline's tasks, before a child's error has reached them."""
         self.stopped_early = False
         self._threads: list[ThreadPoolExecutor] = []
 
@@ -86,7 +83,7 @@ class Run:
         self.pacer.interrupt()
 
     def new_threads(self, name: str, count: int = 1) -> Executor:
-        """Threads that end with the run."""
+        """Return a pool of threads, which is shut down when the run ends."""
         self._threads.append(ThreadPoolExecutor(count, f"npipeline {name}"))
         return self._threads[-1]
 
@@ -96,7 +93,7 @@ class Run:
             threads.shutdown()
 
     def forget_nodes(self) -> None:
-        """Once it is over, so that its memory is freed without waiting for the garbage collector."""
+        """Break the finished run's reference cycles, so that its memory is freed at once."""
         self.tallies.clear()
         self.finalizers.clear()
         self.on_failure = None
@@ -107,9 +104,10 @@ class Run:
 
 
 class TaskSet:
-    """Unlike `asyncio.TaskGroup`, it raises the first error bare, and never cancels its caller.
+    """A set of tasks that succeed or fail together.
 
-    With `has_hands`, each task has its own part in the run's traffic, and the caller rests.
+    Unlike `asyncio.TaskGroup`, it raises the first error unwrapped, and never cancels its caller. With
+    `is_tracked`, each task gets a `TaskState`, so that a checkpoint can tell when all of them are waiting.
     """
 
     def __init__(self, run: Run, *, is_tracked: bool) -> None:
@@ -119,10 +117,10 @@ class TaskSet:
         self._idle = asyncio.Event()
         self._error: BaseException | None = None
         self._ending: TaskState | None = None
-        """Busy from a failure on: cancelled tasks drop their items, so no checkpoint may be taken."""
+        """After a failure this stays busy, to prevent a checkpoint: cancelled tasks lose their items."""
 
     def spawn(self, plan: NodePlan, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
-        """An error that is not yet a `NodeFailure` becomes one of the node `plan`."""
+        """Start `work` in a task. An error that is not yet a `NodeFailure` is blamed on `plan`."""
         task_state = None if self._activity is None else TaskState(self._activity)
         task = start_task(functools.partial(self._do, plan, work, task_state), plan.id)
         self._tasks[task] = task_state
@@ -131,7 +129,7 @@ class TaskSet:
         return task
 
     async def join(self) -> None:
-        """Returns, or raises, only when every task has ended."""
+        """Wait until every task has ended, and then raise the first error, if there was one."""
         cancelled: BaseException | None = None
         waiting = set() if self._run.activity is None else self._run.activity.waiting_tasks
         waiting.add(task := asyncio.current_task())
@@ -143,7 +141,7 @@ class TaskSet:
                 self._cancel_all(at_once=self._run.canceller.is_hurried())
         waiting.discard(task)
         if self._ending is not None and TASK_STATE.get() is not None:
-            self._ending.finish()  # the caller is busy now. At the root, the run is over
+            self._ending.finish()  # the caller is busy again; at the root, the run is over
         if self._error is not None and (cancelled is None or not self._may_be_absorbed()):
             raise self._error
         if cancelled is not None:
@@ -151,7 +149,7 @@ class TaskSet:
         self._run.raise_if_cancelling()
 
     def fail(self, error: BaseException) -> None:
-        """End every task. The first error is the one that `join` raises."""
+        """Cancel every task. The first error is the one that `join` raises."""
         if self._error is not None:
             return
         run, self._error = self._run, error
@@ -160,7 +158,7 @@ class TaskSet:
         self._cancel_all()
         is_final = isinstance(error, NodeFailure) and error.ends_the_run
         if is_final and run.canceller.waits_for_calls and run.on_failure is not None:
-            run.on_failure(error)  # or other stages would start new work during the wait
+            run.on_failure(error)  # else other stages would start new work during the wait
 
     async def _do(
         self, plan: NodePlan, work: Callable[[], Awaitable[None]], task_state: TaskState | None
@@ -184,7 +182,7 @@ class TaskSet:
             self.fail(error)
 
     def _may_be_absorbed(self) -> bool:
-        """Whether a composite's policy could handle the error, so that it must hide no worse one."""
+        """Whether a composite's policy could handle the error. A worse error must then replace it."""
         return isinstance(self._error, NodeFailure) and not self._error.fatal
 
     def _cancel_all(self, *, at_once: bool = False) -> None:

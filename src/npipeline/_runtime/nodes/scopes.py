@@ -1,4 +1,8 @@
-"""Defers what a child does until the attempts of the composites around it have succeeded."""
+"""Defers a sub-pipeline's effects until the attempts of the composites around it have succeeded.
+
+Each attempt of a composite has a *scope*, which collects the skips, dead letters and fates from inside it.
+If the attempt fails, its scope is thrown away, so that a retry does not record them twice.
+"""
 
 from __future__ import annotations
 
@@ -30,14 +34,14 @@ async def when_committed(context: PipelineContext, action: Callable[[], object])
 
 
 def scope_of(child: ChildContext) -> Scope:
-    """Most children never need one, so it is made on first use."""
+    """Return the child's scope. Most children never need one, so it is made on first use."""
     if child._scope is None:
         child._scope = Scope()
     return child._scope
 
 
 async def commit(composite: Node, child: ChildContext) -> None:
-    """The child has succeeded: hand what it deferred to the scope around it."""
+    """Pass the deferred actions of a child that succeeded to the enclosing scope, or run them."""
     if child._scope is None:
         return
     deferred, child._scope.deferred = child._scope.deferred, []
@@ -50,7 +54,7 @@ async def commit(composite: Node, child: ChildContext) -> None:
 
 
 def scope_ticket(context: PipelineContext) -> ScopeTicket | None:
-    """In a tracked run, that of the innermost attempt of a composite that may yet be undone."""
+    """Return the ticket of the innermost composite attempt that may still be undone, if there is one."""
     while isinstance(context, ChildContext):
         if context._scope is not None and context._scope.ticket is not None:
             return context._scope.ticket
@@ -59,13 +63,13 @@ def scope_ticket(context: PipelineContext) -> ScopeTicket | None:
 
 
 def scope_key(context: PipelineContext) -> Hashable:
-    """Tells apart the tickets that one node makes in different children."""
+    """Return a key that tells apart the tickets which one node makes in different children."""
     ticket = scope_ticket(context)
     return ticket and ticket.key
 
 
 async def settle(ticket: Ticket | None, fate: Fate | None, context: PipelineContext) -> None:
-    """The holder is done with this ticket. `fate` is None when tickets made from it go on."""
+    """Release a ticket, and settle the source items it completes. `fate` is None if its outputs go on."""
     if ticket is not None:
         if fate is not None and (scope := scope_ticket(context)) is not None:
             scope.mark(fate)
@@ -74,7 +78,7 @@ async def settle(ticket: Ticket | None, fate: Fate | None, context: PipelineCont
 
 
 def settle_on_exit(node: Node, ticket: Ticket, context: PipelineContext) -> None:
-    """For a stream sink that is a context manager, whose items are safe only once it has exited."""
+    """Settle a ticket only after its stream sink has exited, because only then are its items saved."""
     scope = scope_ticket(context)
     ticket.drop_holds()
     if scope is not None:
@@ -86,7 +90,7 @@ def settle_on_exit(node: Node, ticket: Ticket, context: PipelineContext) -> None
 async def settle_as_child_did(
     composite: Node, ticket: Ticket, child: ChildContext, context: PipelineContext
 ) -> None:
-    """Apply to a composite's input what happened inside the child that succeeded."""
+    """Settle a composite's input with the fate that the item met inside the child that succeeded."""
     scope = scope_of(child).ticket
     assert scope is not None
     if scope.saves_on_exit:

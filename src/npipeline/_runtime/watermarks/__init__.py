@@ -1,1 +1,1 @@
-"""Works out how far event time has come at each join and aggregate, from what feeds it."""
+"""These modules work out the watermark of each join and aggregate: how far its event time has come."""

@@ -1,8 +1,7 @@
-"""A source, join or aggregate, as the nodes that keep time after it see it.
+"""A *feed* is a source, join or aggregate, seen as the input of a later node that has a watermark.
 
-Pauses a source that has run far ahead of a node's watermark, so that its items do not pile up.
-
-A pause never hangs a run: if the watermark stands still for a while, the source may go twice as far.
+`Throttle` pauses a source that has run far ahead of such a node's watermark, so that its items do not pile
+up. A pause never hangs a run: if the watermark stands still for a while, the source may go twice as far.
 """
 
 from __future__ import annotations
@@ -25,25 +24,25 @@ _Emit = Callable[[Any], Awaitable[None] | None]
 
 
 class Follower(Protocol):
-    """A node after a feed, which is told of each item before that item goes on."""
+    """A node after a feed. It is told of each item before that item goes on."""
 
     def add_hold(self, feed: Feed, partition: Hashable, ticket: Ticket) -> None: ...
 
     def note_change(self) -> None:
-        """The feed has ended or failed, or was stopped."""
+        """Called when the feed has ended, has failed or was stopped."""
 
 
 class Feed:
-    """One giver of items. Its followers learn of each item, of its idleness and of its end."""
+    """Tells its followers about each item that one node gives, and when that node is idle or ends."""
 
     def __init__(self, spec: NodeSpec, now: Callable[[], float]) -> None:
         self.id = spec.id
         self.followers: list[Follower] = []
         self.has_ended = False
-        """A stop is no end."""
+        """Whether the data has really ended. A stop does not count."""
         self.partitioned: Any = spec.code.instance if spec.code and has_partitions(spec) else None
         self.quiet_since: Callable[[], float | None] = lambda: self._waiting_since
-        """Since when it has been waiting for an item to give. None if it is not."""
+        """This returns the time since which the feed has been waiting for an item, or None."""
         self.can_be_paused = False
         self.given = 0
         self._now = now
@@ -53,7 +52,7 @@ class Feed:
         self._may_go.set()
 
     def add_hold(self, ticket: Ticket, item: Any = None) -> None:
-        """The ticket's item is the feed's next."""
+        """Tell the followers of the feed's next item, so that each can hold its watermark back for it."""
         if type(item) is FailedItem or not self.followers:
             return
         partition = None if self.partitioned is None else self.partitioned.partition_of(item)
@@ -75,7 +74,7 @@ class Feed:
         self._note_change()
 
     def gated(self, emit: _Emit) -> _Emit:
-        """The source's `emit`, which now also counts, and waits while the source is held."""
+        """Wrap the source's `emit`, so that it counts the items, and waits while the source is paused."""
 
         def gated_emit(entry: Any) -> Awaitable[None] | None:
             self.given += 1
@@ -95,7 +94,7 @@ class Feed:
             self._may_go.set()
 
     def free(self) -> None:
-        """For a stop, which a source must get to see."""
+        """End all pauses for good, so that the source can notice a stop."""
         self.can_be_paused = False
         self._paused_by.clear()
         self._may_go.set()
@@ -115,7 +114,7 @@ _PATIENCE_SECONDS = 1.0
 
 
 class Throttle:
-    """On the sources behind one origin of a node."""
+    """Pauses the sources behind one input of a node, while they are too far ahead of its watermark."""
 
     def __init__(self, origin: str, sources: list[Feed], max_state_items: int) -> None:
         self.deadline = math.inf
@@ -124,13 +123,13 @@ class Throttle:
         self._length = max(1, min(_MOST_AHEAD, max_state_items // 4))
         self._stretch = 1
         self._passed = 0
-        """How many items the sources had given when they were last not ahead."""
+        """How many items the sources had given when they were last level with the watermark."""
         self._samples: deque[tuple[float, int]] = deque()
-        """Since then: the origin's time, and that count."""
+        """Later samples, each of the input's event time and the number of items given by then."""
         self._watermark = -math.inf
 
     def adjust(self, time: EventTime, held: float, now: float) -> None:
-        """`held` is how much the node holds. While that is little, running ahead does no harm."""
+        """Pause or resume the sources. They may run ahead while the node's state, `held`, is small."""
         samples, watermark = self._samples, time.only.time
         given, own = sum(feed.given for feed in self._sources), time.time_of(self._origin)
         if samples and samples[-1][0] == own:

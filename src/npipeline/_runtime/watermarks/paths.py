@@ -1,4 +1,8 @@
-"""Finds, from the graph alone, how items approach each join and aggregate that keeps time."""
+"""Finds, from the graph alone, the paths by which items reach each join and aggregate with event time.
+
+The result decides how the node's watermark is moved. If items can overtake each other on the way, each one
+needs a *hold*, which keeps the watermark back until that item has arrived.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +19,18 @@ from npipeline._resilience.policy import possible_actions
 
 @dataclass(eq=False)
 class Paths:
-    """An origin is a source, or a node that `regroups`."""
+    """The paths into one node. Each starts at an *origin*, which is a source or a node that regroups."""
 
     origins: dict[str, list[NodeSpec]] = field(default_factory=dict)
-    """By the id of the node before this one, through which their items come."""
+    """The origins, by the id of the direct predecessor through which their items come."""
     on_path: set[str] = field(default_factory=set)
-    """The ids of the nodes from the origins on, this one included and they not."""
+    """The ids of the nodes on the paths, including the node itself but not the origins."""
     is_in_order: bool = True
     """Whether each edge into the node brings one origin's items, in their order."""
     obstacle: str | None = None
-    """A composite that stamps cannot pass, since it runs per item or may be restarted."""
+    """The id of a composite that holds cannot pass, because it runs per item or may be restarted."""
     method: Literal["edges", "holds", "end"] = "edges"
-    """What the watermark follows: each edge's latest item, stamps, or only the end of the input."""
+    """What moves the watermark: each edge's latest item, holds, or only the end of the input."""
 
     @property
     def all_origins(self) -> dict[str, NodeSpec]:
@@ -34,7 +38,7 @@ class Paths:
 
 
 def regroups(spec: NodeSpec) -> bool:
-    """Whether its outputs are a new stream, with an order of their own, where stamps end and begin."""
+    """Whether the node's outputs are a new stream with its own order, so that old holds end there."""
     return spec.operator is not None and (spec.operator.combines_items or _keeps_time(spec))
 
 
@@ -43,7 +47,7 @@ def has_partitions(spec: NodeSpec) -> bool:
 
 
 class PathFinder:
-    """The graph as one level, in which each whole-stream composite is replaced by its nodes."""
+    """Finds the paths in a flat view of the graph, where whole-stream composites are opened up."""
 
     def __init__(self, graph: PipelineGraph) -> None:
         self._specs = {spec.id: spec for spec in graph.walk()}

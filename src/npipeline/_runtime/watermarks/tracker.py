@@ -1,9 +1,8 @@
-"""Moves one node's watermarks by stamps, for items that come mixed or out of their order.
+"""Moves the watermarks of a node whose items arrive mixed or out of order.
 
-A lane holds the watermarks back until it has ended or is idle, and none of its items is on the way.
-Only the node's own task moves them, between two items. Other tasks leave a note, and wake it.
-
-What one run needs in order to keep event time. For most graphs that is nothing.
+Each item on its way to the node has a `Hold`, in the queue of the partition that it came from. A partition
+keeps the watermarks back until it has ended or is idle, and has no holds left. Only the node's own task
+moves the watermarks, between two items. Other tasks record what happened, and wake it.
 """
 
 from __future__ import annotations
@@ -22,19 +21,19 @@ from npipeline._runtime.watermarks.feeds import Feed, Throttle
 from npipeline._runtime.watermarks.paths import PathFinder, Paths, regroups
 
 Place: TypeAlias = tuple[str, Literal["inbox", "state"]]
-"""A node's id, and where at that node a checkpoint found items."""
+"""A node's id, and whether a checkpoint found items in that node's inbox or in its state."""
 
-# If a review comes this late, something blocked the event loop. The sources could not read either,
-# so they get this long to do it before they are taken for idle.
+# If a check for idleness comes this late, something blocked the event loop. The sources could not read
+# either, so they get this long to catch up before they count as idle.
 _GRACE_SECONDS = 0.05
 
 
 class PartitionsError(Exception):
-    """A source's `partitions()` raised its `__cause__`."""
+    """A source's `partitions()` raised an error, which is the `__cause__` of this one."""
 
 
 class WatermarkTracker:
-    """The lanes into one node. Its watermarks never pass a lane that may still bring an item."""
+    """Tracks the partitions that feed one node. No watermark passes one that may still bring an item."""
 
     def __init__(self, paths: Paths, feeds: list[Feed], now: Callable[[], float]) -> None:
         self.on_path: Container[str] = paths.on_path
@@ -48,15 +47,15 @@ class WatermarkTracker:
         self._open_edges = {
             feeder: {spec.id for spec in specs} for feeder, specs in paths.origins.items()
         }
-        # The lane None of a source with partitions stands in for them while it has none.
+        # The key None stands for a whole feed, until that feed has named its partitions.
         self._partitions: dict[Feed, dict[Hashable, Partition]] = {
             feed: {None: Partition((feed.id, None), now())} for feed in feeds
         }
         self._restored = Partition(("", None), now())
-        """Items that a checkpoint found on the way. They come before all others."""
+        """This stands for the items that a checkpoint found on the way. They come before all others."""
         self._cleared: list[Partition] = []
         self._unlisted: set[Feed] = set()
-        """Those that have given an item since they were last asked for their partitions."""
+        """The feeds that have given an item since they were last asked for their partitions."""
         self._partitions_changed = True
         self._review_at = math.inf
         self._was_kept_waiting = False
@@ -67,7 +66,7 @@ class WatermarkTracker:
             feed.followers.append(self)
 
     def attach(self, time: EventTime | None, wake: Callable[[], None]) -> None:
-        """Once the node has taken up its saved state."""
+        """Start tracking. Call this after the node has restored its saved state."""
         self._time, self.wake = time, wake
         self.is_by_value = time is not None and time.is_by_value
         if time is not None and time.idle_timeout is not None:
@@ -95,7 +94,7 @@ class WatermarkTracker:
         ticket.holds += (hold,)
 
     def expect_restored(self, place: Place) -> None:
-        """Let no time pass until `stamp_restored` has been told of the items there."""
+        """Hold the watermarks back until `hold_restored` has been told of the items at `place`."""
         if not self._restored.holds:
             self._restored.holds.append(Hold(self, self._restored, place))
         self._restored.holds[0].holders.add(place)
@@ -125,14 +124,14 @@ class WatermarkTracker:
                 hold.drop_stranded()
 
     def arrive(self, ticket: Ticket, timeline: Timeline, position: int) -> None:
-        """Before the ticket lets go of its stamps."""
+        """Record the time of an item that has arrived. Call this before its ticket drops its holds."""
         timeline.latest = max(timeline.latest, position)
         for hold in ticket.holds:
             if hold.destination is self:
                 hold.note(timeline, position)
 
     def end_edge(self, feeder: str) -> None:
-        """An edge into the node has really ended, perhaps before its sources have."""
+        """Note that an edge into the node has really ended, perhaps before its sources have."""
         self._open_edges.pop(feeder, None)
         for feed in tuple(self._partitions):
             if not any(feed.id in origins for origins in self._open_edges.values()):
@@ -140,7 +139,7 @@ class WatermarkTracker:
                 self.note_change()
 
     def quiet_since(self) -> float | None:
-        """Since when every feed has been waiting, if nothing is on its way and none has a backlog."""
+        """Return since when every feed has been waiting, or None if any item is on its way or unread."""
         if self._restored.holds or any(partition.holds for partition in self._each_partition()):
             return None
         since = -math.inf
@@ -155,13 +154,13 @@ class WatermarkTracker:
 
     @property
     def deadline(self) -> float:
-        """When `look_around` is due."""
+        """The time at which `check_idleness` must next be called."""
         if self._idle_since is None or self._time is None:
             return self._review_at
         return self._idle_since + self._time.seconds_until_due()
 
     def catch_up(self) -> None:
-        """Move the watermarks as far as the stamps allow. The operator may emit."""
+        """Move the watermarks as far as the holds allow. The operator may emit as a result."""
         time, self.has_news = self._time, False
         if self._idle_since is not None and self._idle_until < math.inf:
             self._end_idleness(self._idle_until)
@@ -181,7 +180,7 @@ class WatermarkTracker:
         self._follow_partitions()
 
     def check_idleness(self, now: float) -> None:
-        """See who is idle, and while all are, let event time go on with the clock."""
+        """Find the idle partitions. While all are idle, let event time advance with the clock."""
         if self._idle_since is None and now < self._review_at:
             return
         is_late = self._idle_since is None and now > self._review_at + _GRACE_SECONDS
@@ -200,12 +199,12 @@ class WatermarkTracker:
                 self._time.begin_idleness()
         elif all_are_idle:
             self._time.go_on(now - self._idle_since)
-        else:  # a backlog has shown up, and it may be as old as the last look
+        else:  # a backlog has appeared, and it may be as old as the last check
             self._end_idleness(self._seen_idle_at)
         self._seen_idle_at = now
 
     def _review(self, now: float) -> bool:
-        """Mark the idle lanes, and plan the next review. Returns whether all feeds are idle."""
+        """Mark the idle partitions, plan the next check, and return whether all feeds are idle."""
         self._review_at = now + self._timeout
         all_are_idle = not self._restored.holds
         for feed, partitions in self._partitions.items():
@@ -224,7 +223,7 @@ class WatermarkTracker:
         return all_are_idle and not all(feed.has_ended for feed in self._partitions)
 
     def _has_lasted(self, since: float | None, now: float) -> bool:
-        """Whether the timeout has passed. If it is still to, the next review is no later."""
+        """Whether the idle timeout has passed since `since`. If not, plan a check for when it will."""
         if since is None:
             return False
         if since + self._timeout > now:
@@ -290,7 +289,10 @@ def _backlogs(feed: Feed) -> dict[Hashable, bool]:
 
 
 class Watermarks:
-    """All is by node id. A run that has a frontier must be tracked, since tickets carry the stamps."""
+    """The trackers, feeds and throttles of a run, by node id. Most graphs have none.
+
+    A run with a tracker must use tickets, because the tickets carry the holds.
+    """
 
     def __init__(
         self, graph: PipelineGraph, now: Callable[[], float], job_state: JobState | None = None
@@ -319,7 +321,7 @@ class Watermarks:
             tracker.hold_restored(place, tickets)
 
     def drop_stranded(self) -> None:
-        """A node has stopped reading, so what was bound for it will never arrive anywhere."""
+        """Release the holds of items that were sent to a node which has stopped reading."""
         for tracker in self.trackers.values():
             tracker.drop_stranded()
 

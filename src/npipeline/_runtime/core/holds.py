@@ -1,8 +1,11 @@
-"""Tells a join or aggregate which items are still on their way to it.
+"""Keeps the watermark of a join or aggregate from passing items that are still on their way to it.
 
-An item gets a stamp where it enters the way, and every ticket made from it holds that stamp until
-it has arrived, been dropped or turned off. A lane's stamps count in the order of their issue, so a
-timestamp counts only once nothing that was read before it can still come.
+An item gets a `Hold` when it leaves its source. Every ticket made from the item keeps that hold, until it
+has arrived at the node, has been dropped, or has taken a branch that leads elsewhere. The holds of a
+partition are counted in the order in which they were made. So an item's timestamp moves the watermark only
+when nothing that was read before it can still arrive.
+
+A node has one *timeline*, with its own watermark, or one for each value of `watermark_by`.
 """
 
 from __future__ import annotations
@@ -12,25 +15,26 @@ from collections import deque
 from collections.abc import Container, Hashable, Iterable
 from typing import Any, Protocol
 
-# Of so many items of a lane, either one arrived, or the lane gives the node nothing that could be late.
+# In a batch that mixes partitions, we cannot tell which one an output came from. After this many such
+# items, we let the partition's watermark advance anyway.
 _ITEMS_BEFORE_A_GUESS = 64
 _numbers = itertools.count()
 
 
 class Destination(Protocol):
-    """The node that stamps are for."""
+    """The join or aggregate whose watermark a hold keeps back."""
 
     on_path: Container[str]
-    """The ids of the nodes at which an item is on its way there."""
+    """The ids of the nodes through which items reach the destination."""
     is_by_value: bool
-    """Whether each value of `watermark_by` has its own timeline there."""
+    """Whether the destination has a timeline for each value of `watermark_by`."""
 
     def note_clear(self, partition: Partition) -> None:
-        """Nothing holds the lane's oldest stamp."""
+        """Called when the partition's oldest hold has been released."""
 
 
 class Partition:
-    """The items of one source or partition, which are taken to be in the order of their times."""
+    """The items of one source, or of one of its partitions. They are assumed to be in time order."""
 
     __slots__ = (
         *("_earliest_unsure", "_unsure_items"),
@@ -46,9 +50,10 @@ class Partition:
         self._unsure_items = 0
 
     def guess(self, position: int, items: int) -> int | None:
-        """`position` came of a mixed batch, in which all of the lane's `items` may have been dropped.
+        """Note that `items` more items went into a mixed batch, which gave the time `position`.
 
-        Returns the earliest such position once enough items have gone that way, and None till then.
+        They may all have been dropped, so the time may belong to another partition. Return None until
+        enough items have gone that way, and then the earliest of their times.
         """
         earliest = self._earliest_unsure
         self._earliest_unsure = position if earliest is None else min(position, earliest)
@@ -60,7 +65,7 @@ class Partition:
 
 
 class Hold:
-    """One item's place in its lane. It is outstanding while any ticket holds it."""
+    """Keeps one item's place in its partition, for as long as any ticket is among its `holders`."""
 
     __slots__ = ("counts", "destination", "holders", "number", "partition", "times")
 
@@ -72,12 +77,12 @@ class Hold:
         self.number = next(_numbers)
         self.holders: set[Any] = {holder}
         self.times: dict[Any, int] = {}
-        """The latest time that has arrived with it, for each timeline."""
+        """For each timeline, the latest time among the item's outputs that have arrived."""
         self.counts = True
-        """False for an output that is ahead of its turn. Its times then wait for `count_from_now`."""
+        """False if the item was emitted early. Its times are then ignored until `count_from_now`."""
 
     def count_from_now(self) -> None:
-        """Its times count once all that has been stamped so far has arrived."""
+        """Let this hold's times move the watermark, after every item that is now on its way."""
         assert self.partition is not None
         echo = Hold(self.destination, self.partition, self)
         echo.times = self.times
@@ -85,7 +90,7 @@ class Hold:
         echo.drop(self)
 
     def note(self, timeline: object, position: int, arrivals: int = 1) -> None:
-        """Outputs made from its item have arrived. Only a bundle needs to know how many."""
+        """Record that outputs of the item have arrived. Only a `CombinedHold` uses `arrivals`."""
         if position >= self.times.get(timeline, position):
             self.times[timeline] = position
 
@@ -101,7 +106,7 @@ class Hold:
             self.destination.note_clear(partition)
 
     def drop_stranded(self) -> None:
-        """Let go of the tickets that were bound for a node which has stopped reading."""
+        """Remove the holders that were sent to a node which has stopped reading."""
         for holder in tuple(self.holders):
             if isinstance(holder, Hold):
                 holder.drop_stranded()
@@ -110,10 +115,11 @@ class Hold:
 
 
 class CombinedHold(Hold):
-    """The stamp of a batch or a pair, which stands for those of its members.
+    """The hold of a batch or a joined pair, which keeps the holds of all its members.
 
-    Its lane is None if theirs differ. Nobody then knows which lane an output came from, so a lane
-    gets a timeline's earliest time, and only if an output on that timeline must have come from it.
+    Its partition is None if the members' partitions differ. We then cannot tell which partition an output
+    came from. So a partition is given only a timeline's earliest time, and only if at least one output on
+    that timeline must have come from it.
     """
 
     __slots__ = ("_arrivals", "_is_batch", "_members")
@@ -151,9 +157,9 @@ class CombinedHold(Hold):
             member.drop(self)
 
     def _pass_times_to(self, share: list[Hold], from_others: int) -> None:
-        """`share` is one lane's members. The other lanes explain at most `from_others` outputs."""
+        """Give the times to one partition's members. Others explain at most `from_others` outputs."""
         last = max(share, key=lambda member: member.number)
-        may_guess = not self.destination.is_by_value  # or the lane may reach the value only later
+        may_guess = not self.destination.is_by_value  # else it may get that value only later
         for timeline, position in self.times.items():
             arrivals = self._arrivals[timeline]
             sure = max(0, arrivals - from_others) if self._is_batch else arrivals
@@ -164,7 +170,7 @@ class CombinedHold(Hold):
 
 
 def combined(holds: Iterable[Hold], holder: object, *, is_batch: bool) -> tuple[Hold, ...]:
-    """One stamp for each destination, so that what is made of a batch costs no more than one item."""
+    """Combine holds into one for each destination, so that a batch costs no more than one item."""
     by_destination: dict[Destination, list[Hold]] = {}
     for hold in holds:
         by_destination.setdefault(hold.destination, []).append(hold)

@@ -9,6 +9,7 @@ import pytest
 from adapter_kit import done, error_of, harness_for
 from sql_kit import DRIVERS, connected, engine_for, rows_seen_by
 from sqlalchemy import exc, orm, text
+from sqlalchemy.ext.asyncio import async_sessionmaker
 
 from npipeline import PipelineExecutionError
 
@@ -231,4 +232,31 @@ async def test_a_named_dependency_does_not_commit_it_either(driver, table):
         result = await harness_for(lambda: orders.save()).with_dependency(orders).run_async()
         assert [call.method for call in result.calls] == ["save"]
         assert await rows_seen_by(client, table) == [0, 1]
+    assert table.take_rows() == []
+
+
+@pytest.mark.parametrize(
+    "driver", ["sqlalchemy+asyncpg", "sqlalchemy+psycopg_async", "sqlalchemy+aiosqlite"]
+)
+async def test_under_the_recipe_with_async_sessions(driver, table):
+    class Row(orm.declarative_base()):
+        __tablename__ = table.name
+        id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+
+    async def work():
+        for number in (1, 2):
+            async with new_session() as session:
+                session.add(Row(id=number))
+                await session.commit()
+
+    engine = engine_for(driver, table.url)
+    async with engine.connect() as connection:
+        await connection.begin()
+        new_session = async_sessionmaker(connection, join_transaction_mode="create_savepoint")
+        await connection.execute(text(table.insert(0)))
+        for fault, rows in (each.values for each in FAULTS):
+            check(await harness_with(work, fault).run_async(), fault)
+            assert (await connection.scalars(text(table.select))).all() == rows, fault
+            await connection.execute(text(f"DELETE FROM {table.name} WHERE id > 0"))
+    await engine.dispose()
     assert table.take_rows() == []

@@ -1,4 +1,5 @@
 import sqlite3
+import sys
 import threading
 from contextlib import closing
 from sqlite3 import connect
@@ -137,3 +138,19 @@ def test_the_classes_are_left_as_they_were(db):
     before = dict(vars(sqlite3.Connection)), dict(vars(sqlite3.Cursor))
     assert calls_of(lambda: db.execute("SELECT 1").fetchone()) == ["sql.execute"]
     assert (vars(sqlite3.Connection), vars(sqlite3.Cursor)) == before
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="autocommit= is new in Python 3.12")
+@pytest.mark.parametrize(("autocommit", "rows"), [(True, [1, 2]), (False, [1])])
+def test_a_crash_in_each_autocommit_mode(path, autocommit, rows):
+    def work():
+        for number in (1, 2):
+            with db:
+                db.execute("INSERT INTO orders VALUES (?)", [number])
+        db.execute("SELECT 1")
+
+    with closing(connect(path, autocommit=autocommit)) as db:
+        target, call = ("sql.execute", 2) if autocommit else ("sql.commit", 1)
+        assert not harness_for(work).with_fault(target, call=call, crash=True).run().success
+        assert db.in_transaction is not autocommit
+    assert committed(path) == rows

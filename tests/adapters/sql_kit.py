@@ -75,7 +75,9 @@ def table_for(driver, folder):
 
 
 def engine_for(driver, url):
-    create = create_async_engine if "async" in driver or "aio" in driver else sqlalchemy.create_engine
+    create = (
+        create_async_engine if "async" in driver or "aio" in driver else sqlalchemy.create_engine
+    )
     return create(url.replace(":", driver.removeprefix("sqlalchemy") + ":", 1))
 
 

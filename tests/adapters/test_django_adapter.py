@@ -7,6 +7,7 @@ pytestmark = pytest.mark.slow
 
 SETTINGS = """
 INSTALLED_APPS = ["shop"]
+USE_TZ = True
 DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
 DATABASES = {{"default": {database!r}}}
 """

@@ -122,7 +122,7 @@ class _Block:
         elif error is not None or block.force_rollback:
             if block._outer_transaction:
                 return bool(await watched.run(ROLLBACK, lambda: leave(error)))
-            is_handled = bool(await awaited(leave(error)))
+            is_handled = bool(await watched.uninterrupted(awaited(leave(error))))
             await self._note("rollback to")
             await self._note("release")
             return is_handled

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
@@ -15,6 +15,7 @@ from sqlalchemy import (
     NestedTransaction,
     RootTransaction,
     Transaction,
+    __version__,
     exc,
     util,
 )
@@ -77,7 +78,11 @@ class _Connection(sql.WatchedConnection):
             connection.invalidate()
 
     def errors(self, phase: CallPhase) -> sql.Errors:
-        return [exc.OperationalError]
+        # Before 2.1, SQLAlchemy gives most of asyncpg's errors no class of their own.
+        is_unclassed = (
+            __version__.startswith("2.0.") and self.connection.dialect.driver == "asyncpg"
+        )
+        return [exc.DBAPIError if is_unclassed else exc.OperationalError]
 
     def rare_errors(self, command: Command, phase: CallPhase) -> sql.Errors:
         is_refusable = phase == "before" and command.writes
@@ -120,6 +125,11 @@ class _Connection(sql.WatchedConnection):
 
     def abandon(self) -> Any:
         return util.greenlet_spawn(self._roll_back) if self.wait_for else self._roll_back()
+
+    async def uninterrupted(self, work: Coroutine[Any, Any, Any]) -> Any:
+        if self.wait_for is None:
+            return await work
+        return self.wait_for(sql.to_the_end(util.greenlet_spawn(finish_now, work)))
 
     def finish(self) -> None:
         for session in [session for session, watched in _borrowed.items() if watched is self]:

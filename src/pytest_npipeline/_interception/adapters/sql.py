@@ -14,7 +14,7 @@ import socket
 import sys
 import textwrap
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from types import FrameType
@@ -148,6 +148,10 @@ class WatchedConnection:
         """Lose the job's transaction, as the death of its process would. May be a coroutine."""
         return self.lose_work()
 
+    def uninterrupted(self, work: Coroutine[Any, Any, Any]) -> Coroutine[Any, Any, Any]:
+        """A crash cancels the job's tasks. In mid-query, that would spoil the test's transaction."""
+        return to_the_end(work) if self.is_async else work
+
     def finish(self) -> None:
         """The run is over, and the patches are about to be removed."""
 
@@ -187,7 +191,7 @@ class WatchedConnection:
             if fixture.is_over or not self.in_transaction():
                 fixture.is_over, self.fixture = True, None
             else:
-                await fixture.mark_last_commit()
+                await self.uninterrupted(fixture.mark_last_commit())
         return self.fixture
 
     async def run(
@@ -211,8 +215,8 @@ class WatchedConnection:
             with unwatched():
                 if fixture is None:
                     return await awaited(proceed())
-                return await fixture.apply(
-                    command, lambda: awaited(proceed()), lambda: awaited(skip())
+                return await self.uninterrupted(
+                    fixture.apply(command, lambda: awaited(proceed()), lambda: awaited(skip()))
                 )
 
         if self._needs_rollback and kind in ("statement", "commit"):
@@ -245,9 +249,9 @@ class WatchedConnection:
             if self.is_closed() or not self.in_transaction():
                 return
             if self.fixture is None or self.fixture.is_over:
-                await awaited(self.roll_back())
+                await self.uninterrupted(awaited(self.roll_back()))
             else:
-                await self.fixture.lose_work(ends_transaction=ends_transaction)
+                await self.uninterrupted(self.fixture.lose_work(ends_transaction=ends_transaction))
 
     async def disconnect(self, *, is_commit: bool) -> None:
         """Lose the connection or, if the test made it, only the job's transaction."""
@@ -309,7 +313,7 @@ class _Call(Operation):
         return self._watched.make_error(error_type, self._command)
 
     def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> object:
-        disrupting = self._disrupt(error)
+        disrupting = self._watched.uninterrupted(self._disrupt(error))
         return disrupting if self._watched.is_async else finish_now(disrupting)
 
     def abandon(self) -> object:
@@ -425,6 +429,17 @@ def tracking_connections(cls: type[WatchedConnection]) -> Iterator[None]:
                 watched.finish()
                 del _connections[key]
                 watched.connection = None  # the recorded calls must not keep it open
+
+
+async def to_the_end(work: Coroutine[Any, Any, Any]) -> Any:
+    """Put off a cancellation until the work is done."""
+    with outside_the_run():
+        task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        if not task.done():
+            await asyncio.wait([task])
 
 
 def first_row(cursor: Any, text: str) -> Any:

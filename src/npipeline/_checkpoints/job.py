@@ -16,7 +16,6 @@ from typing import Any
 
 import npipeline._checkpoints.refusals as refusals
 import npipeline._storage.codec as codec
-from npipeline._checkpoints.parameters import digest_parameters
 from npipeline._checkpoints.record import (
     JobPhase,
     JobRecord,
@@ -25,7 +24,7 @@ from npipeline._checkpoints.record import (
     id_after,
     read_record,
 )
-from npipeline._checkpoints.shapes import shapes_of
+from npipeline._checkpoints.shapes import digest_parameters, shapes_of
 from npipeline._context.context import PipelineContext
 from npipeline._errors import CheckpointError, CodecError
 from npipeline._graph.reach import flat_edges, reach

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import enum
+import io
+import os
+import re
+import shlex
+import types
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from npipeline._checkpoints.parameters import salted
+import npipeline._storage.classes as classes
+import npipeline._storage.codec as codec
+from npipeline._copying import copy_value, reduce_value
+from npipeline._errors import CheckpointError, CodecError, NestingLimitError
 from npipeline._graph.reach import flat_edges
 from npipeline._graph.specs import NodeSpec, PipelineGraph
 from npipeline._graph.validation import saves_state
@@ -78,3 +88,103 @@ def _form_of_state(node: NodeSpec) -> str | None:
     if node.code.participant is not None and node.resume_kind in (None, "snapshot"):
         return "connector"
     return node.resume_kind or "snapshot"
+
+
+_REFERENCE = {"$type": "reference"}
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_CLOSERS = ("close", "aclose", "dispose", "__exit__", "__aexit__")
+
+
+def salted(salt: str, node: Any) -> str:
+    """Return the digest of JSON data, mixed with the job's salt."""
+    return codec.digest([salt, node])
+
+
+def how_to_ignore(name: str) -> str:
+    """Return the end of an error's sentence, which tells the user how to ignore a parameter."""
+    return f"pass Checkpoint(ignore=[{name!r}]), or give the command --ignore {shlex.quote(name)}"
+
+
+def digest_parameters(
+    parameters: Mapping[str, Any],
+    shared: Mapping[int, object],
+    ignore: Collection[str],
+    salt: str,
+    saved: Mapping[str, str | None],
+) -> dict[str, str | None]:
+    """Return each parameter's digest, or None for one that is ignored or is not data.
+
+    `saved` holds the digests of the job that is being resumed, if there is one.
+    """
+    digests: dict[str, str | None] = {}
+    for name, value in parameters.items():
+        try:
+            contents = _REFERENCE if name in ignore else _Contents(shared).of(value)
+            digests[str(name)] = None if contents is _REFERENCE else salted(salt, contents)
+        except (RecursionError, NestingLimitError):
+            raise CheckpointError(
+                f"The parameter {name!r} is nested too deeply to be compared when the job is "
+                f"resumed. To leave it out, {how_to_ignore(str(name))}."
+            ) from None
+        digest, before = digests[str(name)], saved.get(str(name))
+        if digest and before and digest != before:
+            # In a digest by release 0.2.0, the contents of the clients inside a value count.
+            with suppress(RecursionError, NestingLimitError):
+                if salted(salt, _Contents(shared, with_clients=True).of(value)) == before:
+                    digests[str(name)] = before
+    return digests
+
+
+def _is_client(cls: Any) -> bool:
+    """Return whether the class's objects can be closed and, unlike data, equal only themselves."""
+    is_data = cls.__eq__ is not object.__eq__ or issubclass(cls, io.BytesIO | io.StringIO)
+    return not is_data and any(callable(getattr(cls, name, None)) for name in _CLOSERS)
+
+
+class _Contents:
+    """Turns any value into JSON data for `codec.digest`. The result cannot be decoded."""
+
+    def __init__(self, shared: Mapping[int, object], *, with_clients: bool = False) -> None:
+        self._shared = shared
+        self._with_clients = with_clients
+        self._open: set[int] = set()
+
+    def of(self, value: Any) -> Any:
+        if value is None or type(value) in (str, bool, int, float):
+            return codec.encode(value)
+        if id(value) in self._shared or id(value) in self._open or isinstance(value, _CODE):
+            return _REFERENCE
+        if not self._with_clients and _is_client(type(value)):
+            return _REFERENCE
+        self._open.add(id(value))
+        try:
+            return self._take_apart(value)
+        finally:
+            self._open.remove(id(value))
+
+    def _take_apart(self, value: Any) -> Any:
+        cls: Any = type(value)
+        if cls is list or issubclass(cls, tuple):
+            return list(map(self.of, value))
+        if issubclass(cls, set | frozenset):
+            return {"$type": "set", "value": list(map(self.of, value))}
+        if issubclass(cls, dict | types.MappingProxyType):
+            pairs = [[self.of(key), self.of(member)] for key, member in value.items()]
+            return {"$type": "dict", "value": pairs}
+        if issubclass(cls, os.PathLike):
+            return [cls.__name__, str(os.fspath(value))]
+        kind = classes.tag_of(cls)
+        if kind is None or issubclass(cls, (enum.Enum, int, str, *codec.TIME_TYPES)):
+            try:
+                return codec.encode(value)
+            except CodecError:
+                pass
+        # `copy_value` returns these unchanged, as it does live resources, but they are data.
+        is_constant = cls in (range, re.Pattern) or cls.__module__ in ("datetime", "zoneinfo")
+        if not is_constant and copy_value(value, self._shared) is value:
+            return _REFERENCE
+        if kind is not None and kind != "nanoseconds":
+            return [cls.__name__, self.of(classes.take_apart(value, kind)[0])]
+        parts = reduce_value(value) or ()
+        members = [list(part) for part in parts[3:5] if part is not None]
+        return [cls.__name__, self.of([*parts[1:3], *members])]

@@ -155,7 +155,6 @@ def _prepared(
 ) -> Iterator[Replay]:
     # `from package import module` would give a stale module once pytester has unloaded it.
     import npipeline._dead_letters.plan as plan
-    import npipeline._dead_letters.repeats as repeats
     import npipeline._dead_letters.rewrite as rewrite
     import npipeline._dead_letters.selection as selection
     from npipeline._storage.classes import KnownClasses
@@ -180,7 +179,7 @@ def _prepared(
         if chosen.letter_ids:
             levels = plan.plan(graph, sorted(chosen.node_ids), allow)
             cut_down = rewrite.Rewrite(levels, feed.envelopes, feed.on_settled)
-            runner = _runner(options, cut_down, repeats.NoteCalls(feed.note_call))
+            runner = _runner(options, cut_down, selection.NoteCalls(feed.note_call))
         left = chosen.already_replayed, chosen.not_selected, chosen.from_sources
         yield Replay(runner, ReplayReport(None, feed.fates, *left))
 

@@ -77,13 +77,6 @@ def copy_value(value: T, shared: Mapping[int, object]) -> T:
     return copied
 
 
-def with_changes(original: T, changes: dict[str, Any]) -> T:
-    """As `dataclasses.replace`, which for many fields is the slowest part of starting a run."""
-    changed = object.__new__(type(original))
-    object.__setattr__(changed, "__dict__", original.__dict__ | changes)
-    return changed
-
-
 def read_once_part(
     value: T, shared: Mapping[int, object], *, copies: bool, unread_too: bool
 ) -> tuple[T, object | None]:

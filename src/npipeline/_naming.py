@@ -32,12 +32,9 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-def caller_location(own_frames: int = 0) -> Location:
-    """The innermost line on the stack that is outside this package.
-
-    `own_frames` are known to be inside it. To look at a frame is slow, so they are skipped.
-    """
-    frame = sys._getframe(1 + own_frames)
+def caller_location() -> Location:
+    """Return the innermost line on the stack that is outside this package."""
+    frame = sys._getframe(1)
     # We test the module's name, since a dataclass's generated __init__ has no file.
     while f"{frame.f_globals.get('__name__')}".startswith("npipeline.") and (outer := frame.f_back):
         frame = outer

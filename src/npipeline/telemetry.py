@@ -1,4 +1,4 @@
-"""OpenTelemetry spans and metrics, as plugins. Needs the `otel` extra.
+"""Plugins that report a run as OpenTelemetry spans and metrics. They need the `otel` extra.
 
 Attributes hold names, counts and the types of errors. Items stay out, and so do the messages of
 errors, which often quote them.
@@ -62,7 +62,7 @@ class _Trace:
 
 
 class TracingPlugin:
-    """A span for the run, for each node, and for a node's first `max_item_spans` attempts on items.
+    """Makes a span for the run, each node, and a node's first `max_item_spans` attempts on items.
 
     The runner adds one when the context has a `tracer`. Pass your own to change the limit: `None`
     lifts it, and 0 leaves nothing to do per item.
@@ -84,7 +84,7 @@ class TracingPlugin:
             return _ItemSpans(self._tracer, self._trace, self._max_item_spans)
         return None
 
-    # Last to start and first to finish, so that another plugin's error leaves no span current.
+    # We start last and finish first, so that another plugin's error leaves no span current.
     @hookimpl(trylast=True)
     def npipeline_run_started(self, context: PipelineContext, graph: PipelineGraph) -> None:
         attributes = {_PIPELINE: graph.name, "npipeline.run.id": context.run_identity.run_id}
@@ -178,7 +178,7 @@ class _ItemSpans(NodeWatcher):
 
 
 @dataclasses.dataclass
-class _Measured:
+class _MeasuredRun:
     pipeline_name: str
     scope: ExitStack
 
@@ -265,7 +265,7 @@ class MetricsPlugin:
             "The time of one run.",
             explicit_bucket_boundaries_advisory=_SECONDS,
         )
-        self._run: ContextVar[_Measured] = ContextVar("run")
+        self._run: ContextVar[_MeasuredRun] = ContextVar("run")
 
     @hookimpl
     def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher | None:
@@ -275,7 +275,7 @@ class MetricsPlugin:
     def npipeline_run_started(self, context: PipelineContext, graph: PipelineGraph) -> None:
         self._items.start(context)
         scope = ExitStack()
-        _set_within(scope, self._run, _Measured(graph.name, scope))
+        _set_within(scope, self._run, _MeasuredRun(graph.name, scope))
 
     @hookimpl(tryfirst=True)
     def npipeline_run_finished(

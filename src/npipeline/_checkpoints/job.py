@@ -58,7 +58,7 @@ def open_job(checkpoint: Checkpoint, graph: PipelineGraph, context: PipelineCont
     A refusal is a `CheckpointError`, which leaves the store unlocked and as it was.
     """
     name = checkpoint.name or graph.name
-    _refuse(f"Pipeline {graph.name!r} cannot have checkpoints", refusals.unfit_graph(graph))
+    _refuse(f"Pipeline {graph.name!r} cannot have checkpoints", refusals.graph_problems(graph))
     with ExitStack() as held:
         lease = held.enter_context(checkpoint.store.lock(name))
         job = OpenJob(name, checkpoint, graph, context, lease)
@@ -197,7 +197,7 @@ class OpenJob:
         salt = secrets.token_hex(16)
         if last is not None and (last.carried or last.states):
             shapes = shapes_of(self._graph, last.salt)
-            problems = refusals.unfit_to_carry_over(last, self._graph, shapes)
+            problems = refusals.carry_over_problems(last, self._graph, shapes)
             self._refuse(f"A new job of {self._place} cannot go on from the last one", problems)
         return JobRecord(
             id=id_after(last),

@@ -1,4 +1,4 @@
-"""Why a run may not go on from a record. Each function yields sentences, and changes nothing."""
+"""Finds the reasons why a job cannot start or be resumed. Each check yields error messages."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ _DEAD_LETTERS = "<dead letters>"
 _OR_STOP = "End each run with a stop, so that the next one resumes the same job."
 
 
-def unfit_graph(graph: PipelineGraph) -> Iterator[str]:
-    """Why no job of this pipeline could keep its promises."""
-    yield from _repeats_by_design(graph)
+def graph_problems(graph: PipelineGraph) -> Iterator[str]:
+    """Yield the reasons why this pipeline would lose or repeat items under any checkpoint."""
+    yield from _sources_with_lag(graph)
     for node in graph.walk():
-        yield from _out_of_reach_of_flush(node)
+        yield from _sinks_on_executors(node)
     for node in job_nodes(graph):
-        yield from _numbered_twice(node)
+        yield from _restarted_sinks(node)
 
 
-def _out_of_reach_of_flush(node: NodeSpec) -> Iterator[str]:
+def _sinks_on_executors(node: NodeSpec) -> Iterator[str]:
     if node.executor is None:
         return
     for sink in node.child.walk() if node.child else [node]:
@@ -43,7 +43,7 @@ def _out_of_reach_of_flush(node: NodeSpec) -> Iterator[str]:
             )
 
 
-def _numbered_twice(node: NodeSpec) -> Iterator[str]:
+def _restarted_sinks(node: NodeSpec) -> Iterator[str]:
     if node.child is None or not node.whole_stream:
         return
     if Action.RESTART in possible_actions(node.effective_policy) and not restart_obstacle(node):
@@ -56,7 +56,7 @@ def _numbered_twice(node: NodeSpec) -> Iterator[str]:
                 )
 
 
-def _repeats_by_design(graph: PipelineGraph) -> Iterator[str]:
+def _sources_with_lag(graph: PipelineGraph) -> Iterator[str]:
     for node in job_nodes(graph):
         participant = node.code.participant if node.code is not None else None
         if getattr(participant, "repeats_items", False):
@@ -85,7 +85,7 @@ def changed_parameters(
 
 
 def changed_nodes(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> Iterator[str]:
-    """For an unfinished job."""
+    """Yield the changes to the graph that keep the unfinished job in `record` from resuming."""
     for node_id, shape in shapes.items():
         kind, before = shape["kind"], record.nodes.get(node_id, {})
         if kind not in (NodeKind.SOURCE, NodeKind.SINK):
@@ -109,7 +109,7 @@ def changed_nodes(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> It
             yield from _cannot_take_items(node_id, before, now)
     if record.phase == "running":  # while a job publishes, no item moves
         with_state = {key for key, state in record.states.items() if _holds_something(state)}
-        yield from rewired(record, graph, shapes, with_state)
+        yield from _changed_wiring(record, graph, shapes, with_state)
     letter_keys = _letter_keys(graph)
     for key in record.states:
         composite_id, _, last = key.rpartition(CompositeNaming.SEPARATOR)
@@ -127,7 +127,10 @@ def _holds_something(state: Any) -> bool:
 
 
 def _letter_keys(graph: PipelineGraph) -> set[str]:
-    """Where each dead-letter sink that takes part keeps its state: at its outermost level."""
+    """Return the keys under which the built-in dead-letter sinks save their state.
+
+    A sink that several sub-pipelines share is saved once, under the outermost of them.
+    """
     levels = [("", graph), *((node.id, node.child) for node in graph.walk() if node.child)]
     keys: dict[int, str] = {}
     for composite_id, level in sorted(levels, key=lambda each: _depth(each[0])):
@@ -178,8 +181,8 @@ def _window(shape: Mapping[str, Any]) -> str:
     return ", ".join(f"{key}={size}" for key, size in shape.get("window", {}).items()) or "none"
 
 
-def unfit_to_carry_over(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> Iterator[str]:
-    """For a new job, whose sources would go on from where the finished `record` left them."""
+def carry_over_problems(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> Iterator[str]:
+    """Yield the reasons why a new job's sources cannot go on where the finished `record` ended."""
     for source_id, state in record.states.items():
         for sink in graph.walk() if source_id in shapes else ():
             if sink.id in state["would_repeat_in"] and not sink.idempotent:
@@ -203,7 +206,8 @@ def unfit_to_carry_over(record: JobRecord, graph: PipelineGraph, shapes: Shapes)
     def carried_into(node_id: str) -> str | None:
         return next((source for source, way in increments.items() if node_id in way), None)
 
-    # Where all of a source's items go again. A join with an increment lets only new pairs through.
+    # Along these edges, a source that starts over sends all its items again. A join stops that if
+    # its other side gets only new items.
     repeating_edges = list(edges)
     for node in nodes:
         if (operator := node.operator) is None:
@@ -253,7 +257,7 @@ _FIX = "Connect them as before until the job has finished."
 
 
 class _Path(NamedTuple):
-    """Items can go from a node to a fixed point, and pass no other on the way."""
+    """A way from the node `start` to the fixed node `end`, which passes no other fixed node."""
 
     start: str
     end: str
@@ -261,10 +265,15 @@ class _Path(NamedTuple):
     branch: int | None
 
 
-def rewired(
+def _changed_wiring(
     record: JobRecord, graph: PipelineGraph, shapes: Shapes, with_state: set[str]
 ) -> Iterator[str]:
-    """Yield a sentence for each such change. `with_state` are the nodes that have saved state."""
+    """Yield the changes of edges under which an unfinished job would lose, repeat or mix up items.
+
+    Nodes that hold nothing may be added and removed. So we compare what leads to each fixed node: a
+    source, a sink, an operator that needs all its input, or a node with saved state or items.
+    `with_state` holds the ids of the nodes that have saved state.
+    """
     yield from _items_without_an_input(record, shapes)
     old = record.nodes
     if not any("inputs" in shape for shape in old.values()):
@@ -322,7 +331,7 @@ def _paths(shapes: Shapes, fixed: set[str]) -> set[_Path]:
 
 
 def _branches(route: str, paths: set[_Path]) -> list[set[tuple[str, str | None]]]:
-    """Where each branch leads, in the order in which the route tries them."""
+    """Return where each branch of a route leads, in the order in which the route tries them."""
     ends = defaultdict(set)
     for path in paths:
         if path.start == route and path.branch is not None:
@@ -331,7 +340,11 @@ def _branches(route: str, paths: set[_Path]) -> list[set[tuple[str, str | None]]
 
 
 def _items_without_an_input(record: JobRecord, shapes: Shapes) -> Iterator[str]:
-    """An item that waits at an operator goes back to its feeder's input, or to its side's only one."""
+    """Yield a message for each input of an operator that is gone, but has saved items waiting.
+
+    A resume gives such an item to the input from the same node or, failing that, to the only input
+    on the same side.
+    """
     for node_id, items in record.waiting.items():
         inputs = [(n, side) for n, side, _ in shapes.get(node_id, {}).get("inputs", ())]
         ports = {(tag[1], tag[2]) for tag, _ in items if type(tag) is list and tag[0] == "port"}

@@ -1,4 +1,9 @@
-"""What a checkpoint remembers about each node, to know it again after the code has changed."""
+"""What a checkpoint records about a job's nodes and parameters, so that a resume notices changes.
+
+A node's shape is its kind, its inputs, the form of its state, and a digest of what it reads or
+writes. Parameters are stored only as digests, which are the same in every process. Functions,
+shared objects and clients do not count in a digest, since they are new objects in each run.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,7 @@ Shapes = Mapping[str, Mapping[str, Any]]
 
 
 def job_nodes(graph: PipelineGraph) -> Iterator[NodeSpec]:
-    """The nodes that run once for the whole job. A composite that runs per item is one of them."""
+    """Yield the nodes that last for the whole job, but none inside a composite that runs per item."""
     for node in graph.nodes:
         yield node
         if node.child is not None and node.whole_stream:
@@ -33,12 +38,12 @@ def job_nodes(graph: PipelineGraph) -> Iterator[NodeSpec]:
 
 
 def shapes_of(graph: PipelineGraph, salt: str) -> dict[str, dict[str, Any]]:
-    """By node id, as JSON data. Keys with no value are left out."""
+    """Return each node's shape as JSON data, by its id. Keys with no value are left out."""
     nodes = {node.id: node for node in job_nodes(graph)}
     for node in graph.walk():  # a file sink keeps one draft, even in a composite that runs per item
         if node.is_stream_node and node.code is not None and node.code.participant is not None:
             nodes.setdefault(node.id, node)
-    namesakes = Counter(map(_stem, nodes.values()))
+    namesakes = Counter(map(_base_name, nodes.values()))
     inputs = _inputs(graph)
     shapes = {}
     for node in nodes.values():
@@ -49,7 +54,7 @@ def shapes_of(graph: PipelineGraph, salt: str) -> dict[str, dict[str, Any]]:
             "state": _form_of_state(node),
             "window": node.operator and dict(node.operator.window_form),
             "target": target and salted(salt, target),
-            "namesakes": namesakes[_stem(node)] - 1,
+            "namesakes": namesakes[_base_name(node)] - 1,
             "inputs": inputs[node.id],
         }
         shapes[node.id] = {key: value for key, value in shape.items() if value}
@@ -57,7 +62,7 @@ def shapes_of(graph: PipelineGraph, salt: str) -> dict[str, dict[str, Any]]:
 
 
 def _inputs(graph: PipelineGraph) -> defaultdict[str, list[list[Any]]]:
-    """By node id, `[feeder, side of a join, number of a route's branch]` for each edge into it."""
+    """List the edges into each node, as `[source id, side of a join, number of a route's branch]`."""
     # A composite that runs per item stands for all the nodes in it.
     owners = {
         inner.id: node.id
@@ -76,7 +81,8 @@ def _inputs(graph: PipelineGraph) -> defaultdict[str, list[list[Any]]]:
     return inputs
 
 
-def _stem(node: NodeSpec) -> str:
+def _base_name(node: NodeSpec) -> str:
+    """Return a node's id without the number of an automatic name, so `parse_2` gives `parse`."""
     return node.id.rpartition("_")[0] if node.named_by_order else node.id
 
 

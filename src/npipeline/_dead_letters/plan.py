@@ -13,16 +13,16 @@ from npipeline._operators.base import OperatorSettings
 
 
 @dataclass(frozen=True, slots=True)
-class Level:
-    """How one pipeline or sub-pipeline is cut down."""
+class ReplayLevel:
+    """Which nodes of one pipeline or sub-pipeline a replay keeps, and where its items enter."""
 
     keep: frozenset[str]
     targets: tuple[str, ...]
-    """Its nodes that get letters."""
-    carriers: tuple[str, ...]
-    """Its composites that take letters to nodes inside them."""
-    fed: bool
-    """Whether its composite also gets ordinary items, which came of letters further up."""
+    """These nodes get the items of dead letters."""
+    composites: tuple[str, ...]
+    """These composites have such nodes inside them."""
+    gets_input: bool
+    """Whether the sub-pipeline also gets ordinary input, from items that are replayed upstream."""
 
 
 def is_inside(node_id: str, composite_id: str) -> bool:
@@ -36,10 +36,14 @@ def is_allowed(node_id: str, allow: Collection[str]) -> bool:
 
 def plan(
     graph: PipelineGraph, targets: Collection[str], allow: Collection[str]
-) -> dict[str, Level]:
-    """The levels to change, by their composites' ids. Raises `ReplayRefusedError`."""
+) -> dict[str, ReplayLevel]:
+    """Return the pipelines to change, by their composites' ids. The root's id is "".
+
+    `targets` are the nodes that get dead letters. Raises `ReplayRefusedError` if the replay is
+    unsafe.
+    """
     planner = _Planner(targets, allow)
-    planner.visit(graph, "", fed=False, part_of_stream=False)
+    planner.visit(graph, "", gets_input=False, part_of_stream=False)
     if planner.problems:
         listing = "".join(f"\n  - {problem}" for problem in planner.problems)
         raise ReplayRefusedError(f"Nothing was replayed into {graph.name!r}:{listing}")
@@ -50,34 +54,42 @@ class _Planner:
     def __init__(self, targets: Collection[str], allow: Collection[str]) -> None:
         self._targets = targets
         self._allow = allow
-        self.levels: dict[str, Level] = {}
+        self.levels: dict[str, ReplayLevel] = {}
         self.problems: list[str] = []
 
     def visit(
-        self, graph: PipelineGraph, level_id: str, *, fed: bool, part_of_stream: bool
+        self, graph: PipelineGraph, level_id: str, *, gets_input: bool, part_of_stream: bool
     ) -> None:
-        """`part_of_stream` says that its input is only a part of what an ordinary run gives it."""
+        """Plan one pipeline or sub-pipeline, and then those inside it.
+
+        `part_of_stream` says that it reads a whole stream, of which the replay gives it only a
+        part.
+        """
         targets = [node.id for node in graph.nodes if node.id in self._targets]
-        carriers = [
+        composites = [
             composite
             for composite in graph.child_graphs
             if any(is_inside(target, composite) for target in self._targets)
         ]
-        inputs = [node.id for node in graph.nodes if fed and node.kind is NodeKind.COMPOSITE_INPUT]
-        entries = {*targets, *carriers, *(inputs if part_of_stream else ())}
+        inputs = [
+            node.id for node in graph.nodes if gets_input and node.kind is NodeKind.COMPOSITE_INPUT
+        ]
+        entries = {*targets, *composites, *(inputs if part_of_stream else ())}
         partial = reach(entries, graph.edges)
         keep = partial | reach(inputs, graph.edges) if entries else {n.id for n in graph.nodes}
 
         for node in graph.nodes:
-            if node.kind is NodeKind.SOURCE and entries and fed and not part_of_stream:
+            if node.kind is NodeKind.SOURCE and entries and gets_input and not part_of_stream:
                 self.problems.append(
-                    f"Letters go both into {level_id!r} and to nodes inside it, and only the first "
-                    f"kind may read its source {node.id!r}. {_ONE_AT_A_TIME}"
+                    f"Dead letters go both into {level_id!r} and to nodes inside it, and only "
+                    f"the first kind may read its source {node.id!r}. {_ONE_AT_A_TIME}"
                 )
             if node.operator and node.operator.has_sides and node.id in partial:
                 keep |= self._other_side(graph, node, entries, keep)
         if entries:
-            self.levels[level_id] = Level(frozenset(keep), tuple(targets), tuple(carriers), fed)
+            self.levels[level_id] = ReplayLevel(
+                frozenset(keep), tuple(targets), tuple(composites), gets_input
+            )
 
         has_input = {*targets, *(edge.target for edge in graph.edges if edge.source in keep)}
         for node in graph.nodes:
@@ -85,17 +97,19 @@ class _Planner:
                 continue
             if node.child is not None:
                 is_part = node.whole_stream and node.id in partial
-                self.visit(node.child, node.id, fed=node.id in has_input, part_of_stream=is_part)
+                self.visit(
+                    node.child, node.id, gets_input=node.id in has_input, part_of_stream=is_part
+                )
             elif node.kind is NodeKind.SINK:
                 self._check_sink(node)
             elif node.id in partial and (operator := node.operator) is not None:
                 if operator.needs_all_input and not operator.has_sides:  # a join is checked above
-                    self._needs_consent(node, operator.replay_risk)
+                    self._require_allowed(node, operator.replay_risk)
             elif node.id in partial and node.is_stream_node:
-                self._needs_consent(node, OperatorSettings.replay_risk)
+                self._require_allowed(node, OperatorSettings.replay_risk)
 
     def _check_sink(self, node: NodeSpec) -> None:
-        """A sink that is opened for each run may start its output afresh."""
+        """Refuse a sink that may replace the first run's output when the replay opens it."""
         if node.code is None or not (node.is_stream_node or node.has_lifecycle):
             return
         if (sink := file_sink_of(node)) is not None:
@@ -104,15 +118,15 @@ class _Planner:
                     f"Node {node.id!r} would replace {name} with only the replayed items. "
                     "Give it a new path for the replay, for example through a parameter."
                 )
-        elif node.is_stream_node or not _is_ours(node.code.instance):
-            self._needs_consent(
+        elif node.is_stream_node or not _is_built_in(node.code.instance):
+            self._require_allowed(
                 node, "is opened for each run, and may replace what the first run saved."
             )
 
     def _other_side(
         self, graph: PipelineGraph, join: NodeSpec, entries: set[str], keep: set[str]
     ) -> set[str]:
-        """The nodes that must run again to give a join something to match letters with."""
+        """Return the nodes that must run again, so that a join can match the replayed items."""
         backwards = [Edge(edge.target, edge.source) for edge in graph.edges]
         sides = {
             str(edge.side): reach([edge.source], backwards)
@@ -130,11 +144,11 @@ class _Planner:
         if not missing:
             if sides["left"] & entries != sides["right"] & entries:
                 self.problems.append(
-                    f"Letters go to both sides of the join {join.id!r}, and would miss their "
+                    f"Dead letters go to both sides of the join {join.id!r}, and would miss their "
                     f"matches from the first run. {_ONE_AT_A_TIME}"
                 )
             else:
-                self._needs_consent(join, "would match the replayed items only with each other.")
+                self._require_allowed(join, "would match the replayed items only with each other.")
             return set()
         side = missing[0]
         other = sides[side]
@@ -161,10 +175,10 @@ class _Planner:
                 " These nodes do not say idempotent=True, and would get the same items again: "
                 f"{', '.join(unsure)}."
             )
-        self._needs_consent(join, risk)
+        self._require_allowed(join, risk)
         return other
 
-    def _needs_consent(self, node: NodeSpec, risk: str) -> None:
+    def _require_allowed(self, node: NodeSpec, risk: str) -> None:
         if not is_allowed(node.id, self._allow):
             self.problems.append(
                 f"Node {node.id!r} {risk} If that does no harm, pass --allow {node.id} "
@@ -183,5 +197,5 @@ def _only_reads(node: NodeSpec) -> bool:
     return node.kind is NodeKind.SOURCE or node.kind not in STARTS
 
 
-def _is_ours(value: object) -> bool:
+def _is_built_in(value: object) -> bool:
     return type(value).__module__.startswith("npipeline.")

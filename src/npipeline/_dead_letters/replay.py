@@ -179,7 +179,7 @@ def _prepared(
         if chosen.letter_ids:
             levels = plan.plan(graph, sorted(chosen.node_ids), allow)
             cut_down = rewrite.Rewrite(levels, feed.envelopes, feed.on_settled)
-            runner = _runner(options, cut_down, selection.NoteCalls(feed.note_call))
+            runner = _runner(options, cut_down, selection.JournalPlugin(feed.record_call))
         left = chosen.already_replayed, chosen.not_selected, chosen.from_sources
         yield Replay(runner, ReplayReport(None, feed.fates, *left))
 

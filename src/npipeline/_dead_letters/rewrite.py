@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from npipeline._context.context import PipelineContext
-from npipeline._dead_letters.plan import Level, is_inside
+from npipeline._dead_letters.plan import ReplayLevel, is_inside
 from npipeline._dead_letters.sinks import JournalWriter, LetterStore
 from npipeline._graph.code import as_resource
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
@@ -68,7 +68,7 @@ class Rewrite:
 
     def __init__(
         self,
-        levels: Mapping[str, Level],
+        levels: Mapping[str, ReplayLevel],
         envelopes: Callable[[], AsyncIterator[Envelope]],
         on_settled: Callable[[Envelope, Fate], Awaitable[None]],
     ) -> None:
@@ -86,12 +86,16 @@ class Rewrite:
     @hookimpl(trylast=True)
     def npipeline_rewrite(self, draft: PipelineDraft) -> None:
         sink = draft.dead_letter_sink
-        if self._levels[""].carriers and sink is not None and not isinstance(sink, _UnpackingSink):
+        if (
+            self._levels[""].composites
+            and sink is not None
+            and not isinstance(sink, _UnpackingSink)
+        ):
             draft.dead_letter_sink = self._sinks.setdefault(id(sink), _UnpackingSink(sink))
         if (level := self._levels.get(draft.composite_id)) is not None:
             self._cut_down(draft, level)
 
-    def _cut_down(self, draft: PipelineDraft, level: Level) -> None:
+    def _cut_down(self, draft: PipelineDraft, level: ReplayLevel) -> None:
         by_kind = {node.kind: node for node in draft.nodes.values()}
         start = by_kind.get(NodeKind.COMPOSITE_INPUT, self._source)
         kept = {name: node for name, node in draft.nodes.items() if name in level.keep}
@@ -106,9 +110,9 @@ class Rewrite:
             return node_id
 
         route = start.id
-        if level.targets or level.carriers:
+        if level.targets or level.composites:
             route = add("route", NodeKind.ROUTE)
-            if level.fed:
+            if level.gets_input:
                 others = add("others", NodeKind.TRANSFORM, _unchanged)
                 draft.edges = [
                     replace(edge, source=others) if edge.source == start.id else edge
@@ -120,8 +124,8 @@ class Rewrite:
             unpack = add(str(number), NodeKind.TRANSFORM, _unpacked)
             draft.edges += [Edge(route, unpack, functools.partial(_is_for, target))]
             draft.edges += [Edge(unpack, target)]
-        for carrier in level.carriers:
-            draft.edges.append(Edge(route, carrier, functools.partial(_goes_into, carrier)))
+        for composite in level.composites:
+            draft.edges.append(Edge(route, composite, functools.partial(_goes_into, composite)))
 
         end = by_kind.get(NodeKind.COMPOSITE_OUTPUT)
         if end is not None and end.id not in kept:
@@ -213,7 +217,7 @@ class ReplayFeed:
             if record.id in self._letter_ids:
                 yield Envelope(record.id, record.letter.decision_node_id, record.item(self._known))
 
-    async def note_call(self, index: int, node_id: str) -> None:
+    async def record_call(self, index: int, node_id: str) -> None:
         letter_id = self._sent[index]
         async with self._writing:
             begun = self._begun.setdefault(letter_id, set())

@@ -1,4 +1,9 @@
-"""Chooses the dead letters to replay, and checks that each can be read and is safe to replay."""
+"""Chooses the dead letters to replay, and refuses any that could give a node an item twice.
+
+That can happen in three ways. Two runs may have left dead letters for equal items, as when a failed
+run was started afresh. An earlier replay may have ended after it gave the item to a node. Or a
+composite may have failed after a node inside it had finished with the item.
+"""
 
 from __future__ import annotations
 
@@ -50,6 +55,7 @@ def select(
     again: bool,
     interrupted: str | None,
 ) -> Selection:
+    """Read every dead letter in `store`, and return those that the options ask for."""
     kinds = {node.id: node.kind for node in graph.walk()}
     for node_id in nodes:
         if kinds[node_id] in STARTS:
@@ -58,8 +64,8 @@ def select(
             )
     selection, pipelines = Selection(), Counter[str]()
     unseen_runs = set(runs)
-    journal, equal_letters = store._journal(), EqualLetters(graph, runs)
-    harmless = {node.id for node in graph.walk() if not leaves_effects(node)}
+    journal, duplicates = store._journal(), _DuplicateCheck(graph, runs)
+    harmless = {node.id for node in graph.walk() if not _has_lasting_effects(node)}
     composites = _CompositeCheck(graph, allow)
     for record in store._records():
         node_id = record.letter.decision_node_id
@@ -71,7 +77,7 @@ def select(
         if record.id in journal.fates and not again:
             selection.already_replayed += 1
             if journal.fates[record.id] == Fate.SAVED and written_by == pipeline:
-                equal_letters.add(record, pending=False)
+                duplicates.add(record, pending=False)
         elif written_by != pipeline or not is_wanted or (begun_at and interrupted == "skip"):
             selection.not_selected += 1
         elif node_id not in kinds:
@@ -87,11 +93,11 @@ def select(
                 "another item, give it another id."
             )
         elif begun_at and not (again or interrupted == "repeat"):
-            raise interrupted_error(record, begun_at[-1], graph)
+            raise _interrupted_error(record, begun_at[-1], graph)
         else:
             record.item(known)
             composites.check(record)
-            equal_letters.add(record, pending=True)
+            duplicates.add(record, pending=True)
             selection.letter_ids.add(record.id)
             selection.node_ids.add(node_id)
     if unseen_runs:
@@ -121,7 +127,7 @@ class _CompositeCheck:
         self._with_effects = [
             node.id
             for node in graph.walk()
-            if not node.idempotent and leaves_effects(node) and not is_allowed(node.id, allow)
+            if not node.idempotent and _has_lasting_effects(node) and not is_allowed(node.id, allow)
         ]
         self._checked: set[tuple[str, str, bool]] = set()
 
@@ -167,10 +173,10 @@ def _may_repeat(node: NodeSpec, composite_id: str) -> bool:
     )
 
 
-def leaves_effects(node: NodeSpec) -> bool:
-    """Whether a call, in a run that then fails, may do something that must not be done again."""
+def _has_lasting_effects(node: NodeSpec) -> bool:
+    """Return whether a call may do something that outlasts a failed run and must not be repeated."""
     if node.child is not None and node.executor is not None:  # no watcher sees inside it
-        return node.may_have_effects or any(map(leaves_effects, node.child.walk()))
+        return node.may_have_effects or any(map(_has_lasting_effects, node.child.walk()))
     if file_sink_of(node) is None:
         return node.may_have_effects
     # A file sink discards its draft, but has none for an open file, which has no target.
@@ -178,34 +184,38 @@ def leaves_effects(node: NodeSpec) -> bool:
     return participant is not None and participant.checkpoint_target() is None
 
 
-class EqualLetters:
-    """Finds letters of different runs that would bring equal items to a node that minds."""
+class _DuplicateCheck:
+    """Refuses equal items from different runs, if a node on their way could be harmed by both."""
 
     def __init__(self, graph: PipelineGraph, named_runs: Collection[str]) -> None:
-        # An error names the first node that minds, so those that are known to mind come first.
+        # An error names the first node that could be harmed, so those that say so come first.
         by_certainty = sorted(graph.walk(), key=lambda node: node.idempotence_is_assumed)
         self._nodes = {node.id: node for node in by_certainty}
         self._edges = list(flat_edges(graph))
         self._named_runs = set(named_runs)
         batches = {n.id for n in graph.walk() if n.operator and n.operator.makes_batches}
         self._takes_batches = {edge.target for edge in self._edges if edge.source in batches}
-        self._minding: dict[str, list[str]] = {}
-        # By the node that minds and the item: each run that has it, and whether it is still to come.
+        self._harmed: dict[str, list[str]] = {}
+        # For each node and item, this maps a job or run to its `(run id, place, pending)`.
+        # come.
         self._seen: dict[tuple[str, Hashable], dict[str, tuple[str, str, bool]]] = {}
 
     def add(self, record: Record, *, pending: bool) -> None:
-        """Note a letter that is to be replayed, or else one that a replay has saved."""
+        """Check a dead letter.
+
+        It is `pending` if it is to be replayed, and else was saved by a replay.
+        """
         letter = record.letter
-        minding = self._nodes_that_mind(letter.decision_node_id)
-        if not minding:
+        harmed = self._harmed_by_duplicates(letter.decision_node_id)
+        if not harmed:
             return
         # Two runs may cut the same items into different batches.
         is_batch = letter.decision_node_id in self._takes_batches and type(letter.item) is list
-        # A job with a checkpoint writes each letter once, however many runs it takes.
+        # A job with a checkpoint writes each dead letter once, however many runs it takes.
         writer = record.job or letter.run_id
         entry = (letter.run_id, record.place, pending)
         for identity in map(record.identity, letter.item if is_batch else [letter.item]):
-            for node_id in minding:
+            for node_id in harmed:
                 others = self._seen.setdefault((node_id, identity), {})
                 for other_writer, other in others.items():
                     if other_writer != writer:
@@ -220,30 +230,30 @@ class EqualLetters:
         if not (first_pending or pending) or {first_run, run} <= self._named_runs:
             return
         if first_pending and pending:
-            fix = f"replay one run's letters: --run {run} (runs=[{run!r}] in Python)"
+            fix = f"replay one run's dead letters: --run {run} (runs=[{run!r}] in Python)"
         else:
             done, waiting = (run, first_run) if first_pending else (first_run, run)
             fix = (
-                f"it is done, as the letter of run {done} has been replayed: leave out run "
+                f"it is done, as the dead letter of run {done} has been replayed: leave out run "
                 f"{waiting} by naming the others with --run (runs= in Python)"
             )
         raise ReplayRefusedError(
-            f"Nothing was replayed. Two runs left letters for equal items ({first_place}; {place}), "
-            f"and node {node_id!r} would get both. If the later run read the same input again, "
+            f"Nothing was replayed. Two runs left dead letters for equal items ({first_place}; "
+            f"{place}), and node {node_id!r} would get both. If the later run read the same input again, "
             f"{fix}. If they are different items, name both runs: --run {first_run} --run {run}."
             + _if_harmless(self._nodes[node_id])
         )
 
-    def _nodes_that_mind(self, start: str) -> list[str]:
-        if start not in self._minding:
+    def _harmed_by_duplicates(self, start: str) -> list[str]:
+        if start not in self._harmed:
             way = reach([start], self._edges)
-            self._minding[start] = [
+            self._harmed[start] = [
                 node.id
                 for node in self._nodes.values()
                 if (node.id in way or is_inside(start, node.id))
                 and (node.may_have_effects or (node.id in way and _combines_items(node)))
             ]
-        return self._minding[start]
+        return self._harmed[start]
 
 
 def _combines_items(node: NodeSpec) -> bool:
@@ -256,10 +266,10 @@ def _if_harmless(node: NodeSpec | None) -> str:
     return f" If a second call of {node.id!r} is harmless, give that node idempotent=True."
 
 
-def interrupted_error(record: Record, node_id: str, graph: PipelineGraph) -> ReplayRefusedError:
+def _interrupted_error(record: Record, node_id: str, graph: PipelineGraph) -> ReplayRefusedError:
     node = next((node for node in graph.walk() if node.id == node_id), None)  # it may be gone
     return ReplayRefusedError(
-        f"Nothing was replayed. An earlier replay ended after it had given a letter "
+        f"Nothing was replayed. An earlier replay ended after it had given a dead letter "
         f"({record.place}) to node {node_id!r}, which does not say that it is idempotent, so that "
         "work may be done already. If it is not, or may be done twice, pass --interrupted repeat "
         "(interrupted='repeat' in Python). To replay only the other letters, pass --interrupted skip."
@@ -267,23 +277,23 @@ def interrupted_error(record: Record, node_id: str, graph: PipelineGraph) -> Rep
     )
 
 
-class NoteCalls:
-    """A plugin that awaits `note(index of the letter, node id)` before each call with effects."""
+class JournalPlugin:
+    """Awaits `record_call(dead letter's index, node id)` before each call with effects."""
 
-    def __init__(self, note: Callable[[int, str], Awaitable[None]]) -> None:
-        self._note = note
+    def __init__(self, record_call: Callable[[int, str], Awaitable[None]]) -> None:
+        self._record_call = record_call
 
     @hookimpl
     def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher | None:
-        return _Noting(self._note) if leaves_effects(node) else None
+        return _JournalWatcher(self._record_call) if _has_lasting_effects(node) else None
 
 
-class _Noting(NodeWatcher):
-    def __init__(self, note: Callable[[int, str], Awaitable[None]]) -> None:
-        self._note = note
+class _JournalWatcher(NodeWatcher):
+    def __init__(self, record_call: Callable[[int, str], Awaitable[None]]) -> None:
+        self._record_call = record_call
 
     async def before(self, attempt: Attempt) -> None:
         provenance = attempt.provenance
         for source_id, index in sorted(provenance.origins()) if provenance is not None else ():
             if source_id == SOURCE_ID:
-                await self._note(index, attempt.node_id)
+                await self._record_call(index, attempt.node_id)

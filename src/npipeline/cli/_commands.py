@@ -20,11 +20,10 @@ from npipeline import (
     PipelineGraph,
     PipelineRunner,
 )
-from npipeline._text import printable, without_secrets
+from npipeline._text import counted, printable, without_secrets
 from npipeline.cli import _letters
 from npipeline.cli._checkpoints import checkpoint_group, checkpoint_options
 from npipeline.cli._display import (
-    counted,
     explain,
     graph_tree,
     is_closed_output,

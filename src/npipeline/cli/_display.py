@@ -1,4 +1,8 @@
-"""Tables and trees. Users' text goes through `printable`, so that it forges no line."""
+"""Formats the command's tables, trees and errors.
+
+Users' text goes through `printable`, so that it cannot forge a line of output. A traceback shows
+the frames of the user's code, and none of ours.
+"""
 
 from __future__ import annotations
 
@@ -47,16 +51,12 @@ _STYLES = {
 
 
 def printable_lines(text: str) -> str:
-    """`printable` for text whose newlines are all the program's own."""
+    """Escape control characters as `printable` does, but keep newlines. They must be our own."""
     return "\n".join(map(printable, text.split("\n")))
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def shortened(text: str, most: int = 200) -> str:
-    """One line of at most about `most` characters, for a table."""
+    """Return `text` as one line of at most about `most` characters, for a table."""
     line = " ".join(text.split())
     return printable(line if len(line) <= most else line[:most] + "...")
 
@@ -83,7 +83,7 @@ def table(columns: Iterable[str], numeric: Iterable[str]) -> Table:
 
 
 def node_table(report: RunReport) -> Table:
-    """Each node's counts. A column of nothing but zeros is left out, so that it fits a terminal."""
+    """Return a table of each node's counts. Columns of zeros are left out, to fit a terminal."""
     counts = [
         name
         for name in COUNTS
@@ -127,11 +127,11 @@ def _edge_label(edge: Edge) -> str:
 
 
 _MARGIN = "  | "
-_OF_SEVERAL_LINES = (PipelineExecutionError, CheckpointError, ReplayRefusedError)
+_MULTILINE_ERRORS = (PipelineExecutionError, CheckpointError, ReplayRefusedError)
 _PACKAGE = os.path.dirname(npipeline.__file__) + os.sep
 # Frames below these are those of a library that they call, and say no more than the message.
 _BUILT_IN_NODES = (_PACKAGE + "connectors" + os.sep, _PACKAGE + "documents" + os.sep)
-_PLUMBING = (
+_LIBRARY_PATHS = (
     _PACKAGE,
     os.path.dirname(click.__file__) + os.sep,
     os.path.dirname(rich.__file__) + os.sep,
@@ -145,15 +145,15 @@ _PLUMBING = (
 
 
 def explain(error: BaseException, *, verbose: bool = False, message: str = "") -> str:
-    """The text to print for `error`, in which users' text starts no line.
+    """Return the text to print for `error`. No line of it starts with a user's text.
 
-    `verbose` shows every frame. `message` stands in for the error's own.
+    `verbose` shows every frame, and `message` replaces the error's own message.
     """
     summary = traceback.TracebackException.from_exception(error) if verbose else _users_part(error)
     lines = [] if summary is None else [*_traceback_lines(summary), ""]
     if not isinstance(error, PipelineValidationError):
         text = without_secrets(f"Error: {message or error}")
-        parts = text.split("\n") if isinstance(error, _OF_SEVERAL_LINES) else [text]
+        parts = text.split("\n") if isinstance(error, _MULTILINE_ERRORS) else [text]
         lines.append(f"\n{_MARGIN}".join(map(printable, parts)))
         return "\n".join(lines)
     lines.append(f"Error: Pipeline {error.pipeline_name!r} is invalid:")
@@ -164,10 +164,10 @@ def explain(error: BaseException, *, verbose: bool = False, message: str = "") -
 
 
 def _users_part(error: BaseException | None) -> traceback.TracebackException | None:
-    """The traceback of the first error, among `error` and its causes, that has a user's frame."""
+    """Return the traceback of the first error, among `error` and its causes, with a user's frame."""
     while error is not None:
         summary = traceback.TracebackException.from_exception(error)
-        _drop_plumbing(summary)
+        _drop_library_frames(summary)
         if isinstance(error, SyntaxError) or summary.stack:
             return summary
         error = error.__cause__ if isinstance(error, NPipelineError) else None
@@ -193,14 +193,14 @@ def _with_linked(summary: traceback.TracebackException) -> Iterator[traceback.Tr
             yield from _with_linked(linked)
 
 
-def _drop_plumbing(summary: traceback.TracebackException) -> None:
+def _drop_library_frames(summary: traceback.TracebackException) -> None:
     for each in _with_linked(summary):
         frames = takewhile(lambda frame: not frame.filename.startswith(_BUILT_IN_NODES), each.stack)
-        each.stack[:] = [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
+        each.stack[:] = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PATHS)]
 
 
 def is_closed_output(error: BaseException | None) -> bool:
-    """Whether the error means that nobody reads standard output. A broken socket does not count."""
+    """Return whether the error means that nobody reads standard output, and not a broken socket."""
     while error is not None and not isinstance(error, BrokenPipeError):
         error = error.__cause__
     if error is None or sys.platform == "win32":

@@ -10,8 +10,8 @@ from typing import Any
 from rich.table import Table
 
 from npipeline import Fate, RecordedError, ReplayReport, SqlDeadLetterSink
-from npipeline._text import printable, without_secrets
-from npipeline.cli._display import counted, shortened, table
+from npipeline._text import counted, printable, without_secrets
+from npipeline.cli._display import shortened, table
 from npipeline.cli._target import MisuseError
 from npipeline.extend.dead_letters import SOURCE_LETTERS, stored_letters
 

@@ -29,10 +29,9 @@ from npipeline import (
     hookimpl,
 )
 from npipeline._runtime.nodes.drops import emptied_by_drops
-from npipeline._text import printable, without_secrets
+from npipeline._text import counted, printable, without_secrets
 from npipeline.cli._display import (
     COUNTS,
-    counted,
     counts_as_json,
     explain,
     is_closed_output,

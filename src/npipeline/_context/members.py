@@ -115,8 +115,7 @@ class NodeEnvironment:
     def __init__(self) -> None:
         self._ids: dict[int, tuple[object, list[str]]] = {}
         self._statuses: dict[str, NodeExecutionStatus] = {}
-        self._options: dict[str, tuple[Any, ...]] = {}
-        """The fields of each node's `ResilienceOptions`, for which few runs ever ask."""
+        self._options: dict[str, ResilienceOptions] = {}
 
     def register_node(self, node_id: str, node: object) -> None:
         """Give `node` an id, as a run does. Use this to call a node outside a pipeline."""
@@ -167,7 +166,7 @@ class ExecutionConfiguration:
         options = self._environment._options
         if node_id not in options:
             raise UnknownNodeError.for_id(node_id, options)
-        return ResilienceOptions(*options[node_id])
+        return options[node_id]
 
 
 @dataclass(frozen=True, kw_only=True)

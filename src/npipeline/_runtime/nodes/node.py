@@ -12,6 +12,7 @@ from types import GeneratorType
 from typing import Any, TypeAlias, TypeVar
 
 from npipeline._context.context import PipelineContext
+from npipeline._context.members import ResilienceOptions
 from npipeline._copying import IMMUTABLE_TYPES, copy_value, read_once_part
 from npipeline._errors import NestingLimitError, ReadOnceError
 from npipeline._graph.code import Resource
@@ -333,7 +334,7 @@ class Node:
     def _register(self) -> None:
         spec, environment = self.spec, self.services.environment
         environment._statuses[self.id] = NodeExecutionStatus.PENDING
-        environment._options[self.id] = (
+        environment._options[self.id] = ResilienceOptions(
             spec.effective_policy,
             spec.circuit_breaker,
             spec.timeout,

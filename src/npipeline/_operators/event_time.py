@@ -24,7 +24,7 @@ _MICROSECOND = timedelta(microseconds=1)
 _EPOCH = datetime(1970, 1, 1)
 _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 
-LaneKey = Any
+PartitionKey = Any
 """A pair of a source's id and one of its partitions, or None if it has no partitions."""
 
 
@@ -65,7 +65,7 @@ class Timeline:
         self.latest: float = NEVER
         """The latest position that has arrived. It is updated only if there is an idle timeout."""
         self.idle_from: float = NEVER
-        self.marks: dict[LaneKey, int] = {}
+        self.marks: dict[PartitionKey, int] = {}
         """The position that each partition has reached."""
         self.agenda: list[tuple[int, int, Any]] = []
         """The scheduled entries, as a heap of `(due position, serial number, entry)`."""
@@ -98,7 +98,7 @@ class EventTime:
         self._date = date
         self._max_values = max_values
         self._ignores_unseen_partitions = self.is_by_value and not keys_span_partitions
-        self._active: Sequence[LaneKey] = ()
+        self._active: Sequence[PartitionKey] = ()
         self._serial = itertools.count()
         self._first_timestamp: Any = None
         """The first timestamp that arrived. The bounds in results get its type and time zone."""
@@ -179,14 +179,14 @@ class EventTime:
     def timelines(self) -> Iterable[Timeline]:
         return self._timelines.values()
 
-    def follow(self, active: Sequence[LaneKey]) -> None:
+    def follow(self, active: Sequence[PartitionKey]) -> None:
         """Make the watermarks wait for these partitions, and no others, from now on."""
         if active != self._active:
             self._active = active
             for timeline in self._timelines.values():
                 self._advance(timeline, self._slowest(timeline))
 
-    def note(self, partition: LaneKey, timeline: Timeline, position: int) -> None:
+    def note(self, partition: PartitionKey, timeline: Timeline, position: int) -> None:
         """Record that a partition has reached `position`, and that no earlier item of it is in flight."""
         marks = timeline.marks
         before = marks.get(partition, NEVER)

@@ -19,7 +19,7 @@ from npipeline._errors import CheckpointError, StateLimitError
 from npipeline._graph.code import NodeCode, adapt
 from npipeline._graph.specs import STARTS, NodeKind
 from npipeline._operators.base import Operator, Port
-from npipeline._operators.event_time import LaneKey
+from npipeline._operators.event_time import PartitionKey
 from npipeline._report import Fate
 from npipeline._runtime.core import tickets
 from npipeline._runtime.core.channel import Channel, End
@@ -371,7 +371,7 @@ class _WatermarkUpdater:
         self.tracker = watermarks.trackers.get(node.id)
         self.feed = watermarks.feeds.get(node.id)
         """The operator's outputs, if a later node tracks them with holds."""
-        self.partitions: dict[Port, LaneKey] = {}
+        self.partitions: dict[Port, PartitionKey] = {}
         """The partition behind each open port, if the watermark can simply follow each port's items."""
         if paths is not None and paths.method == "edges" and self._time is not None:
             self.partitions = {port: (paths.origins[port.feeder][0].id, None) for port in ports}

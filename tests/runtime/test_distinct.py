@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import operator
 
 import pytest
 from job_kit import Job, Once, crash_on
@@ -161,6 +162,22 @@ def test_a_later_window_closes_while_the_input_goes_on(idle_timeout):
     saved = []
     run(line(times, distinct(None), count, sink=lambda each: saved.append((now(), each.value))))
     assert saved == [(3, 2), (5, 1), (6, 1)]
+
+
+def test_a_later_window_waits_for_the_slowest_source():
+    async def slow():
+        await asyncio.sleep(5)
+        yield 2
+
+    def pipeline(builder, context):
+        unique = builder.add_distinct()
+        builder.connect(builder.add_source([1, 1, 25]), unique)
+        total = builder.add_aggregate(window=10, timestamp=int, initial=0, accumulate=operator.add)
+        builder.connect(builder.add_source(slow), unique, total, builder.add_sink(saved.append))
+
+    saved = []
+    run(pipeline)
+    assert [window.value for window in saved] == [3, 25]
 
 
 def test_it_is_mocked_as_a_stream_transform(pipeline_harness):

@@ -214,19 +214,20 @@ def test_replay_from_first_failure_to_nothing_left(npipeline, shop):
     npipeline(f"run {ORDERS}")
     replay = "dead-letters replay rejects.jsonl shop.py:Orders"
 
-    refused = npipeline(f"{replay} -p output=out.csv")
+    (shop / "old.csv.zip").write_text("old")
+    refused = npipeline(f"{replay} -p output=old.csv.zip")
     assert refused.exit_code == 2
-    assert "would replace out.csv" in refused.stderr
+    assert "would replace old.csv.zip" in refused.stderr
 
     assert "2 dead-lettered again" in npipeline(f"{replay} -p output=none.csv").stderr
     assert "1 of other nodes" in npipeline(f"{replay} -p output=x.csv --node enrich").stderr
 
-    done = npipeline(f"{replay} -p output=more.csv -p geo=up --json")
+    done = npipeline(f"{replay} -p output=out.csv -p geo=up --json")
     report = json.loads(done.stdout)
     assert done.exit_code == 0
     assert (report["letters"]["saved"], report["letters"]["from_sources"]) == (2, 1)
     assert not any("(replay)" in node_id for node_id in report["nodes"])
-    assert (ids(shop / "out.csv"), ids(shop / "more.csv")) == (["1", "3"], ["2", "4"])
+    assert ids(shop / "out.csv") == ["1", "3", "2", "4"]
 
     assert "No letters to replay" in npipeline(f"{replay} -p output=more.csv").stderr
     assert "7 letters, 6 replayed" in npipeline("dead-letters show rejects.jsonl").stdout

@@ -279,12 +279,11 @@ def test_what_a_source_could_not_read_is_never_fed_downstream(world):
         world.replay(pipeline, nodes=["read"])
 
 
-@pytest.mark.parametrize("scheme", ["", "memory://"])
-def test_a_file_sink_never_replaces_the_first_runs_output(world, tmp_path, scheme):
+def test_a_remote_file_sink_never_replaces_the_first_runs_output(world, tmp_path):
     def saving_to(name):
         return world.line(
             lambda builder: builder.add_transform(lambda item: {"item": item}),
-            sink=lambda: CsvSink(f"{scheme}{tmp_path / name}"),
+            sink=lambda: CsvSink(f"memory://{tmp_path / name}"),
         )
 
     world.first_run(saving_to("out.csv"), "2 a")
@@ -293,7 +292,7 @@ def test_a_file_sink_never_replaces_the_first_runs_output(world, tmp_path, schem
     world.replay(saving_to("more.csv"))
 
     for name, expected in {"out.csv": ["1 a", "3 a"], "more.csv": ["2 a"]}.items():
-        rows = CsvSource(f"{scheme}{tmp_path / name}").open_stream(PipelineContext())
+        rows = CsvSource(f"memory://{tmp_path / name}").open_stream(PipelineContext())
         assert [row["item"] for row in rows] == expected
 
 

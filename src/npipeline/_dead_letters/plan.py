@@ -113,9 +113,10 @@ class _Planner:
         if node.code is None or not (node.is_stream_node or node.has_lifecycle):
             return
         if (sink := file_sink_of(node)) is not None:
-            if name := sink.file_to_replace():
+            if not sink.can_append() and (name := sink.file_to_replace()):
                 self.problems.append(
                     f"Node {node.id!r} would replace {name} with only the replayed items. "
+                    "Only a local CSV or JSON Lines file can be added to. "
                     "Give it a new path for the replay, for example through a parameter."
                 )
         elif node.is_stream_node or not _is_built_in(node.code.instance):

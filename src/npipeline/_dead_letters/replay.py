@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from random import Random
 from typing import Literal, TypedDict, Unpack
@@ -175,13 +175,14 @@ def _prepared(
             interrupted=options.get("interrupted"),
         )
         feed = rewrite.ReplayFeed(store, journal, chosen.letter_ids, known)
-        runner = None
+        runner, journaling = None, selection.JournalPlugin(feed.record_call)
         if chosen.letter_ids:
             levels = plan.plan(graph, sorted(chosen.node_ids), allow)
             cut_down = rewrite.Rewrite(levels, feed.envelopes, feed.on_settled)
-            runner = _runner(options, cut_down, selection.JournalPlugin(feed.record_call))
+            runner = _runner(options, cut_down, journaling)
         left = chosen.already_replayed, chosen.not_selected, chosen.from_sources
-        yield Replay(runner, ReplayReport(None, feed.fates, *left))
+        with closing(journaling):
+            yield Replay(runner, ReplayReport(None, feed.fates, *left))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Hashable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from npipeline._dead_letters.plan import is_allowed, is_inside
@@ -65,7 +66,9 @@ def select(
     selection, pipelines = Selection(), Counter[str]()
     unseen_runs = set(runs)
     journal, duplicates = store._journal(), _DuplicateCheck(graph, runs)
-    harmless = {node.id for node in graph.walk() if not _has_lasting_effects(node)}
+    harmless = {
+        node.id for node in graph.walk() if not (_has_lasting_effects(node) or file_sink_of(node))
+    }
     composites = _CompositeCheck(graph, allow)
     for record in store._records():
         node_id = record.letter.decision_node_id
@@ -261,7 +264,7 @@ def _combines_items(node: NodeSpec) -> bool:
 
 
 def _if_harmless(node: NodeSpec | None) -> str:
-    if node is None or not node.idempotence_is_assumed:
+    if node is None or not node.idempotence_is_assumed or file_sink_of(node):
         return ""
     return f" If a second call of {node.id!r} is harmless, give that node idempotent=True."
 
@@ -278,14 +281,37 @@ def _interrupted_error(record: Record, node_id: str, graph: PipelineGraph) -> Re
 
 
 class JournalPlugin:
-    """Awaits `record_call(dead letter's index, node id)` before each call with effects."""
+    """Awaits `record_call(dead letter's index, node id)` before each call with effects.
+
+    A file sink's rows take effect when it renames its draft, so they are recorded just before that.
+    """
 
     def __init__(self, record_call: Callable[[int, str], Awaitable[None]]) -> None:
         self._record_call = record_call
+        self._on_close = ExitStack()
 
     @hookimpl
     def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher | None:
-        return _JournalWatcher(self._record_call) if _has_lasting_effects(node) else None
+        if _has_lasting_effects(node):
+            return _JournalWatcher(self._record_call)
+        if (sink := file_sink_of(node)) is None:
+            return None
+        in_draft: set[int] = set()
+
+        async def remember(index: int, node_id: str) -> None:
+            in_draft.add(index)
+
+        async def record_draft() -> None:
+            for index in sorted(in_draft):
+                await self._record_call(index, node.id)
+
+        sink.join_replay(record_draft)
+        self._on_close.callback(sink.join_replay, None)
+        return _JournalWatcher(remember)
+
+    def close(self) -> None:
+        """Let the file sinks replace their files again, since an ordinary run may reuse them."""
+        self._on_close.close()
 
 
 class _JournalWatcher(NodeWatcher):

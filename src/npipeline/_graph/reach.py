@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Protocol, runtime_checkable
 
@@ -17,6 +17,10 @@ class _FileSinkMethods(Protocol):
     def file_to_replace(self) -> str | None: ...
 
     def adds_to_earlier_rows(self) -> bool: ...
+
+    def can_append(self) -> bool: ...
+
+    def join_replay(self, before_rename: Callable[[], Awaitable[None]] | None) -> None: ...
 
     def keep_old_file(self) -> None: ...
 

@@ -58,6 +58,13 @@ class DraftOutput(Output):
         self._draft = Draft(self._storage, self._naming)
         self._start_writer()
 
+    def _state_to_append(self) -> Any:
+        """Return the state for a writer that adds to the old file, or None if that has no content."""
+        with self._storage.reading() as file:
+            has_content = bool(file.read(1))
+            file.seek(0)
+            return self._sink._state_after(file) if has_content else None
+
     async def drain(self) -> None:
         async with self._exclusive():
             await self._write_out()
@@ -133,6 +140,35 @@ class WholeFile(DraftOutput):
             )
 
 
+class ExtendedFile(WholeFile):
+    """Adds the rows of a replay of dead letters to a copy of the file, and renames that copy."""
+
+    async def open(self, context: PipelineContext | None) -> None:
+        self._old_size = self._storage.folder.size(self._storage.file_name)
+        self._saved = await self._in_thread(self._state_to_append)
+        await super().open(context)
+
+    def _begin(self) -> None:
+        self._draft = Draft(self._storage, self._naming)
+        self._start_writer(self._saved)
+
+    async def prepare(self, context: PipelineContext | None, is_whole: bool) -> None:
+        """Add the rows after a stop too, since their dead letters will count as replayed."""
+        self._context, self._name = context, self._storage.file_name
+        async with self._exclusive():
+            self._sealed = await self._seal(None if self._saved is None else self._name)
+
+    def _close(self, succeeded: bool) -> None:
+        storage = self._storage
+        has_changed = succeeded and storage.folder.size(storage.file_name) != self._old_size
+        super()._close(succeeded and not has_changed)
+        if has_changed:
+            raise ConnectorError(
+                f"Something else changed {storage.name} during the replay, so no row was added to "
+                "it. Let that writer finish, and replay again with interrupted='repeat'."
+            )
+
+
 class ResumableFile(DraftOutput):
     """Replaces or extends the file under a checkpoint. The draft is kept until the job finishes.
 
@@ -157,16 +193,13 @@ class ResumableFile(DraftOutput):
     def _check_new_job(self) -> None:
         storage, state, size = self._storage, None, None
         if self._job.carried_over and (size := storage.folder.size(storage.file_name)):
-            if not self._sink._appends or storage.local_path is None:
+            if not self._sink.can_append():
                 raise CheckpointError(
                     f"The job {self._job.name!r} goes on from where an earlier one ended, and "
                     f"would replace the rows in {storage.name}. Only a local CSV or JSON Lines "
                     "file can be added to. Put {part} in the file's name, or give a new path."
                 )
-            with storage.reading() as file:
-                has_rows = bool(file.read(1))
-                file.seek(0)
-                state = self._sink._state_after(file) if has_rows else None
+            state = self._state_to_append()
         self._saved = {
             "draft": [],
             "writer": state,

@@ -8,14 +8,20 @@ import pickle
 import tempfile
 import weakref
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import IO, Any, Self
 
 from npipeline import ConfigurationError, JsonLinesDeadLetterSink, PipelineContext, SinkNode
 from npipeline.connectors._errors import ConnectorError
 from npipeline.connectors._files.drafts import Conversion
-from npipeline.connectors._files.file_outputs import PART, PartFiles, ResumableFile, WholeFile
+from npipeline.connectors._files.file_outputs import (
+    PART,
+    ExtendedFile,
+    PartFiles,
+    ResumableFile,
+    WholeFile,
+)
 from npipeline.connectors._files.outputs import Output, RowWriter, StreamOutput
 from npipeline.connectors._files.source import note_output
 from npipeline.connectors._files.storage import PathOrFile, Storage
@@ -41,6 +47,7 @@ class FileSink(SinkNode[Any], Participant):
             )
         self._job: Job | None = None
         self._next_output: Output | None = None
+        self._before_rename: Callable[[], Awaitable[None]] | None = None
 
     @abstractmethod
     def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
@@ -72,6 +79,15 @@ class FileSink(SinkNode[Any], Participant):
         """Return whether earlier jobs' rows are kept, so that a repeated row would appear twice."""
         return self._is_stream or self._has_parts or bool(self._job and self._job.carried_over)
 
+    def can_append(self) -> bool:
+        """Return whether the sink can add rows to its file, if that exists."""
+        storage = self._storage
+        return self._appends and storage.local_path is not None and storage.compression != "zip"
+
+    def join_replay(self, before_rename: Callable[[], Awaitable[None]] | None) -> None:
+        """Until this is called with None, add to the file, and await `before_rename` to publish."""
+        self._before_rename = before_rename
+
     def keep_old_file(self) -> None:
         """The engine calls this before `prepare` if every row for this sink was dropped."""
         self._keeps_old_file = True
@@ -100,9 +116,11 @@ class FileSink(SinkNode[Any], Participant):
             return StreamOutput(self, state)
         if self._has_parts:
             return PartFiles(self, state, job)
-        if job is None:
-            return WholeFile(self, state)
-        return ResumableFile(self, state, job)
+        if job is not None:
+            return ResumableFile(self, state, job)
+        if self._before_rename and self.can_append() and self.file_to_replace():
+            return ExtendedFile(self, state)
+        return WholeFile(self, state)
 
     async def __aenter__(self) -> Self:
         output, self._next_output = self._next_output or self._new_output(None, None), None
@@ -199,6 +217,8 @@ class FileSink(SinkNode[Any], Participant):
         try:
             if error is None and not self._is_prepared and self._job is None:
                 await self.prepare()  # a user's node that wraps this sink does not call `prepare`
+            if error is None and self._before_rename is not None:
+                await self._before_rename()
             succeeded = error is None
         finally:
             await self._output.close(succeeded)

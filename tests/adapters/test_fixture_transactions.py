@@ -260,3 +260,30 @@ async def test_under_the_recipe_with_async_sessions(driver, table):
             await connection.execute(text(f"DELETE FROM {table.name} WHERE id > 0"))
     await engine.dispose()
     assert table.take_rows() == []
+
+
+@pytest.mark.parametrize("driver", ["sqlalchemy+asyncpg", "sqlalchemy+psycopg_async"])
+async def test_a_crash_that_cancels_a_rollback_does_not_end_it(driver, table):
+    async def work():
+        async with client.connection.begin_nested():
+            await client.execute(table.insert(1))
+            await client.execute(table.insert(2))
+
+    async with connected(driver, table.url) as client:
+        await client.execute(table.insert(0))
+        result = await harness_for(work).with_fault("sql.execute", call=1, crash=True).run_async()
+        assert not result.success
+        assert await rows_seen_by(client, table) == [0]
+
+
+@pytest.mark.parametrize("driver", ["sqlalchemy+psycopg"])
+def test_closing_a_session_after_an_error_rolls_back_as_in_production(driver, table):
+    def work():
+        for number in (1, 2):
+            with suppress(exc.OperationalError), orm.Session(connection) as session:
+                session.execute(text(table.insert(number)))
+                session.commit()
+
+    with rolled_back(driver, table) as connection:
+        harness_for(work).with_fault("sql.execute", call=0).run().should_be_successful()
+        assert connection.scalars(text(table.select)).all() == [2]

@@ -98,3 +98,11 @@ def test_the_table_of_deliveries_does_not_commit_the_transaction(engine, connect
 def test_a_connection_that_autocommits_is_refused(connection):
     with pytest.raises(ConfigurationError, match="autocommit"):
         SqlSink(connection.execution_options(isolation_level="AUTOCOMMIT"), "new")
+
+
+@pytest.mark.parametrize("engine", ["sqlite"], indirect=True)
+def test_a_batch_is_whole_even_if_sqlite3_begins_no_transaction(engine, connection):
+    connection.connection.dbapi_connection.isolation_level = None
+    with SqlSink(connection, "new") as sink, pytest.raises(sa.exc.IntegrityError):
+        sink([{"id": 1}, {"id": 2}])
+    assert committed(engine) == []

@@ -3,6 +3,7 @@
 In each test, row 0 is the test's own, and the job writes rows 1 and 2.
 """
 
+import asyncio
 from contextlib import AsyncExitStack, contextmanager, suppress
 
 import pytest
@@ -287,3 +288,19 @@ def test_closing_a_session_after_an_error_rolls_back_as_in_production(driver, ta
     with rolled_back(driver, table) as connection:
         harness_for(work).with_fault("sql.execute", call=0).run().should_be_successful()
         assert connection.scalars(text(table.select)).all() == [2]
+
+
+@pytest.mark.parametrize("driver", ["async psycopg", "asyncpg", "sqlalchemy+asyncpg"])
+async def test_a_query_that_is_cancelled_does_not_end_it(driver, table):
+    async def work():
+        await client.execute(table.insert(1))
+        query = asyncio.ensure_future(client.execute(table.select))
+        await asyncio.sleep(0)
+        query.cancel()
+        await asyncio.wait([query])
+        return query.cancelled()
+
+    async with connected(driver, table.url) as client:
+        await client.execute(table.insert(0))
+        assert (await harness_for(work).run_async()).output == [True]
+        assert await rows_seen_by(client, table) == [0, 1]

@@ -110,7 +110,7 @@ class Flow:
         drive: Driver | None
         steps, meter = line, None
         if node.spec.kind is NodeKind.SOURCE:
-            meter = meter_for(node)
+            meter = meter_for(first)
             drive = functools.partial(drive_source, first, meter)
         elif node.spec.kind is NodeKind.COMPOSITE_INPUT:
             drive = None

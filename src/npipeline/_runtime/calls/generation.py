@@ -65,6 +65,8 @@ class LineShape(NamedTuple):
     """Everything about a line of steps that affects the loop's source."""
 
     steps: tuple[StepShape, ...]
+    in_slices: bool
+    """Whether a `SliceMeter` counts and paces the entries, outside the loop."""
     continues: bool
     """Whether the line goes on in another loop, `rest`."""
     lists_outputs: bool
@@ -119,6 +121,8 @@ def _loop(line: LineShape, first: int, depth: int, entries: str) -> list[str]:
     meter, item = f"meter{depth}", "item"
     body = [f"{meter}.count += 1"]
     ending = [f"if {meter}.count >= {meter}.limit:", f"    await {meter}.pace()"]
+    if depth == 0 and line.in_slices:
+        body, ending = [], []
     if depth == 0 and line.acknowledges:
         body.append("given, fate = item, FILTERED")
         ending = [*_ACKNOWLEDGE, *ending]

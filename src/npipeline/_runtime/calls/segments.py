@@ -17,7 +17,7 @@ from npipeline._runtime.calls import items
 from npipeline._runtime.calls.generation import LineShape, StepShape, protected_lines, source_of
 from npipeline._runtime.calls.step import Step, collect
 from npipeline._runtime.core.activity import LEAVING, Holding, Waiting
-from npipeline._runtime.core.pacing import Meter
+from npipeline._runtime.core.pacing import Meter, SliceMeter
 from npipeline._runtime.core.tasks import PROTECTED_LINES
 from npipeline._runtime.nodes.node import Entry, Loop, Node, is_awaitable
 from npipeline._runtime.nodes.run import Run
@@ -56,6 +56,7 @@ class Segment:
         on_settled = None if settlement is None else settlement.direct_call()
         line = LineShape(
             tuple(map(_shape, steps)),
+            in_slices=isinstance(meter, SliceMeter),
             continues=rest is not None,
             lists_outputs=bool(steps and steps[0].node.job_state),
             acknowledges=on_settled is not None,

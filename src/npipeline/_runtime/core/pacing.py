@@ -7,9 +7,11 @@ after a *stride* of several items, and a background thread ends the stride early
 from __future__ import annotations
 
 import asyncio
+import operator
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from npipeline._cancellation import CancellationToken
 from npipeline._clock import Clock
@@ -23,8 +25,6 @@ _TICK_SECONDS = 0.02
 _YIELD_ITEMS = 16_384
 # Strides need a thread, and a run of fewer items ends sooner than a thread can start.
 _ITEMS_BEFORE_STRIDES = 64
-# Python caches the ints up to 256, so counting that far allocates nothing.
-_LONGEST_STRIDE = 256
 ANY_STRIDE = 1 << 30
 
 
@@ -90,6 +90,9 @@ class Meter:
     A `stoppable` meter ends its loop after `request_stop()`. A source's meter also runs the source hooks.
     """
 
+    # Python caches the ints up to 256, so counting that far allocates nothing.
+    _longest_stride = 256
+
     def __init__(self, pacer: Pacer, *, stoppable: bool = False, is_source: bool = False) -> None:
         self.count = 0
         self.limit = 1
@@ -120,7 +123,7 @@ class Meter:
         now = pacer.now()
         was_quick = now - self._paced_at < _QUICK_STRIDE_SECONDS
         self._paced_at = now
-        stride = min(2 * done, _LONGEST_STRIDE) if was_quick else 1
+        stride = min(2 * done, self._longest_stride) if was_quick else 1
         if self._is_source:
             for hook in pacer.source_hooks:
                 stride = min(stride, await hook(done))
@@ -140,3 +143,43 @@ class Meter:
         pacer.canceller.raise_if_cancelling()
         if self._stoppable and pacer.stop.cancelled:
             raise StopReading
+
+
+class SliceMeter(Meter):
+    """Feeds a list, tuple or range in slices, so that its loop need not count each item.
+
+    This saves about 30 ns an item, which is a sixth of the cost of three cheap steps.
+    """
+
+    _longest_stride = 2048
+
+    def __init__(self, pacer: Pacer) -> None:
+        self._handed_out = 0
+        self._slice: Iterator[Any] = iter(())
+        self._unread: list[Any] = []
+        super().__init__(pacer, is_source=True)
+
+    @property
+    def total(self) -> int:
+        while True:  # another thread may move the slice's items to `_unread` between two looks
+            unread = len(self._unread)
+            total = self._handed_out - unread - operator.length_hint(self._slice)
+            if unread == len(self._unread):
+                return total
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        self._unread.extend(self._slice)  # this is atomic, so the loop ends after its current item
+
+    async def feed(
+        self, items: Sequence[Any], loop: Callable[[Iterator[Any]], Awaitable[None]]
+    ) -> None:
+        while part := items[(start := self.total) : start + max(1, self.limit)]:
+            self._unread.clear()
+            self._handed_out = start + len(part)
+            self._slice = iter(part)
+            if not self.limit and len(part) > 1:
+                self.interrupt()
+            await loop(self._slice)
+            self.count = self.total - start
+            await self.pace()

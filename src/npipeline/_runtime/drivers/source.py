@@ -17,7 +17,7 @@ from npipeline._runtime.calls.options import Timeout, wait_for_turn
 from npipeline._runtime.calls.step import Step
 from npipeline._runtime.core.activity import resting
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
-from npipeline._runtime.core.pacing import Meter
+from npipeline._runtime.core.pacing import Meter, SliceMeter
 from npipeline._runtime.core.plan import is_plain_sequence
 from npipeline._runtime.drivers.positions import ResumePoint
 from npipeline._runtime.drivers.source_stream import InterruptibleReader, Reopen, SourceStream
@@ -29,11 +29,20 @@ from npipeline._runtime.nodes.recovery import attempt
 from npipeline._runtime.nodes.scopes import scope_key
 
 
-def meter_for(node: Node) -> Meter:
-    """Return the meter that counts a source's items."""
-    meter = Meter(node.run.pacer, is_source=not node.plan.per_item)
-    if not node.plan.per_item:
-        node.run.source_meters.append(meter)
+def meter_for(step: Step) -> Meter:
+    """Return the meter for a source's items. A sequence that nothing watches is fed in slices."""
+    node = step.node
+    run, plan = node.run, node.plan
+    if plan.per_item:
+        return Meter(run.pacer)
+    in_slices = (
+        is_plain_sequence(node.spec)
+        and not (step.is_general or _paces_reads(node) or node.thread)
+        and not any(composite.may_restart for composite in plan.ancestry())
+        and (run.job_state is None or type(plan.code.instance) is range)
+    )
+    meter = SliceMeter(run.pacer) if in_slices else Meter(run.pacer, is_source=True)
+    run.source_meters.append(meter)
     return meter
 
 
@@ -141,21 +150,22 @@ class _Source:
         self._raise_if_stopped()
         await self._open()
         stream, delivered = self._stream, self._replay.delivered
-        if stream.is_plain_iterator and not self._needs_each_item():
-            await self._wiring.feed(stream.iterable[delivered:] if delivered else stream.iterator)
-            return True
-        try:
-            await self._feed_one_by_one()
-        except Reopen:
-            return False
+        if isinstance(self._meter, SliceMeter):
+            rest = stream.iterable[delivered:] if delivered else stream.iterable
+            await self._meter.feed(rest, self._wiring.feed)
+        elif self._needs_each_item() or not stream.is_plain_iterator:
+            try:
+                await self._feed_one_by_one()
+            except Reopen:
+                return False
+        else:
+            await self._wiring.feed(stream.iterator)
         return True
 
     def _needs_each_item(self) -> bool:
         if self._step.is_general or self._restarts or self._pages or _paces_reads(self._node):
             return True
-        # A range is resumed by slicing it, so its items need not be skipped or checked.
-        is_range = type(self._node.plan.code.instance) is range
-        return not is_range and (self._replay.delivered > 0 or self._point.kind == "replay")
+        return self._replay.delivered > 0 or self._point.kind == "replay"
 
     async def _open(self) -> None:
         context, pages = self._wiring.context, self._pages

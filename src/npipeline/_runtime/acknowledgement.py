@@ -22,7 +22,7 @@ from npipeline._graph.nodes import FailedItem
 from npipeline._graph.specs import STARTS
 from npipeline._report import Fate, LineageRecord
 from npipeline._runtime.core import tickets
-from npipeline._runtime.core.activity import Activity, resting
+from npipeline._runtime.core.activity import RunActivity, resting
 from npipeline._runtime.core.failure import NodeFailure, fatal
 from npipeline._runtime.core.tickets import Origin, Ticket
 from npipeline._runtime.nodes.invocation import Invocation, Subject
@@ -270,7 +270,7 @@ class Settlement:
             raise fatal(node.plan, error, note, "plugin") from None
 
 
-async def refuse_endless_waits(activity: Activity, settlements: list[Settlement]) -> None:
+async def refuse_endless_waits(activity: RunActivity, settlements: list[Settlement]) -> None:
     """Fail the run if a source waits for its items to settle, while they all wait for more input."""
     while True:
         await activity.moved.wait()

@@ -9,7 +9,7 @@ from npipeline._context.context import PipelineContext
 from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._report import Resumed
 from npipeline._runtime.binding import Remote, settles_in_line
-from npipeline._runtime.core.activity import Activity, JobState
+from npipeline._runtime.core.activity import JobState, RunActivity
 from npipeline._runtime.core.plan import Level
 from npipeline._runtime.nodes.drops import Budget
 from npipeline._runtime.nodes.node import Node
@@ -47,7 +47,7 @@ def new_run(
         watermarks,
         tracked=tracked,
         follows_paths=follows_paths,
-        activity=Activity() if needs_activity else None,
+        activity=RunActivity() if needs_activity else None,
         job_state=job_state,
         only_for_watermarks=not (follows_paths or settling),
     )

@@ -36,7 +36,7 @@ LEAVING = "leaving"
 """This tag marks an output that is on its way to the nodes after `node_id`."""
 
 
-class Activity:
+class RunActivity:
     """The states of all the tasks of one run. The run is still only when every task rests."""
 
     def __init__(self) -> None:
@@ -108,7 +108,7 @@ class Activity:
 class TaskState:
     """Records whether one task is busy or resting, and what it holds. A new task is busy."""
 
-    def __init__(self, activity: Activity) -> None:
+    def __init__(self, activity: RunActivity) -> None:
         self.holdings: list[Callable[[], Iterable[Waiting]]] = []
         """Each function lists some items that the task holds. Later ones are further downstream."""
         self.is_listed_by_pool = False

@@ -29,11 +29,11 @@ class Destination(Protocol):
     is_by_value: bool
     """Whether the destination has a timeline for each value of `watermark_by`."""
 
-    def note_clear(self, partition: Partition) -> None:
+    def note_clear(self, partition: InputPartition) -> None:
         """Called when the partition's oldest hold has been released."""
 
 
-class Partition:
+class InputPartition:
     """The items of one source, or of one of its partitions. They are assumed to be in time order."""
 
     __slots__ = (
@@ -70,7 +70,7 @@ class Hold:
     __slots__ = ("counts", "destination", "holders", "number", "partition", "times")
 
     def __init__(
-        self, destination: Destination, partition: Partition | None, holder: object
+        self, destination: Destination, partition: InputPartition | None, holder: object
     ) -> None:
         self.destination = destination
         self.partition = partition

@@ -12,7 +12,7 @@ from typing import Any
 from npipeline._context.context import PipelineContext
 from npipeline._context.members import OptimizationProfile
 from npipeline._resilience.breaker import CircuitBreaker
-from npipeline._runtime.core.activity import TASK_STATE, Activity, JobState, TaskState, resting
+from npipeline._runtime.core.activity import TASK_STATE, JobState, RunActivity, TaskState, resting
 from npipeline._runtime.core.channel import Channel
 from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, fatal
 from npipeline._runtime.core.pacing import Meter, Pacer
@@ -34,7 +34,7 @@ class Run:
         tracked: bool,
         follows_paths: bool = False,
         only_for_watermarks: bool = False,
-        activity: Activity | None = None,
+        activity: RunActivity | None = None,
         job_state: JobState | None = None,
         sync_thread: Executor | None = None,
     ) -> None:

@@ -15,7 +15,7 @@ from typing import Literal, TypeAlias
 from npipeline._graph.specs import NodeSpec, PipelineGraph
 from npipeline._operators.event_time import EventTime, Timeline
 from npipeline._runtime.core.activity import JobState
-from npipeline._runtime.core.holds import Hold, Partition
+from npipeline._runtime.core.holds import Hold, InputPartition
 from npipeline._runtime.core.tickets import Ticket
 from npipeline._runtime.watermarks.feeds import Feed, Throttle
 from npipeline._runtime.watermarks.paths import PathFinder, Paths, regroups
@@ -48,12 +48,12 @@ class WatermarkTracker:
             feeder: {spec.id for spec in specs} for feeder, specs in paths.origins.items()
         }
         # The key None stands for a whole feed, until that feed has named its partitions.
-        self._partitions: dict[Feed, dict[Hashable, Partition]] = {
-            feed: {None: Partition((feed.id, None), now())} for feed in feeds
+        self._partitions: dict[Feed, dict[Hashable, InputPartition]] = {
+            feed: {None: InputPartition((feed.id, None), now())} for feed in feeds
         }
-        self._restored = Partition(("", None), now())
+        self._restored = InputPartition(("", None), now())
         """This stands for the items that a checkpoint found on the way. They come before all others."""
-        self._cleared: list[Partition] = []
+        self._cleared: list[InputPartition] = []
         self._unlisted: set[Feed] = set()
         """The feeds that have given an item since they were last asked for their partitions."""
         self._partitions_changed = True
@@ -79,7 +79,7 @@ class WatermarkTracker:
             return
         partition = partitions.get(name)
         if partition is None:
-            partition = partitions[name] = Partition((feed.id, name), 0)
+            partition = partitions[name] = InputPartition((feed.id, name), 0)
             self._partitions_changed = True
         elif partition.is_idle:
             partition.is_idle = False
@@ -107,7 +107,7 @@ class WatermarkTracker:
                     ticket.holds += (hold,)
                 hold.drop(place)
 
-    def note_clear(self, partition: Partition) -> None:
+    def note_clear(self, partition: InputPartition) -> None:
         self._cleared.append(partition)
         self.has_news = True
         self.wake()
@@ -244,7 +244,7 @@ class WatermarkTracker:
             return
         listed = _backlogs(feed)
         for name in listed.keys() - partitions.keys():
-            partitions[name] = Partition((feed.id, name), self._now())
+            partitions[name] = InputPartition((feed.id, name), self._now())
             self._partitions_changed = True
         for name, partition in partitions.items():
             has_ended = name not in listed and (name is not None or bool(listed))
@@ -269,7 +269,7 @@ class WatermarkTracker:
         if self._time is not None:
             self._time.follow(holding)
 
-    def _each_partition(self) -> Iterator[Partition]:
+    def _each_partition(self) -> Iterator[InputPartition]:
         return (
             partition
             for partitions in self._partitions.values()
@@ -277,7 +277,7 @@ class WatermarkTracker:
         )
 
 
-def _holds_back(partition: Partition) -> bool:
+def _holds_back(partition: InputPartition) -> bool:
     return bool(partition.holds) or not (partition.has_ended or partition.is_idle)
 
 

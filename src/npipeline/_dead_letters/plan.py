@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from npipeline._errors import ReplayRefusedError
 from npipeline._graph.reach import file_sink_of, reach
+from npipeline._graph.replacing import replacing_sink_of
 from npipeline._graph.specs import STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._naming import CompositeNaming
 from npipeline._operators.base import OperatorSettings
@@ -112,7 +113,12 @@ class _Planner:
         """Refuse a sink that may replace the first run's output when the replay opens it."""
         if node.code is None or not (node.is_stream_node or node.has_lifecycle):
             return
-        if (sink := file_sink_of(node)) is not None:
+        if replacing_sink_of(node) is not None:
+            self.problems.append(
+                f"Node {node.id!r} has replace=True, and would replace its table with only the "
+                "replayed items. Run the job again instead, which brings those rows too."
+            )
+        elif (sink := file_sink_of(node)) is not None:
             if not sink.can_append() and (name := sink.file_to_replace()):
                 self.problems.append(
                     f"Node {node.id!r} would replace {name} with only the replayed items. "

@@ -22,6 +22,7 @@ from npipeline._errors import (
 )
 from npipeline._graph.participant import DELIVERY, LOCK_CHECK
 from npipeline._graph.reach import file_sink_of
+from npipeline._graph.replacing import replacing_sink_of
 from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._plugins import WORK
 from npipeline._report import Fate, NodeExecutionStatus, Resumed, RunReport
@@ -283,6 +284,11 @@ class Execution:
             save = functools.partial(checkpointer.save_last, last_snapshot, prepare)
             await self._do(self._root, save)
         await self._exit([node for node in nodes if node in publishers])
+        finished = self._error is None and not run.stopped_early
+        for part in self._parts:
+            if part.is_node and (sink := replacing_sink_of(part.node.spec)) is not None:
+                end_run = functools.partial(self._ask, part, sink.end_run, finished)
+                await self._do(part.node.plan, end_run)
         if self._error is None and run.saved_on_exit:
             await self._do(self._root, self._settle_saved)
         for plan, finalize in run.finalizers:

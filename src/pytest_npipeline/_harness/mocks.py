@@ -96,7 +96,7 @@ class Mocks:
     def npipeline_run_started(self, graph: PipelineGraph) -> None:
         setup = self._setup
         for node in graph.walk():
-            if node.code is not None and _is_file_sink(node.code.instance):
+            if node.code is not None and _publishes_at_the_end(node.code.instance):
                 self.transactional_sinks.add(node.id)
         if setup.replay is not None:  # A replay leaves nodes out, so a mock's node may be absent.
             return
@@ -146,7 +146,7 @@ class Mocks:
         if not setup.mock_sinks or node.kind is not NodeKind.SINK:
             return {}
         defers = setup.checkpointing is not None and _trait(node.target, "defers_writes")
-        if defers or _is_file_sink(node.target):
+        if defers or _publishes_at_the_end(node.target):
             self.transactional_sinks.add(node.id)
         takes_stream = hasattr(_class_of(node.target), "consume")
         target = _StreamDrain() if takes_stream else _discard
@@ -288,9 +288,9 @@ def _is_a(target: object, base: type) -> bool:
     return issubclass(_class_of(target), base)
 
 
-def _is_file_sink(target: object) -> bool:
+def _publishes_at_the_end(target: object) -> bool:
     """Return whether this is a built-in file sink, by the same test that the engine's replay uses."""
-    return hasattr(_class_of(target), "file_to_replace")
+    return hasattr(_class_of(target), "file_to_replace") or bool(_trait(target, "replaces"))
 
 
 def _ids_of(draft: PipelineDraft, kind: NodeKind) -> list[str]:

@@ -89,6 +89,7 @@ class HttpSource(SourceNode[Row], Participant):
         self._records = None if records is None else require_name("records", records)
         self._pages, self._paging_is_assumed = paginate or Pages.link(), paginate is None
         self._cursor = None if cursor is None else _checked_cursor(cursor, self._pages)
+        self.carries_over = cursor is not None
         self._retries = retries
         self._max_reply_size, self._max_state_items = max_reply_size, max_state_items
         self._parser = RecordParser(

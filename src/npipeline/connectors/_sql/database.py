@@ -17,10 +17,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from npipeline import ConfigurationError
+from npipeline import CheckpointError, ConfigurationError
 from npipeline._text import brief
 from npipeline.connectors._errors import ConnectorError, MissingDependencyError, MissingFileError
 from npipeline.extend.databases import Database, DatabaseLike
+
+# The address and the name of each table to which an open sink may add a column.
+_tables_being_changed: list[tuple[str, str]] = []
 
 
 class Untyped(sa.types.UserDefinedType[Any]):
@@ -33,6 +36,7 @@ class ExistingDatabase(Database):
     """A database that the user has created. Unlike its base class, it refuses a missing SQLite file."""
 
     missing_driver_error = MissingDependencyError
+    may_create_file = False
 
     @property
     def is_in_callers_transaction(self) -> bool:
@@ -51,11 +55,36 @@ class ExistingDatabase(Database):
 
     def engine(self) -> AbstractContextManager[sa.Engine]:  # type: ignore[override]
         if self.given_engine is None and self.file and not os.path.isfile(self.file):
-            raise MissingFileError(  # SQLite would create an empty one.
-                f"There is no SQLite file {self.file}. Check the path, or create the database and "
-                "its tables first."
-            )
+            if not self.may_create_file:  # SQLite would create an empty one.
+                raise MissingFileError(
+                    f"There is no SQLite file {self.file}. Check the path, or create the database "
+                    "and its tables first."
+                )
+            if not os.path.isdir(folder := os.path.dirname(self.file)):
+                raise MissingFileError(
+                    f"There is no folder {folder}. Check the path, or create it."
+                )
         return super().engine()
+
+    @contextmanager
+    def being_changed(self, table: str) -> Iterator[None]:
+        """Tell sources that they must not keep a cursor open on `table`, as ALTER would wait for it."""
+        _tables_being_changed.append(entry := (self.address, table.lower()))
+        try:
+            yield
+        finally:
+            _tables_being_changed.remove(entry)
+
+    def would_block_a_sink(self, query: str) -> bool:
+        """Return whether an open cursor could make a sink wait. `query` is SQL, or a table's name."""
+        return self.is_being_written or any(
+            address == self.address and table in query.lower()
+            for address, table in tuple(_tables_being_changed)
+        )
+
+    def has_table(self, engine: sa.Engine, name: str, schema: str | None) -> bool:
+        with self.turn(), self.connect(engine) as connection:
+            return sa.inspect(connection).has_table(name, schema)
 
     def table(self, engine: sa.Engine, table: str | sa.Table, schema: str | None) -> sa.Table:
         """Return `table` if it is a `Table`. If it is a name, read the definition from the database."""
@@ -63,17 +92,25 @@ class ExistingDatabase(Database):
             return table
         # SQLAlchemy warns of column types that it lacks, such as xml. We do not use its types.
         warnings.filterwarnings("ignore", category=sa.exc.SAWarning, module=f"{__name__}$")
+        metadata = sa.MetaData()
+        if self.kind == "mysql":
+            sa.event.listen(metadata, "column_reflect", _unescape_mysql_name)
         with self.turn(), self.connect(engine) as connection:
             try:
                 return sa.Table(
-                    table, sa.MetaData(), schema=schema, autoload_with=connection, resolve_fks=False
+                    table, metadata, schema=schema, autoload_with=connection, resolve_fks=False
                 )
             except sa.exc.NoSuchTableError:
                 known = sa.inspect(connection).get_table_names(schema)
         raise ConnectorError(
             f"{self.name} has no table {table!r}, only {brief(known, most_elements=30)}. "
-            "Create it first, or check its name and schema=."
+            "Create it first, check its name and schema=, or give a sink create=True."
         )
+
+
+def _unescape_mysql_name(_inspector: object, _table: object, column: dict[str, Any]) -> None:
+    """SQLAlchemy reads a column's name from SQL text, and leaves a backtick in it doubled."""
+    column["name"] = column["name"].replace("``", "`")
 
 
 class BorrowedConnection(ExistingDatabase):
@@ -139,6 +176,20 @@ def database_for(database: DatabaseLike | sa.Connection) -> ExistingDatabase:
     if isinstance(database, sa.Connection):
         return BorrowedConnection(database)
     return ExistingDatabase(database)
+
+
+def require_transactions(connection: sa.Connection, schema: str | None, table: str) -> None:
+    """Raise if a MySQL table is kept by an engine that cannot roll back."""
+    query = sa.text(
+        "SELECT engine FROM information_schema.tables JOIN information_schema.engines USING (engine) "
+        "WHERE table_schema = COALESCE(:schema, DATABASE()) AND table_name = :name "
+        "AND transactions <> 'YES'"
+    )
+    if storage := connection.scalar(query, {"schema": schema, "name": table}):
+        raise CheckpointError(
+            f"The table {table!r} is kept by {storage}, which has no transactions, so a row could "
+            "be lost or stored twice. Change it to InnoDB, or write with upsert_on= alone."
+        )
 
 
 _RAISED_BY_USERS_CODE = "a trigger or function raised an error, whose text is in this error's orig"

@@ -12,6 +12,7 @@ store that is behind the mark must be an older copy. An incremental load keeps i
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 from typing import Any
@@ -21,7 +22,12 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.schema import CreateTable
 
 from npipeline import CheckpointError
-from npipeline.connectors._sql.database import ExistingDatabase, mysql_number, sqlstate
+from npipeline.connectors._sql.database import (
+    ExistingDatabase,
+    mysql_number,
+    require_transactions,
+    sqlstate,
+)
 from npipeline.extend import Delivery, Job
 
 TABLE_NAME = "npipeline_deliveries"
@@ -49,12 +55,13 @@ class DeliveryLog:
             mariadb_engine="InnoDB",
         )
 
-    def create_table(self, database: ExistingDatabase, engine: sa.Engine, target: sa.Table) -> None:
-        """Create the table if it is missing. `target` is the table that the sink writes to."""
+    def create_table(self, database: ExistingDatabase, engine: sa.Engine, target: str) -> None:
+        """Create the table if it is missing. `target` names the table that the sink writes to."""
+        exists = functools.partial(database.has_table, engine, TABLE_NAME, self._table.schema)
         if database.kind == "mysql":
             with database.connect(engine) as connection:
-                _require_transactions(connection, target)
-            if database.is_in_callers_transaction and not self._exists(database, engine):
+                require_transactions(connection, self._table.schema, target)
+            if database.is_in_callers_transaction and not exists():
                 raise CheckpointError(
                     f"{database.name}: creating the table {TABLE_NAME} would commit the open "
                     "transaction of this Connection. Commit first, or pass upsert_on=."
@@ -65,7 +72,7 @@ class DeliveryLog:
                 self._table.create(connection, checkfirst=True)
         except sa.exc.DBAPIError as error:
             # Another sink may have created it at the same moment.
-            if not self._exists(database, engine):
+            if not exists():
                 if sqlstate(error) != "42501" and mysql_number(error) != 1142:
                     raise
                 definition = " ".join(str(CreateTable(self._table).compile(engine)).split())
@@ -73,10 +80,6 @@ class DeliveryLog:
                     f"{database.name}: storing each row once takes a table that this user may not "
                     f"create. Pass upsert_on=, or have it created and granted: {definition}"
                 ) from None
-
-    def _exists(self, database: ExistingDatabase, engine: sa.Engine) -> bool:
-        with database.connect(engine) as connection:
-            return sa.inspect(connection).has_table(TABLE_NAME, self._table.schema)
 
     def open(self, connection: sa.Connection, checkpoint: int, has_head: bool) -> None:
         """Create the head row, unless `has_head` says that an earlier run did.
@@ -172,20 +175,6 @@ def _missing_record_error() -> CheckpointError:
         "copy, put back the latest. If that table was emptied, remove the job's rows, and reset its "
         "checkpoint."
     )
-
-
-def _require_transactions(connection: sa.Connection, table: sa.Table) -> None:
-    query = sa.text(
-        "SELECT engine FROM information_schema.tables JOIN information_schema.engines USING (engine) "
-        "WHERE table_schema = COALESCE(:schema, DATABASE()) AND table_name = :name "
-        "AND transactions <> 'YES'"
-    )
-    storage = connection.scalar(query, {"schema": table.schema, "name": table.name})
-    if storage is not None:
-        raise CheckpointError(
-            f"The table {table.name!r} is kept by {storage}, which has no transactions, so a row "
-            "could be stored twice. Change it to InnoDB, or pass upsert_on=."
-        )
 
 
 def _merged(parts: list[list[int]]) -> list[list[int]]:

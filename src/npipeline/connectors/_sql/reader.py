@@ -60,7 +60,7 @@ class QueryReader:
         with without_data(database.name, database.kind), database.engine() as engine:
             table = None if self.table is None else database.table(engine, self.table, self.schema)
             batches = self._read(engine, table, tracker)
-            if database.is_being_written:
+            if database.would_block_a_sink(str(self.query if table is None else table.name)):
                 batches = _read_ahead(batches, database)
             yield from batches
 
@@ -227,7 +227,7 @@ def _with_details(row: Any, details: dict[int, int]) -> list[Any]:
 
 
 def _read_ahead(batches: Generator[Batch], database: ExistingDatabase) -> Generator[Batch]:
-    """Copy the result to a temporary file first, since an open SQLite cursor would lock a sink out."""
+    """Copy the result to a temporary file first, since an open cursor would lock a sink out."""
     with closing(batches), tempfile.TemporaryFile() as spool:
         count = 0
         with database.turn():

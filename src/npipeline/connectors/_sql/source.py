@@ -104,7 +104,7 @@ class SqlSource(SourceNode[Row], Participant):
             lag,
         )
         self._build = _builder(row_type, self._database.kind)
-        self.resumes = cursor is not None
+        self.resumes = self.carries_over = cursor is not None
         self.repeats_items = bool(lag)
         if self.resumes:
             self.on_restart = "resume"

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -22,6 +22,7 @@ from npipeline._text import kind_of
 from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._rows import jsonable, plain
 from npipeline.connectors._sql.literals import (
+    JSON_NULL,
     ExactFloat,
     Interval,
     is_range,
@@ -33,8 +34,60 @@ from npipeline.connectors._sql.literals import (
 
 Binder: TypeAlias = Callable[[Any], Any]
 
+MYSQL_DECIMALS = 30
+"""The most digits that MySQL keeps after the point. `create=True` gives numbers that many."""
 _SENT_AS_THEY_ARE = (str, int, bool, bytes)
 _NUMBER = re.compile(r"\s*[-+]?(\d++\.?\d*|\.\d+)([eE][-+]?\d{1,9})?\s*", re.ASCII)
+
+
+class DeletedKey(dict[str, Any]):
+    """The key columns of a row for which `delete_when` is true."""
+
+
+class WriteOptions(NamedTuple):
+    """The options of a `SqlSink` that decide which rows it takes, and how it converts their values."""
+
+    kind: str
+    """The kind of database, such as "sqlite"."""
+    keys: list[str]
+    """The columns of `upsert_on`."""
+    newer_by: str | None
+    create: bool
+    declared: bool
+    """Whether the user passed a SQLAlchemy `Table`, and not a name."""
+
+    def binder(self, name: str, column_type: Any) -> Binder:
+        """Return the function that prepares each value, other than None, for a column."""
+        bind = binder(column_type, self.kind, self.declared)
+        is_strict = self.create or name == self.newer_by
+        return number_binder(column_type, self.kind, bind) if is_strict else bind
+
+    def require_values(self, row: Mapping[Any, Any]) -> None:
+        """Raise `InvalidValue` if the row lacks its key or its version."""
+        for key in self.keys:
+            # NULL conflicts with no other key, so a retry would store the row twice.
+            if row.get(key) is None:
+                raise InvalidValue("upsert_on needs a value here. Give every row its key.", key)
+        if self.newer_by is not None:
+            version = row.get(self.newer_by)
+            if version is None or version is JSON_NULL or version != version:  # The last is NaN.
+                raise InvalidValue(
+                    "newer_by needs a value here. Give every row one.", self.newer_by
+                )
+
+    def bind(self, row: Mapping[Any, Any], binders: Mapping[str, Binder]) -> list[Any]:
+        """Return the row's values, ready for the driver. Raise `InvalidValue` if one cannot be stored."""
+        values = []
+        for name, value in row.items():
+            try:
+                values.append(None if value is None else binders[name](value))
+            except InvalidValue as invalid:
+                raise InvalidValue(invalid.problem, name) from None
+            except OverflowError:
+                raise InvalidValue(
+                    "in UTC, the time is out of range. Correct the row.", name
+                ) from None
+        return values
 
 
 def converts_itself(column_type: Any, kind: str, declared: bool) -> bool:
@@ -84,6 +137,48 @@ def binder(column_type: Any, kind: str, declared: bool) -> Binder:
     if check is None:
         return lambda value: value if type(value) in _SENT_AS_THEY_ARE else send(plain(value))
     return lambda value: send(check(plain(value)))
+
+
+def stored_type(column_type: Any) -> Any:
+    """Return the type that the database stores, for a domain or a user's own type."""
+    if isinstance(column_type, postgresql.DOMAIN):
+        return stored_type(column_type.data_type)
+    if isinstance(column_type, sa.TypeDecorator):
+        return stored_type(column_type.impl)
+    return column_type
+
+
+def is_number_or_time(column_type: Any) -> bool:
+    ordered = (sa.Integer, sa.Numeric, sa.Float, sa.DateTime, sa.Date)
+    return isinstance(stored_type(column_type), ordered)
+
+
+def number_binder(column_type: Any, kind: str, bind: Binder) -> Binder:
+    """Wrap `bind`, so that a column of numbers refuses other text, and keeps all of a float's digits."""
+    if not isinstance(column_type, sa.Integer | sa.Numeric | sa.Float):
+        return bind
+    is_decimal = kind != "sqlite" and not isinstance(column_type, sa.Integer | sa.Float)
+    is_widest = kind == "mysql" and getattr(column_type, "scale", None) == MYSQL_DECIMALS
+
+    def bind_number(value: Any) -> Any:
+        value = plain(value)
+        if isinstance(value, str | bytes | date | time | UUID):
+            if not _NUMBER.fullmatch(str(value)):
+                raise InvalidValue("the column holds numbers, and this is none. Correct the row.")
+            if isinstance(column_type, sa.Integer):
+                value = Decimal(str(value))
+        elif is_decimal and isinstance(value, float) and not isinstance(value, ExactFloat):
+            value = Decimal(repr(float(value)))  # PostgreSQL would keep only 15 digits of a float.
+        if is_widest and isinstance(value, str | Decimal | ExactFloat):
+            _, digits, exponent = Decimal(getattr(value, "exact_text", value)).as_tuple()
+            excess = -exponent - MYSQL_DECIMALS if isinstance(exponent, int) else 0
+            if excess > 0 and any(digits[-excess:]):
+                raise InvalidValue(
+                    f"the column keeps {MYSQL_DECIMALS} digits after the point. Round it."
+                )
+        return bind(value)
+
+    return bind_number
 
 
 def _type_check(column_type: Any, kind: str) -> Binder | None:

@@ -1,12 +1,14 @@
-"""Inserts and upserts rows into one table, with what each database needs to do that right."""
+"""Inserts, upserts and deletes the rows of one table, with what each database needs to do that right."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from typing import Any, TypeAlias
+from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
@@ -14,69 +16,82 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from npipeline import ConfigurationError
 from npipeline._text import brief
 from npipeline.connectors._errors import InvalidValue
-from npipeline.connectors._rows import as_mapping, unexpected_column
+from npipeline.connectors._rows import unexpected_column
 from npipeline.connectors._sql.database import Untyped, mysql_number, sqlstate
-from npipeline.connectors._sql.values import binder, converts_itself
+from npipeline.connectors._sql.values import (
+    DeletedKey,
+    WriteOptions,
+    converts_itself,
+    is_number_or_time,
+    stored_type,
+)
 
 BoundRecord: TypeAlias = dict[str, Any]
 """A row whose values are ready for the driver. Its keys are the names of bound parameters."""
+
+_DELETES = "npipeline_deletes"  # A record that has this key deletes its row.
+_SQLITE_INSTANT = "npipeline_instant"
 
 
 class SqlWriter:
     """Inserts rows into any database. It holds no connection, so threads can share it."""
 
-    kind = ""
-
-    def __init__(
-        self, connection: sa.Connection, table: sa.Table, keys: list[str], declared: bool
-    ) -> None:
-        """`keys` are the columns of `upsert_on`. `declared` says that the user passed `table` in."""
-        self._table, self._keys, self._declared = table, keys, declared
+    def __init__(self, connection: sa.Connection, table: sa.Table, options: WriteOptions) -> None:
+        self._table, self._options = table, options
+        kind, self._keys, self._newer_by = options.kind, options.keys, options.newer_by
+        self._declared = options.declared
         types = self._column_types(connection)
-        self._binders = {name: binder(types[name], self.kind, declared) for name in types}
+        self.binders = {name: options.binder(name, types[name]) for name in types}
         # Parameters are numbered, since a column's name may not be valid in a placeholder.
         self._parameters = {
             name: sa.bindparam(
                 f"npipeline_{number}",
-                type_=each if converts_itself(each, self.kind, declared) else Untyped(),
+                type_=each if converts_itself(each, kind, self._declared) else Untyped(),
             )
             for number, (name, each) in enumerate(types.items())
         }
         self._names = {name: parameter.key for name, parameter in self._parameters.items()}
         self._columns = {key: name for name, key in self._names.items()}
-        if unknown := [key for key in keys if key not in types]:
+        if unknown := [key for key in self._keys if key not in types]:
             raise ConfigurationError(
                 f"upsert_on names {unknown}. Choose from {brief(list(types), most_elements=30)}."
             )
+        comes_later = options.create and self._newer_by not in types
+        ordered = [name for name in types if is_number_or_time(types[name])]
+        if self._newer_by is not None and self._newer_by not in ordered and not comes_later:
+            raise ConfigurationError(
+                f"newer_by names {self._newer_by!r}, which is no column of numbers or times. "
+                f"Choose from {brief(ordered, most_elements=30)}."
+            )
 
-    def record(self, item: Any) -> BoundRecord:
+    def record(self, row: Mapping[Any, Any]) -> BoundRecord:
         """Prepare a row for the driver. Raise `InvalidValue` if it cannot be stored as it is."""
-        row = as_mapping(item)
-        if not row.keys() <= self._binders.keys():
-            raise unexpected_column(row, self._binders, "add it to the table")
+        if not row.keys() <= self.binders.keys():
+            raise unexpected_column(row, self.binders, "add it to the table, as create=True does")
+        self._options.require_values(row)
+        values = self._options.bind(row, self.binders)
+        record = dict(zip(map(self._names.__getitem__, row), values, strict=True))
+        return self._deletion(record) if type(row) is DeletedKey else record
+
+    def _deletion(self, record: BoundRecord) -> BoundRecord:
+        # An INSERT converts a number for a text column. A comparison would convert the column
+        # instead, so that on MySQL the key 1 would also delete "01".
         for key in self._keys:
-            # NULL conflicts with no other key, so a retry would store the row twice.
-            if row.get(key) is None:
-                raise InvalidValue("upsert_on needs a value here. Give every row its key.", key)
-        record = {}
-        for name, value in row.items():
-            try:
-                record[self._names[name]] = None if value is None else self._binders[name](value)
-            except InvalidValue as invalid:
-                raise InvalidValue(invalid.problem, name) from None
-            except OverflowError:
-                raise InvalidValue(
-                    "in UTC, the time is out of range. Correct the row.", name
-                ) from None
-        return record
+            value = record[self._names[key]]
+            is_text = isinstance(self._table.c[key].type, sa.String)
+            if is_text and isinstance(value, int | float | Decimal | UUID):
+                record[self._names[key]] = str(value)
+        return record | {_DELETES: True}
 
     def write(self, connection: sa.Connection, records: Sequence[BoundRecord]) -> None:
-        """Store the records in order, in the caller's transaction."""
+        """Apply the records in order, in the caller's transaction. Every row is sent from here."""
         # One statement has one set of columns: SQLAlchemy would drop those that the first row lacks.
         for names, alike in itertools.groupby(records, dict.keys):
-            columns = [self._columns[name] for name in names]
+            columns = [self._columns[name] for name in names if name != _DELETES]
             with _refusing_what_cannot_be_sent(connection):
-                if self._keys:
+                if _DELETES in names:
+                    self._delete(connection, list(alike))
+                elif self._keys:
                     self._upsert(connection, columns, list(alike))
                 else:
                     connection.execute(self._insert(sa.insert, columns), list(alike))
@@ -99,13 +114,32 @@ class SqlWriter:
     ) -> None:
         raise NotImplementedError
 
+    def _delete(self, connection: sa.Connection, records: list[BoundRecord]) -> None:
+        self._by_key(connection, self._table.delete().where(*self._has_key(self._keys)), records)
+
+    def _by_key(
+        self, connection: sa.Connection, statement: Any, records: list[BoundRecord]
+    ) -> None:
+        """Execute, for each record, a statement that looks a row up by its key."""
+        connection.execute(statement, records)
+
+    def _is_not_older(self, new: Any) -> Any:
+        """Return the condition on which a row whose `newer_by` is `new` replaces the stored one."""
+        assert self._newer_by is not None
+        stored = self._comparable(self._table.c[self._newer_by])
+        return sa.or_(stored.is_(None), self._comparable(new) >= stored)
+
+    def _comparable(self, version: Any) -> Any:
+        return version
+
     def _on_conflict(self, insert: Any, columns: list[str]) -> Any:
         statement = self._insert(insert, columns)
         keys = [self._table.columns[key] for key in self._keys]
         changes = {name: statement.excluded[name] for name in columns if name not in self._keys}
         if not changes:
             return statement.on_conflict_do_nothing(index_elements=keys)
-        return statement.on_conflict_do_update(index_elements=keys, set_=changes)
+        where = self._is_not_older(statement.excluded[self._newer_by]) if self._newer_by else None
+        return statement.on_conflict_do_update(index_elements=keys, set_=changes, where=where)
 
 
 @contextmanager
@@ -133,8 +167,6 @@ def _refusing_what_cannot_be_sent(connection: sa.Connection) -> Iterator[None]:
 
 
 class PostgresWriter(SqlWriter):
-    kind = "postgresql"
-
     def _upsert(
         self, connection: sa.Connection, columns: list[str], records: list[BoundRecord]
     ) -> None:
@@ -155,12 +187,23 @@ class PostgresWriter(SqlWriter):
 
 
 class SqliteWriter(SqlWriter):
-    kind = "sqlite"
-
     def _upsert(
         self, connection: sa.Connection, columns: list[str], records: list[BoundRecord]
     ) -> None:
-        statement = self._on_conflict(sqlite.insert, columns)
+        if self._newer_by is not None and _SQLITE_INSTANT not in connection.info:
+            driver: Any = connection.connection.driver_connection
+            driver.create_function(_SQLITE_INSTANT, 1, _microseconds_since_1970)
+            connection.info[_SQLITE_INSTANT] = True
+        self._by_key(connection, self._on_conflict(sqlite.insert, columns), records)
+
+    def _comparable(self, version: Any) -> Any:
+        # SQLite would compare times as text, and its own functions drop the microseconds.
+        is_time = isinstance(stored_type(version.type), sa.DateTime | sa.Date)
+        return getattr(sa.func, _SQLITE_INSTANT)(version) if is_time else version
+
+    def _by_key(
+        self, connection: sa.Connection, statement: Any, records: list[BoundRecord]
+    ) -> None:
         moments = [key for key in self._keys if isinstance(self._table.c[key].type, sa.DateTime)]
         if not moments or self._declared:
             connection.execute(statement, records)
@@ -184,6 +227,18 @@ class SqliteWriter(SqlWriter):
             connection.execute(statement, record)
 
 
+def _microseconds_since_1970(value: Any) -> float | None:
+    """Read a SQLite time: ISO 8601 text, in UTC unless it has a zone, or Unix seconds."""
+    if isinstance(value, int | float) or value in ("infinity", "-infinity"):
+        return float(value) * 10**6
+    try:
+        moment = datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        return None
+    elapsed = moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.fromtimestamp(0, UTC)
+    return elapsed // timedelta(microseconds=1)
+
+
 def _time_formats(value: Any) -> list[Any]:
     """Return each text that SQLite, sqlite3, SQLAlchemy or ISO 8601 may write for this time."""
     try:
@@ -199,16 +254,12 @@ def _time_formats(value: Any) -> list[Any]:
 
 
 class MySqlWriter(SqlWriter):
-    kind = "mysql"
-
-    def __init__(
-        self, connection: sa.Connection, table: sa.Table, keys: list[str], declared: bool
-    ) -> None:
-        super().__init__(connection, table, keys, declared)
+    def __init__(self, connection: sa.Connection, table: sa.Table, options: WriteOptions) -> None:
+        super().__init__(connection, table, options)
         self._timestamps = [
             self._names[column.key] for column in table.c if isinstance(column.type, sa.TIMESTAMP)
         ]
-        self._other_keys = self._other_unique_keys(connection) if keys else []
+        self._other_keys = self._other_unique_keys(connection) if self._keys else []
 
     def write(self, connection: sa.Connection, records: Sequence[BoundRecord]) -> None:
         """Store the records, with each TIMESTAMP converted to the session's time zone.
@@ -318,22 +369,31 @@ class MySqlWriter(SqlWriter):
     ) -> None:
         changed = [name for name in columns if name not in self._keys]
         insert = self._insert(mysql.insert, columns)
-        if not any(needed <= set(columns) for needed in self._other_keys):
+        nothing = {self._keys[0]: self._table.c[self._keys[0]]}
+        # In ON DUPLICATE KEY, SQLAlchemy and PyMySQL leave the percent sign of a name doubled.
+        has_percent = any("%" in name for name in (self._table.name, *columns))
+        if not has_percent and not any(needed <= set(columns) for needed in self._other_keys):
             changes = {name: insert.inserted[name] for name in changed}
-            nothing = {self._keys[0]: self._table.c[self._keys[0]]}
+            if self._newer_by is not None:
+                # The condition stays the same once the version itself has been assigned.
+                wins = self._is_not_older(changes[self._newer_by])
+                changes = {n: sa.case((wins, changes[n]), else_=self._table.c[n]) for n in changes}
             connection.execute(insert.on_duplicate_key_update(changes or nothing), records)
             return
         # ON DUPLICATE KEY would update whichever row collides, also on another key than upsert_on.
-        update = (
-            self._table.update()
-            .where(*self._has_key(self._keys))
-            .values(self._values(changed) or {self._keys[0]: self._table.c[self._keys[0]]})
-        )
+        has_key = self._has_key(self._keys)
+        update = self._table.update().where(*has_key).values(self._values(changed) or nothing)
+        if self._newer_by is not None:
+            update = update.where(self._is_not_older(self._parameters[self._newer_by]))
+        stored: Any = sa.select(sa.literal_column("1")).where(*has_key).with_for_update()
         for record in records:
             try:
                 connection.execute(insert, record)
             except sa.exc.IntegrityError as error:
-                if mysql_number(error) != 1062 or not connection.execute(update, record).rowcount:
+                if mysql_number(error) != 1062:
+                    raise
+                is_updated = connection.execute(update, record).rowcount
+                if not is_updated and not (self._newer_by and connection.scalar(stored, record)):
                     raise
 
 
@@ -365,6 +425,6 @@ def _in_session_zone(
     return local
 
 
-WRITERS: dict[str, type[SqlWriter]] = {
-    writer.kind: writer for writer in (PostgresWriter, SqliteWriter, MySqlWriter)
-}
+def writer_for(connection: sa.Connection, table: sa.Table, options: WriteOptions) -> SqlWriter:
+    classes = {"postgresql": PostgresWriter, "sqlite": SqliteWriter, "mysql": MySqlWriter}
+    return classes.get(options.kind, SqlWriter)(connection, table, options)

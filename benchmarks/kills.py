@@ -1,8 +1,10 @@
 """Kills a checkpointed job at seeded moments, and compares its outputs with an undisturbed run's.
 
 The job reads a CSV with bad and late rows, sums it in windows, and writes Parquet, JSON Lines and
-a plain INSERT into PostgreSQL, whose constraint rejects some rows. It gets SIGKILL again and again
-until it finishes; then the next job begins. Jobs take turns between the two kinds of store.
+a plain INSERT into PostgreSQL, whose constraint rejects some rows. It also replaces the rows of a
+second table, which must have all of its old rows or all of its new ones after each kill. It gets
+SIGKILL again and again until it finishes; then the next job begins. Jobs take turns between the
+two kinds of store.
 
 Usage: .ci/with-postgres python benchmarks/kills.py [KILLS [SEED [ROWS]]]   (200, 0 and 20000)
 """
@@ -42,6 +44,8 @@ from npipeline.extend.checkpoints import list_jobs
 LIBRARIES = ["npipeline.connectors", "pyarrow.parquet", "pandas", "psycopg"]
 LIBRARIES += ["sqlalchemy.dialects.postgresql", "npipeline._checkpoints.job"]
 TABLE = "CREATE TABLE totals (shop text, start bigint, cents bigint CHECK (cents % 97 <> 0))"
+OLD_ROWS = [("closed", 0, 0)]
+REPLACED_TABLE = "CREATE TABLE latest (shop, start, cents) AS VALUES ('closed', 0, 0)"
 
 
 @dataclass
@@ -88,7 +92,10 @@ def run_job(source, folder, url, store, began):
         builder.connect(rows, builder.add_sink(JsonLinesSink(folder / "totals.jsonl"), "json"))
         rejects = on(sa.exc.IntegrityError).split(then="dead_letter").build()
         insert = builder.add_sink(SqlSink(url, "totals"), "insert", policy=rejects, concurrency=2)
-        builder.connect(rows, builder.add_batch(50, "batch"), insert)
+        batches = builder.add_batch(50, "batch")
+        builder.connect(rows, batches, insert)
+        replace = builder.add_sink(SqlSink(url, "latest", replace=True), "replace", concurrency=2)
+        builder.connect(batches, replace)
 
     logging.disable(logging.WARNING)
     # With a name, a job that is killed between its end and its exit is not done a second time.
@@ -100,11 +107,11 @@ def run_job(source, folder, url, store, began):
 
 @contextmanager
 def new_place(server):
-    """An empty folder, and the URL of a schema that has only the empty table."""
+    """An empty folder, and the URL of a schema that has only the two tables."""
     schema = f"kills_{uuid.uuid4().hex}"
     url = sa.make_url(server).update_query_dict({"options": f"-csearch_path={schema}"})
     url = url.render_as_string(hide_password=False)
-    execute(url, f"CREATE SCHEMA {schema}", TABLE)
+    execute(url, f"CREATE SCHEMA {schema}", TABLE, REPLACED_TABLE)
     try:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder), url
@@ -118,12 +125,17 @@ def execute(url, *statements):
         return [tuple(row) for row in result] if result.returns_rows else None
 
 
+def replaced_rows(url):
+    return sorted(execute(url, "SELECT * FROM latest"))
+
+
 def outputs(folder, url):
     letters = read_dead_letters(folder / "letters.jsonl")
     return {
         "Parquet rows": pq.read_table(folder / "totals.parquet").to_pylist(),
         "JSON lines": (folder / "totals.jsonl").read_bytes().splitlines(),
         "inserted rows": sorted(execute(url, "SELECT * FROM totals")),
+        "replaced rows": replaced_rows(url),
         "dead letters": sorted((each.decision_node_id, repr(each.item)) for each in letters),
         "files": sorted(path.name for path in folder.iterdir() if "store.db" not in path.name),
     }
@@ -163,7 +175,11 @@ def main(kills=200, seed=0, rows=20_000):
                 for earlier_runs in itertools.count():
                     moment = rng.uniform(0, seconds) if phases.total() < kills else None
                     if (took := run_process(source, folder, url, store, kill_after=moment)) is None:
-                        phases[phase_in(store)] += 1
+                        phases[phase := phase_in(store)] += 1
+                        new = expected["replaced rows"]
+                        allowed = {"finished": [new], "publishing": [OLD_ROWS, new]}
+                        if replaced_rows(url) not in allowed.get(phase, [OLD_ROWS]):
+                            sys.exit(f"A kill of job {jobs} left the replaced table half done.")
                         continue
                     if not earlier_runs:  # the machine is quicker than it was
                         seconds = took

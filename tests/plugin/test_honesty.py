@@ -325,7 +325,7 @@ def test_a_mocked_source_acknowledges_nothing_to_its_broker(pipeline_harness, is
 
 def test_a_later_run_of_a_harness_resumes_from_its_checkpoint(pipeline_harness):
     harness = pipeline_harness(pipeline_of(id)).with_checkpoint()
-    assert harness.with_fault("pay", item=2, crash=True).run().outputs_of("pay") == [1, 2]
+    assert harness.with_fault("pay", item=2, crash=True).run().should_fail().output == [1, 2]
     harness.run().should_output([3])
     harness.run().should_output([1, 2, 3])
     with pytest.raises(ConfigurationError, match="every_items"):

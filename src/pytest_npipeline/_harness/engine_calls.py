@@ -58,7 +58,7 @@ class NodeCallers(Callers):
         return Setting(_THREAD_WORK, _work_of_caller())
 
     def copy(self, arguments: Any) -> Any:
-        return self._recording.context.copy(arguments)
+        return self._recording.copy(arguments)
 
 
 def _work_of_caller() -> Work | None:

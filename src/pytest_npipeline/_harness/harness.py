@@ -47,6 +47,9 @@ class PipelineTestHarness:
     def __init__(self, definition: Definition, *, use_markers: bool = False) -> None:
         self._setup = Setup(definition=definition, uses_markers=use_markers)
 
+    def __bool__(self) -> bool:
+        raise ConfigurationError("A harness is neither true nor false. Call its run().")
+
     def with_parameter(self, key: str, value: object) -> Self:
         """Add one parameter.
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from random import Random
 from typing import TYPE_CHECKING, Any
+from unittest.mock import NonCallableMock
 
 from npipeline import ConfigurationError, Definition
 from npipeline._text import brief
@@ -148,8 +149,12 @@ class _Check:
             *((f"parameters[{key!r}]", value) for key, value in setup.parameters.items()),
             *((f"items[{key!r}]", value) for key, value in setup.items.items()),
         ]
-        # A library's client changes whenever it is used, so only its identity is compared.
-        clients = {id(each): each for each in reachable(watched) if is_client(each)}
+        # A library's client or a mock changes whenever it is used, so only its identity is compared.
+        clients = {
+            id(each): each
+            for each in reachable(watched)
+            if is_client(each) or isinstance(each, NonCallableMock)
+        }
         before = [fingerprint(value, clients) for _, value in watched]
         run = self._runner.run(dataclasses.replace(setup, inputs={None: inputs})).first
         if WRAPPER_ID not in run.recording.nodes:

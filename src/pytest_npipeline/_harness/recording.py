@@ -37,9 +37,11 @@ from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness.node_faults import NodeInjector, fires_after, fires_before
 from pytest_npipeline._harness.sharing import SharingCheck
 from pytest_npipeline._interception.injection import Injection
+from pytest_npipeline._patching import Setting
 from pytest_npipeline._support.comparing import Bag, same
 from pytest_npipeline._virtual_time.activity import Activity
 from pytest_npipeline._virtual_time.clocks import RunClock
+from pytest_npipeline.adapters import INTERCEPTOR
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +112,11 @@ class Recording:
         self.emissions: list[tuple[str, Hashable, Any]] = []
         """Every node's outputs in the order of time, as `(node id, key, item)`."""
 
+    def copy(self, value: Any) -> Any:
+        """Copy a value for the record. A watched method that the copying calls is not the job's call."""
+        with Setting(INTERCEPTOR, None):
+            return self.context.copy(value)
+
     def note(self, node_id: str, kind: str, **details: Any) -> None:
         time, order = self.clock.monotonic(), next(self.injector.order)
         self.timeline.append(TimelineEvent(time, node_id, kind, order=order, **details))
@@ -147,7 +154,7 @@ class NodeRecord(NodeWatcher):
         self._recording = recording
         self._activity = recording.activity
         self._injector = recording.injector
-        self._copy = recording.context.copy
+        self._copy = recording.copy
         self._faults = recording.injector.on_node(spec.id)
         self._is_source = spec.kind is NodeKind.SOURCE
         self._is_sink = spec.kind is NodeKind.SINK

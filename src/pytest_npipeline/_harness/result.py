@@ -32,6 +32,10 @@ class PipelineTestResult:
     """What a run did. Each `should_` method returns the result, or raises `AssertionError`.
 
     In a trial of a sweep it describes the whole job: the run, its reruns, and the replay.
+
+    A failed run leaves items out, so reading its outputs, inputs or dead letters raises
+    `AssertionError` until the test has looked at `should_fail()`, `success` or `error`. The result
+    of a failed run is false, unless `should_fail()` has accepted it.
     """
 
     def __init__(self, outcome: PipelineOutcome) -> None:
@@ -39,6 +43,10 @@ class PipelineTestResult:
         self._failure_was_seen = any(
             armed.fault.expect == "fail" for armed in outcome.first.injector.armed
         )
+        self._failure_was_accepted = False
+
+    def __bool__(self) -> bool:
+        return self.success or self._failure_was_accepted
 
     @property
     def success(self) -> bool:
@@ -59,11 +67,12 @@ class PipelineTestResult:
     @property
     def output(self) -> list[Any]:
         """The items that the only sink took, or that a sub-pipeline emitted."""
-        return self._outcome.output_of(self._sink(None).id)
+        return self.outputs_of(self._sink(None).id)
 
     @property
     def dead_letters(self) -> list[DeadLetter]:
         """The dead letters that were written, except those that a trial replayed."""
+        self._refuse_unseen_failure()
         return self._outcome.dead_letters()
 
     @property
@@ -102,11 +111,14 @@ class PipelineTestResult:
     def inputs_of(self, node_id: str) -> list[Any]:
         """Return the items that reached a node, as they were on arrival. A retry does not add one."""
         records = self._outcome.records_of(self._node(node_id).id)
+        self._refuse_unseen_failure()
         return [item for record in records for item in record.inputs]
 
     def outputs_of(self, node_id: str) -> list[Any]:
         """Return the items that left a node, as they were then. For a sink, return those that it took."""
-        return self._outcome.output_of(self._node(node_id).id)
+        node = self._node(node_id)
+        self._refuse_unseen_failure()
+        return self._outcome.output_of(node.id)
 
     def child_contexts(self, node_id: str | None = None) -> list[PipelineContext]:
         """Return a composite's contexts, one for each attempt.
@@ -157,6 +169,7 @@ class PipelineTestResult:
             is_within(failed, node) for failed in self._outcome.last.failed_node_ids
         ):
             self._fail(f"The run should have failed at {node!r}. {self._ending()}")
+        self._failure_was_accepted = True
         return self
 
     def should_have_no_errors(self) -> Self:
@@ -175,8 +188,7 @@ class PipelineTestResult:
         trial's replay, order is ignored.
         """
         node, expected = self._sink(sink), list(items)
-        if self._outcome.last.error is not None and not self._failure_was_seen:
-            self._fail(f"The run failed; if it should, call should_fail() first. {self._ending()}")
+        self._refuse_unseen_failure()
         ordered = ordered and not self._outcome.replayed
         actual = self._outcome.output_of(node.id)
         actual = actual if ordered else in_order_of(expected, actual)
@@ -262,9 +274,8 @@ class PipelineTestResult:
         A dead letter counts if this node's policy decided on it, or if this node raised its error.
         """
         self._node(node_id)
-        count = sum(
-            node_id in (each.decision_node_id, each.origin_node_id) for each in self.dead_letters
-        )
+        written = self._outcome.dead_letters()
+        count = sum(node_id in (each.decision_node_id, each.origin_node_id) for each in written)
         return self._should_have(node_id, "dead-lettered", count, times)
 
     def describe(self) -> str:
@@ -280,7 +291,13 @@ class PipelineTestResult:
         error = self._outcome.last.error
         return f"<PipelineTestResult: {'success' if error is None else brief_error(error)}>"
 
+    def _refuse_unseen_failure(self) -> None:
+        if self._outcome.last.error is not None and not self._failure_was_seen:
+            self._fail(f"The run failed; if it should, call should_fail() first. {self._ending()}")
+
     def _should_have(self, node_id: str, verb: str, count: int, times: int | None) -> Self:
+        if times == 0:  # A failed run may have ended before it reached the node.
+            self._refuse_unseen_failure()
         if count != times if times is not None else not count:
             wanted = "at least once" if times is None else _times(times)
             self._fail(f"{node_id!r} should have {verb} {wanted}, but did so {_times(count)}.")

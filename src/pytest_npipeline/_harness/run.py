@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from unittest.mock import NonCallableMock
 
 from npipeline import (
     CompositeContextKeys,
@@ -37,7 +38,7 @@ from pytest_npipeline._harness.setup import (
 )
 from pytest_npipeline._interception.patches import all_adapters, following_tasks
 from pytest_npipeline._interception.watcher import CallWatcher
-from pytest_npipeline._patching import shared_patch
+from pytest_npipeline._patching import replaced, shared_patch
 from pytest_npipeline._sweep.tally import tally_of, tally_run
 from pytest_npipeline._virtual_time.activity import Activity, ItemLimit
 from pytest_npipeline._virtual_time.clocks import RunClock, SkippingClock, frozen_time
@@ -78,6 +79,11 @@ async def run_async(setup: Setup, stall_timeout: float) -> PipelineRun:
         return live.finish(ending, await live.tasks_left())
 
 
+def _keeping_mocks_uncopied() -> AbstractContextManager[None]:
+    """Make every mock a reference, because the test would never see the calls that a copy got."""
+    return replaced(NonCallableMock, "__deepcopy__", lambda mock, memo: mock)
+
+
 def _activity(setup: Setup) -> Activity:
     return Activity(ItemLimit(setup.max_items, sum(map(len, setup.inputs.values()))))
 
@@ -91,6 +97,7 @@ class _LiveRun:
         test = current_test()
         try:
             with ExitStack() as patches:
+                patches.enter_context(shared_patch("mocks", _keeping_mocks_uncopied))
                 if setup.frozen_at is not None:
                     patches.enter_context(
                         frozen_time(setup.frozen_at, clock, ticks=setup.real_time)

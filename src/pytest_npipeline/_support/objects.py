@@ -47,6 +47,11 @@ def is_library_class(cls: type) -> bool:
     return is_library_file(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
 
 
+def is_in_package(module: str, packages: Iterable[str]) -> bool:
+    """Return whether a module is one of these, or is inside one."""
+    return any(module == each or module.startswith(f"{each}.") for each in packages)
+
+
 def is_immutable(cls: type) -> bool:
     """Return whether the class's methods cannot be replaced, as with most classes written in C."""
     return bool(cls.__flags__ & _IMMUTABLE_TYPE_FLAG)

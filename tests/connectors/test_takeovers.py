@@ -262,9 +262,9 @@ def test_a_forked_worker_does_not_take_the_lock_for_lost():
 
 @pytest.fixture
 def short_waits(monkeypatch):
-    for module in ("npipeline.extend.databases", "npipeline._storage.files"):
-        monkeypatch.setattr(f"{module}.WARN_AFTER_SECONDS", 0.01)
-        monkeypatch.setattr(f"{module}.GIVE_UP_AFTER_SECONDS", 0.02)
+    monkeypatch.setattr("npipeline.extend.databases.Database.lock_waits", (0.01, 0.02))
+    monkeypatch.setattr("npipeline._storage.files.WARN_AFTER_SECONDS", 0.01)
+    monkeypatch.setattr("npipeline._storage.files.GIVE_UP_AFTER_SECONDS", 0.02)
 
 
 @pytest.mark.usefixtures("short_waits")

@@ -16,7 +16,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any, ClassVar, TypeAlias
 
 from npipeline._errors import ConfigurationError
-from npipeline._storage.files import GIVE_UP_AFTER_SECONDS, LockFile, kept_from_forks
+from npipeline._storage.files import (
+    GIVE_UP_AFTER_SECONDS,
+    WARN_AFTER_SECONDS,
+    LockFile,
+    kept_from_forks,
+)
 
 try:
     import sqlalchemy as sa
@@ -69,6 +74,8 @@ class Database:
     Anything else raises `ConfigurationError`. Every method blocks.
     """
 
+    lock_waits: ClassVar[tuple[float, float]] = (WARN_AFTER_SECONDS, GIVE_UP_AFTER_SECONDS)
+    """The seconds that a sink waits for a lock before it warns, and then before it gives up."""
     missing_driver_error: ClassVar[type[Exception]] = ConfigurationError
     """`engine` raises this class of error if the URL's driver is not installed."""
 

@@ -32,7 +32,6 @@ from npipeline.connectors._sql.values import DeletedKey, WriteOptions
 from npipeline.connectors._sql.writers import BoundRecord, SqlWriter, writer_for
 from npipeline.extend import require_lock, root_of
 from npipeline.extend.checkpoints import MemoryStore
-from npipeline.extend.databases import GIVE_UP_AFTER_SECONDS, WARN_AFTER_SECONDS
 
 _BLOCKED = (
     "Another transaction holds a lock that this sink needs. If it is that of an earlier run which "
@@ -210,7 +209,7 @@ class TargetTable:
                 f"{self.place}: the Connection is in a transaction, so the checkpoint would count "
                 "rows that may yet be rolled back. Commit first, or pass the engine."
             )
-        for is_last, wait in ((False, WARN_AFTER_SECONDS), (True, GIVE_UP_AFTER_SECONDS)):
+        for is_last, wait in zip((False, True), self._database.lock_waits, strict=True):
             try:
                 with self.reporting(), self._database.transaction(engine) as connection:
                     if is_checkpointed:

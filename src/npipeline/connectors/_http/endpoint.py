@@ -9,12 +9,12 @@ import ssl
 import zlib
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import unquote_plus
 
 from npipeline import ConfigurationError
 from npipeline._text import kind_of
-from npipeline.connectors._errors import import_extra
+from npipeline.connectors._errors import ConnectorError, import_extra
 from npipeline.connectors._http.errors import (
     IN_OUR_REQUEST,
     ReplyError,
@@ -33,6 +33,51 @@ _MAX_REDIRECTS = 10
 _REDIRECTS_THAT_KEEP_THE_BODY = (307, 308)
 
 
+def checked_client(client: httpx.AsyncClient | None) -> httpx.AsyncClient | None:
+    library = import_extra("httpx", "http", "An HTTP connector")
+    if client is not None and not isinstance(client, library.AsyncClient):
+        raise ConfigurationError(f"client must be an httpx.AsyncClient, not {kind_of(client)}.")
+    return client
+
+
+def open_client(given: httpx.AsyncClient | None) -> AbstractAsyncContextManager[httpx.AsyncClient]:
+    """Return a context manager for the user's client, which it leaves open, or for a new one."""
+    import httpx
+
+    clean_library_logs()
+    if given is not None:
+        return nullcontext(given)
+    return httpx.AsyncClient(
+        verify=_default_tls(),
+        timeout=httpx.Timeout(30, connect=5),
+        limits=httpx.Limits(max_connections=None),  # the node's concurrency is the limit
+    )
+
+
+class ClientHolder:
+    """The base of the item nodes, which keep one client open for all their calls."""
+
+    def __init__(self, client: httpx.AsyncClient | None) -> None:
+        self._given = checked_client(client)
+        self._entries: list[tuple[AbstractAsyncContextManager[Any], httpx.AsyncClient]] = []
+
+    async def __aenter__(self) -> Self:
+        manager = open_client(self._given)
+        self._entries.append((manager, await manager.__aenter__()))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._entries.pop()[0].__aexit__(None, None, None)
+
+    def _client(self, name: str, method: str) -> httpx.AsyncClient:
+        if not self._entries:
+            raise ConnectorError(
+                f"This {name} is not open. Pass it to {method}() itself, or call it inside "
+                "`async with`."
+            )
+        return self._entries[0][1]  # If several nodes share this object, that client closes last.
+
+
 class Endpoint:
     """Sends the requests of one source or sink to its URL, with the user's client if there is one."""
 
@@ -42,10 +87,7 @@ class Endpoint:
         client: httpx.AsyncClient | None,
         params: Mapping[str, Any] | None = None,
     ) -> None:
-        library = import_extra("httpx", "http", "An HTTP connector")
-        if client is not None and not isinstance(client, library.AsyncClient):
-            raise ConfigurationError(f"client must be an httpx.AsyncClient, not {kind_of(client)}.")
-        self._given = client
+        self._given = checked_client(client)
         self.url = with_params(_absolute(url, client), params or {})
         self._added_by_auth: dict[str, None] = {}
         """These are the names of the query parameters that the client's `auth` has added so far."""
@@ -54,19 +96,6 @@ class Endpoint:
     def target(self) -> str:
         """The URL that a checkpoint compares. It omits credentials, which may change during a job."""
         return str(self.url.copy_with(userinfo=b""))
-
-    def client(self) -> AbstractAsyncContextManager[httpx.AsyncClient]:
-        """Return a context manager for the user's client, which it leaves open, or for a new one."""
-        import httpx
-
-        clean_library_logs()
-        if self._given is not None:
-            return nullcontext(self._given)
-        return httpx.AsyncClient(
-            verify=_default_tls(),
-            timeout=httpx.Timeout(30, connect=5),
-            limits=httpx.Limits(max_connections=None),  # the node's concurrency is the limit
-        )
 
     def with_client_params(self, url: httpx.URL) -> httpx.URL:
         """Add the client's query parameters to `url`. httpx would replace the URL's query with them."""

@@ -17,11 +17,16 @@ if TYPE_CHECKING:
 IN_OUR_REQUEST: ContextVar[bool] = ContextVar("npipeline.http", default=False)
 """This is true during a connector's request. Only the logs of those requests are redacted."""
 
+PATH_IS_DATA: ContextVar[bool] = ContextVar("npipeline.http.path", default=False)
+"""This is true while a URL that was made from an item is read, since no message may show an item."""
+
 _LOGS_WITH_HEADERS = ("httpcore.http11", "httpcore.http2", "httpcore.proxy", "hpack.hpack")
 
 
 def redacted_url(url: httpx.URL) -> str:
     """Return `url` without its user info, its query and any token in its path."""
+    if PATH_IS_DATA.get():
+        return f"{origin_of(url)}/..."
     path = url.raw_path.partition(b"?")[0].decode("ascii")
     return without_secrets(f"{origin_of(url)}{path}{'?...' if url.query else ''}")
 

@@ -38,27 +38,27 @@ class Page:
     """A parsed reply. It must be JSON with a list or null at the path `records`, or be a 204 or
     205.
 
-    `next_path` is None for the first page. For later pages it is the path that names the next page,
-    or "" if there is none. A later page may omit its list if it holds nothing but that path.
+    `next_path` is the path that names the next page, or "" if there is none. A page after the first
+    may omit its list if it holds nothing but that path.
     """
 
     def __init__(
-        self, response: httpx.Response, records: str | None, next_path: str | None
+        self, response: httpx.Response, number: int, records: str | None, next_path: str
     ) -> None:
-        self.response = response
+        self.response, self.number = response, number
         self.place = place_of(response.request)
         self.data: Any = None
         self.records: list[Any] = []
-        self._text, self._keys = "", list[str]()
+        self.text, self._keys = "", list[str]()
         if response.status_code not in _NO_CONTENT:
             self._parse(response.content)
-            self._find_records(records, next_path)
+            self._find_records(records, None if number == 1 else next_path)
 
     def texts(self) -> Iterator[str]:
         """Yield the JSON text of each record, in the order of `self.records`."""
         if not self.records:
             return
-        text = self._text
+        text = self.text
         start = _skip(text, 0)
         for key in self._keys:
             spans = _spans(text, start)
@@ -69,8 +69,8 @@ class Page:
 
     def _parse(self, body: bytes) -> None:
         try:
-            self._text = body.decode(json.detect_encoding(body))
-            self.data = _DECODER.decode(self._text)
+            self.text = body.decode(json.detect_encoding(body))
+            self.data = _DECODER.decode(self.text)
             return
         except UnicodeDecodeError as error:
             problem = f"is not UTF-8, at byte {error.start + 1}"
@@ -78,9 +78,9 @@ class Page:
             problem = "is nested too deeply"
         except json.JSONDecodeError as error:
             problem = f"is not JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
-            if not self._text.strip():
+            if not self.text.strip():
                 problem = "is empty, which only the status 204 may be"
-            elif self._text.lstrip().startswith("<"):
+            elif self.text.lstrip().startswith("<"):
                 problem = "is HTML or XML, such as a login page, and not JSON"
         raise ReplyError(f"{self.place}: the reply {problem}. Check the URL and the credentials.")
 

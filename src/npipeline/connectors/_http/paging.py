@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
+import json
 import re
-from collections.abc import Iterable
-from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from urllib.parse import unquote_plus
 
 from npipeline import ConfigurationError
@@ -40,43 +42,71 @@ _MEANS_LAST = re.compile(r"done|is_?last(?:_?page)?", re.IGNORECASE)
 _PAGING_HEADER = re.compile("page|cursor|total")
 
 
+Until: TypeAlias = Callable[[Any], object]
+
+
 @dataclass(frozen=True, slots=True)
 class Pages:
     """How an `HttpSource` finds the next page. Make one with a method below.
 
-    A path is keys joined by dots, such as "meta.next". With `link`, `next_url` and `cursor`, the
-    last page is the one that names no other, so an empty page is not the end.
+    A path is keys joined by dots, such as "meta.next". With `link`, `next_url`, `cursor` and
+    `header`, the last page is the one that names no other, so an empty page is not the end.
+
+    Each method takes `until=f`. Then the last page is the one for which `f(body)` is true, and its
+    records count. `body` is the parsed JSON. If `f` is false and there is no next page, that is a
+    `ReplyError`.
     """
 
-    kind: Literal["single", "link", "next_url", "cursor", "numbered", "offset"]
+    kind: Literal["single", "link", "next_url", "cursor", "header", "after", "numbered", "offset"]
     path: str = ""
     param: str = ""
     start: int = 0
     size_param: str = ""
     size: int = 0
+    until: Until | None = None
+
+    def __post_init__(self) -> None:
+        if self.until is not None and not callable(self.until):
+            raise ConfigurationError(
+                "until must be a function of the reply's body, such as "
+                f'lambda body: not body["has_more"], not {kind_of(self.until)}.'
+            )
 
     @classmethod
-    def single(cls) -> Pages:
+    def single(cls, *, until: Until | None = None) -> Pages:
         """Take the first reply as the only page, whatever it says about others."""
-        return cls("single")
+        return cls("single", until=until)
 
     @classmethod
-    def link(cls) -> Pages:
+    def link(cls, *, until: Until | None = None) -> Pages:
         """Follow the `Link` header's `rel="next"`. A reply without one is the last."""
-        return cls("link")
+        return cls("link", until=until)
 
     @classmethod
-    def next_url(cls, path: str) -> Pages:
+    def next_url(cls, path: str, *, until: Until | None = None) -> Pages:
         """Follow the URL at `path` in the body, until that is missing, null, false or empty."""
-        return cls("next_url", require_name("path", path))
+        return cls("next_url", require_name("path", path), until=until)
 
     @classmethod
-    def cursor(cls, path: str, param: str) -> Pages:
+    def cursor(cls, path: str, param: str, *, until: Until | None = None) -> Pages:
         """Send the token at `path` back as `param`, until it is missing, null, false or empty."""
-        return cls("cursor", require_name("path", path), require_name("param", param))
+        return cls("cursor", require_name("path", path), require_name("param", param), until=until)
 
     @classmethod
-    def numbered(cls, param: str, *, start: int | None = None) -> Pages:
+    def header(cls, name: str, param: str, *, until: Until | None = None) -> Pages:
+        """Send the value of the reply's header `name` as `param`, until it is missing or empty."""
+        return cls("header", require_name("name", name), require_name("param", param), until=until)
+
+    @classmethod
+    def after(cls, field: str, param: str, *, until: Until | None = None) -> Pages:
+        """Send the last record's `field` as `param`, until a page is empty.
+
+        `field` may be a path. A last record that has no text or number there is a `ReplyError`.
+        """
+        return cls("after", require_name("field", field), require_name("param", param), until=until)
+
+    @classmethod
+    def numbered(cls, param: str, *, start: int | None = None, until: Until | None = None) -> Pages:
         """Send `start` as `param`, and then each next number, until a page is empty.
 
         `start` must be given. It is the number of the API's first page, usually 0 or 1.
@@ -87,10 +117,10 @@ class Pages:
                 "or start=1, as the API's documentation says: a wrong start=1 would lose page 0."
             )
         require_count("start", start, 0)
-        return cls("numbered", param=require_name("param", param), start=start)
+        return cls("numbered", param=require_name("param", param), start=start, until=until)
 
     @classmethod
-    def offset(cls, param: str, size_param: str, size: int) -> Pages:
+    def offset(cls, param: str, size_param: str, size: int, *, until: Until | None = None) -> Pages:
         """Ask for `size` records, after the number that have come so far, until a page is empty.
 
         A short page is not the end, since a server may give fewer than it is asked for.
@@ -101,12 +131,19 @@ class Pages:
             param=require_name("param", param),
             size_param=require_name("size_param", size_param),
             size=size,
+            until=until,
         )
 
 
 def as_target(pages: Pages) -> tuple[Any, ...]:
     """Return the paging settings that a checkpoint compares. `single` counts as `link`."""
-    return astuple(Pages.link() if pages.kind == "single" else pages)
+    kind = "link" if pages.kind == "single" else pages.kind
+    return kind, pages.path, pages.param, pages.start, pages.size_param, pages.size
+
+
+def path_in_body(pages: Pages) -> str:
+    """Return the path at which a reply's body names the next page, or "" if it has none."""
+    return pages.path if pages.kind in ("next_url", "cursor") else ""
 
 
 def first_url(pages: Pages, url: httpx.URL) -> httpx.URL:
@@ -117,8 +154,40 @@ def first_url(pages: Pages, url: httpx.URL) -> httpx.URL:
 
 def next_url(pages: Pages, endpoint: Endpoint, url: httpx.URL, page: Page) -> httpx.URL | None:
     """Return the URL of the page after `page`, which was requested as `url`, or None at the end."""
+    if pages.until is None or (page.number == 1 and not page.text):
+        return _named_url(pages, endpoint, url, page)
+    if _is_last(pages.until, page):
+        return None
+    if (following := _named_url(pages, endpoint, url, page)) is None:
+        raise ReplyError(
+            f"{page.place}: until= is false for page {page.number:,}, but there is no next page, so "
+            "records may be missing. Check until=, and the names in paginate=."
+        )
+    return following
+
+
+def _is_last(until: Until, page: Page) -> bool:
+    try:
+        answer = until(json.loads(page.text or "null"))
+    except Exception as error:
+        raise ReplyError(
+            f"{page.place}: until= raised {type(error).__name__} for page {page.number:,}. Check "
+            "that the reply has what it reads."
+        ) from error
+    if inspect.iscoroutine(answer):  # It would count as true, and end the load at the first page.
+        answer.close()
+        raise ConfigurationError("until= gave a coroutine. Write it with def, not async def.")
+    return bool(answer)
+
+
+def _named_url(pages: Pages, endpoint: Endpoint, url: httpx.URL, page: Page) -> httpx.URL | None:
     if pages.kind == "single":
         return None
+    if pages.kind == "header":
+        token = page.response.headers.get(pages.path, "").strip()
+        return with_params(url, {pages.param: token}) if token else None
+    if pages.kind == "after":
+        return with_params(url, {pages.param: _last(pages.path, page)}) if page.records else None
     if pages.kind in ("numbered", "offset"):
         step = 1 if pages.kind == "numbered" else len(page.records)
         number = int(url.params[pages.param]) + step
@@ -139,6 +208,17 @@ def next_url(pages: Pages, endpoint: Endpoint, url: httpx.URL, page: Page) -> ht
     if pages.kind == "cursor":
         return with_params(url, {pages.param: found})
     return endpoint.follow(page.response.request, found)
+
+
+def _last(field: str, page: Page) -> str:
+    """Return the value of `field` in the page's last record."""
+    value = value_at(page.records[-1], field)
+    if not isinstance(value, str) or not value:
+        raise ReplyError(
+            f"{page.place}: the last record of page {page.number:,} has no text or number at "
+            f"{field!r}, so the next page cannot be asked for. Correct the field in Pages.after()."
+        )
+    return value
 
 
 def require_only_page(page: Page) -> None:
@@ -164,7 +244,8 @@ def require_only_page(page: Page) -> None:
     raise ReplyError(
         f"{page.place}: the reply may be only the first page. It {sign}, and no Link header names "
         "a next page. Pass paginate= with Pages.next_url(path), Pages.cursor(path, param), "
-        "Pages.numbered(param, start=), Pages.offset(param, size_param, size) or Pages.link(). "
+        "Pages.after(field, param), Pages.header(name, param), Pages.numbered(param, start=), "
+        "Pages.offset(param, size_param, size) or Pages.link(). "
         "If there is only ever one page, pass Pages.single()."
     )
 
@@ -223,6 +304,7 @@ class PageTracker:
     """
 
     def __init__(self, endpoint: Endpoint, first: httpx.URL, position: dict[str, Any]) -> None:
+        self.endpoint = endpoint
         self._base_url = endpoint.with_client_params(endpoint.url)
         self.number: int = position.get("page", 1)
         self.url: httpx.URL | None = first

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import UUID
 
 from npipeline import ConfigurationError
 from npipeline._text import kind_of
-from npipeline.connectors._errors import ConnectorError, InvalidValue
-from npipeline.connectors._http.endpoint import Endpoint
+from npipeline.connectors._errors import InvalidValue
+from npipeline.connectors._http.endpoint import ClientHolder, Endpoint
 from npipeline.connectors._http.errors import redacted_url
 from npipeline.connectors._json import to_json
 from npipeline.extend import Participant, require_choice
@@ -26,7 +25,7 @@ _HEADER_VALUE = re.compile(r"[!-~](?:[ -~]*[!-~])?")
 _LARGEST_KEPT_REPLY = 1 << 20
 
 
-class HttpSink(Participant):
+class HttpSink(ClientHolder, Participant):
     """Sends each item as the JSON body of one request, and returns once the status is 2xx.
 
     A list goes as one array. It returns the item, so it can also be a transform, with more nodes
@@ -57,6 +56,7 @@ class HttpSink(Participant):
         client: httpx.AsyncClient | None = None,
         dumps: Callable[[Any], str | bytes] | None = None,
     ) -> None:
+        super().__init__(client)
         self._endpoint = Endpoint(url, client)
         self._method = str(method).upper()
         require_choice("method", self._method, _METHODS)
@@ -66,25 +66,12 @@ class HttpSink(Participant):
             )
         self._key_of, self._dumps = idempotency_key, dumps
         self.idempotent = idempotency_key is not None
-        self._entries: list[tuple[AbstractAsyncContextManager[Any], httpx.AsyncClient]] = []
 
     def __repr__(self) -> str:
         return f"HttpSink({redacted_url(self._endpoint.url)!r})"
 
-    async def __aenter__(self) -> Self:
-        manager = self._endpoint.client()
-        self._entries.append((manager, await manager.__aenter__()))
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._entries.pop()[0].__aexit__(None, None, None)
-
     async def __call__(self, item: T) -> T:
-        if not self._entries:
-            raise ConnectorError(
-                "This HttpSink is not open. Pass it to add_sink() itself, or call it inside "
-                "`async with`."
-            )
+        client = self._client("HttpSink", "add_sink")
         url, headers = self._endpoint.url, {"Content-Type": "application/json"}
         try:
             content = to_json(
@@ -94,7 +81,6 @@ class HttpSink(Participant):
                 headers["Idempotency-Key"] = _as_header(self._key_of(item))
         except InvalidValue as invalid:
             raise invalid.at(f"{self._method} {redacted_url(url)}") from None
-        client = self._entries[0][1]  # If several nodes share the sink, this one closes last.
         await self._endpoint.send(
             client, self._method, url, limit=_LARGEST_KEPT_REPLY, content=content, headers=headers
         )

@@ -46,6 +46,8 @@ class CurrentTest:
         self.is_being_swept = False
         self.is_debugged = False
         self.has_failed_subtest = False
+        self.timeout: BaseException | None = None
+        """What pytest-timeout raised. It is kept here because a trial may swallow it."""
         self.lasting = StateByType()
         self.state = StateByType()
 

@@ -64,7 +64,8 @@ class Fault:
         during: Only from the first of these virtual times up to the second.
         phase: "before" the work or "after" it; for a node, also "open" or "close".
         expect: What the fault must lead to, or else the test fails.
-        call: Start at the n-th call, from 0, and go on only with that method and item.
+        call: Start at the n-th call, from 0, and go on only with that method and item. It counts
+            only the calls that `item` and `when` accept.
         status: Answer an HTTP call with this status.
         reply: Answer with the dependency's bad reply, from `replies=`.
         value: Fail a generator once it has given this many values.

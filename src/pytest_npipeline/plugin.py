@@ -5,7 +5,9 @@ It imports the engine, and the rest of the plugin, only for a test that uses the
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
@@ -118,7 +120,10 @@ def pytest_runtest_call() -> Generator[None, None, None]:
     explored = _explored(test)
     test.in_call = True
     try:
-        yield
+        with ExitStack() as stack:
+            if explored is not None:
+                _failing_on_misuse(lambda: stack.enter_context(explored.passing_time()))
+            yield
     except AssertionError as error:
         problems = [] if explored is None else explored.hidden_problems_of_pasted_trial()
         for complaint in [*_complaints(test), *problems]:
@@ -147,9 +152,8 @@ def pytest_runtest_makereport(
         _note_subtest(test, call)
     if test is None or test.is_being_swept:
         return (yield)
-    has_passed = call.when == "call" and call.excinfo is None and not test.in_call
-    if has_passed and not test.has_failed_subtest and (explored := _explored(test)) is not None:
-        explored.follow_up(call)
+    if call.when == "call" and not (test.in_call or test.has_failed_subtest):
+        _follow_up(test, call)
     report = yield
     if test.lasting:
         from pytest_npipeline._reporting.journal import ReportJournal
@@ -157,6 +161,41 @@ def pytest_runtest_makereport(
         if (journal := test.lasting.find(ReportJournal)) is not None:
             journal.attach(report)
     return report
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_timeout_set_timer(item: pytest.Item) -> Generator[None, object, object]:
+    """Note when pytest-timeout's alarm fails an explored test, so that this ends its sweep."""
+    result = yield
+    handler: Any = signal.getsignal(signal.SIGALRM) if hasattr(signal, "SIGALRM") else None
+    is_its_alarm = getattr(handler, "__module__", None) == "pytest_timeout"
+
+    def on_alarm(*arguments: object) -> None:
+        __tracebackhide__ = True
+        try:
+            handler(*arguments)
+        except pytest.fail.Exception as failure:
+            if (test := current_test()) is not None:
+                test.timeout = failure
+            raise
+
+    if is_its_alarm and item.get_closest_marker(EXPLORE_MARKER) is not None:
+        signal.signal(signal.SIGALRM, on_alarm)
+    return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_assertrepr_compare(
+    op: str, left: object, right: object
+) -> Generator[None, list[list[str]], list[list[str]]]:
+    """In a trial, say where two long values differ, because a finding leaves out pytest's diff."""
+    answers = yield
+    test = current_test()
+    if test is not None and test.is_being_swept and op == "==" and answers and answers[0]:
+        from pytest_npipeline._sweep.job import with_place_of_difference
+
+        answers[0] = with_place_of_difference(answers[0], left, right)
+    return answers
 
 
 def pytest_enter_pdb() -> None:
@@ -180,6 +219,7 @@ def _begin_explored(test: CurrentTest) -> None:
 
     if not test.is_being_swept:
         test.lasting.forget(ExploredTest)
+        test.timeout = None
     try:
         test.lasting.get(ExploredTest, lambda: ExploredTest(test)).begin_execution()
     except ConfigurationError:
@@ -193,6 +233,14 @@ def _explored(test: CurrentTest) -> ExploredTest | None:
     from pytest_npipeline._sweep.marker import ExploredTest
 
     return _failing_on_misuse(lambda: test.lasting.get(ExploredTest, lambda: ExploredTest(test)))
+
+
+def _follow_up(test: CurrentTest, call: pytest.CallInfo[None]) -> None:
+    if test.item.get_closest_marker(EXPLORE_MARKER) is not None:
+        from pytest_npipeline._sweep.marker import ExploredTest
+
+        if (explored := test.lasting.find(ExploredTest)) is not None:
+            explored.follow_up(call)
 
 
 def _check_markers(test: CurrentTest) -> None:

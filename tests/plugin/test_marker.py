@@ -80,8 +80,9 @@ PAYMENTS = """
 """
 
 
-def test_a_double_charge_is_one_finding_that_tells_its_story(run):
-    result = assert_found(run, one_test(PAYMENTS.format(keyed=False), "rerun=False"), "assertion")
+def test_a_finding_of_a_double_charge_tells_its_story(run):
+    source = one_test(PAYMENTS.format(keyed=False), "rerun=False, only='ledger'")
+    result = assert_found(run, source, "assertion")
     result.stdout.fnmatch_lines(
         [
             "1 finding in * trials (* judged)",
@@ -92,7 +93,9 @@ def test_a_double_charge_is_one_finding_that_tells_its_story(run):
             "            ledger.write(1)               ConnectionError, injected -> retry in 1 s",
             "            gateway.charge(1, key=None)   ok",
             "    test_it.py:*: assert ?1, 1, 2, 3? == ?1, 2, 3?",
-            "    Usual cure: *idempotency key*",
+            "    gateway.charge took effect twice.",
+            "    Usual cure: *idempotency key or an upsert. Or, if*",
+            "*at least once, assert on a set.",
             '    @pytest.mark.inject_fault("ledger.write", call=0, error=ConnectionError)',
         ]
     )
@@ -106,17 +109,11 @@ def test_the_mended_job_passes_and_the_summary_counts_its_reruns(run):
     )
 
 
-def test_a_pasted_marker_runs_one_trial_and_warns_if_it_passes(run):
-    source = one_test("\n    print('BODY')" + PAYMENTS.format(keyed=True))
-    result = run(
-        f'@pytest.mark.inject_fault("ledger.write", call=1, crash=True)\n{source}',
-        *QUIET,
-        "-s",
-        "-Wdefault",
-    )
-    result.assert_outcomes(passed=1, warnings=1)
-    assert result.stdout.str().count("BODY") == 1
-    result.stdout.fnmatch_lines(["*The sweep is off*", "npipeline: 2 runs*"])
+def test_the_sweep_runs_again_once_a_pasted_trial_passes(run):
+    pasted = '@pytest.mark.inject_fault("gateway.charge", call=0, error=ConnectionError)\n'
+    result = run(pasted + one_test(PAYMENTS.format(keyed=False), "only='ledger', rerun=False"))
+    assert [kind for kind, _ in findings(result)] == ["assertion"]
+    result.stdout.fnmatch_lines(["the trial of its inject_fault marker no longer fails*"])
 
 
 BUGS = {
@@ -506,7 +503,7 @@ def audited(gateway):
 """ + one_test(PAYMENTS.format(keyed=False).rpartition("    assert")[0], "rerun=False", ", audited")
     result = run(source)
     result.assert_outcomes(failed=1)
-    assert [kind for kind, _ in findings(result)] == ["assertion"]
+    assert [kind for kind, _ in findings(result)] == ["assertion", "assertion"]
 
 
 def test_each_run_of_a_test_is_struck_but_one_that_fails_anyway(run):
@@ -675,9 +672,9 @@ def test_one_bug_is_one_finding_and_allowing_its_kind_uncovers_the_next(run):
         harness.with_dependency(gateway, "gateway").with_dependency(ledger, "ledger").run()
         assert gateway.charges == ORDERS
     """
-    result = assert_found(run, one_test(body), "assertion")
+    result = assert_found(run, one_test(body, "only=['gateway', 'read']"), "assertion")
     result.stdout.fnmatch_lines(["    The same happens after a rerun, in * more trials."])
-    assert_found(run, one_test(body, "allow='assertion'"), "rerun")
+    assert_found(run, one_test(body, "only=['gateway', 'read'], allow='assertion'"), "rerun")
 
 
 def test_a_loss_and_a_repeat_at_one_assertion_are_two_findings(run):

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
+import re
+import time
+import traceback
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -18,14 +22,22 @@ from npipeline import (
     RunReport,
 )
 from npipeline._text import brief
-from npipeline.extend import NodeKind, NodeSpec
-from pytest_npipeline._errors import InjectedFault, PipelineHangError, SharedItemError
+from npipeline.extend import NO_ITEM, NodeKind, NodeSpec, fingerprint
+from pytest_npipeline._errors import InjectedFault, PipelineHangError, SharedItemError, chain
 from pytest_npipeline._harness.recording import Completion, NodeRecord, Recording, TimelineEvent
 from pytest_npipeline._harness.setup import DEAD_LETTERS, Setup, is_within
 from pytest_npipeline._interception.call import Call, FrameworkOperation
 from pytest_npipeline._interception.patches import is_transient
-from pytest_npipeline._support.comparing import Bag, missing_and_extra, without_repeats
-from pytest_npipeline._sweep.job import JobOutcome, JobRun, Problem, failing_line
+from pytest_npipeline._support.comparing import Bag, missing_and_extra, same, without_repeats
+from pytest_npipeline._support.objects import is_library_file
+from pytest_npipeline._sweep.fresh_values import without_fresh_values
+from pytest_npipeline._sweep.job import (
+    JobOutcome,
+    JobRun,
+    Problem,
+    failing_line,
+    reports_missing_rollback,
+)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -111,7 +123,9 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
 
     def hidden_problems(self) -> Iterator[Problem]:
         errors = (_unexpected_error(self, run) for run in self.runs if self.was_faulted)
-        yield from itertools.islice(filter(None, errors), 1)
+        yield from itertools.islice(
+            itertools.chain(_missing_rollbacks(self), filter(None, errors)), 1
+        )
         yield from super().hidden_problems()
 
     def why_unjudged(self) -> str | None:
@@ -143,10 +157,9 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
                 f"the test reads the output of {node_id!r}, a context manager that took items in a "
                 "failed run. Assert on what it saved"
             )
-        by_run = [[each.item for each in kept] for kept in self._kept_by(node_id)]
-        items = [item for taken in by_run for item in taken]
         if not spec.idempotent:
-            return items
+            return self.done_by(node_id)
+        items = list(self._without_fresh_repeats(node_id))
         firsts = ([each.item for each in record.first_completions()] for record in records)
         baseline = _most_of(firsts) if self.baseline is None else self.baseline.output_of(node_id)
         return without_repeats(items, baseline)
@@ -235,7 +248,7 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
             by_run = [[each.item for each in kept] for kept in self._kept_by(node_id)]
             if len(by_run) > 1:
                 baseline = (
-                    _most_of(by_run) if self.baseline is None else self.baseline._done_by(node_id)
+                    _most_of(by_run) if self.baseline is None else self.baseline.done_by(node_id)
                 )
                 items = [item for done in by_run for item in done]
                 for item in missing_and_extra(without_repeats(items, baseline), items)[1]:
@@ -265,8 +278,26 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
         extra = Bag(missing_and_extra(baseline.inputs, source.inputs)[1])
         return {each for each in sorted(again) if extra.take(source.inputs[each[1]])}
 
-    def _done_by(self, node_id: str) -> list[Any]:
+    def done_by(self, node_id: str) -> list[Any]:
         return [each.item for kept in self._kept_by(node_id) for each in kept]
+
+    def _without_fresh_repeats(self, sink_id: str) -> Iterator[Any]:
+        """Yield what a sink took, less the rows that came again with only a new UUID or time in them."""
+        runs = [run for run in self.runs if sink_id in run.recording.nodes]
+        earlier: list[Any] = []
+        for run, kept in zip(runs, self._kept_by(sink_id), strict=True):
+            if len(runs) == 1 or run.is_replay:
+                yield from (each.item for each in kept)
+                continue
+            sources, repeats = _source_items(run), Bag(earlier)
+            for each in kept:
+                row = without_fresh_values(each.item, _now(run))
+                if not same(row, without_fresh_values(each.item, math.inf, ids=False)):
+                    key = [row, [sources.get(origin) for origin in sorted(each.origins)]]
+                    if repeats.take(key):
+                        continue
+                    earlier.append(key)
+                yield each.item
 
     def _kept_by(self, node_id: str) -> Iterator[list[Completion]]:
         """Yield the items that the node completed in each run.
@@ -288,7 +319,27 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
 
 def dead_letter_contents(dead_letter: DeadLetter) -> tuple[str, type, Any]:
     """Return the parts of a dead letter that are equal when two runs fail on an item in the same way."""
-    return dead_letter.decision_node_id, type(dead_letter.error), dead_letter.item
+    item = without_fresh_values(dead_letter.item, time.time())
+    return dead_letter.decision_node_id, type(dead_letter.error), item
+
+
+def _now(run: PipelineRun) -> float:
+    return run.recording.clock.now().timestamp()
+
+
+def _source_items(run: PipelineRun) -> dict[tuple[str, int], Any]:
+    """Return, by its origin, a value for each source item that is equal in every run that reads it.
+
+    The position will not do, because a rerun may resume. A source may also stamp the time on an item.
+    """
+    found: dict[tuple[str, int], Any] = {}
+    for node_id, record in run.recording.nodes.items():
+        counts: Counter[int] = Counter()
+        for index, item in enumerate(record.inputs if record.spec.kind is NodeKind.SOURCE else ()):
+            value = without_fresh_values(item, _now(run), ids=False)
+            counts[mark := fingerprint(value, {})] += 1
+            found[node_id, index] = [node_id, value, counts[mark]]
+    return found
 
 
 def _most_of(lists: Any) -> list[Any]:
@@ -344,6 +395,51 @@ def is_by_design(run: PipelineRun, skip: TimelineEvent) -> bool:
     return not is_transient(error) and not any(each == 429 or each >= 500 for each in statuses)
 
 
+def _missing_rollbacks(outcome: PipelineOutcome) -> Iterator[Problem]:
+    """Yield the failures of later items in a transaction that the fault broke, and nobody rolled back."""
+    run = outcome.first
+    if not (injections := run.injections_of(outcome.faults or ())):
+        return
+    faulted = frozenset().union(*(each.origins for each in injections))
+    for event in run.recording.decisions("skip", "dead_letter", "fail"):
+        assert event.error is not None
+        is_other_item = event.provenance is not None and event.provenance.origins().isdisjoint(
+            faulted
+        )
+        if (
+            is_other_item
+            and event.order > injections[0].order
+            and reports_missing_rollback(event.error)
+        ):
+            place, line = failing_line(event.error)
+            what = f"A later item failed in {event.node_id!r}, because nobody rolled back after the fault."
+            yield Problem("error", (event.node_id, place), f"{what}\n{line}", event.node_id)
+
+
+def _reports_earlier_failures(run: PipelineRun, node_id: str, error: BaseException) -> bool:
+    """Return whether a node raised an error of its own at the end, after one of its attempts had failed."""
+    events = [each for each in run.recording.timeline if each.node_id == node_id]
+    # The failure of a stream node names its last item, also if the node had finished with that.
+    finished = [NO_ITEM, *[each.item for each in events if each.kind == "success"][-1:]]
+    is_for_an_item = any(
+        each.error is error and all(each.item is not item for item in finished) for each in events
+    )
+    had_failures = any(not each.fault.only_delays for each in run.injector.injections)
+    is_from_a_call = any(call.error is link for link in chain(error) for call in run.calls)
+    return (
+        had_failures and not is_for_an_item and not is_from_a_call and _is_raised_on_purpose(error)
+    )
+
+
+def _is_raised_on_purpose(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    return (
+        bool(frames)
+        and bool(re.search(r"\b(raise|assert)\b", frames[-1].line or ""))
+        and not is_library_file(frames[-1].filename)
+    )
+
+
 def _unexpected_error(outcome: PipelineOutcome, run: PipelineRun) -> Problem | None:
     if isinstance(run.error, SharedItemError):
         return Problem("error", SharedItemError, str(run.error))
@@ -357,6 +453,7 @@ def _unexpected_error(outcome: PipelineOutcome, run: PipelineRun) -> Problem | N
         or run is not outcome.first
         or is_transient(cause)
         or run.injector.culprits(cause)
+        or _reports_earlier_failures(run, node_id, cause)
     ):
         return None
     else:

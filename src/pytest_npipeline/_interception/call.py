@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -105,6 +106,9 @@ class CallDetails:
     origins: frozenset[tuple[str, int]]
     lines: Lines
     """The user's lines that led to the call, innermost first."""
+    index: int | None = None
+    """The number by which a fault's `item=` selects the caller's piece of work."""
+    thread: threading.Thread = field(default_factory=threading.current_thread)
     slow_phases: tuple[CallPhase, ...] = ()
     """The phases in which the caller can be kept waiting while other tasks go on."""
     time_left: float | None = None

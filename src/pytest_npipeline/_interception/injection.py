@@ -32,6 +32,8 @@ class ArmedFault:
     random: Random
     targets_calls: bool = True
     chances: int = 0
+    chosen: int = 0
+    """The calls that met `item=` and `when=`, which are those that `call=` counts."""
     eligible: int = 0
     claimed: int = 0
     fired: int = 0
@@ -82,7 +84,7 @@ class Injector:
             for armed in self.armed:
                 if not armed.targets_calls or not call.is_named(armed.fault.node_id):
                     continue
-                if self._is_due(armed, call, index, self._is_in_scope(armed, call)):
+                if self._is_due(armed, call, index):
                     armed.claimed += 1
                     due.append(armed)
         return due
@@ -161,25 +163,26 @@ class Injector:
         # A restarted reader goes on from another position, but it is still in the same outage.
         key = None if call.details.purpose == "read" else call.details.key
         scope = (call.name, call.node_id, key)
-        if armed.chances == armed.fault.call:
+        if armed.chosen == armed.fault.call:
             armed.scope = scope
+        armed.chosen += 1
         if call.details.operation.reliable and not armed.fault.crash:
             return False
         return armed.fault.call is None or armed.scope == scope
 
-    def _is_due(
-        self, armed: ArmedFault, subject: Any, index: int | None, is_in_scope: bool = True
-    ) -> bool:
+    def _is_due(self, armed: ArmedFault, subject: Any, index: int | None) -> bool:
         fault, window = armed.fault, armed.fault.window
         armed.chances += 1
-        if not is_in_scope or (fault.item is not None and fault.item != index):
-            return False
-        if window is not None and not window[0] <= self.clock.monotonic() < window[1]:
+        if fault.item is not None and fault.item != index:
             return False
         when = fault.when
         if when is not None and (
             subject is NO_ITEM or not self.checked(fault, lambda: bool(when(subject)))
         ):
+            return False
+        if isinstance(subject, Call) and not self._is_in_scope(armed, subject):
+            return False
+        if window is not None and not window[0] <= self.clock.monotonic() < window[1]:
             return False
         if fault.probability < 1 and armed.random.random() >= fault.probability:
             return False

@@ -189,6 +189,7 @@ class CallWatcher:
             key=caller.key,
             origins=caller.origins,
             lines=calling_lines(),
+            index=caller.index,
         )
         if isinstance(operation, NamedOperation):
             operation.keep_copies(self.callers.copy)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
+from itertools import takewhile, zip_longest
 from typing import Any, TypeVar
 
 from npipeline._text import brief
@@ -13,6 +15,10 @@ from npipeline.extend import fingerprint
 from pytest_npipeline._support.objects import has_no_equality
 
 _T = TypeVar("_T")
+
+_NOTHING = object()
+_DEEPEST = 20
+_CONTEXT = 15
 
 
 def same(first: Any, second: Any) -> bool:
@@ -138,7 +144,7 @@ def describe_difference(
     doubled = [item for item in extra if item in known]
     new = [item for item in extra if item not in known]
     if missing and new:
-        return f"there is {brief(new[0])} instead of {brief(missing[0])}"
+        return _instead(new[0], missing[0])
     found = {"is missing": missing, "is doubled": doubled, "should not be there": new}
     parts = [
         f"{brief(items[0])} {verdict}" + (f" (and {len(items) - 1} more)" if items[1:] else "")
@@ -148,4 +154,48 @@ def describe_difference(
     if parts:
         return " and ".join(parts)
     got, wanted = next(each for each in zip(actual, expected, strict=True) if not is_same(*each))
-    return f"the order differs: there is {brief(got)} instead of {brief(wanted)}"
+    return f"the order differs: {_instead(got, wanted)}"
+
+
+def _instead(got: Any, wanted: Any) -> str:
+    text = f"there is {brief(got)} instead of {brief(wanted)}"
+    place = place_of_difference(got, wanted) if "..." in text else None
+    return text if place is None else f"{text} (they differ {place})"
+
+
+def place_of_difference(left: Any, right: Any) -> str | None:
+    """Say where two containers or texts first differ, as in "at [7]['id']: 3 != 4", if we can tell."""
+    path = ""
+    for _ in range(_DEEPEST):
+        if (step := _differing_members(left, right)) is None:
+            break
+        path, left, right = path + step[0], step[1], step[2]
+    if isinstance(left, str | bytes) and type(left) is type(right):
+        same_start = sum(1 for _ in takewhile(bool, map(operator.eq, left, right)))
+        if start := max(same_start - _CONTEXT, 0):
+            path += f"[{start}:]"
+        left, right = (each[start : same_start + 2 * _CONTEXT] for each in (left, right))
+    elif isinstance(left, Set) and isinstance(right, Set):
+        return f"in {path}{' ' * bool(path)}what only one has: {brief(left - right)} != {brief(right - left)}"
+    shown = ["nothing" if each is _NOTHING else brief(each) for each in (left, right)]
+    return (
+        f"at {path or 'the start'}: {shown[0]} != {shown[1]}"
+        if path or isinstance(left, str | bytes)
+        else None
+    )
+
+
+def _differing_members(left: Any, right: Any) -> tuple[str, Any, Any] | None:
+    """Return the first index, key or field at which two containers differ, with both members."""
+    pairs: Iterable[tuple[Any, Any, Any]]
+    if isinstance(left, Mapping) and isinstance(right, Mapping):
+        pairs = ((k, left.get(k, _NOTHING), right.get(k, _NOTHING)) for k in {**left, **right})
+    elif isinstance(left, list | tuple | deque) and isinstance(right, list | tuple | deque):
+        pairs = ((n, *pair) for n, pair in enumerate(zip_longest(left, right, fillvalue=_NOTHING)))
+    elif dataclasses.is_dataclass(left) and type(left) is type(right):
+        fields = (field.name for field in dataclasses.fields(left) if field.compare)
+        members = ((f".{name}", getattr(left, name), getattr(right, name)) for name in fields)
+        return next((each for each in members if not same(*each[1:])), None)
+    else:
+        return None
+    return next(((f"[{brief(key)}]", a, b) for key, a, b in pairs if not same(a, b)), None)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import re
+import traceback
+from collections.abc import Hashable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from npipeline._text import brief
 from npipeline.extend import NO_ITEM, to_seconds
-from pytest_npipeline._interception.call import Call
+from pytest_npipeline._errors import chain
+from pytest_npipeline._interception.call import FRAMEWORK, Call
 from pytest_npipeline._interception.injection import Injection
-from pytest_npipeline._sweep.job import JobOutcome, JobRun
+from pytest_npipeline._sweep.job import JobOutcome, JobRun, reports_missing_rollback
+from pytest_npipeline._sweep.writes import Write, WriteDifference, writes_of
 
 _MOST_ROWS = 10
 _MOST_LATER_ROWS = 5
@@ -19,7 +25,19 @@ CURES = {
     "hang": "Release a lock or a connection in a finally block, or with `with`.",
     "leak": "Cancel the task in a finally block or in __aexit__.",
     "blind": "Assert on what was saved, item by item, and give each trial new fakes.",
+    "repeated": "Make the write harmless to repeat, with an idempotency key or an upsert. Or, if "
+    "the job is meant to be at least once, assert on a set.",
+    "early": "Save a cursor, an offset or a 'done' mark only after the work, or in one "
+    "transaction with it.",
+    "stale": "Change a buffer, a cache or a 'seen' mark only once the write has succeeded, and "
+    "roll back after an error.",
+    "expired": "Renew a token or a lease in each attempt, and release what a failed attempt held.",
+    "done already": "Take the answer to a repeat, such as 409 or a duplicate key, for success.",
+    "no rollback": "Roll back after an error, or begin a transaction in each attempt.",
 }
+_EXPIRED = re.compile(r"permission|expire|unauthori[sz]ed|forbidden|\b40[13]\b|\blease", re.I)
+_CLOSED = re.compile(r"\b(is|was|been|already) closed\b|\bclosed (database|file|client)\b", re.I)
+USED_UP = "This may be no bug in the job, because a fixture is used up: {}."
 
 
 class TimelineRow(NamedTuple):
@@ -50,6 +68,45 @@ class Explanation(Generic[_Outcome]):
     def deciding_node(self) -> str:
         """The part of the job that dealt with the fault."""
         return self.faulted_node
+
+    @property
+    def faulted_line(self) -> Hashable:
+        """The job's own calling line at which the last fault began, or None if there is none."""
+        last = self._injections[-1].fault
+        call = next(each.call for each in self._injections if each.fault is last)
+        if call is None or call.details.purpose == FRAMEWORK:
+            return None
+        return call.node_id, call.name, call.details.lines
+
+    @functools.cached_property
+    def writes(self) -> WriteDifference:
+        """How the writes of all the trial's runs differ from those of the baseline."""
+        if (baseline := self._outcome.baseline) is None:
+            return WriteDifference()
+        return WriteDifference.of(
+            self._writes(baseline, baseline), self._writes(self._outcome, baseline)
+        )
+
+    def used_up_fixture(self) -> str | None:
+        """Return a sentence on the fixture that could not serve a retry or a rerun, if there is one."""
+        for run in self._outcome.runs:
+            errors = [run.error, *(call.error for call in run.calls if not call.injected)]
+            for error in (link for each in errors for link in chain(each)):
+                if isinstance(error, StopIteration | StopAsyncIteration):
+                    frames = traceback.walk_tb(error.__traceback__)
+                    if any(
+                        frame.f_globals.get("__name__") == "unittest.mock" for frame, _ in frames
+                    ):
+                        return USED_UP.format(
+                            "a mock's side_effect list has run out. Give it a function"
+                        )
+                    if run is not self._run:
+                        return USED_UP.format("a generator has run out. Make a new one in each run")
+                elif run is not self._run and _CLOSED.search(str(error)):
+                    return USED_UP.format(
+                        "the first run closed a client. Make a new one in each run"
+                    )
+        return None
 
     def sentence(self) -> str:
         groups = [
@@ -97,8 +154,54 @@ class Explanation(Generic[_Outcome]):
         return steps
 
     def cure(self, kind: str) -> str:
-        """Return what usually mends a finding of this kind, or "" if that is not known."""
-        return CURES.get(kind, "")
+        """Return what usually mends a finding of this kind, or "" if the calls point to no cure."""
+        first, last = self._injections[0], self._injections[-1]
+        later = [call for call in self._run.calls if call.details.order > last.order]
+        if kind == "hang":
+            # A job that goes on calling, or that was only delayed, is not waiting for a lock.
+            is_waiting = len(later) <= _NEIGHBOURS and not first.fault.only_delays
+            return CURES[kind] if is_waiting else ""
+        if kind == "error":
+            return CURES.get(self._cause_of_error(later), "")
+        if kind == "leak":
+            return CURES[kind]
+        if self.writes.repeated and not self.writes.missing:
+            return CURES["repeated"]
+        if kind == "invariant":
+            baseline = (self._outcome.baseline or self._outcome).first
+            is_half_done = self._run.error is not None and any(writes_of(self._run, baseline))
+            return CURES[kind] if is_half_done else ""
+        if self.writes.missing and self._outcome.last.error is None:
+            return CURES["early" if self._outcome.was_rerun else "stale"]
+        return ""
+
+    def _cause_of_error(self, later: list[Call]) -> str:
+        errors = [link for each in self._errors() for link in chain(each)]
+        if any(map(reports_missing_rollback, errors)):
+            return "no rollback"
+        text = " ".join(f"{type(each).__name__} {each}" for each in errors)
+        if self._run.injector.clock.skipped and _EXPIRED.search(text):
+            return "expired"
+        lost = self._injections[0].call
+        is_repeat_refused = (
+            lost is not None
+            and lost.took_effect
+            and any(
+                call.name == lost.name
+                and is_related(call, self._injections[0])
+                and (call.error is not None or call.outcome.startswith("4"))
+                for call in later
+            )
+        )
+        return "done already" if is_repeat_refused else ""
+
+    def _errors(self) -> list[BaseException]:
+        """Return the errors that made the first run, or a piece of its work, fail."""
+        return [] if self._run.error is None else [self._run.error]
+
+    def _writes(self, outcome: _Outcome, baseline: _Outcome) -> Iterator[Write]:
+        for run in outcome.runs:
+            yield from writes_of(run, baseline.first)
 
     def _handling(self) -> list[str]:
         """Return clauses that say what the first run did about the fault."""

@@ -1,4 +1,4 @@
-"""Restores named fakes to an earlier state, and compares what two runs left in them."""
+"""Restores fakes and plain data to an earlier state, and compares what two runs left in fakes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import io
 import itertools
 import random
 import sys
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -26,6 +26,8 @@ from pytest_npipeline._support.objects import (
     public_properties_of,
     reachable,
 )
+
+_PLAIN_CONTAINERS = (list, dict, set, deque, bytearray, defaultdict, Counter, OrderedDict)
 
 
 class FakeSnapshot:
@@ -54,6 +56,45 @@ class FakeSnapshot:
             for name, fake in self._fakes.items()
             if holds_user_data(fake) and not isinstance(fake, NonCallableMock)
         }
+
+
+class DataSnapshot:
+    """The saved state of data that a new process would make anew. It is restored in place."""
+
+    def __init__(self, outside: Iterable[object] = ()) -> None:
+        """The objects in `outside` stand for the outside world, and are never restored."""
+        self._seen = {id(each): each for each in outside}
+        self._restorers: list[Callable[[], object]] = []
+
+    def add(self, root: object, *, with_objects: bool = False) -> None:
+        """Save the lists, dicts and sets in `root` and, with `with_objects`, the user's objects too."""
+        waiting: list[Any] = [root]
+        while waiting:
+            value = waiting.pop()
+            is_object = (
+                with_objects and holds_user_data(value) and not isinstance(value, NonCallableMock)
+            )
+            if id(value) in self._seen or not (is_object or is_plain_container(value)):
+                continue
+            self._seen[id(value)] = value
+            self._restorers += _restorers_of(value)
+            waiting += [*members_of(value), *(attributes_of(value).values() if is_object else ())]
+
+    def restore(self) -> None:
+        for restore in self._restorers:
+            restore()
+
+
+def is_plain_container(value: object) -> bool:
+    cls: type = type(value)
+    return issubclass(cls, tuple) or cls in _PLAIN_CONTAINERS
+
+
+def members_of(value: Any) -> Iterable[Any]:
+    """Return the values in a container, or nothing for any other object."""
+    if issubclass(type(value), dict):
+        return list(value.values())
+    return list(value) if issubclass(type(value), list | tuple | set | deque) else ()
 
 
 def state_differences(expected: Any, actual: Any, place: str = "") -> Iterator[tuple[str, str]]:

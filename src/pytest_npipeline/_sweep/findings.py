@@ -33,7 +33,7 @@ class Finding:
         runs: In how many trials it showed.
         summary: One sentence on what the fault was, and what was done about it.
         steps: The calls and decisions around the fault.
-        cure: What usually mends this kind of bug.
+        cure: What usually mends this kind of bug, or "" if the trial's calls point to no cure.
     """
 
     kind: FindingKind
@@ -60,7 +60,7 @@ class Finding:
     def for_test(self) -> str:
         """Return the finding as the `explore` marker prints it."""
         trials = "" if self.kind == "blind" else f", in {counted(self.runs, 'trial')}"
-        cure = _wrapped(f"Usual cure: {self.cure}")
+        cure = self.cure and _wrapped(f"Usual cure: {self.cure}")
         parts = (*_table(self.steps), self.message, cure, self.marker)
         return _block(f"{self.kind}{trials}: {self.summary}", *parts)
 

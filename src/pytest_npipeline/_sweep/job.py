@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import re
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -18,13 +19,13 @@ import pytest
 
 from npipeline import ConfigurationError
 from npipeline._text import brief, without_secrets
-from pytest_npipeline._errors import InjectedCrash, PipelineHangError
+from pytest_npipeline._errors import InjectedCrash, PipelineHangError, chain
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.dependencies import Dependency
 from pytest_npipeline._interception.injection import ArmedFault, Injection, Injector
 from pytest_npipeline._support.awaiting import awaited
-from pytest_npipeline._support.comparing import missing_and_extra
+from pytest_npipeline._support.comparing import missing_and_extra, place_of_difference
 from pytest_npipeline._support.objects import is_hidden_file, is_library_file
 from pytest_npipeline._support.text import brief_error, relative
 from pytest_npipeline._virtual_time.driving import Ending
@@ -49,6 +50,9 @@ FindingKind = Literal[
     "check",
 ]
 
+FAILED_TEST_KINDS = ("assertion", "rerun", "replay")
+"""The kinds of a trial whose test failed, or whose job never succeeded."""
+
 NEVER_FIRED = "the fault never fired"
 NOT_RERUN = "the run failed, and rerun=False"
 
@@ -67,15 +71,26 @@ class Problem(NamedTuple):
 
 
 MOST_RERUNS = 3
+# These are SQLAlchemy's class, the class of psycopg and asyncpg, pg8000's SQLSTATE, and Django's text.
+_MISSING_ROLLBACK = re.compile(
+    r"^PendingRollbackError|^InFailed(Sql|SQL)Transaction|'25P02'"
+    r"|^TransactionManagementError An error occurred in the current transaction"
+)
+_DIFFERENCE = "They differ"
+_LONGEST_COMPARISON = 100
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """Says what is done after a fault. `allow` is passed to the replay."""
+    """Says what is done after a fault. `allow` is passed to the replay.
+
+    With `further_run_after`, the job is run once more, that many seconds after its last rerun.
+    """
 
     rerun: bool = False
     replay: bool = False
     allow: tuple[str, ...] = ()
+    further_run_after: float | None = None
 
     @classmethod
     def of(cls, rerun: object, replay: Any) -> Recovery:
@@ -275,6 +290,10 @@ class SweptJob(ABC, Generic[_Outcome]):
             return outcome
         while recovery.rerun and _can_be_rerun(outcome):
             await self.add_run(outcome, await self.run(outcome, recovery))
+        if recovery.further_run_after is not None and not _is_beyond_recovery(outcome):
+            clock = outcome.last.injector.clock
+            clock.skip_to(clock.monotonic() + recovery.further_run_after)
+            await self.add_run(outcome, await self.run(outcome, recovery))
         if outcome.last.error is None and outcome.broken_invariant is None:
             await self.recover(outcome, recovery)
         return outcome
@@ -300,10 +319,17 @@ class SweptJob(ABC, Generic[_Outcome]):
 
 
 def _can_be_rerun(outcome: JobOutcome[Any]) -> bool:
-    has_failed = outcome.last.error is not None and not isinstance(
-        outcome.last.error, PipelineHangError
-    )
-    return has_failed and outcome.broken_invariant is None and len(outcome.runs) <= MOST_RERUNS
+    has_failed = outcome.last.error is not None and not _is_beyond_recovery(outcome)
+    return has_failed and len(outcome.runs) <= MOST_RERUNS
+
+
+def _is_beyond_recovery(outcome: JobOutcome[Any]) -> bool:
+    return isinstance(outcome.last.error, PipelineHangError) or outcome.broken_invariant is not None
+
+
+def reports_missing_rollback(error: BaseException) -> bool:
+    """Return whether a database driver has refused to go on, because nobody rolled back."""
+    return any(_MISSING_ROLLBACK.search(f"{type(link).__name__} {link}") for link in chain(error))
 
 
 def require_truth(answer: Any, function: Callable[..., object], role: str) -> None:
@@ -325,6 +351,14 @@ def require_truth(answer: Any, function: Callable[..., object], role: str) -> No
         raise AssertionError(f"{role} returned {brief(answer)}.{place}")
 
 
+def with_place_of_difference(lines: list[str], left: object, right: object) -> list[str]:
+    """Add to pytest's explanation of a failed `==`, if its first line cannot show the difference."""
+    is_long = "..." in lines[0] or len(lines[0]) > _LONGEST_COMPARISON
+    if not is_long or (place := place_of_difference(left, right)) is None:
+        return lines
+    return [lines[0], f"{_DIFFERENCE} {place}", *lines[1:]]
+
+
 def failing_line(error: BaseException) -> tuple[Hashable, str]:
     """Return the place where the user's code raised an error, and a `file:line: message` text for it."""
     frames = [
@@ -332,12 +366,13 @@ def failing_line(error: BaseException) -> tuple[Hashable, str]:
         for frame in traceback.extract_tb(error.__traceback__)
         if not is_hidden_file(frame.filename) and not is_library_file(frame.filename)
     ]
-    text = brief_error(error)
+    text, differences = brief_error(error), list[str]()
     if isinstance(error, AssertionError) and str(error):
         # A message of the test's own, or of a `should_` method, has the values on its second line.
         text, *more = without_secrets(str(error)).splitlines()
         if not text.startswith("assert "):
             text = "\n    ".join([text, *filter(None, more[:1])])
+        differences = [line.strip() for line in more if line.lstrip().startswith(_DIFFERENCE)][:1]
     if not frames:
         return text, text
     frame = frames[-1]
@@ -346,4 +381,5 @@ def failing_line(error: BaseException) -> tuple[Hashable, str]:
         text = frame.line or text
     elif not text.startswith("assert "):
         text = f"{frame.line}\n    {text}"
+    text = "\n    ".join([text, *(line for line in differences if line not in text)])
     return (frame.filename, frame.lineno), f"{relative(frame.filename)}:{frame.lineno}: {text}"

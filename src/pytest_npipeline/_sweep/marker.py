@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import math
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import pytest
@@ -22,6 +23,7 @@ from pytest_npipeline._reporting.journal import journal_of
 from pytest_npipeline._support.objects import listed
 from pytest_npipeline._sweep.findings import ExplorationReport, checked_kinds
 from pytest_npipeline._sweep.job import (
+    FAILED_TEST_KINDS,
     NEVER_FIRED,
     FindingKind,
     JobOutcome,
@@ -36,6 +38,7 @@ from pytest_npipeline._sweep.repeater import (
     Repeater,
     has_hidden_failure,
     replace_result,
+    updates_snapshots,
 )
 from pytest_npipeline._sweep.sweep import Sweep, Verdict
 from pytest_npipeline._sweep.tally import tally_of
@@ -44,11 +47,17 @@ from pytest_npipeline._virtual_time.activity import real_seconds
 
 __tracebackhide__ = True
 
+_DAY_SECONDS = 86_400
+
+
+class _TimedOut(Exception):
+    """pytest-timeout has failed the test during its sweep."""
+
 
 class ExploredTest:
     """A test that has the `explore` marker.
 
-    If it also has `inject_fault` markers, as pasted from a finding, only their trial is run.
+    If it also has `inject_fault` markers, as pasted from a finding, their trial is run first.
     """
 
     def __init__(self, test: CurrentTest) -> None:
@@ -60,10 +69,16 @@ class ExploredTest:
         self._trial = Trial(self._pasted, self._options.recovery)
         self._baseline: dict[int, JobOutcome[Any]] = {}
         self._baseline_seconds = 0.0
+        self._polling: Collection[Hashable] | None = None
+        self._excused = 0
         self._started: Sweep | None = None
 
     def begin_execution(self) -> None:
         self._test.state.get(Trial, lambda: self._trial)
+
+    def passing_time(self) -> AbstractContextManager[None]:
+        """Return the context manager for the test's body, in which skipped time moves the clocks."""
+        return self._trial.time.active()
 
     def hidden_problems_of_pasted_trial(self) -> list[str]:
         """Return the problems of the pasted trial that the test's own assertions cannot see."""
@@ -82,40 +97,74 @@ class ExploredTest:
 
     def follow_up(self, call: pytest.CallInfo[None]) -> None:
         """Sweep a test that has passed as written, and put the verdict into `call`."""
-        if has_hidden_failure(self._test.item):
+        item, error = self._test.item, call.excinfo and call.excinfo.value
+        if self._test.timeout is not None and error is None:
+            # The job swallowed the failure, and no alarm is left to end a sweep.
+            replace_result(call, lambda: _fail(str(self._test.timeout)))
+        if has_hidden_failure(item) or self._test.timeout is not None:
             return
-        if self._pasted:
-            replace_result(call, self._warn_that_sweep_is_off)
-        else:
-            replace_result(call, lambda: self._sweep_and_judge(Repeater(self._test.item, call)))
-
-    def _warn_that_sweep_is_off(self) -> None:
-        message = (
-            "The sweep is off: only the trial of this test's inject_fault marker ran, and it passed. "
-            "Remove that marker to sweep again."
+        if updates_snapshots(item.config):
+            if error is None:
+                note = "not swept, because its trials would update the snapshots"
+                journal_of(self._test).add_sweep([note])
+            return
+        # A pasted trial that cannot be judged, or that a sweep would excuse, must not keep the sweep off.
+        is_unjudged = isinstance(error, pytest.skip.Exception) and self._trial.unjudged is not None
+        # The debugger needs the fixtures of the failed test to be still there.
+        may_be_excused = (
+            isinstance(error, Exception | pytest.fail.Exception)
+            and self._trial.faulted is not None
+            and not self.hidden_problems_of_pasted_trial()
+            and all(each.kind not in ("hang", "invariant") for each in self._trial.problems)
+            and self._options.recovery.rerun
+            and not any(fault.drop for fault in self._pasted)
+            and not item.config.getoption("usepdb", False)
         )
-        self._test.item.warn(pytest.PytestWarning(message))
+        if error is not None and not (is_unjudged or may_be_excused):
+            return
+        repeater = Repeater(item, call)
 
-    def _sweep_and_judge(self, repeater: Repeater) -> None:
-        problem = None
+        def sweep_and_judge() -> None:
+            if (report := self._repeating(repeater, sweep_if_due)) is not None:
+                self._judge_report(report)
+
+        def sweep_if_due() -> ExplorationReport | None:
+            if may_be_excused and not self._passes_after_a_wait(self._pasted):
+                return None
+            call.excinfo = None
+            return self._sweep()
+
+        replace_result(call, sweep_and_judge)
+
+    def _repeating(
+        self, repeater: Repeater, work: Callable[[], ExplorationReport | None]
+    ) -> ExplorationReport | None:
+        """End the test's first execution, and call `work`, which executes it again."""
+        item = self._test.item
         self._repeater, self._test.is_being_swept = repeater, True
         try:
-            if (error := repeater.end_first_execution()) is not None:
-                raise error
-            report = self._sweep()
-        except NPipelineError as error:
-            problem = str(error)
+            teardown_error = repeater.end_first_execution()
+            # If a pasted trial has failed, its own error is the one to report.
+            if teardown_error is not None and not repeater.has_failed_first:
+                raise teardown_error
+            with repeater.leaving_no_trace():
+                return work()
         except KeyboardInterrupt:
             # pytest makes no report for a test that was interrupted.
-            item = self._test.item
             print_now(item.config, f"\n{item.nodeid}: {self._findings_so_far()}\n")
             raise
+        except (Exception, pytest.fail.Exception) as error:
+            if self._test.timeout is not None:
+                problem = f"{self._test.timeout}\n{self._findings_so_far()}"
+            elif isinstance(error, NPipelineError):
+                problem = str(error)
+            else:
+                raise
         finally:
-            repeater.prepare_for_teardown()
+            with repeater.leaving_no_trace():
+                repeater.prepare_for_teardown()
             self._test.is_being_swept = False
-        if problem is not None:
-            _fail(problem)
-        self._judge_report(report)
+        return _fail(problem)
 
     def _sweep(self) -> ExplorationReport:
         trial = self._run_without_faults()
@@ -158,10 +207,33 @@ class ExploredTest:
                 f"a function-scoped fixture.\n    {failing_line(error)[1]}"
             )
         self._baseline, self._baseline_seconds = trial.outcomes, real_seconds() - started
+        self._polling = trial.time.slept
         return trial
 
     def _make_trial(self, faults: tuple[Fault, ...]) -> Verdict:
-        trial, execution = self._execute(faults, self._options.recovery)
+        verdict = self._verdict(faults, self._options.recovery)
+        others = [each for each in verdict.problems if each.kind not in FAILED_TEST_KINDS]
+        has_failed = len(others) < len(verdict.problems)
+        if has_failed and self._options.recovery.rerun and self._passes_after_a_wait(faults):
+            self._excused += 1
+            return verdict._replace(problems=others)
+        return verdict
+
+    def _passes_after_a_wait(self, faults: tuple[Fault, ...]) -> bool:
+        """Return whether one further run mends a failed trial, but only if it comes a day later.
+
+        Such a job was waiting for a lease or a visibility timeout to expire.
+        """
+
+        def passes(seconds: float) -> bool:
+            recovery = replace(self._options.recovery, further_run_after=seconds)
+            _, problems, unjudged = self._verdict(faults, recovery)
+            return unjudged is None and all(each.kind in ("error", "leak") for each in problems)
+
+        return passes(_DAY_SECONDS) and not passes(0)
+
+    def _verdict(self, faults: tuple[Fault, ...], recovery: Recovery) -> Verdict:
+        trial, execution = self._execute(faults, recovery)
         outcome = trial.faulted
         if outcome is None:
             return Verdict(None, [], NEVER_FIRED)
@@ -183,8 +255,11 @@ class ExploredTest:
         self, faults: tuple[Fault, ...], recovery: Recovery
     ) -> tuple[Trial, ExecutionErrors]:
         seconds = self._baseline_seconds if self._baseline else None
-        self._trial = trial = Trial(faults, recovery, self._baseline, seconds)
-        return trial, self._repeater.execute()
+        self._trial = trial = Trial(faults, recovery, self._baseline, seconds, self._polling)
+        errors = self._repeater.execute()
+        if self._test.timeout is not None:
+            raise _TimedOut
+        return trial, errors
 
     def _judge_report(self, report: ExplorationReport) -> None:
         findings = report.findings_beyond(self._options.allowed)
@@ -202,6 +277,10 @@ class ExploredTest:
         lines = [f"{counted(findings, 'finding')} in {counted(report.trials, 'trial')} ({counts})"]
         if report.reruns:
             lines.append(f"{counted(report.reruns, 'trial')} needed a rerun")
+        if self._excused:
+            lines.append(f"{counted(self._excused, 'trial')} passed only with a run a day later")
+        if self._pasted:
+            lines.append("the trial of its inject_fault marker no longer fails, so that can go")
         lines += [f"{count:,} not judged: {why}" for why, count in report.unjudged.items()]
         assert self._started is not None
         if self._started.reached_max_trials:

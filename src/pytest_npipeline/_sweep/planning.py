@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -25,6 +27,8 @@ __tracebackhide__ = True
 _SLOW_SECONDS = 1
 _MOST_VALUES = 5
 _EVERY_CALL_UP_TO = 10
+# Text with an id, a time, a port or a temporary path in it will be different in the next execution.
+_MAY_CHANGE = re.compile(r"[0-9a-f]{8}|\d{4}|\d:\d|pytest-|\.\.\.\w")
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +183,10 @@ class Planner(Generic[_Run]):
         only = self.choice.only
         return only is None or any(self.is_named(name, call) for name in only)
 
+    def may_race(self, call: Call) -> bool:
+        """Return whether the call's place among the others can depend on real time."""
+        return call.details.thread is not threading.current_thread()
+
     def is_internal(self, fault: Fault) -> bool:
         """Return whether the fault is in a framework's own work. Findings prefer other faults."""
         return False
@@ -200,8 +208,30 @@ class Planner(Generic[_Run]):
                 by_line[site_of(call)].append(call)
         lasts = set(last_of_item.values())
         for key, calls in by_line.items():
-            faults_at = functools.partial(self._faults_of_call, calls, lasts)
+            faults_at = functools.partial(self._aimed_faults, run, calls, lasts)
             yield Site(key, calls[0].name, calls[0].node_id, len(calls), faults_at)
+
+    def _aimed_faults(
+        self, run: _Run, calls: Sequence[Call], lasts: set[Call], index: int
+    ) -> list[Fault]:
+        faults, aim = self._faults_of_call(calls, lasts, index), self._aim_at(run, calls[index])
+        return [replace(fault, **aim) for fault in faults] if aim else faults
+
+    def _aim_at(self, run: _Run, call: Call) -> dict[str, Any]:
+        """Return the options that find a call again, if its number among all the calls can change."""
+        rivals = [c for c in run.all_calls if c.name == call.name and c.details.purpose is not None]
+        if not any(map(self.may_race, rivals)):
+            return {}
+        aim: dict[str, Any] = {}
+        if call.details.index is not None:
+            aim["item"] = call.details.index
+            rivals = [each for each in rivals if each.details.index == call.details.index]
+        if len(rivals) > 1 and any(map(self.may_race, rivals)):
+            when = _HasArguments(call)
+            alike = list(filter(when, rivals))
+            if len(alike) < len(rivals) and not _MAY_CHANGE.search(when.text):
+                aim["when"], rivals = when, alike
+        return aim | {"call": rivals.index(call)}
 
     def _faults_of_call(self, calls: Sequence[Call], lasts: set[Call], index: int) -> list[Fault]:
         call = calls[index]
@@ -239,6 +269,22 @@ class Planner(Generic[_Run]):
         if (left := call.details.time_left) is not None and max(delays) <= left:
             delays.append(math.ceil(left) + _SLOW_SECONDS)
         return [int(delay) if delay == int(delay) else delay for delay in delays]
+
+
+class _HasArguments:
+    """A fault's `when=` that accepts the calls with the arguments of this one. It prints as source."""
+
+    def __init__(self, call: Call) -> None:
+        # A test's server may have another port next time, so only the path of a URL counts.
+        self._is_url = call.dependency == "http" and "/" in call.arguments
+        self.text = call.arguments[call.arguments.index("/") if self._is_url else 0 :]
+
+    def __call__(self, call: Call) -> bool:
+        return call.arguments.endswith(self.text) if self._is_url else call.arguments == self.text
+
+    def __repr__(self) -> str:
+        test = f".endswith({self.text!r})" if self._is_url else f" == {self.text!r}"
+        return f"lambda call: call.arguments{test}"
 
 
 def site_of(call: Call) -> Hashable:

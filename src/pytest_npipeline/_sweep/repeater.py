@@ -8,11 +8,19 @@ teardown.
 from __future__ import annotations
 
 import functools
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import pytest
+from _pytest.junitxml import xml_key
+
+from pytest_npipeline._patching import replaced
 
 _ENDING_THE_SESSION = (KeyboardInterrupt, pytest.exit.Exception)
+# These options belong to syrupy, pytest-snapshot and pytest-regressions.
+_SNAPSHOT_UPDATES = ("update_snapshots", "snapshot_update", "force_regen", "regen_all")
 
 
 class ExecutionErrors(NamedTuple):
@@ -23,17 +31,37 @@ class ExecutionErrors(NamedTuple):
 
 
 class Repeater:
-    """Repeats an item whose call has just passed. The item is torn down between the method calls."""
+    """Repeats an item whose call has just ended. The item is torn down between the method calls."""
 
     def __init__(self, item: Any, first_call: pytest.CallInfo[None]) -> None:
         self._item = item
         self._first_call = first_call
+        self.has_failed_first = first_call.excinfo is not None
         self._sections = len(item._report_sections)
         self._properties = len(item.user_properties)
 
     def end_first_execution(self) -> BaseException | None:
         self._item.ihook.pytest_runtest_makereport(item=self._item, call=self._first_call)
         return self._tear_down()
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Keep the subtests, warnings, JUnit properties and snapshots of a block out of the reports."""
+        config = self._item.config
+        plugins, name = config.pluginmanager, "pytest_runtest_logreport"
+        calls_nobody = plugins.subset_hook_caller(name, plugins.get_plugins())
+        records = [
+            getattr(config.stash.get(xml_key, None), "global_properties", []),
+            getattr(getattr(config, "_syrupy", None), "_assertions", []),
+        ]
+        lengths = list(map(len, records))
+        try:
+            # The filters still apply, so a warning that is an error fails its trial.
+            with replaced(config.hook, name, calls_nobody), warnings.catch_warnings(record=True):
+                yield
+        finally:
+            for record, length in zip(records, lengths, strict=True):
+                del record[length:]
 
     def execute(self) -> ExecutionErrors:
         self._renew()
@@ -87,6 +115,13 @@ def has_hidden_failure(item: pytest.Item) -> bool:
     pytest keeps that on the item until it makes the report.
     """
     return bool(getattr(item, "_excinfo", None))
+
+
+def updates_snapshots(config: pytest.Config) -> bool:
+    """Return whether a snapshot plugin saves what a test gives it, in place of comparing it."""
+    inline = set(str(config.getoption("inline_snapshot", None)).split(","))
+    is_inline = not inline.isdisjoint({"create", "fix", "trim", "update", "review"})
+    return is_inline or any(config.getoption(name, False) for name in _SNAPSHOT_UPDATES)
 
 
 def replace_result(call: pytest.CallInfo[None], action: Any) -> None:

@@ -6,7 +6,7 @@ The `explore` marker and `explore()` share all of this. They differ only in who 
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -16,9 +16,9 @@ from npipeline._text import counted
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.injection import ArmedFault
-from pytest_npipeline._sweep.explanation import CURES
+from pytest_npipeline._sweep.explanation import CURES, Explanation
 from pytest_npipeline._sweep.findings import ExplorationReport, Finding
-from pytest_npipeline._sweep.job import JobOutcome, Problem
+from pytest_npipeline._sweep.job import FAILED_TEST_KINDS, JobOutcome, Problem
 from pytest_npipeline._sweep.planning import Planner, Site, default_sample, site_of, spread
 from pytest_npipeline._sweep.progress import progress
 from pytest_npipeline._virtual_time.activity import real_seconds
@@ -27,6 +27,7 @@ __tracebackhide__ = True
 
 _MOST_DROPS = 25
 _RECOVERY_KINDS = ("replay", "rerun")
+_JUDGED_BY_THE_TEST = (*FAILED_TEST_KINDS, "invariant", "check")
 # An outage is a fault that fires several times in a row. Every length up to the first number is
 # tried. After that, the length is multiplied by the second until the job gives up.
 _EVERY_OUTAGE_UP_TO = 6
@@ -73,6 +74,8 @@ class _Cause:
     outcome: JobOutcome[Any]
     faults: tuple[Fault, ...]
     trials: int = 0
+    call: Hashable = None
+    """The line of the call that got the fault, if the cause was grouped by it."""
     messages: set[str] = field(default_factory=set)
     """The messages of all the trials that showed this cause."""
 
@@ -145,14 +148,16 @@ class Sweep:
         self._try_targets([*required, *lasts, *rest], len(required), max_trials)
 
     def check_for_blindness(self, notices: Callable[[Fault], bool], judge_name: str) -> None:
-        """Drop single items until `notices` reports a loss. If it never does, add the finding "blind"."""
+        """Drop items until `notices` reports a loss. If it never does, add the finding "blind"."""
         drops = [drop for each in self._planners for drop in each.drops(_MOST_DROPS, self._seed)]
         # If a test runs its job twice, one run makes up for the other's loss, so both must drop the item.
-        in_every_run = {(each.node_id, each.item): replace(each, run=None) for each in drops}
+        in_every_run = {
+            (d.node_id, d.item, d.after, d.times, d.when): replace(d, run=None) for d in drops
+        }
         further = in_every_run.values() if len(self._planners) > 1 else ()
         if drops and not any(map(notices, [*drops, *further])):
             summary = f"{judge_name} passed whichever single item was silently dropped"
-            message = f"{judge_name.capitalize()} noticed none of {len(drops)} dropped items."
+            message = f"{judge_name.capitalize()} noticed none of {len(drops)} losses of one item or of many."
             faults = (replace(drops[0], must_fire=True),)
             blind = Finding("blind", drops[0].node_id, faults, message, len(drops), summary)
             self._blind = [replace(blind, cure=CURES["blind"])]
@@ -303,14 +308,16 @@ class Sweep:
     ) -> None:
         likelier: frozenset[str] = frozenset()
         for problem in problems:
-            cause = problem.cause
-            # One assertion can fail for a different bug in each part of the job. A rerun passes
-            # through every part, so its problems are not told apart in this way.
-            if problem.kind in ("assertion", "replay"):
-                cause = (cause, planner.explain(outcome).deciding_node)
+            cause, call = problem.cause, None
+            # One assertion can fail for a different bug at each call.
+            if problem.kind in _JUDGED_BY_THE_TEST:
+                explanation = planner.explain(outcome)
+                call = explanation.faulted_line
+                is_everywhere = problem.kind in ("rerun", "invariant")
+                cause = (cause, call or is_everywhere or explanation.deciding_node)
             causes = frozenset() if problem.kind == "leak" else likelier - {problem.kind}
             known = self._causes.setdefault(
-                (causes, problem.kind, cause), _Cause(planner, problem, outcome, faults)
+                (causes, problem.kind, cause), _Cause(planner, problem, outcome, faults, call=call)
             )
             known.trials += 1
             known.messages.add(problem.message)
@@ -344,35 +351,72 @@ def _size(faults: tuple[Fault, ...], planner: Planner[Any]) -> tuple[float, ...]
 
 
 def _findings_of(causes: dict[_CauseKey, _Cause]) -> dict[_CauseKey, Finding]:
-    """Make the findings.
-
-    A failure after a rerun or a replay joins a simpler one with the same message.
-    """
+    """Make the findings. A failure after a rerun or a replay joins a simpler one of the same bug."""
+    explanations = {key: cause.planner.explain(cause.outcome) for key, cause in causes.items()}
     findings: dict[_CauseKey, Finding] = {}
     heads: list[_CauseKey] = []
-    # A rerun repeats everything, so its finding says least about where a bug is.
-    for key in sorted(causes, key=lambda key: (key[1] == "rerun", key[1] == "replay")):
-        (likelier, kind, place), cause = key, causes[key]
-        alike = (h for h in heads if h[1] != kind and cause.problem.message in causes[h].messages)
+    joined: dict[_CauseKey, Counter[str]] = defaultdict(Counter)
+
+    def is_same_bug(head: _CauseKey, key: _CauseKey) -> bool:
+        first, other = causes[head], causes[key]
+        has_same_values = not first.messages.isdisjoint(other.messages)
+        if has_same_values and (not other.call or other.call == first.call):
+            return True
+        # A rerun can repeat or lose one write wherever the fault was, and then that write is the bug.
+        theirs, its = explanations[head].writes, explanations[key].writes
+        if first.problem.cause != other.problem.cause:
+            return False
+        if its.missing or theirs.missing:
+            return its.missing == theirs.missing
+        compared = slice(1 if has_same_values else None)
+        return bool(its.repeated) and its.repeated[compared] == theirs.repeated[compared]
+
+    def order(key: _CauseKey) -> tuple[object, ...]:
+        # A rerun repeats everything, so its finding says least about where a bug is.
+        cause = causes[key]
+        size = _size(cause.faults, cause.planner) if key[1] in _RECOVERY_KINDS else ()
+        return key[1] == "rerun", key[1] == "replay", size
+
+    for key in sorted(causes, key=order):
+        (likelier, kind, _), finding = key, _finding(causes[key], explanations[key])
+        alike = (head for head in heads if is_same_bug(head, key))
         if not likelier and kind in _RECOVERY_KINDS and (head := next(alike, None)):
-            note = f"The same happens after a {kind}, in {counted(cause.trials, 'more trial')}."
-            findings[head] = replace(findings[head], message=f"{findings[head].message}\n{note}")
-            key = (frozenset([head[1]]), kind, place)
-        elif not likelier and kind in ("assertion", *_RECOVERY_KINDS):
+            if head[1] == kind:
+                findings[head] = replace(findings[head], runs=findings[head].runs + finding.runs)
+                continue
+            joined[head][kind] += finding.runs
+            key = (frozenset([head[1]]), kind, head)
+            if key in findings:
+                finding = replace(findings[key], runs=joined[head][kind])
+        elif not likelier and kind in FAILED_TEST_KINDS:
             heads.append(key)
-        findings[key] = _finding(cause)
+        findings[key] = finding
+    for head, kinds in joined.items():
+        notes = (
+            f"The same happens after a {k}, in {counted(n, 'more trial')}."
+            for k, n in kinds.items()
+        )
+        findings[head] = replace(
+            findings[head], message="\n".join([findings[head].message, *notes])
+        )
     return findings
 
 
-def _finding(cause: _Cause) -> Finding:
-    problem, explanation = cause.problem, cause.planner.explain(cause.outcome)
+def _finding(cause: _Cause, explanation: Explanation[Any]) -> Finding:
+    problem = cause.problem
+    notes, cure = [], explanation.cure(problem.kind)
+    if problem.kind != "leak" and (used_up := explanation.used_up_fixture()):
+        notes, cure = [used_up], ""
+    elif problem.kind in _JUDGED_BY_THE_TEST and (repeated := explanation.writes.repeated):
+        names = dict.fromkeys(name for name, _ in repeated)
+        notes = [f"{' and '.join(names)} took effect twice."]
     return Finding(
         problem.kind,
         problem.node_id or explanation.faulted_node,
         tuple(replace(fault, must_fire=True) for fault in cause.faults),
-        problem.message,
+        "\n".join([problem.message, *notes]),
         cause.trials,
         explanation.sentence(),
         tuple(explanation.steps()),
-        explanation.cure(problem.kind),
+        cure,
     )

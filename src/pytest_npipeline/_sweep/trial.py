@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from pytest_npipeline._current import current_test
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._sweep.job import JobOutcome, Problem, Recovery, SweptJob
 from pytest_npipeline._sweep.tally import tally_of
+from pytest_npipeline._virtual_time.passing_time import PassingTime
 
 __tracebackhide__ = True
 
@@ -32,12 +34,17 @@ class Trial:
     recovery: Recovery = field(default_factory=Recovery)
     baseline: dict[int, JobOutcome[Any]] = field(default_factory=dict)
     baseline_seconds: float | None = None
+    polling: Collection[Hashable] | None = None
+    """The lines on which the baseline slept."""
     jobs: dict[int, SweptJob[Any]] = field(default_factory=dict)
     outcomes: dict[int, JobOutcome[Any]] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     was_ended: bool = False
     """Whether the plugin ended the test's body, because of a problem or because it cannot be judged."""
     unjudged: str | None = None
+
+    def __post_init__(self) -> None:
+        self.time = PassingTime(skips_sleeps=bool(self.faults), polling=self.polling)
 
     @property
     def faulted(self) -> JobOutcome[Any] | None:

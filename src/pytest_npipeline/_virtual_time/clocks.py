@@ -24,6 +24,7 @@ from pytest_npipeline._virtual_time.activity import (
     real_seconds,
     start_real_timer,
 )
+from pytest_npipeline._virtual_time.passing_time import skip_time
 
 # We cannot ask the caller's loop whether it is idle. It counts as idle after this many turns with
 # no progress.
@@ -63,6 +64,7 @@ class RunClock(Clock):
         now = self.monotonic()
         if moment > now:
             self.skipped += moment - now
+            skip_time(moment - now)
             self._elapsed = moment if self._running_since is None else self._elapsed + moment - now
             self._moved()
 

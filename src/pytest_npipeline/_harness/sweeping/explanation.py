@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections.abc import AsyncIterator, Iterator
 
-from npipeline._text import brief
 from npipeline.extend import NodeKind
 from pytest_npipeline._errors import SharedItemError
 from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun
@@ -15,13 +14,14 @@ from pytest_npipeline._harness.setup import CHECKPOINT, is_within
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.injection import Injection
 from pytest_npipeline._sweep.explanation import (
-    CURES,
+    USED_UP,
     Explanation,
     TimelineRow,
     actor_of,
     is_related,
     row_of_call,
 )
+from pytest_npipeline._sweep.writes import Write, work_of
 
 _DECISIONS = {
     "retry": "was retried",
@@ -31,30 +31,16 @@ _DECISIONS = {
     "dead_letter": "dead-lettered the item",
 }
 
-_CURES = CURES | {
+_CURES = {
     "swallowed": "Let the error reach the policy: do not swallow it, and check every reply.",
     "skipped": "Dead-letter the item instead, or skip only errors that mean a bad item.",
     "overtaken": "Keep the calls for one key in order with order_by=, or make the write conditional "
     "on a version.",
     "resumed": "Yield a Position only after the items before it, give a node that keeps state "
     "snapshot() and restore(), and make each write harmless to repeat.",
-    "replay": "A replay runs the whole node again. Make its calls harmless to repeat, or give "
-    "each effect a node of its own.",
     "policy": "Let a rule's when= and backoff= accept any error: test its class before its "
     "attributes.",
     "shared": "Build a new item in the node, or use the default profile.",
-    "retried": "Make the repeated call harmless, with an idempotency key that comes from the item,"
-    " or an upsert. Or give each effect a node of its own.",
-    "stale": "Change a buffer, a cache or a 'seen' mark only once the write has succeeded, and "
-    "roll back after an error.",
-    "expired": "Renew a token or a lease in each attempt, and release what a failed attempt held.",
-    "done already": "Take the answer to a repeat, such as 409 or a duplicate key, for success.",
-    "left broken": "After an error, roll back and release what the attempt held, with `with` or "
-    "finally.",
-    "early": "Save a cursor, an offset or a 'done' mark only after the work, or in one "
-    "transaction with it.",
-    "rerun": "Make each write harmless to repeat, with an idempotency key or an upsert, or do "
-    "related writes in one transaction. If nobody reruns this job, pass rerun=False.",
 }
 
 
@@ -71,44 +57,65 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
         return next((each.node_id for each in self._handled()), self.faulted_node)
 
     def cure(self, kind: str) -> str:
-        if kind == "error":
-            return _CURES[self._cause_of_error()]
-        if kind in ("invariant", "hang", "leak"):
-            return _CURES[kind]
-        handled = {each.kind for each in self._handled()}
-        if "skip" in handled:
+        error, writes = self._run.error, self.writes
+        if kind == "error" and isinstance(error, SharedItemError):
+            return _CURES["shared"]
+        if kind == "error" and getattr(error, "raised_by", None) == "policy":
+            return _CURES["policy"]
+        if kind in ("error", "invariant", "hang", "leak") or (
+            writes.repeated and not writes.missing
+        ):
+            return super().cure(kind)
+        if any(each.kind == "skip" for each in self._handled()):
             return _CURES["skipped"]
         if self._was_swallowed():
             return _CURES["swallowed"]
-        first = self._injections[0]
-        was_only_slow = first.fault.only_delays and not (first.call and first.call.injected)
-        if not handled and len(self._outcome.runs) == 1 and was_only_slow:
+        if len(self._outcome.runs) == 1 and not writes.missing and self._was_overtaken():
             return _CURES["overtaken"]
-        baseline = _effects(self._outcome.baseline) if self._outcome.baseline else Counter()
-        is_short = bool(baseline - _effects(self._outcome))
         if self._outcome.was_rerun and self._run.setup.checkpointing is not None:
-            return _CURES["resumed"]
-        if self._outcome.was_rerun:
-            return _CURES["early" if is_short else "rerun"]
-        if is_short and self._outcome.last.error is None:
-            return _CURES["stale"]
-        if self._outcome.replayed:
-            return _CURES["replay"]
-        if _effects(self._outcome) - baseline:
-            return _CURES["retried"]
-        is_concurrent = (self._run.recording.nodes[self.deciding_node].spec.concurrency or 1) > 1
-        return _CURES["overtaken" if is_concurrent else "stale"]
+            return _CURES["resumed"] if writes.missing else ""
+        # If an item is still a dead letter, that alone explains why its writes are missing.
+        is_set_aside = any(each.kind == "dead_letter" for each in self._handled())
+        return "" if is_set_aside and not self._outcome.replayed else super().cure(kind)
 
-    def _cause_of_error(self) -> str:
-        error, fault = self._run.error, self._injections[0].fault
-        if isinstance(error, SharedItemError):
-            return "shared"
-        if getattr(error, "raised_by", None) == "policy":
-            return "policy"
-        # This is the smallest fault that shows the problem, so a single failure did no harm.
-        if fault.delay or (len(self._injections) > 1 and self._run.ending.duration):
-            return "expired"
-        return "done already" if fault.phase == "after" else "left broken"
+    def used_up_fixture(self) -> str | None:
+        for node_id, record in self._run.recording.nodes.items():
+            target, later = record.spec.target, self._outcome.records_of(node_id)[1:]
+            is_spent = isinstance(target, Iterator | AsyncIterator) and record.inputs
+            if is_spent and any(each.spec.target is target for each in later):
+                return USED_UP.format(
+                    f"the first run read the generator of {node_id!r}. Give the source a list or a function"
+                )
+        return super().used_up_fixture()
+
+    def _errors(self) -> list[BaseException]:
+        failures = (each for each in self._decisions if each.kind in ("skip", "dead_letter"))
+        return [*super()._errors(), *(each.error for each in failures if each.error)]
+
+    def _writes(self, outcome: PipelineOutcome, baseline: PipelineOutcome) -> Iterator[Write]:
+        """Also count each item that a sink with no watched call took."""
+        yield from super()._writes(outcome, baseline)
+        for node_id, record in baseline.first.recording.nodes.items():
+            if record.spec.kind is NodeKind.SINK and not baseline.first.calls_within(node_id):
+                is_harmless = bool(record.spec.idempotent) or not outcome.knows_output_of(node_id)
+                for item in outcome.done_by(node_id):
+                    yield Write(repr(node_id), (), work_of(item), None, is_harmless)
+
+    def _was_overtaken(self) -> bool:
+        """Return whether a call for another item was made while the faulted item was held up."""
+        first = self._injections[0]
+        if first.call is not None and first.fault.only_delays:
+            until = first.call.time + first.call.details.delay
+            overtaking = [call for call in self._run.calls if call.time < until]
+        else:
+            own = [n for n, call in enumerate(self._run.calls) if is_related(call, first)]
+            overtaking = self._run.calls[: max(own, default=0)]
+        return any(
+            call.node_id == first.node_id
+            and call.details.order > first.order
+            and not is_related(call, first)
+            for call in overtaking
+        )
 
     def _handled(self) -> list[TimelineEvent]:
         faults = self._outcome.faults or ()
@@ -204,18 +211,3 @@ def _row_of_injection(injection: Injection) -> TimelineRow:
     return TimelineRow(
         actor_of(injection.node_id, injection.item), f"({place})", f"{what}, injected", True
     )
-
-
-def _effects(outcome: PipelineOutcome) -> Counter[tuple[str, str]]:
-    """Count, for each item, the calls that took effect and the sinks that took the item."""
-    found: Counter[tuple[str, str]] = Counter()
-    for run in outcome.runs:
-        found.update(
-            (call.name, brief(call.item))
-            for call in run.calls
-            if call.took_effect and call.details.purpose in ("item", "close")
-        )
-        for node_id, record in run.recording.nodes.items():
-            if record.spec.kind is NodeKind.SINK and not run.calls_within(node_id):
-                found.update((node_id, brief(item)) for item in record.outputs)
-    return found

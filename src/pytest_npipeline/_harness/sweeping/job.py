@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
+from typing import Any
 
 from npipeline import CircuitOpenError, DeadLetter, ReplayRefusedError
-from npipeline.extend import NodeKind
+from npipeline.extend import NodeKind, NodeSpec, NodeWatcher, Provenance, hookimpl
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun, dead_letter_contents
 from pytest_npipeline._harness.result import PipelineTestResult
@@ -14,11 +16,51 @@ from pytest_npipeline._harness.setup import WRAPPER_ID, ReplayRequest, Setup
 from pytest_npipeline._harness.sweeping.planning import PipelinePlanner
 from pytest_npipeline._interception.patches import is_transient
 from pytest_npipeline._support.comparing import Bag
+from pytest_npipeline._sweep.fake_state import DataSnapshot, is_plain_container, members_of
 from pytest_npipeline._sweep.job import Recovery, SweptJob
 from pytest_npipeline._sweep.planning import Choice
 from pytest_npipeline._sweep.trial import JobStart
 
 __tracebackhide__ = True
+
+
+class _StartingData(NodeWatcher):
+    """An engine plugin that saves the data which a rerun, as a new process, would make anew.
+
+    That is the plain context items, and the rows that a source takes from a parameter. The rest of
+    the parameters stand for the outside world.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        parameters = list(setup.parameters.values())
+        self._in_parameters: dict[int, object] = {}
+        waiting = list(parameters)
+        while waiting:
+            if id(value := waiting.pop()) not in self._in_parameters:
+                self._in_parameters[id(value)] = value
+                waiting += members_of(value) if is_plain_container(value) else ()
+        self._outside = [*setup.references, *parameters]
+        self._items, self._rows = DataSnapshot(self._outside), DataSnapshot(setup.references)
+        self._items.add(list(setup.items.values()))
+
+    @hookimpl
+    def npipeline_watch_node(self, node: NodeSpec) -> NodeWatcher | None:
+        return self if node.kind is NodeKind.SOURCE and self._in_parameters else None
+
+    def emitted(self, item: Any, provenance: Provenance | None) -> None:
+        if id(item) in self._in_parameters:
+            self._rows.add(item, with_objects=True)
+            return
+        # The item may be a page of rows, or a shallow copy of one.
+        for member in members_of(item):
+            if id(member) in self._in_parameters and all(
+                member is not each for each in self._outside
+            ):
+                self._rows.add(member, with_objects=True)
+
+    def restore(self) -> None:
+        self._items.restore()
+        self._rows.restore()
 
 
 class PipelineJob(SweptJob[PipelineOutcome]):
@@ -28,6 +70,7 @@ class PipelineJob(SweptJob[PipelineOutcome]):
         super().__init__(setup.dependencies, setup.invariants, is_async=is_async)
         self._setup = setup
         self._stall_timeout = stall_timeout
+        self._starting_data: _StartingData | None = None
 
     def new_outcome(
         self, faults: tuple[Fault, ...] | None, baseline: PipelineOutcome | None
@@ -49,6 +92,11 @@ class PipelineJob(SweptJob[PipelineOutcome]):
         elif outcome.faults is not None:
             faults = (*outcome.faults, *setup.faults)
             setup = replace(setup, faults=faults, is_in_trial=True, may_be_replayed=recovery.replay)
+            if recovery.rerun and (setup.parameters or setup.items):
+                self._starting_data = _StartingData(setup)
+        if self._starting_data is not None:
+            self._starting_data.restore()
+            setup = replace(setup, plugins=(*setup.plugins, self._starting_data))
         return await self._run(setup)
 
     async def recover(self, outcome: PipelineOutcome, recovery: Recovery) -> None:
@@ -118,11 +166,18 @@ def _dead_letters_caused(outcome: PipelineOutcome) -> list[DeadLetter]:
     first: PipelineRun = outcome.first
     if outcome.baseline is not None:
         baseline = Bag(map(dead_letter_contents, outcome.baseline.dead_letters()))
-        return [
-            each
-            for each in first.stored_dead_letters()
-            if not baseline.take(dead_letter_contents(each))
-        ]
+        stored = first.stored_dead_letters()
+        new = [each for each in stored if not baseline.take(dead_letter_contents(each))]
+        # A bad item may hold an id that is new in each execution, such as its broker's.
+        unmatched = Counter(contents[:2] for contents in baseline.rest())
+        caused = []
+        for each in new:
+            failure = dead_letter_contents(each)[:2]
+            if unmatched[failure] and not first.is_caused_by(each.error, outcome.faults or ()):
+                unmatched[failure] -= 1
+            else:
+                caused.append(each)
+        return caused
     # A pasted trial has no baseline to compare with, so each dead letter's error decides.
     return [
         dead_letter

@@ -18,8 +18,9 @@ from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun
 from pytest_npipeline._harness.setup import CHECKPOINT, is_harness_node, is_within
 from pytest_npipeline._harness.sweeping.explanation import PipelineExplanation
-from pytest_npipeline._interception.call import FRAMEWORK, Call, NamedOperation
+from pytest_npipeline._interception.call import FRAMEWORK, Call, FrameworkOperation, NamedOperation
 from pytest_npipeline._interception.patches import is_transient
+from pytest_npipeline._support.comparing import same
 from pytest_npipeline._support.objects import listed
 from pytest_npipeline._support.text import relative
 from pytest_npipeline._sweep.planning import (
@@ -115,6 +116,9 @@ class PipelinePlanner(Planner[PipelineRun]):
         self.rules = {node.id: rules for node, rules in rules_over(baseline.graph)}
         self._nodes = choice.nodes if isinstance(choice, NodeChoice) else None
         self._last_save = _last_save(baseline)
+        self._concurrent = [
+            node.id for node in baseline.graph.walk() if (node.concurrency or 1) > 1
+        ]
         known = [node_id for node_id in self.rules if not is_harness_node(node_id)]
         for node_id in self._nodes or ():
             if node_id not in known:
@@ -144,6 +148,13 @@ class PipelinePlanner(Planner[PipelineRun]):
             return any(is_within(call.node_id, node_id) for node_id in self._nodes)
         return super().takes_call(run, call)
 
+    def may_race(self, call: Call) -> bool:
+        if super().may_race(call):
+            return True
+        # Virtual time orders the calls to fakes, but a real server answers when it likes.
+        is_to_a_client = not isinstance(call.details.operation, NamedOperation | FrameworkOperation)
+        return is_to_a_client and any(is_within(call.node_id, each) for each in self._concurrent)
+
     def is_internal(self, fault: Fault) -> bool:
         return fault.node_id.startswith(f"{CHECKPOINT}.")
 
@@ -164,11 +175,23 @@ class PipelinePlanner(Planner[PipelineRun]):
         return sorted(sites, key=lambda site: places.get(site.node_id, len(places)))
 
     def drops(self, most: int, seed: int) -> Iterator[Fault]:
-        """Yield faults that each drop one item of a source."""
+        """Yield faults that drop one item of a source, all of its items but one, or equal items."""
         for node_id, record in self.baseline.recording.nodes.items():
-            if record.spec.kind is NodeKind.SOURCE:
-                for item in spread(len(record.outputs), most, f"{seed} {node_id}"):
-                    yield self._fault(node_id, item=item, drop=True)
+            if record.spec.kind is not NodeKind.SOURCE or not (items := record.outputs):
+                continue
+            drop = functools.partial(self._fault, node_id, drop=True)
+            first, *others = spread(len(items), most, f"{seed} {node_id}")
+            yield drop(item=first)
+            if len(items) > 2:
+                yield drop(after=1, times=None)
+                yield drop(times=len(items) - 1)
+            yield from (drop(item=index) for index in others)
+            dropped: list[Any] = []
+            for index in (first, *others):
+                is_equal = functools.partial(same, items[index])
+                if sum(map(is_equal, items)) > 1 and not any(map(is_equal, dropped)):
+                    dropped.append(items[index])
+                    yield drop(when=is_equal, times=None)
 
     def _node_site(self, node: NodeSpec) -> Site | None:
         """Return the site around a node's code. Its faults stand in for calls that cannot be seen."""

@@ -27,7 +27,7 @@ from npipeline.connectors import (
     RowError,
 )
 from npipeline.connectors._kafka.cluster import Cluster, Connection, explain
-from npipeline.connectors._kafka.partitions import Partition
+from npipeline.connectors._kafka.session import Partition
 from npipeline.extend.checkpoints import list_jobs
 
 

@@ -9,10 +9,9 @@ from __future__ import annotations
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from npipeline import PipelineContext
-from npipeline.connectors._consuming import TICK_SECONDS, Session
 from npipeline.connectors._kafka.cluster import (
     ANSWER_SECONDS,
     Cluster,
@@ -20,8 +19,7 @@ from npipeline.connectors._kafka.cluster import (
     explain,
     is_passing,
 )
-from npipeline.connectors._kafka.partitions import Key, Offsets, Partition
-from npipeline.connectors._messages import BrokerError
+from npipeline.connectors._messages import TICK_SECONDS, BrokerError, Session
 
 _FETCH = 500
 _POLL_SECONDS = 0.05
@@ -34,6 +32,77 @@ _REBALANCING = (
     *("REBALANCE_IN_PROGRESS", "ILLEGAL_GENERATION", "UNKNOWN_MEMBER_ID", "_ASSIGNMENT_LOST"),
     *("STALE_MEMBER_EPOCH", "FENCED_MEMBER_EPOCH", "_STATE"),
 )
+
+
+Key: TypeAlias = tuple[str, int]
+Offsets: TypeAlias = dict[Key, int]
+
+
+class Mark(NamedTuple):
+    """The first `count` messages that were given have settled, and `offset` follows them."""
+
+    count: int  # type: ignore[assignment]
+    offset: int
+
+
+class Partition:
+    """One assignment of a partition. If it is revoked and comes back, that is a new object."""
+
+    def __init__(self, key: Key, end: int | None, committed_offset: int = 0) -> None:
+        self.key = key
+        self.end = end
+        """With `until_end`: the first offset not to read."""
+
+        # The loop writes these.
+        self.given = 0
+        self.position = -1
+        """The offset after the last message that was given, or after the gap that follows it."""
+        self.unsettled: set[int] = set()
+        self.has_ended = False
+        self.is_caught_up = False
+        self._settled = (0, -1)
+        self._from_first_unsettled: deque[int] = deque()
+
+        # The thread writes these.
+        self.committed = 0
+        """How many of the messages that were given."""
+        self.committed_offset = committed_offset
+        self.high = -1
+        """The end of the log, when the client last heard of it."""
+        self.is_revoked = False
+
+    @property
+    def settled(self) -> Mark:
+        return Mark(*self._settled)
+
+    @property
+    def has_backlog(self) -> bool:
+        return not self.is_caught_up or self.high > self.position
+
+    def give(self, offset: int) -> None:
+        self.given += 1
+        self.position = offset + 1
+        self.is_caught_up = False
+        self.unsettled.add(offset)
+        self._from_first_unsettled.append(offset)
+
+    def pass_gap(self, offset: int) -> None:
+        """Move on to `offset`, over what is no message, such as a transaction's marker.
+
+        Otherwise, once retention has removed the marker, it would look like a lost message.
+        """
+        self.position = max(self.position, offset)
+        if not self._from_first_unsettled:
+            self._settled = (self.given, self.position)
+
+    def settle(self, offset: int) -> None:
+        unsettled, waiting = self.unsettled, self._from_first_unsettled
+        unsettled.discard(offset)
+        if waiting and waiting[0] == offset:
+            waiting.popleft()
+            while waiting and waiting[0] not in unsettled:
+                waiting.popleft()
+            self._settled = (self.given - len(waiting), waiting[0] if waiting else self.position)
 
 
 @dataclass

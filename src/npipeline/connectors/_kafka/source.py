@@ -7,12 +7,10 @@ from operator import methodcaller
 from typing import Any
 
 from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
-from npipeline.connectors._consuming import MOST_REPEATS, GroupSource
 from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._kafka.cluster import Cluster, require_topic
-from npipeline.connectors._kafka.partitions import Key, Offsets, Partition
-from npipeline.connectors._kafka.session import KafkaSession, Subscription
-from npipeline.connectors._messages import Message, decoder, require_name
+from npipeline.connectors._kafka.session import KafkaSession, Key, Offsets, Partition, Subscription
+from npipeline.connectors._messages import MOST_REPEATS, GroupSource, Message, decoder, require_name
 from npipeline.extend import Job, NodeSpec
 
 # For a name that is not UTF-8, the client returns a broken list with an error set. A direct call,

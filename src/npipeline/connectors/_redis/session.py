@@ -19,10 +19,8 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from npipeline import PipelineContext
-from npipeline.connectors._consuming import MOST_REPEATS, TICK_SECONDS, Session
-from npipeline.connectors._messages import BrokerError
-from npipeline.connectors._redis.scripts import CLAIM, GAP_PREFIX, READ
-from npipeline.connectors._redis.server import Server
+from npipeline.connectors._messages import MOST_REPEATS, TICK_SECONDS, BrokerError, Session
+from npipeline.connectors._redis.server import CLAIM, GAP_PREFIX, READ, Server
 
 _FIRST_READ = 10
 _LARGEST_READ = MOST_REPEATS // 2

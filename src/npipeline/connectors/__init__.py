@@ -12,10 +12,11 @@ from npipeline.connectors._errors import (
 )
 from npipeline.connectors._http import HttpSink, HttpSource, Pages, ReplyError, is_transient
 from npipeline.connectors._json import JsonLinesSink, JsonLinesSource, JsonSink, JsonSource
-from npipeline.connectors._kafka import KafkaSink, KafkaSource
+from npipeline.connectors._kafka.sink import KafkaSink
+from npipeline.connectors._kafka.source import KafkaSource
 from npipeline.connectors._messages import BrokerError, BrokerUnavailableError, Message
 from npipeline.connectors._parquet import ParquetSink, ParquetSource
-from npipeline.connectors._redis import RedisStreamSink, RedisStreamSource
+from npipeline.connectors._redis.nodes import RedisStreamSink, RedisStreamSource
 from npipeline.connectors._sql import JSON_NULL, SqlSink, SqlSource
 
 __all__ = [

@@ -15,6 +15,7 @@ from npipeline import ConfigurationError, PipelineContext, SourceNode
 from npipeline._text import kind_of, without_values
 from npipeline.connectors._errors import ConnectorError, InvalidValue
 from npipeline.connectors._json import RecordParser, to_json
+from npipeline.connectors._rows import rows_of
 from npipeline.extend import NodeSpec, Participant
 
 
@@ -117,7 +118,7 @@ def decoder(row_type: Any, loads: Callable[[Any], Any] | None) -> Callable[[Any]
     return from_plain_json if row_type is None else from_json
 
 
-def encoder(dumps: Callable[[Any], bytes | str] | None) -> Callable[[Any], bytes]:
+def _encoder(dumps: Callable[[Any], bytes | str] | None) -> Callable[[Any], bytes]:
     """Return a function from a value to its payload. It raises `InvalidValue`."""
     if dumps is None:
         return _bytes_or_json
@@ -173,12 +174,9 @@ class Session(ABC):
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         # A daemon, since a client may wait for a broker that is gone longer than a stop can.
-        self._thread = threading.Thread(
+        self.thread = threading.Thread(
             target=contextvars.copy_context().run, args=(self._run,), name=place, daemon=True
         )
-
-    def start(self) -> None:
-        self._thread.start()
 
     def raise_if_failed(self) -> None:
         """Raise the error that ended the thread's work."""
@@ -197,8 +195,8 @@ class Session(ABC):
         """Send the last acknowledgements, and raise if the broker did not take them."""
         self._closing.set()
         self.nudge.set()
-        if self._thread.ident is None:  # it was made only for this
-            self.start()
+        if self.thread.ident is None:  # it was made only for this
+            self.thread.start()
         is_urgent = has_failed or self.context.stop_requested
         seconds = _SECONDS_TO_ACKNOWLEDGE_AT_A_STOP if is_urgent else _SECONDS_TO_ACKNOWLEDGE
         await asyncio.to_thread(self._join, seconds)
@@ -216,7 +214,7 @@ class Session(ABC):
 
     def _join(self, seconds: float) -> None:
         if not self.owes_acknowledgements() or self._finished.wait(seconds):
-            self._thread.join(_SECONDS_TO_DISCONNECT)
+            self.thread.join(_SECONDS_TO_DISCONNECT)
 
     def _wake(self) -> None:
         with suppress(RuntimeError):  # the run has given up waiting, and its loop is closed
@@ -286,7 +284,7 @@ class GroupSource(Participant, SourceNode[Message], Generic[S]):
         if self._session is not None:  # in a composite, it is read again for each item
             await self.__aexit__(None)
         self._session = session = self._new_session(context)
-        session.start()
+        session.thread.start()
         return session
 
     @abstractmethod
@@ -297,3 +295,35 @@ def _holds_items(node: NodeSpec) -> bool:
     if node.operator is not None:
         return node.operator.holds_inputs
     return node.is_stream_node and node.child is None and not node.stateless
+
+
+class BrokerSink(Participant, ABC):
+    """A sink that encodes a whole batch before it sends any of it."""
+
+    blocking = True
+    idempotent = False
+
+    def __init__(self, place: str, dumps: Callable[[Any], bytes | str] | None) -> None:
+        self._place, self._encode = place, _encoder(dumps)
+        self._clients: list[Any] = []  # Each `with` adds one, and calls use the first.
+
+    def __call__(self, item: Any) -> None:
+        if not self._clients:
+            raise ConnectorError(
+                f"This {type(self).__name__} is not open. Pass it to add_sink() itself, or call it "
+                "inside `with`."
+            )
+        try:
+            records = [self._to_record(each) for each in rows_of(item)]
+        except InvalidValue as invalid:
+            raise invalid.at(self._place) from None
+        self._send(self._clients[0], records)
+
+    def checkpoint_target(self) -> str:
+        return self._place
+
+    @abstractmethod
+    def _to_record(self, item: Any) -> Any: ...
+
+    @abstractmethod
+    def _send(self, client: Any, records: list[Any]) -> None: ...

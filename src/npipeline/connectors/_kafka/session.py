@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from npipeline import PipelineContext
 from npipeline.connectors._kafka.cluster import (
@@ -38,13 +38,6 @@ Key: TypeAlias = tuple[str, int]
 Offsets: TypeAlias = dict[Key, int]
 
 
-class Mark(NamedTuple):
-    """The first `count` messages that were given have settled, and `offset` follows them."""
-
-    count: int  # type: ignore[assignment]
-    offset: int
-
-
 class Partition:
     """One assignment of a partition. If it is revoked and comes back, that is a new object."""
 
@@ -60,7 +53,8 @@ class Partition:
         self.unsettled: set[int] = set()
         self.has_ended = False
         self.is_caught_up = False
-        self._settled = (0, -1)
+        self.settled = (0, -1)
+        """This is how many messages have settled from the first on, and the offset after them."""
         self._from_first_unsettled: deque[int] = deque()
 
         # The thread writes these.
@@ -70,10 +64,6 @@ class Partition:
         self.high = -1
         """The end of the log, when the client last heard of it."""
         self.is_revoked = False
-
-    @property
-    def settled(self) -> Mark:
-        return Mark(*self._settled)
 
     @property
     def has_backlog(self) -> bool:
@@ -93,7 +83,7 @@ class Partition:
         """
         self.position = max(self.position, offset)
         if not self._from_first_unsettled:
-            self._settled = (self.given, self.position)
+            self.settled = (self.given, self.position)
 
     def settle(self, offset: int) -> None:
         unsettled, waiting = self.unsettled, self._from_first_unsettled
@@ -102,7 +92,7 @@ class Partition:
             waiting.popleft()
             while waiting and waiting[0] not in unsettled:
                 waiting.popleft()
-            self._settled = (self.given - len(waiting), waiting[0] if waiting else self.position)
+            self.settled = (self.given - len(waiting), waiting[0] if waiting else self.position)
 
 
 @dataclass
@@ -196,7 +186,7 @@ class KafkaSession(Session):
             self._consumer.close()
 
     def owes_acknowledgements(self) -> bool:
-        return any(each.settled.count > each.committed for each in self._owned())
+        return any(each.settled[0] > each.committed for each in self._owned())
 
     def _owned(self) -> list[Partition]:
         return list((self.assigned or self._subscription.given_up).values())
@@ -294,12 +284,15 @@ class KafkaSession(Session):
         subscription = self._subscription
         if self._consumer is None:
             return None
+        settled = {
+            each: each.settled for each in partitions
+        }  # The loop may change these meanwhile.
         marks = {
-            each: mark
-            for each in partitions
-            if (mark := each.settled).count > each.committed or mark.offset > each.committed_offset
+            each: (count, offset)
+            for each, (count, offset) in settled.items()
+            if count > each.committed or offset > each.committed_offset
         }
-        offsets = self._uncommitted_starts | {each.key: mark.offset for each, mark in marks.items()}
+        offsets = self._uncommitted_starts | {each.key: mark[1] for each, mark in marks.items()}
         if subscription.positions is not None and subscription.checkpointed != self._reported:
             offsets = subscription.checkpointed
         if (error := self._send_offsets(offsets)) is None:

@@ -11,15 +11,13 @@ from npipeline import ConfigurationError, PipelineContext
 from npipeline._text import kind_of
 from npipeline.connectors._errors import ConnectorError, InvalidValue
 from npipeline.connectors._kafka.cluster import Cluster, Connection, explain, require_topic
-from npipeline.connectors._messages import BrokerError, Message, encoder
+from npipeline.connectors._messages import BrokerError, BrokerSink, Message
 from npipeline.connectors._rows import rows_of
-from npipeline.extend import Participant
 
 _POLL_SECONDS = 0.1
 _DEFAULT_MAX_BYTES = 1_000_000
 _RECORD_OVERHEAD = 36  # as librdkafka counts it
 _DEFAULTS = {
-    "enable.idempotence": True,  # or the client's own retries could repeat and reorder messages
     "linger.ms": 0,  # each call waits for its messages, so nothing would join them
     "message.timeout.ms": 30_000,
     "partitioner": "murmur2_random",  # as in Java, so that all producers agree on a key's partition
@@ -27,7 +25,7 @@ _DEFAULTS = {
 _REFUSED_MESSAGE = ("MSG_SIZE_TOO_LARGE", "INVALID_RECORD")
 
 
-class KafkaSink(Participant):
+class KafkaSink(BrokerSink):
     """Produces a value, a `Message` with its key and headers, or a list of them, in order.
 
     Bytes are sent as they are, and anything else as JSON. A `Message` with a key and the value None
@@ -46,9 +44,6 @@ class KafkaSink(Participant):
         dumps: Encodes each value as bytes or text, in place of JSON.
     """
 
-    blocking = True
-    idempotent = False
-
     def __init__(
         self,
         servers: str | Sequence[str],
@@ -64,11 +59,10 @@ class KafkaSink(Participant):
             raise ConfigurationError(
                 f"key must be a function, such as lambda order: order['id'], not {key!r}."
             )
-        self._key, self._encode = key, encoder(dumps)
+        self._key = key
         self._settings = self._with_defaults(self._cluster.config)
         self._max_bytes = int(self._settings.get("message.max.bytes", _DEFAULT_MAX_BYTES))
-        self._place = f"{self._cluster.name}, topic {topic!r}"
-        self._connections: list[Connection] = []
+        super().__init__(f"{self._cluster.name}, topic {topic!r}", dumps)
         self._polling = threading.Lock()
 
     @staticmethod
@@ -78,6 +72,7 @@ class KafkaSink(Participant):
             raise ConfigurationError(
                 "With acks=0 in config=, nothing says that the cluster has a message. Remove it."
             )
+        # Without idempotence, the client's own retries could repeat and reorder messages.
         # The defaults come first, so that another name for one of them in `config` wins.
         return {**_DEFAULTS, "enable.idempotence": acks in ("all", "-1"), **config}
 
@@ -88,24 +83,16 @@ class KafkaSink(Participant):
         except BaseException:
             _close(connection)
             raise
-        self._connections.append(connection)
+        self._clients.append(connection)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _close(self._connections.pop())
+        _close(self._clients.pop())
 
-    def __call__(self, item: Any) -> None:
-        if not self._connections:
-            raise ConnectorError(
-                "This KafkaSink is not open. Pass it to add_sink() itself, or call it inside `with`."
-            )
-        try:
-            records = [self._record(each) for each in rows_of(item)]
-        except InvalidValue as invalid:
-            raise invalid.at(self._place) from None
+    def _send(self, client: Connection, records: list[dict[str, Any]]) -> None:
         kafka = self._cluster.library
         try:
-            reports = self._send(self._connections[0].client, records)
+            reports = self._produce(client.client, records)
         except kafka.KafkaException as raised:
             raise explain(self._place, raised.args[0]) from raised
         errors = [each for each in reports if each is not None]
@@ -123,10 +110,7 @@ class KafkaSink(Participant):
             "config= to the topic's limit, to have a large message refused before any is sent."
         )
 
-    def checkpoint_target(self) -> str:
-        return self._place
-
-    def _send(self, producer: Any, records: list[dict[str, Any]]) -> list[Any]:
+    def _produce(self, producer: Any, records: list[dict[str, Any]]) -> list[Any]:
         """Return an error or None for each record, in no order."""
         reports: list[Any] = []
 
@@ -154,7 +138,7 @@ class KafkaSink(Participant):
             wait()
         return reports
 
-    def _record(self, item: Any) -> dict[str, Any]:
+    def _to_record(self, item: Any) -> dict[str, Any]:
         message = item if isinstance(item, Message) else Message(item)
         key = _as_bytes("a key", message.key if self._key is None else self._key(item))
         is_tombstone = message is item and message.value is None and key is not None

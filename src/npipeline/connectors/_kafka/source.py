@@ -216,7 +216,7 @@ class KafkaSource(GroupSource[KafkaSession]):
 
     def _at_risk(self, partition: Partition) -> int:
         if self._may_need_more_to_settle:
-            return partition.settled.count - partition.committed
+            return partition.settled[0] - partition.committed
         uncommitted = partition.given - partition.committed
         return uncommitted if self._max_in_flight else uncommitted - len(partition.unsettled)
 

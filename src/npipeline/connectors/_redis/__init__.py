@@ -1,5 +1,1 @@
-"""Redis Streams, on redis-py, which is imported only when a connector is made."""
-
-from npipeline.connectors._redis.nodes import RedisStreamSink, RedisStreamSource
-
-__all__ = ["RedisStreamSink", "RedisStreamSource"]
+"""The Redis Streams connectors use redis-py, which is imported only when one of them is created."""

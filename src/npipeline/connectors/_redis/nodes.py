@@ -8,12 +8,11 @@ from datetime import timedelta
 from typing import Any, Self
 
 from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
-from npipeline.connectors._errors import ConnectorError, InvalidValue
-from npipeline.connectors._messages import GroupSource, Message, decoder, encoder, require_name
+from npipeline.connectors._errors import InvalidValue
+from npipeline.connectors._messages import BrokerSink, GroupSource, Message, decoder, require_name
 from npipeline.connectors._redis.server import GAP_PREFIX, Server
 from npipeline.connectors._redis.session import Entry, Member, RedisSession
-from npipeline.connectors._rows import rows_of
-from npipeline.extend import Job, Participant, require_count, to_seconds
+from npipeline.extend import Job, require_count, to_seconds
 
 
 class RedisStreamSource(GroupSource[RedisSession]):
@@ -150,7 +149,7 @@ class RedisStreamSource(GroupSource[RedisSession]):
 
     def _item(self, entry: Entry) -> Message | FailedItem:
         entry_id, fields, deliveries = entry
-        if fields is None and entry_id.startswith(GAP_PREFIX):
+        if entry_id.startswith(GAP_PREFIX):
             return self._gap(entry_id)
         value = None if fields is None else fields.pop(b"value", None)
         problem = None
@@ -171,9 +170,7 @@ class RedisStreamSource(GroupSource[RedisSession]):
                 f"it was delivered {deliveries} times and never finished, and max_deliveries is "
                 f"{self._max_deliveries}. It may be what ends its worker: dead-letter it."
             )
-        headers = {}
-        if fields:
-            headers = {name.decode(errors="backslashreplace"): v for name, v in fields.items()}
+        headers = {k.decode(errors="backslashreplace"): v for k, v in (fields or {}).items()}
         timestamp = int(entry_id.partition("-")[0]) / 1000
         message = Message(value, None, headers, None, None, None, timestamp, self._stream, entry_id)
         if problem is None:
@@ -202,7 +199,7 @@ def _as_text(fields: dict[bytes, bytes]) -> dict[str, str]:
         ) from None
 
 
-class RedisStreamSink(Participant):
+class RedisStreamSink(BrokerSink):
     """Adds a value, a `Message`'s value, or a list of them in one transaction, to a stream.
 
     An entry has one field, `value`: bytes as they are, anything else as JSON. A value with no JSON
@@ -216,17 +213,12 @@ class RedisStreamSink(Participant):
         dumps: Encodes each value as bytes or text, in place of JSON.
     """
 
-    blocking = True
-    idempotent = False
-
     def __init__(
         self, url: str, stream: str, *, dumps: Callable[[Any], bytes | str] | None = None
     ) -> None:
-        self._encode = encoder(dumps)
         self._server = Server(url)
         self._stream = require_name("stream", stream)
-        self._place = f"{self._server.name}, stream {stream!r}"
-        self._clients: list[Any] = []
+        super().__init__(f"{self._server.name}, stream {stream!r}", dumps)
 
     def __enter__(self) -> Self:
         client = self._server.client()
@@ -242,21 +234,14 @@ class RedisStreamSink(Participant):
     def __exit__(self, *_: object) -> None:
         self._clients.pop().close()
 
-    def __call__(self, item: Any) -> None:
-        if not self._clients:
-            raise ConnectorError(
-                "This RedisStreamSink is not open. Pass it to add_sink() itself, or call it inside "
-                "`with`."
-            )
-        try:
-            values = (each.value if isinstance(each, Message) else each for each in rows_of(item))
-            payloads = list(map(self._encode, values))
-        except InvalidValue as invalid:
-            raise invalid.at(self._place) from None
-        client, is_batch = self._clients[0], len(payloads) > 1
+    def _to_record(self, item: Any) -> bytes:
+        return self._encode(item.value if isinstance(item, Message) else item)
+
+    def _send(self, client: Any, records: list[bytes]) -> None:
+        is_batch = len(records) > 1
         commands = client.pipeline() if is_batch else client
         try:
-            for payload in payloads:
+            for payload in records:
                 commands.xadd(self._stream, {"value": payload})
             if is_batch:
                 commands.execute()
@@ -266,6 +251,3 @@ class RedisStreamSink(Participant):
         # After a failover, the open connections lead to a replica.
         client.connection_pool.disconnect(inuse_connections=False)
         raise explained  # outside the handler, so that its context does not hold a payload
-
-    def checkpoint_target(self) -> str:
-        return self._place

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from npipeline import ConfigurationError
+from npipeline._text import without_secrets
 from npipeline.connectors._errors import import_extra
 from npipeline.connectors._messages import BrokerError, BrokerUnavailableError
 
@@ -113,14 +114,13 @@ class Server:
         refusals = (errors.AuthenticationError, errors.AuthorizationError)
         if isinstance(error, passing):
             return not isinstance(error, refusals)
-        return isinstance(error, errors.MasterDownError) or bool(
-            _PASSING_REPLY.search(_said(error))
-        )
+        reply = without_secrets(str(error))
+        return isinstance(error, errors.MasterDownError) or bool(_PASSING_REPLY.search(reply))
 
     def explain(self, place: str, error: Exception) -> BrokerError:
         """Translate an error of redis-py's. It becomes the cause, unless it quotes a command."""
-        said = _said(error)
-        text = said.rstrip(". ")
+        reply = without_secrets(str(error))
+        text = reply.rstrip(". ")
         explained: BrokerError
         if self.is_passing(error):
             explained = BrokerUnavailableError(
@@ -140,13 +140,5 @@ class Server:
             )
         else:
             explained = BrokerError(f"{place}: the server refused a command ({text}).")
-        explained.__cause__ = error if said == str(error) else None
+        explained.__cause__ = error if reply == str(error) else None
         return explained
-
-
-def _said(error: BaseException) -> str:
-    """Return the server's reply, without the arguments of a command, which may be secret."""
-    # redis-py puts the failed command of a transaction first, with its payload.
-    reply = str(error).rpartition(" caused error: ")[2]
-    # Redis echoes the arguments of a command that it does not know, which may be AUTH.
-    return reply.partition(", with args")[0]

@@ -185,9 +185,8 @@ class RedisSession(Session):
         if member.until_end:
             if member.last_ids is None:
                 last = client.xrevrange(member.stream, count=_LARGEST_READ)
-                member.end = _order(
-                    client.xinfo_stream(member.stream)["last-generated-id"].decode()
-                )
+                info = client.xinfo_stream(member.stream)
+                member.end = _order(info["last-generated-id"].decode())
                 member.last_ids = [_order(entry_id.decode()) for entry_id, _ in last]
             self._read_up_to = _order(self._groups()[member.group]["last-delivered-id"].decode())
         self._renew_at = time.monotonic() + (0 if member.in_flight else self._renewal_interval)

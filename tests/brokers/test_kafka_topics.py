@@ -26,8 +26,8 @@ from npipeline.connectors import (
     Message,
     RowError,
 )
-from npipeline.connectors._kafka.cluster import Cluster, Connection, explain
-from npipeline.connectors._kafka.session import Partition
+from npipeline.connectors._kafka.cluster import Cluster, KafkaConnection, explain
+from npipeline.connectors._kafka.session import PartitionProgress
 from npipeline.extend.checkpoints import list_jobs
 
 
@@ -160,7 +160,7 @@ def test_a_header_name_that_is_not_text_is_one_bad_message(topic):
 )
 def test_a_dropped_handshake_is_not_a_refused_login(text, is_refusal):
     """The mock cluster has no SASL, so these are librdkafka's reports as text."""
-    connection = Connection(Cluster("127.0.0.1", None, {}), "Producer", {})
+    connection = KafkaConnection(Cluster("127.0.0.1", None, {}), "Producer", {})
     connection._note(error := KafkaError(KafkaError._AUTHENTICATION, text))
 
     if is_refusal:
@@ -254,9 +254,9 @@ def test_a_bad_setting_is_refused(make, problem):
 
 def test_the_commit_stops_at_the_first_unsettled_offset_across_gaps():
     """The mock cluster cannot make gaps, which come of compaction and transactions."""
-    partition, marks = Partition(("t", 0), None), []
+    partition, marks = PartitionProgress(("t", 0), None), []
     for offset in (3, 7, 8, 20):
-        partition.give(offset)
+        partition.emit(offset)
 
     for offset in (7, 3, 3, 20, 8):
         partition.settle(offset)

@@ -1,4 +1,7 @@
-"""What the brokers' connectors share: the message, its encoding, and their errors."""
+"""The Kafka and Redis connectors share these errors, codecs and base classes.
+
+`Message` must stay in this module, because checkpoints and dead letters store its module and name.
+"""
 
 from __future__ import annotations
 
@@ -29,16 +32,16 @@ class BrokerUnavailableError(BrokerError, ConnectionError):
 
 @dataclass(frozen=True, init=False)
 class Message:
-    """One message of a broker. A source sets the fields that its broker has; the rest are None.
+    """A message from or for a broker. A source leaves None in the fields that its broker lacks.
 
     For a sink or a test, `Message(value)` is enough. In a `RowError`'s dead letter, `value` is the
     bytes that could not be decoded.
 
     Attributes:
-        value: The decoded payload. For a Redis entry with no field `value`, the dict of its fields.
+        value: The decoded payload. A Redis entry with no field `value` gives a dict of its fields.
         key: Kafka's key, as bytes. A sink also takes text or a whole number.
-        headers: Kafka's headers as bytes, with a list for a name that repeats. From Redis, any
-            fields of the entry beside `value`.
+        headers: Kafka's headers as bytes, with a list for a name that repeats. Redis gives
+            the entry's fields other than `value`.
         timestamp: Seconds since 1970: the record's time in Kafka, or the time in Redis's id.
     """
 
@@ -64,7 +67,7 @@ class Message:
         stream: str | None = None,
         id: str | None = None,
     ) -> None:
-        # The generated one sets frozen fields one by one, which takes longer than decoding.
+        # The `__init__` that `dataclass` writes for a frozen class takes about three times as long.
         fields = self.__dict__
         fields["value"], fields["key"], fields["headers"] = value, key, headers or {}
         fields["topic"], fields["partition"], fields["offset"] = topic, partition, offset
@@ -78,11 +81,11 @@ def require_name(option: str, name: object) -> str:
 
 
 def decoder(row_type: Any, loads: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
-    """A function from a payload to its value. It raises `InvalidValue`."""
+    """Return a function that decodes a payload, and raises `InvalidValue` if it cannot."""
     from pydantic_core import from_json as parse_quickly
 
     fix = "For another format pass loads=, such as loads=bytes."
-    # `loads` is not left to the parser, which would call a binary payload bad JSON.
+    # We call `loads` ourselves, because the parser would report a binary payload as bad JSON.
     after_loads = None if loads is None else lambda data: data
     row = RecordParser(Any if row_type is None else row_type, after_loads, fix, "").row
 
@@ -93,7 +96,7 @@ def decoder(row_type: Any, loads: Callable[[Any], Any] | None) -> Callable[[Any]
             raise InvalidValue(f"not JSON: it is not UTF-8 text. {fix}") from None
 
     def from_plain_json(payload: bytes) -> Any:
-        """The quick parser misses a repeated key, so it serves only where keys can be counted."""
+        """Use the fast parser, which overlooks a repeated key, if counting shows that none repeats."""
         try:
             value = parse_quickly(payload)
         except ValueError:
@@ -119,7 +122,7 @@ def decoder(row_type: Any, loads: Callable[[Any], Any] | None) -> Callable[[Any]
 
 
 def _encoder(dumps: Callable[[Any], bytes | str] | None) -> Callable[[Any], bytes]:
-    """Return a function from a value to its payload. It raises `InvalidValue`."""
+    """Return a function that encodes a value, and raises `InvalidValue` if it cannot."""
     if dumps is None:
         return _bytes_or_json
     if not callable(dumps):
@@ -148,24 +151,29 @@ def _bytes_or_json(value: Any) -> bytes:
 
 
 TICK_SECONDS = 0.1
-"""How long a finished message may wait for its acknowledgement to be sent."""
-MOST_REPEATS = 1_000
-"""How many finished messages may be unacknowledged, unless the source has `max_in_flight`."""
+"""A finished message waits at most this long before its acknowledgement is sent."""
+MAX_UNACKED = 1_000
+"""At most this many finished messages are unacknowledged, unless the source has `max_in_flight`."""
 _SECONDS_TO_ACKNOWLEDGE = 20.0
 _SECONDS_TO_ACKNOWLEDGE_AT_A_STOP = 3.0
 _SECONDS_TO_DISCONNECT = 2.0
 
 
-class Session(ABC):
-    """One connection to a broker. `_work`, `_finish` and `_disconnect` run in its thread."""
+class BrokerSession(ABC):
+    """A session is one connection of a source to its broker, served by a thread of its own.
+
+    The thread keeps the worker in its consumer group even while a node blocks the event loop. It never
+    decodes a message or runs user code, and the event loop never waits for the broker. `_work`,
+    `_finish` and `_disconnect` run in the thread, in that order.
+    """
 
     def __init__(self, place: str, context: PipelineContext) -> None:
         self.place = place
         self.logger = context.observability.logger
-        self.nudge = threading.Event()
-        """Set to have the thread look at what the loop has changed."""
-        self.is_wanted = False
-        """Whether the loop has given out all that was read, and waits for more."""
+        self.wake_thread = threading.Event()
+        """The source sets this to wake the thread after it has changed something."""
+        self.needs_messages = False
+        """This is true while the source has emitted all that was read, and waits for more."""
         self.context = context
         self._has_raised = False
         self._closing = threading.Event()
@@ -173,7 +181,7 @@ class Session(ABC):
         self._error: BaseException | None = None
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
-        # A daemon, since a client may wait for a broker that is gone longer than a stop can.
+        # It is a daemon, because a client may wait for a dead broker for longer than a stop may take.
         self.thread = threading.Thread(
             target=contextvars.copy_context().run, args=(self._run,), name=place, daemon=True
         )
@@ -185,22 +193,22 @@ class Session(ABC):
             raise self._error
 
     async def until_changed(self) -> None:
-        """Wait for the thread's next `_wake`."""
+        """Wake the thread, and wait until it reports a change or an error."""
         self.raise_if_failed()
-        self.nudge.set()
+        self.wake_thread.set()
         await self._changed.wait()
         self._changed.clear()
 
     async def close(self, *, has_failed: bool) -> None:
         """Send the last acknowledgements, and raise if the broker did not take them."""
         self._closing.set()
-        self.nudge.set()
-        if self.thread.ident is None:  # it was made only for this
+        self.wake_thread.set()
+        if self.thread.ident is None:  # The session was created only to send acknowledgements.
             self.thread.start()
         is_urgent = has_failed or self.context.stop_requested
         seconds = _SECONDS_TO_ACKNOWLEDGE_AT_A_STOP if is_urgent else _SECONDS_TO_ACKNOWLEDGE
         await asyncio.to_thread(self._join, seconds)
-        if has_failed or self._has_raised:  # so that the policy can restart it
+        if has_failed or self._has_raised:  # A second error would keep the policy from restarting.
             return
         self.raise_if_failed()
         if not self._finished.is_set() and self.owes_acknowledgements():
@@ -216,8 +224,8 @@ class Session(ABC):
         if not self.owes_acknowledgements() or self._finished.wait(seconds):
             self.thread.join(_SECONDS_TO_DISCONNECT)
 
-    def _wake(self) -> None:
-        with suppress(RuntimeError):  # the run has given up waiting, and its loop is closed
+    def _wake_source(self) -> None:
+        with suppress(RuntimeError):  # The run may have stopped waiting, and closed its event loop.
             self._loop.call_soon_threadsafe(self._changed.set)
 
     def _run(self) -> None:
@@ -226,7 +234,7 @@ class Session(ABC):
                 step()
             except BaseException as error:
                 self._error = self._error or error
-                self._wake()
+                self._wake_source()
 
     def _leave(self) -> None:
         self._finished.set()
@@ -238,36 +246,39 @@ class Session(ABC):
 
     @abstractmethod
     def _finish(self) -> None:
-        """Send the last acknowledgements. Also called after `_work` has raised."""
+        """Send the last acknowledgements. This is also called after `_work` has raised."""
 
     @abstractmethod
     def _disconnect(self) -> None: ...
 
     @abstractmethod
     def owes_acknowledgements(self) -> bool:
-        """Whether a message has settled, and the broker has not heard of it."""
+        """Return whether any settled message has yet to be acknowledged to the broker."""
 
 
-S = TypeVar("S", bound=Session)
+S = TypeVar("S", bound=BrokerSession)
 
 
 class GroupSource(Participant, SourceNode[Message], Generic[S]):
-    """A source that connects at its first read, which a stop can interrupt, and not as it opens."""
+    """This is the base of the sources that read in a consumer group.
+
+    It connects at the first read and not when it opens, because a stop can interrupt a read.
+    """
 
     on_restart = "resume"
 
     def __init__(self) -> None:
         self._session: S | None = None
         self._closed_session: S | None = None
-        """The last of this run, if a restart has closed it. Its messages may still settle."""
+        """This is the run's last closed session. Its messages may still settle during a restart."""
         self._max_in_flight: int | None = None
-        self._may_need_more_to_settle = False
-        """Whether a message may stay unsettled until later ones are read, so that a wait would hang."""
+        self._downstream_holds_items = False
+        """If a later node holds items until more arrive, waiting for them to settle would hang."""
 
     def note_place(self, node: NodeSpec, downstream: Sequence[NodeSpec]) -> None:
         self._closed_session = None
         self._max_in_flight = node.max_in_flight
-        self._may_need_more_to_settle = any(map(_holds_items, downstream))
+        self._downstream_holds_items = any(map(_holds_items, downstream))
 
     async def __aenter__(self) -> Self:
         return self
@@ -281,7 +292,7 @@ class GroupSource(Participant, SourceNode[Message], Generic[S]):
             await session.close(has_failed=error_type is not None)
 
     async def _begin(self, context: PipelineContext) -> S:
-        if self._session is not None:  # in a composite, it is read again for each item
+        if self._session is not None:  # A composite node reads its source again for each item.
             await self.__aexit__(None)
         self._session = session = self._new_session(context)
         session.thread.start()
@@ -298,7 +309,7 @@ def _holds_items(node: NodeSpec) -> bool:
 
 
 class BrokerSink(Participant, ABC):
-    """A sink that encodes a whole batch before it sends any of it."""
+    """This is the base of the broker sinks. It encodes a whole batch before it sends any of it."""
 
     blocking = True
     idempotent = False

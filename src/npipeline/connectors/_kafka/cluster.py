@@ -1,4 +1,7 @@
-"""A Kafka cluster's address and settings, and its errors in our words. No message shows a setting."""
+"""Checks a Kafka cluster's settings, connects to it, and translates its errors.
+
+Error messages must not show the settings, because those may hold a password.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,13 @@ from npipeline.connectors._errors import import_extra
 from npipeline.connectors._messages import BrokerError, BrokerUnavailableError
 
 ANSWER_SECONDS = 10.0
-# A name may have a second address, which the client tries only after it has given up on the first.
+# A host may have a second address, which the client tries only after it reports all brokers down.
 _SECONDS_AFTER_ALL_DOWN = 2.0
-_ASKING_SECONDS = 0.5
+_FIRST_TIMEOUT_SECONDS = 0.5
 # A cluster calls a topic unknown until the news of its creation has reached every broker.
 _SECONDS_FOR_A_NEW_TOPIC = 5.0
 _TOPIC_NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
-_PASSING = frozenset(
+_TRANSIENT_ERRORS = frozenset(
     {
         *("_TRANSPORT", "_ALL_BROKERS_DOWN", "_RESOLVE", "_TIMED_OUT", "_TIMED_OUT_QUEUE"),
         *("_MSG_TIMED_OUT", "_WAIT_COORD", "REQUEST_TIMED_OUT", "NETWORK_EXCEPTION"),
@@ -30,7 +33,7 @@ _PASSING = frozenset(
     }
 )
 _REFUSED_LOGIN = ("_AUTHENTICATION", "SASL_AUTHENTICATION_FAILED")
-# librdkafka gives every failed login one code. Only its text says that the connection failed.
+# librdkafka gives every failed login one code. Only its text shows a dropped connection.
 _DROPPED_CONNECTION = re.compile("transport failure|timed out|disconnected|send failed", re.I)
 MISSING_TOPIC = ("UNKNOWN_TOPIC_OR_PART", "_UNKNOWN_TOPIC")
 
@@ -44,18 +47,18 @@ def require_topic(topic: object) -> str:
     return topic
 
 
-def is_passing(error: Any) -> bool:
+def is_transient(error: Any) -> bool:
     if error.name() == "_AUTHENTICATION":
         return bool(_DROPPED_CONNECTION.search(error.str()))
-    return bool(error.retriable()) or error.name() in _PASSING
+    return bool(error.retriable()) or error.name() in _TRANSIENT_ERRORS
 
 
 def _is_refused_login(error: Any) -> bool:
-    return error.name() in _REFUSED_LOGIN and not is_passing(error)
+    return error.name() in _REFUSED_LOGIN and not is_transient(error)
 
 
 def explain(place: str, error: Any) -> BrokerError:
-    """For a `KafkaError`."""
+    """Translate a `KafkaError` into a `BrokerError` that names the place, the cause and the fix."""
     name, text = error.name(), error.str().rstrip(".")
     if name in MISSING_TOPIC:
         return BrokerError(f"{place}: there is no such topic. Check its name, or create it.")
@@ -63,7 +66,7 @@ def explain(place: str, error: Any) -> BrokerError:
         return BrokerError(
             f"{place}: the login was refused ({text}). Check the sasl.* settings in config=."
         )
-    if is_passing(error):
+    if is_transient(error):
         return BrokerUnavailableError(
             f"{place}: the cluster is not available ({text}). Check the address, that Kafka is "
             "running, and security.protocol in config=."
@@ -72,7 +75,7 @@ def explain(place: str, error: Any) -> BrokerError:
 
 
 class Cluster:
-    """`fixed` has the settings that a connector's promises rest on, so that `config` may not differ."""
+    """Holds the checked settings for a client. The user's `config` may not contradict `fixed`."""
 
     def __init__(
         self,
@@ -105,42 +108,45 @@ class Cluster:
         self.config |= {**fixed, "bootstrap.servers": address}
 
 
-class Connection:
-    """A consumer or producer, and what it has reported. One thread at a time may poll it."""
+class KafkaConnection:
+    """Wraps a consumer or producer, and records its errors. One thread at a time may poll it."""
 
     def __init__(self, cluster: Cluster, kind: str, settings: Mapping[str, Any]) -> None:
         self._cluster = cluster
-        self._refusal = self._trouble = None
+        self._refusal = self._last_error = None
         self._all_down_at = math.inf
         self.may_be_down = False
-        """Set when a connection fails. The client does not report that it is back."""
+        """This is set when a connection fails. The caller clears it, as the client reports no recovery."""
         self._users_callback = settings.get("error_cb")
         settings = {"logger": logging.getLogger("npipeline.kafka"), **settings}
         try:
-            self.client = getattr(cluster.library, kind)({**settings, "error_cb": self._note})
+            self.client = getattr(cluster.library, kind)({**settings, "error_cb": self._on_error})
         except cluster.library.KafkaException as error:
             raise ConfigurationError(f"{cluster.name}, config=: {error.args[0].str()}") from None
 
-    def partitions_of(self, topic: str, gives_up: Callable[[], bool] = bool) -> list[int]:
-        """Waits a bounded time for the cluster. Only for a client that is not reading yet."""
+    def partitions_of(self, topic: str, should_stop: Callable[[], bool] = bool) -> list[int]:
+        """Return the topic's partition numbers, and retry for a few seconds if the cluster is not ready.
+
+        Call this only before the client reads, because it polls and would discard a message.
+        """
         place, began = f"{self._cluster.name}, topic {topic!r}", time.monotonic()
         while True:
             try:
-                # Short at first, to notice a refusal or a stop; then longer, for a distant cluster.
-                seconds = max(_ASKING_SECONDS, (time.monotonic() - began) / 4)
+                # The timeout starts short, to notice a refusal or a stop, and grows for a slow cluster.
+                seconds = max(_FIRST_TIMEOUT_SECONDS, (time.monotonic() - began) / 4)
                 found = self.client.list_topics(topic, timeout=seconds).topics[topic]
                 if found.error is None:
                     return sorted(found.partitions)
                 error = found.error
             except self._cluster.library.KafkaException as raised:
-                self.client.poll(0)  # which reports why
-                error = self._refusal or self._trouble or raised.args[0]
+                self.client.poll(0)  # This calls `_on_error` with the real cause.
+                error = self._refusal or self._last_error or raised.args[0]
             deadline = min(began + ANSWER_SECONDS, self._all_down_at + _SECONDS_AFTER_ALL_DOWN)
             if error.name() in MISSING_TOPIC:
                 deadline = began + _SECONDS_FOR_A_NEW_TOPIC
-            elif not is_passing(error):
+            elif not is_transient(error):
                 deadline = began
-            if gives_up() or time.monotonic() >= deadline:
+            if should_stop() or time.monotonic() >= deadline:
                 raise explain(place, error)
             time.sleep(0.05)
 
@@ -148,13 +154,13 @@ class Connection:
         if self._refusal is not None:
             raise explain(place, self._refusal)
 
-    def _note(self, error: Any) -> None:
+    def _on_error(self, error: Any) -> None:
         self.may_be_down = True
         if error.fatal() or _is_refused_login(error):
             self._refusal = error
         elif error.name() == "_ALL_BROKERS_DOWN":
             self._all_down_at = min(self._all_down_at, time.monotonic())
         else:
-            self._trouble = error
+            self._last_error = error
         if self._users_callback is not None:
             self._users_callback(error)

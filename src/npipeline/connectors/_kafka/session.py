@@ -1,7 +1,8 @@
-"""The thread that owns a Kafka consumer: it alone polls, commits and hears of rebalances.
+"""Runs a Kafka consumer in a thread, which does all polling, committing and rebalancing.
 
-It polls whatever the pipeline does, with the partitions paused if nothing is taken, so the group
-never drops a worker that is only slow. It commits no offset past a message that has not settled.
+The thread keeps polling when the pipeline is slow, with the partitions paused, so that the group does
+not expel the worker. A message has settled once the pipeline has finished with it. No offset is
+committed past a message that has not settled.
 """
 
 from __future__ import annotations
@@ -15,17 +16,17 @@ from npipeline import PipelineContext
 from npipeline.connectors._kafka.cluster import (
     ANSWER_SECONDS,
     Cluster,
-    Connection,
+    KafkaConnection,
     explain,
-    is_passing,
+    is_transient,
 )
-from npipeline.connectors._messages import TICK_SECONDS, BrokerError, Session
+from npipeline.connectors._messages import TICK_SECONDS, BrokerError, BrokerSession
 
-_FETCH = 500
+_FETCH_SIZE = 500
 _POLL_SECONDS = 0.05
-# A pause throws away what the client has fetched, so a short wait is sat out without polling.
+# A pause discards what the client has prefetched, so for a short delay we only stop polling.
 _SECONDS_BEFORE_PAUSING = 0.5
-_SECONDS_BETWEEN_LOOKS = 30.0
+_SECONDS_BETWEEN_REFRESHES = 30.0
 _SECONDS_TO_CHECK = 1.0
 _LAST_COMMIT_ATTEMPTS = 4
 _REBALANCING = (
@@ -38,52 +39,56 @@ Key: TypeAlias = tuple[str, int]
 Offsets: TypeAlias = dict[Key, int]
 
 
-class Partition:
-    """One assignment of a partition. If it is revoked and comes back, that is a new object."""
+class PartitionProgress:
+    """Tracks how far one assigned partition has been read, settled and committed.
+
+    A partition that is revoked and assigned again gets a new object. Offsets have gaps, so we never
+    subtract them to count messages. No lock is needed, because each attribute has one writer.
+    """
 
     def __init__(self, key: Key, end: int | None, committed_offset: int = 0) -> None:
         self.key = key
         self.end = end
-        """With `until_end`: the first offset not to read."""
+        """With `until_end`, reading stops before this offset."""
 
-        # The loop writes these.
-        self.given = 0
+        # The source writes these, on the event loop.
+        self.emitted = 0
         self.position = -1
-        """The offset after the last message that was given, or after the gap that follows it."""
+        """This is the offset after the last emitted message, or after the gap that follows it."""
         self.unsettled: set[int] = set()
         self.has_ended = False
         self.is_caught_up = False
         self.settled = (0, -1)
-        """This is how many messages have settled from the first on, and the offset after them."""
+        """This is the number of messages before the first unsettled one, and the offset to commit."""
         self._from_first_unsettled: deque[int] = deque()
 
-        # The thread writes these.
+        # The session's thread writes these.
         self.committed = 0
-        """How many of the messages that were given."""
+        """This counts the emitted messages whose offsets have been committed."""
         self.committed_offset = committed_offset
         self.high = -1
-        """The end of the log, when the client last heard of it."""
+        """This is the offset at which the partition ended when the client last heard from the broker."""
         self.is_revoked = False
 
     @property
     def has_backlog(self) -> bool:
         return not self.is_caught_up or self.high > self.position
 
-    def give(self, offset: int) -> None:
-        self.given += 1
+    def emit(self, offset: int) -> None:
+        self.emitted += 1
         self.position = offset + 1
         self.is_caught_up = False
         self.unsettled.add(offset)
         self._from_first_unsettled.append(offset)
 
-    def pass_gap(self, offset: int) -> None:
-        """Move on to `offset`, over what is no message, such as a transaction's marker.
+    def skip_gap(self, offset: int) -> None:
+        """Advance to `offset`, over offsets that hold no message, such as a transaction's marker.
 
-        Otherwise, once retention has removed the marker, it would look like a lost message.
+        If we did not commit past a marker, it would look like a lost message once retention removed it.
         """
         self.position = max(self.position, offset)
         if not self._from_first_unsettled:
-            self.settled = (self.given, self.position)
+            self.settled = (self.emitted, self.position)
 
     def settle(self, offset: int) -> None:
         unsettled, waiting = self.unsettled, self._from_first_unsettled
@@ -92,78 +97,81 @@ class Partition:
             waiting.popleft()
             while waiting and waiting[0] not in unsettled:
                 waiting.popleft()
-            self.settled = (self.given - len(waiting), waiting[0] if waiting else self.position)
+            self.settled = (self.emitted - len(waiting), waiting[0] if waiting else self.position)
 
 
 @dataclass
 class Subscription:
-    """What one run reads, and what it remembers over restarts."""
+    """Holds what one run reads, and the state that must survive a restart of its source."""
 
     cluster: Cluster
     topics: list[str]
     until_end: bool
     starts_at_latest: bool
-    keeper_of_state: str | None
-    """A join or aggregate that the messages reach, if no checkpoint saves it."""
+    stateful_node: str | None
+    """This names a join or aggregate that the messages reach, if no checkpoint saves its state."""
     positions: Offsets | None
-    """Under a checkpoint: where each partition goes on."""
+    """This has the next offset to read in each partition, or is None if there is no checkpoint."""
     is_resumed: bool
     ends: Offsets | None = None
     lost: BrokerError | None = None
     checkpointed: Offsets = field(default_factory=dict)
-    """The positions that the last checkpoint holds."""
-    given_up: dict[Key, Partition] = field(default_factory=dict)
-    """What a restart has left. Until the next session joins, it can commit what settles of them."""
+    """These are the positions that the last checkpoint saved."""
+    previous: dict[Key, PartitionProgress] = field(default_factory=dict)
+    """These are the previous session's partitions. The next one commits them before it joins."""
 
-    def note_loss(self, place: str, partitions: list[Partition], how: str) -> None:
-        """Fail the run if a join or aggregate has seen messages of these, which will come again."""
-        used = next((each for each in partitions if each.given), None)
-        if used is not None and self.keeper_of_state is not None:
+    def note_loss(self, place: str, partitions: list[PartitionProgress], how: str) -> None:
+        """Record an error if a join or aggregate has seen messages of these lost partitions.
+
+        Kafka will deliver those messages again, so they would be counted twice.
+        """
+        used = next((each for each in partitions if each.emitted), None)
+        if used is not None and self.stateful_node is not None:
             self.lost = BrokerError(
                 f"{place}: {how} partition {used.key[1]} of {used.key[0]!r}, and what "
-                f"{self.keeper_of_state!r} holds of it cannot follow, so messages would be "
+                f"{self.stateful_node!r} holds of it cannot follow, so messages would be "
                 "counted twice. Nothing is lost: run again, as the only worker of the group, and "
                 "best with a checkpoint."
             )
 
 
-class KafkaSession(Session):
+class KafkaSession(BrokerSession):
     def __init__(self, subscription: Subscription, place: str, context: PipelineContext) -> None:
         super().__init__(place, context)
-        self.fetched: deque[tuple[dict[Key, Partition], list[Any]]] = deque()
-        """Messages and ends of partitions, with the assignment under which they came."""
-        self.assigned: dict[Key, Partition] = {}
-        """Replaced, never changed."""
+        self.fetched: deque[tuple[dict[Key, PartitionProgress], list[Any]]] = deque()
+        """This queues batches of records for the source, each with the assignment at its arrival."""
+        self.assigned: dict[Key, PartitionProgress] = {}
+        """The thread replaces this dict and never changes it, so that the source can read it safely."""
         self.others_have_finished = False
         self._wants_commit = self._commit_failed = self._is_backed_up = False
         self._subscription = subscription
         self._kafka = subscription.cluster.library
-        self._connection: Connection | None = None
+        self._connection: KafkaConnection | None = None
         self._consumer: Any = None
         self._paused: set[Key] = set()
         self._uncommitted_starts: Offsets = {}
-        """Where a new group starts at the latest offset. These partitions wait for their commit."""
-        self._polled_at = self._committed_at = self._looked_at = time.monotonic()
-        self._reported: Offsets = {}
+        """A new group starts at these latest offsets. Each partition is paused until that is committed."""
+        self._polled_at = self._committed_at = self._refreshed_at = time.monotonic()
+        self._last_committed: Offsets = {}
         self._last_warning = ""
 
     def ask_for_commit(self) -> None:
-        """Have what has settled committed now, and not at the next tick."""
+        """Ask the thread to commit the settled messages now, without waiting for its timer."""
         if not self._wants_commit and self.owes_acknowledgements():
             self._wants_commit = True
-            self.nudge.set()
+            self.wake_thread.set()
 
     @property
     def may_be_down(self) -> bool:
-        """Whether a connection has failed, and the brokers have not answered since."""
+        """Return whether a connection has failed, and the brokers have not answered since."""
         return self._connection is None or self._connection.may_be_down
 
     def _work(self) -> None:
         try:
             self._connect()
             while not self._closing.is_set():
-                self.nudge.clear()
-                self._take_turn()
+                self.wake_thread.clear()
+                self._step()
         except self._kafka.KafkaException as error:
             if not self._closing.is_set():
                 raise explain(self.place, error.args[0]) from error
@@ -175,42 +183,42 @@ class KafkaSession(Session):
         for attempt in range(_LAST_COMMIT_ATTEMPTS):
             time.sleep(attempt * 0.02)
             error = self._commit(self._owned())
-            if error is None or not is_passing(error):
+            if error is None or not is_transient(error):
                 return
         if self.owes_acknowledgements():
             raise self._unacknowledged(error.str()) from self._kafka.KafkaException(error)
 
     def _disconnect(self) -> None:
-        self.assigned = {}  # closing revokes them, and must not commit again
+        self.assigned = {}  # Closing revokes the partitions, which must not commit them again.
         if self._consumer is not None:
             self._consumer.close()
 
     def owes_acknowledgements(self) -> bool:
         return any(each.settled[0] > each.committed for each in self._owned())
 
-    def _owned(self) -> list[Partition]:
-        return list((self.assigned or self._subscription.given_up).values())
+    def _owned(self) -> list[PartitionProgress]:
+        return list((self.assigned or self._subscription.previous).values())
 
     def _connect(self) -> None:
         subscription = self._subscription
         cluster = subscription.cluster
-        # The client would jump over an offset that retention has removed, unless told to fail.
+        # By default the client would silently skip messages that retention has removed.
         settings = cluster.config | {"auto.offset.reset": "error"}
-        self._connection = Connection(cluster, "Consumer", settings)
+        self._connection = KafkaConnection(cluster, "Consumer", settings)
         self._consumer = self._connection.client
         if self._closing.is_set():
             return
         self._commit(self._owned())
-        subscription.given_up = {}
+        subscription.previous = {}
         keys = [
             (topic, number)
             for topic in subscription.topics
             for number in self._connection.partitions_of(topic, self._closing.is_set)
         ]
         if subscription.until_end and subscription.ends is None:
-            subscription.ends = {key: self._log_of(key)[1] for key in keys}
+            subscription.ends = {key: self._offset_range(key)[1] for key in keys}
         if subscription.positions is not None:
-            self._take(keys, subscription.starts_at_latest)
+            self._assign_without_group(keys, subscription.starts_at_latest)
             return
         self._consumer.subscribe(
             subscription.topics,
@@ -219,30 +227,30 @@ class KafkaSession(Session):
             on_lost=self._on_lost,
         )
 
-    def _take_turn(self) -> None:
+    def _step(self) -> None:
         now = time.monotonic()
         is_due = now - self._committed_at >= TICK_SECONDS
         if is_due or (self._wants_commit and not self._commit_failed):
             self._wants_commit = False
             self._commit_failed = self._commit(list(self.assigned.values())) is not None
-            self._look_around()
+            self._refresh_metadata()
             self._committed_at = time.monotonic()
-            self._wake()
+            self._wake_source()
         is_full = len(self.fetched) >= 2
         if is_full and not self._is_backed_up and now - self._polled_at < _SECONDS_BEFORE_PAUSING:
-            self.nudge.wait(TICK_SECONDS)
+            self.wake_thread.wait(TICK_SECONDS)
             return
         self._is_backed_up = is_full
-        held_up = {key for key, each in self.assigned.items() if is_full or each.has_ended}
-        self._pause(held_up | self._uncommitted_starts.keys())
-        self._poll(waits=self.is_wanted and not self.fetched)
+        to_pause = {key for key, each in self.assigned.items() if is_full or each.has_ended}
+        self._pause(to_pause | self._uncommitted_starts.keys())
+        self._poll(waits=self.needs_messages and not self.fetched)
         self._polled_at = time.monotonic()
 
     def _poll(self, *, waits: bool) -> None:
         assert self._connection is not None
-        records = self._consumer.consume(_FETCH, 0)
+        records = self._consumer.consume(_FETCH_SIZE, 0)
         if not records and not waits:
-            self.nudge.wait(_POLL_SECONDS)
+            self.wake_thread.wait(_POLL_SECONDS)
         elif not records and (record := self._consumer.poll(_POLL_SECONDS)) is not None:
             records = [record]
         self._connection.raise_if_refused(self.place)
@@ -250,10 +258,10 @@ class KafkaSession(Session):
             raise self._subscription.lost
         if records := [each for each in records if each.error() is None or self._is_end(each)]:
             self.fetched.append((self.assigned, records))
-            self._wake()
+            self._wake_source()
 
     def _is_end(self, record: Any) -> bool:
-        """Whether an event says that a partition has no more for now. Raises what cannot pass."""
+        """Return whether an error event advanced the end of a partition. Raise if the error is permanent."""
         error = record.error()
         name = error.name()
         if name == "_PARTITION_EOF":
@@ -267,7 +275,7 @@ class KafkaSession(Session):
                 f"the next offset to read ({error.str()}). Retention has removed messages that were "
                 f"never read, or the topic was made again. To go on without them, {fix}."
             )
-        if not is_passing(error) and name not in (*_REBALANCING, "_MAX_POLL_EXCEEDED"):
+        if not is_transient(error) and name not in (*_REBALANCING, "_MAX_POLL_EXCEEDED"):
             raise self._kafka.KafkaException(error)
         self._warn(error.str())
         return False
@@ -279,25 +287,25 @@ class KafkaSession(Session):
             self._consumer.resume([self._kafka.TopicPartition(*key) for key in resumed])
         self._paused = keys
 
-    def _commit(self, partitions: list[Partition]) -> Any:
-        """The error, if it is one that a later commit may not meet. Raises any other."""
+    def _commit(self, partitions: list[PartitionProgress]) -> Any:
+        """Commit the settled offsets. Return None or a transient error, and raise a permanent one."""
         subscription = self._subscription
         if self._consumer is None:
             return None
         settled = {
             each: each.settled for each in partitions
         }  # The loop may change these meanwhile.
-        marks = {
+        advanced = {
             each: (count, offset)
             for each, (count, offset) in settled.items()
             if count > each.committed or offset > each.committed_offset
         }
-        offsets = self._uncommitted_starts | {each.key: mark[1] for each, mark in marks.items()}
-        if subscription.positions is not None and subscription.checkpointed != self._reported:
+        offsets = self._uncommitted_starts | {each.key: mark[1] for each, mark in advanced.items()}
+        if subscription.positions is not None and subscription.checkpointed != self._last_committed:
             offsets = subscription.checkpointed
         if (error := self._send_offsets(offsets)) is None:
-            self._reported, self._uncommitted_starts = offsets or self._reported, {}
-            for partition, mark in marks.items():
+            self._last_committed, self._uncommitted_starts = offsets or self._last_committed, {}
+            for partition, mark in advanced.items():
                 partition.committed, partition.committed_offset = mark
         return error
 
@@ -314,61 +322,65 @@ class KafkaSession(Session):
             return None
         if self._subscription.positions is not None:
             self._warn(f"the offsets for monitoring were not committed ({error.str()})")
-        elif is_passing(error) or error.name() in _REBALANCING:
+        elif is_transient(error) or error.name() in _REBALANCING:
             self._warn(f"a commit failed, so some messages may come again ({error.str()})")
         else:
             raise explain(self.place, error) from self._kafka.KafkaException(error)
         return error
 
-    def _look_around(self) -> None:
+    def _refresh_metadata(self) -> None:
+        """Update where the partitions end, whether the group has finished, and which partitions exist."""
         subscription = self._subscription
         for key, partition in self.assigned.items():
             if partition.is_caught_up:
                 place = self._kafka.TopicPartition(*key)
                 partition.high = self._consumer.get_watermark_offsets(place, cached=True)[1]
-        waited = time.monotonic() - self._looked_at
+        waited = time.monotonic() - self._refreshed_at
         try:
             self._check_connection()
             if subscription.ends is not None:
-                # A worker with no partition may be about to get one, unless all has been read.
+                # A worker with no partition may still get one, so it ends only if the group has.
                 if not self.assigned and waited >= 1:
-                    self._looked_at += waited
+                    self._refreshed_at += waited
                     ends = subscription.ends
                     offsets = self._committed(list(ends))
                     self.others_have_finished = all(max(offsets[k], 0) >= ends[k] for k in ends)
-            elif subscription.positions is not None and waited >= _SECONDS_BETWEEN_LOOKS:
-                # No group tells this worker of a partition that was added.
-                self._looked_at += waited
+            elif subscription.positions is not None and waited >= _SECONDS_BETWEEN_REFRESHES:
+                # Under a checkpoint we are in no group, so we must look for new partitions ourselves.
+                self._refreshed_at += waited
                 for topic in subscription.topics:
                     found = self._consumer.list_topics(topic, timeout=1).topics[topic]
-                    self._take([(topic, number) for number in found.partitions], False)
+                    keys = [(topic, number) for number in found.partitions]
+                    self._assign_without_group(keys, at_latest=False)
         except self._kafka.KafkaException as error:
             self._warn(error.args[0].str())
 
     def _check_connection(self) -> None:
-        """After a failed connection, ask each partition's leader how far its log has come."""
+        """After a connection has failed, ask each partition's leader where the partition now ends."""
         assert self._connection is not None
         if self._connection.may_be_down:
             for key, partition in self.assigned.items():
-                partition.high = self._log_of(key, _SECONDS_TO_CHECK)[1]
+                partition.high = self._offset_range(key, _SECONDS_TO_CHECK)[1]
             self._connection.may_be_down = False
 
-    def _take(self, keys: list[Key], at_latest: bool) -> None:
-        """Under a checkpoint: read these partitions, without the group."""
+    def _assign_without_group(self, keys: list[Key], at_latest: bool) -> None:
+        """Start to read these partitions at the checkpoint's positions, without joining the group."""
         positions = self._subscription.positions
         assert positions is not None
         keys = [key for key in keys if key not in self.assigned]
-        if at_latest and not positions:  # or else a partition was added, and all of it is new
-            # The run may fail before its first checkpoint, so the group keeps the start as well.
+        if at_latest and not positions:  # A partition that is added later is read from its start.
+            # The run may fail before its first checkpoint, so we also commit the start to the group.
             kept = self._committed(keys) if self._subscription.is_resumed else {}
-            starts = {k: kept[k] if kept.get(k, -1) >= 0 else self._log_of(k)[1] for k in keys}
+            starts = {
+                k: kept[k] if kept.get(k, -1) >= 0 else self._offset_range(k)[1] for k in keys
+            }
             self._send_offsets(starts)
             positions.update(starts)
-        positions.update({key: self._log_of(key)[0] for key in keys if key not in positions})
+        positions.update({key: self._offset_range(key)[0] for key in keys if key not in positions})
         if keys:
             places = [self._kafka.TopicPartition(*key, positions[key]) for key in keys]
             self._consumer.incremental_assign(places)
-            self._add(dict.fromkeys(keys, 0))
+            self._add_partitions(dict.fromkeys(keys, 0))
 
     def _on_assign(self, consumer: Any, places: list[Any]) -> None:
         if self._closing.is_set():
@@ -377,8 +389,8 @@ class KafkaSession(Session):
         keys = [(place.topic, place.partition) for place in places]
         first, offsets = kafka.OFFSET_BEGINNING, self._committed(keys)
         if self._subscription.starts_at_latest:
-            # Or the next run would start at the end again, past a message that failed this one.
-            starts = {key: self._log_of(key)[1] for key in keys if offsets[key] < 0}
+            # Unless we commit the start, a rerun would skip a message on which this run failed.
+            starts = {key: self._offset_range(key)[1] for key in keys if offsets[key] < 0}
             self._uncommitted_starts |= starts
             offsets |= starts
         places = [kafka.TopicPartition(*k, offsets[k] if offsets[k] >= 0 else first) for k in keys]
@@ -386,37 +398,37 @@ class KafkaSession(Session):
             config.get("partition.assignment.strategy")
         )
         (consumer.incremental_assign if is_incremental else consumer.assign)(places)
-        consumer.resume(places)  # a pause outlasts a rebalance
+        consumer.resume(places)  # The client keeps a partition paused across a rebalance.
         self._paused -= set(keys)
         self._pause(self._paused | self._uncommitted_starts.keys())
-        self._add(offsets)
+        self._add_partitions(offsets)
 
     def _on_revoke(self, consumer: Any, places: list[Any]) -> None:
-        dropped = self._drop(places)
+        dropped = self._drop_partitions(places)
         self._commit(dropped)
         self._warn_of_repeats(dropped)
 
     def _on_lost(self, consumer: Any, places: list[Any]) -> None:
-        self._warn_of_repeats(self._drop(places))
+        self._warn_of_repeats(self._drop_partitions(places))
 
-    def _warn_of_repeats(self, dropped: list[Partition]) -> None:
-        if count := sum(each.given - each.committed for each in dropped):
+    def _warn_of_repeats(self, dropped: list[PartitionProgress]) -> None:
+        if count := sum(each.emitted - each.committed for each in dropped):
             self.logger.warning(
                 "%s: a rebalance has taken this worker's partitions. Messages that may repeat: %d",
                 self.place,
                 count,
             )
 
-    def _add(self, committed: Offsets) -> None:
+    def _add_partitions(self, committed: Offsets) -> None:
         ends = self._subscription.ends
         added = {
-            key: Partition(key, None if ends is None else ends.get(key, 0), max(offset, 0))
+            key: PartitionProgress(key, None if ends is None else ends.get(key, 0), max(offset, 0))
             for key, offset in committed.items()
         }
         self.assigned = self.assigned | added
-        self._wake()
+        self._wake_source()
 
-    def _drop(self, places: list[Any]) -> list[Partition]:
+    def _drop_partitions(self, places: list[Any]) -> list[PartitionProgress]:
         keys = {(place.topic, place.partition) for place in places}
         dropped = [each for key, each in self.assigned.items() if key in keys]
         for partition in dropped:
@@ -426,11 +438,11 @@ class KafkaSession(Session):
         for key in keys:
             self._uncommitted_starts.pop(key, None)
         self._subscription.note_loss(self.place, dropped, "the group has moved")
-        self._wake()
+        self._wake_source()
         return dropped
 
     def _committed(self, keys: list[Key]) -> Offsets:
-        """The group's offsets: below 0 where it has none."""
+        """Return the group's committed offsets. An offset is negative if the group has none."""
         places = [self._kafka.TopicPartition(*key) for key in keys]
         replies = self._consumer.committed(places, timeout=ANSWER_SECONDS) if places else []
         for reply in replies:
@@ -438,8 +450,8 @@ class KafkaSession(Session):
                 raise self._kafka.KafkaException(reply.error)
         return {(reply.topic, reply.partition): reply.offset for reply in replies}
 
-    def _log_of(self, key: Key, seconds: float = ANSWER_SECONDS) -> tuple[int, int]:
-        """A partition's first offset, and the one after its last."""
+    def _offset_range(self, key: Key, seconds: float = ANSWER_SECONDS) -> tuple[int, int]:
+        """Return a partition's first offset, and the offset after its last message."""
         place = self._kafka.TopicPartition(*key)
         low, high = self._consumer.get_watermark_offsets(place, timeout=seconds)
         return low, high

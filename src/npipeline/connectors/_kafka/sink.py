@@ -1,4 +1,4 @@
-"""The sink that produces to a Kafka topic."""
+"""Defines the sink that produces messages to a Kafka topic."""
 
 from __future__ import annotations
 
@@ -10,17 +10,17 @@ from uuid import UUID
 from npipeline import ConfigurationError, PipelineContext
 from npipeline._text import kind_of
 from npipeline.connectors._errors import ConnectorError, InvalidValue
-from npipeline.connectors._kafka.cluster import Cluster, Connection, explain, require_topic
+from npipeline.connectors._kafka.cluster import Cluster, KafkaConnection, explain, require_topic
 from npipeline.connectors._messages import BrokerError, BrokerSink, Message
 from npipeline.connectors._rows import rows_of
 
 _POLL_SECONDS = 0.1
 _DEFAULT_MAX_BYTES = 1_000_000
-_RECORD_OVERHEAD = 36  # as librdkafka counts it
+_RECORD_OVERHEAD = 36  # librdkafka adds this many bytes to the size of each message.
 _DEFAULTS = {
-    "linger.ms": 0,  # each call waits for its messages, so nothing would join them
+    "linger.ms": 0,  # Each call waits for its delivery, so lingering would gather no more messages.
     "message.timeout.ms": 30_000,
-    "partitioner": "murmur2_random",  # as in Java, so that all producers agree on a key's partition
+    "partitioner": "murmur2_random",  # This sends a key to the partition that Java's producer would.
 }
 _REFUSED_MESSAGE = ("MSG_SIZE_TOO_LARGE", "INVALID_RECORD")
 
@@ -29,19 +29,20 @@ class KafkaSink(BrokerSink):
     """Produces a value, a `Message` with its key and headers, or a list of them, in order.
 
     Bytes are sent as they are, and anything else as JSON. A `Message` with a key and the value None
-    is a tombstone. One that is too large or has no JSON form is a `RowError`, and nothing of its
-    batch is sent. If the cluster takes only a part of a batch, that is a `BrokerError`.
-    A call runs in a thread, and returns once the cluster has all of its messages.
-    After 30 s without that it raises `BrokerUnavailableError`. Some may have arrived, so a
+    is a tombstone. A message that is too large or cannot be encoded raises `RowError`, and nothing of
+    its batch is sent. If the cluster accepts only a part of a batch, the call raises `BrokerError`.
+
+    A call runs in a thread, and returns once the cluster has confirmed all of its messages. If that
+    takes over 30 s, it raises `BrokerUnavailableError`. Some messages may have arrived by then, so a
     policy's retry can send them twice.
 
     Args:
-        servers: Such as `"host:9092,other:9092"`, or a list.
-        topic: It must exist, unless the cluster creates topics by itself.
-        key: Given each value or `Message`, returns its key: bytes, text, a whole number or None.
+        servers: The brokers' addresses, as `"host:9092,other:9092"` or as a list.
+        topic: The topic's name. It must exist, unless the cluster creates topics by itself.
+        key: A function that returns the key of a value or `Message`: bytes, text, a whole number or None.
             A key goes to the partition that Kafka's Java producer chooses for it.
         config: librdkafka's settings, such as those for a login.
-        dumps: Encodes each value as bytes or text, in place of JSON.
+        dumps: A function that encodes each value as bytes or text, in place of JSON.
     """
 
     def __init__(
@@ -73,11 +74,11 @@ class KafkaSink(BrokerSink):
                 "With acks=0 in config=, nothing says that the cluster has a message. Remove it."
             )
         # Without idempotence, the client's own retries could repeat and reorder messages.
-        # The defaults come first, so that another name for one of them in `config` wins.
+        # The defaults come first, so that `config` overrides them even if it uses an alias.
         return {**_DEFAULTS, "enable.idempotence": acks in ("all", "-1"), **config}
 
     def __enter__(self) -> Self:
-        connection = Connection(self._cluster, "Producer", self._settings)
+        connection = KafkaConnection(self._cluster, "Producer", self._settings)
         try:
             connection.partitions_of(self._topic, _is_cancelled)
         except BaseException:
@@ -89,7 +90,7 @@ class KafkaSink(BrokerSink):
     def __exit__(self, *_: object) -> None:
         _close(self._clients.pop())
 
-    def _send(self, client: Connection, records: list[dict[str, Any]]) -> None:
+    def _send(self, client: KafkaConnection, records: list[dict[str, Any]]) -> None:
         kafka = self._cluster.library
         try:
             reports = self._produce(client.client, records)
@@ -111,7 +112,7 @@ class KafkaSink(BrokerSink):
         )
 
     def _produce(self, producer: Any, records: list[dict[str, Any]]) -> list[Any]:
-        """Return an error or None for each record, in no order."""
+        """Send the records, and return an error or None for each, in no particular order."""
         reports: list[Any] = []
 
         def report(error: Any, _: object) -> None:
@@ -120,7 +121,7 @@ class KafkaSink(BrokerSink):
         def wait() -> None:
             if _is_cancelled():
                 raise ConnectorError(f"{self._place}: the run ended before the cluster answered.")
-            with self._polling:  # whoever polls serves the reports of all concurrent calls
+            with self._polling:  # One thread's poll delivers the reports of all concurrent calls.
                 if len(reports) < len(records):
                     producer.poll(_POLL_SECONDS)
 
@@ -159,7 +160,7 @@ class KafkaSink(BrokerSink):
 
 
 def _header_name(name: object) -> str:
-    """Check it here, since the client would refuse it after a part of the batch was sent."""
+    """Check a header's name early, as the client would refuse it after sending a part of the batch."""
     if not isinstance(name, str) or not name.isprintable():
         raise InvalidValue("the name of a header must be printable text. Rename it in a transform.")
     return name
@@ -178,8 +179,8 @@ def _is_cancelled() -> bool:
     return context is not None and context.cancellation_token.cancelled
 
 
-def _close(connection: Connection) -> None:
-    """Drop what a failed call has left unsent. The client ends with its last reference."""
+def _close(connection: KafkaConnection) -> None:
+    """Discard what a failed call left unsent, and close the client by deleting our reference to it."""
     connection.client.purge()
     connection.client.poll(0)
     del connection.client

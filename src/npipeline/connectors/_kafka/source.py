@@ -1,4 +1,4 @@
-"""The source that reads Kafka topics: in a consumer group, or alone under a checkpoint."""
+"""Defines the source that reads Kafka topics, in a consumer group or alone under a checkpoint."""
 
 from __future__ import annotations
 
@@ -9,39 +9,45 @@ from typing import Any
 from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
 from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._kafka.cluster import Cluster, require_topic
-from npipeline.connectors._kafka.session import KafkaSession, Key, Offsets, Partition, Subscription
-from npipeline.connectors._messages import MOST_REPEATS, GroupSource, Message, decoder, require_name
+from npipeline.connectors._kafka.session import (
+    KafkaSession,
+    Key,
+    Offsets,
+    PartitionProgress,
+    Subscription,
+)
+from npipeline.connectors._messages import MAX_UNACKED, GroupSource, Message, decoder, require_name
 from npipeline.extend import Job, NodeSpec
 
-# For a name that is not UTF-8, the client returns a broken list with an error set. A direct call,
-# once Python has optimised it, misses that error, and reading the list then crashes the process.
+# If a header's name is not UTF-8, confluent-kafka returns a corrupt list with an exception set. Python's
+# optimised method call misses that exception, and the list then crashes the process. This call raises it.
 _headers_of = methodcaller("headers")
 
 
 class KafkaSource(GroupSource[KafkaSession]):
-    """Gives the messages of topics as `Message`s, each partition in order.
+    """Reads topics and emits each record as a `Message`, in order within each partition.
 
     Workers with the same `group` share the partitions, and delivery is at least once: an offset is
-    committed when all before it has settled. Reading waits while 1,000 finished messages are
-    uncommitted or, with `max_in_flight=n` on the node, while `n` of any kind are. Losing a
-    partition that feeds a join or an aggregate fails the run.
+    committed when the pipeline has finished with every message before it. Reading waits while 1,000
+    finished messages are uncommitted. With `max_in_flight=n` on the node, it waits while `n` messages
+    are uncommitted, finished or not. Losing a partition that feeds a join or an aggregate fails the run.
 
-    Under a checkpoint it takes all partitions and goes on from the saved offsets, so each message
-    counts once. The group's offsets are then written for monitoring.
+    Under a checkpoint the source reads all partitions and resumes from the saved offsets, so each
+    message counts once. It still commits the group's offsets, for monitoring.
 
     A message that cannot be decoded is a `RowError` for the node's policy, and a tombstone has the
-    value None. A missing topic, a refused login or an offset that retention has removed is a
-    `BrokerError`. Once it has reached the cluster, the client reconnects by itself.
+    value None. A missing topic, a refused login or an offset that retention has removed raises
+    `BrokerError`. Once the client has reached the cluster, it reconnects by itself.
 
     Args:
-        servers: Such as `"host:9092,other:9092"`, or a list.
-        topics: A name, or a list of names.
+        servers: The brokers' addresses, as `"host:9092,other:9092"` or as a list.
+        topics: A topic's name, or a list of names.
         group: The consumer group. A new one starts at the earliest message.
-        row_type: A class to build and check each value as.
+        row_type: A class that each value is validated against and converted to.
         config: librdkafka's settings, such as those for a login. `auto.offset.reset` says only
             where a new group starts.
-        loads: Decodes a message's bytes, in place of JSON.
-        until_end: End where this worker's partitions ended at the start.
+        loads: A function that decodes a message's bytes, in place of JSON.
+        until_end: If true, the source ends after the messages that existed when the run started.
     """
 
     resumes = True
@@ -72,16 +78,16 @@ class KafkaSource(GroupSource[KafkaSession]):
         self._until_end = until_end
         self._decode = decoder(row_type, loads)
         self._place = f"{self._cluster.name}, group {group!r}"
-        self._is_held_up = False
-        self._keeper_of_state: str | None = None
+        self._is_waiting_for_commit = False
+        self._stateful_node: str | None = None
         self.join_job(None, None)
 
     def note_place(self, node: NodeSpec, downstream: Sequence[NodeSpec]) -> None:
         super().note_place(node, downstream)
-        keepers = (
+        stateful = (
             each.id for each in downstream if each.operator and each.operator.needs_all_input
         )
-        self._keeper_of_state = next(keepers, None)
+        self._stateful_node = next(stateful, None)
 
     def checkpoint_target(self) -> str:
         return f"{self._cluster.name}, topics {self._topics}"
@@ -94,7 +100,7 @@ class KafkaSource(GroupSource[KafkaSession]):
             self._topics,
             self._until_end,
             starts_at_latest=start in ("latest", "largest", "end"),
-            keeper_of_state=self._keeper_of_state if job is None else None,
+            stateful_node=self._stateful_node if job is None else None,
             positions=None if job is None else _from_rows(state.get("offsets", ())),
             is_resumed=job is not None and job.resumed,
             ends=_from_rows(state["ends"]) if self._until_end and "ends" in state else None,
@@ -114,11 +120,11 @@ class KafkaSource(GroupSource[KafkaSession]):
         return state and {"offsets": state["offsets"]}
 
     def partition_of(self, message: Message) -> tuple[str | None, int | None]:
-        """For watermarks: the topic and the partition's number."""
+        """Return the message's topic and partition number. Each such pair has its own watermark."""
         return message.topic, message.partition
 
     def partitions(self) -> dict[Key, bool]:
-        """For watermarks: those that are assigned and not ended, and whether each has a backlog."""
+        """Map each partition being read to whether it may have unread messages, and so is not idle."""
         if (session := self._session) is None:
             return {}
         return {
@@ -130,19 +136,19 @@ class KafkaSource(GroupSource[KafkaSession]):
     def on_settled(self, message: Message, fate: Fate) -> None:
         """Let the message's offset be committed, once those before it have settled too."""
         session = self._session
-        partitions: Any = self._subscription.given_up if session is None else session.assigned
+        partitions: Any = self._subscription.previous if session is None else session.assigned
         if (partition := partitions.get((message.topic, message.partition))) is not None:
             partition.settle(message.offset)
-            if self._is_held_up and session is not None:
+            if self._is_waiting_for_commit and session is not None:
                 session.ask_for_commit()
 
     async def __aexit__(self, error_type: Any, *_: object) -> None:
         subscription = self._subscription
         if self._session is not None and self._session.assigned:
-            subscription.given_up = self._session.assigned
+            subscription.previous = self._session.assigned
         await super().__aexit__(error_type)
-        partitions = list(subscription.given_up.values())
-        # Only an `open_stream` of the same run would raise this.
+        partitions = list(subscription.previous.values())
+        # This only records the error. `open_stream` raises it if the source is restarted in this run.
         subscription.note_loss(self._place, partitions, "a restart has given up")
 
     async def open_stream(self, context: PipelineContext) -> AsyncIterator[Message | FailedItem]:
@@ -155,13 +161,14 @@ class KafkaSource(GroupSource[KafkaSession]):
             while not session.fetched:
                 if self._has_ended(session):
                     return
-                session.is_wanted = True
+                session.needs_messages = True
                 await session.until_changed()
-            session.is_wanted = False
+            session.needs_messages = False
             session.raise_if_failed()
             assigned, records = session.fetched.popleft()
-            session.nudge.set()
-            if len(records) > MOST_REPEATS // 4:  # at this pace the cap comes before the next tick
+            session.wake_thread.set()
+            # At this rate we would reach the limit on uncommitted messages before the next timed commit.
+            if len(records) > MAX_UNACKED // 4:
                 session.ask_for_commit()
             for record in records:
                 key, offset = (record.topic(), record.partition()), record.offset()
@@ -174,20 +181,20 @@ class KafkaSource(GroupSource[KafkaSession]):
                     if positions is not None:
                         positions[key] = partition.position = max(positions[key], reached)
                     elif not partition.is_revoked and subscription.lost is None:
-                        partition.pass_gap(reached)
+                        partition.skip_gap(reached)
                     partition.is_caught_up, partition.has_ended = True, end is not None
                     continue
                 if room <= 0 and positions is None:
-                    room = await self._room(session)
+                    room = await self._wait_for_room(session)
                 if partition.is_revoked or subscription.lost is not None:
                     continue
                 if positions is None:
                     room -= 1
-                    partition.give(offset)
+                    partition.emit(offset)
                 else:
                     positions[key] = offset + 1
                     partition.is_caught_up = False
-                yield self._item(record, key, offset)
+                yield self._to_item(record, key, offset)
                 if offset + 1 == end:
                     partition.has_ended = True
 
@@ -202,25 +209,26 @@ class KafkaSource(GroupSource[KafkaSession]):
             bool(partitions) and all(each.has_ended for each in partitions)
         )
 
-    async def _room(self, session: KafkaSession) -> int:
-        """Wait until a kill would repeat fewer messages than the cap. How many more may be given."""
-        cap = self._max_in_flight or MOST_REPEATS
+    async def _wait_for_room(self, session: KafkaSession) -> int:
+        """Wait until the uncommitted messages are under their limit. Return how many more may be emitted."""
+        cap = self._max_in_flight or MAX_UNACKED
         try:
-            while (room := cap - sum(map(self._at_risk, session.assigned.values()))) <= 0:
-                self._is_held_up = True
+            while (room := cap - sum(map(self._count_uncommitted, session.assigned.values()))) <= 0:
+                self._is_waiting_for_commit = True
                 session.ask_for_commit()
                 await session.until_changed()
         finally:
-            self._is_held_up = False
+            self._is_waiting_for_commit = False
         return room
 
-    def _at_risk(self, partition: Partition) -> int:
-        if self._may_need_more_to_settle:
+    def _count_uncommitted(self, partition: PartitionProgress) -> int:
+        """Return how many of the partition's uncommitted messages count towards the limit."""
+        if self._downstream_holds_items:
             return partition.settled[0] - partition.committed
-        uncommitted = partition.given - partition.committed
+        uncommitted = partition.emitted - partition.committed
         return uncommitted if self._max_in_flight else uncommitted - len(partition.unsettled)
 
-    def _item(self, record: Any, key: Key, offset: int) -> Message | FailedItem:
+    def _to_item(self, record: Any, key: Key, offset: int) -> Message | FailedItem:
         value, problem = record.value(), None
         try:
             value = None if value is None else self._decode(value)
@@ -231,7 +239,7 @@ class KafkaSource(GroupSource[KafkaSession]):
         except (UnicodeDecodeError, SystemError):
             pairs, value = None, record.value()
             problem = InvalidValue("the name of a header is not UTF-8 text. Mend its producer.")
-        headers = _grouped(pairs) if pairs else {}
+        headers = _group_headers(pairs) if pairs else {}
         kind, milliseconds = record.timestamp()
         timestamp = milliseconds / 1000 if kind else None
         message = Message(value, record.key(), headers, key[0], key[1], offset, timestamp)
@@ -241,7 +249,7 @@ class KafkaSource(GroupSource[KafkaSession]):
         return FailedItem(message, problem.at(place))
 
 
-def _grouped(pairs: list[tuple[str, bytes | None]]) -> dict[str, Any]:
+def _group_headers(pairs: list[tuple[str, bytes | None]]) -> dict[str, Any]:
     grouped: dict[str, list[bytes | None]] = {}
     for name, value in pairs:
         grouped.setdefault(name, []).append(value)

@@ -1,4 +1,4 @@
-"""The source that reads a Redis stream in a consumer group."""
+"""Defines the source that reads a Redis stream in a consumer group, and the sink that adds to one."""
 
 from __future__ import annotations
 
@@ -10,35 +10,36 @@ from typing import Any, Self
 from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
 from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._messages import BrokerSink, GroupSource, Message, decoder, require_name
-from npipeline.connectors._redis.server import GAP_PREFIX, Server
-from npipeline.connectors._redis.session import Entry, Member, RedisSession
+from npipeline.connectors._redis.server import GAP_PREFIX, RedisServer
+from npipeline.connectors._redis.session import GroupMember, RedisSession, StreamEntry
 from npipeline.extend import Job, require_count, to_seconds
 
 
 class RedisStreamSource(GroupSource[RedisSession]):
-    """Gives a stream's entries as `Message`s, and acknowledges each once it has settled.
+    """Emits a stream's entries as `Message`s, and acknowledges each when the pipeline has finished it.
 
     Delivery is at least once, also under a checkpoint. Workers with the same `group` share the
-    entries; a new group starts at the first. An entry with no field `value` gives the dict of its
-    fields, as text. One that cannot be decoded, or was trimmed before the group had finished it, is
-    a `RowError` for the node's policy. A lost connection is made again, for about ten seconds;
-    after that, or if the first cannot be made, the stream ends with `BrokerUnavailableError` and
-    can be restarted.
+    entries, and a new group starts at the first entry. If an entry has no field `value`, the message's
+    value is a dict of its fields, as text. An entry that cannot be decoded, or was trimmed before the
+    group had finished it, is a `RowError` for the node's policy.
+
+    The source tries to restore a lost connection for about ten seconds. After that, or if the first
+    connection fails, it raises `BrokerUnavailableError`, and a policy can restart it.
 
     Args:
-        url: Such as `redis://:password@host:6379/0`. Its query can hold redis-py's options.
-        stream: The key. A missing stream is made, or with `until_end` is a `BrokerError`.
-        group: The consumer group, which is made if it is missing.
-        row_type: A class to build and check each value as.
-        consumer: This worker's name in the group; by default one that is unique to the run, or
-            under a checkpoint to the job. A worker with a lasting name takes up what it left
-            pending first, without waiting.
-        claim_after: Seconds after which the entries of a worker that has died are taken over. A
-            living worker keeps its own, however long they take.
-        max_deliveries: An entry on its last delivery is processed alone. After that it is a
-            `RowError`, so one that kills its worker cannot do so for ever.
-        loads: Decodes the bytes of the field `value`, in place of JSON.
-        until_end: End after the entries that were there at the start, and can be claimed by then.
+        url: A URL such as `redis://:password@host:6379/0`. Its query can hold redis-py's options.
+        stream: The stream's key. A missing stream is created, or with `until_end` raises `BrokerError`.
+        group: The consumer group, which is created if it is missing.
+        row_type: A class that each value is validated against and converted to.
+        consumer: This worker's name in the group. The default is unique to the run, or under a
+            checkpoint to the job. A worker that reuses a name first reads what that name left pending.
+        claim_after: The seconds after which a dead worker's entries are taken over. A living worker
+            keeps its own, however long they take.
+        max_deliveries: How often an entry may be delivered before it becomes a `RowError`, so that it
+            cannot crash workers for ever. On its last delivery, an entry is processed alone.
+        loads: A function that decodes the bytes of the field `value`, in place of JSON.
+        until_end: If true, the source ends after the entries that existed when the run started. It
+            does not wait for those that other workers still hold.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class RedisStreamSource(GroupSource[RedisSession]):
         until_end: bool = False,
     ) -> None:
         super().__init__()
-        self._server = Server(url)
+        self._server = RedisServer(url)
         self._stream, self._group = require_name("stream", stream), require_name("group", group)
         self._consumer = None if consumer is None else require_name("consumer", consumer)
         self._claim_after = to_seconds(claim_after, "claim_after")
@@ -83,25 +84,26 @@ class RedisStreamSource(GroupSource[RedisSession]):
         self._is_at_rest = is_at_rest
 
     def snapshot_covered(self, items: Sequence[Message]) -> str | None:
-        """Save their ids, so that a resume acknowledges these entries and does not read them."""
+        """Return the ids for a checkpoint to save. A resume acknowledges them, and does not emit them."""
         return " ".join([*(str(each.id) for each in items), *list(self._member.settled)]) or None
 
     def commit(self, finished: bool) -> None:
-        if finished:  # so the job's name leaves the group
+        if finished:  # The session then deletes the job's consumer name from the group.
             self._member.consumer = self._consumer
 
     def partition_of(self, message: Message) -> None:
-        """For watermarks: a stream is not partitioned, which they and checkpoints record as None."""
+        """Return None, because a stream has only one partition, and so one watermark."""
 
     def partitions(self) -> dict[None, bool]:
-        """For watermarks: a source that cannot reach its server has a backlog, and is not idle."""
+        """Report whether entries may be unread. A source that cannot reach its server is not idle."""
         return {None: self._session is None or self._session.has_backlog}
 
     async def __aexit__(self, error_type: Any, *_: object) -> None:
         context = PipelineContext.current()
         is_unread = self._session is None and self._closed_session is None
         if is_unread and self._member.settled and context is not None:
-            self._session = self._new_session(context)  # a resume does not read an ended source
+            # A resume does not read a source that had ended, but must send its acknowledgements.
+            self._session = self._new_session(context)
         await super().__aexit__(error_type)
 
     async def open_stream(self, context: PipelineContext) -> AsyncIterator[Message | FailedItem]:
@@ -109,8 +111,8 @@ class RedisStreamSource(GroupSource[RedisSession]):
         entries = session.entries
         while True:
             while entries:
-                yield self._item(session.give())
-            session.is_wanted = True
+                yield self._to_item(session.emit())
+            session.needs_messages = True
             while not (entries or session.has_ended):
                 if session.asks_if_at_rest and self._is_at_rest is not None:
                     session.is_at_rest = await self._is_at_rest()
@@ -120,20 +122,20 @@ class RedisStreamSource(GroupSource[RedisSession]):
                 return
 
     def on_settled(self, message: Message, fate: Fate) -> None:
-        """Have the entry acknowledged: in a moment, and before the node closes."""
+        """Queue the entry's acknowledgement. The session sends it soon, and before the node closes."""
         member, entry_id = self._member, message.id
         if entry_id in member.in_flight:
             member.settled.add(entry_id)
             member.in_flight.remove(entry_id)
             if member.is_waiting_for_items and self._session is not None:
-                self._session.nudge.set()
+                self._session.wake_thread.set()
 
     def _new_session(self, context: PipelineContext) -> RedisSession:
         return RedisSession(self._member, self._place, context)
 
-    def _new_member(self, job: Job | None) -> Member:
+    def _new_member(self, job: Job | None) -> GroupMember:
         jobs_name = None if job is None else f"job-{job.id}-{job.node_id}"
-        return Member(
+        return GroupMember(
             self._server,
             self._stream,
             self._group,
@@ -142,15 +144,15 @@ class RedisStreamSource(GroupSource[RedisSession]):
             max_deliveries=self._max_deliveries,
             until_end=self._until_end,
             max_in_flight=self._max_in_flight,
-            # A checkpoint settles whatever a node holds.
-            can_wait_for_items=job is not None or not self._may_need_more_to_settle,
+            # A checkpoint settles the items that nodes hold, so waiting for them cannot hang.
+            can_wait_for_items=job is not None or not self._downstream_holds_items,
             is_checkpointed=job is not None,
         )
 
-    def _item(self, entry: Entry) -> Message | FailedItem:
+    def _to_item(self, entry: StreamEntry) -> Message | FailedItem:
         entry_id, fields, deliveries = entry
         if entry_id.startswith(GAP_PREFIX):
-            return self._gap(entry_id)
+            return self._report_gap(entry_id)
         value = None if fields is None else fields.pop(b"value", None)
         problem = None
         if fields is None:
@@ -177,7 +179,7 @@ class RedisStreamSource(GroupSource[RedisSession]):
             return message
         return FailedItem(message, problem.at(f"{self._place}, entry {entry_id}"))
 
-    def _gap(self, name: str) -> FailedItem:
+    def _report_gap(self, name: str) -> FailedItem:
         count, after, _ = name.removeprefix(GAP_PREFIX).split(":")
         what = f"{count} of the entries after {after} were trimmed or deleted"
         if not count:
@@ -202,28 +204,28 @@ def _as_text(fields: dict[bytes, bytes]) -> dict[str, str]:
 class RedisStreamSink(BrokerSink):
     """Adds a value, a `Message`'s value, or a list of them in one transaction, to a stream.
 
-    An entry has one field, `value`: bytes as they are, anything else as JSON. A value with no JSON
-    form is a `RowError`, and nothing of its batch is sent. A call returns once Redis has the
-    entries. It runs in a thread and is not repeated: after a `BrokerUnavailableError` they may be
-    there or not, so a policy's retry can add them twice.
+    Each entry has one field, `value`. Bytes are stored as they are, and anything else as JSON. A value
+    that cannot be encoded raises `RowError`, and nothing of its batch is sent. A call runs in a thread,
+    and returns once Redis has the entries. The sink never retries. After a `BrokerUnavailableError`
+    the entries may or may not be there, so a policy's retry can add them twice.
 
     Args:
-        url: Such as `redis://:password@host:6379/0`. Its query can hold redis-py's options.
-        stream: The key. Redis makes the stream if it is missing.
-        dumps: Encodes each value as bytes or text, in place of JSON.
+        url: A URL such as `redis://:password@host:6379/0`. Its query can hold redis-py's options.
+        stream: The stream's key. Redis creates the stream if it is missing.
+        dumps: A function that encodes each value as bytes or text, in place of JSON.
     """
 
     def __init__(
         self, url: str, stream: str, *, dumps: Callable[[Any], bytes | str] | None = None
     ) -> None:
-        self._server = Server(url)
+        self._server = RedisServer(url)
         self._stream = require_name("stream", stream)
         super().__init__(f"{self._server.name}, stream {stream!r}", dumps)
 
     def __enter__(self) -> Self:
         client = self._server.client()
         try:
-            client.xlen(self._stream)  # so that a wrong address or key fails before any item moves
+            client.xlen(self._stream)  # A wrong address or key fails here, before any item is read.
         except self._server.library.RedisError as error:
             client.close()
             explained = self._server.explain(self._place, error)
@@ -250,4 +252,4 @@ class RedisStreamSink(BrokerSink):
             explained = self._server.explain(self._place, error)
         # After a failover, the open connections lead to a replica.
         client.connection_pool.disconnect(inuse_connections=False)
-        raise explained  # outside the handler, so that its context does not hold a payload
+        raise explained  # Inside `except`, its `__context__` would be an error that quotes the payload.

@@ -1,4 +1,9 @@
-"""A Redis server's address, and its errors in our words. No message holds a part of the login."""
+"""Connects to a Redis server, translates its errors, and holds the Lua scripts that run on it.
+
+Redis's own commands silently skip entries that were trimmed from a stream. The scripts leave a record
+of each such loss in the consumer group, until a worker has reported it. They run atomically, so a trim
+cannot come between their check and their read.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +17,16 @@ from npipeline.connectors._errors import import_extra
 from npipeline.connectors._messages import BrokerError, BrokerUnavailableError
 
 _TIMEOUT_SECONDS = 5
-# The replies of a server that is changing its role, or cannot serve for a moment.
-_PASSING_REPLY = re.compile(r"\b(READONLY|MASTERDOWN|NOREPLICAS|LOADING|BUSY)\b|state changed")
+# A server gives these replies while it changes its role, or cannot serve for a moment.
+_TRANSIENT_REPLY = re.compile(r"\b(READONLY|MASTERDOWN|NOREPLICAS|LOADING|BUSY)\b|state changed")
 
 
 GAP_PREFIX = "npipeline-trimmed:"
-"""A consumer named `<prefix><count>:<id>:<total>` records entries that the group never read.
+"""A gap is a run of entries that were trimmed before the group read them.
 
-They came after `id`. The count is empty if it is not known. The total of all entries that have been
-removed makes the name unique.
+We record it as a consumer named `<prefix><count>:<id>:<total>`. The `count` lost entries came after
+`id`, and `count` is empty if it is unknown. `total` counts all removed entries, to make the name
+unique.
 """
 
 CLAIM = """
@@ -36,7 +42,7 @@ for i = 5, #ARGV do
 end
 return {claimed, deleted}
 """
-"""Claim the entries that still exist. XCLAIM would drop the others from the pending list."""
+"""This claims the entries that still exist. XCLAIM alone would drop the others from the pending list."""
 
 READ = """
 local stream, group, consumer, count = KEYS[1], ARGV[1], ARGV[2], tonumber(ARGV[3])
@@ -78,16 +84,18 @@ end
 if gap then redis.call('XGROUP', 'CREATECONSUMER', stream, group, gap) end
 return {entries, last, gap}
 """
-"""Read up to `count` new entries. Return them, the group's last id, and a gap before them or nil."""
+"""This reads up to `count` new entries. It returns them, the group's last id, and a gap's name or nil."""
 
 
-class Server:
+class RedisServer:
+    """Holds a checked Redis URL. Its `name` has no user or password, so that errors can show it."""
+
     def __init__(self, url: str) -> None:
         self.library = redis = import_extra("redis", "redis", "A Redis connector")
         try:
             options = redis.connection.parse_url(url)
             parts = urlsplit(url)
-            # What a password with a bare / ? or # leaves behind. Its start is then taken as the port.
+            # An unescaped / ? or # in a password puts the @ here, and makes the password look like a port.
             is_valid = "@" not in parts.path + parts.fragment + parts.query.partition("=")[0]
         except (ValueError, TypeError, AttributeError):
             is_valid = False
@@ -101,28 +109,28 @@ class Server:
         )
         self.name = f"Redis at {host}/{options.get('db', 0)}"
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _TIMEOUT_SECONDS)
-        # Replies have one shape only in protocol 2, whichever version of redis-py parses them.
+        # Only with protocol 2 do all versions of redis-py return replies of the same shape.
         self._options = timeouts | options | {"protocol": 2, "decode_responses": False}
 
     def client(self) -> Any:
-        """It connects at its first command, and repeats none by itself."""
+        """Return a new client, which connects at its first command and never retries one."""
         return self.library.Redis.from_pool(self.library.ConnectionPool(**self._options))
 
-    def is_passing(self, error: BaseException) -> bool:
+    def is_transient(self, error: BaseException) -> bool:
         errors = self.library.exceptions
-        passing = (errors.ConnectionError, errors.TimeoutError, errors.ReadOnlyError)
+        transient = (errors.ConnectionError, errors.TimeoutError, errors.ReadOnlyError)
         refusals = (errors.AuthenticationError, errors.AuthorizationError)
-        if isinstance(error, passing):
+        if isinstance(error, transient):
             return not isinstance(error, refusals)
         reply = without_secrets(str(error))
-        return isinstance(error, errors.MasterDownError) or bool(_PASSING_REPLY.search(reply))
+        return isinstance(error, errors.MasterDownError) or bool(_TRANSIENT_REPLY.search(reply))
 
     def explain(self, place: str, error: Exception) -> BrokerError:
-        """Translate an error of redis-py's. It becomes the cause, unless it quotes a command."""
+        """Translate an error from redis-py. It is kept as the cause, unless its text may hold a secret."""
         reply = without_secrets(str(error))
         text = reply.rstrip(". ")
         explained: BrokerError
-        if self.is_passing(error):
+        if self.is_transient(error):
             explained = BrokerUnavailableError(
                 f"{place}: the server is not available ({text}). Check the address, and that Redis "
                 "is running."

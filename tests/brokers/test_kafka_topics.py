@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 from broker_helpers import behind_proxy, line, read, run, running, until, values
-from confluent_kafka import KafkaError, Producer
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 
 from npipeline import (
     Backoff,
@@ -161,7 +161,7 @@ def test_a_header_name_that_is_not_text_is_one_bad_message(topic):
 def test_a_dropped_handshake_is_not_a_refused_login(text, is_refusal):
     """The mock cluster has no SASL, so these are librdkafka's reports as text."""
     connection = KafkaConnection(Cluster("127.0.0.1", None, {}), "Producer", {})
-    connection._note(error := KafkaError(KafkaError._AUTHENTICATION, text))
+    connection._on_error(error := KafkaError(KafkaError._AUTHENTICATION, text))
 
     if is_refusal:
         with pytest.raises(BrokerError, match="the login was refused"):
@@ -201,6 +201,20 @@ def test_a_first_message_that_failed_comes_again_with_latest(topic, has_checkpoi
         until(lambda: outcome)
 
     assert values(read(topic.source(config=config), PipelineContext(checkpoint=store))) == ["new"]
+
+
+def test_a_job_reads_nothing_if_its_latest_start_cannot_be_committed(topic, monkeypatch, tmp_path):
+    """If such a run failed before its first checkpoint, the resume would skip what it had read."""
+
+    class RefusesCommits(Consumer):
+        def commit(self, **_):
+            raise KafkaException(KafkaError(KafkaError.UNKNOWN_MEMBER_ID))
+
+    monkeypatch.setattr("confluent_kafka.Consumer", RefusesCommits)
+    source = topic.source(config={**topic.quick, "auto.offset.reset": "latest"})
+
+    with pytest.raises(PipelineExecutionError, match="starting offsets could not be committed"):
+        read(source, PipelineContext(checkpoint=tmp_path / "job.db"))
 
 
 def test_a_missing_topic_is_named(topic, monkeypatch):

@@ -20,7 +20,12 @@ from npipeline.connectors._kafka.cluster import (
     explain,
     is_transient,
 )
-from npipeline.connectors._messages import TICK_SECONDS, BrokerError, BrokerSession
+from npipeline.connectors._messages import (
+    TICK_SECONDS,
+    BrokerError,
+    BrokerSession,
+    BrokerUnavailableError,
+)
 
 _FETCH_SIZE = 500
 _POLL_SECONDS = 0.05
@@ -374,7 +379,11 @@ class KafkaSession(BrokerSession):
             starts = {
                 k: kept[k] if kept.get(k, -1) >= 0 else self._offset_range(k)[1] for k in keys
             }
-            self._send_offsets(starts)
+            if starts != kept and (error := self._send_offsets(starts)) is not None:
+                raise (BrokerUnavailableError if is_transient(error) else BrokerError)(
+                    f"{self.place}: the starting offsets could not be committed ({error.str()}), so "
+                    "nothing was read. Run again, in a group that no other worker is using."
+                )
             positions.update(starts)
         positions.update({key: self._offset_range(key)[0] for key in keys if key not in positions})
         if keys:

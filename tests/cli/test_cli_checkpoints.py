@@ -197,7 +197,8 @@ def test_letters_and_checkpoints_in_databases(npipeline, request, kind):
 
     assert npipeline(f"dead-letters replay '{database}' {options} --table bad").stdout == "2\n3\n"
     assert (
-        "2 letters, 2 replayed." in npipeline(f"dead-letters show '{database}' --table bad").stdout
+        "2 dead letters, 2 replayed."
+        in npipeline(f"dead-letters show '{database}' --table bad").stdout
     )
     assert "load: finished job" in npipeline(f"checkpoint show '{store}'").stdout
 

@@ -182,7 +182,7 @@ def test_many_errors_of_one_node_do_not_flood_the_log(npipeline, shop):
 def test_the_dead_letters_option_wins_over_the_pipelines_sink(npipeline, shop):
     npipeline(f"run {ORDERS} --dead-letters other.jsonl")
     assert not (shop / "rejects.jsonl").exists()
-    assert "3 letters" in npipeline("dead-letters show other.jsonl").stdout
+    assert "3 dead letters" in npipeline("dead-letters show other.jsonl").stdout
 
 
 def test_show_summarises_without_the_users_classes(npipeline, shop):
@@ -198,7 +198,7 @@ def test_show_summarises_without_the_users_classes(npipeline, shop):
 
     assert lines[2] == r"enrich (from enrich::geo) TimeoutError 2 0 [bold]slow\x1b[2J 4"
     assert lines[3].startswith("read RowError 1 0 orders.csv, line 6")
-    assert lines[-1] == "3 letters, 0 replayed."
+    assert lines[-1] == "3 dead letters, 0 replayed."
     assert [(g["node_id"], g["letters"]) for g in summary["groups"]] == [("enrich", 2), ("read", 1)]
     assert summary["runs"][0]["run_id"] in lines[-3]
 
@@ -206,7 +206,7 @@ def test_show_summarises_without_the_users_classes(npipeline, shop):
 def test_show_says_so_when_a_file_is_empty_or_torn(npipeline, shop):
     (shop / "torn.jsonl").write_text('{"version":1,"id"')
     result = npipeline("dead-letters show torn.jsonl")
-    assert result.stdout == "0 letters, 0 replayed.\n"
+    assert result.stdout == "0 dead letters, 0 replayed.\n"
     assert "line 1: passed over" in result.stderr
 
 
@@ -229,5 +229,5 @@ def test_replay_from_first_failure_to_nothing_left(npipeline, shop):
     assert not any("(replay)" in node_id for node_id in report["nodes"])
     assert ids(shop / "out.csv") == ["1", "3", "2", "4"]
 
-    assert "No letters to replay" in npipeline(f"{replay} -p output=more.csv").stderr
-    assert "7 letters, 6 replayed" in npipeline("dead-letters show rejects.jsonl").stdout
+    assert "No dead letters to replay" in npipeline(f"{replay} -p output=more.csv").stderr
+    assert "7 dead letters, 6 replayed" in npipeline("dead-letters show rejects.jsonl").stdout

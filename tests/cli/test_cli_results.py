@@ -56,7 +56,9 @@ def branches(b, context):
         ("job(drop_odd, lambda b: b.add_flat_map(lambda n: []))", 0),
         ("job(batch, sink=lambda b: b.add_sink(lambda ns: any(ns) and fail(ns), **split))", 0),
         ("job(lambda b: b.add_composite(child(drop_odd)))", 0),
-        ("branches", 0),
+        ("branches", 3),
+        ("job(lambda b: b.add_filter(lambda n: n % 2), sink=failing_sink)", 3),
+        ("job(sink=lambda b: b.add_sink(fail_on_odd, **skip))", 0),
     ],
 )
 def test_exit_3_means_that_every_item_was_dropped(npipeline, shop, job, code):
@@ -64,6 +66,12 @@ def test_exit_3_means_that_every_item_was_dropped(npipeline, shop, job, code):
     result = npipeline("run jobs:Job --dead-letters letters.jsonl --json")
     assert (result.exit_code, json.loads(result.stdout)["all_dropped"]) == (code, code == 3)
     assert ("skipped every item" in result.stderr) == (code == 3)
+
+
+def test_exit_3_names_the_one_sink_that_saved_nothing(npipeline, shop):
+    (shop / "jobs.py").write_text(JOBS)
+    said = npipeline("run jobs:branches --dead-letters letters.jsonl").stderr
+    assert "The sink 'fail' dead-lettered or skipped every item that reached it." in said
 
 
 def test_exit_3_for_stages_whose_every_line_is_unreadable(npipeline, shop):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -37,6 +38,7 @@ from npipeline.cli._target import MisuseError, Target, is_stages, load_definitio
 from npipeline.extend.dead_letters import ReplayOptions, prepare_replay, without_helpers
 
 _FAILED, _MISUSE, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141
+_A_DAY = 86400
 
 
 class _Main(click.Group):
@@ -84,6 +86,12 @@ def _parse_parameters(_: object, __: object, pairs: tuple[str, ...]) -> dict[str
     return parameters
 
 
+def _check_seconds(_: object, __: object, seconds: float | None) -> float | None:
+    if seconds is not None and math.isnan(seconds):  # click's range lets it through
+        raise click.BadParameter("nan is not a number of seconds.")
+    return seconds
+
+
 _target = click.argument("target")
 _parameters = click.option(
     "-p",
@@ -114,7 +122,7 @@ def main() -> None:
     A TARGET is file.py:Name, package.module:Name or stages.json.
 
     Exits with 0 for success, 1 for a failed run, 2 for misuse, an invalid pipeline or a refused
-    checkpoint, and 3 for a run that dead-lettered or skipped every item.
+    checkpoint, and 3 if a job, or one of its sinks, dead-lettered or skipped every item.
     """
 
 
@@ -126,9 +134,32 @@ def main() -> None:
 @_registry
 @_dead_letters
 @checkpoint_options
+@click.option(
+    "--progress",
+    type=click.FloatRange(0, _A_DAY, min_open=True),
+    callback=_check_seconds,
+    metavar="SECONDS",
+    help="Without a terminal, print a line of counts and rates this often.",
+)
+@click.option(
+    "--grace",
+    type=click.FloatRange(0, _A_DAY),
+    callback=_check_seconds,
+    metavar="SECONDS",
+    help="Cancel the run if it has not stopped this long after SIGTERM.",
+)
+@click.option(
+    "--plugin",
+    "plugin_targets",
+    multiple=True,
+    metavar="TARGET",
+    help="An object with hooks, or a class that takes no arguments. Repeatable.",
+)
 @_json
 @_verbose
-def run(as_json: bool, verbose: bool, **options: Any) -> int:
+def run(
+    as_json: bool, verbose: bool, progress: float | None, grace: float | None, **options: Any
+) -> int:
     """Run a pipeline.
 
     TARGET is file.py:Name, package.module:Name or stages.json. Stages read and write JSON Lines.
@@ -143,10 +174,13 @@ def run(as_json: bool, verbose: bool, **options: Any) -> int:
         owns_stdout=target.writes_stdout,
         describe=target.describe,
         checkpoint=target.checkpoint,
+        progress=progress,
+        grace=grace,
     )
     with reporter.running():
+        definition = target.load()
         runner = PipelineRunner(plugins=[*reporter.plugins, *target.plugins()])
-        reporter.report = runner.run(target.load(), target.context())
+        reporter.report = runner.run(definition, target.context())
     return reporter.finish()
 
 
@@ -209,7 +243,7 @@ def show(letters: str, table: str | None, schema: str | None, as_json: bool) -> 
         print_out(
             Group(_letters.summary_table(summary.groups), "", _letters.runs_table(summary.runs), "")
         )
-    click.echo(f"{counted(summary.letters, 'letter')}, {summary.replayed:,} replayed.")
+    click.echo(f"{counted(summary.letters, 'dead letter')}, {summary.replayed:,} replayed.")
 
 
 @dead_letters_group.command()

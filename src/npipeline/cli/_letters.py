@@ -15,6 +15,8 @@ from npipeline.cli._display import shortened, table
 from npipeline.cli._target import MisuseError
 from npipeline.extend.dead_letters import SOURCE_LETTERS, stored_letters
 
+_COUNTS = ("dead letters", "replayed")
+
 
 @dataclass(slots=True)
 class ErrorSummary:
@@ -88,7 +90,7 @@ def summarise(letters: str | SqlDeadLetterSink) -> LetterSummary:
 
 
 def runs_table(runs: list[RunSummary]) -> Table:
-    result = table(["run", "first letter", "letters", "replayed"], ["letters", "replayed"])
+    result = table(["run", "first dead letter", *_COUNTS], _COUNTS)
     result.columns[0].no_wrap = True  # it is copied into --run
     for run in runs:
         result.add_row(
@@ -102,9 +104,7 @@ def runs_table(runs: list[RunSummary]) -> Table:
 
 def summary_table(groups: list[ErrorSummary]) -> Table:
     several = len({group.pipeline for group in groups}) > 1
-    result = table(
-        ["node", "error", "letters", "replayed", "latest message"], ["letters", "replayed"]
-    )
+    result = table(["node", "error", *_COUNTS, "latest message"], _COUNTS)
     for group in groups:
         node = f"{group.pipeline}: {group.node_id}" if several else group.node_id
         if group.origin_node_id != group.node_id:
@@ -119,9 +119,9 @@ def replay_notes(report: ReplayReport) -> Iterator[str]:
     fates = [f"{n:,} {wording.get(fate, fate)}" for fate, n in report.fates.items() if n]
     total = sum(report.fates.values())
     yield (
-        f"{counted(total, 'letter')} to replay: {', '.join(fates)}."
+        f"{counted(total, 'dead letter')} to replay: {', '.join(fates)}."
         if total
-        else "No letters to replay."
+        else "No dead letters to replay."
     )
     if report.already_replayed:
         yield f"Left out: {report.already_replayed:,} replayed before. --again repeats them."

@@ -1,4 +1,4 @@
-"""Shows the live table, log lines and notices on standard error during a run."""
+"""Shows the live table or lines of progress, log lines and notices on standard error during a run."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from npipeline import PipelineContext, RunReport, hookimpl
+from npipeline import NodeReport, PipelineContext, RunReport, hookimpl
 from npipeline._text import printable, without_secrets
-from npipeline.cli._display import node_table
+from npipeline.cli._display import COUNTS, node_table
 
 _REFRESH_SECONDS = 0.2
 _LINES_PER_NODE = 5
@@ -31,13 +31,13 @@ class LiveTable:
         self._view = view
         self._notice = ""
         self._timer: asyncio.TimerHandle | None = None
-        self._shows = live and console.is_interactive
+        self.shows = live and console.is_interactive
         self._console = console
         self._live = Live(console=console)
 
     @hookimpl
     def npipeline_run_started(self, context: PipelineContext) -> None:
-        if self._shows:
+        if self.shows:
             self._live = Live(
                 console=self._console,
                 auto_refresh=False,
@@ -74,6 +74,49 @@ class LiveTable:
         self._timer = asyncio.get_running_loop().call_later(
             _REFRESH_SECONDS, self._refresh, context
         )
+
+
+class ProgressLines:
+    """A plugin that prints one line of counts and rates at each interval, for a log."""
+
+    def __init__(self, console: Console, seconds: float) -> None:
+        self._console = console
+        self._seconds = seconds
+
+    @hookimpl
+    def npipeline_run_started(self, context: PipelineContext) -> None:
+        self._print_later(context, None)
+
+    @hookimpl
+    def npipeline_run_finished(self) -> None:
+        self._timer.cancel()
+
+    def _print_later(self, context: PipelineContext, last: RunReport | None) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self._seconds, self._print, context, last)
+
+    def _print(self, context: PipelineContext, last: RunReport | None) -> None:
+        report = context.observability.progress()
+        assert report is not None
+        seconds = report.duration - (last.duration if last else 0) or self._seconds
+        nodes = (
+            f"{node_id} {_counts(node, last.nodes[node_id].emitted if last else 0, seconds)}"
+            for node_id, node in report.nodes.items()
+        )
+        line = f"{report.pipeline_name} after {report.duration:,.0f} s: {'; '.join(nodes)}"
+        self._console.print(printable(line), soft_wrap=True)
+        self._print_later(context, report)
+
+
+def _counts(node: NodeReport, emitted_before: int, seconds: float) -> str:
+    """Describe a node's counts. The rate is that of the last `seconds`, so a stall shows as 0."""
+    rate = (node.emitted - emitted_before) / seconds
+    others = (
+        f", {count:,} {name.replace('_', ' ')}"
+        for name in COUNTS
+        if name not in ("received", "emitted") and (count := getattr(node, name))
+    )
+    return f"{node.emitted:,} ({rate:,.1f}/s){''.join(others)}"
 
 
 class _LogLines(logging.Handler):

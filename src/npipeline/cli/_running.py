@@ -38,7 +38,8 @@ from npipeline.cli._display import (
     new_console,
     node_table,
 )
-from npipeline.cli._progress import LiveTable, showing_logs
+from npipeline.cli._progress import LiveTable, ProgressLines, showing_logs
+from npipeline.extend import describe_error
 
 _EXIT_CODES = {"failed": 1, "invalid": 2}
 _ALL_DROPPED = 3
@@ -50,7 +51,7 @@ class RunReporter:
     Inside `running()`, run the pipeline with `plugins` and set `report`. Then call `finish()`.
     `owns_stdout` says that standard output carries the pipeline's data. `view` returns the part of
     a report to show, and `describe` returns the message for an error. `checkpoint` is the run's, if
-    any.
+    any. `progress` and `grace` are the command's options of those names.
     """
 
     def __init__(
@@ -63,6 +64,8 @@ class RunReporter:
         view: Callable[[RunReport], RunReport] = lambda report: report,
         describe: Callable[[BaseException], str] = str,
         checkpoint: Checkpoint | None = None,
+        progress: float | None = None,
+        grace: float | None = None,
     ) -> None:
         self._checkpoint = checkpoint
         self._as_json = as_json
@@ -72,13 +75,15 @@ class RunReporter:
         self._describe = describe
         self._console = new_console(stderr=True)
         self._progress = LiveTable(self._console, live=live, view=view)
-        self._signals = Signals(self._progress.notify)
+        self._signals = Signals(self._progress.notify, grace)
         self._error: BaseException | None = None
         self._graph: PipelineGraph | None = None
         self.plugins: list[object] = [self, self._progress, self._signals]
+        if progress is not None and not self._progress.shows:
+            self.plugins.append(ProgressLines(self._console, progress))
         self.report: RunReport | None = None
 
-    @hookimpl
+    @hookimpl(tryfirst=True)
     def npipeline_run_started(self, graph: PipelineGraph) -> None:
         self._graph = graph
 
@@ -98,9 +103,14 @@ class RunReporter:
                 self._error, self.report = error, getattr(error, "report", None)
             except SystemExit as error:
                 # Its own code might be 0, which would pass an unfinished run off as a success.
-                self._error = _Exited(
+                self._error = _Aborted(
                     f"A node called exit({error.code!r}), so the run is unfinished."
                 )
+                self._error.__cause__ = error
+            except Exception as error:  # the runner does not wrap an error of a hook of the run
+                if self._graph is None and isinstance(error, OSError):
+                    raise
+                self._error = _Aborted(f"The run ended with {describe_error(error)}")
                 self._error.__cause__ = error
 
     def finish(self, notes: list[str] | None = None, **extra: Any) -> int:
@@ -119,7 +129,11 @@ class RunReporter:
         for line in lines:
             self._console.print(line, soft_wrap=True)
         if self._as_json:
-            result = {"status": status, "error": self._error_as_json(), "all_dropped": all_dropped}
+            result = {
+                "status": status,
+                "error": self._error_as_json(),
+                "all_dropped": bool(all_dropped),
+            }
             click.echo(json.dumps(result | _report_as_json(report) | extra), err=self._owns_stdout)
         if status in _EXIT_CODES:
             return _EXIT_CODES[status]
@@ -128,21 +142,23 @@ class RunReporter:
         # With no signal, the pipeline has ended, or has stopped or cancelled itself.
         return 1 if status == "cancelled" else _ALL_DROPPED if all_dropped else 0
 
-    def _all_dropped(self) -> bool:
+    def _all_dropped(self) -> list[str]:
         if self._error is not None or self._graph is None or self.report is None:
-            return False
-        return _dropped_everything(self._graph, self.report)
+            return []
+        return _total_losses(self._graph, self.report)
 
     def _status(self) -> str:
         if isinstance(self._error, PipelineCancelledError):
             return "cancelled"
-        if isinstance(self._error, PipelineExecutionError | _Exited):
+        if isinstance(self._error, PipelineExecutionError | _Aborted):
             return "failed"
         if self._error is not None:
             return "invalid"
         return "stopped" if self.report is not None and self.report.stopped else "succeeded"
 
-    def _verdict(self, status: str, report: RunReport | None, all_dropped: bool) -> Iterator[str]:
+    def _verdict(
+        self, status: str, report: RunReport | None, all_dropped: list[str]
+    ) -> Iterator[str]:
         if report is None:
             return
         name, took, first = report.pipeline_name, f"{report.duration:.1f} s", self._signals.first
@@ -158,8 +174,7 @@ class RunReporter:
             yield f"{name} was cancelled after {took}: the input was not finished."
         elif status == "succeeded" and self._console.is_terminal and not all_dropped:
             yield f"{name} succeeded in {took}."
-        if all_dropped:
-            yield f"{name} dead-lettered or skipped every item that it read."
+        yield from all_dropped
         for count, what in (("dead_lettered", "dead-lettered"), ("skipped", "skipped")):
             if total := sum(getattr(node, count) for node in report.nodes.values()):
                 yield f"{counted(total, 'item')} {what}."
@@ -174,7 +189,9 @@ class RunReporter:
         error = self._error
         if error is None:
             return None
-        original = error.__cause__ if isinstance(error, PipelineExecutionError | _Exited) else error
+        original = (
+            error.__cause__ if isinstance(error, PipelineExecutionError | _Aborted) else error
+        )
         node_id = getattr(error, "node_id", None)
         return {
             "type": type(original).__name__,
@@ -183,8 +200,8 @@ class RunReporter:
         }
 
 
-def _dropped_everything(graph: PipelineGraph, report: RunReport) -> bool:
-    """Return whether the job read items, and skipped or dead-lettered every one of them."""
+def _total_losses(graph: PipelineGraph, report: RunReport) -> list[str]:
+    """Return a sentence if the job dropped all its items, or else one for each sink that did."""
     counts = dict(report.nodes)
     for node_id, earlier in report.resumed.nodes.items() if report.resumed else ():
         if node_id in counts:
@@ -199,13 +216,17 @@ def _dropped_everything(graph: PipelineGraph, report: RunReport) -> bool:
         own = counts[node.id]
         return bool(own.filtered or (own.received and (node.id in sinks or not own.emitted)))
 
-    return bool(sinks & emptied) and not any(
-        ended_well(node) for node in nodes if node.id not in emptied
-    )
+    if sinks & emptied and not any(ended_well(node) for node in nodes if node.id not in emptied):
+        return [f"{report.pipeline_name} dead-lettered or skipped every item that it read."]
+    return [
+        f"The sink {sink!r} dead-lettered or skipped every item that reached it."
+        for sink in sorted(sinks)
+        if not counts[sink].emitted and counts[sink].skipped + counts[sink].dead_lettered
+    ]
 
 
-class _Exited(NPipelineError):
-    """A node raised `SystemExit`."""
+class _Aborted(NPipelineError):
+    """A node raised `SystemExit`, or a plugin raised an error as the run started or finished."""
 
 
 def _report_as_json(report: RunReport | None) -> dict[str, Any]:
@@ -227,7 +248,7 @@ def _report_as_json(report: RunReport | None) -> dict[str, Any]:
 
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_GRACE_SECONDS = 0.5
+_BLOCKED_SECONDS = 0.5
 _ECHO_SECONDS = 0.05
 
 
@@ -236,9 +257,11 @@ class Signals:
 
     The first Ctrl-C or SIGTERM stops the run, the second cancels it, and the third kills the process.
     Before the run, a signal ends the command at once. `first` is the number of the first signal.
+    `grace` seconds after a first SIGTERM, the run is cancelled as by a second.
     """
 
-    def __init__(self, notify: Callable[[str], None]) -> None:
+    def __init__(self, notify: Callable[[str], None], grace: float | None) -> None:
+        self._grace = grace
         self.first: int | None = None
         self._notify = notify
         self._process_id = os.getpid()
@@ -272,6 +295,10 @@ class Signals:
         time.sleep(_ECHO_SECONDS)
         self._handle(self._cancel, *_SIGNALS)
         self._notify("Stopping: finishing the items already read. Ctrl-C again cancels.")
+        if self._grace is not None and number == signal.SIGTERM and sys.platform != "win32":
+            # An alarm comes even while a sync node blocks the event loop. A time of 0 would set none.
+            self._handle(self._cancel, signal.SIGALRM)
+            signal.setitimer(signal.ITIMER_REAL, max(self._grace - _ECHO_SECONDS, 0.001))
 
     def _cancel(self, number: int, frame: object) -> None:
         if os.getpid() != self._process_id:
@@ -284,7 +311,7 @@ class Signals:
         if sys.platform != "win32" and not self._loop.is_closed():
             # If the event loop gets no turn in this time, a sync node is blocking it.
             self._handle(_interrupt_blocked_node, signal.SIGALRM)
-            signal.setitimer(signal.ITIMER_REAL, _GRACE_SECONDS)
+            signal.setitimer(signal.ITIMER_REAL, _BLOCKED_SECONDS)
             self._loop.call_soon_threadsafe(self._cancel_alarm)
 
     def _cancel_alarm(self) -> None:

@@ -34,7 +34,8 @@ class MisuseError(NPipelineError):
     """The command line names something that cannot be used."""
 
 
-def load_definition(target: str) -> Definition:
+def _import_target(target: str) -> tuple[ModuleType, str, str]:
+    """Import the file or module of `place:name`. Return the module, the place and the name."""
     place, _, name = target.rpartition(":")
     if not place or target.lower().endswith(".py"):
         place, name = target, ""
@@ -51,7 +52,26 @@ def load_definition(target: str) -> Definition:
         ) from error
     except Exception as error:
         raise MisuseError(f"Importing {place} raised {describe_error(error)}") from error
+    return module, place, name
 
+
+def load_plugin(target: str) -> object:
+    module, place, name = _import_target(target)
+    if not hasattr(module, name):
+        problem = f"{place} has no plugin {name!r}." if name else "Name the plugin to use."
+        raise MisuseError(f"{problem} Write --plugin {place}:Name, for an object or a class.")
+    plugin = getattr(module, name)
+    try:
+        return plugin() if isinstance(plugin, type) else plugin
+    except Exception as error:
+        raise MisuseError(
+            f"Making the plugin {name}() raised {describe_error(error)} If the class takes "
+            "arguments, make an instance in your module, and name that."
+        ) from error
+
+
+def load_definition(target: str) -> Definition:
+    module, place, name = _import_target(target)
     definition: Any = getattr(module, name, None)
     if isinstance(definition, PipelineDefinition) or _is_definition_class(definition):
         return definition  # type: ignore[no-any-return]
@@ -99,6 +119,8 @@ def _import_file(path: Path) -> ModuleType:
         return importlib.import_module(".".join([*packages, path.stem]))
     name = path.stem
     while name in sys.modules:  # a file called csv.py must not take the place of the real module
+        if (loaded := getattr(sys.modules[name], "__file__", None)) and Path(loaded) == path:
+            return sys.modules[name]  # a pipeline and its plugin may share a file
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
@@ -145,6 +167,7 @@ class Target:
     input_path: str | None = None
     output_path: str | None = None
     checkpoint: Checkpoint | None = None
+    plugin_targets: tuple[str, ...] = ()
 
     @property
     def writes_stdout(self) -> bool:
@@ -160,7 +183,8 @@ class Target:
         return PipelineContext(self.parameters, checkpoint=self.checkpoint)
 
     def plugins(self) -> list[object]:
-        return [] if self.dead_letters is None else [_DeadLettersTo(self.dead_letters)]
+        plugins = [load_plugin(target) for target in self.plugin_targets]
+        return plugins + ([] if self.dead_letters is None else [_DeadLettersTo(self.dead_letters)])
 
     def describe(self, error: BaseException) -> str:
         """Return the error's message. Stages cannot set a policy, so that advice is left out."""

@@ -41,6 +41,8 @@ class NodeReport:
     splits: int = 0
     held_back: int = 0
     """Items that a stop left unfinished in a join, an aggregate or an open window."""
+    reused: int = 0
+    """Results that `once=` took from the store, in place of a call. No checkpoint saves this."""
 
 
 @dataclass(frozen=True, slots=True)

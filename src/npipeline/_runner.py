@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from random import Random
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from npipeline._clock import SYSTEM_CLOCK, Clock
 from npipeline._context.context import PipelineContext
@@ -19,10 +19,14 @@ from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._plugins import ExecutionObserver
 from npipeline._report import RunReport
 from npipeline._runtime.execution import Execution
+from npipeline._storage.checkpoint import Checkpoint
 from npipeline._storage.files import in_thread
+from npipeline._storage.stores import Lease
 
 if TYPE_CHECKING:
     from npipeline._checkpoints.job import OpenJob
+
+T = TypeVar("T")
 
 _SEEDS = (int, float, str, bytes, type(None))
 
@@ -89,14 +93,15 @@ class PipelineRunner:
                     "add_composite(), or test it alone with pipeline_harness."
                 )
                 raise PipelineValidationError(graph.name, [problem])
-            job = await _open_job(graph, context)
+            checkpoint = context.checkpoint or context._services.results_in
+            if checkpoint is None:
+                return await Execution(graph, context, self._random, None, None).execute()
+            held = ExitStack()
             try:
-                return await Execution(graph, context, self._random, job).execute()
+                job, lease = await _in_store(checkpoint, _lock, checkpoint, graph, context, held)
+                return await Execution(graph, context, self._random, job, lease).execute()
             finally:
-                if job is not None and context.checkpoint and context.checkpoint.store.blocks:
-                    await in_thread(job.close)
-                elif job is not None:
-                    job.close()
+                await _in_store(checkpoint, held.close)
 
     def build(
         self, definition: Definition, context: PipelineContext | None = None
@@ -135,22 +140,23 @@ class _HidingSecrets:
             hide_secrets(error)
 
 
-async def _open_job(graph: PipelineGraph, context: PipelineContext) -> OpenJob | None:
-    checkpoint = context.checkpoint
-    if checkpoint is None:
-        return None
+def _lock(
+    checkpoint: Checkpoint, graph: PipelineGraph, context: PipelineContext, held: ExitStack
+) -> tuple[OpenJob | None, Lease]:
+    """Lock the checkpoint until `held` is closed. Open its job, unless the run needs only results."""
+    if context.checkpoint is None:
+        return None, held.enter_context(checkpoint.store.lock(checkpoint.name or graph.name))
     from npipeline._checkpoints.job import open_job  # a run with no checkpoint does not pay for it
 
-    if not checkpoint.store.blocks:
-        return open_job(checkpoint, graph, context)
-    opened: list[OpenJob] = []
-    try:
-        await in_thread(lambda: opened.append(open_job(checkpoint, graph, context)))
-    except BaseException:
-        for job in opened:  # the run was cancelled while its lock was being taken
-            job.close()
-        raise
-    return opened[0]
+    job = open_job(checkpoint, graph, context)
+    held.callback(job.close)
+    return job, job.lease
+
+
+async def _in_store(checkpoint: Checkpoint, function: Callable[..., T], *arguments: object) -> T:
+    if checkpoint.store.blocks:
+        return await in_thread(function, *arguments)
+    return function(*arguments)
 
 
 def _checked(context: PipelineContext | None) -> PipelineContext:

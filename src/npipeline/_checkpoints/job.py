@@ -88,7 +88,7 @@ class OpenJob:
     ) -> None:
         self.name = name
         self._checkpoint, self._graph, self._context = checkpoint, graph, context
-        self._lease, self._process = lease, os.getpid()
+        self.lease, self._process = lease, os.getpid()
         self._held = ExitStack()
         self._known = KnownClasses((), getattr(graph.definition, "__module__", ""))
         last = None if lease.data is None else read_record(checkpoint.store, name, lease.data)
@@ -146,7 +146,7 @@ class OpenJob:
         """
         assert isinstance(encoded, JobRecord)
         try:
-            self._lease.save(encoded.to_bytes())
+            self.lease.save(encoded.to_bytes())
         except CheckpointError as error:
             if encoded.phase != "finished":
                 raise
@@ -170,8 +170,8 @@ class OpenJob:
     def require_lock(self) -> None:
         """Raise `CheckpointError` if the lock has been lost. It blocks. Any thread may call it."""
         # A forked worker inherits this object, but not the lock.
-        if os.getpid() == self._process and hasattr(self._lease, "check"):
-            self._lease.check()
+        if os.getpid() == self._process and hasattr(self.lease, "check"):
+            self.lease.check()
 
     def close(self) -> None:
         """Release the lock. It blocks, and can be called again."""
@@ -276,4 +276,5 @@ def _encoded(by_node: Mapping[str, Any], what: str) -> dict[str, Any]:
 
 
 def _as_json(counts: NodeReport) -> dict[str, Any]:
-    return {field.name: getattr(counts, field.name) for field in dataclasses.fields(counts)}
+    # The format's version 1 has no `reused`, and its first readers refuse a count that is new.
+    return {name: count for name, count in dataclasses.asdict(counts).items() if name != "reused"}

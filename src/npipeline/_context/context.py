@@ -74,6 +74,8 @@ class Services:
     configuration: CompositeContextConfiguration = CompositeContextConfiguration.DEFAULT
     inherited_mappings: tuple[str, ...] = ()
     checkpoint: Checkpoint | None = None
+    results_in: Checkpoint | None = None
+    """Where `once=` keeps its results in a run that saves no checkpoint, such as a replay."""
     resources: ChainMap[str, Any] = field(default_factory=ChainMap)
 
     def for_child(
@@ -345,6 +347,14 @@ class PipelineContext:
     def _end_run(self) -> None:
         self._services.stop = CancellationToken()
         self._running = False
+
+
+def keep_results_in(context: PipelineContext, checkpoint: Checkpoint | None) -> None:
+    """Let `once=` use the results of `checkpoint`, in runs of a context that has no checkpoint.
+
+    Such a run holds the checkpoint's lock, but is no job: it neither resumes nor saves one.
+    """
+    context._given.results_in = checkpoint
 
 
 class ChildContext(PipelineContext):

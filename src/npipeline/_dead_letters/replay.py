@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Literal, TypedDict, Unpack
 
-from npipeline._clock import Clock
-from npipeline._context.context import PipelineContext
+from npipeline._clock import SYSTEM_CLOCK, Clock
+from npipeline._context.context import PipelineContext, keep_results_in
 from npipeline._dead_letters.sinks import LetterStore
 from npipeline._dead_letters.stores import Letters, letter_store_of
 from npipeline._errors import (
@@ -20,6 +20,7 @@ from npipeline._errors import (
 )
 from npipeline._graph.expansion import Resolver
 from npipeline._graph.nodes import Definition
+from npipeline._graph.once import lifetimes_of
 from npipeline._graph.specs import PipelineGraph
 from npipeline._report import Fate, RunReport
 from npipeline._runner import PipelineRunner
@@ -74,7 +75,8 @@ def replay_dead_letters(
 
     `path` is a dead-letter file, or a `SqlDeadLetterSink`. Later replays leave out each dead letter
     whose item has met its fate. A replay saves no checkpoint, and is refused while the context's
-    checkpoint has an unfinished job.
+    checkpoint has an unfinished job. If a node has `once=`, the replay needs that checkpoint for
+    its results, and holds its lock.
 
     Raises `ReplayRefusedError` before anything runs if the replay could lose, repeat or spoil data,
     and otherwise what `PipelineRunner.run` raises.
@@ -142,7 +144,7 @@ def prepare_replay(
     store = letter_store_of(letters)
     options["plugins"] = [DefaultSink(store), *options.get("plugins", ())]
     stopping = context.stop_requested
-    with _without_checkpoint(context):
+    with _without_checkpoint(context, keeps_results=True):
         graph = _runner(options).build(definition, context)
     if stopping:
         context.request_stop()  # building has used up the request
@@ -162,7 +164,8 @@ def _prepared(
     known = KnownClasses(options.get("types", ()), getattr(graph.definition, "__module__", ""))
     allow = _node_ids(graph, options.get("allow", ()))
     _require_finished_job(context.checkpoint, graph)
-    with _without_checkpoint(context), store._replaying() as journal:
+    keeps_results = bool(lifetimes_of(graph))
+    with _without_checkpoint(context, keeps_results=keeps_results), store._replaying() as journal:
         chosen = selection.select(
             store,
             graph,
@@ -173,6 +176,7 @@ def _prepared(
             allow=allow,
             again=options.get("again", False),
             interrupted=options.get("interrupted"),
+            now=(options.get("clock") or SYSTEM_CLOCK).now(),
         )
         feed = rewrite.ReplayFeed(store, journal, chosen.letter_ids, known)
         runner, journaling = None, selection.JournalPlugin(feed.record_call)
@@ -186,13 +190,16 @@ def _prepared(
 
 
 @contextmanager
-def _without_checkpoint(context: PipelineContext) -> Iterator[None]:
+def _without_checkpoint(context: PipelineContext, *, keeps_results: bool) -> Iterator[None]:
     """Remove the context's checkpoint for a block, so that a replay is not saved as a job."""
     checkpoint, context.checkpoint = context.checkpoint, None
+    before = context._given.results_in
+    keep_results_in(context, (checkpoint or before) if keeps_results else None)
     try:
         yield
     finally:
         context.checkpoint = checkpoint
+        keep_results_in(context, before)
 
 
 def _require_finished_job(checkpoint: Checkpoint | None, graph: PipelineGraph) -> None:

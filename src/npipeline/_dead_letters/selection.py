@@ -11,12 +11,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from npipeline._dead_letters.plan import is_allowed, is_inside
 from npipeline._dead_letters.records import Record
 from npipeline._dead_letters.rewrite import SOURCE_ID
 from npipeline._dead_letters.sinks import LetterStore
 from npipeline._errors import DeadLetterFileError, ReplayRefusedError, UnknownNodeError
+from npipeline._graph.once import lifetimes_of
 from npipeline._graph.reach import file_sink_of, flat_edges, reach
 from npipeline._graph.specs import STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
 from npipeline._plugins import Attempt, NodeWatcher, hookimpl
@@ -55,6 +57,7 @@ def select(
     allow: Collection[str],
     again: bool,
     interrupted: str | None,
+    now: datetime,
 ) -> Selection:
     """Read every dead letter in `store`, and return those that the options ask for."""
     kinds = {node.id: node.kind for node in graph.walk()}
@@ -69,7 +72,7 @@ def select(
     harmless = {
         node.id for node in graph.walk() if not (_has_lasting_effects(node) or file_sink_of(node))
     }
-    composites = _CompositeCheck(graph, allow)
+    composites = _CompositeCheck(graph, allow, now)
     for record in store._records():
         node_id = record.letter.decision_node_id
         written_by = record.pipeline or pipeline  # `MemoryLetters` may name none.
@@ -121,26 +124,30 @@ class _CompositeCheck:
     """Refuses a composite's dead letter if a node inside may already have acted on the item.
 
     The replay runs the whole composite again. Only the nodes that are known to have effects count
-    here, so a composite of ordinary transforms needs no option.
+    here, so a composite of ordinary transforms needs no option. Nor does a node with `once=`, for as
+    long as it keeps the results from the time of the dead letter.
     """
 
-    def __init__(self, graph: PipelineGraph, allow: Collection[str]) -> None:
+    def __init__(self, graph: PipelineGraph, allow: Collection[str], now: datetime) -> None:
         self._nodes = {node.id: node for node in graph.walk()}
+        self._lifetimes, self._now = lifetimes_of(graph), now.timestamp()
         self._edges = list(flat_edges(graph))
         self._with_effects = [
             node.id
             for node in graph.walk()
             if not node.idempotent and _has_lasting_effects(node) and not is_allowed(node.id, allow)
         ]
-        self._checked: set[tuple[str, str, bool]] = set()
+        self._checked: set[Hashable] = set()
 
     def check(self, record: Record) -> None:
         letter = record.letter
         case = letter.decision_node_id, letter.origin_node_id, letter.retry_count > 0
-        if case in self._checked:
+        age = self._now - letter.timestamp.timestamp()
+        saved = frozenset(node_id for node_id, limit in self._lifetimes.items() if age < limit)
+        if (case, saved) in self._checked:
             return
-        self._checked.add(case)
-        reached = self._may_have_had_item(*case)
+        self._checked.add((case, saved))
+        reached = self._may_have_had_item(*case) - saved
         if risky := [node_id for node_id in self._with_effects if node_id in reached]:
             raise ReplayRefusedError(
                 f"Nothing was replayed. A dead letter ({record.place}) would start again at "

@@ -181,7 +181,12 @@ class PipelineBuilder:
             idempotent (bool): Whether running twice on one item is harmless. Unless it is True, a
                 failing run lets a call that is under way finish first, and a replay of dead letters
                 that could give the node an item twice is refused. With False, a resume and the
-                test harness also report the items that it may see, or saw, twice.
+                test harness also report the items that it may see, or saw, twice, and a stop under
+                a checkpoint starts no new call.
+            once (Callable): A sync function that gives an item's key. Each result is saved in the
+                checkpoint's store, and an equal item with the same key gets a copy of it, with no
+                call. In a sink the key alone decides. It makes `idempotent` False by default.
+            once_for (Duration): How long a saved result is used. By default, seven days.
         """
         return self._add(NodeKind.TRANSFORM, transform, name, options)
 

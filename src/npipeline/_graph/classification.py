@@ -52,6 +52,8 @@ def with_code(node: NodeSpec, instance: Any) -> NodeSpec:
     """
     code, defaults = _classify(instance, node.kind), _class_defaults(instance, node)
     is_stated = "idempotent" in node.given_options or "idempotent" in defaults or node.internal
+    if node.once is not None and not is_stated:
+        node = replace(node, idempotent=False)
     node = replace(
         node,
         code=code,

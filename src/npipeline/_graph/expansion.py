@@ -22,6 +22,7 @@ from npipeline._errors import (
 )
 from npipeline._graph.classification import USER_CODE_KINDS, class_to_instantiate, with_code
 from npipeline._graph.code import define_function, definition_name
+from npipeline._graph.once import once_problems
 from npipeline._graph.replacing import replacing_problems
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineDraft, PipelineGraph
 from npipeline._graph.validation import checkpoint_problems, find_problems
@@ -57,7 +58,7 @@ class Expansion:
         self._root_name = _name_of(definition)
         graph = self._graph(definition, "", context, (), per_item=False)
         if graph is not None and not self._problems:
-            self._problems += replacing_problems(graph)
+            self._problems += [*replacing_problems(graph), *once_problems(graph)]
         if graph is None or self._problems:
             raise self._refusal(self._root_name, self._problems) from self._cause
         return graph

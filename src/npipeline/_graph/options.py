@@ -63,6 +63,8 @@ class ItemOptions(NodeOptions, total=False):
     idempotent: bool
     blocking: bool
     order_by: Callable[[Any], Hashable] | None
+    once: Callable[[Any], object] | None
+    once_for: Duration | None
 
 
 class SinkOptions(ItemOptions, total=False):
@@ -109,7 +111,7 @@ _MINIMUMS = {
 
 def checked_option(option: str, value: Any) -> Any:
     """Return the option's value as a `NodeSpec` stores it. Raise `ConfigurationError` if it is wrong."""
-    if option == "timeout":
+    if option in ("timeout", "once_for"):
         return to_seconds(value, option, positive=True)
     if option in _MINIMUMS:
         require_count(option, value, _MINIMUMS[option])
@@ -128,7 +130,10 @@ def unknown_option(option: str, kind: str, known: Collection[str], hints: Mappin
     return f"{article} {kind} has no option {option}=. {hints.get(option, hint)}"
 
 
-_ITEM_OPTIONS = ("circuit_breaker", "timeout", "concurrency", "rate_limit", "executor", "order_by")
+_ITEM_OPTIONS = (
+    *("circuit_breaker", "timeout", "concurrency", "rate_limit"),
+    *("executor", "order_by", "once"),
+)
 
 
 def option_problems(node: NodeSpec, per_item: bool) -> Iterator[str]:

@@ -22,6 +22,7 @@ from npipeline._resilience.rate_limit import RateLimit
 
 DEFAULT_MAX_MATERIALIZED_ITEMS = 10_000
 DEFAULT_MAX_STATE_ITEMS = 1_000_000
+DEFAULT_ONCE_FOR = 7 * 24 * 3600.0
 
 
 class NodeKind(StrEnum):
@@ -73,6 +74,8 @@ class NodeSpec:
     blocking: bool = False
     stateless: bool = False
     order_by: Callable[..., object] | None = None
+    once: Callable[..., object] | None = None
+    once_for: float = DEFAULT_ONCE_FOR
     max_in_flight: int | None = None
     internal: bool = False
     """Whether a package added it as a helper, so that no user wrote it or knows its name."""

@@ -131,10 +131,11 @@ def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
             callbacks.append(("predicate", edge.predicate, 1))
     if node.on_settled is not None:
         callbacks.append(("on_settled", node.on_settled, 2))
-    if node.order_by is not None:
-        callbacks.append(("order_by", node.order_by, 1))
-        if is_coroutine_function(node.order_by):
-            yield "order_by: it is async, but an item needs its key before it can start. Make it sync."
+    for name, key_of in (("order_by", node.order_by), ("once", node.once)):
+        if key_of is not None:
+            callbacks.append((name, key_of, 1))
+            if is_coroutine_function(key_of):
+                yield f"{name}: it is async, but an item needs its key before it can start. Make it sync."
     if node.operator is not None:
         callbacks += node.operator.callbacks()
         yield from node.operator.problems()

@@ -43,7 +43,8 @@ from npipeline._runtime.nodes.resources import (
 )
 from npipeline._runtime.nodes.run import TaskSet
 from npipeline._runtime.nodes.scopes import settle
-from npipeline._runtime.setup import dispatcher_for, new_run, set_budgets
+from npipeline._runtime.setup import dispatcher_for, new_run, set_budgets, set_results
+from npipeline._storage.stores import Lease
 
 if TYPE_CHECKING:
     from npipeline._checkpoints.job import OpenJob
@@ -59,11 +60,17 @@ class Execution:
     """One run of one graph. It is executed once, and its report stays readable afterwards."""
 
     def __init__(
-        self, graph: PipelineGraph, context: PipelineContext, random: Random, job: OpenJob | None
+        self,
+        graph: PipelineGraph,
+        context: PipelineContext,
+        random: Random,
+        job: OpenJob | None,
+        lease: Lease | None,
     ) -> None:
         self._graph = graph
         self._job = job
         self._run = run = new_run(graph, context, random, job)
+        set_results(run, graph, lease)
         self._binding = Binding(run, graph, dispatcher_for)
         self._nodes = self._binding.nodes
         self._root = self._binding.roots[0].plan

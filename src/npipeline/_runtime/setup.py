@@ -6,15 +6,18 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from npipeline._context.context import PipelineContext
+from npipeline._graph.once import lifetimes_of
 from npipeline._graph.specs import NodeKind, PipelineGraph
 from npipeline._report import Resumed
 from npipeline._runtime.binding import Remote, settles_in_line
 from npipeline._runtime.core.activity import JobState, RunActivity
 from npipeline._runtime.core.plan import Level
+from npipeline._runtime.core.results import Results
 from npipeline._runtime.nodes.drops import Budget
 from npipeline._runtime.nodes.node import Node
 from npipeline._runtime.nodes.run import Run
 from npipeline._runtime.watermarks.tracker import Watermarks
+from npipeline._storage.stores import Lease, results_of
 
 if TYPE_CHECKING:
     from npipeline._checkpoints.job import OpenJob
@@ -51,6 +54,21 @@ def new_run(
         job_state=job_state,
         only_for_watermarks=not (follows_paths or settling),
     )
+
+
+def set_results(run: Run, graph: PipelineGraph, lease: Lease | None) -> None:
+    """Connect the run to the results of `once=`. `lease` is that of its checkpoint's name."""
+    services, lifetimes = run.context._services, lifetimes_of(graph)
+    checkpoint = services.checkpoint or services.results_in
+    if lifetimes and checkpoint is not None and lease is not None:
+        run.results = Results(
+            checkpoint.name or graph.name,
+            results_of(lease),
+            run.clock,
+            run.new_threads("results") if checkpoint.store.blocks else None,
+            # A replay has only part of the graph, so it cannot tell which results are old.
+            {} if run.job_state is None else lifetimes,
+        )
 
 
 def _job_state_of(job: OpenJob) -> JobState:

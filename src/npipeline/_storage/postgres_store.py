@@ -17,7 +17,7 @@ from npipeline._storage import stores
 from npipeline._storage.database import Database, LockLostError, reason_of, take_turns_creating
 
 
-class PostgresStore:
+class PostgresStore(stores.BuiltInStore):
     blocks = True
 
     def __init__(self, database: Database) -> None:
@@ -39,6 +39,12 @@ class PostgresStore:
             with transaction() as execute:
                 execute("SELECT 1", {})
 
+        def create_table(table: str, columns: str) -> None:
+            with one_at_a_time, self._translating_errors(name), under_lock() as connection:
+                if not _has_table(connection, table):
+                    take_turns_creating(connection)
+                    connection.execute(sa.text(f"CREATE TABLE IF NOT EXISTS {table} ({columns})"))
+
         with ExitStack() as held:
             with self._translating_errors(name):
                 under_lock = held.enter_context(self._database.locked(f"checkpoint {name}"))
@@ -48,7 +54,7 @@ class PostgresStore:
                         take_turns_creating(connection)
                         stores.create_table(_executor(connection), "BYTEA")
             try:
-                yield stores.RowLease(self, name, transaction, check)
+                yield stores.RowLease(self, name, transaction, check, create_table)
             finally:
                 with one_at_a_time:
                     held.close()
@@ -81,5 +87,5 @@ def _executor(connection: sa.Connection) -> stores.Execute:
     return lambda statement, values: connection.execute(sa.text(statement), values)
 
 
-def _has_table(connection: sa.Connection) -> bool:
-    return connection.scalar(sa.text(f"SELECT to_regclass('{stores.TABLE}')")) is not None
+def _has_table(connection: sa.Connection, table: str = stores.TABLE) -> bool:
+    return connection.scalar(sa.text(f"SELECT to_regclass('{table}')")) is not None

@@ -23,7 +23,7 @@ _HEADER_BYTES = 100
 _BUSY_SECONDS = 60  # runs under other names hold the file only while they save
 
 
-class SqliteStore:
+class SqliteStore(stores.BuiltInStore):
     blocks = True
 
     def __init__(self, path: str) -> None:
@@ -54,6 +54,11 @@ class SqliteStore:
                 check()
                 yield connection.execute
 
+        def create_table(table: str, columns: str) -> None:
+            columns = columns.replace("BYTEA", "BLOB")
+            with transaction() as execute:
+                execute(f"CREATE TABLE IF NOT EXISTS {table} ({columns})", {})
+
         with ExitStack() as held:
             self._check_file()
             try:
@@ -67,7 +72,7 @@ class SqliteStore:
             with self._connected() as connection:
                 if not self._is_set_up(connection):
                     _set_up(connection)
-            yield stores.RowLease(self, name, transaction, check)
+            yield stores.RowLease(self, name, transaction, check, create_table)
 
     def records(self) -> Mapping[str, bytes]:
         if not os.path.exists(self._path):

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from npipeline._errors import CheckpointError
+from npipeline._storage.results import MemoryResults, ResultTable, SavedResult, SqlResults
 
 
 class Lease(Protocol):
@@ -52,13 +53,27 @@ class Store(Protocol):
         """Return every record, by name. This takes no lock, and creates nothing."""
 
 
-class MemoryStore:
+class BuiltInStore:
+    """The base of npipeline's own stores. Their leases also keep the results of `once=`."""
+
+
+def results_of(lease: Lease) -> ResultTable:
+    if isinstance(lease, _MemoryLease | RowLease):
+        return lease.results
+    raise CheckpointError(
+        f"once= needs a table of results, which a {type(lease).__name__} does not have. Keep the "
+        "checkpoint in a SQLite file or in PostgreSQL."
+    )
+
+
+class MemoryStore(BuiltInStore):
     """A `Store` for tests. It keeps the same bytes as a real store, for the life of the object."""
 
     blocks = False
 
     def __init__(self) -> None:
         self._records: dict[str, bytes] = {}
+        self._results: dict[str, dict[bytes, SavedResult]] = {}
         self._locks: dict[str, threading.Lock] = {}
 
     def __str__(self) -> str:
@@ -86,10 +101,11 @@ class MemoryStore:
 
 
 class _MemoryLease:
-    def __init__(self, store: Store, name: str, records: dict[str, bytes]) -> None:
+    def __init__(self, store: MemoryStore, name: str, records: dict[str, bytes]) -> None:
         self._store, self._name, self._records = store, name, records
         self.data = records.get(name)
         self.is_held = True
+        self.results = MemoryResults(store._results.setdefault(name, {}), self.check)
 
     def save(self, data: bytes) -> None:
         self._writable()[self._name] = data
@@ -140,8 +156,10 @@ class RowLease:
         name: str,
         transaction: Callable[[], AbstractContextManager[Execute]],
         check: Callable[[], None],
+        create_table: Callable[[str, str], None],
     ) -> None:
         self.check = check
+        self.results = SqlResults(name, transaction, create_table)
         self._store, self._name, self._transaction = store, name, transaction
         with transaction() as execute:
             query = f"SELECT revision, data FROM {TABLE} WHERE name = :name"

@@ -23,7 +23,7 @@ _MOST_FRAMES = 3
 _MOST_DIFF_LINES = 12
 _COUNTS = (
     *("received", "emitted", "filtered", "skipped", "dead_lettered"),
-    *("retries", "restarts", "splits", "circuit_opens"),
+    *("retries", "restarts", "splits", "circuit_opens", "reused"),
 )
 
 
@@ -139,7 +139,7 @@ def _is_notable(event: TimelineEvent) -> bool:
 
 def _is_troubled(report: NodeReport) -> bool:
     return report.status is NodeExecutionStatus.FAILED or any(
-        getattr(report, name) for name in _COUNTS[3:]
+        getattr(report, name) for name in _COUNTS[3:-1]
     )
 
 

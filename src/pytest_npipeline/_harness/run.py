@@ -20,6 +20,7 @@ from npipeline import (
     replay_dead_letters_async,
 )
 from npipeline.extend import NodeKind, hookimpl, to_seconds
+from npipeline.extend.checkpoints import keep_results_in
 from npipeline.extend.dead_letters import MemoryLetters
 from pytest_npipeline._current import current_test, session_seed
 from pytest_npipeline._harness.engine_calls import EngineCalls, NodeCallers
@@ -244,9 +245,11 @@ def _new_context(setup: Setup) -> PipelineContext:
     options = dict(setup.context_options)
     if setup.checkpointing is not None:
         options["checkpoint"] = setup.checkpointing.checkpoint()
-    return PipelineContext(
+    context = PipelineContext(
         parameters, dict(setup.items), dict(setup.properties), shared=setup.references, **options
     )
+    keep_results_in(context, setup.results_in)
+    return context
 
 
 class FaultTargets:

@@ -42,6 +42,8 @@ class Setup:
     dependencies: tuple[Dependency, ...] = ()
     invariants: tuple[Callable[[], object], ...] = ()
     checkpointing: Checkpointing | None = None
+    results_in: Checkpoint | None = None
+    """Where `once=` keeps its results in a run that has no checkpoint."""
     seed: int | None = None
     faults: tuple[Fault, ...] = ()
     uses_markers: bool = False

@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Generator
 from typing import Any
 
 from npipeline._clock import Clock
-from npipeline._graph.specs import NodeKind
+from npipeline._graph.specs import NodeKind, NodeSpec
 from npipeline._resilience.policy import may_hold_back
 from npipeline._runtime.calls.circuit import Circuit
+from npipeline._runtime.calls.once import Once
 from npipeline._runtime.calls.step import Wait
 from npipeline._runtime.core.tasks import GRACE_SECONDS
 from npipeline._runtime.nodes.invocation import Call, Invocation
@@ -19,6 +20,7 @@ from npipeline._runtime.nodes.opening import ensure_open, while_open
 
 # The first attempts are all watched, so that a short run is timed in full.
 _ATTEMPTS_BEFORE_SAMPLING = 256
+_TRANSFORMING = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.FLAT_MAP})
 
 
 def wait_for(node: Node) -> Wait | None:
@@ -27,35 +29,46 @@ def wait_for(node: Node) -> Wait | None:
     if spec.executor is not None:  # the worker times the call, and a chunk is always waited for
         return None
     timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
-    if not spec.may_have_effects or node.plan.protects_awaits:
+    # With `once=`, `with_options` protects the call together with its save.
+    if not spec.may_have_effects or node.plan.protects_awaits or spec.once is not None:
         return timeout
-    protecting, seconds = node.run.canceller.protecting, spec.timeout or GRACE_SECONDS
-    is_last = spec.kind is NodeKind.SINK
-    if timeout is None:
-        return lambda call: protecting(call, seconds, is_last=is_last)
-    return lambda call: protecting(timeout(call), seconds, is_last=is_last)
+    protect = _protection(node)
+    return protect if timeout is None else lambda call: protect(timeout(call))
 
 
 def needs_admission(node: Node) -> bool:
-    """Whether a call may have to wait for a restart, a rate limit or a free slot."""
-    return _is_restartable(node) or _is_throttled(node) or _shares_slots(node)
+    """Whether a call may have to wait for the store, a restart, a rate limit, a slot or a resume."""
+    is_gated = node.spec.once is not None or _waits_after_stop(node)
+    return is_gated or _is_restartable(node) or _is_throttled(node) or _shares_slots(node)
 
 
 def with_options(
     node: Node, call: Call, wait: Wait | None, circuit: Circuit | None, slots: int
 ) -> Call:
-    """Wrap `call` in these, from the outside in: breaker, concurrency, rate limit, restart, timeout."""
+    """Wrap `call` in what the node needs.
+
+    From the outside in: saved result, breaker, concurrency, rate limit, stop, restart, save, timeout.
+    """
+    once = None if node.spec.once is None else Once(node)
     if wait is not None:
         call = _waited_for(wait, call)
+    if once is not None:
+        call = once.saving(call)
+        if node.spec.may_have_effects:
+            call = _waited_for(_protection(node), call)
     if circuit is not None:
         call = circuit.rechecking(call)
     if _is_restartable(node):
         call = while_open(call)
+    if _waits_after_stop(node):
+        call = _not_after_stop(node, call)
     if _is_throttled(node):
         call = _throttled(node, call)
     if _shares_slots(node):
         call = one_of(slots, call)
-    return call if circuit is None else circuit.admitting(call)
+    if circuit is not None:
+        call = circuit.admitting(call)
+    return call if once is None else once.reusing(call)
 
 
 def one_of(concurrency: int, call: Call) -> Call:
@@ -105,6 +118,41 @@ class Sampling:
         pass
 
 
+def _protection(node: Node) -> Wait:
+    protecting, seconds = node.run.canceller.protecting, node.spec.timeout or GRACE_SECONDS
+    is_last = node.spec.kind is NodeKind.SINK
+    return lambda call: protecting(call, seconds, is_last=is_last)
+
+
+def _waits_after_stop(node: Node) -> bool:
+    """Whether a stop leaves the node's next items for the resume.
+
+    A checkpoint saves nothing from inside a composite that runs per item, so a resume would repeat the
+    calls that an item had made there. Such a composite therefore keeps whole items waiting at its entry.
+    """
+    return node.job_state is not None and any(_is_costly(each.spec) for each in node.subtree())
+
+
+def _is_costly(spec: NodeSpec) -> bool:
+    return not spec.idempotent and spec.kind in _TRANSFORMING
+
+
+def _not_after_stop(node: Node, call: Call) -> Call:
+    stop, job_state = node.run.stop, node.job_state
+    assert job_state is not None
+
+    async def call_unless_stopped(invocation: Invocation) -> Any:
+        if stop.cancelled and not job_state.must_drain.is_set():
+            job_state.left_for_resume += 1
+            try:
+                await invocation.park(job_state.must_drain.wait())
+            finally:
+                job_state.left_for_resume -= 1
+        return await call(invocation)
+
+    return call_unless_stopped
+
+
 def _waited_for(wait: Wait, call: Call) -> Call:
     return lambda invocation: wait(call(invocation))
 
@@ -133,7 +181,8 @@ def _is_throttled(node: Node) -> bool:
 
 def _shares_slots(node: Node) -> bool:
     spec = node.spec
-    has_limit = spec.concurrency is not None if spec.executor is None else spec.admits_each_call
+    is_sent_alone = spec.admits_each_call or spec.once is not None
+    has_limit = spec.concurrency is not None if spec.executor is None else is_sent_alone
     return node.plan.per_item and has_limit
 
 

@@ -91,12 +91,23 @@ class Pauser:
         try:
             await self._bring_to_rest(patience)
             job_state.requested.clear()
+            has_moved = activity.moved.is_set()
             activity.moved.clear()
             self._items_since = 0
-            if self._is_over or any(objects() for objects in job_state.objections.values()):
+            left = job_state.left_for_resume
+            if (
+                self._is_over
+                or any(objects() for objects in job_state.objections.values())
+                or (left and not self._taker.can_store_queues())
+            ):
+                if left:
+                    job_state.must_drain.set()
                 return False
             activity.freeze()
-            is_last = run.stop.cancelled and activity.parked > 0
+            # Sinks first finish their items, for which they may need this checkpoint.
+            is_last = run.stop.cancelled and activity.parked > (left if has_moved else 0)
+            if left:
+                job_state.requested.set()
             await self._taker.take(is_last=is_last)
             if is_last:
                 activity.is_abandoned = self._is_over = run.stopped_early = True

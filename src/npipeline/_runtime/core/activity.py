@@ -219,5 +219,9 @@ class JobState:
     after_saving: dict[str, Callable[[], None]] = field(default_factory=dict)
     requested: asyncio.Event = field(default_factory=asyncio.Event)
     """Setting this event asks for a checkpoint now."""
+    left_for_resume: int = 0
+    """How many items wait for the last checkpoint, because a stop came before their call."""
+    must_drain: asyncio.Event = field(default_factory=asyncio.Event)
+    """This is set if no checkpoint can save those items, so that their calls are made after all."""
     collectors: weakref.WeakSet[Ticket] = field(default_factory=weakref.WeakSet)
     """The tickets that gain a parent with each input. Every checkpoint releases those parents."""

@@ -240,8 +240,9 @@ class Dispatcher:
             self._set_chunk_size(max(1, _CHUNK_BYTES // len(packed)))
 
     def _set_chunk_size(self, size: int) -> None:
-        if self._node.spec.admits_each_call:
-            # An item that waited in a chunk could run past an open breaker or a rate limit.
+        if self._node.spec.admits_each_call or self._node.spec.once is not None:
+            # An item that waited in a chunk could run past an open breaker or a rate limit, and
+            # a result that waited in one would be lost in a kill.
             self._chunk_size, self._slots = 1, self._most_in_flight
             return
         self._chunk_size = size
@@ -291,6 +292,7 @@ class Dispatcher:
             "rate_limit",
             "concurrency",
             "order_by",
+            "once",
         )
         changes: dict[str, Any] = dict.fromkeys(kept_here)
         spec = dataclasses.replace(node.spec, **changes)

@@ -50,6 +50,8 @@ class Invocation:
     """How often the node had been restarted when this attempt began."""
     permit: int | None = None
     """The permit that the node's circuit breaker gave for this attempt."""
+    digest = b""
+    """With `once=`, the digest under which the result is saved."""
     restart_error: Exception | None = None
     """If a restart has become impossible, this is the error to raise in its place."""
     before_restart: Callable[[], None] | None = None

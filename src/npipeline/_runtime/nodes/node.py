@@ -46,6 +46,7 @@ class Counts:
     circuit_opens: int = 0
     splits: int = 0
     held_back: int = 0
+    reused: int = 0
     not_passed_on: int = 0
     """How many items an error kept from going on. `Segment.tally` works out `emitted` from this."""
 

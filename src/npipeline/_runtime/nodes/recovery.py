@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 from npipeline._context.context import PipelineContext, missing_parameter_hint
 from npipeline._errors import PipelineCancelledError, describe_error
+from npipeline._graph.once import NO_SPLIT
+from npipeline._graph.specs import NodeKind
 from npipeline._graph.validation import (
     NO_DEAD_LETTER_SINK,
     ONLY_RESTART_OR_FAIL,
@@ -217,6 +219,8 @@ def _obstacle(invocation: Invocation, action: Action) -> str | None:
         is_batch = isinstance(invocation.arrived, list | tuple) and len(invocation.arrived) > 1
         if not is_batch or not node.spec.is_item_node:
             return "only an item node's batch of two or more can be split."
+        if node.spec.once is not None and node.spec.kind is NodeKind.SINK:
+            return NO_SPLIT
     return None
 
 

@@ -17,6 +17,7 @@ from npipeline._runtime.core.channel import Channel
 from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, fatal
 from npipeline._runtime.core.pacing import Meter, Pacer
 from npipeline._runtime.core.plan import NodePlan
+from npipeline._runtime.core.results import Results
 from npipeline._runtime.core.tasks import Canceller, start_task
 from npipeline._runtime.core.tickets import Ticket
 from npipeline._runtime.watermarks.tracker import Watermarks
@@ -56,6 +57,8 @@ class Run:
         """Whether anyone wants to know which nodes a source item reached."""
         self.activity = activity
         self.job_state = job_state
+        self.results: Results | None = None
+        """This is set if some node has `once=`."""
         self.sync_thread = sync_thread
         """On an executor's worker, all sync code runs in this thread, so that it sees no event loop."""
         self.canceller = Canceller(self.token)

@@ -6,8 +6,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from npipeline import CircuitOpenError, DeadLetter, ReplayRefusedError
+from npipeline import Checkpoint, CircuitOpenError, DeadLetter, ReplayRefusedError
 from npipeline.extend import NodeKind, NodeSpec, NodeWatcher, Provenance, hookimpl
+from npipeline.extend.checkpoints import MemoryStore
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun, dead_letter_contents
 from pytest_npipeline._harness.result import PipelineTestResult
@@ -86,6 +87,8 @@ class PipelineJob(SweptJob[PipelineOutcome]):
         return PipelineTestResult(outcome).describe()
 
     async def run(self, outcome: PipelineOutcome, recovery: Recovery) -> PipelineRun:
+        if not outcome.runs:  # The reruns and the replay share these results with the first run.
+            self._setup = replace(self._setup, results_in=Checkpoint(MemoryStore()))
         setup = self._setup
         if outcome.runs:
             setup = _later(setup, outcome)
@@ -125,6 +128,7 @@ class PipelineJob(SweptJob[PipelineOutcome]):
             replay=ReplayRequest(copies, (*recovery.allow, *mocked_sinks)),
             faults=(),
             checkpointing=None,
+            results_in=first.recording.context.checkpoint or setup.results_in,
             context_options={**setup.context_options, "checkpoint": None},
         )
         try:

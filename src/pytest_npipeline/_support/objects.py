@@ -37,7 +37,9 @@ _PLAIN_HOLDERS = (types.SimpleNamespace, NonCallableMock, queue.Queue, Queue, Ev
 
 def is_library_file(path: str) -> bool:
     """Return whether a file is generated, or is part of Python, an installed package or this plugin."""
-    return path.startswith((*_LIBRARY_FOLDERS, _OWN_FOLDER, "<"))
+    # An environment that is layered on another has packages outside its own folders.
+    is_installed = f"{os.sep}site-packages{os.sep}" in path
+    return is_installed or path.startswith((*_LIBRARY_FOLDERS, _OWN_FOLDER, "<"))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""The token that cancels a run from any thread."""
+"""Defines the token that cancels a run from any thread."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class CancellationToken:
             raise PipelineCancelledError("The run's cancellation token was cancelled.")
 
     def listening(self, listener: Callable[[], None]) -> AbstractContextManager[None]:
-        """Return a context manager, inside which `cancel()` calls `listener` in its own thread.
+        """Return a context manager, inside which `cancel()` calls `listener` in the cancelling thread.
 
         If the token is cancelled already, `listener` is called when the block is entered.
         """

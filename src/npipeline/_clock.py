@@ -1,4 +1,4 @@
-"""The clock through which the engine reads the time and waits."""
+"""Defines the clock through which the engine reads the time and waits."""
 
 from __future__ import annotations
 

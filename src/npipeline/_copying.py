@@ -326,11 +326,12 @@ def _as_text(value: Any, known: dict[int, tuple[str, Any]]) -> str:
     if cls is str or cls is bytes:
         return ascii(value)
     if cls is int:
-        return hex(value)  # a very long one has no decimal form
+        return hex(value)  # A very long integer has no decimal form.
     if cls in IMMUTABLE_TYPES or issubclass(cls, type):
         # A function made anew by each replay is the same function, at another address.
         return repr(value).partition(" at 0x")[0]
-    if hasattr(cls, "as_builtin"):  # a connector's value, which was the built-in one in 0.2.0
+    # Release 0.2.0 gave the built-in type in place of this connector's type.
+    if hasattr(cls, "as_builtin"):
         return _as_text(value.as_builtin(), known)
     key = id(value)
     if key in known:

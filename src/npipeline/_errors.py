@@ -1,4 +1,4 @@
-"""Every error that the engine raises, and the functions that describe errors and check options."""
+"""Defines the engine's errors, and the functions that describe errors and check options."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What plugins are made of: the hooks, the observer that calls them, and the watchers of nodes."""
+"""Defines the plugin hooks, the observer that calls them, and the watchers of nodes."""
 
 from __future__ import annotations
 

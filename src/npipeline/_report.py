@@ -1,4 +1,4 @@
-"""The reports of a run and its nodes, and the records of where an item came from and went."""
+"""Defines the reports of a run and its nodes, and the records of where an item came from and went."""
 
 from __future__ import annotations
 

@@ -21,8 +21,8 @@ _UNPRINTABLE = re.compile(
 )
 # We cannot tell where a quoted row ends, so we remove all that follows one of these markers.
 _ROW_FOLLOWS = re.compile(
-    r"\[SQL: |\[parameters: "  # SQLAlchemy
-    r"|\n(?:DETAIL:  ?|CONTEXT:  |QUERY:  |LINE \d+: )"  # PostgreSQL's further lines
+    r"\[SQL: |\[parameters: "  # SQLAlchemy adds these.
+    r"|\n(?:DETAIL:  ?|CONTEXT:  |QUERY:  |LINE \d+: )"  # PostgreSQL adds these lines.
     r"|(?:DETAIL: +)?(?:Key \(.{0,500}?\)=\(|Failing row contains)"
 )
 # Errors of databases also quote a value in their first line, after a colon or one of these words.
@@ -136,7 +136,7 @@ def without_values(message: str, data: Any) -> str:
             if id(value) not in seen:
                 seen.add(id(value))
                 pending += value.values() if isinstance(value, Mapping) else value
-        elif not isinstance(value, int) or value.bit_length() < 64:  # str() refuses a huge one
+        elif not isinstance(value, int) or value.bit_length() < 64:  # str() refuses a huge integer.
             words.update(_WORD.findall(str(value).casefold()))
 
     def shown(match: re.Match[str]) -> str:

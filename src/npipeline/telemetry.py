@@ -1,4 +1,4 @@
-"""Plugins that report a run as OpenTelemetry spans and metrics. They need the `otel` extra.
+"""These plugins report a run as OpenTelemetry spans and metrics. They need the `otel` extra.
 
 Attributes hold names, counts and the types of errors. Items stay out, and so do the messages of
 errors, which often quote them.

@@ -116,7 +116,7 @@ def _with_fixed_arguments(cls: type[Any], message: str) -> object:
     if cls.__module__ == "sqlite3" and cls.__name__ == "OperationalError":
         return cls(f"database is locked ({message})")
     if cls.__module__ == "pymysql.err" and cls.__name__ == "OperationalError":
-        return cls(2013, message)  # The code of a lost connection.
+        return cls(2013, message)  # This is the code of a lost connection.
     if cls.__module__ == "cimpl" and cls.__name__ == "KafkaException":
         kafka_error = sys.modules["confluent_kafka"].KafkaError
         return cls(kafka_error(kafka_error._TRANSPORT, message))

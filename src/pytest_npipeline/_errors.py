@@ -1,4 +1,4 @@
-"""The errors that the harness adds to the engine's."""
+"""Defines the errors that the harness adds to the engine's."""
 
 from __future__ import annotations
 

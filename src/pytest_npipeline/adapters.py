@@ -78,16 +78,16 @@ class Operation:
     """The failures to try that arrive as a normal reply, such as `{503: "before"}`."""
 
     reliable = False
-    """True if it gets no fault, though a crash still stops it."""
+    """This is True if the call gets no fault, though a crash still stops it."""
 
     keyed_write: tuple[Hashable, str] | None = None
-    """For a write that has an idempotency key: what it asks for, and that key.
+    """For a write that has an idempotency key, this holds what it asks for, and that key.
 
     If its reply is lost and it is sent again with another key, that is the same work twice.
     """
 
     repeat_key: Hashable | None = None
-    """Set if the far side cannot recognise a repeat: a POST or PATCH with no `Idempotency-Key`.
+    """This is set if the server cannot recognise a repeat: a POST or PATCH with no `Idempotency-Key`.
 
     Two calls for one item that both take effect, and have equal keys, are the same work twice.
     So the key covers the method, URL and body. It is compared, and never printed.
@@ -106,23 +106,23 @@ class Operation:
         self.kwargs = dict(kwargs or {})
 
     def describe(self) -> str | None:
-        """The arguments as one short line with no secret in it, or None to print them as they are."""
+        """Return the arguments as one short line with no secret, or None to print them as they are."""
         return None
 
     def describe_reply(self, reply: Any) -> str:
-        """What the call returned, in a word, such as "404"."""
+        """Return a word for what the call returned, such as "404"."""
         return "ok"
 
     def errors(self, phase: CallPhase) -> Sequence[type[Exception]]:
-        """The one or two errors that a sweep always tries. A fault with no `error=` gets the first."""
+        """Return one or two errors that a sweep always tries. A fault with no `error=` gets the first."""
         return ()
 
     def rare_errors(self, phase: CallPhase) -> Sequence[type[Exception]]:
-        """More that the library can raise. One is tried if a rule matches it, and none of `errors`."""
+        """Return other errors of the library. One is tried if a rule matches it, and none of `errors`."""
         return ()
 
     def make_error(self, error_type: type[BaseException], phase: CallPhase) -> BaseException | None:
-        """An error of this class with the real attributes of this call, or None for a made-up one."""
+        """Return an error of this class with this call's real attributes, or None for a made-up one."""
         return None
 
     def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> object:
@@ -135,7 +135,7 @@ class Operation:
         return None
 
     def reply_with(self, status: int, reply: Any) -> Any:
-        """The reply that carries `status`, in place of the real `reply` (None before the call).
+        """Return the reply that carries `status`, in place of the real `reply` (None before the call).
 
         If the library is set to raise for such a status, raise that. A hand-written fault can
         give any status, but only to an operation that has `statuses`.
@@ -169,7 +169,7 @@ class Interceptor(Protocol):
 
 
 INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("npipeline_interceptor", default=None)
-"""Set by the harness in a run's tasks and threads, and cleared inside a call. Not for adapters."""
+"""The harness sets this in a run's tasks and threads, and clears it in a call. Adapters must not."""
 
 
 def intercept(
@@ -191,7 +191,7 @@ def intercept(
 
 
 async def intercept_async(operation: Operation, proceed: Callable[[], Awaitable[_T]]) -> _T:
-    """As `intercept`, for an async call. A slow call can be cancelled before or after its effect."""
+    """Do what `intercept` does, for an async call. It can be cancelled before or after its effect."""
     interceptor = INTERCEPTOR.get()
     if interceptor is None:
         return await proceed()

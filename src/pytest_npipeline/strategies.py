@@ -1,4 +1,4 @@
-"""Hypothesis strategies for testing pipelines."""
+"""Provides Hypothesis strategies for testing pipelines."""
 
 from __future__ import annotations
 

@@ -92,7 +92,7 @@ class OpenJob:
         self._held = ExitStack()
         self._known = KnownClasses((), getattr(graph.definition, "__module__", ""))
         last = None if lease.data is None else read_record(checkpoint.store, name, lease.data)
-        lease.data = None  # it can be as big as the state
+        lease.data = None  # The record can be as big as the state.
 
         self.already_finished = last is not None and checkpoint.job in _finished_jobs(last)
         """Whether `job=` names a finished job, so that nothing may run."""

@@ -1,4 +1,4 @@
-"""The record that a store keeps under each name, and the functions that list and delete records.
+"""Defines the record that a store keeps under each name, and the functions that list and delete records.
 
 docs/checkpoint-format.md describes the format, which is at version 1.
 """

@@ -241,7 +241,7 @@ def _mixed_file_sinks(
         if source.kind is not NodeKind.SOURCE or source.id in increments:
             continue
         gave_nothing = record.counts.get(source.id, {}).get("received") == 0
-        if gave_nothing or source.resume_kind == "acknowledge":  # neither gives an item again
+        if gave_nothing or source.resume_kind == "acknowledge":  # Neither kind gives an item again.
             continue
         way = reach([source.id], edges)
         for sink_id in appending:
@@ -306,7 +306,8 @@ def _changed_wiring(
         yield f"Node {start!r} {change} {place}, and the job has saved its earlier items. {_FIX}"
     for route in sorted(n for n in started if old[n]["kind"] == NodeKind.ROUTE):
         branches = iter(_branches(route, after))
-        if not all(branch in branches for branch in _branches(route, before)):  # in this order
+        # They must be in this order.
+        if not all(branch in branches for branch in _branches(route, before)):
             yield f"The branches of the route {route!r} now lead to other nodes. {_FIX}"
     added = (shapes.keys() - same_kind) & need_all_input
     for end in sorted(added & {p.end for p in _paths(shapes, fixed | added) if p.start in started}):

@@ -1,4 +1,4 @@
-"""What a checkpoint records about a job's nodes and parameters, so that a resume notices changes.
+"""Defines what a checkpoint records about a job's nodes and parameters, so that a resume notices changes.
 
 A node's shape is its kind, its inputs, the form of its state, and a digest of what it reads or
 writes. Parameters are stored only as digests, which are the same in every process. Functions,
@@ -185,7 +185,7 @@ class _Contents:
                 return codec.encode(value)
             except CodecError:
                 pass
-        # `copy_value` returns these unchanged, as it does live resources, but they are data.
+        # These are data, although `copy_value` returns them unchanged like live resources.
         is_constant = cls in (range, re.Pattern) or cls.__module__ in ("datetime", "zoneinfo")
         if not is_constant and copy_value(value, self._shared) is value:
             return _REFERENCE

@@ -1,4 +1,4 @@
-"""The context that nodes receive, and the isolated contexts of sub-pipelines."""
+"""Defines the context that nodes receive, and the isolated contexts of sub-pipelines."""
 
 from __future__ import annotations
 
@@ -301,7 +301,7 @@ class PipelineContext:
         return RunIdentity(_new_id(), _new_id(), services.pipeline_name, services.clock.now())
 
     def _holds_mutable_data(self) -> bool:
-        """Return whether an item might be part of a mapping, so that a child needs a copy of it.
+        """Return whether an item might be part of a mapping, so that a sub-pipeline needs a copy of it.
 
         This is asked for every item, so a big mapping is not scanned. The answer is then True,
         which costs at most a needless copy.
@@ -317,7 +317,7 @@ class PipelineContext:
         return False
 
     def _stand_in(self, name: str) -> PipelineContext:
-        """Return a context for building a graph outside a run. It has the same three mappings."""
+        """Return a context for building a graph outside a run. It has the same data as this one."""
         other = copy.copy(self)
         other._given = other._services = replace(self._services, pipeline_name=name)
         return other

@@ -1,4 +1,4 @@
-"""The objects that a context holds, and the options that say what a sub-pipeline inherits."""
+"""Defines the objects that a context holds, and the options that say what a sub-pipeline inherits."""
 
 from __future__ import annotations
 
@@ -174,8 +174,9 @@ class CompositeContextConfiguration:
     """What a sub-pipeline inherits, for a composite's `context_configuration=`.
 
     By default (`DEFAULT`) a child shares its parent's services and sees none of its data.
-    `INHERIT_ALL` also gives it the three mappings. Each child gets its own deep copy of them, so
-    nothing that it writes reaches its parent or another child, except in shared objects.
+    `INHERIT_ALL` also gives it the parent's `parameters`, `items` and `properties`. Each child gets
+    its own deep copy of them, so nothing that it writes reaches its parent or another child, except
+    in shared objects.
     """
 
     if TYPE_CHECKING:  # at run time, Hypothesis would print these as fields of every example
@@ -223,4 +224,4 @@ class Scope:
     can_be_undone: bool = True
     """This is False for a whole-stream child that is never restarted, and so defers nothing."""
     ticket: ScopeTicket | None = None
-    """In a run that tracks items, the tickets of the child's items derive from this one."""
+    """In a run that tracks items, the tickets (which track each item) in the child derive from this one."""

@@ -34,7 +34,7 @@ class MemoryLetters(LetterStore):
 
     @property
     def fates(self) -> list[Fate | None]:
-        """The fate that a replay gave each of `letters`, or None where it has given none."""
+        """Each dead letter's fate after a replay, or None if no replay has finished it."""
         fates = map(self._entries.fates.get, map(str, range(len(self.letters))))
         return [None if fate is None else Fate(fate) for fate in fates]
 

@@ -60,9 +60,9 @@ class ReplayReport:
     """How many of the chosen dead letters met each fate. The next replay takes the unfinished."""
     already_replayed: int
     not_selected: int
-    """How many belong to other pipelines, or `nodes`, `runs` or `interrupted="skip"` left out."""
+    """How many belong to other pipelines, or were left out by `nodes`, `runs` or `interrupted`."""
     from_sources: int
-    """How many hold input that a source could not read. That is no item, and is not replayed."""
+    """How many hold input that a source could not read. Such input is not replayed."""
 
 
 def replay_dead_letters(
@@ -147,7 +147,7 @@ def prepare_replay(
     with _without_checkpoint(context, keeps_results=True):
         graph = _runner(options).build(definition, context)
     if stopping:
-        context.request_stop()  # building has used up the request
+        context.request_stop()  # Building the graph has cleared the request to stop.
     return _prepared(store, graph, context, options)
 
 

@@ -1,4 +1,4 @@
-"""The plugins that turn a pipeline into its replay, and the source that feeds it.
+"""Defines the plugins that turn a pipeline into its replay, and the source that feeds it.
 
 One source takes the place of the pipeline's own. It sends out each dead letter's item in an
 envelope, which is addressed to a node. In the pipeline and in each sub-pipeline, an added route

@@ -198,7 +198,7 @@ class _DuplicateCheck:
     """Refuses equal items from different runs, if a node on their way could be harmed by both."""
 
     def __init__(self, graph: PipelineGraph, named_runs: Collection[str]) -> None:
-        # An error names the first node that could be harmed, so those that say so come first.
+        # An error names the first node that could be harmed, so nodes declared not idempotent come first.
         by_certainty = sorted(graph.walk(), key=lambda node: node.idempotence_is_assumed)
         self._nodes = {node.id: node for node in by_certainty}
         self._edges = list(flat_edges(graph))
@@ -207,13 +207,12 @@ class _DuplicateCheck:
         self._takes_batches = {edge.target for edge in self._edges if edge.source in batches}
         self._harmed: dict[str, list[str]] = {}
         # For each node and item, this maps a job or run to its `(run id, place, pending)`.
-        # come.
         self._seen: dict[tuple[str, Hashable], dict[str, tuple[str, str, bool]]] = {}
 
     def add(self, record: Record, *, pending: bool) -> None:
         """Check a dead letter.
 
-        It is `pending` if it is to be replayed, and else was saved by a replay.
+        It is `pending` if it will be replayed. Otherwise an earlier replay has saved it.
         """
         letter = record.letter
         harmed = self._harmed_by_duplicates(letter.decision_node_id)

@@ -1,4 +1,4 @@
-"""The base classes of the built-in dead-letter sinks, and the sink that keeps a list in memory.
+"""Defines the base classes of the built-in dead-letter sinks, and the sink that keeps a list in memory.
 
 Under a checkpoint, a sink holds each dead letter until a checkpoint has saved it, and writes it in
 the commit that follows. If the run ends before the save, the item comes again and so does its dead

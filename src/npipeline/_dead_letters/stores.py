@@ -1,4 +1,4 @@
-"""The dead-letter sinks for a file and for a database, and the functions that read them back."""
+"""Defines the dead-letter sinks for a file and a database, and the functions that read them back."""
 
 from __future__ import annotations
 

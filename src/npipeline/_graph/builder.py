@@ -1,4 +1,4 @@
-"""The builder that a definition receives."""
+"""Defines the builder that a definition receives."""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ PLAIN_SEQUENCES = frozenset({list, tuple, range})
 
 @dataclass(frozen=True, slots=True)
 class NodeCode:
-    """A user's code, ready to call. `instance` is the user's object, or the instance of their class."""
+    """Holds a user's code, ready to call. `instance` is the user's object, or the instance of their class."""
 
     instance: Any
     function: Callable[..., Any]

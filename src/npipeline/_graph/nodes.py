@@ -1,4 +1,4 @@
-"""The classes that users' nodes and definitions may derive from."""
+"""Defines the classes that users' nodes and definitions may derive from."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The builder's keyword options: which nodes take them, and which values and combinations work."""
+"""Checks the builder's keyword options: which nodes take them, and which values work together."""
 
 from __future__ import annotations
 

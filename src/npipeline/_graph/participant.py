@@ -1,4 +1,4 @@
-"""How a connector takes part in checkpoints, and in the publishing at the end of a run."""
+"""Defines how a connector takes part in checkpoints, and in the publishing at the end of a run."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Participant:
         return None
 
     def note_place(self, node: NodeSpec, downstream: Sequence[NodeSpec]) -> None:
-        """Tell a source its own spec and the nodes that its items can reach. This precedes `join_job`.
+        """Tell a source its own spec and the nodes that its items can reach, before `join_job`.
 
         A composite that runs per item is one node.
         """

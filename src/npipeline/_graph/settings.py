@@ -1,4 +1,4 @@
-"""Windows, the results of an aggregate, and the error budget.
+"""Defines windows, the results of an aggregate, and the error budget.
 
 Checkpoints and dead letters name `Window`, `GroupResult` and `WindowResult` by this module, so
 these classes must stay here.

@@ -1,4 +1,4 @@
-"""A pipeline as data: nodes, edges, the draft that plugins may change, and the built graph."""
+"""Describes a pipeline as data: nodes, edges, the draft that plugins may change, and the built graph."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class NodeKind(StrEnum):
     JOIN = "join"
     AGGREGATE = "aggregate"
     OPERATOR = "operator"
-    """Any other operator. `NodeSpec.kind_name` says which."""
+    """This stands for any other operator. `NodeSpec.kind_name` says which."""
 
 
 STARTS = frozenset({NodeKind.SOURCE, NodeKind.COMPOSITE_INPUT})

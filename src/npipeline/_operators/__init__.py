@@ -1,1 +1,1 @@
-"""The operators, which are nodes that keep state across items. `base.py` says how to write one."""
+"""An operator is a node that keeps state across items. `base.py` says how to write one."""

@@ -1,4 +1,4 @@
-"""The aggregate operator, which folds each key's items into a value.
+"""The aggregate operator folds each key's items into a value.
 
 It has one class for the whole stream, one for tumbling and sliding windows, and one for sessions.
 After a stop, it never presents an incomplete value as complete: it holds the value back or, if the

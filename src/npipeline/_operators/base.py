@@ -1,4 +1,4 @@
-"""The two classes that make an operator, and the services that its driver provides.
+"""Defines the two classes that make an operator, and the services that its driver provides.
 
 An operator's file subclasses both. `OperatorSettings` holds the user's arguments, and tells the
 rest of the code how to treat the node. `Operator` holds the state of one run.
@@ -64,7 +64,7 @@ class Host(Protocol):
         """Emit an output although outputs with earlier event times may still follow it.
 
         The output advances no later node's watermark until the returned function is called. Call it
-        once those earlier outputs have been emitted. The result is None if no later node cares.
+        once those earlier outputs have been emitted. The result is None if no later node has a watermark.
         """
 
     def release(self, receipt: Receipt, *, filtered: bool = False) -> None:
@@ -90,7 +90,7 @@ class Host(Protocol):
     def add_to_group(self, group: Receipt, receipt: Receipt) -> None: ...
 
     def copy(self, item: Any, *, again: bool) -> Any:
-        """Return a copy of an input. With `again` it was copied before, so an iterator in it is an error."""
+        """Return a copy of an input. Pass `again` if it was copied before; an iterator in it then raises."""
 
     def copy_setting(self, value: Any) -> Any: ...
 

@@ -1,4 +1,4 @@
-"""The batch operator, which gathers items into lists. It emits its last list at a stop too."""
+"""The batch operator gathers items into lists. It emits its last list at a stop too."""
 
 from __future__ import annotations
 

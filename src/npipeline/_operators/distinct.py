@@ -1,4 +1,4 @@
-"""The distinct operator, which passes the first item of each key and filters out the others."""
+"""The distinct operator passes the first item of each key and filters out the others."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The watermarks of an operator that keeps event time.
+"""Keeps the watermarks of an operator that keeps event time.
 
 A position is a timestamp in whole microseconds, so that the bounds of windows are exact. The driver
 reports which partitions are active, and how far each has come. A source without partitions counts
@@ -165,7 +165,7 @@ class EventTime:
                 del self._owners[key]
 
     def keep(self, timeline: Timeline) -> None:
-        """Remember a timeline for good. Otherwise a late item could open a closed window again."""
+        """Never forget this timeline, or a late item could open a closed window again."""
         self._timelines[timeline.value] = timeline
         if len(self._timelines) > self._max_values:
             raise StateLimitError(

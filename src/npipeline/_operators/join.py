@@ -1,4 +1,4 @@
-"""The join operator, which pairs the items of two sides by key and, with `within`, by time too.
+"""The join operator pairs the items of two sides by key and, with `within`, by time too.
 
 It keeps a side's items only while the other side can still bring a match. It decides that an item
 has no match only when the other side has ended without a stop, or when the watermark has passed the

@@ -1,4 +1,4 @@
-"""The circuit breaker's options and state machine. Waiting is the runtime's job."""
+"""Defines the circuit breaker's options and state machine. The runtime does the waiting."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from npipeline._resilience.policy import RulePolicy, matched_errors
 
 
 class CircuitState(StrEnum):
-    """Calls pass while a breaker is `CLOSED`, none while `OPEN`, and probes while `HALF_OPEN`."""
+    """A breaker passes all calls while `CLOSED`, none while `OPEN`, and test calls while `HALF_OPEN`."""
 
     CLOSED = "closed"
     OPEN = "open"
@@ -28,7 +28,8 @@ class CircuitState(StrEnum):
 class CircuitBreakerOptions:
     """Stops calling a node that keeps failing. Each node gets its own breaker in each run.
 
-    It counts attempts, not items. A value that cannot work raises `ConfigurationError`.
+    It counts attempts, not items. A *probe* is a test call that is made after the pause. A value
+    that cannot work raises `ConfigurationError`.
 
     Attributes:
         failure_threshold: This many failures in a row, or within `sampling_window`, open it.

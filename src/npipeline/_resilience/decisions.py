@@ -1,4 +1,4 @@
-"""The failure that a policy is asked about, its decision, and the dead letter that may result."""
+"""Defines the failure that a policy is asked about, its decision, and the dead letter that may result."""
 
 from __future__ import annotations
 

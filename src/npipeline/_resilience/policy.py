@@ -1,4 +1,4 @@
-"""Policies made of rules, and their builder."""
+"""Defines policies that are made of rules, and their builder."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A limit on attempts per period."""
+"""Limits the number of attempts in a period."""
 
 from __future__ import annotations
 

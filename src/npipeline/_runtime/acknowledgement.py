@@ -48,7 +48,7 @@ class Settlement:
         self._callbacks: list[NodeCode] = [] if self.on_settled is None else [self.on_settled]
         if (
             own is not None and self._is_users
-        ):  # it comes last, so an error in the user's prevents it
+        ):  # It comes last, so an error in the user's callback prevents it.
             self._callbacks.append(adapt(own, 2))
         self.steady = asyncio.Event()
         """This event is clear from an error in the source until it reopens, or its reading ends."""
@@ -74,7 +74,7 @@ class Settlement:
         return bool(self._covered)
 
     async def room(self) -> None:
-        """Wait until an item has settled, or a stop was asked for."""
+        """Wait until an item has settled, or a stop is requested."""
         run = self.node.run
         run.on_stop.add(self._has_room.set)
         self.is_waiting_for_room = True

@@ -138,7 +138,7 @@ def _restarts_a_stream(composite: Node) -> bool:
 
 
 def settles_in_line(level: Level, source: NodeSpec) -> bool:
-    """Whether each item of the source is finished before the next is read, and so needs no ticket."""
+    """Whether each item of the source finishes before the next is read, so that none needs tracking."""
     spec, loops = source, 0
     while spec.kind is not NodeKind.SINK:
         edges = level.outgoing[spec.id]

@@ -1,4 +1,4 @@
-"""The options of a run that keeps checkpoints."""
+"""Defines the options of a run that keeps checkpoints."""
 
 from __future__ import annotations
 

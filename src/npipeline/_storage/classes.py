@@ -220,7 +220,8 @@ def _unlisted(modules: list[str], qualified: str) -> Iterator[type]:
         cls = waiting.pop()
         if id(cls) not in seen:
             seen.add(id(cls))
-            waiting += type.__subclasses__(cls)  # in the order in which they were made
+            # They are listed in the order in which they were made.
+            waiting += type.__subclasses__(cls)
             if cls.__qualname__ == qualified and cls.__module__ in modules:
                 yield cls
 

@@ -1,4 +1,4 @@
-"""Connections, transactions and locks for a database that is reached through SQLAlchemy.
+"""Provides connections, transactions and locks for a database that is reached through SQLAlchemy.
 
 SQLAlchemy is an extra, so this module is imported only once a database has been named.
 """
@@ -103,7 +103,7 @@ class Database:
             engine = sa.create_engine(
                 self.url,
                 poolclass=sa.QueuePool,
-                pool_size=0,  # no limit: concurrency= decides
+                pool_size=0,  # There is no limit, so that concurrency= decides.
                 pool_pre_ping=True,
                 hide_parameters=True,
                 connect_args={"check_same_thread": False} if self.kind == "sqlite" else {},
@@ -210,7 +210,7 @@ class Database:
             )
         take, release = map(sa.text, _LOCKS[self.kind])
         driver = connection.connection.driver_connection
-        connection.detach()  # so that no pool hands on our lock or settings
+        connection.detach()  # No pool may hand on our lock or settings.
         with connection.begin():
             is_postgres = self.kind == "postgresql"
             for setting in _POSTGRES_SETTINGS if is_postgres else ():

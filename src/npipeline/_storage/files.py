@@ -115,10 +115,10 @@ def _is_open_as(descriptor: int, status: os.stat_result) -> bool:
 if sys.platform == "win32":  # pragma: no cover
 
     def _lock(file: BinaryIO) -> None:
-        """Windows has no advisory locks."""
+        """Lock the file's first byte, because Windows has no advisory locks."""
 
     def _sync_folder(folder: str) -> None:
-        """Windows cannot open a folder."""
+        """Do nothing, because Windows cannot open a folder."""
 
 else:
     import fcntl
@@ -136,7 +136,8 @@ else:
     def _release_locks_in_child() -> None:
         # We point each descriptor at the null device, since its owner will close it later.
         for descriptor, status in _kept_from_forks:
-            if _is_open_as(descriptor, status):  # a lost connection's number may be in new use
+            # A lost connection's descriptor number may have been reused.
+            if _is_open_as(descriptor, status):
                 with open(os.devnull, "r+b") as nothing:
                     os.dup2(nothing.fileno(), descriptor, inheritable=False)
 

@@ -156,7 +156,7 @@ class SqliteStore(stores.BuiltInStore):
 
 def _set_up(connection: sqlite3.Connection) -> None:
     """Make an empty database a store. Two runs with different names may do this at once."""
-    connection.execute("PRAGMA auto_vacuum = FULL")  # so the file shrinks with the state
+    connection.execute("PRAGMA auto_vacuum = FULL")  # This lets the file shrink with the state.
     with connection:
         connection.execute("BEGIN EXCLUSIVE")
         stores.create_table(connection.execute, "BLOB")

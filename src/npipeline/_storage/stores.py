@@ -1,4 +1,4 @@
-"""The protocol of a checkpoint store, the store in memory, and what the SQL stores share.
+"""Defines the protocol of a checkpoint store, the store in memory, and what the SQL stores share.
 
 A store keeps one record of bytes for each name, and knows nothing of what is in it. One run at a
 time may write a name's record.

@@ -1,4 +1,4 @@
-"""The `npipeline` command."""
+"""This package is the `npipeline` command."""
 
 from npipeline.cli._commands import main
 

@@ -1,4 +1,4 @@
-"""The options that give a run its checkpoint, and the `checkpoint` commands."""
+"""Defines the options that give a run its checkpoint, and the `checkpoint` commands."""
 
 from __future__ import annotations
 

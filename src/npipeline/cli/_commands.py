@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""Defines the commands and their options."""
 
 from __future__ import annotations
 
@@ -57,7 +57,8 @@ def _exit_codes() -> Iterator[None]:
         sys.exit(_INTERRUPTED)
     except click.ClickException as error:
         error.show(text := io.StringIO())
-        click.echo(without_secrets(text.getvalue()), err=True, nl=False)  # it quotes arguments
+        # The message quotes arguments.
+        click.echo(without_secrets(text.getvalue()), err=True, nl=False)
         sys.exit(error.exit_code)
     except (NPipelineError, OSError) as error:
         code = _FAILED if isinstance(error, OSError) else _MISUSE

@@ -97,7 +97,7 @@ def _import_module(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
-            raise  # one of the module's own imports
+            raise  # One of the module's own imports has failed.
         raise MisuseError(
             f"There is no module {name!r} in {os.getcwd()} or installed. {_FORMS}"
         ) from None

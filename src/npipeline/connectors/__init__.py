@@ -1,4 +1,4 @@
-"""Sources and sinks for files, databases, HTTP and brokers."""
+"""This package has the sources and sinks for files, databases, HTTP and brokers."""
 
 from npipeline import SqlDeadLetterSink
 from npipeline.connectors._csv import CsvSink, CsvSource

@@ -1,4 +1,4 @@
-"""Subclasses of `datetime`, `time` and `timedelta` that keep nanoseconds, without pandas.
+"""Defines subclasses of `datetime`, `time` and `timedelta` that keep nanoseconds, without pandas.
 
 Their attributes have the same names as those of pandas' `Timestamp` and `Timedelta`. Comparing,
 copying and printing keep the nanoseconds, but arithmetic drops them. Checkpoints and dead letters

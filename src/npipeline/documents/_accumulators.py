@@ -1,4 +1,4 @@
-"""The accumulators of `$group` and `$bucket`. Some also serve as operators over an array."""
+"""Defines the accumulators of `$group` and `$bucket`. Some also serve as operators over an array."""
 
 from __future__ import annotations
 

@@ -97,7 +97,7 @@ def admit_copy(value: Any, levels: int = MAX_DEPTH, place: str = "") -> Any:
         return float(value)
     if isinstance(value, str):
         return str.__str__(value)
-    if hasattr(type(value), "as_builtin"):  # such as a SqlSource's JSON_NULL
+    if hasattr(type(value), "as_builtin"):  # An example is a SqlSource's JSON_NULL.
         return admit_copy(value.as_builtin(), levels, place)
     where = f" at {place.lstrip('.')}" if place else ""
     if not isinstance(value, Mapping | list | tuple):

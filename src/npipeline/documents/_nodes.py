@@ -1,4 +1,4 @@
-"""The nodes that the engine runs for the stages of a plan.
+"""Defines the nodes that the engine runs for the stages of a plan.
 
 A stream node puts out what it holds only if its input really ended, never after a stop. It saves
 what it holds in a checkpoint instead.
@@ -139,7 +139,7 @@ class StatefulNode(_StageWithState):
     ) -> AsyncIterator[Any]:
         if self._restored.get("finished"):
             return
-        # A step's variables are set only once a document, or the end of them, has come.
+        # A step's variables are set only once a document has come, or the input has ended.
         entry = await anext(entries, _END)
         if entry is _END and was_cut_short(entries):
             return

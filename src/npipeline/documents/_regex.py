@@ -48,7 +48,7 @@ _OUTSIDE_SETS = {
     r"\B": r"(?!(?a:\b))",
     # PCRE's classes know only ASCII, though its case folding knows more.
     **{rf"\{letter}": rf"(?a:\{letter})" for letter in "bdDsSwW"},
-    "^": r"(?:\A|^(?!\Z))",  # no line starts after a final newline
+    "^": r"(?:\A|^(?!\Z))",  # No line starts after a final newline.
     "(?<": "(?P<",
     "{": r"\{",
 }
@@ -120,7 +120,8 @@ def compile_regex(pattern: str, options: str = "") -> Pattern:
 
 def _check_repeats(tokens: list[str]) -> bool:
     """Refuse a pattern that its repeats make too large. Return whether it repeats a group."""
-    sizes, last_size, after_group, repeats_a_group = [0], 1, False, False  # one for each open group
+    # This has one entry for each open group.
+    sizes, last_size, after_group, repeats_a_group = [0], 1, False, False
     for token in tokens:
         if token.isspace() or token.startswith("#"):
             continue  # with the option x, these may stand between a group and its repeat

@@ -29,7 +29,7 @@ CompileOperator: TypeAlias = Callable[[Any, "CompileScope"], Expression]
 CompileStage: TypeAlias = Callable[[Any, "CompileScope"], Plan]
 
 MAX_STAGES = 10_000
-MAX_COMPOSITES = 60  # the engine nests 64, and the pipeline itself may be inside a few
+MAX_COMPOSITES = 60  # The engine allows 64 levels, and the pipeline itself may be inside a few.
 _MAX_UNCHECKED_GROWTH = 256
 SYSTEM_VARIABLES = ("ROOT", "CURRENT", "REMOVE", "NOW")
 _VARIABLE_NAME = re.compile(r"[a-z\x80-\U0010ffff][0-9A-Za-z_\x80-\U0010ffff]*")

@@ -141,7 +141,7 @@ class NodeChain:
     def _add(self, add: Callable[..., Handle], node: object, stem: str, **options: Any) -> None:
         before = self.end()
         if add not in (self._builder.add_batch, self._builder.add_composite):
-            options["idempotent"] = True  # a stage only computes
+            options["idempotent"] = True  # A stage has no side effects.
         self._tail = add(node, self._name(stem), **options)
         self._builder.connect(before, self._tail)
 

@@ -1,4 +1,4 @@
-"""What plugins and connectors need, beside the everyday names in `npipeline`."""
+"""This package has the names that plugins and connectors need, beside those in `npipeline`."""
 
 from npipeline._clock import to_seconds
 from npipeline._context.context import parent_of, root_of

@@ -1,4 +1,4 @@
-"""Checkpoint stores for tools and tests: listing and forgetting jobs, and stores of one's own."""
+"""Lets tools and tests list and forget jobs, and write checkpoint stores of their own."""
 
 from npipeline._checkpoints.record import JobSummary, list_jobs, reset_job
 from npipeline._context.context import keep_results_in

@@ -1,4 +1,4 @@
-"""The encoding of values in dead letters and checkpoints, for connectors that store their own."""
+"""Encodes values as dead letters and checkpoints do, for connectors that store their own."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ __all__ = ["CodecError", "decode", "digest", "encode"]
 def encode(value: object) -> Any:
     """Return `value` as new data for `json.dumps`.
 
-    Raises `CodecError`, which names the place in the value, if it would not come back as it is.
+    Raises `CodecError`, which names the place in the value, if `decode` would not give back an
+    equal value of the same type.
     """
     return codec.encode(value)
 

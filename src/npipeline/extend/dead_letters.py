@@ -1,4 +1,4 @@
-"""Dead letters for tools: listing what is stored, and replaying under a caller's own control."""
+"""Lets tools list stored dead letters, and run a replay under their own control."""
 
 from npipeline._dead_letters.memory_letters import MemoryLetters
 from npipeline._dead_letters.replay import Replay, ReplayOptions, prepare_replay

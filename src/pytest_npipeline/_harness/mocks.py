@@ -1,4 +1,4 @@
-"""The engine plugin that puts inputs and mocks into a pipeline before its nodes are built."""
+"""This engine plugin puts inputs and mocks into a pipeline before its nodes are built."""
 
 from __future__ import annotations
 
@@ -289,7 +289,7 @@ def _is_a(target: object, base: type) -> bool:
 
 
 def _publishes_at_the_end(target: object) -> bool:
-    """Return whether this is a built-in file sink, by the same test that the engine's replay uses."""
+    """Return whether this is a built-in file sink, by the same test that a replay uses."""
     return hasattr(_class_of(target), "file_to_replace") or bool(_trait(target, "replaces"))
 
 

@@ -1,1 +1,1 @@
-"""Small tools that know nothing of runs or faults."""
+"""This package has small tools that know nothing of runs or faults."""

@@ -1,4 +1,4 @@
-"""An event loop that jumps to its next timer, unless real work is under way."""
+"""This event loop jumps to its next timer, unless real work is under way."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ async def after_error(
 
 
 async def after_failed_item(node: Node, failed: Any, context: PipelineContext) -> Fate | None:
-    """Handle a `FailedItem` or a `Position` that a segment found among a source's items."""
+    """Handle a `FailedItem` or a `Position` that the generated loop found among a source's items."""
     node.counts.not_passed_on += 1
     return await _report(node, failed, None, context)
 
@@ -99,7 +99,7 @@ async def _report(
 
 
 def handed_to_child(composite: Node, item: Any, parent: PipelineContext) -> Any:
-    """Return the item for a child. Copy it if the child could change the parent's context through it."""
+    """Return the item for a sub-pipeline. Copy it if it may be a part of the parent's context."""
     return composite.copy(item, under_any_profile=True) if parent._holds_mutable_data() else item
 
 

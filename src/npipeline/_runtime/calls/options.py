@@ -90,7 +90,8 @@ async def wait_for_turn(invocation: Invocation) -> None:
     node = invocation.node
     clock, limit = node.run.clock, node.spec.rate_limit
     while True:
-        if _is_restartable(node):  # else calls would pile up behind a restart and start together
+        # Otherwise calls would pile up behind a restart, and start together.
+        if _is_restartable(node):
             await ensure_open(invocation)
         next_start: float | None = node.lifecycle.paused_until
         if node.lifecycle.paused_until <= clock.monotonic():
@@ -101,7 +102,7 @@ async def wait_for_turn(invocation: Invocation) -> None:
 
 
 class Sampling:
-    """A `Shortcut` for watchers that sample. It sends only every n-th attempt past them."""
+    """Shows only every n-th attempt to watchers that sample, so that the others can be direct calls."""
 
     def __init__(self, every: int) -> None:
         self._every = every

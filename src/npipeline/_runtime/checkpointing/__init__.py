@@ -1,1 +1,1 @@
-"""These modules take checkpoints: `pausing` decides when, `capture` what, and `checkpointer` how."""
+"""These modules take checkpoints. `pausing` decides when, and `checkpointer` saves the state."""

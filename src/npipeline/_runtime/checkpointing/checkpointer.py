@@ -219,7 +219,8 @@ class Checkpointer:
                     snapshot.states.setdefault(node.id, {})["state"] = state
 
         await add(of_sinks=False)
-        for commit_drops in reversed(self._job_state.before_saving.values()):  # the outermost last
+        # The outermost come last.
+        for commit_drops in reversed(self._job_state.before_saving.values()):
             await commit_drops()
         await self._flush()
         await add(of_sinks=True)

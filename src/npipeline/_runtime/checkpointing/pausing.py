@@ -72,7 +72,7 @@ class Pauser:
         self._job_state.requested.set()
 
     async def _hold_source(self, items: int) -> int:
-        """Count a source's latest `items`, keep it waiting during a checkpoint, and limit its stride."""
+        """Count a source's latest `items`, wait out any checkpoint, and return how many more it may give."""
         self._items_since += items
         every = self._checkpoint.every_items
         if every is not None and self._items_since >= every:
@@ -119,7 +119,7 @@ class Pauser:
             self._sources_may_go.set()
 
     async def _bring_to_rest(self, patience: float) -> None:
-        """Wait until no item moves. Nothing is awaited between that moment and the return."""
+        """Wait until no item moves. This returns at that very moment, with no further await."""
         run, activity = self._run, self._activity
 
         async def close_gate_in_time() -> None:
@@ -134,7 +134,7 @@ class Pauser:
             await self._until_at_rest()
 
     async def _until_at_rest(self) -> None:
-        """Wait until every task rests, and no stream node is in the middle of a step."""
+        """Wait until every task is waiting, and no stream node is in the middle of an item."""
         while True:
             await self._activity.until_still()
             task_states = [

@@ -49,7 +49,7 @@ class NodeFailure(Exception):
 
 
 class StopReading(BaseException):
-    """Raised to end a loop over a stream after `request_stop()`."""
+    """This is raised to end a loop over a stream after `request_stop()`."""
 
 
 class CarriedError(Exception):

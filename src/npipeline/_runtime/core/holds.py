@@ -30,7 +30,7 @@ class Destination(Protocol):
     """Whether the destination has a timeline for each value of `watermark_by`."""
 
     def note_clear(self, partition: InputPartition) -> None:
-        """Called when the partition's oldest hold has been released."""
+        """This is called when the partition's oldest hold has been released."""
 
 
 class InputPartition:
@@ -79,10 +79,10 @@ class Hold:
         self.times: dict[Any, int] = {}
         """For each timeline, the latest time among the item's outputs that have arrived."""
         self.counts = True
-        """False if the item was emitted early. Its times are then ignored until `count_from_now`."""
+        """This is False if the item was emitted early. Its times then count only after `count_from_now`."""
 
     def count_from_now(self) -> None:
-        """Let this hold's times move the watermark, after every item that is now on its way."""
+        """Let this item's timestamps move the watermark, once all the items now in flight have arrived."""
         assert self.partition is not None
         echo = Hold(self.destination, self.partition, self)
         echo.times = self.times
@@ -157,9 +157,9 @@ class CombinedHold(Hold):
             member.drop(self)
 
     def _pass_times_to(self, share: list[Hold], from_others: int) -> None:
-        """Give the times to one partition's members. Others explain at most `from_others` outputs."""
+        """Give the timestamps to one partition's members. At most `from_others` outputs came from others."""
         last = max(share, key=lambda member: member.number)
-        may_guess = not self.destination.is_by_value  # else it may get that value only later
+        may_guess = not self.destination.is_by_value  # Otherwise it may get that value only later.
         for timeline, position in self.times.items():
             arrivals = self._arrivals[timeline]
             sure = max(0, arrivals - from_others) if self._is_batch else arrivals

@@ -74,8 +74,8 @@ class NodePlan:
         )
         """Whether a failing run lets the node's call finish only if that call is awaiting something.
 
-        This is the cheap form of protection, for nodes that do not say whether they are idempotent. It must
-        see what a task awaits, and the timeout of an enclosing composite would hide that.
+        This cheaper check is for nodes that do not say whether they are idempotent. It must see
+        what a task awaits, and the timeout of an enclosing composite would hide that.
         """
 
     def ancestry(self) -> Iterator[NodePlan]:

@@ -128,7 +128,8 @@ class Canceller:
         elif task in self.finishing:
             if at_once:
                 self._end_grace(task)
-        elif self.is_forced or task not in self._told:  # a second one would interrupt its clean-up
+        # A second cancellation would interrupt its clean-up.
+        elif self.is_forced or task not in self._told:
             self._told.add(task)
             task.cancel()
 
@@ -177,7 +178,7 @@ class Canceller:
         return result
 
     def end_call(self, *, has_failed: bool = False) -> None:
-        """Called when a generated loop's protected call ends. Raise a cancellation that was waiting."""
+        """Note that a generated loop's protected call has ended. Raise a cancellation that was waiting."""
         task = asyncio.current_task(self._loop)
         if task is not None and task in self.finishing and task not in self._protected:
             self._told.add(task)
@@ -198,7 +199,7 @@ class Canceller:
         return call if self.is_cancelling() else self.protecting(call, GRACE_SECONDS, is_last=False)
 
     def end_step(self, task: asyncio.Task[Any] | None) -> None:
-        """Called when the stream node in `task` has finished an item. Deliver a waiting cancellation."""
+        """Note that the stream node in `task` has finished an item. Deliver a waiting cancellation."""
         if task is None or task not in self.finishing:
             return
         if task is not asyncio.current_task():

@@ -1,1 +1,1 @@
-"""A driver runs the first node of a stage. It reads a source or a channel, and feeds the nodes after it."""
+"""A driver runs the first node of a stage (see `flow`), and feeds its outputs to the nodes after it."""

@@ -47,7 +47,7 @@ def child_call(node: Node, loop: Callable[..., Awaitable[Any]], *, takes_one: bo
 
 
 def saving_whole_item(call: Call) -> Call:
-    """Wrap `call` so that a checkpoint saves the composite's input while the child waits on any item."""
+    """Wrap `call` so that a checkpoint saves the composite's input while the child is waiting."""
 
     async def saving_call(invocation: Invocation) -> Any:
         task_state = TASK_STATE.get()
@@ -81,7 +81,7 @@ class _WholeStream:
         self._fed: list[tuple[Ticket, Ticket]] = []
         """Each input's own ticket, with the ticket that represents it inside the current attempt."""
         self._committed: Counter[str] = Counter()
-        """How many drops of each node have been committed for a checkpoint."""
+        """For each node, how many skips and dead letters have been committed for a checkpoint."""
         self._made_again: Counter[str] = Counter()
 
     async def run(self) -> None:
@@ -144,7 +144,7 @@ class _WholeStream:
         return emit(node.emit(item, inputs.output_ticket(self._replay.position)))
 
     async def _commit(self) -> None:
-        """Commit the child's drops, but not those that a replay has made a second time."""
+        """Commit the child's skips and dead letters, but not those that a replay has repeated."""
         fresh = []
         for action in self._scope.deferred:
             name = action.node.id if isinstance(action, Drop) else ""
@@ -160,7 +160,7 @@ class _WholeStream:
     async def _commit_for_checkpoint(self) -> None:
         self._fed.clear()  # the checkpoint settles them
         await self._commit()
-        # The replay is over, so a drop that it did not make again must hide no later one.
+        # The replay is over. A skip or dead letter that it did not repeat must not hide a later one.
         self._committed -= self._made_again
         self._made_again.clear()
 

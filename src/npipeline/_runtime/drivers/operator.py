@@ -237,7 +237,8 @@ class _OperatorDriver:
             timer = start_task(functools.partial(clock.sleep, seconds), self.node_id)
             timer.add_done_callback(lambda _: inbox.changed.set())
             try:
-                # A check for idle sources can free an item only while a read waits, which is timed already.
+                # No timed wait is counted here: idleness matters only while a read waits, and that is
+                # counted.
                 await inbox.until_changed(is_timed=own < math.inf)
                 if not timer.done():
                     return

@@ -248,7 +248,7 @@ class _DeferredSink:
 
     def _release(self) -> None:
         self._done_below = self._lowest_listed
-        if not self._saved.entries:  # else a sink that is down would build an endless backlog
+        if not self._saved.entries:  # Otherwise a sink that is down would build an endless backlog.
             for numbered in self._unsaved:
                 self._hand_over(numbered)
             self._unsaved, self._unsaved_rows = [], 0

@@ -79,7 +79,7 @@ class ResumePoint:
         return self.kind == "snapshot" and may_reorder and self.undelivered is not NO_ITEM
 
     def pin(self) -> None:
-        """Fix the place now, because a stop has left a read waiting whose item will not be fed."""
+        """Record the place now, because a stop has left a read waiting whose item will not be fed."""
         if self.kind == "snapshot":
             with suppress(Exception):  # the checkpoint asks again, and reports the error
                 self._pinned = self.state()

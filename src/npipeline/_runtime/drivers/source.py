@@ -30,7 +30,7 @@ from npipeline._runtime.nodes.scopes import scope_key
 
 
 def meter_for(step: Step) -> Meter:
-    """Return the meter for a source's items. A sequence that nothing watches is fed in slices."""
+    """Return the counter that paces a source's items. An unwatched sequence is fed in slices."""
     node = step.node
     run, plan = node.run, node.plan
     if plan.per_item:
@@ -126,7 +126,7 @@ class _Source:
         except Exception as error:
             if isinstance(error, NodeFailure):
                 raise
-            if self._cannot_raise:  # then a plugin raised it, and a restart would repeat items
+            if self._cannot_raise:  # A plugin raised it, and a restart would repeat items.
                 raise node.plugin_failure(error) from None
             if self._restarts and self._point.replays:
                 self._point.is_stream_in_step = False
@@ -259,7 +259,7 @@ class _Source:
         return item
 
     def _waiting(self, read: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
-        """Make one read, under the rate limit and the timeout. A stop can end an async read.
+        """Make one read, under the rate limit and the timeout. `request_stop()` can end an async read.
 
         A checkpoint does not wait for the read, because the next item may be hours away.
         """

@@ -170,7 +170,7 @@ T = TypeVar("T")
 
 
 class Reopen(BaseException):
-    """Raised when an error in `on_settled` has restarted the source, so that its stream is stale."""
+    """This is raised when an error in `on_settled` has restarted the source, so its stream is stale."""
 
 
 class InterruptibleReader:

@@ -203,7 +203,7 @@ class StreamInput:
         return taken
 
     def end_work(self) -> None:
-        """Called when the node asks for an item or gives one. Raises if the node may not go on."""
+        """Note that the node asks for an item or gives one. Raise if the node may not go on."""
         self.is_at_work = False
         if self._canceller.finishing:
             self._canceller.end_step(self._task)

@@ -125,14 +125,14 @@ async def drain(wiring: Wiring) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """An output from before a resume. It goes through a concurrent node only to keep its place in order."""
+    """Marks an output from before a resume. It passes through a concurrent node only to stay in order."""
 
     entry: Entry
 
 
 @dataclass(frozen=True, slots=True)
 class Numbered:
-    """An entry on its way into a sink that defers its writes."""
+    """Holds an item and its number, on their way into a sink that defers its writes."""
 
     entry: Entry
     number: int
@@ -140,7 +140,7 @@ class Numbered:
 
 
 def as_waiting(node: Node, entry: Entry) -> Waiting:
-    """Describe for a checkpoint an entry, of any kind, that an item node has not yet begun."""
+    """Return an input that an item node has not yet begun, in the form that a checkpoint lists."""
     if type(entry) is Finished:
         return Waiting(node.id, node.unwrap(entry.entry)[0], DONE)
     if type(entry) is Numbered:

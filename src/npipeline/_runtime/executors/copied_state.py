@@ -122,7 +122,7 @@ class CopiedState:
             if self._is_with_driver or not _is_users(value.__module__):
                 return ()
             return [*vars(value).items(), *enumerate(value.__bases__)]
-        if isinstance(value, BuiltinMethodType | MethodWrapperType):  # such as rows.append
+        if isinstance(value, BuiltinMethodType | MethodWrapperType):  # An example is `rows.append`.
             return [(0, value.__self__)]
         if isinstance(value, _HOLDERS) or _is_users(type(value).__module__):
             return [*_attributes(value), (0, type(value))]

@@ -44,7 +44,7 @@ from npipeline._runtime.nodes.node import COUNTS, Node
 
 _LARGEST_CHUNK = 256
 _CHUNK_BYTES = 1 << 20
-# Drops are counted when they are committed, which happens in this process.
+# Skips and dead letters are counted when they are committed, which happens in this process.
 _COUNTS_FROM_WORKERS = set(COUNTS) - {"skipped", "dead_lettered", "held_back"}
 
 

@@ -75,9 +75,8 @@ class ObjectTable:
             pickler = _Pickler(None)
             self.blobs.append(pickler.pickled(value))
             number = self._remember(value)
-            for (
-                cls
-            ) in pickler.classes:  # else each result of such a class would carry the whole class
+            # Otherwise each result of such a class would carry the whole class.
+            for cls in pickler.classes:
                 self.number_of(cls)
         return number
 
@@ -138,7 +137,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for name in ("dead_letter_sink", "state_manager", "stateful_registry"):
                 fields[name] = None if getattr(value, name) is None else DriverOnly(name)
             return _services, (self._run_wide, fields)
-        if issubclass(cls, PipelineContext):  # a node's closure may hold the one that `define` got
+        # A node's closure may hold the context that `define` got.
+        if issubclass(cls, PipelineContext):
             return context_with, (value._services, snapshot(value, MAPPINGS))
         # A built node no longer needs what it was built from, which may not be sendable.
         if cls is NodeSpec and value.target is not None and (value.code or value.child):
@@ -267,7 +267,7 @@ def _own_reduction(error: BaseException, can_pack: CanPack) -> tuple[Any, Any]:
         make, arguments, state = (*error.__reduce_ex__(4), None)[:3]
     except Exception:
         return None, None
-    # A constructor that is written in Python may take anything, unless the class says what.
+    # A constructor that is written in Python may take any arguments, unless the class declares them.
     is_trusted = not inspect.isfunction(cls.__init__) or any(
         map(inspect.isfunction, (cls.__reduce__, cls.__reduce_ex__))
     )
@@ -301,7 +301,7 @@ def _packable(attributes: dict[str, Any], can_pack: CanPack) -> dict[str, Any]:
 def _new_error(cls: Any, recipe: Any, required: tuple[Any, ...]) -> BaseException:
     if recipe is not None:
         make, arguments = recipe
-        with suppress(Exception):  # as when a subclass has changed the constructor's parameters
+        with suppress(Exception):  # A subclass may have changed the constructor's parameters.
             made = make(*arguments)
             if isinstance(made, cls):
                 return made  # type: ignore[no-any-return]
@@ -327,7 +327,7 @@ def _fill_error(error: BaseException, state: tuple[Any, dict[str, Any]]) -> None
 
 def _offer_state(error: BaseException, state: Any) -> None:
     if state:
-        with suppress(Exception):  # a frozen error refuses
+        with suppress(Exception):  # A frozen error refuses the assignment.
             error.__setstate__(state)
 
 

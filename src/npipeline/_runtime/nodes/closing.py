@@ -77,7 +77,7 @@ def lifecycle_invocation(node: Node, call: Call, phase: Phase) -> Invocation:
 
 
 async def _close_fully(node: Node) -> None:
-    """Close the node in a task of its own, so that no cancellation interrupts it while it saves."""
+    """Close the node in a task of its own, so that no cancellation interrupts its last writes."""
     if node.lifecycle.entered.is_entered:
         closing = start_task(lambda: error_of(close(node, None)), node.id)
         cancelled = await wait_through_cancellation(closing, lambda: node.run.canceller.is_forced)

@@ -93,7 +93,7 @@ class Budget:
             self._judge_rate()
 
     async def _wait_for_enough_items(self, _: int) -> int:
-        """A source hook that judges the first drops as soon as `min_items` items have been read."""
+        """Check the early drops against the budget, as soon as `min_items` items have been read."""
         if self._has_enough_items:
             return ANY_STRIDE
         self._judge_rate()

@@ -48,7 +48,7 @@ class Counts:
     held_back: int = 0
     reused: int = 0
     not_passed_on: int = 0
-    """How many items an error kept from going on. `Segment.tally` works out `emitted` from this."""
+    """How many items an error kept from going on. `emitted` may be worked out from this."""
 
 
 class Entered:

@@ -254,7 +254,7 @@ def _announce(node: Node, failure: Failure, decision: ResilienceDecision) -> Non
     if decision.action is Action.FAIL and node.plan.parent is not None:
         level = logging.INFO  # its composite decides next
     elif decision.action is Action.FAIL and not logger.hasHandlers():
-        level = logging.INFO  # else Python would print it just before the error is raised
+        level = logging.INFO  # Otherwise Python would print it just before the error is raised.
     if logger.isEnabledFor(level):
         # The item stays out of the log: it may be a payment or a person.
         wait = f" in {decision.delay:.3g} s" if decision.delay else ""
@@ -320,7 +320,7 @@ class Classifier:
     async def __call__(
         self, port: Port | None, item: Any, ticket: Ticket | None
     ) -> tuple[Any, Any] | None:
-        """Return the item and the function's answer, or None if the policy dropped the item."""
+        """Return the item and its branch, key or time, or None if the policy dropped the item."""
         node = self._node
         arrived = node.keep(item)
         begun = None if node.is_watched else self._function(port, item)
@@ -334,7 +334,7 @@ class Classifier:
         ticket: Ticket | None,
         begun: Awaitable[Any] | BaseException | None,
     ) -> tuple[Any, Any] | None:
-        """Do the same as a call, when `begun` is a first attempt that is under way, or its error."""
+        """Do what `__call__` does, given `begun`: a first attempt that is under way, or its error."""
         error = begun if isinstance(begun, BaseException) else None
         if begun is not None and not isinstance(begun, BaseException):
             try:

@@ -49,7 +49,7 @@ class Run:
         self.shared = services.shared
         self.copies_items = services.optimization_profile is OptimizationProfile.DEFAULT
         self.tracked = tracked
-        """Whether what flows between nodes is tickets, rather than bare items."""
+        """Whether items flow between nodes inside tickets, which track each item to its fate."""
         self.settles = tracked and not only_for_watermarks
         """Whether anyone wants to know the fate of source items. If not, tickets serve only watermarks."""
         self.watermarks = watermarks
@@ -161,7 +161,7 @@ class TaskSet:
         self._cancel_all()
         is_final = isinstance(error, NodeFailure) and error.ends_the_run
         if is_final and run.canceller.waits_for_calls and run.on_failure is not None:
-            run.on_failure(error)  # else other stages would start new work during the wait
+            run.on_failure(error)  # Otherwise other stages would start new work during the wait.
 
     async def _do(
         self, plan: NodePlan, work: Callable[[], Awaitable[None]], task_state: TaskState | None

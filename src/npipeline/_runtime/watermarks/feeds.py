@@ -29,7 +29,7 @@ class Follower(Protocol):
     def add_hold(self, feed: Feed, partition: Hashable, ticket: Ticket) -> None: ...
 
     def note_change(self) -> None:
-        """Called when the feed has ended, has failed or was stopped."""
+        """This is called when the feed has ended, has failed or was stopped."""
 
 
 class Feed:
@@ -94,7 +94,7 @@ class Feed:
             self._may_go.set()
 
     def free(self) -> None:
-        """End all pauses for good, so that the source can notice a stop."""
+        """End this pause and prevent later ones, so that the source can notice a stop."""
         self.can_be_paused = False
         self._paused_by.clear()
         self._may_go.set()
@@ -123,9 +123,9 @@ class Throttle:
         self._length = max(1, min(_MOST_AHEAD, max_state_items // 4))
         self._stretch = 1
         self._passed = 0
-        """How many items the sources had given when they were last level with the watermark."""
+        """How many items the sources had given when they were last not ahead of the watermark."""
         self._samples: deque[tuple[float, int]] = deque()
-        """Later samples, each of the input's event time and the number of items given by then."""
+        """This holds later samples. Each is the input's event time, and the number of items given by then."""
         self._watermark = -math.inf
 
     def adjust(self, time: EventTime, held: float, now: float) -> None:

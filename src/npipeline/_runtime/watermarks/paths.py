@@ -106,7 +106,7 @@ class PathFinder:
             paths.method = "edges" if paths.is_in_order else "end"
         elif watches_idleness or not paths.is_in_order:
             paths.method = "holds"
-            # An earlier join or aggregate is idle only if nothing is on its way there.
+            # An earlier join or aggregate is idle only if no item is on its way to it.
             for origin in paths.all_origins.values() if watches_idleness else ():
                 if regroups(origin):
                     self._add(origin, watches_idleness=True)

@@ -94,7 +94,7 @@ class WatermarkTracker:
         ticket.holds += (hold,)
 
     def expect_restored(self, place: Place) -> None:
-        """Hold the watermarks back until `hold_restored` has been told of the items at `place`."""
+        """Hold the watermarks back until `hold_restored` gets the items that were saved at this node."""
         if not self._restored.holds:
             self._restored.holds.append(Hold(self, self._restored, place))
         self._restored.holds[0].holders.add(place)

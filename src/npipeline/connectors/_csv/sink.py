@@ -236,7 +236,7 @@ class LineFormatter:
         if self._quote is None:
             if not "".join(cells).strip():
                 raise InvalidValue("a row with no values would be an empty line. Leave quote= out.")
-        elif not any(cells):  # a row of bare delimiters would be skipped as an empty line
+        elif not any(cells):  # A row of only delimiters would be skipped as an empty line.
             return self._delimiter.join([self._empty_text] * len(cells))
         elif (
             self._delimiter == "\t" and line.count("\t") >= len(cells) and re.search("[\r\n]", line)
@@ -260,7 +260,7 @@ class LineFormatter:
             if not value:
                 return empty_text
             text: str = value
-            if text[0].isalnum():  # Most text starts so, and cannot be a formula.
+            if text[0].isalnum():  # Most text starts this way, and so cannot be a formula.
                 if text[-1].isspace() or self._is_special(text):
                     return self._quoted(text, column)
                 return text

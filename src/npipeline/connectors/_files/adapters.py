@@ -1,4 +1,4 @@
-"""Wrappers around binary files, for buffering, seeking and compression.
+"""Wraps binary files, for buffering, seeking and compression.
 
 A file's name decides its compression. No wrapper closes the file that it wraps.
 """

@@ -1,4 +1,4 @@
-"""The hidden files that a sink keeps beside its output: drafts, and a marker of its progress.
+"""Manages the hidden files that a sink keeps beside its output: drafts, and a marker of its progress.
 
 A draft holds bytes that are not published yet. Each run appends only to draft files of its own, so
 neither a crash nor an earlier run that is still alive can damage what a checkpoint has saved. All
@@ -251,7 +251,8 @@ class PublishMarker:
     def __init__(self, storage: Storage, job: Job) -> None:
         self._storage, self._job = storage, job
         self._prefix = job_naming(job.series, job.node_id, storage.file_name).prefix
-        self._found: dict[str, tuple[int, int]] = {}  # maps a file name to a job number and a step
+        # This maps a file name to a job number and a step.
+        self._found: dict[str, tuple[int, int]] = {}
 
     def check(self, step: int) -> None:
         """Read the marker, and refuse the job if it is past `step`, the last that the store knows."""

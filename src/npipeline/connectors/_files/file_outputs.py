@@ -1,4 +1,4 @@
-"""The outputs for a path. Each writes a hidden draft, and publishes it with one rename."""
+"""Defines the outputs for a path. Each writes a hidden draft, and publishes it with one rename."""
 
 from __future__ import annotations
 
@@ -117,7 +117,7 @@ class WholeFile(DraftOutput):
             self._sealed = await self._seal()
 
     async def keep_old_file(self) -> None:
-        """Called instead of `prepare`. The draft is never sealed, so `close` discards it."""
+        """Keep the old file. This replaces `prepare`, so `close` discards the unsealed draft."""
 
     def _close(self, succeeded: bool) -> None:
         storage, sealed = self._storage, self._sealed
@@ -253,7 +253,7 @@ class ResumableFile(DraftOutput):
                 await self._seal_and_remember()
 
     async def keep_old_file(self) -> None:
-        """Called instead of `prepare`. It records the old file as the job's published result."""
+        """Record the old file as the job's published result. This is called instead of `prepare`."""
         async with self._exclusive():
             await self._save()
             old = await self._in_thread(SealedFile.of, self._storage, self._storage.file_name)

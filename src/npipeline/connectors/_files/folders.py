@@ -1,4 +1,4 @@
-"""Operations on the files of one folder, on the local disk or behind an fsspec URL.
+"""Reads and writes the files of one folder, on the local disk or behind an fsspec URL.
 
 A `name` is relative to the folder, and is never expanded as a glob pattern. All calls block.
 """

@@ -16,7 +16,7 @@ PartitionFields: TypeAlias = dict[str, str | None]
 
 _HIDDEN = (".", "_")
 _PARTIAL_FILE = re.compile(r"\.partial-[0-9a-f]{8}(?:\.|$)")
-"""Matches the name under which a sink leaves the rows of a run that was stopped."""
+"""This matches the name under which a sink leaves the rows of a run that was stopped."""
 _REFUSED = {
     "_temporary": "so Spark or Hadoop is still writing it, or has failed to. Wait for that job, "
     "or run it again.",

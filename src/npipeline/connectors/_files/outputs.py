@@ -51,7 +51,7 @@ class Output(ABC):
         self._write_lock = asyncio.Lock()
         self._thread_lock = threading.Lock()
         self._failure: BaseException | None = None
-        self.rows = 0  # counts the rows of the current file
+        self.rows = 0  # This counts the rows of the current file.
 
     async def check(self) -> None:  # noqa: B027
         """Raise `CheckpointError` if the job cannot continue. This changes no file."""

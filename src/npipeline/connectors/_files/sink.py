@@ -1,4 +1,4 @@
-"""The base class of the file sinks. It chooses an output, and gives it only final rows."""
+"""Defines the base class of the file sinks. It chooses an output, and gives it only final rows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The base class of the file sources. It opens a file or a folder, and resumes the reading."""
+"""Defines the base class of the file sources. It opens a file or a folder, and resumes the reading."""
 
 from __future__ import annotations
 

@@ -23,11 +23,11 @@ from npipeline.connectors._rows import Row
 from npipeline.extend import require_count
 
 UNDECODED = re.compile("[\udc80-\udcff]")
-"""Matches what the error handler `surrogateescape` leaves for a byte that it cannot decode."""
+"""This matches what the error handler `surrogateescape` leaves for a byte that it cannot decode."""
 
 _CHUNK = 64 * 1024
 _CANNOT_RESUME = re.compile(r"iso2022.*|hz|utf-7|utf-32|euc_(?:j.*|kr)|.*unicode-escape").fullmatch
-"""Matches encodings that depend on earlier bytes, or give one character several lengths."""
+"""This matches encodings that depend on earlier bytes, or give one character several lengths."""
 
 
 class TextSource(FileSource[Row]):

@@ -1,4 +1,4 @@
-"""The sink that sends each item as one JSON request."""
+"""Defines the sink that sends each item as one JSON request."""
 
 from __future__ import annotations
 

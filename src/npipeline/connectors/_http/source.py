@@ -1,4 +1,4 @@
-"""The source that reads the records of a paged JSON API."""
+"""Defines the source that reads the records of a paged JSON API."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ class ArrayScanner:
             raise self._syntax_error("the record is nested too deeply", "Flatten it.") from None
 
     def mark(self) -> None:
-        """Move the bookmark past the last element."""
+        """Move the file position past the last element."""
         self._text.mark(self._buffer[self._counted : self._position], self._line)
         self._counted = self._position
 

@@ -113,7 +113,7 @@ def missing_columns(
 
 
 def _require_usable_name(name: Any, taken: Mapping[str, str], kind: str) -> None:
-    """`taken` maps the name of each column, in lower case, to its real name."""
+    """Refuse a name that cannot be a new column's. `taken` maps lower-case names to real ones."""
     if not isinstance(name, str):
         problem = f"a field's name is {kind_of(name)}, and not text"
     elif _INVALID_IN_NAMES.search(name) or _INVALID_IN_NAMES_OF.get(kind, _INVALID_IN_NAMES).search(

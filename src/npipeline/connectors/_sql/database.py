@@ -109,7 +109,7 @@ class ExistingDatabase(Database):
 
 
 def _unescape_mysql_name(_inspector: object, _table: object, column: dict[str, Any]) -> None:
-    """SQLAlchemy reads a column's name from SQL text, and leaves a backtick in it doubled."""
+    """Undo the doubled backtick that SQLAlchemy leaves when it reads a column's name from SQL text."""
     column["name"] = column["name"].replace("``", "`")
 
 

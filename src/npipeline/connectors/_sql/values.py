@@ -70,7 +70,8 @@ class WriteOptions(NamedTuple):
                 raise InvalidValue("upsert_on needs a value here. Give every row its key.", key)
         if self.newer_by is not None:
             version = row.get(self.newer_by)
-            if version is None or version is JSON_NULL or version != version:  # The last is NaN.
+            # The last test finds NaN.
+            if version is None or version is JSON_NULL or version != version:
                 raise InvalidValue(
                     "newer_by needs a value here. Give every row one.", self.newer_by
                 )

@@ -1,4 +1,4 @@
-"""The arithmetic operators. `$add` and `$subtract` also work on dates."""
+"""Defines the arithmetic operators. `$add` and `$subtract` also work on dates."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The operators on arrays, on arrays used as sets, and on objects."""
+"""Defines the operators on arrays, on arrays used as sets, and on objects."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The operators that test types and convert between them."""
+"""Defines the operators that test types and convert between them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The date operators, with the time zones, formatting and parsing that they need."""
+"""Defines the date operators, with the time zones, formatting and parsing that they need."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The operators for comparisons, conditions and variables."""
+"""Defines the operators for comparisons, conditions and variables."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The operators on strings, including those that match regular expressions."""
+"""Defines the operators on strings, including those that match regular expressions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The stages that read all their input before they emit anything, such as `$sort` and `$group`."""
+"""Defines the stages that read all their input before they emit anything, such as `$sort` and `$group`."""
 
 from __future__ import annotations
 

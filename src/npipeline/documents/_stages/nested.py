@@ -1,4 +1,4 @@
-"""The stages that contain other stages: `$subPipeline`, `$facet`, `$lookup` and `$unionWith`."""
+"""Defines the stages that contain other stages: `$subPipeline`, `$facet`, `$lookup` and `$unionWith`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The stages that hold no documents, such as `$match`, `$project`, `$unwind` and `$limit`."""
+"""Defines the stages that hold no documents, such as `$match`, `$project`, `$unwind` and `$limit`."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ Tree: TypeAlias = dict[str, "Tree | Expression | bool"]
 def compile_project(spec: Any, scope: CompileScope) -> Plan:
     leaves = list(_leaves(scope.expect(spec, dict, filled=True), scope, flags=True))
     tree = _tree(leaves)
-    # Only `_id` may go against the rest.
+    # Only `_id` may be excluded while the other fields are included, or the reverse.
     others = [leaf for leaf in leaves if leaf[0] != ("_id",) or not isinstance(leaf[1], bool)]
     excludes = (others or leaves)[0][1] is False
     for _, leaf, place in others:

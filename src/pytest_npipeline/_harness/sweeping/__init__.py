@@ -1,1 +1,1 @@
-"""The pipeline's side of a sweep: all that concerns nodes, items and policies, and `explore()`."""
+"""This package has the parts of a sweep that know of nodes, items and policies, and `explore()`."""

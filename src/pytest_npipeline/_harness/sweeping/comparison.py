@@ -102,7 +102,7 @@ class Comparison:
         return [self._normalize(self._copy(item)) for item in items]
 
     def _trace(self, graph: PipelineGraph, at_input: _Arrival) -> _Arrival:
-        """Note how items reach each node, and return how they leave the graph's composite output."""
+        """Record whether each node's input is ordered or batched. Return the same for the graph's output."""
         feeders = defaultdict(list)
         for edge in graph.edges:
             feeders[edge.target].append(edge.source)

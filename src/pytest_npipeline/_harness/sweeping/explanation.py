@@ -93,7 +93,7 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
         return [*super()._errors(), *(each.error for each in failures if each.error)]
 
     def _writes(self, outcome: PipelineOutcome, baseline: PipelineOutcome) -> Iterator[Write]:
-        """Also count each item that a sink with no watched call took."""
+        """Return the run's writes. Each item that a sink with no watched call took counts as one too."""
         yield from super()._writes(outcome, baseline)
         for node_id, record in baseline.first.recording.nodes.items():
             if record.spec.kind is NodeKind.SINK and not baseline.first.calls_within(node_id):

@@ -118,7 +118,7 @@ class BaselineJudge:
         return [*found, failed_check] if failed_check else found
 
     def _state(self) -> dict[str, Any]:
-        """Return the state of the fakes, or nothing if a `check` judges them itself."""
+        """Return the state of the fakes, or nothing if the user's `check` judges them."""
         return self._runner.fakes.public_state() if self._check is None else {}
 
     def _judged_nodes(self, at_start: dict[str, Any]) -> set[str]:

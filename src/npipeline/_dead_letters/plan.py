@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from npipeline._errors import ReplayRefusedError
 from npipeline._graph.reach import file_sink_of, reach
-from npipeline._graph.replacing import replacing_sink_of
 from npipeline._graph.specs import STARTS, Edge, NodeKind, NodeSpec, PipelineGraph
+from npipeline._graph.validation import replacing_sink_of
 from npipeline._naming import CompositeNaming
 from npipeline._operators.base import OperatorSettings
 

@@ -23,9 +23,8 @@ from npipeline._errors import (
 from npipeline._graph.classification import USER_CODE_KINDS, class_to_instantiate, with_code
 from npipeline._graph.code import define_function, definition_name
 from npipeline._graph.once import once_problems
-from npipeline._graph.replacing import replacing_problems
 from npipeline._graph.specs import NodeKind, NodeSpec, PipelineDraft, PipelineGraph
-from npipeline._graph.validation import checkpoint_problems, find_problems
+from npipeline._graph.validation import checkpoint_problems, find_problems, replacing_problems
 
 if TYPE_CHECKING:
     from npipeline._graph.builder import PipelineBuilder

@@ -22,8 +22,8 @@ from npipeline._errors import (
 )
 from npipeline._graph.participant import DELIVERY, LOCK_CHECK
 from npipeline._graph.reach import file_sink_of
-from npipeline._graph.replacing import replacing_sink_of
 from npipeline._graph.specs import NodeKind, PipelineGraph
+from npipeline._graph.validation import replacing_sink_of
 from npipeline._plugins import WORK
 from npipeline._report import Fate, NodeExecutionStatus, Resumed, RunReport
 from npipeline._runtime.acknowledgement import refuse_endless_waits

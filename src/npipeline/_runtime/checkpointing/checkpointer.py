@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 from npipeline._checkpoints.job import OpenJob, Snapshot, can_store
@@ -19,18 +19,20 @@ from npipeline._graph.code import defines_method
 from npipeline._graph.participant import LOCK_CHECK, Job, Participant
 from npipeline._graph.reach import sinks_that_would_repeat
 from npipeline._graph.specs import NodeKind
-from npipeline._report import NodeReport, Resumed
+from npipeline._report import Fate, NodeReport, Resumed
 from npipeline._runtime.binding import Binding
-from npipeline._runtime.checkpointing import capture
 from npipeline._runtime.checkpointing.pausing import Pauser
+from npipeline._runtime.core.activity import LEAVING, JobState, Waiting
 from npipeline._runtime.core.failure import NodeFailure, fatal
 from npipeline._runtime.drivers.positions import carried_by
-from npipeline._runtime.drivers.wiring import defers_writes, resumed_state
-from npipeline._runtime.nodes.node import Node
+from npipeline._runtime.drivers.wiring import defers_writes, resumed_state, stored_forms, waiting_in
+from npipeline._runtime.nodes.node import COUNTS, Node
 from npipeline._runtime.nodes.resources import RunParticipant
 from npipeline._runtime.nodes.run import Run
 from npipeline._storage.checkpoint import Checkpoint
 from npipeline._storage.files import in_thread
+
+_IN_A_CHECKPOINT = "It was taking part in a checkpoint, so no policy applies. Run again to resume."
 
 
 class Checkpointer:
@@ -143,7 +145,7 @@ class Checkpointer:
                 )
 
     def can_store_queues(self) -> bool:
-        return can_store(capture.items_in_flight(self._run, self._nodes))
+        return can_store(_items_in_flight(self._run, self._nodes))
 
     async def take(self, *, is_last: bool) -> None:
         """Take a checkpoint. The caller makes sure that no item moves meanwhile."""
@@ -202,9 +204,14 @@ class Checkpointer:
         return any(each.on_settled is not None and each.has_covered_items for each in settlements)
 
     def _capture(self, *, is_last: bool) -> Snapshot:
-        states = capture.driver_states(self._job_state, self._nodes)
-        waiting = capture.items_in_flight(self._run, self._nodes)
-        capture.cover_source_items(self._run, self._binding, is_last=is_last)
+        """Gather the engine's own state. Nothing here awaits, so no source can move on meanwhile."""
+        states = _driver_states(self._job_state, self._nodes)
+        waiting = _items_in_flight(self._run, self._nodes)
+        # These source items will settle once the checkpoint is saved.
+        for collector in self._job_state.collectors:
+            collector.release_parents(Fate.SAVED)
+        for settlement in self._binding.settlements:
+            settlement.cover(is_last=is_last)
         return Snapshot("running", states, waiting, {}, self._items(), {})
 
     async def _add_users_states(self, snapshot: Snapshot) -> None:
@@ -344,7 +351,7 @@ class Checkpointer:
         try:
             return await node.invoke("checkpoint", function, *arguments, is_own=key == node.id)
         except Exception as error:
-            raise fatal(node.plan, error, capture.IN_A_CHECKPOINT, "node") from None
+            raise fatal(node.plan, error, _IN_A_CHECKPOINT, "node") from None
 
     def _announce(self, step: str, node_id: str) -> None:
         try:
@@ -379,7 +386,10 @@ class Checkpointer:
     def counts(self) -> dict[str, NodeReport]:
         """Return each node's counts over all the runs of the job."""
         earlier = {} if self._job.saved is None else self._job.saved.counts
-        return capture.counts_of_job(self._run, self._nodes, earlier)
+        self._run.tally()
+        return {
+            node.id: _added(node.report(), earlier.get(node.id)) for node in self._nodes.values()
+        }
 
 
 def _restore_items(items: Any, saved: dict[str, Any]) -> None:
@@ -413,3 +423,48 @@ def _has_flush(node: Node) -> bool:
 def _writes_once(node: Node) -> bool:
     is_participant = node.plan.code.participant is not None
     return defers_writes(node) or (is_participant and node.spec.is_stream_node)
+
+
+def _driver_states(job_state: JobState, nodes: Mapping[str, Node]) -> dict[str, dict[str, Any]]:
+    """Return the states by node id. A node that has not run since the resume keeps its old state."""
+    states = {node_id: state for node_id, state in job_state.resumed.items() if node_id in nodes}
+    for node_id, saver in job_state.savers.items():
+        try:
+            states[node_id] = saver()
+        except Exception as error:
+            raise fatal(nodes[node_id].plan, error, _IN_A_CHECKPOINT, "node") from None
+    states = {node_id: dict(state) for node_id, state in states.items()}
+    for node_id in job_state.ended:
+        states.setdefault(node_id, {})["ended"] = True
+    for node_id in job_state.returned_early:
+        states.setdefault(node_id, {})["returned_early"] = True
+    return states
+
+
+def _items_in_flight(run: Run, nodes: Mapping[str, Node]) -> dict[str, list[Any]]:
+    """Return the items in their stored form, oldest first, by the id of the node at which they wait."""
+    waiting: dict[str, list[Any]] = {}
+    for each in _all_waiting(run, nodes):
+        for node_id, stored in stored_forms(nodes[each.node_id], each):
+            waiting.setdefault(node_id, []).append(stored)
+    return waiting
+
+
+def _all_waiting(run: Run, nodes: Mapping[str, Node]) -> Iterator[Waiting]:
+    assert run.activity is not None
+    task_states = [
+        task_state for task_state in run.activity.task_states if not task_state.is_listed_by_pool
+    ]
+    held = [each for task_state in task_states for each in task_state.list_holdings()]
+    yield from (each for each in held if each.tag != LEAVING)
+    for node_id, inbox in run.inboxes.items():
+        yield from waiting_in(nodes[node_id], inbox)
+    yield from (each for each in held if each.tag == LEAVING)
+
+
+def _added(report: NodeReport, earlier: NodeReport | None) -> NodeReport:
+    if earlier is None:
+        return report
+    return dataclasses.replace(
+        report, **{name: getattr(report, name) + getattr(earlier, name) for name in COUNTS}
+    )

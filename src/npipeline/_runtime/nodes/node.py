@@ -18,14 +18,13 @@ from npipeline._errors import NestingLimitError, ReadOnceError
 from npipeline._graph.code import Resource
 from npipeline._graph.specs import PipelineGraph
 from npipeline._graph.validation import sorted_nodes
-from npipeline._plugins import WORK, Attempt, Purpose, Work
+from npipeline._plugins import WORK, Attempt, Purpose, Work, combine_watchers
 from npipeline._report import NodeExecutionStatus, NodeReport
 from npipeline._resilience.decisions import Action
 from npipeline._runtime.core.failure import NodeFailure, fatal
 from npipeline._runtime.core.plan import Level, NodePlan
 from npipeline._runtime.core.tasks import in_thread
 from npipeline._runtime.core.tickets import Ticket
-from npipeline._runtime.core.watchers import as_one
 from npipeline._runtime.nodes.run import Run
 from npipeline._text import counted
 
@@ -161,7 +160,7 @@ class Node:
         self._register()
         watchers = run.plugins.call("npipeline_watch_node", node=spec)
         self.is_watched = bool(watchers)
-        self.watcher = as_one(watchers)
+        self.watcher = combine_watchers(watchers)
         self.children = [] if spec.child is None else nodes_of(spec.child, run, plan)
         self.thread = self._own_thread()
         """The thread in which the node's sync code runs, or None for the event loop."""

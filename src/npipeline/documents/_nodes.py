@@ -119,7 +119,7 @@ class _StageWithState(StreamTransformNode[Any, Any]):
         self._live, self._finished = None, True
 
 
-class StatefulNode(_StageWithState):
+class StatefulStageNode(_StageWithState):
     """Runs a `StatefulStage`, and the item stages that come `before` it.
 
     Passing an item to a stream node is slow. So the item stages run inside this node, and a

@@ -22,7 +22,7 @@ from npipeline.documents._nodes import (
     NowNode,
     Skip,
     SkipAndNote,
-    StatefulNode,
+    StatefulStageNode,
     VariablesOf,
     item_node,
     substitute_node,
@@ -100,7 +100,7 @@ class NodeChain:
                 )
                 if stage.blocks:
                     self._add(self._builder.add_batch, _BATCH_SIZE, "$batch", internal=True)
-                node = StatefulNode(before, stage, self._variables)
+                node = StatefulStageNode(before, stage, self._variables)
                 internal = stage.internal and all(each.internal for each in before)
                 self._add(self._builder.add_stream_transform, node, stage.name, internal=internal)
             elif isinstance(stage, ParallelStage):

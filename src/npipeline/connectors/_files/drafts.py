@@ -47,7 +47,7 @@ def job_naming(*identifiers: str) -> DraftNaming:
     return DraftNaming(f".npipeline-{digest[:16]}-", ".draft")
 
 
-class Segment(NamedTuple):
+class DraftSegment(NamedTuple):
     """What one run added to a draft: the first `size` bytes of its `pieces` numbered files.
 
     Their names begin with `stem`. On a local disk there is one piece. A remote file is durable only
@@ -82,7 +82,7 @@ class Draft:
 
     def __init__(self, storage: Storage, naming: DraftNaming, earlier: Sequence[Any] = ()) -> None:
         self._storage, self._folder, self._naming = storage, storage.folder, naming
-        self._earlier = [Segment(*segment) for segment in earlier]
+        self._earlier = [DraftSegment(*segment) for segment in earlier]
         self.stem = naming.prefix + secrets.token_hex(8)
         self._pieces = self._size = self._checksum = 0
         self._file: IO[bytes] | None = None
@@ -194,15 +194,15 @@ class Draft:
     def discard(self) -> None:
         """Remove what this run has written."""
         self.abandon()
-        for name in self._names_in(Segment(self.stem, self._pieces, self._size)):
+        for name in self._names_in(DraftSegment(self.stem, self._pieces, self._size)):
             with suppress(Exception):  # the error that led here is the one to report
                 self._folder.remove(name)
 
-    def _segments(self) -> list[Segment]:
-        own = Segment(self.stem, self._pieces, self._size)
+    def _segments(self) -> list[DraftSegment]:
+        own = DraftSegment(self.stem, self._pieces, self._size)
         return [*self._earlier, own] if own.pieces else self._earlier
 
-    def _names_in(self, segment: Segment) -> list[str]:
+    def _names_in(self, segment: DraftSegment) -> list[str]:
         return [self._piece(segment.stem, number + 1) for number in range(segment.pieces)]
 
     def _piece(self, stem: str, number: int) -> str:

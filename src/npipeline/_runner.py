@@ -146,7 +146,8 @@ def _lock(
     """Lock the checkpoint until `held` is closed. Open its job, unless the run needs only results."""
     if context.checkpoint is None:
         return None, held.enter_context(checkpoint.store.lock(checkpoint.name or graph.name))
-    from npipeline._checkpoints.job import open_job  # a run with no checkpoint does not pay for it
+    # A run with no checkpoint does not pay for this import.
+    from npipeline._checkpoints.job import open_job
 
     job = open_job(checkpoint, graph, context)
     held.callback(job.close)

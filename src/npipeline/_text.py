@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import unquote
 
 _UNPRINTABLE = re.compile(
-    r"[\x00-\x1f\x7f-\x9f\u2028\u2029"  # control characters and line ends
+    r"[\x00-\x1f\x7f-\x9f\u2028\u2029"  # These are control characters and line ends.
     r"\u202a-\u202e\u2066-\u2069"  # these reorder the text that follows them
     r"\ud800-\udfff]"  # no stream can encode these
 )

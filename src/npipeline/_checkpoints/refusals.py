@@ -107,7 +107,7 @@ def changed_nodes(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> It
             yield from _cannot_take_state(node_id, before, now, "saved state")
         if record.waiting.get(node_id):
             yield from _cannot_take_items(node_id, before, now)
-    if record.phase == "running":  # while a job publishes, no item moves
+    if record.phase == "running":  # No item moves while a job publishes.
         with_state = {key for key, state in record.states.items() if _holds_something(state)}
         yield from _changed_wiring(record, graph, shapes, with_state)
     letter_keys = _letter_keys(graph)
@@ -286,7 +286,8 @@ def _changed_wiring(
     holders |= {n for n in same_kind if record.waiting.get(n) or n in two_sided}
     ends = {n for n in same_kind if old[n]["kind"] in (NodeKind.SOURCE, NodeKind.SINK)}
     fixed = holders | ends | (same_kind & need_all_input)
-    # A node that no item has reached can be wired in any way. And an automatic name may have moved.
+    # A node that no item has reached can be wired in any way. An automatic name may also belong to another
+    # node now.
     started = {
         n
         for n in same_kind

@@ -104,7 +104,7 @@ class _Planner:
             elif node.kind is NodeKind.SINK:
                 self._check_sink(node)
             elif node.id in partial and (operator := node.operator) is not None:
-                if operator.needs_all_input and not operator.has_sides:  # a join is checked above
+                if operator.needs_all_input and not operator.has_sides:  # Joins were checked above.
                     self._require_allowed(node, operator.replay_risk)
             elif node.id in partial and node.is_stream_node:
                 self._require_allowed(node, OperatorSettings.replay_risk)

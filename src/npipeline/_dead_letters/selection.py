@@ -185,7 +185,7 @@ def _may_repeat(node: NodeSpec, composite_id: str) -> bool:
 
 def _has_lasting_effects(node: NodeSpec) -> bool:
     """Return whether a call may do something that outlasts a failed run and must not be repeated."""
-    if node.child is not None and node.executor is not None:  # no watcher sees inside it
+    if node.child is not None and node.executor is not None:  # No watcher can see inside this node.
         return node.may_have_effects or any(map(_has_lasting_effects, node.child.walk()))
     if file_sink_of(node) is None:
         return node.may_have_effects
@@ -276,7 +276,8 @@ def _if_harmless(node: NodeSpec | None) -> str:
 
 
 def _interrupted_error(record: Record, node_id: str, graph: PipelineGraph) -> ReplayRefusedError:
-    node = next((node for node in graph.walk() if node.id == node_id), None)  # it may be gone
+    # The node may have been removed from the pipeline.
+    node = next((node for node in graph.walk() if node.id == node_id), None)
     return ReplayRefusedError(
         f"Nothing was replayed. An earlier replay ended after it had given a dead letter "
         f"({record.place}) to node {node_id!r}, which does not say that it is idempotent, so that "

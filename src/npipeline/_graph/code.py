@@ -194,7 +194,7 @@ def signature_of(
 ) -> inspect.Signature | None:
     """Return what `inspect.signature` does, or None if that fails. No annotation is evaluated."""
     if isinstance(class_attribute(type(function), "__call__"), staticmethod):
-        function = type(function).__call__  # Python 3.11 would drop its first parameter
+        function = type(function).__call__  # Python 3.11 would drop the callable's first parameter.
     try:
         return inspect.signature(function, follow_wrapped=follow_wrapped, **_UNEVALUATED)
     except (TypeError, ValueError):

@@ -201,7 +201,7 @@ class Settlement:
         call = functools.partial(code.call, context) if code.takes_context else code.function
         finishing_first = self.node.run.canceller.finishing_first
         has_other_tasks = sum(spec.kind in STARTS for spec in self.node.plan.level.graph.nodes) > 1
-        if code.is_async and has_other_tasks:  # their failure could interrupt the call
+        if code.is_async and has_other_tasks:  # A failure of other nodes could interrupt the call.
             return lambda item, fate: finishing_first(call(item, fate))
         return call
 

@@ -77,7 +77,8 @@ class Execution:
         self._parts = participants_of(self._nodes.values())
         self._checkpointer: Checkpointer | None = None
         if job is not None and context.checkpoint is not None:
-            from npipeline._runtime.checkpointing.checkpointer import Checkpointer  # slow to import
+            # This module is slow to import.
+            from npipeline._runtime.checkpointing.checkpointer import Checkpointer
 
             self._checkpointer = Checkpointer(
                 context.checkpoint, job, run, self._binding, self._parts

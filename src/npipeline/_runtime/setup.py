@@ -83,7 +83,7 @@ def _job_state_of(job: OpenJob) -> JobState:
 
 
 def dispatcher_for(node: Node) -> Remote:
-    from npipeline._runtime.executors.dispatch import Dispatcher  # slow to import
+    from npipeline._runtime.executors.dispatch import Dispatcher  # This module is slow to import.
 
     return Dispatcher(node)
 

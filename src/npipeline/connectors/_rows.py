@@ -129,7 +129,7 @@ def alternatives(hint: Any) -> tuple[list[Any], bool]:
             pending.append(get_args(hint)[0])
         elif get_origin(hint) in (Union, UnionType):
             pending += reversed(get_args(hint))
-        elif hasattr(hint, "__supertype__"):  # NewType
+        elif hasattr(hint, "__supertype__"):  # This is a NewType.
             pending.append(hint.__supertype__)
         elif type(hint).__name__ == "TypeAliasType":
             pending.append(hint.__value__)

@@ -205,7 +205,8 @@ class _OperatorDriver:
                 answers.append(probe(item))
             if is_awaitable(answers[index]):
                 answers[index] = await answers[index]
-                self._node.run.raise_if_cancelling()  # the user's function may have swallowed it
+                # The user's function may have swallowed a cancellation.
+                self._node.run.raise_if_cancelling()
         return self._operator.place(port, answers)
 
     def _end_port(self, port: Port, end: End) -> None:

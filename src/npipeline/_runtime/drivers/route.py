@@ -28,7 +28,8 @@ def route_driver(node: Node) -> Driver:
                 verdict = condition.call(wiring.context, item)
                 if is_awaitable(verdict):
                     verdict = await verdict
-                    node.run.raise_if_cancelling()  # the user's function may have swallowed it
+                    # The user's function may have swallowed a cancellation.
+                    node.run.raise_if_cancelling()
                 if verdict:
                     return branch
             if otherwise is None:

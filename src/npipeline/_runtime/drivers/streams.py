@@ -135,7 +135,7 @@ async def drive_stream_sink(node: Node, wiring: Wiring) -> None:
         return
     count_saved()
     if not inputs.taken or node.spec.stateless:
-        return  # in a child, settling would report the composite's item as saved
+        return  # In a sub-pipeline, settling would report the composite's item as saved.
     if inputs.group is not None and node.spec.has_lifecycle:
         settle_on_exit(node, inputs.group, context)
     else:

@@ -58,7 +58,8 @@ class Outlet:
         return self.room([branch]) if self._put(branch, entry) else None
 
     async def room(self, branches: Iterable[int] | None = None) -> None:
-        self._node.run.raise_if_cancelling()  # if a node swallowed it, no room would ever come
+        # If a node swallowed a cancellation, no room would ever come.
+        self._node.run.raise_if_cancelling()
         for branch in branches or range(len(self._branches)):
             await self._branches[branch][1].room()
 

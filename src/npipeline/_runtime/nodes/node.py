@@ -81,7 +81,8 @@ class Entered:
 
     def _enter_now(self) -> Any:
         value = None if self.resource is None else self.resource.__enter__()
-        self.is_entered = True  # set here, as a cancellation may hide the result of a thread
+        # We set this here, as a cancellation may hide the result of a thread.
+        self.is_entered = True
         return value
 
 

@@ -1,4 +1,4 @@
-"""The CSV source and sink.
+"""This package has the CSV source and sink.
 
 To read a file, `records` splits the text, `header` finds the columns, and `cells` parses the
 values.

@@ -1,4 +1,4 @@
-"""The HTTP source and sink. They import httpx only when one of them is created."""
+"""The HTTP source and sink import httpx only when one of them is created."""
 
 from npipeline.connectors._http.errors import ReplyError, is_transient
 from npipeline.connectors._http.paging import Pages

@@ -1,4 +1,4 @@
-"""The JSON file connectors, and the conversion of one record, which other connectors use too."""
+"""This package has the JSON file connectors, and the conversion of one record, which others use too."""
 
 from npipeline.connectors._json.files import JsonLinesSink, JsonLinesSource, JsonSink, JsonSource
 from npipeline.connectors._json.records import RecordParser, to_json

@@ -1,4 +1,4 @@
-"""The Parquet connectors. Importing this package does not import pyarrow, which is optional."""
+"""This package has the Parquet connectors. Importing it does not import pyarrow, which is optional."""
 
 from npipeline.connectors._parquet.nodes import ParquetSink, ParquetSource
 

@@ -1,4 +1,4 @@
-"""The Parquet source and sink. They import pyarrow only when one of them is created."""
+"""The Parquet source and sink import pyarrow only when one of them is created."""
 
 from __future__ import annotations
 

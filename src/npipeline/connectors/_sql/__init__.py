@@ -1,4 +1,4 @@
-"""The SQL source and sink, which reach databases through SQLAlchemy.
+"""The SQL source and sink reach databases through SQLAlchemy.
 
 SQLAlchemy does not convert our values, because its types round and cut them. It is an optional
 dependency, so the modules that need it are imported only when a connector is created.

@@ -1,4 +1,4 @@
-"""The source that reads a query or a table, and the parsing of a query's `:name` parameters."""
+"""Defines the source that reads a query or a table, and parses a query's `:name` parameters."""
 
 from __future__ import annotations
 

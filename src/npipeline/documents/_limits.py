@@ -85,15 +85,14 @@ class _ValueCounter:
         return total
 
 
-def require_size(value: Any, path: str = "", *, counts_text: bool = False) -> Any:
+def require_size(value: Any, *, counts_text: bool = False) -> Any:
     """Return `value`. Refuse it if it is too large, or is mostly repeated copies of a few parts."""
     if type(value) is list or type(value) is dict:
-        counter = _ValueCounter(MAX_VALUES, path, counts_text=counts_text)
+        counter = _ValueCounter(MAX_VALUES, "", counts_text=counts_text)
         if counter.count(value) > max(_DOUBLED_VALUES, _DOUBLED_RATIO * counter.seen):
             raise Unsupported(
                 "an array or object holds the same few values over and over; for such a one the "
-                f"limit is {_DOUBLED_VALUES:,}, at all depths together. Make it smaller.",
-                path,
+                f"limit is {_DOUBLED_VALUES:,}, at all depths together. Make it smaller."
             )
     return value
 

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from contextlib import aclosing, contextmanager
 
-from generated_plans import number, walk
+from generated_plans import ITEM_KINDS, number, walk
 from plan_pipeline import Code, World
 
 from npipeline import Position, hookimpl
@@ -56,6 +56,7 @@ class JobWorld(World):
         self.salt = str(random.random())
         self.totals = {}
         self.delivered = set()
+        self.paid = set()
         self.store = LosableStore()
 
     def begin_run(self, disruption, moment):
@@ -67,6 +68,8 @@ class JobWorld(World):
         return Letters(self)
 
     def code(self, step, caught):
+        if step.kind in ITEM_KINDS and number(f"once {self.salt} {step.name}") % 3 == 0:
+            return OnceCode(self, step, caught)
         return (Code if step.name in self.in_children else JobCode)(self, step, caught)
 
     def touch(self, name, items):
@@ -81,6 +84,23 @@ class JobWorld(World):
             if self.moment % 2 == 0:
                 raise Crash
             self.store.lease.is_held, self.has_lost_lock = False, True  # and the run goes on
+
+
+class OnceCode(Code):
+    """A node with `once=`. The store in memory saves at once, so no finished call may come again."""
+
+    def extra_options(self):
+        return {"once": lambda item: item["label"]}
+
+    def item_call(self, work):
+        def paid_work(item):
+            world, call = self.world, (self.step.name, item["label"], item["origins"])
+            world.require(call not in world.paid, f"{call} was paid for twice")
+            if not world.has_lost_lock:
+                world.paid.add(call)
+            return work(item)
+
+        return super().item_call(paid_work)
 
 
 class JobCode(Code):

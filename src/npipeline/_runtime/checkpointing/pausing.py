@@ -27,6 +27,8 @@ class Taker(Protocol):
 
     def can_store_queues(self) -> bool: ...
 
+    def counts(self) -> object: ...
+
     async def take(self, *, is_last: bool) -> None: ...
 
     async def acknowledge(self) -> None: ...
@@ -47,6 +49,7 @@ class Pauser:
         self._sources_may_go = asyncio.Event()
         self._sources_may_go.set()
         self._is_over = False
+        self._counts: object = None
         run.pacer.source_hooks.append(self._hold_source)
 
     async def keep_taking(self, abandon_flow: Callable[[], None]) -> None:
@@ -91,7 +94,6 @@ class Pauser:
         try:
             await self._bring_to_rest(patience)
             job_state.requested.clear()
-            has_moved = activity.moved.is_set()
             activity.moved.clear()
             self._items_since = 0
             left = job_state.left_for_resume
@@ -104,9 +106,12 @@ class Pauser:
                     job_state.must_drain.set()
                 return False
             activity.freeze()
-            # Sinks first finish their items, for which they may need this checkpoint.
-            is_last = run.stop.cancelled and activity.parked > (left if has_moved else 0)
-            if left:
+            is_last = run.stop.cancelled and activity.parked > left
+            if left and not is_last:
+                # Sinks first finish their items, for which they may need this checkpoint. So we take
+                # checkpoints until no count changes between two of them.
+                before, self._counts = self._counts, self._taker.counts()
+                is_last = before == self._counts
                 job_state.requested.set()
             await self._taker.take(is_last=is_last)
             if is_last:

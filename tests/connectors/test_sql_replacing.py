@@ -238,6 +238,14 @@ def test_a_missing_table_is_made_and_gains_columns(db, store):
     ]
 
 
+def test_a_crash_between_the_changes_of_the_two_tables(db):
+    store, options = MemoryStore(), {"rows": [1, {"n": 2, "a": "x"}], "create": True}
+    crashed(before_statement(fill(db), "ALTER TABLE npipeline_staging", crash), store, **options)
+    assert stored(db) == OLD
+    load(db, store, **options)
+    assert db.do("SELECT * FROM t ORDER BY n") == [{"n": 1, "a": None}, {"n": 2, "a": "x"}]
+
+
 @pytest.mark.parametrize("rows", [[], [None]])
 def test_a_job_with_no_row_finishes_and_its_run_fails(rows, db, store):
     with pytest.raises(PipelineExecutionError, match="gave no row"):

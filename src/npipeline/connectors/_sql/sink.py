@@ -58,7 +58,7 @@ class SqlSink(Participant):
             if its value there is not lower.
         delete_when: With `upsert_on`, a function of a row. If it is true, the row's key is deleted.
         replace: Collect the job's rows in a staging table. When the job finishes, one transaction
-            replaces the table's rows with them. A job with no row leaves the table, and fails.
+            replaces the table's rows with them. With no row, the table stays and the run fails.
 
     Attributes:
         replaces: Whether `replace` is true.
@@ -105,8 +105,8 @@ class SqlSink(Participant):
     def __enter__(self) -> Self:
         if self.replaces and self._target.staging is None:
             raise ConfigurationError(
-                f"{self._target.place}: replace=True needs to know when the job has finished. Pass this "
-                "SqlSink to add_sink() itself."
+                f"{self._target.place}: replace=True needs to know when the job has finished. "
+                "Pass this SqlSink to add_sink() itself."
             )
         with ExitStack() as stack:
             self._target.open(stack)

@@ -24,8 +24,8 @@ _REFERRERS = {
     "AND COALESCE(nspname = :schema, pg_table_is_visible(c.oid)))",
     "mysql": "SELECT table_name FROM information_schema.key_column_usage WHERE "
     "referenced_table_schema = COALESCE(:schema, DATABASE()) AND referenced_table_name = :name",
-    "sqlite": "SELECT t.name FROM pragma_table_list t, pragma_foreign_key_list(t.name, t.schema) k "
-    "WHERE t.schema = COALESCE(:schema, 'main') AND k.\"table\" = :name COLLATE NOCASE",
+    "sqlite": "SELECT t.name FROM {catalog} t, pragma_foreign_key_list(t.name, COALESCE(:schema, "
+    "'main')) k WHERE t.type = 'table' AND k.\"table\" = :name COLLATE NOCASE",
 }
 
 
@@ -49,7 +49,9 @@ class StagingTable:
     def require_replaceable(self, connection: sa.Connection) -> None:
         """Raise unless the target's rows can be deleted in a transaction, with no harm to others."""
         names = {"schema": self._schema, "name": self._target}
-        if referrer := connection.scalar(sa.text(_REFERRERS[self._kind]), names):
+        catalog = _quoted(connection, sa.table("sqlite_master", schema=self._schema))
+        query = sa.text(_REFERRERS[self._kind].format(catalog=catalog))
+        if referrer := connection.scalar(query, names):
             raise ConfigurationError(
                 f"The table {referrer!r} has a foreign key to {self._target!r}, so replace=True "
                 "would delete or break its rows. Use upsert_on= and delete_when= instead."

@@ -129,7 +129,10 @@ class TargetTable:
     def _with_columns_for(
         self, items: Sequence[Any], rows: list[Mapping[Any, Any]]
     ) -> tuple[SqlWriter | None, list[Mapping[Any, Any]]]:
-        """Create what the rows need. Return the writer, and the rows without their empty new fields."""
+        """Create the table or the columns that the rows need, and return the writer and the rows.
+
+        A new field that is None in every row gets no column, so it is left out of those rows.
+        """
 
         def missing() -> dict[str, Any]:
             existing = self._writer.binders if self._writer else {}

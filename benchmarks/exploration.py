@@ -1,5 +1,6 @@
 """What a sweep costs: the `explore` marker on 3 and on 200 items, `explore()`, and backoff."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -36,15 +37,17 @@ def test_payments(pipeline_harness):
 
     async def pay(order):
         await gateway.put(order["id"], order["total"])
-        await ledger.put(order["id"], "paid")
+        if LINES == 2:
+            await ledger.put(order["id"], "paid")
 
     def payments(builder, context):
         orders = builder.add_source([{"id": n, "total": 5 * n} for n in range(ITEMS)], "read")
         builder.connect(orders, builder.add_sink(pay, "pay", policy=RETRY))
 
     harness = pipeline_harness(payments).with_dependency(gateway, "gateway")
-    harness.with_dependency(ledger, "ledger").run().should_be_successful()
-    assert sorted(gateway.rows) == sorted(ledger.rows) == list(range(ITEMS))
+    harness = harness.with_dependency(ledger, "ledger") if LINES == 2 else harness
+    harness.run().should_be_successful()
+    assert sorted(gateway.rows) == list(range(ITEMS))
 """
 # This times the test alone, without pytest's start and collection.
 CONFTEST = """
@@ -79,11 +82,13 @@ def best(work):
     return min(times), result
 
 
-def cost_of_the_marker(items):
+def cost_of_the_marker(lines, items):
     """Return the trials, and the least CPU seconds of the test alone and of the pytest command."""
     alone, whole = [], []
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "test_it.py").write_text(f"ITEMS = {items}\n{TEST}", encoding="utf-8")
+        Path(folder, "test_it.py").write_text(
+            f"LINES, ITEMS = {lines}, {items}{TEST}", encoding="utf-8"
+        )
         Path(folder, "conftest.py").write_text(CONFTEST, encoding="utf-8")
         command = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_npipeline.plugin"]
         environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -96,11 +101,11 @@ def cost_of_the_marker(items):
 
 
 if __name__ == "__main__":
-    for items in (3, 200):
-        trials, alone, whole = cost_of_the_marker(items)
+    for lines, items in itertools.product((1, 2), (3, 200)):
+        trials, alone, whole = cost_of_the_marker(lines, items)
         print(
-            f"the marker on {items} items: {trials} trials, {alone:.2f} s of CPU in the test, "
-            f"{whole:.2f} s in the pytest command"
+            f"the marker on {lines} calling lines and {items} items: {trials} trials, "
+            f"{alone:.2f} s of CPU in the test, {whole:.2f} s in the pytest command"
         )
     harness = PipelineTestHarness(pipeline).with_mock_sinks()
     seconds, report = best(lambda: harness.explore().should_be_safe())

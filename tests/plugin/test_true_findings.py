@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+from explored_shop import RETRY
 from test_marker import QUIET, assert_found, findings, one_test, run  # noqa: F401
 
 # ruff: noqa: F811
@@ -319,6 +320,53 @@ def test_no_cure_is_printed_if_the_calls_point_to_none(run):
     assert len(findings(result)) == 1
     result.stdout.no_fnmatch_line("*Usual cure*")
     result.stdout.no_fnmatch_line("*took effect twice*")
+
+
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_the_cure_for_an_early_mark_needs_a_call_that_saved_one(run, is_watched):
+    body = f"""
+        async def pay(order):
+            if order not in ledger.rows:
+                await ledger.write(order) if {is_watched} else ledger.rows.setdefault(order)
+                gateway.charge(order, key=order)
+
+        harness = pipeline_harness(pipeline_of(pay, [1])).with_dependency(gateway, "gateway")
+        (harness.with_dependency(ledger) if {is_watched} else harness).run()
+        assert gateway.charges == [1]
+    """
+    result = run(explored(body, "only='gateway'"))
+    assert [kind for kind, _ in findings(result)] == ["rerun"]
+    assert ("Usual cure: Save a cursor" in result.stdout.str()) == is_watched
+
+
+def test_a_repeat_after_a_swallowed_compensation_points_to_the_swallowed_error(run):
+    body = """
+        async def pay(order):
+            gateway.charge(order)
+            try:
+                await ledger.write(order)
+            except ConnectionError:
+                with contextlib.suppress(ConnectionError):
+                    gateway.refund(order)
+                raise
+
+        harness = pipeline_harness(pipeline_of(pay, [1], policy=RETRY)).with_dependency(ledger, "ledger")
+        harness.with_dependency(gateway, "gateway", refusals=[ConnectionError]).run()
+        assert gateway.charges == [1]
+    """
+    result = run(explored(body, "only=['ledger', 'refund'], rerun=False"))
+    result.stdout.fnmatch_lines(["*Usual cure: Let the error reach*", "*inject_fault(*refund*"])
+
+
+def test_explore_shows_two_long_outputs_where_they_differ(pipeline_harness):
+    def job(builder, context):
+        attempts = []
+        pad = builder.add_transform(
+            lambda n: attempts.append(n) or [*range(50), len(attempts)], policy=RETRY
+        )
+        builder.connect(builder.add_source([1]), pad, builder.add_sink(id))
+
+    assert "they differ at [50]: 2 != 1" in " ".join(str(pipeline_harness(job).explore()).split())
 
 
 def test_a_read_or_a_statement_that_was_rolled_back_is_not_called_a_repeated_write(run):

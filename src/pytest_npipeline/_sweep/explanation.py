@@ -6,6 +6,7 @@ import functools
 import itertools
 import re
 import traceback
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ from pytest_npipeline._errors import chain
 from pytest_npipeline._interception.call import FRAMEWORK, Call
 from pytest_npipeline._interception.injection import Injection
 from pytest_npipeline._sweep.job import JobOutcome, JobRun, reports_missing_rollback
-from pytest_npipeline._sweep.writes import Write, WriteDifference, writes_of
+from pytest_npipeline._sweep.writes import Write, WriteDifference, work_of, writes_of
 
 _MOST_ROWS = 10
 _MOST_LATER_ROWS = 5
@@ -171,9 +172,19 @@ class Explanation(Generic[_Outcome]):
             baseline = (self._outcome.baseline or self._outcome).first
             is_half_done = self._run.error is not None and any(writes_of(self._run, baseline))
             return CURES[kind] if is_half_done else ""
-        if self.writes.missing and self._outcome.last.error is None:
-            return CURES["early" if self._outcome.was_rerun else "stale"]
-        return ""
+        if not self.writes.missing or self._outcome.last.error is not None:
+            return ""
+        if self._outcome.was_rerun:
+            return CURES["early"] if self._wrote_ahead_of_lost_work() else ""
+        return CURES["stale"]
+
+    def _wrote_ahead_of_lost_work(self) -> bool:
+        """Return whether the first run made a write that may have marked the lost work as done."""
+        baseline = self._outcome.baseline or self._outcome
+        lacking = Counter(each[:3] for each in self._writes(baseline, baseline))
+        lacking -= Counter(each[:3] for each in self._writes(self._outcome, baseline))
+        lost = {work_of(NO_ITEM), *(work for *_, work in lacking)}
+        return any(each.work in lost for each in writes_of(self._run, baseline.first))
 
     def _cause_of_error(self, later: list[Call]) -> str:
         errors = [link for each in self._errors() for link in chain(each)]

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import AsyncIterator, Iterator
 
 from npipeline.extend import NodeKind
-from pytest_npipeline._errors import SharedItemError
+from pytest_npipeline._errors import SharedItemError, chain
 from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun
 from pytest_npipeline._harness.recording import TimelineEvent
 from pytest_npipeline._harness.rendering import describe_decision
@@ -14,6 +14,7 @@ from pytest_npipeline._harness.setup import CHECKPOINT, is_within
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.injection import Injection
 from pytest_npipeline._sweep.explanation import (
+    CURES,
     USED_UP,
     Explanation,
     TimelineRow,
@@ -62,9 +63,12 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
             return _CURES["shared"]
         if kind == "error" and getattr(error, "raised_by", None) == "policy":
             return _CURES["policy"]
-        if kind in ("error", "invariant", "hang", "leak") or (
-            writes.repeated and not writes.missing
-        ):
+        if kind in ("error", "invariant", "hang", "leak"):
+            return super().cure(kind)
+        if writes.repeated and self._second_fault_went_unnoticed():
+            # The call that has failed may have been meant to undo the first of the two writes.
+            return f"{_CURES['swallowed']} {CURES['repeated']}"
+        if writes.repeated and not writes.missing:
             return super().cure(kind)
         if any(each.kind == "skip" for each in self._handled()):
             return _CURES["skipped"]
@@ -100,6 +104,13 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
                 is_harmless = bool(record.spec.idempotent) or not outcome.knows_output_of(node_id)
                 for item in outcome.done_by(node_id):
                     yield Write(repr(node_id), (), work_of(item), None, is_harmless)
+
+    def _second_fault_went_unnoticed(self) -> bool:
+        first, last = self._injections[0], self._injections[-1]
+        if first.fault is last.fault or last.call is None or last.call.took_effect:
+            return False
+        heard = [self._run.error, *(each.error for each in self._decisions)]
+        return all(link is not last.call.error for error in heard for link in chain(error))
 
     def _was_overtaken(self) -> bool:
         """Return whether a call for another item was made while the faulted item was held up."""

@@ -6,7 +6,7 @@ import random
 import subprocess
 import sys
 from dataclasses import InitVar, dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 
 import attrs
@@ -345,3 +345,20 @@ def test_keys_that_differ_by_a_nanosecond_stay_apart_as_text(run, tmp_path):
     pq.write_table(pa.table({"v": pairs}), tmp_path / "in")
     run(ParquetSource(tmp_path / "in"), CsvSink(tmp_path / "out"))
     assert '001"": ""a"", ""1970-01-01T00:00:00.000000002' in (tmp_path / "out").read_text()
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        datetime(2026, 1, 2),
+        datetime(2026, 1, 2, tzinfo=timezone(timedelta(microseconds=5))),
+        datetime.min.replace(tzinfo=timezone(timedelta(hours=1))),
+        datetime.max.replace(tzinfo=timezone(timedelta(hours=-1))),
+    ],
+)
+def test_one_time_that_would_change_is_found_among_others(odd, run, tmp_path):
+    usual = [datetime(2026, 1, day, tzinfo=UTC) for day in (1, 3)]
+    same_zone = [odd.replace(year=2026, month=1, day=2)] if odd.year != 2026 else []
+    rows = [{"at": at} for at in (usual[0], None, odd, *same_zone, usual[1])]
+    with pytest.raises(RowError, match="row 3, column 'at'"):
+        run(rows, ParquetSink(tmp_path / "out.parquet"))

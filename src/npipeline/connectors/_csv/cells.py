@@ -1,6 +1,6 @@
 """Parses the text of CSV cells into the dates, numbers and other values that fields expect.
 
-DateParser and numbers are accepted as people write them. A value that could mean two things is refused,
+Dates and numbers are accepted as people write them. A value that could mean two things is refused,
 unless other rows of the file show which one it means.
 """
 
@@ -58,7 +58,7 @@ class DateParser:
         self.order_is_unknown = day_first is None and date_format is None
 
     def survey(self, column: int, text: str) -> bool:
-        """CsvRecord the order that `text` proves, if any. Return whether it looks like 03/04/2026."""
+        """Record the order that `text` proves, if any. Return whether it looks like 03/04/2026."""
         match = _EITHER_ORDER.fullmatch(text)
         if match is None:
             return False
@@ -156,7 +156,8 @@ def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
 
 
 _NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-_PLAIN_FRACTION = re.compile(r"-?[0-9]+\.[0-9]{1,2}").fullmatch
+# A point can separate thousands only if exactly three digits follow it.
+_PLAIN_FRACTION = re.compile(r"-?[0-9]+\.(?:[0-9]{1,2}|[0-9]{4,})").fullmatch
 _NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE).fullmatch
 # Only these letters may stand before a sign: the M of 5 M€ changes the amount.
 _CURRENCY = r"(?:US|CA?|AU?|NZ|HK|SG?|R|MX|NT)\$|(?:CN|JP)¥|zł|Kč|kr\.?|[円元]|[^\w\s.,+-]"
@@ -214,7 +215,7 @@ class NumberParser:
         return self._only_reading(column, readings, currency)
 
     def whole(self, column: int, text: str) -> str:
-        if text.isdigit():
+        if text.isdigit() or (text[0] == "-" and text[1:].isdigit()):
             return text
         number = self._only_reading(column, *self.survey(text))
         if "e" in number.lower():

@@ -29,9 +29,17 @@ class Number(str):
     __slots__ = ()
 
 
+class _List(list[Any]):
+    """A list that may hold the records. `texts` has the JSON text of each member."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+
+
 _NO_CONTENT = (204, 205)
 _DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=str)
-_BETWEEN_VALUES = re.compile(r"[ \t\r\n,:]*")
+_MARK = re.compile(r"[ \t\r\n]*([,:\]}]?)[ \t\r\n]*")
+_SPACE = " \t\r\n"
 
 
 class Page:
@@ -48,29 +56,16 @@ class Page:
         self.response, self.number = response, number
         self.place = place_of(response.request)
         self.data: Any = None
-        self.records: list[Any] = []
-        self.text, self._keys = "", list[str]()
+        self.records = _List()
+        self.text = ""
         if response.status_code not in _NO_CONTENT:
-            self._parse(response.content)
+            self._parse(response.content, 0 if records is None else records.count(".") + 1)
             self._find_records(records, None if number == 1 else next_path)
 
-    def texts(self) -> Iterator[str]:
-        """Yield the JSON text of each record, in the order of `self.records`."""
-        if not self.records:
-            return
-        text = self.text
-        start = _skip(text, 0)
-        for key in self._keys:
-            spans = _spans(text, start)
-            # Of two equal keys, the parser has kept the last.
-            starts = {json.loads(text[slice(*name)]): next(spans)[0] for name in spans}
-            start = starts[key]
-        yield from (text[slice(*span)] for span in _spans(text, start))
-
-    def _parse(self, body: bytes) -> None:
+    def _parse(self, body: bytes, depth: int) -> None:
         try:
             self.text = body.decode(json.detect_encoding(body))
-            self.data = _DECODER.decode(self.text)
+            self.data = _document(self.text, depth)
             return
         except UnicodeDecodeError as error:
             problem = f"is not UTF-8, at byte {error.start + 1}"
@@ -85,10 +80,10 @@ class Page:
         raise ReplyError(f"{self.place}: the reply {problem}. Check the URL and the credentials.")
 
     def _find_records(self, path: str | None, next_path: str | None) -> None:
-        self._keys, found = ([], self.data) if path is None else _walk(self.data, path)
+        found = value_at(self.data, path or "")
         if found is MISSING and next_path is not None and _holds_only(self.data, next_path):
             return
-        if isinstance(found, list):
+        if isinstance(found, _List):
             self.records = found
         elif found is not None or _reports_error(self.data):
             where = "is not a list" if path is None else f"has no list at {path!r}"
@@ -106,7 +101,13 @@ class Page:
 
 def value_at(data: Any, path: str) -> Any:
     """Return the value at a path such as "meta.next", or `MISSING`."""
-    return _walk(data, path)[1]
+    while path:
+        if not isinstance(data, dict):
+            return MISSING
+        # A key may have dots of its own, as "@odata.nextLink" has.
+        key, _, path = (path, "", "") if path in data else path.partition(".")
+        data = data.get(key, MISSING)
+    return data
 
 
 def members_of(data: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
@@ -127,18 +128,6 @@ def require_name(option: str, name: object) -> str:
     return name
 
 
-def _walk(data: Any, path: str) -> tuple[list[str], Any]:
-    keys: list[str] = []
-    while path:
-        if not isinstance(data, dict):
-            return keys, MISSING
-        # A key may have dots of its own, as "@odata.nextLink" has.
-        key, _, path = (path, "", "") if path in data else path.partition(".")
-        keys.append(key)
-        data = data.get(key, MISSING)
-    return keys, data
-
-
 def _holds_only(data: Any, path: str) -> bool:
     """Return whether `data` is an object that holds nothing but `path`, or a prefix of `path`."""
     if not isinstance(data, dict):
@@ -155,16 +144,40 @@ def _reports_error(data: Any) -> bool:
     return any(value and value != "0" for value in values)
 
 
-def _spans(text: str, opening: int) -> Iterator[tuple[int, int]]:
-    """Yield the start and end of each key and value in the object or array at `opening`."""
-    start = _skip(text, opening + 1)
-    while text[start] not in "]}":
-        end = _DECODER.raw_decode(text, start)[1]
-        yield start, end
-        start = _skip(text, end)
+def _document(text: str, depth: int) -> Any:
+    """Parse `text` in one pass. Each list that lies within `depth` objects becomes a `_List`."""
+    value, end = _value(text, len(text) - len(text.lstrip(_SPACE)), depth)
+    if rest := text[end:].lstrip(_SPACE):
+        raise json.JSONDecodeError("Extra data", text, len(text) - len(rest))
+    return value
 
 
-def _skip(text: str, start: int) -> int:
-    match = _BETWEEN_VALUES.match(text, start)
+def _value(text: str, start: int, depth: int) -> tuple[Any, int]:
+    """Return the value that begins at `start`, and where it ends."""
+    opening = text[start : start + 1]
+    if opening != "[" and not (opening == "{" and depth):
+        return _DECODER.raw_decode(text, start)
+    members: Any = _List() if opening == "[" else {}
+    closing = "]" if opening == "[" else "}"
+    mark, start = _mark(text, start + 1, ("", closing))
+    while mark != closing:
+        member, end = _DECODER.raw_decode(text, start)
+        if opening == "[":
+            members.append(member)
+            members.texts.append(text[start:end])
+        elif text[start] == '"':
+            members[member], end = _value(text, _mark(text, end, (":",))[1], depth - 1)
+        else:
+            raise json.JSONDecodeError("Expecting a key in double quotes", text, start)
+        mark, start = _mark(text, end, (",", closing))
+    return members, start
+
+
+def _mark(text: str, start: int, expected: tuple[str, ...]) -> tuple[str, int]:
+    """Return the punctuation mark at `start`, or "" if there is none, and where the next value is."""
+    match = _MARK.match(text, start)
     assert match is not None
-    return match.end()
+    if match[1] not in expected:
+        wanted = f"{expected[0]!r} delimiter" if expected[0] else "value"
+        raise json.JSONDecodeError(f"Expecting {wanted}", text, match.start(1))
+    return match[1], match.end()

@@ -75,7 +75,9 @@ class PageReader:
 
     def rows(self, page: Page, increment: IncrementalFilter | None = None) -> Iterator[Any]:
         """Yield a row for each record that is new, or a `FailedItem` if it does not fit."""
-        for index, (record, text) in enumerate(zip(page.records, page.texts(), strict=True), 1):
+        for index, (record, text) in enumerate(
+            zip(page.records, page.records.texts, strict=True), 1
+        ):
             try:
                 if increment is not None and not increment.is_new(record):
                     continue

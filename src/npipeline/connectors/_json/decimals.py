@@ -110,7 +110,8 @@ class DecimalRestorer:
                 alias = field.get("validation_alias", [])
                 is_choices = isinstance(alias, list) and all(isinstance(one, list) for one in alias)
                 paths = alias if is_choices else [[alias] if isinstance(alias, str) else alias]
-                names = dict.fromkeys([field.get("name", key), key])
+                by_name_only = field.get("type") == "dataclass-field"
+                names = dict.fromkeys([field.get("name", key), *([] if by_name_only else [key])])
                 steps += [_at(path, inner) for path in (*paths, *([name] for name in names))]
         return _in_turn(steps)
 

@@ -55,7 +55,7 @@ class _JsonSource(TextSource[Row]):
 
     def _row(self, parser: RecordParser, text: TextReader, line: int, raw: str) -> Any:
         try:
-            if is_undecoded(raw):
+            if not raw.isascii() and is_undecoded(raw):
                 raise wrong_encoding(text.encoding)
             return parser.row(raw)
         except InvalidValue as invalid:
@@ -170,9 +170,6 @@ class _JsonSink(FileSink):
         super().__init__(path, storage_options)
         self._dumps = dumps
 
-    def _encode(self, row: Any) -> bytes:
-        return to_json(row, self._dumps, _FIX)
-
 
 class JsonLinesSink(_JsonSink):
     """Writes rows, or lists of rows, one on each line. The file is replaced when the run succeeds.
@@ -185,7 +182,7 @@ class JsonLinesSink(_JsonSink):
 
     def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
         line_is_open = bool(state and state["line_is_open"])
-        return _LineWriter(file, self._encode, self._dumps is not None, line_is_open)
+        return _LineWriter(file, self._dumps, line_is_open)
 
     def _state_after(self, file: IO[bytes]) -> Any:
         text = TextReader(file, "utf-8", None)
@@ -201,23 +198,16 @@ class JsonSink(_JsonSink):
     """Writes rows, or lists of rows, as one array. Otherwise it is like `JsonLinesSink`."""
 
     def _open_writer(self, file: IO[bytes], state: Any) -> RowWriter:
-        return _ArrayWriter(file, self._encode, bool(state and state["has_rows"]))
+        return _ArrayWriter(file, self._dumps, bool(state and state["has_rows"]))
 
 
 class _LineWriter:
-    def __init__(
-        self,
-        file: IO[bytes],
-        encode: Callable[[Any], bytes],
-        may_break_lines: bool,
-        line_is_open: bool,
-    ) -> None:
-        self._may_break_lines = may_break_lines
-        self._file, self._encode, self._line_is_open = file, encode, line_is_open
+    def __init__(self, file: IO[bytes], dumps: Dumps | None, line_is_open: bool) -> None:
+        self._file, self._dumps, self._line_is_open = file, dumps, line_is_open
 
     def write(self, row: Any) -> None:
-        line = self._encode(row).rstrip()
-        if self._may_break_lines and (b"\n" in line or b"\r" in line):
+        line = to_json(row, self._dumps, _FIX).rstrip()
+        if self._dumps is not None and (b"\n" in line or b"\r" in line):
             raise InvalidValue("dumps= gave more than one line. Turn its indentation off.")
         self._file.write(b"\n" + line + b"\n" if self._line_is_open else line + b"\n")
         self._line_is_open = False
@@ -230,11 +220,11 @@ class _LineWriter:
 
 
 class _ArrayWriter:
-    def __init__(self, file: IO[bytes], encode: Callable[[Any], bytes], has_rows: bool) -> None:
-        self._file, self._encode, self._has_rows = file, encode, has_rows
+    def __init__(self, file: IO[bytes], dumps: Dumps | None, has_rows: bool) -> None:
+        self._file, self._dumps, self._has_rows = file, dumps, has_rows
 
     def write(self, row: Any) -> None:
-        self._file.write((b",\n" if self._has_rows else b"[\n") + self._encode(row))
+        self._file.write((b",\n" if self._has_rows else b"[\n") + to_json(row, self._dumps, _FIX))
         self._has_rows = True
 
     def state(self) -> Any:

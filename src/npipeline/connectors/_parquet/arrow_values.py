@@ -98,15 +98,18 @@ def to_array(values: list[Any], field: Any, *, strict: bool = False) -> Any:
         return None
     kind = field.type
     try:
-        if not classes <= _NATIVE:
-            values = [storable(value, keeps_uuids=strict) for value in values]
+        values = all_storable(values, keeps_uuids=strict)
         encode, carried = encoder(kind), transfer_type(kind)
         array = pa.array(values if encode is None else list(map(encode, values)), carried)
         array = _retyped(array, kind)
         if all(_always_fits(cls, kind) for cls in classes - {NoneType}):
             return array
+        compared = array
+        if classes <= {datetime, NoneType} and pa.types.is_timestamp(kind) and kind.unit == "us":
+            values = _telling_times(values)
+            compared = pa.array(values, kind)
         # pyarrow would cut 1.5 to 1, a datetime to its date, and a dict to the keys that it knows.
-        return array if all(map(_comparer(strict), values, _values(array))) else None
+        return array if all(map(_comparer(strict), values, _values(compared))) else None
     except CONVERSION_ERRORS:
         return None
 
@@ -118,9 +121,24 @@ def _always_fits(cls: type, kind: Any) -> bool:
     return bool(SCALARS.get(cls) == kind or (cls is str and pa.types.is_large_string(kind)))
 
 
-def storable(value: Any, *, keeps_uuids: bool = False) -> Any:
-    """Convert `value` to the lists, dicts and scalars that Arrow accepts."""
+def _telling_times(values: list[Any]) -> list[datetime]:
+    """Return the few times that show whether a column of microseconds keeps all of `values`.
 
+    Reading a time back is slow, and only its offset from UTC or its range can keep it from fitting.
+    """
+    times = list(filter(None, values))
+    by_offset = dict(zip(map(datetime.utcoffset, times), times, strict=True))
+    return [*by_offset.values(), min(times), max(times)]
+
+
+def all_storable(values: list[Any], *, keeps_uuids: bool = False) -> list[Any]:
+    """Convert `values` to the lists, dicts and scalars that Arrow accepts, in a new list."""
+    if _NATIVE.issuperset(map(type, values)):
+        return values.copy()
+    return [_storable(value, keeps_uuids) for value in values]
+
+
+def _storable(value: Any, keeps_uuids: bool) -> Any:
     def visit(value: Any) -> Any:
         if isinstance(value, dict):
             return {visit(plain(key)): visit(member) for key, member in value.items()}

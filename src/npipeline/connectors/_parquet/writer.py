@@ -23,7 +23,7 @@ from npipeline._text import kind_of
 from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._files.adapters import chunks, writer_to
 from npipeline.connectors._parquet import arrow_types as types
-from npipeline.connectors._parquet.arrow_values import CONVERSION_ERRORS, storable, to_array
+from npipeline.connectors._parquet.arrow_values import CONVERSION_ERRORS, all_storable, to_array
 from npipeline.connectors._rows import as_mapping, fields_of, is_row_class, unexpected_column
 
 _SAMPLE_ROWS = 20_000
@@ -119,7 +119,7 @@ class ParquetRowWriter:
             "firm": [name for name, each in self._declared.items() if each.is_firm],
             "borrowed": sorted(self._borrowed),
             "columns": {
-                name: [storable(value, keeps_uuids=True) for value in values]
+                name: all_storable(values, keeps_uuids=True)
                 for name, values in self._held.lists().items()
             },
             "counts": [self._written, self._held.count, self._late_columns],
@@ -186,7 +186,7 @@ class ParquetRowWriter:
         if declared is not None and (declared.is_firm or first is None):
             return declared.type
         try:
-            return types.inferred_type([storable(value) for value in values])
+            return types.inferred_type(all_storable(values))
         except CONVERSION_ERRORS:
             raise self._value_error(name, values, first or 0, "has no Parquet type") from None
 

@@ -1,13 +1,22 @@
 """`HttpSource.each`, and how it and the source pace and count their requests."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import httpx
 import pytest
 
-from npipeline import ConfigurationError, InMemoryDeadLetterSink, ResiliencePolicyBuilder
+from npipeline import (
+    ConfigurationError,
+    InMemoryDeadLetterSink,
+    PipelineContext,
+    PipelineRunner,
+    PipelineValidationError,
+    RateLimit,
+    ResiliencePolicyBuilder,
+)
 from npipeline.connectors import HttpSource, Pages, RowError
 
 NUMBERED = Pages.numbered("p", start=1)
@@ -129,6 +138,99 @@ def test_without_a_base_url_any_origin_is_read(expand):
     assert expand(node, ["http://a.example/a", "http://b.example/b"]).saved[1:3] == ["a2", "b1"]
 
 
+class Timed:
+    """An API that notes the time of each request, and answers some of them with `failures`."""
+
+    def __init__(self, failures=()):
+        self.times, self.failures = [], dict(failures)
+
+    def __call__(self, request):
+        self.times.append(PipelineContext.current().clock.monotonic())
+        return self.failures.get(len(self.times)) or lines(request)
+
+    @property
+    def seconds(self):
+        return [round(time - self.times[0], 2) for time in self.times]
+
+
+def reading(api, **options):
+    def define(builder, context):
+        source = HttpSource("/a", paginate=NUMBERED, client=client_of(api))
+        builder.connect(builder.add_source(source, "read", **options), builder.add_sink(id))
+
+    return define
+
+
+@pytest.mark.parametrize("timeout", [None, 1])
+def test_a_sources_rate_limit_paces_requests_and_not_records(pipeline_harness, timeout):
+    many = httpx.Response(200, json=[{"id": n} for n in range(50)])
+    moved = httpx.Response(307, headers={"Location": "/a?p=2"})
+    api = Timed({1: many, 2: httpx.Response(503), 3: moved})
+
+    result = pipeline_harness(reading(api, rate_limit=RateLimit(1, 10), timeout=timeout)).run()
+
+    result.should_be_successful().should_have_retried("read", times=1)
+    assert api.seconds == [0, 10, 20, 30, 40]
+
+
+@pytest.mark.parametrize("timeout", [None, 1])
+def test_a_flat_maps_rate_limit_paces_requests_and_not_items(expand, timeout):
+    api = Timed({3: httpx.Response(503)})
+
+    done = expand(each(api), rate_limit=RateLimit(1, 10), concurrency=2, timeout=timeout)
+
+    done.result.should_be_successful().should_have_retried("lines", times=1)
+    assert (done.saved, api.seconds) == (["a1", "a2", "b1", "b2"], [0, 10, 20, 30, 40, 50, 60])
+
+
+def test_the_timeout_goes_on_after_each_turn(expand):
+    async def slow(request):
+        await asyncio.sleep(0.4)
+        return lines(request)
+
+    done = expand(each(slow), "a", rate_limit=RateLimit(1, 10), timeout=1, policy=DEAD_LETTER)
+    assert isinstance(done.letters[0].error, TimeoutError)
+
+
+def test_a_turn_is_outside_the_timeout_on_the_real_clock():
+    saved = []
+    PipelineRunner().run(expanding(each(), "a", saved, rate_limit=RateLimit(1, 0.001), timeout=60))
+    assert saved == ["a1", "a2"]
+
+
+def test_retry_after_holds_back_the_other_items(expand):
+    api = Timed({1: httpx.Response(429, headers={"Retry-After": "60"})})
+    done = expand(each(api), concurrency=2)
+    done.result.should_have_retried("lines", times=1)
+    assert api.seconds == [0] + [60] * 6
+
+
+def test_a_stop_saves_an_item_that_waits_between_two_pages(tmp_path):
+    saved, asked = [], []
+
+    def api(request):
+        asked.append(request.url.path)
+        if len(asked) != 5:
+            return lines(request)
+        PipelineContext.current().request_stop()
+        return httpx.Response(429, headers={"Retry-After": "3600"})
+
+    def run():
+        node = each(api, lambda order: order.pop("path"))
+        define = expanding(node, [{"path": "/a"}, {"path": "/b"}], saved)
+        return PipelineRunner().run(define, PipelineContext(checkpoint=tmp_path / "jobs.db"))
+
+    assert (run().stopped, saved) == (True, ["a1", "a2"])
+    assert (run().stopped, saved) == (False, ["a1", "a2", "b1", "b2"])
+
+
+def test_a_rate_limit_is_refused_on_an_executor():
+    with ThreadPoolExecutor(1) as pool:
+        define = expanding(each(), "a", [], executor=pool, rate_limit=RateLimit(1))
+        with pytest.raises(PipelineValidationError, match="cannot pace the requests"):
+            PipelineRunner().run(define)
+
+
 def test_bad_options():
     with pytest.raises(ConfigurationError, match="takes a function"):
         HttpSource.each("/lines")
@@ -138,8 +240,10 @@ def test_bad_options():
 
 @pytest.mark.slow
 @pytest.mark.explore
-def test_no_fault_or_crash_loses_a_record(pipeline_harness):
+@pytest.mark.parametrize("policy", [None, ResiliencePolicyBuilder().on_any().restart(1).build()])
+def test_no_fault_or_crash_loses_a_record(pipeline_harness, policy):
     saved = []
-    define = expanding(each(retries=1), "ab", saved, concurrency=2)
+    options = {"concurrency": 2, "rate_limit": RateLimit(1), "policy": policy}
+    define = expanding(each(retries=1), "ab", saved, **options)
     pipeline_harness(define).with_checkpoint().run().should_be_successful()
     assert set(saved) == {"a1", "a2", "b1", "b2"}

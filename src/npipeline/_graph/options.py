@@ -6,6 +6,7 @@ import difflib
 from collections import deque
 from collections.abc import AsyncIterable, Callable, Collection, Hashable, Iterator, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any, TypedDict, get_args
 
 from npipeline._clock import Duration, to_seconds
@@ -207,6 +208,11 @@ def _executor_problems(node: NodeSpec) -> Iterator[str]:
         yield (
             f"on a worker it would fill a copy of its {type(owner).__name__}, and the items would "
             "be lost. Remove executor= from this sink."
+        )
+    if node.rate_limit is not None and replace(node, executor=None).paces_requests:
+        yield (
+            "its rate_limit= cannot pace the requests that it makes on a worker. Remove executor=; "
+            "concurrency= works."
         )
     if node.child is None:
         return

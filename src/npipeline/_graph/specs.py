@@ -133,7 +133,15 @@ class NodeSpec:
     @property
     def admits_each_call(self) -> bool:
         """Whether a circuit breaker or a rate limit decides when it may be called."""
-        return self.circuit_breaker is not None or self.rate_limit is not None
+        return (
+            self.circuit_breaker is not None or self.rate_limit is not None or self.paces_requests
+        )
+
+    @property
+    def paces_requests(self) -> bool:
+        """Whether its rate limit applies to each request that its code makes, and not to each call."""
+        cls = type(self.code and self.code.instance)
+        return self.executor is None and getattr(cls, "paces_requests", False) is True
 
     @property
     def resume_kind(self) -> Literal["position", "snapshot", "replay", "acknowledge"] | None:

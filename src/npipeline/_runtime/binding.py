@@ -11,6 +11,7 @@ from npipeline._resilience.policy import possible_actions
 from npipeline._runtime.acknowledgement import Settlement
 from npipeline._runtime.calls import options
 from npipeline._runtime.calls.circuit import Circuit
+from npipeline._runtime.calls.requests import with_paced_requests
 from npipeline._runtime.calls.segments import MAX_INNER_LOOPS
 from npipeline._runtime.calls.step import EXPANDING_KINDS, Step, own_call, threads_for
 from npipeline._runtime.core.plan import Level
@@ -86,6 +87,8 @@ class Binding:
             settlement = Settlement(node) if spec.kind is NodeKind.SOURCE else None
             return Step(node, call, is_general, function, settlement=settlement)
 
+        if spec.paces_requests:
+            call = with_paced_requests(node, call)
         wait, slots = options.wait_for(node), spec.concurrency or 1
         call = own = options.with_options(node, call, wait, circuit, slots)
         if child is not None and _restarts_a_stream(node):

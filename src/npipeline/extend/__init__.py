@@ -12,6 +12,7 @@ from npipeline._naming import Location
 from npipeline._plugins import NO_ITEM, Attempt, Hooks, NodeWatcher, Work, current_work, hookimpl
 from npipeline._report import Provenance
 from npipeline._resilience.backoff import requested_wait
+from npipeline._runtime.calls.requests import wait_to_request, wait_to_retry
 from npipeline._runtime.drivers.stream_input import was_cut_short
 from npipeline._runtime.nodes.scopes import when_committed
 from npipeline._text import printable
@@ -49,6 +50,8 @@ __all__ = [
     "root_of",
     "signature_of",
     "to_seconds",
+    "wait_to_request",
+    "wait_to_retry",
     "was_cut_short",
     "when_committed",
 ]

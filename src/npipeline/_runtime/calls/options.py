@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import types
-from collections.abc import Awaitable, Generator
+from collections.abc import Awaitable, Callable, Generator
+from contextvars import ContextVar
 from typing import Any
 
 from npipeline._clock import Clock
@@ -62,7 +63,7 @@ def with_options(
         call = while_open(call)
     if _waits_after_stop(node):
         call = _not_after_stop(node, call)
-    if _is_throttled(node):
+    if _is_throttled(node) and not node.spec.paces_requests:
         call = _throttled(node, call)
     if _shares_slots(node):
         call = one_of(slots, call)
@@ -90,8 +91,9 @@ async def wait_for_turn(invocation: Invocation) -> None:
     node = invocation.node
     clock, limit = node.run.clock, node.spec.rate_limit
     while True:
-        # Otherwise calls would pile up behind a restart, and start together.
-        if _is_restartable(node):
+        # Otherwise calls would pile up behind a restart, and start together. But a restart waits for
+        # the calls under way, so a request that one of them makes must not wait for the restart.
+        if _is_restartable(node) and not node.spec.paces_requests:
             await ensure_open(invocation)
         next_start: float | None = node.lifecycle.paused_until
         if node.lifecycle.paused_until <= clock.monotonic():
@@ -99,6 +101,15 @@ async def wait_for_turn(invocation: Invocation) -> None:
         if next_start is None:
             return
         await invocation.park(clock.sleep(max(0.0, next_start - clock.monotonic())))
+
+
+async def wait_in_queue(invocation: Invocation, queue: asyncio.Lock) -> None:
+    """Wait for a turn, after those that began to wait earlier."""
+    await invocation.acquire(queue)
+    try:
+        await wait_for_turn(invocation)
+    finally:
+        queue.release()
 
 
 class Sampling:
@@ -162,11 +173,7 @@ def _throttled(node: Node, call: Call) -> Call:
     queue = asyncio.Lock()
 
     async def throttled_call(invocation: Invocation) -> Any:
-        await invocation.acquire(queue)
-        try:
-            await wait_for_turn(invocation)
-        finally:
-            queue.release()
+        await wait_in_queue(invocation, queue)
         return await call(invocation)
 
     return throttled_call
@@ -177,7 +184,10 @@ def _is_restartable(node: Node) -> bool:
 
 
 def _is_throttled(node: Node) -> bool:
-    return node.spec.rate_limit is not None or may_hold_back(node.spec.effective_policy)
+    spec = node.spec
+    return (
+        spec.rate_limit is not None or spec.paces_requests or may_hold_back(spec.effective_policy)
+    )
 
 
 def _shares_slots(node: Node) -> bool:
@@ -191,6 +201,19 @@ _NOT_BEGUN: Any = object()
 # A timer fires this often within one timeout. If it fires late, something blocked the event loop.
 _BEATS_PER_TIMEOUT = 50
 _LEAST_BLOCK_SECONDS = 0.002
+
+
+_TIMER: ContextVar[asyncio.Timeout] = ContextVar("npipeline.timer")
+
+
+async def outside_timeout(wait: Callable[[], Awaitable[None]]) -> None:
+    """Stop the timer of the current call's `Timeout` during `wait()`, in a node that paces requests."""
+    await asyncio.sleep(0)  # A call gets its timer only when it first waits.
+    timer, now = _TIMER.get(), asyncio.get_running_loop().time
+    left = (timer.when() or 0) - now()
+    timer.reschedule(None)
+    await wait()
+    timer.reschedule(now() + left)
 
 
 class _TimedCall:
@@ -227,6 +250,7 @@ class Timeout:
 
     def __init__(self, node: Node, seconds: float) -> None:
         self._node_id = node.id
+        self._can_be_stopped = node.spec.paces_requests
         self._seconds = seconds
         self._clock = node.run.clock
         # Blocking takes no time on a virtual clock, and such a clock must see a call from its start.
@@ -252,6 +276,8 @@ class Timeout:
             async with self._clock.timeout(seconds) as timeout:
                 timed = _TimedCall(timeout)
                 self._waiting[timed] = None
+                if self._can_be_stopped:
+                    _TIMER.set(timeout)
                 if self._beat is None and self._is_real:
                     self._schedule_beat()
                 try:

@@ -6,6 +6,7 @@ Each item is fed to the pipeline once. A source that ends in any way after a sto
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from itertools import chain
 from typing import Any
@@ -14,6 +15,7 @@ from npipeline._errors import describe_error
 from npipeline._graph.nodes import Position
 from npipeline._plugins import NO_ITEM
 from npipeline._runtime.calls.options import Timeout, wait_for_turn
+from npipeline._runtime.calls.requests import making_requests
 from npipeline._runtime.calls.step import Step
 from npipeline._runtime.core.activity import resting
 from npipeline._runtime.core.failure import NodeFailure, StopReading, fatal
@@ -51,7 +53,8 @@ async def drive_source(step: Step, meter: Meter, wiring: Wiring) -> None:
 
 
 def _paces_reads(node: Node) -> bool:
-    return node.spec.rate_limit is not None or node.spec.timeout is not None
+    spec = node.spec
+    return spec.timeout is not None or (spec.rate_limit is not None and not spec.paces_requests)
 
 
 class _Source:
@@ -74,6 +77,7 @@ class _Source:
         self._invocation.subject = Subject.STREAM
         self._invocation.around_waits = self._reader.sleep
         self._timeout = None if spec.timeout is None else Timeout(node, spec.timeout)
+        self._request_queue = asyncio.Lock()
         self._is_stale = False
         """Whether an error in `on_settled` has restarted the source, so the open stream is useless."""
         self._feed = run.watermarks.feeds.get(node.id)
@@ -263,8 +267,10 @@ class _Source:
 
         A checkpoint does not wait for the read, because the next item may be hours away.
         """
-        wait = self._paced(read) if _paces_reads(self._node) else read()
         node = self._node
+        wait = self._paced(read) if _paces_reads(node) else read()
+        if node.spec.paces_requests:
+            wait = making_requests(self._invocation, self._request_queue, wait)
         if node.plan.per_item:
             return wait
         if self._stream.is_async:
@@ -274,7 +280,8 @@ class _Source:
         return wait if node.run.activity is None else resting(wait, is_timed=True)
 
     async def _paced(self, read: Callable[[], Awaitable[Any]]) -> Any:
-        await wait_for_turn(self._invocation)
+        if not self._node.spec.paces_requests:
+            await wait_for_turn(self._invocation)
         return await (read() if self._timeout is None else self._timeout(read()))
 
     def _raise_if_stopped(self) -> None:

@@ -22,6 +22,7 @@ class HttpEach(ClientHolder, TransformNode[Any, AsyncIterator[Row]]):
     """The node that `HttpSource.each` returns. It keeps nothing from one item to the next."""
 
     idempotent = True
+    paces_requests = True
 
     def __init__(
         self,

@@ -25,6 +25,7 @@ from npipeline.connectors._http.errors import (
     reword,
     status_error,
 )
+from npipeline.extend import wait_to_request
 
 if TYPE_CHECKING:
     import httpx
@@ -139,6 +140,7 @@ class Endpoint:
         that. Any other reply is given an empty body.
         """
         for _ in range(_MAX_REDIRECTS + 1):
+            await wait_to_request()
             request = client.build_request(method, url, content=content, headers=headers)
             request.url = url = self.with_client_params(url)
             request.headers["Accept-Encoding"] = "gzip"

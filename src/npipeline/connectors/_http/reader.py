@@ -21,7 +21,7 @@ from npipeline.connectors._http.paging import (
     require_only_page,
 )
 from npipeline.connectors._json import RecordParser
-from npipeline.extend import requested_wait, require_count
+from npipeline.extend import requested_wait, require_count, wait_to_retry
 
 if TYPE_CHECKING:
     import httpx
@@ -108,5 +108,5 @@ class PageReader:
                 asked = requested_wait(error, context.clock.now())
                 wait = own_wait if asked is None else min(asked, _LONGEST_ASKED_WAIT)
                 context.observability.logger.info("%s Trying again in %g s.", error, wait)
-            await context.clock.sleep(wait)
+            await wait_to_retry(context, wait, is_asked=asked is not None)
             own_wait = min(2 * own_wait, _LONGEST_OWN_WAIT)

@@ -42,6 +42,7 @@ class HttpSource(SourceNode[Row], Participant):
     `httpx.HTTPStatusError`, a failed connection one of httpx's transport errors, and a reply that
     is no page, repeats one or points to another origin a `ReplyError`. A stop ends a request or a
     wait at once. No message holds a header's value, user info, a query or a token in the path.
+    The node's `rate_limit=` paces requests, and the report's `retries` include those of pages.
 
     Args:
         url: The first page: absolute, or a path under the client's `base_url`.
@@ -61,6 +62,8 @@ class HttpSource(SourceNode[Row], Participant):
         max_state_items: The most records that may share the highest value of the cursor field.
         loads: Replaces the parser of one record's text.
     """
+
+    paces_requests = True
 
     def __init__(
         self,

@@ -2,13 +2,15 @@
 
 The job reads a CSV with bad and late rows, sums it in windows, and writes Parquet, JSON Lines and
 a plain INSERT into PostgreSQL, whose constraint rejects some rows. It also replaces the rows of a
-second table, which must have all of its old rows or all of its new ones after each kill. It gets
-SIGKILL again and again until it finishes; then the next job begins. Jobs take turns between the
-two kinds of store.
+second table, which must have all of its old rows or all of its new ones after each kill. Each sum
+first passes a call with `once=`, and a kill may repeat only as many of those as its concurrency.
+The job gets SIGKILL again and again until it finishes; then the next job begins. Jobs take turns
+between the two kinds of store.
 
 Usage: .ci/with-postgres python benchmarks/kills.py [KILLS [SEED [ROWS]]]   (200, 0 and 20000)
 """
 
+import asyncio
 import itertools
 import logging
 import multiprocessing
@@ -44,6 +46,7 @@ from npipeline.extend.checkpoints import list_jobs
 LIBRARIES = ["npipeline.connectors", "pyarrow.parquet", "pandas", "psycopg"]
 LIBRARIES += ["sqlalchemy.dialects.postgresql", "npipeline._checkpoints.job"]
 TABLE = "CREATE TABLE totals (shop text, start bigint, cents bigint CHECK (cents % 97 <> 0))"
+CONCURRENCY = 16
 OLD_ROWS = [("closed", 0, 0)]
 REPLACED_TABLE = "CREATE TABLE latest (shop, start, cents) AS VALUES ('closed', 0, 0)"
 
@@ -69,10 +72,15 @@ def run_job(source, folder, url, store, began):
     def on(error):
         return ResiliencePolicyBuilder().on(error)
 
+    async def paid_call(window):
+        with (folder / "calls.log").open("a", encoding="utf-8") as log:
+            log.write(f"{window.key} {window.start}\n")
+        await asyncio.sleep(0.001)
+        return {"shop": window.key, "start": int(window.start), "cents": window.value}
+
     def totals(builder, context):
-        rows = builder.add_transform(
-            lambda window: {"shop": window.key, "start": int(window.start), "cents": window.value}
-        )
+        once = store and (lambda window: (window.key, window.start))
+        rows = builder.add_transform(paid_call, "call", concurrency=CONCURRENCY, once=once)
         builder.connect(
             builder.add_source(
                 CsvSource(source, Sale), "read", policy=on(RowError).dead_letter().build()
@@ -129,6 +137,10 @@ def replaced_rows(url):
     return sorted(execute(url, "SELECT * FROM latest"))
 
 
+def calls_in(folder):
+    return Counter((folder / "calls.log").read_bytes().splitlines())
+
+
 def outputs(folder, url):
     letters = read_dead_letters(folder / "letters.jsonl")
     return {
@@ -136,6 +148,7 @@ def outputs(folder, url):
         "JSON lines": (folder / "totals.jsonl").read_bytes().splitlines(),
         "inserted rows": sorted(execute(url, "SELECT * FROM totals")),
         "replaced rows": replaced_rows(url),
+        "distinct calls": sorted(calls_in(folder)),
         "dead letters": sorted((each.decision_node_id, repr(each.item)) for each in letters),
         "files": sorted(path.name for path in folder.iterdir() if "store.db" not in path.name),
     }
@@ -161,7 +174,7 @@ def run_process(*arguments, kill_after=None):
 
 def main(kills=200, seed=0, rows=20_000):
     server = os.environ.get("NPIPELINE_TEST_POSTGRES_URL") or sys.exit(__doc__)
-    rng, phases, jobs = random.Random(seed), Counter(), 0
+    rng, phases, jobs, repeats = random.Random(seed), Counter(), 0, 0
     with tempfile.TemporaryDirectory() as inputs:
         generate(source := Path(inputs, "sales.csv"), rows)
         with new_place(server) as place:
@@ -184,12 +197,16 @@ def main(kills=200, seed=0, rows=20_000):
                     if not earlier_runs:  # the machine is quicker than it was
                         seconds = took
                     break
-                found = outputs(folder, url)
+                found, calls = outputs(folder, url), calls_in(folder)
+            if (repeated := calls.total() - len(calls)) > CONCURRENCY * earlier_runs:
+                sys.exit(f"Job {jobs} repeated {repeated} calls after {earlier_runs} kills.")
+            repeats += repeated
             if wrong := [name for name in expected if found[name] != expected[name]]:
                 sys.exit(f"Job {jobs} differs in its {' and '.join(wrong)}.")
             if jobs % 10 == 0:
                 print(f"  {phases.total()} kills so far", flush=True)
     print(f"{phases.total()} kills in {jobs} jobs. Every output equals the undisturbed run's.")
+    print(f"A kill repeated {repeats / kills:.1f} calls on average, of at most {CONCURRENCY}.")
     print("A kill left the job: " + ", ".join(f"{name} {n}" for name, n in phases.most_common()))
 
 

@@ -63,7 +63,7 @@ def test_the_reruns_and_the_replay_of_a_trial_share_its_results(pytester, checkp
         def test_it():
             result = asking(calls := [], policy={policy}){checkpoint}.run()
             assert calls == [1, 2]
-            assert sorted(result.output_of("save")) == [1, 2, 2]
+            assert sorted(result.output) == [1, 2, 2]
         """
     )
     pytester.runpytest().assert_outcomes(passed=1)

@@ -6,7 +6,7 @@ from npipeline import InMemoryDeadLetterSink
 from pytest_npipeline import PipelineTestHarness
 
 
-def asking(calls, **options):
+def asking(calls, harness=PipelineTestHarness, **options):
     def ask(n):
         calls.append(n)
         return n
@@ -27,7 +27,7 @@ def asking(calls, **options):
             b.add_sink(abs, "save", idempotent=True),
         )
 
-    return PipelineTestHarness(pipeline)
+    return harness(pipeline)
 
 
 def test_each_run_starts_with_no_results_unless_the_harness_has_a_checkpoint():
@@ -60,8 +60,8 @@ def test_the_reruns_and_the_replay_of_a_trial_share_its_results(pytester, checkp
         from {__name__} import asking
 
         @pytest.mark.explore(only=["child::after"])
-        def test_it():
-            result = asking(calls := [], policy={policy}){checkpoint}.run()
+        def test_it(pipeline_harness):
+            result = asking(calls := [], pipeline_harness, policy={policy}){checkpoint}.run()
             assert calls == [1, 2]
             assert sorted(result.output) == [1, 2, 2]
         """

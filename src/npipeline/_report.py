@@ -40,7 +40,7 @@ class NodeReport:
     circuit_opens: int = 0
     splits: int = 0
     held_back: int = 0
-    """Items that a stop left unfinished in a join, an aggregate or an open window."""
+    """Items that a stop left unfinished in a join, an aggregate, an open window or a backoff."""
     reused: int = 0
     """Results that `once=` took from the store, in place of a call. No checkpoint saves this."""
 

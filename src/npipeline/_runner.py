@@ -99,7 +99,10 @@ class PipelineRunner:
             held = ExitStack()
             try:
                 job, lease = await _in_store(checkpoint, _lock, checkpoint, graph, context, held)
-                return await Execution(graph, context, self._random, job, lease).execute()
+                execution = Execution(graph, context, self._random, job, lease)
+                if job is None or not job.history.is_kept:
+                    return await execution.execute()
+                return await _recording_end(execution, job)
             finally:
                 await _in_store(checkpoint, held.close)
 
@@ -152,6 +155,16 @@ def _lock(
     job = open_job(checkpoint, graph, context)
     held.callback(job.close)
     return job, job.lease
+
+
+async def _recording_end(execution: Execution, job: OpenJob) -> RunReport:
+    try:
+        report = await execution.execute()
+    except BaseException as error:
+        await in_thread(job.history.end, execution.report(), error)
+        raise
+    await in_thread(job.history.end, report, None)
+    return report
 
 
 async def _in_store(checkpoint: Checkpoint, function: Callable[..., T], *arguments: object) -> T:

@@ -1,6 +1,7 @@
 """Signals, pipes and terminals need a real process."""
 
 import contextlib
+import http.client
 import json
 import os
 import pty
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from subprocess import PIPE
 
 import pytest
@@ -235,3 +237,19 @@ def test_the_command_replays_what_a_script_set_aside(npipeline, shop):
     npipeline("dead-letters replay rejects.jsonl job.py:Orders -p geo=up -p output=more.csv")
 
     assert (shop / "more.csv").read_text() == "id\n2\n4\n"
+
+
+def test_the_documented_plugin_serves_metrics_to_prometheus(start, shop, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
+    source = page.partition("<!-- file: monitoring.py -->\n```python\n")[2].partition("```")[0]
+    (shop / "monitoring.py").write_text(f"{source}print(server.server_port, flush=True)")
+    monkeypatch.setenv("METRICS_PORT", "0")
+    process = start("run", "shop.py:Waiting", "--plugin", "monitoring.py:metrics")
+    port = int(process.stdout.readline())
+    assert process.stdout.readline() == "first\n"
+
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/metrics")
+        served = connection.getresponse().read().decode()
+
+    assert re.search(r'^npipeline_\w+\{.*npipeline_node_id="read".*\} 1\.0$', served, re.M), served

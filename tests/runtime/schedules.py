@@ -169,12 +169,17 @@ def check(schedule):
 
 def check_stopped(plan, whole, world, reports):
     if not any(step.kind in ("join", "aggregate") for step in walk(plan)):
-        # It is a whole run over what the sources had read.
         for step in plan:
             if step.kind == "source":
                 step.size = reports[step.name].received
-        compare(plan, predict(plan), world, reports, None)
-        return
+        whole = predict(plan)  # a whole run over what the sources had read
+        if not (world.acknowledges and any(node.held_back for node in reports.values())):
+            compare(plan, whole, world, reports, None)
+            return
+        # The stop has ended a backoff. Fewer items are acknowledged, but each with its true fate.
+        if not isinstance(whole, Unhandled):
+            assert world.fates.items() <= whole.fates.items()
+            assert world.dead <= whole.dead
     if isinstance(whole, Unhandled):
         return
     # Nothing is saved that a whole run would not save, or acknowledged before all of it is saved.

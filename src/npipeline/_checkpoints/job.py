@@ -16,9 +16,11 @@ from typing import Any
 
 import npipeline._checkpoints.refusals as refusals
 import npipeline._storage.codec as codec
+from npipeline._checkpoints.history import RunRecorder
 from npipeline._checkpoints.record import (
     JobPhase,
     JobRecord,
+    UnfinishedJobError,
     counts_in,
     how_to_reset,
     id_after,
@@ -100,11 +102,14 @@ class OpenJob:
         """The last checkpoint of the unfinished job that this run resumes."""
         if last is not None and self.already_finished:
             record = replace(last, inherited={})
-        elif last is not None and last.phase != "finished":
+        elif last is None or last.phase == "finished":
+            record = self._next_after(last)
+        elif checkpoint.job in (None, last.job):
             record = self._resumed(last)
             self.saved = self._snapshot_in(record)
         else:
-            record = self._next_after(last)
+            record = self._in_place_of(last)
+        self.history = RunRecorder(lease, record.job, context)
         self._record = replace(record, states={}, waiting={}, items={})
         self.id, self.series, self.number = record.id, record.series, record.number
         self.carried = self._decoded(record.inherited, "position")
@@ -185,13 +190,29 @@ class OpenJob:
             *refusals.changed_parameters(last.parameters, parameters, checkpoint.ignore),
             *refusals.changed_nodes(last, self._graph, shapes),
         ]
-        if checkpoint.job not in (None, last.job):
-            how = "with no job name" if last.job is None else f"as the job {last.job!r}"
-            problems = [
-                f"This run asks for the job {checkpoint.job!r}. Finish the other first: run it {how}."
-            ]
-        self._refuse(f"The unfinished job of {self._place} cannot be resumed", problems)
+        self._refuse(f"{self._unfinished(last)} cannot be resumed", problems)
         return replace(last, nodes=shapes)
+
+    def _in_place_of(self, last: JobRecord) -> JobRecord:
+        """Drop the unfinished job `last` for a new one, if that loses nothing. Otherwise refuse."""
+        checkpoint = self._checkpoint
+        if checkpoint.may_drop_job and refusals.does_all_again(last, self._graph):
+            self._context.observability.logger.warning(
+                "%s is dropped: every sink has replace=True, so the job %r does all its work again",
+                *(self._unfinished(last), checkpoint.job),
+            )
+            return self._next_after(replace(last, states={}, carried={}))
+        how = "with no job name" if last.job is None else f"as the job {last.job!r}"
+        error = UnfinishedJobError(
+            f"{self._unfinished(last)} cannot be resumed:\n  - This run asks for the job "
+            f"{checkpoint.job!r}. Finish the other first: run it {how}."
+            f"\nOr {how_to_reset(checkpoint.store, self.name)}."
+        )
+        error.job = last.job
+        raise error
+
+    def _unfinished(self, last: JobRecord) -> str:
+        return f"The unfinished job{'' if last.job is None else f' {last.job!r}'} of {self._place}"
 
     def _next_after(self, last: JobRecord | None) -> JobRecord:
         salt = secrets.token_hex(16)

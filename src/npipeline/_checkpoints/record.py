@@ -29,6 +29,12 @@ VERSION = 1
 JobPhase = Literal["running", "publishing", "finished"]
 
 
+class UnfinishedJobError(CheckpointError):
+    """A run asked for one job while another is unfinished. `job` is that other job's name, if any."""
+
+    job: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobRecord:
     """The latest job of a name. Every field is JSON data, so users' values are still encoded."""

@@ -7,18 +7,22 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from npipeline._checkpoints.record import JobRecord
-from npipeline._checkpoints.shapes import Shapes, how_to_ignore, job_nodes
+from npipeline._checkpoints.shapes import Shapes, how_to_ignore, job_nodes, shapes_of
 from npipeline._graph.code import defines_method
 from npipeline._graph.participant import Participant
 from npipeline._graph.reach import file_sink_of, flat_edges, reach
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineGraph
-from npipeline._graph.validation import restart_obstacle
+from npipeline._graph.validation import replacing_sink_of, restart_obstacle
 from npipeline._naming import CompositeNaming
 from npipeline._resilience.decisions import Action
 from npipeline._resilience.policy import possible_actions
 
 _DEAD_LETTERS = "<dead letters>"
 _OR_STOP = "End each run with a stop, so that the next one resumes the same job."
+_BACKFILL = (
+    "For a backfill, give this run another --name, or Checkpoint(name=...), and sinks that upsert "
+    "or files of its own."
+)
 
 
 def graph_problems(graph: PipelineGraph) -> Iterator[str]:
@@ -98,7 +102,7 @@ def changed_nodes(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> It
         elif before.get("target") != shape.get("target"):
             yield (
                 f"The {kind} {node_id!r} points elsewhere: its path, query, table or URL has "
-                "changed. Finish the job with the old one."
+                f"changed. Finish the job with the old one. {_BACKFILL}"
             )
     for node_id, before in record.nodes.items():
         now, state = shapes.get(node_id), record.states.get(node_id)
@@ -118,6 +122,18 @@ def changed_nodes(record: JobRecord, graph: PipelineGraph, shapes: Shapes) -> It
                 f"The checkpoint holds dead letters of {composite_id or graph.name!r}, which no "
                 "longer has the sink that they were for. Put that dead-letter sink back."
             )
+
+
+def does_all_again(record: JobRecord, graph: PipelineGraph) -> bool:
+    """Return whether a new job of `graph` replaces every table that the job in `record` writes."""
+    if not all(replacing_sink_of(node) for node in graph.walk() if node.kind is NodeKind.SINK):
+        return False
+    # A table may be named after its job. The new job then leaves the old job's table unwritten.
+    before, now = (
+        {shape.get("target") for shape in shapes.values() if shape["kind"] == NodeKind.SINK}
+        for shapes in (record.nodes, shapes_of(graph, record.salt))
+    )
+    return before <= now
 
 
 def _holds_something(state: Any) -> bool:
@@ -198,7 +214,7 @@ def carry_over_problems(record: JobRecord, graph: PipelineGraph, shapes: Shapes)
         if now is not None and before.get("target") != now.get("target"):
             yield (
                 f"The source {source_id!r} has a position from the last job, but its query or URL "
-                "has changed, so that position may mean something else. Change it back."
+                f"has changed, so that position may mean something else. Change it back. {_BACKFILL}"
             )
     nodes, edges = list(job_nodes(graph)), list(flat_edges(graph))
     increments = {source_id: reach([source_id], edges) for source_id in record.carried}

@@ -632,7 +632,8 @@ class PipelineBuilder:
         Args:
             count: The most items that a job may drop, over all its runs.
             rate: The greatest share, from 0 to 1, of the last `min_items` source items.
-            min_items: How many source items `rate` is measured over.
+            min_items: How many source items `rate` is measured over. An input that ends with
+                fewer counts as this many.
         """
         with self._assembly.noting(f"set_error_budget(), at {caller_location()}"):
             self._error_budget = ErrorBudget(count, rate, min_items)

@@ -44,6 +44,7 @@ from npipeline._runtime.nodes.resources import (
 from npipeline._runtime.nodes.run import TaskSet
 from npipeline._runtime.nodes.scopes import settle
 from npipeline._runtime.setup import dispatcher_for, new_run, set_budgets, set_results
+from npipeline._storage.files import in_thread
 from npipeline._storage.stores import Lease
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ class Execution:
         self._error: BaseException | None = None
         self._interruptible: asyncio.Task[None] | None = None
         self._halted = self._has_flowed = False
-        set_budgets(run, graph, self._resumed)
+        self._budgets = set_budgets(run, graph, self._resumed, self._nodes)
         for node in self._nodes.values():
             node.services.progress = self.report
 
@@ -191,6 +192,8 @@ class Execution:
             self._parts[:] = [part for part in self._parts if not part.is_source]
         for part in self._parts:
             await self._join_job(part)
+        if self._job is not None and self._job.history.is_kept:
+            await in_thread(self._job.history.begin)
         if checkpointer is not None:
             await checkpointer.restore()
         for node in self._nodes.values():
@@ -205,6 +208,8 @@ class Execution:
             await checkpointer.commit_again()
         if not only_publishes:
             await self._flow()
+            for budget in () if run.stopped_early else self._budgets:
+                budget.judge_whole_input()
 
     async def _flow(self) -> None:
         run, checkpointer = self._run, self._checkpointer

@@ -19,6 +19,7 @@ from npipeline._report import NodeExecutionStatus
 from npipeline._runtime.calls.segments import Segment
 from npipeline._runtime.calls.step import Step
 from npipeline._runtime.core.channel import Channel, End
+from npipeline._runtime.core.failure import LeftAtStop
 from npipeline._runtime.drivers.composites import drive_whole_stream
 from npipeline._runtime.drivers.operator import operator_driver
 from npipeline._runtime.drivers.pool import drive_deferred_sink, loop_of_one, pool_driver
@@ -181,7 +182,12 @@ async def _run_stage(stage: _Stage, drive: Driver, wiring: Wiring) -> None:
     else:
         if job_state is not None:
             job_state.ended.discard(first.id)  # a composite around it may have been restarted
-        await drive(wiring)
+        try:
+            await drive(wiring)
+        except LeftAtStop:
+            if first.plan.per_item:
+                raise
+            wiring.cut_short = True
         if job_state is not None and first.id in job_state.ended and not wiring.inbox.ended:
             job_state.returned_early.add(first.id)
     # After an error the outlet stays open, so that no reader mistakes it for the end of the stream.
@@ -192,6 +198,10 @@ async def _run_stage(stage: _Stage, drive: Driver, wiring: Wiring) -> None:
     if wiring.cut_short is None:
         wiring.cut_short = wiring.inbox.cut_short
     wiring.outlet.end(End(wiring.cut_short))
+    # The items that follow a left one must stay unfinished. Abandoning the inbox would let another branch
+    # acknowledge them, and a window close without them.
+    while first.run.has_left_items and not first.plan.per_item and await wiring.inbox.ready():
+        wiring.inbox.take()
     if not wiring.inbox.ended:
         wiring.inbox.abandon()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from random import Random
 from typing import TYPE_CHECKING, Any
 
@@ -88,13 +89,19 @@ def dispatcher_for(node: Node) -> Remote:
     return Dispatcher(node)
 
 
-def set_budgets(run: Run, root: PipelineGraph, resumed: Resumed | None) -> None:
-    counts = {} if resumed is None else resumed.nodes
+def set_budgets(
+    run: Run, root: PipelineGraph, resumed: Resumed | None, nodes: Mapping[str, Node]
+) -> list[Budget]:
+    counts, budgets = {} if resumed is None else resumed.nodes, []
     for graph in (root, *[spec.child for spec in root.walk() if spec.child]):
         if graph.error_budget is not None:
             sources = [spec.id for spec in root.nodes if spec.kind is NodeKind.SOURCE]
             read = sum(counts[name].received for name in sources if name in counts)
             ids = {spec.id for spec in graph.walk()}
-            earlier = [node for name, node in counts.items() if name in ids]
-            spent = sum(node.skipped + node.dead_lettered for node in earlier)
-            Budget(run, graph.error_budget, ids, spent, read)
+            spent = {
+                nodes[name].plan: node.skipped + node.dead_lettered
+                for name, node in counts.items()
+                if name in ids
+            }
+            budgets.append(Budget(run, graph.error_budget, ids, spent, read))
+    return budgets

@@ -31,7 +31,14 @@ class Checkpoint:
         every_items: A number of source items.
         job: Names the job, such as "2026-03-14". A finished job of that name is not run again.
         ignore: The parameters that may differ when a job is resumed, such as a token.
+
+    Attributes:
+        may_drop_job: Whether a pipeline whose sinks all have `replace=True` drops an unfinished job
+            of another `job`, instead of being refused. It is false unless you set it, as the
+            command does.
     """
+
+    may_drop_job = False
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 import sqlalchemy as sa
 
 from npipeline._errors import CheckpointError
-from npipeline._storage import stores
+from npipeline._storage import history, stores
 from npipeline._storage.database import Database, LockLostError, reason_of, take_turns_creating
 
 
@@ -60,12 +60,22 @@ class PostgresStore(stores.BuiltInStore):
                     held.close()
 
     def records(self) -> Mapping[str, bytes]:
+        with self._reading(stores.TABLE) as execute:
+            return {} if execute is None else stores.read_table(execute)
+
+    def runs(self) -> list[history.RunSummary]:
+        with self._reading(history.TABLE) as execute:
+            return [] if execute is None else history.read_runs(execute)
+
+    @contextmanager
+    def _reading(self, table: str) -> Iterator[stores.Execute | None]:
+        """Yield a function that runs queries, or None if the store does not have `table` yet."""
         with (
             self._translating_errors(""),
             self._database.engine() as engine,
             engine.connect() as connection,
         ):
-            return stores.read_table(_executor(connection)) if _has_table(connection) else {}
+            yield _executor(connection) if _has_table(connection, table) else None
 
     @contextmanager
     def _translating_errors(self, name: str) -> Iterator[None]:

@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from npipeline._errors import CheckpointError, ConfigurationError
-from npipeline._storage import stores
+from npipeline._storage import history, stores
 from npipeline._storage.files import LockFile, create_private
 
 _APPLICATION_ID = int.from_bytes(b"npip")
@@ -75,11 +75,26 @@ class SqliteStore(stores.BuiltInStore):
             yield stores.RowLease(self, name, transaction, check, create_table)
 
     def records(self) -> Mapping[str, bytes]:
+        with self._reading(stores.TABLE) as execute:
+            return {} if execute is None else stores.read_table(execute)
+
+    def runs(self) -> list[history.RunSummary]:
+        with self._reading(history.TABLE) as execute:
+            return [] if execute is None else history.read_runs(execute)
+
+    @contextmanager
+    def _reading(self, table: str) -> Iterator[stores.Execute | None]:
+        """Yield a function that runs queries, or None if the store does not have `table` yet."""
         if not os.path.exists(self._path):
             raise CheckpointError(f"There is no checkpoint store {self}. Check the path.")
         self._check_file()
         with self._connected() as connection:
-            return stores.read_table(connection.execute) if self._is_set_up(connection) else {}
+            # A store that is set up must have its checkpoints, and is damaged without them.
+            has_table = self._is_set_up(connection) and (
+                table == stores.TABLE
+                or connection.execute(f"PRAGMA table_info({table})").fetchall()
+            )
+            yield connection.execute if has_table else None
 
     def _check_file(self) -> None:
         # SQLite would wait on a pipe, and take a file of one byte for an empty database.

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from npipeline._errors import CheckpointError
+from npipeline._storage.history import HistoryTable, RunSummary
 from npipeline._storage.results import MemoryResults, ResultTable, SavedResult, SqlResults
 
 
@@ -55,6 +56,10 @@ class Store(Protocol):
 
 class BuiltInStore:
     """The base of npipeline's own stores. Their leases also keep the results of `once=`."""
+
+    def runs(self) -> list[RunSummary]:
+        """Return the history of runs, which the store in memory does not keep. This takes no lock."""
+        return []
 
 
 def results_of(lease: Lease) -> ResultTable:
@@ -160,6 +165,7 @@ class RowLease:
     ) -> None:
         self.check = check
         self.results = SqlResults(name, transaction, create_table)
+        self.history = HistoryTable(name, transaction, create_table)
         self._store, self._name, self._transaction = store, name, transaction
         with transaction() as execute:
             query = f"SELECT revision, data FROM {TABLE} WHERE name = :name"

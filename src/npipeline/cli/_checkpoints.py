@@ -1,19 +1,20 @@
-"""Defines the options that give a run its checkpoint, and the `checkpoint` commands."""
+"""Defines the options that give a run its checkpoint, and the commands that look into a store."""
 
 from __future__ import annotations
 
 import functools
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
 import click
 
-from npipeline import Checkpoint
+from npipeline import Checkpoint, CheckpointError
 from npipeline._text import printable, without_secrets
-from npipeline.cli._display import counts_as_json, shortened
-from npipeline.extend.checkpoints import JobSummary, list_jobs, reset_job
+from npipeline.cli._display import counts_as_json, explain, print_out, shortened, table
+from npipeline.extend.checkpoints import JobSummary, RunSummary, list_jobs, list_runs, reset_job
 
 _OPTIONS = (
     click.option(
@@ -62,12 +63,39 @@ def checkpoint_group() -> None:
 @click.argument("store")
 @click.option("--json", "as_json", is_flag=True, help="Print the jobs as JSON.")
 def show(store: str, as_json: bool) -> None:
-    """Print the latest job under each name in STORE, with its age and its sources' positions."""
-    jobs = list_jobs(store)
+    """Print the latest job under each name in STORE, with its age, positions and last error."""
+    jobs, errors = list_jobs(store), {}
+    try:
+        errors = {run.name: run.error for run in list_runs(store)}
+    except CheckpointError as error:
+        click.echo(explain(error), err=True)
     if as_json:
-        click.echo(without_secrets(json.dumps({"jobs": [*map(_as_json, jobs)]})))
+        listed = [_as_json(job) | {"last_error": errors.get(job.name)} for job in jobs]
+        click.echo(without_secrets(json.dumps({"jobs": listed})))
     else:
-        click.echo("\n\n".join("\n".join(_lines(job)) for job in jobs) or "No jobs.")
+        texts = ("\n".join(_lines(job, errors.get(job.name))) for job in jobs)
+        click.echo("\n\n".join(texts) or "No jobs.")
+
+
+@click.command("runs")
+@click.argument("store")
+@click.option("--json", "as_json", is_flag=True, help="Print the runs as JSON.")
+def runs_command(store: str, as_json: bool) -> None:
+    """Print the last 100 runs of each name in STORE, oldest first.
+
+    A STORE is a SQLite file, or a PostgreSQL URL.
+    """
+    history = list_runs(store)
+    if as_json:
+        click.echo(json.dumps({"runs": [*map(asdict, history)]}, default=datetime.isoformat))
+    elif history:
+        numeric = ("seconds", "dead letters", "skipped")
+        listing = table(["name", "job", "started (UTC)", "status", *numeric, "error"], numeric)
+        for run in history:
+            listing.add_row(*_cells(run))
+        print_out(listing)
+    else:
+        click.echo("No runs.")
 
 
 @checkpoint_group.command()
@@ -82,7 +110,17 @@ def reset(store: str, name: str) -> None:
     click.echo(f"{name!r} is forgotten. Its next run starts from the beginning.")
 
 
-def _lines(job: JobSummary) -> Iterator[str]:
+def _cells(run: RunSummary) -> Iterator[str]:
+    yield from (printable(run.name), printable(run.job or ""))
+    yield from (f"{run.started_at.astimezone(UTC):%Y-%m-%d %H:%M:%S}", run.status)
+    if run.ended_at is not None:
+        yield f"{(run.ended_at - run.started_at).total_seconds():,.1f}"
+        for count in ("dead_lettered", "skipped"):
+            yield f"{sum(node[count] for node in run.nodes.values()):,}"
+        yield shortened(run.error["message"].partition("\n")[0]) if run.error else ""
+
+
+def _lines(job: JobSummary, error: dict[str, Any] | None) -> Iterator[str]:
     is_finished = job.phase == "finished"
     named = "" if job.job is None else f" {job.job!r}"
     yield printable(f"{job.name}: {'finished' if is_finished else 'unfinished'} job{named}")
@@ -92,6 +130,8 @@ def _lines(job: JobSummary) -> Iterator[str]:
         verb = "resumes at" if job.phase == "running" else "starts the next job at"
         text = without_secrets(json.dumps(position, ensure_ascii=False))
         yield f"  {source!r} {verb} {shortened(text)}"
+    if error is not None:
+        yield f"  the last run ended with: {shortened(error['message'], 1000)}"
 
 
 def _when(moment: datetime) -> str:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import io
 import json
 import math
 import os
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Any, Literal, NoReturn
@@ -16,14 +19,16 @@ import click
 from rich.console import Group
 
 from npipeline import (
+    Checkpoint,
     NodeKind,
     NPipelineError,
+    PipelineContext,
     PipelineGraph,
     PipelineRunner,
 )
 from npipeline._text import counted, printable, without_secrets
 from npipeline.cli import _letters
-from npipeline.cli._checkpoints import checkpoint_group, checkpoint_options
+from npipeline.cli._checkpoints import checkpoint_group, checkpoint_options, runs_command
 from npipeline.cli._display import (
     explain,
     graph_tree,
@@ -35,6 +40,7 @@ from npipeline.cli._display import (
 from npipeline.cli._progress import showing_logs
 from npipeline.cli._running import RunReporter
 from npipeline.cli._target import MisuseError, Target, is_stages, load_definition
+from npipeline.extend.checkpoints import UnfinishedJobError
 from npipeline.extend.dead_letters import ReplayOptions, prepare_replay, without_helpers
 
 _FAILED, _MISUSE, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141
@@ -165,24 +171,57 @@ def run(
 
     TARGET is file.py:Name, package.module:Name or stages.json. Stages read and write JSON Lines.
 
+    If another --job is unfinished, it is finished first.
+
     The first Ctrl-C or SIGTERM finishes the items already read, and the second cancels.
     """
     target = Target(**options)
-    reporter = RunReporter(
-        as_json=as_json,
-        verbose=verbose,
-        live=not target.uses_terminal,
-        owns_stdout=target.writes_stdout,
-        describe=target.describe,
-        checkpoint=target.checkpoint,
-        progress=progress,
-        grace=grace,
-    )
-    with reporter.running():
-        definition = target.load()
-        runner = PipelineRunner(plugins=[*reporter.plugins, *target.plugins()])
-        reporter.report = runner.run(definition, target.context())
-    return reporter.finish()
+    load = functools.cache(lambda: (target.load(), target.plugins()))
+
+    def run_job(checkpoint: Checkpoint | None) -> RunReporter:
+        reporter = RunReporter(
+            as_json=as_json,
+            verbose=verbose,
+            live=not target.uses_terminal,
+            owns_stdout=target.writes_stdout,
+            describe=target.describe,
+            checkpoint=checkpoint,
+            progress=progress,
+            grace=grace,
+        )
+        with reporter.running():
+            definition, plugins = load()
+            context = PipelineContext(copy.deepcopy(target.parameters), checkpoint=checkpoint)
+            reporter.report = PipelineRunner(plugins=[*reporter.plugins, *plugins]).run(
+                definition, context
+            )
+        return reporter
+
+    if target.checkpoint is None:
+        return run_job(None).finish()
+    target.checkpoint.may_drop_job = True
+    return _run_in_turn(run_job, target.checkpoint)
+
+
+def _run_in_turn(run_job: Callable[[Checkpoint], RunReporter], checkpoint: Checkpoint) -> int:
+    """Run the checkpoint's job, after the unfinished job that is in its way, if there is one."""
+    asked = run_job(checkpoint)
+    if not isinstance(asked.error, UnfinishedJobError):
+        return asked.finish()
+    earlier = copy.copy(checkpoint)
+    earlier.job = asked.error.job
+    named = "an earlier job" if earlier.job is None else f"the job {earlier.job!r}"
+    click.echo(printable(f"Finishing {named} first, and then {checkpoint.job!r}."), err=True)
+    resumed = run_job(earlier)
+    if resumed.status == "succeeded" and resumed.signal is None:
+        resumed.print_summary()
+        return run_job(checkpoint).finish()
+    notes = [f"The job {checkpoint.job!r} has not begun, since {named} had to finish first."]
+    if resumed.status == "invalid":
+        option = "no --job" if earlier.job is None else f"--job {shlex.quote(earlier.job)}"
+        notes.append(f"To finish it, give the command that began it, with {option}.")
+    # A signal that came too late to stop the earlier job has still kept this one from beginning.
+    return resumed.finish(notes) or (0 if resumed.signal is None else 128 + resumed.signal)
 
 
 @main.command()
@@ -218,6 +257,7 @@ def graph(mermaid: bool, **options: Any) -> None:
 
 
 main.add_command(checkpoint_group)
+main.add_command(runs_command)
 
 
 @main.group("dead-letters")

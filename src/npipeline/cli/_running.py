@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import Any
@@ -76,7 +76,7 @@ class RunReporter:
         self._console = new_console(stderr=True)
         self._progress = LiveTable(self._console, live=live, view=view)
         self._signals = Signals(self._progress.notify, grace)
-        self._error: BaseException | None = None
+        self.error: BaseException | None = None
         self._graph: PipelineGraph | None = None
         self.plugins: list[object] = [self, self._progress, self._signals]
         if progress is not None and not self._progress.shows:
@@ -100,34 +100,42 @@ class RunReporter:
             except NPipelineError as error:
                 if is_closed_output(error):
                     raise
-                self._error, self.report = error, getattr(error, "report", None)
+                self.error, self.report = error, getattr(error, "report", None)
             except SystemExit as error:
                 # Its own code might be 0, which would pass an unfinished run off as a success.
-                self._error = _Aborted(
+                self.error = _Aborted(
                     f"A node called exit({error.code!r}), so the run is unfinished."
                 )
-                self._error.__cause__ = error
+                self.error.__cause__ = error
             except Exception as error:  # the runner does not wrap an error of a hook of the run
                 if self._graph is None and isinstance(error, OSError):
                     raise
-                self._error = _Aborted(f"The run ended with {describe_error(error)}")
-                self._error.__cause__ = error
+                self.error = _Aborted(f"The run ended with {describe_error(error)}")
+                self.error.__cause__ = error
 
-    def finish(self, notes: list[str] | None = None, **extra: Any) -> int:
-        """Print the result, and return the exit code.
+    @property
+    def signal(self) -> int | None:
+        """The number of the first signal that came during the run."""
+        return self._signals.first
 
-        `notes` are further lines for people, and `extra` are further keys of the JSON.
-        """
-        report, status = self.report and self._view(self.report), self._status()
+    def print_summary(self, notes: Iterable[str] = ()) -> None:
+        """Print the result for people, with `notes` as further lines."""
+        report, status = self.report and self._view(self.report), self.status
         all_dropped = self._all_dropped()
         if self._console.is_terminal and report is not None:
             self._console.print(node_table(report))
-        lines = [*map(printable, [*self._verdict(status, report, all_dropped), *(notes or ())])]
-        if self._error is not None and status != "cancelled":
-            message = self._describe(self._error)
-            lines.append(explain(self._error, verbose=self._verbose, message=message))
+        lines = [*map(printable, [*self._verdict(status, report, all_dropped), *notes])]
+        if self.error is not None and status != "cancelled":
+            message = self._describe(self.error)
+            lines.append(explain(self.error, verbose=self._verbose, message=message))
         for line in lines:
             self._console.print(line, soft_wrap=True)
+
+    def finish(self, notes: Iterable[str] = (), **extra: Any) -> int:
+        """Print the summary and any JSON, with `extra` as further keys. Return the exit code."""
+        self.print_summary(notes)
+        report, status = self.report and self._view(self.report), self.status
+        all_dropped = self._all_dropped()
         if self._as_json:
             result = {
                 "status": status,
@@ -143,16 +151,17 @@ class RunReporter:
         return 1 if status == "cancelled" else _ALL_DROPPED if all_dropped else 0
 
     def _all_dropped(self) -> list[str]:
-        if self._error is not None or self._graph is None or self.report is None:
+        if self.error is not None or self._graph is None or self.report is None:
             return []
         return _total_losses(self._graph, self.report)
 
-    def _status(self) -> str:
-        if isinstance(self._error, PipelineCancelledError):
+    @property
+    def status(self) -> str:
+        if isinstance(self.error, PipelineCancelledError):
             return "cancelled"
-        if isinstance(self._error, PipelineExecutionError | _Aborted):
+        if isinstance(self.error, PipelineExecutionError | _Aborted):
             return "failed"
-        if self._error is not None:
+        if self.error is not None:
             return "invalid"
         return "stopped" if self.report is not None and self.report.stopped else "succeeded"
 
@@ -186,7 +195,7 @@ class RunReporter:
             yield "Give the same command again to resume."
 
     def _error_as_json(self) -> dict[str, Any] | None:
-        error = self._error
+        error = self.error
         if error is None:
             return None
         original = (

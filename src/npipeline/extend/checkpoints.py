@@ -1,15 +1,20 @@
 """Lets tools and tests list and forget jobs, and write checkpoint stores of their own."""
 
-from npipeline._checkpoints.record import JobSummary, list_jobs, reset_job
+from npipeline._checkpoints.history import list_runs
+from npipeline._checkpoints.record import JobSummary, UnfinishedJobError, list_jobs, reset_job
 from npipeline._context.context import keep_results_in
+from npipeline._storage.history import RunSummary
 from npipeline._storage.stores import Lease, MemoryStore, Store
 
 __all__ = [
     "JobSummary",
     "Lease",
     "MemoryStore",
+    "RunSummary",
     "Store",
+    "UnfinishedJobError",
     "keep_results_in",
     "list_jobs",
+    "list_runs",
     "reset_job",
 ]

@@ -88,7 +88,7 @@ class Circuit:
                 ) from self._last_error
             if is_open:
                 wake_at = min(breaker.probe_at, breaker.give_up_at)
-                await invocation.park(self._clock.sleep(wake_at - now))
+                await invocation.back_off(wake_at - now)
             else:
                 await invocation.park(self._wait_for_probe(breaker.give_up_at - now))
         return permit

@@ -52,6 +52,14 @@ class StopReading(BaseException):
     """This is raised to end a loop over a stream after `request_stop()`."""
 
 
+class LeftAtStop(BaseException):
+    """Raised when a stop ends an item's backoff. The item stays unacknowledged, and will come again.
+
+    It ends whatever must wait for that item: a composite's attempt, and then the stage, or the item's
+    turn at a concurrent node.
+    """
+
+
 class CarriedError(Exception):
     """Wraps a node's `StopIteration`, which a coroutine would turn into a `RuntimeError`."""
 

@@ -97,6 +97,13 @@ class NodePlan:
                 found += _streaming_inside(spec)
         return found
 
+    def gets_items_again(self) -> bool:
+        """Return whether every source that feeds the node, or a composite around it, acknowledges."""
+        outermost = [self, *self.ancestry()][-1]
+        feeders = (*outermost.upstream(), *_streaming_inside(outermost.spec))
+        sources = [spec for spec in feeders if spec.kind is NodeKind.SOURCE]
+        return bool(sources) and all(spec.on_settled is not None for spec in sources)
+
     def downstream(self) -> list[NodeSpec]:
         """Return every other node, at any depth, that this one's items can reach."""
         root = self.root_graph

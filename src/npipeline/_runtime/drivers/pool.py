@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from typing import Any
 
 from npipeline._context.context import PipelineContext
@@ -22,6 +23,7 @@ from npipeline._runtime.calls.segments import Segment
 from npipeline._runtime.calls.step import Step
 from npipeline._runtime.core.activity import DONE, TASK_STATE, Holding, TaskState, Waiting
 from npipeline._runtime.core.channel import Channel, End
+from npipeline._runtime.core.failure import LeftAtStop
 from npipeline._runtime.drivers.wiring import (
     Driver,
     Finished,
@@ -59,6 +61,8 @@ class _Turn:
     task_state: TaskState | None = None
     is_begun: bool = False
     is_done: bool = False
+    is_left: bool = False
+    """Whether a stop has left it unfinished, in its own backoff or behind another turn's."""
     outputs: list[Entry] = field(default_factory=list)
 
 
@@ -80,6 +84,8 @@ class _Pool:
         self._deliverable: deque[_Turn] = deque()
         self._behind: dict[Hashable, deque[_Turn]] = {}
         """For each key that a worker is busy with, the turns that it will take next."""
+        self._left_keys: set[Hashable] = set()
+        """The keys of the turns that a stop has left unfinished."""
 
     async def run(self) -> None:
         with Holding(self._list_turns, applies=not self._node.plan.per_item):
@@ -105,7 +111,7 @@ class _Pool:
                 continue
             turn = deliverable.popleft()
             del self._turns[turn]
-            if turn.outputs:
+            if turn.outputs and not turn.is_left:
                 for entry in turn.outputs if node.is_watched else ():
                     node.tell_emitted(*node.unwrap(entry))
                 await self._wiring.feed_outputs(node, turn.outputs)
@@ -139,6 +145,7 @@ class _Pool:
         turn = _Turn(entry := self._inbox.take())
         self._turns[turn] = None
         if self._ordered:
+            turn.is_left = bool(self._left_keys)
             self._deliverable.append(turn)
         if self._order_by is not None and type(entry) is not Finished:
             item, _ = self._node.unwrap(entry.entry if type(entry) is Numbered else entry)
@@ -154,18 +161,33 @@ class _Pool:
     async def _do(self, turn: _Turn, task_state: TaskState | None) -> None:
         node, entry, context = self._node, turn.entry, self._wiring.context
         turn.is_begun, turn.task_state = True, task_state
-        if type(entry) is Finished:
-            turn.outputs.append(entry.entry)
-        elif turn.key_error is None:
-            await self._loop((entry,), context, turn.outputs.append)
-        else:
-            item, ticket = node.receive(entry.entry if type(entry) is Numbered else entry)
-            await report_bad_item(node, context, item, ticket, turn.key_error)
+        try:
+            if turn.is_left or (turn.key is not _NO_KEY and turn.key in self._left_keys):
+                turn.is_left = True
+            elif type(entry) is Finished:
+                turn.outputs.append(entry.entry)
+            elif turn.key_error is None:
+                await self._loop((entry,), context, turn.outputs.append)
+            else:
+                item, ticket = node.receive(entry.entry if type(entry) is Numbered else entry)
+                await report_bad_item(node, context, item, ticket, turn.key_error)
+        except LeftAtStop:
+            if node.plan.per_item:
+                raise
+            self._leave(turn)
         node.run.raise_if_cancelling()
         turn.is_done = True
         if not self._ordered:
             self._deliverable.append(turn)
         self._inbox.changed.set()
+
+    def _leave(self, turn: _Turn) -> None:
+        """Leave a turn unfinished, with the later ones whose outputs must come after its own."""
+        turn.is_left = self._wiring.cut_short = True
+        self._left_keys.add(turn.key)
+        if self._ordered:
+            for later in dropwhile(lambda each: each is not turn, self._turns):
+                later.is_left = True
 
     def _list_turns(self) -> Iterator[Waiting]:
         node = self._node

@@ -50,7 +50,7 @@ async def restart(invocation: Invocation, delay: float) -> None:
         invocation.before_restart()
     if not lifecycle.matters:
         node.counts.restarts += 1
-        await invocation.park(node.run.clock.sleep(delay))
+        await invocation.back_off(delay)
         return
     await invocation.acquire(lifecycle.changing)
     try:
@@ -65,7 +65,7 @@ async def restart(invocation: Invocation, delay: float) -> None:
             inner.lifecycle.is_open = False
         for inner in closing:
             await _close_fully(inner)
-        await invocation.park(node.run.clock.sleep(delay))
+        await invocation.back_off(delay)
     finally:
         lifecycle.changing.release()
 

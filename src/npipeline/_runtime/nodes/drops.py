@@ -60,18 +60,24 @@ class Budget:
     """Counts the drops of a pipeline and its sub-pipelines. The drop that exceeds it is still stored."""
 
     def __init__(
-        self, run: Run, budget: ErrorBudget, node_ids: set[str], spent: int, read: int
+        self,
+        run: Run,
+        budget: ErrorBudget,
+        node_ids: set[str],
+        spent: Mapping[NodePlan, int],
+        read: int,
     ) -> None:
-        """`spent` and `read` are how many items the job's earlier runs have dropped and read."""
+        """`spent` is how many items each node dropped in the job's earlier runs, which read `read`."""
         self._read_before = read
         self._run = run
         self._budget = budget
         self._node_ids = node_ids
-        self._spent = spent
-        self._recent: deque[int] = deque()
+        self._spent = sum(spent.values())
+        # Drops that were too early to be judged still count, or a resume would get round the rate.
+        self._recent = deque([1] * self._spent if read < budget.min_items else [])
         """For each recent drop, the number of the source item at which it happened."""
         self._upstream: dict[str, list[str]] = {}
-        self._last_dropper: NodePlan | None = None
+        self._last_dropper = max(spent, key=spent.__getitem__, default=None)
         self._has_enough_items = False
         run.on_drop.append(self._count)
         if budget.rate is not None:
@@ -106,6 +112,16 @@ class Budget:
             self._fail(
                 f"{len(self._recent):,} of the last {least:,} source items were skipped or "
                 f"dead-lettered, over rate={rate:g}"
+            )
+
+    def judge_whole_input(self) -> None:
+        """Check the rate at the end of the input. Fewer items than `min_items` count as that many."""
+        self._judge_rate()
+        rate, least = self._budget.rate, self._budget.min_items
+        if rate is not None and len(self._recent) / least > rate:
+            self._fail(
+                f"{len(self._recent):,} of the {self._items_read():,} source items were skipped or "
+                f"dead-lettered, over rate={rate:g} of min_items={least}"
             )
 
     def _items_read(self) -> int:

@@ -15,7 +15,8 @@ from npipeline._plugins import Purpose
 from npipeline._report import Fate, Phase
 from npipeline._resilience.decisions import History
 from npipeline._runtime.core.activity import TASK_STATE, Holding, Waiting
-from npipeline._runtime.core.failure import cause_of
+from npipeline._runtime.core.failure import LeftAtStop, cause_of
+from npipeline._runtime.core.tasks import start_task
 from npipeline._runtime.core.tickets import Ticket
 from npipeline._runtime.nodes.node import Node
 
@@ -116,6 +117,15 @@ class Invocation:
             task_state.activity.parked -= 1
             task_state.activity.waiting_tasks.discard(task)
 
+    async def back_off(self, seconds: float) -> None:
+        """Wait for `seconds`, as `park` does. A stop ends the wait if the item will come again."""
+        node = self.node
+        is_read = node.spec.kind is NodeKind.SOURCE and not node.plan.per_item
+        if seconds > 0 and node.leaves_items_at_stop and self.phase == "item" and not is_read:
+            await self.park(_sleep_unless_stopped(node, seconds))
+        else:
+            await self.park(node.run.clock.sleep(seconds))
+
     async def acquire(self, lock: asyncio.Lock | asyncio.Semaphore) -> None:
         """Acquire `lock`. While another item has it, wait as `park` does."""
         if not lock.locked():
@@ -133,6 +143,33 @@ class Invocation:
             if has_lock:  # the task was cancelled while a checkpoint kept it waiting
                 lock.release()
             raise
+
+
+async def _sleep_unless_stopped(node: Node, seconds: float) -> None:
+    run = node.run
+    if not run.stop.cancelled:
+        sleep = start_task(lambda: run.clock.sleep(seconds), node.id)
+
+        def wake() -> None:
+            sleep.cancel()
+
+        run.on_stop.add(wake)
+        try:
+            await asyncio.wait([sleep])
+        finally:
+            run.on_stop.discard(wake)
+            sleep.cancel()
+        if not sleep.cancelled():
+            return sleep.result()
+    run.stopped_early = run.has_left_items = True
+    node.counts.held_back += 1
+    node.services.logger.warning(
+        "The stop ended a backoff of node %r. Its item, and those that had to follow it, were not "
+        "acknowledged, so their source will give them again.",
+        node.id,
+        extra={"node_id": node.id},
+    )
+    raise LeftAtStop
 
 
 def watched(node: Node, call: Call, purpose: Purpose | None = "item") -> Call:

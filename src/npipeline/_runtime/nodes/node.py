@@ -178,6 +178,10 @@ class Node:
             self.lifecycle.holds_resources |= child.lifecycle.holds_resources
             self.lifecycle.is_watched |= child.lifecycle.is_watched
             self.may_wait |= child.may_wait
+        self.leaves_items_at_stop = (
+            self.may_wait and run.job_state is None and plan.gets_items_again()
+        )
+        """Whether a stop ends its backoffs. With a checkpoint, that saves the waiting items instead."""
         self.keeps_items = run.copies_items and bool(
             plan.actions - {Action.SKIP} or (self.job_state and self.children and self.may_wait)
         )

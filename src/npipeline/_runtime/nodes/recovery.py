@@ -87,7 +87,7 @@ async def follow_policy(invocation: Invocation, error: BaseException) -> None:
             node.pause_calls(decision.delay)
         if decision.action is Action.RETRY:
             node.counts.retries += 1
-            await invocation.park(node.run.clock.sleep(decision.delay))
+            await invocation.back_off(decision.delay)
         else:
             await restart(invocation, decision.delay)
         node.run.raise_if_cancelling()

@@ -14,7 +14,7 @@ from npipeline._context.members import OptimizationProfile
 from npipeline._resilience.breaker import CircuitBreaker
 from npipeline._runtime.core.activity import TASK_STATE, JobState, RunActivity, TaskState, resting
 from npipeline._runtime.core.channel import Channel
-from npipeline._runtime.core.failure import STRAY_CANCELLATION, NodeFailure, fatal
+from npipeline._runtime.core.failure import STRAY_CANCELLATION, LeftAtStop, NodeFailure, fatal
 from npipeline._runtime.core.pacing import Meter, Pacer
 from npipeline._runtime.core.plan import NodePlan
 from npipeline._runtime.core.results import Results
@@ -79,6 +79,8 @@ class Run:
         self.on_failure: Callable[[BaseException], None] | None = None
         """This function ends the root pipeline's tasks, before a child's error has reached them."""
         self.stopped_early = False
+        self.has_left_items = False
+        """Whether a stop has ended a backoff, and so left items unacknowledged."""
         self._threads: list[ThreadPoolExecutor] = []
 
     def cancel(self, task: asyncio.Task[Any], *, at_once: bool = False) -> None:
@@ -153,10 +155,10 @@ class TaskSet:
 
     def fail(self, error: BaseException) -> None:
         """Cancel every task. The first error is the one that `join` raises."""
-        if self._error is not None:
+        if self._error is not None and not isinstance(self._error, LeftAtStop):
             return
         run, self._error = self._run, error
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception | LeftAtStop):
             run.canceller.stop_giving_grace()
         self._cancel_all()
         is_final = isinstance(error, NodeFailure) and error.ends_the_run
@@ -173,6 +175,8 @@ class TaskSet:
         except asyncio.CancelledError as error:
             if not self._run.canceller.is_cancelling():
                 self.fail(NodeFailure(plan, error, STRAY_CANCELLATION, fatal=True))
+        except LeftAtStop as error:
+            self.fail(error)
         except Exception as error:
             failure = fatal(plan, error)
             if failure.fatal and plan.parent is not None and self._may_be_absorbed():
@@ -185,8 +189,9 @@ class TaskSet:
             self.fail(error)
 
     def _may_be_absorbed(self) -> bool:
-        """Whether a composite's policy could handle the error. A worse error must then replace it."""
-        return isinstance(self._error, NodeFailure) and not self._error.fatal
+        """Whether the run could go on after the error. A worse error must then replace it."""
+        error = self._error
+        return isinstance(error, LeftAtStop) or (isinstance(error, NodeFailure) and not error.fatal)
 
     def _cancel_all(self, *, at_once: bool = False) -> None:
         if self._activity is not None and self._ending is None:

@@ -1,5 +1,4 @@
-import functools
-import socket
+import json
 import subprocess
 import sys
 import threading
@@ -12,56 +11,55 @@ httpx = pytest.importorskip("httpx")
 sa = pytest.importorskip("sqlalchemy")
 
 from customers_api import Crm, crm_on, serving  # noqa: E402
-from ingestion import create_table, main, nightly  # noqa: E402
+from ingestion import nightly  # noqa: E402
 
 from npipeline import SqlDeadLetterSink, read_dead_letters  # noqa: E402
 from npipeline.extend.checkpoints import list_jobs  # noqa: E402
 
+NPIPELINE = [sys.executable, "-m", "npipeline"]
+TARGET = f"{Path(__file__).with_name('ingestion.py')}:nightly"
+
 
 @pytest.fixture
 def database(tmp_path):
-    url = f"sqlite:///{tmp_path / 'customers.db'}"
-    create_table(url)
-    return url
+    return f"sqlite:///{tmp_path / 'customers.db'}"
 
 
 def saved(database):
+    """The table's rows by id, with only the fields that came from the API."""
     with sa.create_engine(database, poolclass=sa.NullPool).connect() as connection:
-        rows = connection.exec_driver_sql("SELECT id, email, plan, updated_at FROM customers")
-        return {row.id: row._asdict() for row in rows}
+        rows = connection.exec_driver_sql("SELECT * FROM customers").mappings()
+        return {row["id"]: {k: v for k, v in row.items() if v and k != "pays"} for row in rows}
 
 
 def set_aside(database):
-    return [
-        letter.item["id"] for letter in read_dead_letters(SqlDeadLetterSink(database, "rejects"))
-    ]
+    return [each.item["id"] for each in read_dead_letters(SqlDeadLetterSink(database, "rejects"))]
 
 
 @pytest.mark.slow
 @pytest.mark.explore
-def test_no_fault_or_crash_loses_a_customer(pipeline_harness, database, monkeypatch):
+def test_no_fault_or_crash_in_three_nights_loses_a_change(pipeline_harness, database):
     crm = Crm(2, page_size=1)
-    crm.busy.clear()  # the sweep brings its own 429s
 
     def answer(request):  # quicker than a server, over some hundreds of runs
         status, headers, body = crm.answer(str(request.url))
         return httpx.Response(status, headers=headers, json=body)
 
-    offline = functools.partialmethod(
-        httpx.AsyncClient.__init__, transport=httpx.MockTransport(answer)
-    )
-    monkeypatch.setattr(httpx.AsyncClient, "__init__", offline)
-    harness = pipeline_harness(nightly).with_parameters(
-        {"api": "http://127.0.0.1", "database": database}
-    )
+    parameters = {"database": database, "transport": httpx.MockTransport(answer)}
+    harness = pipeline_harness(nightly).with_parameters(parameters).with_checkpoint()
 
-    harness.with_checkpoint().run().should_be_successful()
+    harness.run().should_be_successful()
+    crm.save(1, day=2, country="NZ")
+    harness.run().should_be_successful()
+    crm.delete(2, day=3)
+    harness.run().should_be_successful()
 
     assert saved(database) == crm.customers
 
 
 def test_it_waits_as_long_as_a_429_asks(pipeline_harness, database):
     crm = Crm(4, page_size=2, retry_after=600)
+    crm.busy = {"/customers", "/customers/3"}
     with serving(crm) as api:
         result = pipeline_harness(nightly).with_parameters({"api": api, "database": database}).run()
 
@@ -71,26 +69,25 @@ def test_it_waits_as_long_as_a_429_asks(pipeline_harness, database):
 
 
 @pytest.mark.slow
-def test_a_kill_costs_no_customer_and_repeats_no_letter(database, tmp_path):
+def test_a_kill_costs_no_customer_and_repeats_no_dead_letter(database, tmp_path):
     store = str(tmp_path / "nightly.db")
-    crm = Crm(30, page_size=10, retry_after=0)
+    crm = Crm(30, page_size=10)
     crm.unavailable.add(7)
     pages, was_killed, give_page = [], threading.Event(), crm.page
 
-    def page(since, number):
-        pages.append(number)
-        if number == 3:
+    def page(since, after):
+        pages.append(after)
+        if after == 20:
             was_killed.wait()
-        return give_page(since, number)
+        return give_page(since, after)
 
     def has_saved_two_pages():
-        return 3 in pages and list_jobs(store)[0].positions.get("read", {}).get("page") == 3
+        return 20 in pages and list_jobs(store)[0].counts["read"].emitted == 20
 
     crm.page = page
     with serving(crm) as api:
-        command = [sys.executable, "-m", "npipeline", "run"]
-        command += [f"{Path(__file__).with_name('ingestion.py')}:nightly", "--every", "0.05"]
-        command += ["--checkpoint", store, "-p", f"api={api}", "-p", f"database={database}"]
+        command = [*NPIPELINE, "run", TARGET, "--every", "0.05", "--checkpoint", store]
+        command += ["-p", f"api={api}", "-p", f"database={database}"]
         with subprocess.Popen(command) as job:
             try:
                 while not has_saved_two_pages():
@@ -99,28 +96,32 @@ def test_a_kill_costs_no_customer_and_repeats_no_letter(database, tmp_path):
             finally:
                 job.kill()
                 was_killed.set()
-        assert saved(database) == {}  # they wait for their batch, in the checkpoint
         subprocess.run(command, check=True)
 
-    assert pages == [1, 2, 3, 3]
+    assert pages == [0, 10, 20, 20]
     assert saved(database) == {key: row for key, row in crm.customers.items() if key != 7}
     assert set_aside(database) == [7]
 
 
 @pytest.mark.slow
-def test_the_commands_at_the_top_of_the_example(database, tmp_path, capsys):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        options = ["--database", database, "--port", str(free.getsockname()[1])]
-    options += ["--checkpoint", str(tmp_path / "nightly.db")]
+def test_the_commands_at_the_top_of_the_example(database, tmp_path):
+    def npipeline(*arguments):
+        return subprocess.run([*NPIPELINE, *arguments], cwd=tmp_path, stdout=subprocess.PIPE)
 
-    for arguments in ([], ["--day", "2"], ["--day", "2", "--replay"], ["--day", "2"]):
-        main([*options, *arguments])
+    crm = Crm(0)
+    with serving(crm) as api:
+        for night in (1, 2, 3):
+            crm.answer = crm_on(night).answer
+            job = ["--checkpoint", "nightly.db", "--job", f"night-{night}"]
+            npipeline("run", TARGET, *job, "-p", f"api={api}")
+        replay = ["dead-letters", "replay", "customers.db", TARGET, "--table", "rejects"]
+        assert npipeline(*replay, "-p", f"api={api}").returncode == 0
 
-    assert capsys.readouterr().out.splitlines() == [
-        "299 saved, 1 set aside",
-        "2 saved, 0 set aside",
-        "1 saved, 0 set aside",
-        "0 saved, 0 set aside",
+    runs = json.loads(npipeline("runs", "nightly.db", "--json").stdout)["runs"]
+    assert [(run["job"], run["status"]) for run in runs] == [
+        ("night-1", "succeeded"),
+        ("night-2", "failed"),
+        ("night-2", "succeeded"),
+        ("night-3", "succeeded"),
     ]
-    assert saved(database) == crm_on(2).customers
+    assert saved(database) == crm_on(3).customers

@@ -209,7 +209,7 @@ class PipelineBuilder:
 
     def add_flat_map(
         self,
-        function: Function[A, _Many[B]],
+        function: Function[A, _Many[B]] | TransformNode[A, _Many[B]],
         name: str | None = None,
         **options: Unpack[FlatMapOptions],
     ) -> NodeHandle[A, B]:

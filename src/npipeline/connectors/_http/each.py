@@ -1,4 +1,4 @@
-"""The flat map that reads a paged URL for each item."""
+"""Defines the flat map that reads a paged URL for each item."""
 
 from __future__ import annotations
 

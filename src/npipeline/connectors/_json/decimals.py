@@ -98,7 +98,7 @@ class DecimalRestorer:
     def _compile_definition(self, name: str) -> _Restore | None:
         compiled = self._compiled
         if name not in compiled:
-            # A recursive type meets this stand-in, which looks the result up when it is called.
+            # A recursive type meets this placeholder, which looks the result up when it is called.
             compiled[name] = lambda value: (compiled[name] or (lambda same: same))(value)
             compiled[name] = self._compile(self._definitions[name])
         return compiled[name]

@@ -1,4 +1,4 @@
-"""The sink that writes to a table."""
+"""Defines the sink that writes to a table."""
 
 from __future__ import annotations
 

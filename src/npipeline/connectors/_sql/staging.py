@@ -1,4 +1,4 @@
-"""The staging table of `SqlSink(replace=True)`, which holds a job's rows until the job finishes."""
+"""Manages the staging table of `SqlSink(replace=True)`, which holds a job's rows until it finishes."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class StagingTable:
             connection.exec_driver_sql(change, execution_options={"no_parameters": True})
 
     def _copy_sqlite_definition(self, connection: sa.Connection) -> None:
-        """SQLite has no LIKE, so we repeat the statements that made the table and its unique indexes."""
+        """Repeat the statements that made the table and its unique indexes, since SQLite has no LIKE."""
         catalog = sa.table(
             "sqlite_master", *map(sa.column, ("tbl_name", "sql")), schema=self._schema
         )

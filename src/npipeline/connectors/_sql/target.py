@@ -1,4 +1,4 @@
-"""The table that a `SqlSink` writes to: its definition, its new columns, and its transactions."""
+"""Manages the table that a `SqlSink` writes to: its definition, new columns and transactions."""
 
 from __future__ import annotations
 

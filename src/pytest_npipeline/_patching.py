@@ -49,10 +49,6 @@ def shared_patch(
                 _shared.pop(key).stack.close()
 
 
-def is_patched(key: Hashable) -> bool:
-    return key in _shared
-
-
 @contextmanager
 def replaced(owner: Any, name: str, replacement: object) -> Iterator[None]:
     """Replace an attribute of a class, a module or an instance, bypassing its own `__setattr__`."""

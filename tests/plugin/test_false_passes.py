@@ -80,3 +80,11 @@ def test_copying_for_the_record_does_not_count_as_a_call():
     harness = PipelineTestHarness(pipeline_of(lambda order: Download().read(), [1], policy=RETRY))
     result = harness.with_dependency(f"{__name__}.Download.read").run().should_be_successful()
     assert [call.name for call in result.calls] == ["read"]
+
+
+def test_a_report_is_true_only_if_its_findings_are_allowed():
+    report = PipelineTestHarness(pipeline_of(str, [1], policy=RETRY)).explore()
+    assert [finding.kind for finding in report.findings] == ["repeated"]
+    assert not report
+    assert report.should_be_safe(allow="repeated")
+    assert PipelineTestHarness(pipeline_of(str, [1], policy=RETRY, idempotent=True)).explore()

@@ -32,7 +32,7 @@ def test_a_slow_call_outlasts_a_timeout_of_the_nodes_own(within):
             return
 
     harness = PipelineTestHarness(pipeline_of(pay, [1])).with_dependency(ledger, "ledger")
-    [finding] = harness.explore().findings
+    [finding] = harness.explore(errors=[ConnectionError]).findings
     assert finding.marker.endswith('("ledger.write", call=0, error=None, delay=6)')
 
 

@@ -23,7 +23,7 @@ from npipeline.extend import (
     hookimpl,
 )
 from pytest_npipeline._harness.recording import Recording
-from pytest_npipeline._harness.setup import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS
+from pytest_npipeline._harness.setup import ACKNOWLEDGE, CHECKPOINT, DEAD_LETTERS, DEFINE
 from pytest_npipeline._interception.call import FrameworkOperation
 from pytest_npipeline._interception.fakes import watching_method
 from pytest_npipeline._interception.live import LiveCall
@@ -44,8 +44,8 @@ class NodeCallers(Callers):
 
     def identify(self) -> Caller:
         node_id, purpose, attempt = _work_of_caller() or Work("", "open", None)
-        if self._recording.graph is None:  # No policy is in force while `define` runs.
-            return Caller(node_id, None)
+        if self._recording.graph is None:
+            return Caller(DEFINE, "open")
         record = self._recording.nodes.get(node_id)
         if attempt is None or record is None or purpose not in ("item", "read"):
             return Caller(node_id, purpose)

@@ -87,13 +87,15 @@ class PipelineTestHarness:
         """Watch the calls that a run makes to a fake or a client, so that they can get faults.
 
         The object is shared, keeps its identity and type, and is patched only while a run lasts.
-        Calls that the test itself makes, or that one of its methods makes, are not watched.
+        Calls that the test itself makes, or that a fake's methods make, are not watched. A client,
+        or a wrapper around one, also keeps the faults of the library that it uses.
 
         Args:
             obj: An object whose public methods are watched, or the dotted path of a function.
             name: What faults and findings call it. By default, its class's or function's name.
             errors: What a sweep raises, before and after a call takes effect. By default, the
-                errors that the policies over the calling node name, and `ConnectionError`.
+                errors that the policies over the calling node name, `ConnectionError`, and the
+                transient errors that the code around the call catches.
             refusals: Errors that mean that nothing was done, so they come only before.
             reliable: Methods that get no fault, besides close, aclose, release and rollback.
             replies: For a method's name, a function of its arguments that gives a bad reply.
@@ -280,7 +282,9 @@ class PipelineTestHarness:
         """
         recovery = Recovery.of(rerun, replay)
         choice = NodeChoice.of(errors, nodes, crashes=rerun)
-        runner = RepeatableRunner(self._setup, before_each, stall_timeout)
+        # Without a check, nothing would judge what the faults did to a fake that is not named.
+        setup = dataclasses.replace(self._setup, finds_fakes=check is not None)
+        runner = RepeatableRunner(setup, before_each, stall_timeout)
         return explore(runner, choice, recovery, sample, check, normalize)
 
     def _with(self, **changes: Any) -> Self:

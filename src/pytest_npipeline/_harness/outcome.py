@@ -32,6 +32,7 @@ from pytest_npipeline._support.comparing import Bag, missing_and_extra, same, wi
 from pytest_npipeline._support.objects import is_library_file
 from pytest_npipeline._sweep.fresh_values import without_fresh_values
 from pytest_npipeline._sweep.job import (
+    SKIPPED_BY_DESIGN,
     JobOutcome,
     JobRun,
     Problem,
@@ -240,7 +241,7 @@ class PipelineOutcome(JobOutcome[PipelineRun]):
 
         Items of different runs are matched by their values.
         """
-        for node_id, first in self.first.recording.nodes.items():
+        for node_id, first in (self.first.recording.nodes or self.main.recording.nodes).items():
             if first.spec.idempotent:
                 continue
             for record in self.records_of(node_id):
@@ -377,9 +378,6 @@ def _reached_the_server(call: Call) -> bool:
     # These statuses say that the server did nothing.
     was_turned_away = call.outcome.startswith("4") or call.outcome == "503"
     return call.took_effect and (call.injected or not was_turned_away)
-
-
-SKIPPED_BY_DESIGN = "a rule skipped the item by design"
 
 
 def is_by_design(run: PipelineRun, skip: TimelineEvent) -> bool:

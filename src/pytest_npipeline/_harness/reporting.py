@@ -35,7 +35,7 @@ def report_run(test: CurrentTest, run: PipelineRun) -> None:
     journal.add_run(len(run.injector.injections), run.injector.clock.skipped, run.seed)
     # A replay, and a run with a gate in it, do not have the graph that the user wrote.
     is_users_graph = not run.is_replay and not any(map(is_gate, run.recording.nodes))
-    if session_options().measures_coverage and is_users_graph:
+    if session_options().measures_coverage and is_users_graph and run.graph.nodes:
         _Observation(run, journal.coverage).add(run.graph.child_graphs.get(WRAPPER_ID, run.graph))
     if not run.setup.generated:
         journal.add_timeline(functools.partial(timeline_of, run))

@@ -12,12 +12,13 @@ from npipeline import (
     NodeReport,
     PipelineContext,
     PipelineExecutionError,
+    PipelineValidationError,
     UnknownNodeError,
 )
 from npipeline._text import brief, without_secrets
 from npipeline.extend import NodeKind, NodeSpec
 from pytest_npipeline._errors import PipelineHangError
-from pytest_npipeline._harness.outcome import PipelineOutcome
+from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun
 from pytest_npipeline._harness.recording import TimelineEvent
 from pytest_npipeline._harness.rendering import difference, node_table, timeline, users_lines
 from pytest_npipeline._harness.setup import COLLECTOR_ID, WRAPPER_ID, is_harness_node, is_within
@@ -26,6 +27,8 @@ from pytest_npipeline._support.comparing import in_order_of, same
 from pytest_npipeline._support.text import brief_error
 
 __tracebackhide__ = True
+
+_WRAPPING_ERRORS = (PipelineExecutionError, PipelineValidationError)
 
 
 class PipelineTestResult:
@@ -125,7 +128,7 @@ class PipelineTestResult:
 
         Omit the id for a sub-pipeline tested alone.
         """
-        if node_id is None and WRAPPER_ID not in self._outcome.first.recording.nodes:
+        if node_id is None and WRAPPER_ID not in self._built().recording.nodes:
             raise ConfigurationError("child_contexts() needs the id of a composite.")
         node = self._node(WRAPPER_ID if node_id is None else node_id)
         if node.kind is not NodeKind.COMPOSITE:
@@ -161,7 +164,7 @@ class PipelineTestResult:
             self._fail("The run should have failed, but it succeeded.")
         if isinstance(error, PipelineHangError) and error_type is not PipelineHangError:
             self._fail(f"The run should have failed, but it hung. {error}")
-        original = error.__cause__ if isinstance(error, PipelineExecutionError) else error
+        original = error.__cause__ if isinstance(error, _WRAPPING_ERRORS) else error
         if error_type is not None and not isinstance(original, error_type):
             name = getattr(error_type, "__name__", error_type)
             self._fail(f"The run should have failed with {name}. {self._ending()}")
@@ -303,8 +306,15 @@ class PipelineTestResult:
             self._fail(f"{node_id!r} should have {verb} {wanted}, but did so {_times(count)}.")
         return self
 
+    def _built(self) -> PipelineRun:
+        """Return the first run that got past `define`."""
+        built = [run for run in self._outcome.runs if run.graph.nodes]
+        if not built:
+            self._fail(f"The run failed before it had any node. {self._ending()}")
+        return built[0]
+
     def _node(self, node_id: str) -> NodeSpec:
-        records = self._outcome.first.recording.nodes
+        records = self._built().recording.nodes
         if node_id not in records:
             raise UnknownNodeError.for_id(node_id, self.nodes)
         return records[node_id].spec
@@ -313,7 +323,7 @@ class PipelineTestResult:
         return self._outcome.reports()[self._node(node_id).id]
 
     def _sink(self, node_id: str | None) -> NodeSpec:
-        sinks = [node.id for node in self._outcome.first.graph.nodes if node.kind is NodeKind.SINK]
+        sinks = [node.id for node in self._built().graph.nodes if node.kind is NodeKind.SINK]
         listing = ", ".join(map(repr, sinks))
         if node_id is None and len(sinks) > 1:
             raise ConfigurationError(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 from unittest.mock import NonCallableMock
 
 from npipeline import (
@@ -17,12 +17,15 @@ from npipeline import (
     PipelineExecutionError,
     PipelineGraph,
     PipelineRunner,
+    PipelineValidationError,
+    RunReport,
     replay_dead_letters_async,
 )
 from npipeline.extend import NodeKind, hookimpl, to_seconds
 from npipeline.extend.checkpoints import keep_results_in
 from npipeline.extend.dead_letters import MemoryLetters
 from pytest_npipeline._current import current_test, session_seed
+from pytest_npipeline._errors import InjectedCrash
 from pytest_npipeline._harness.engine_calls import EngineCalls, NodeCallers
 from pytest_npipeline._harness.mocks import Mocks
 from pytest_npipeline._harness.node_faults import Dropping
@@ -33,14 +36,19 @@ from pytest_npipeline._harness.setup import (
     ACKNOWLEDGE,
     CHECKPOINT,
     DEAD_LETTERS,
+    DEFINE,
     FEEDER_ID,
     Setup,
     is_harness_node,
 )
+from pytest_npipeline._harness.unnamed_fakes import NodesAndItems, unnamed_fakes
+from pytest_npipeline._interception.dependencies import Dependency
 from pytest_npipeline._interception.patches import all_adapters, following_tasks
+from pytest_npipeline._interception.unseen import UnseenUses
 from pytest_npipeline._interception.watcher import CallWatcher
 from pytest_npipeline._patching import replaced, shared_patch
 from pytest_npipeline._sweep.tally import tally_of, tally_run
+from pytest_npipeline._sweep.trial import Trial
 from pytest_npipeline._virtual_time.activity import Activity, ItemLimit
 from pytest_npipeline._virtual_time.clocks import RunClock, SkippingClock, frozen_time
 from pytest_npipeline._virtual_time.driving import Ending, drive, drive_async, let_tasks_finish
@@ -78,6 +86,10 @@ async def run_async(setup: Setup, stall_timeout: float) -> PipelineRun:
         seconds = to_seconds(stall_timeout, "stall_timeout", positive=True)
         ending = await drive_async(live.work, clock, activity, seconds)
         return live.finish(ending, await live.tasks_left())
+
+
+def _is_under_explore_marker() -> bool:
+    return (test := current_test()) is not None and test.state.find(Trial) is not None
 
 
 def _keeping_mocks_uncopied() -> AbstractContextManager[None]:
@@ -120,12 +132,19 @@ class _LiveRun:
         self._recording = recording = Recording(
             context, setup.faults, self._seed, clock, activity, setup.references
         )
-        self._watcher = CallWatcher(recording.injector, setup.dependencies, NodeCallers(recording))
+        is_explored = setup.uses_markers and _is_under_explore_marker()
+        fakes = unnamed_fakes(setup, is_swept=is_explored or setup.finds_fakes)
+        dependencies, callers = (*setup.dependencies, *fakes), NodeCallers(recording)
+        self._watcher = CallWatcher(recording.injector, dependencies, callers)
+        if (is_explored or setup.generated) and not setup.is_in_trial:
+            self._watcher.unseen = UnseenUses(all_adapters(), lambda: callers.identify().name)
         calls = EngineCalls(self._watcher, recording, patches)
         # pluggy calls the last plugin first, so the user's plugins and the mocks come before these.
         self._plugins: list[object] = [Recorder(recording), calls]
+        if fakes:
+            self._plugins.append(NodesAndItems(self._watcher))
         if setup.faults:
-            self._plugins.append(FaultTargets(setup, self._mocks))
+            self._plugins.append(FaultTargets(setup, self._mocks, dependencies))
             if any(fault.drop for fault in setup.faults):
                 self._plugins.append(Dropping(recording.injector))
         self._plugins.append(self._mocks)
@@ -171,7 +190,13 @@ class _LiveRun:
         if recording.injector.misuse is not None:
             raise recording.injector.misuse
         report = recording.report or self._context.observability.progress()
-        if recording.graph is None or report is None:
+        graph = recording.graph
+        if graph is None and error is not None and self._may_fail_in_define(error):
+            graph = PipelineGraph(
+                name=DEFINE, nodes=(), edges=(), definition=None, _services=cast(Any, None)
+            )
+            report = RunReport(DEFINE, "", {}, ending.duration)
+        if graph is None or report is None:
             # The run hung in `define`.
             raise error or ConfigurationError("There was nothing to run.")
         self._mocks.refuse_undeclared_definition(recording.decisions())
@@ -184,11 +209,12 @@ class _LiveRun:
             error=error,
             leaked_tasks=names if recording.injector.crash is None else [],
             dependency_names=[each.name for each in self._setup.dependencies],
+            unseen=[] if self._watcher.unseen is None else list(self._watcher.unseen.found),
             seed=self._seed,
             is_replay=self._setup.replay is not None,
             setup=self._setup,
             recording=recording,
-            graph=recording.graph,
+            graph=graph,
             report=report,
             mocked=frozenset(self._mocks.mocked),
             transactional_sinks=frozenset(self._mocks.transactional_sinks),
@@ -224,6 +250,16 @@ class _LiveRun:
             recording.injector.culprits(dead_letter.error) for dead_letter in recording.dead_letters
         )
 
+    def _may_fail_in_define(self, error: BaseException) -> bool:
+        """Return whether a fault can explain an error before the first node ran.
+
+        Such an error is a failed run. Any other is a mistake in the graph or the test.
+        """
+        if not isinstance(error, Exception | InjectedCrash):
+            return False
+        is_invalid = isinstance(error, PipelineValidationError)
+        return bool(self._recording.injector.injections) or (is_invalid and self._setup.is_in_trial)
+
     def _error_of(self, ending: Ending) -> BaseException | None:
         recording, error = self._recording, ending.error
         if recording.injector.crash is not None and error is None:
@@ -234,6 +270,8 @@ class _LiveRun:
             return ending.hang
         if error is None:
             return None if recording.sharing is None else recording.sharing.error
+        if recording.graph is None and self._may_fail_in_define(error):
+            return error
         if not isinstance(error, PipelineExecutionError | PipelineCancelledError):
             # The engine's frames say nothing about a mistake in the graph or the test.
             raise error.with_traceback(None) if isinstance(error, NPipelineError) else error
@@ -255,8 +293,9 @@ def _new_context(setup: Setup) -> PipelineContext:
 class FaultTargets:
     """An engine plugin that refuses a fault whose target the pipeline does not have."""
 
-    def __init__(self, setup: Setup, mocks: Mocks) -> None:
+    def __init__(self, setup: Setup, mocks: Mocks, dependencies: Iterable[Dependency]) -> None:
         self._setup = setup
+        self._named = [dependency.name for dependency in dependencies]
         self._mocks = mocks
 
     @hookimpl
@@ -274,13 +313,11 @@ class FaultTargets:
                     f"with_dependency(), or use one of: {known}."
                 )
             known_ids = [node_id for node_id in kinds if not is_harness_node(node_id)]
-            named = [dependency.name for dependency in self._setup.dependencies]
-            raise self._mocks.unknown_node(name, [*known_ids, *named])
+            raise self._mocks.unknown_node(name, [*known_ids, *self._named])
 
     def _dependency_names(self) -> list[str]:
-        named = [dependency.name for dependency in self._setup.dependencies]
         clients = [adapter.dependency for adapter in all_adapters()]
-        return list(dict.fromkeys([*named, *clients, DEAD_LETTERS, CHECKPOINT]))
+        return list(dict.fromkeys([*self._named, *clients, DEAD_LETTERS, CHECKPOINT]))
 
     def _names_calls(self, name: str, kinds: dict[str, NodeKind]) -> bool:
         if kinds.get(name.removesuffix(f".{ACKNOWLEDGE}")) is NodeKind.SOURCE:

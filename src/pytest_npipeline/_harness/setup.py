@@ -53,6 +53,8 @@ class Setup:
     real_executors: bool = False
     generated: bool = False
     """Whether a sweep or a property made this run, and not the test itself."""
+    finds_fakes: bool = False
+    """Whether fakes are watched without being named, even if the test has no `explore` marker."""
     is_in_trial: bool = False
     """Whether this run is part of a trial, in which a rerun may follow a failure."""
     may_be_replayed: bool = False
@@ -117,6 +119,9 @@ def is_within(node_id: str, composite_id: str) -> bool:
     """Return whether the node is `composite_id` itself, or is nested in it."""
     return node_id == composite_id or node_id.startswith(composite_id + CompositeNaming.SEPARATOR)
 
+
+DEFINE = "define"
+"""The caller of the calls that are made before any node runs."""
 
 # The names by which faults and findings refer to the engine's own calls.
 DEAD_LETTERS = "dead_letters"

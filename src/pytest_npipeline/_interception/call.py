@@ -4,28 +4,22 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import FrameType
-from typing import Any, TypeAlias
+from typing import Any
 
 from npipeline._text import brief
 from npipeline.extend import NO_ITEM
 from pytest_npipeline._interception.dependencies import Dependency
-from pytest_npipeline._support.objects import is_library_file
+from pytest_npipeline._interception.stack import Lines
+from pytest_npipeline._support.objects import is_client
 from pytest_npipeline._support.text import brief_arguments
 from pytest_npipeline.adapters import CallPhase, Operation
 
-Lines: TypeAlias = tuple[tuple[str, int], ...]
-
 FRAMEWORK = "engine"
 """The purpose of a `FrameworkOperation`, and of the watched calls that are made inside one."""
-
-_MOST_LINES = 4
-_ENGINE_PACKAGES = ("npipeline", "pytest_npipeline")
 
 
 @dataclass(eq=False, repr=False)
@@ -106,6 +100,8 @@ class CallDetails:
     origins: frozenset[tuple[str, int]]
     lines: Lines
     """The user's lines that led to the call, innermost first."""
+    caught: tuple[type[Exception], ...] = ()
+    """The classes that the user's `except` clauses and `suppress()` name around the call."""
     index: int | None = None
     """The number by which a fault's `item=` selects the caller's piece of work."""
     thread: threading.Thread = field(default_factory=threading.current_thread)
@@ -120,27 +116,8 @@ class CallDetails:
     delay: float = 0.0
 
 
-def calling_lines() -> Lines:
-    """Return the user's lines on the stack, out to the start of the task or thread."""
-    lines: list[tuple[str, int]] = []
-    frame: FrameType | None = sys._getframe(1)
-    # SQLAlchemy runs an async call's sync half in a greenlet, whose stack ends short of the caller.
-    greenlet = sys.modules["greenlet"].getcurrent() if "greenlet" in sys.modules else None
-    while frame is not None and len(lines) < _MOST_LINES:
-        module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
-        if module == "asyncio.events":
-            break
-        is_ours = module.partition(".")[0] in _ENGINE_PACKAGES or file.startswith("<npipeline ")
-        if not is_ours and not is_library_file(file):
-            lines.append((file, frame.f_lineno))
-        frame = frame.f_back
-        if frame is None and greenlet is not None and (greenlet := greenlet.parent) is not None:
-            frame = greenlet.gr_frame
-    return tuple(lines)
-
-
 class NamedOperation(Operation):
-    """A call of a method of a dependency that the test has named."""
+    """A call of a method of a dependency, or of a fake that the dependency returned."""
 
     def __init__(
         self,
@@ -150,7 +127,7 @@ class NamedOperation(Operation):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> None:
-        is_whole = named.function is not None or not method
+        is_whole = method in ("", named.function)
         super().__init__(named.name, named.name if is_whole else method, args, kwargs)
         self.named = named
         self.reliable = named.is_reliable(method or named.name)
@@ -160,7 +137,9 @@ class NamedOperation(Operation):
 
     def keep_copies(self, copy: Callable[[Any], Any]) -> None:
         """Copy the arguments, so that the record still shows a buffer's rows after the caller clears it."""
-        self.args, self.kwargs = copy((self.args, self.kwargs))
+        # Copying a library's response would read its body, which is the job's to do.
+        copies, self.kwargs = copy(([None if is_client(a) else a for a in self.args], self.kwargs))
+        self.args = tuple(a if is_client(a) else b for a, b in zip(self.args, copies, strict=True))
 
     def describe(self) -> str:
         names: list[str] = []

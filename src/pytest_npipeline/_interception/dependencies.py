@@ -1,4 +1,4 @@
-"""Defines a dependency, which is a fake or a client that a test has named so that it is watched."""
+"""Defines a dependency, which is a fake or a client whose methods are watched."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Dependency:
     """The checked arguments of `with_dependency`.
 
     For a dotted path, `function` is the last name, and `subject` is the module or class that has
-    it.
+    it. `is_named` is False for a fake that the sweep has found by itself.
     """
 
     subject: Any
@@ -34,6 +34,11 @@ class Dependency:
     reliable: frozenset[str]
     replies: Mapping[str, Callable[..., object]]
     on_disconnect: Callable[[], object] | None
+    is_named: bool = True
+
+    @classmethod
+    def unnamed(cls, fake: object, name: str) -> Dependency:
+        return cls(fake, None, name, None, (), frozenset(), {}, None, is_named=False)
 
     @classmethod
     def of(
@@ -63,6 +68,11 @@ class Dependency:
         )
         dependency._check()
         return dependency
+
+    @property
+    def target(self) -> object:
+        """The object or the function that is watched."""
+        return self.subject if self.function is None else getattr(self.subject, self.function)
 
     def is_reliable(self, method: str) -> bool:
         return method in self.reliable or method.rpartition(".")[2] in ALWAYS_RELIABLE

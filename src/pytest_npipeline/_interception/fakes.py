@@ -1,4 +1,4 @@
-"""Patches a named dependency for the length of a run. It keeps its identity and its type.
+"""Patches a dependency for the length of a run. It keeps its identity and its type.
 
 Methods are patched on the class, which works for slots and frozen classes too, and leaves the
 instance's own attributes alone. Other instances of the class are not affected.
@@ -9,20 +9,29 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, TypeAlias
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias, cast
 from unittest.mock import NonCallableMock
 
 from pytest_npipeline._interception.call import NamedOperation
 from pytest_npipeline._interception.dependencies import ALWAYS_RELIABLE, Dependency
 from pytest_npipeline._interception.watcher import CallWatcher, Describe, watched
-from pytest_npipeline._patching import is_patched, replaced, shared_patch
-from pytest_npipeline._support.objects import attributes_of, holds_user_data, is_immutable
+from pytest_npipeline._patching import replaced, shared_patch
+from pytest_npipeline._support.objects import (
+    attributes_of,
+    holds_user_data,
+    is_immutable,
+    is_library_class,
+)
 from pytest_npipeline.adapters import Operation
 
 Wrap: TypeAlias = Callable[[Any, Callable[..., Any]], Callable[..., Any]]
 """A function that takes an instance and its bound method, and returns the method's replacement."""
+
+_SET_ITEM = "__setitem__"
+# Copying or printing a subclass of `dict` calls these, and a fake that is not named may be copied.
+_READING_A_CONTAINER = ("items", "keys", "values", "copy")
 
 
 @contextmanager
@@ -34,13 +43,32 @@ def watching(dependency: Dependency, others: Iterable[Dependency]) -> Iterator[N
             stack.enter_context(_watching_class(subject, function))
         elif function is not None:
             stack.enter_context(_watching_attribute(subject, function, subject))
-        elif isinstance(subject, NonCallableMock):
-            stack.enter_context(
-                shared_patch((id(subject), "mock"), lambda: _watching_mock(subject))
-            )
+        elif isinstance(subject, NonCallableMock) or not dependency.is_named:
+            # The parts of a fake that is not named are fakes of their own.
+            stack.enter_context(watching_part(subject, subject, ""))
         else:
             _watch_object(subject, others, stack)
         yield
+
+
+@contextmanager
+def watching_part(part: Any, root: object, path: str) -> Iterator[None]:
+    """Patch one object, whose calls count under a dotted `path` of `root`.
+
+    `root` is a dependency, or its subject.
+    """
+    with ExitStack() as stack:
+        if isinstance(part, NonCallableMock):
+            patch = functools.partial(_watching_mock, part, root, path)
+            stack.enter_context(shared_patch((id(part), "mock"), patch))
+        else:
+            inherited = (n for n in _READING_A_CONTAINER if _is_from_a_library(type(part), n))
+            _watch_methods(part, root, path and f"{path}.", stack, left_out=set(inherited))
+        yield
+
+
+def _is_from_a_library(cls: type, name: str) -> bool:
+    return all(is_library_class(base) for base in cls.__mro__ if name in vars(base))
 
 
 def _watch_object(root: Any, others: Iterable[Dependency], stack: ExitStack) -> None:
@@ -61,7 +89,9 @@ def _watch_object(root: Any, others: Iterable[Dependency], stack: ExitStack) -> 
                 waiting.append((value, f"{prefix}{name}."))
 
 
-def _watch_methods(part: Any, root: object, prefix: str, stack: ExitStack) -> set[str]:
+def _watch_methods(
+    part: Any, root: object, prefix: str, stack: ExitStack, left_out: Container[str] = ()
+) -> set[str]:
     """Patch the public methods of one object, and return their names."""
     cls, own, patches = type(part), getattr(part, "__dict__", {}), {}
     for name, value in list(own.items()):
@@ -69,7 +99,9 @@ def _watch_methods(part: Any, root: object, prefix: str, stack: ExitStack) -> se
         if not name.startswith("_") and _is_function(value) and not is_foreign:
             patches[name] = _watching_attribute(part, name, root, prefix)
     for name in dir(cls):
-        is_public = name == "__call__" or not name.startswith("_")
+        is_public = name in ("__call__", _SET_ITEM) or not (
+            name.startswith("_") or name in left_out
+        )
         if not is_public or name in own or not _is_method(inspect.getattr_static(cls, name)):
             continue
         if is_immutable(cls):
@@ -87,11 +119,20 @@ def _watch_methods(part: Any, root: object, prefix: str, stack: ExitStack) -> se
 def watching_method(instance: object, name: str, reason: str, wrap: Wrap) -> Iterator[None]:
     """Make `instance.name` give `wrap(instance, method)`. Patches for several reasons add up."""
     cls: type = type(instance)
+
+    @contextmanager
+    def wrapping() -> Iterator[None]:
+        wraps = vars(cls)[name].wraps
+        wraps[id(instance)] = (*wraps.get(id(instance), ()), wrap)
+        try:
+            yield
+        finally:
+            wraps[id(instance)] = tuple(each for each in wraps[id(instance)] if each is not wrap)
+
     with (
         shared_patch((cls, name), lambda: replaced(cls, name, _Method(cls, name))),
-        shared_patch((id(instance), name, reason), nullcontext),
+        shared_patch((id(instance), name, reason), wrapping),
     ):
-        vars(cls)[name].wraps[reason] = wrap
         yield
 
 
@@ -99,8 +140,7 @@ class _Method:
     """A descriptor that replaces a method in its class, and wraps it only for watched instances."""
 
     def __init__(self, cls: type, name: str) -> None:
-        self.wraps: dict[str, Wrap] = {}
-        self._name = name
+        self.wraps: dict[int, tuple[Wrap, ...]] = {}
         self._real = inspect.getattr_static(cls, name)
         if isinstance(self._real, _Method):  # It is inherited from a class that is patched too.
             self._real = self._real._real
@@ -108,9 +148,8 @@ class _Method:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         bind = getattr(type(self._real), "__get__", None)
         method = self._real if bind is None else bind(self._real, instance, owner)
-        for reason, wrap in self.wraps.items():
-            if is_patched((id(instance), self._name, reason)):
-                method = wrap(instance, method)
+        for wrap in self.wraps.get(id(instance), ()):
+            method = wrap(instance, method)
         return method
 
 
@@ -143,7 +182,7 @@ def _watching_class(cls: type, name: str) -> Any:
 
 
 @contextmanager
-def _watching_mock(root: NonCallableMock) -> Iterator[None]:
+def _watching_mock(top: NonCallableMock, root: object, top_path: str) -> Iterator[None]:
     """Patch a mock and its children, which it makes on first use. Each mock has a class of its own."""
     seen: set[int] = set()
 
@@ -163,6 +202,7 @@ def _watching_mock(root: NonCallableMock) -> Iterator[None]:
         stack.enter_context(replaced(cls, "__getattr__", find_and_watch))
         if callable(mock):
             stack.enter_context(_watching_calls_of_mock(mock, root, path))
+        watch_setting_items(cls, prefix + _SET_ITEM)
         for name, value in list(vars(mock).items()):
             if name.startswith("_"):
                 continue
@@ -170,8 +210,21 @@ def _watching_mock(root: NonCallableMock) -> Iterator[None]:
                 stack.enter_context(_watching_attribute(root, name, root))
             watch(value, prefix + name)
 
+    def watch_setting_items(cls: type, path: str) -> None:
+        setter = vars(cls).get(_SET_ITEM)
+        if isinstance(setter, NonCallableMock):
+            stack.enter_context(_watching_calls_of_mock(setter, root, path))
+        elif hasattr(setter, "create_mock"):
+            # A `MagicMock` makes the mock for this method on first use, and puts that in the class.
+            def first_use(self: Any, key: object, value: object) -> None:
+                cast(Any, setter).create_mock()
+                watch_setting_items(cls, path)
+                self[key] = value
+
+            stack.enter_context(replaced(cls, _SET_ITEM, first_use))
+
     with ExitStack() as stack:
-        watch(root, "")
+        watch(top, top_path)
         yield
 
 

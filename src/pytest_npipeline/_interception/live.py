@@ -17,7 +17,7 @@ from pytest_npipeline._interception.call import Call, FrameworkOperation, NamedO
 from pytest_npipeline._interception.injection import ArmedFault, Injector
 from pytest_npipeline._patching import Setting, outside_the_run
 from pytest_npipeline._support.awaiting import awaited, finish_now
-from pytest_npipeline.adapters import CallPhase, Operation
+from pytest_npipeline.adapters import INTERCEPTOR, CallPhase, Interceptor, Operation
 
 _T = TypeVar("_T")
 
@@ -34,6 +34,9 @@ class LiveCall:
     def __init__(self, injector: Injector, call: Call, due: list[ArmedFault]) -> None:
         self.call = call
         self.wait_for: Callable[[Awaitable[Any]], Any] | None = None
+        self.inner_interceptor: Interceptor | None = None
+        """Gets the calls that are made inside this one. With None, they are part of this call."""
+        self.on_reply: Callable[[Any], None] = lambda reply: None
         self._operation = call.details.operation
         self._clock = injector.clock
         self._injector = injector
@@ -64,14 +67,17 @@ class LiveCall:
             self._report_to_outer_call(self._outer.details.operation)
 
     def inside(self) -> Setting:
-        """Return the context manager to make the real call in, so that its own calls count as part of it."""
+        """Return the context manager to make the real call in, which decides who sees the calls in it."""
         if isinstance(self._operation, FrameworkOperation):
             return Setting(FRAMEWORK_CALL, self.call)
+        if self.inner_interceptor is not None:
+            return Setting(INTERCEPTOR, self.inner_interceptor)
         return outside_the_run()
 
     def note_reply(self, reply: Any) -> None:
         self.call.took_effect = True
         self.call.outcome = self._operation.describe_reply(reply)
+        self.on_reply(reply)
 
     def note_value(self) -> None:
         self.call.took_effect = True

@@ -16,7 +16,10 @@ from typing import Any
 from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import InjectedCrash, chain
 from pytest_npipeline._interception.adapters import ADAPTERS
-from pytest_npipeline._interception.fakes import watching
+from pytest_npipeline._interception.call import NamedOperation
+from pytest_npipeline._interception.discovery import FakeRules
+from pytest_npipeline._interception.fakes import watching, watching_part
+from pytest_npipeline._interception.unseen import noticing
 from pytest_npipeline._interception.watcher import CallWatcher
 from pytest_npipeline._patching import Setting, outside_the_run, replaced, shared_patch
 from pytest_npipeline.adapters import INTERCEPTOR, Adapter
@@ -65,7 +68,28 @@ def intercepting(watcher: CallWatcher) -> Iterator[None]:
         patches.callback(_remove_finder, finder)
         for dependency in watcher.dependencies:
             patches.enter_context(watching(dependency, watcher.dependencies))
+        if watcher.dependencies:
+            _watch_around_dependencies(watcher, patches)
+        if watcher.unseen is not None:
+            patches.enter_context(noticing(watcher.unseen))
         yield
+
+
+def _watch_around_dependencies(watcher: CallWatcher, patches: ExitStack) -> None:
+    """Watch the fakes that a dependency returns, and the calls inside one that is not a fake itself."""
+    named = [each for each in watcher.dependencies if each.is_named]
+    rules = FakeRules(all_adapters(), named)
+    watched = {id(each.subject): each.subject for each in watcher.dependencies}
+
+    def watch_reply(operation: NamedOperation, reply: object) -> None:
+        if id(reply) not in watched and not watcher.is_over and rules.is_tests_own(reply):
+            watched[id(reply)] = reply
+            path = "" if operation.method == operation.dependency else operation.method
+            patches.enter_context(watching_part(reply, operation.named, path))
+
+    watcher.on_reply = watch_reply
+    # Without its name, such an object would not hide these calls, so it must not with its name.
+    watcher.wrappers = {each for each in named if not rules.is_fake(each.target)}
 
 
 class _PatchOnImport:
@@ -159,12 +183,16 @@ def _as_part_of_run(function: Callable[..., Any]) -> Callable[..., Any]:
     # The whole context is not copied, because in production the thread would not see the user's
     # context variables.
     watcher = INTERCEPTOR.get()
-    caller = (
-        watcher.callers.carry_to_thread() if isinstance(watcher, CallWatcher) else nullcontext()
-    )
+    owner = CallWatcher.around()
+    caller = nullcontext() if owner is None else owner.callers.carry_to_thread()
+    unseen = None if owner is None else owner.unseen
 
     def in_thread(*args: Any, **kwargs: Any) -> Any:
-        with Setting(INTERCEPTOR, watcher), caller:
+        with (
+            Setting(INTERCEPTOR, watcher),
+            caller,
+            unseen.in_this_thread() if unseen else nullcontext(),
+        ):
             return function(*args, **kwargs)
 
     return in_thread

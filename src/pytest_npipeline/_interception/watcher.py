@@ -7,7 +7,15 @@ import functools
 import inspect
 import threading
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Hashable, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Generator,
+    Hashable,
+    Sequence,
+)
 from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -19,7 +27,6 @@ from pytest_npipeline._interception.call import (
     CallDetails,
     FrameworkOperation,
     NamedOperation,
-    calling_lines,
 )
 from pytest_npipeline._interception.dependencies import Dependency
 from pytest_npipeline._interception.injection import Injector
@@ -31,6 +38,8 @@ from pytest_npipeline._interception.live import (
     followed,
     stream,
 )
+from pytest_npipeline._interception.stack import errors_caught_in, lines_of, users_frames
+from pytest_npipeline._interception.unseen import UnseenUses
 from pytest_npipeline._patching import Setting
 from pytest_npipeline._support.awaiting import awaited
 from pytest_npipeline._virtual_time.loop import time_left
@@ -92,6 +101,11 @@ class CallWatcher:
         self.tasks: set[asyncio.Future[Any]] = set()
         """The unfinished tasks that the run started outside any call. See `following_tasks`."""
         self.is_over = False
+        self.unseen: UnseenUses | None = None
+        """Set this before `intercepting`, to collect what the run uses outside any watched call."""
+        self.wrappers: Collection[Dependency] = ()
+        """The dependencies inside which the calls to libraries and to other fakes are still watched."""
+        self.on_reply: Callable[[NamedOperation, Any], None] = lambda operation, reply: None
         self._named = {(id(each.subject), each.function): each for each in dependencies}
         self._counts: dict[str, int] = defaultdict(int)
         self._lock = threading.Lock()
@@ -108,8 +122,27 @@ class CallWatcher:
             return None
         return watcher
 
+    @staticmethod
+    def around() -> CallWatcher | None:
+        """Do what `current` does, but also inside a call of one of the `wrappers`."""
+        inside = INTERCEPTOR.get()
+        if isinstance(inside, _InsideWrapper):
+            return None if inside.watcher._lets_calls_pass() else inside.watcher
+        return CallWatcher.current()
+
     def named(self, subject: object, method: str) -> Dependency | None:
-        return self._named.get((id(subject), method)) or self._named.get((id(subject), None))
+        """Return the dependency that a call of `subject` counts for, if the call is to be watched."""
+        if type(subject) is Dependency:
+            found = subject if subject in self.dependencies else None
+        else:
+            found = self._named.get((id(subject), method)) or self._named.get((id(subject), None))
+        is_nested = isinstance(INTERCEPTOR.get(), _InsideWrapper)
+        return None if found is None or (is_nested and found.is_named) else found
+
+    def stop_watching(self, subject: object) -> None:
+        """Let the calls of this object pass from now on, unless the test has named it."""
+        if (found := self._named.get((id(subject), None))) is not None and not found.is_named:
+            self._named.pop((id(subject), None), None)
 
     def call(
         self,
@@ -159,7 +192,12 @@ class CallWatcher:
             self._counts[call.name] += is_running
             self.calls.append(call)
             due = self.injector.claim(call, caller.index) if is_running else []
-        return LiveCall(self.injector, call, due)
+        live = LiveCall(self.injector, call, due)
+        if isinstance(operation, NamedOperation):
+            live.on_reply = functools.partial(self.on_reply, operation)
+            if operation.named in self.wrappers and not operation.reliable:
+                live.inner_interceptor = _InsideWrapper(self)
+        return live
 
     async def abandon(self) -> None:
         """Lose what the run's calls left uncommitted, as the death of the process would."""
@@ -181,6 +219,7 @@ class CallWatcher:
         return Caller(name, caller.purpose and FRAMEWORK, item, None, key, caller.origins)
 
     def _describe(self, operation: Operation, caller: Caller) -> Call:
+        frames = users_frames()
         details = CallDetails(
             operation,
             order=next(self.injector.order),
@@ -188,7 +227,8 @@ class CallWatcher:
             purpose=caller.purpose,
             key=caller.key,
             origins=caller.origins,
-            lines=calling_lines(),
+            lines=lines_of(frames),
+            caught=errors_caught_in(frames),
             index=caller.index,
         )
         if isinstance(operation, NamedOperation):
@@ -205,6 +245,24 @@ class CallWatcher:
         )
 
 
+class _InsideWrapper:
+    """The interceptor inside a call of a named client, or of a wrapper around a client."""
+
+    def __init__(self, watcher: CallWatcher) -> None:
+        self.watcher = watcher
+
+    def call(
+        self,
+        operation: Operation,
+        proceed: Callable[[], _T],
+        wait_for: Callable[[Awaitable[Any]], Any] | None,
+    ) -> _T:
+        return self.watcher.call(operation, proceed, wait_for)
+
+    async def call_async(self, operation: Operation, proceed: Callable[[], Awaitable[_T]]) -> _T:
+        return await self.watcher.call_async(operation, proceed)
+
+
 Describe: TypeAlias = Callable[[CallWatcher, tuple[Any, ...], dict[str, Any]], Operation | None]
 """A function that returns the operation for a call, or None if this run does not watch the call."""
 
@@ -213,7 +271,7 @@ def watched(function: Callable[..., Any], describe: Describe, is_async: bool = F
     """Wrap a function so that its calls are intercepted. It stays sync, async or a generator."""
 
     def operation_for(args: Any, kwargs: Any) -> tuple[CallWatcher, Operation] | None:
-        watcher = CallWatcher.current()
+        watcher = CallWatcher.around()
         operation = None if watcher is None else describe(watcher, args, kwargs)
         return None if watcher is None or operation is None else (watcher, operation)
 

@@ -52,6 +52,8 @@ class Finding:
 
     def __str__(self) -> str:
         headline = f"{self.kind} at {self.node_id!r}, in {counted(self.runs, 'run')}"
+        if self.kind == "unseen":
+            return self.for_test()
         if not any(fault.needs_call or fault.crash for fault in self.faults):
             return _block(headline, _wrapped(self.message), self.marker)
         parts = (_wrapped(self.message), _wrapped(f"{self.summary}:"), *_table(self.steps))
@@ -59,7 +61,7 @@ class Finding:
 
     def for_test(self) -> str:
         """Return the finding as the `explore` marker prints it."""
-        trials = "" if self.kind == "blind" else f", in {counted(self.runs, 'trial')}"
+        trials = "" if self.kind in ("blind", "unseen") else f", in {counted(self.runs, 'trial')}"
         cure = self.cure and _wrapped(f"Usual cure: {self.cure}")
         parts = (*_table(self.steps), self.message, cure, self.marker)
         return _block(f"{self.kind}{trials}: {self.summary}", *parts)
@@ -72,6 +74,8 @@ class Finding:
 class ExplorationReport:
     """The outcome of a sweep. Making one asserts nothing: call `should_be_safe()`.
 
+    It is true only if `should_be_safe()` passes, with the `allow=` of any earlier call.
+
     Attributes:
         runs: The trials, and the runs with no fault that they were compared with.
         exhaustive: False if items or calls were sampled, or a stall cut the sweep short.
@@ -82,6 +86,7 @@ class ExplorationReport:
         reruns: How many trials needed a rerun.
         unjudged: For each reason why trials could not be judged, how many there were.
         unfired: The rules that no fault reached, and for which no error was given.
+        watched: The lines that count the watched calls, and name the nodes that made none.
     """
 
     runs: int
@@ -93,10 +98,15 @@ class ExplorationReport:
     reruns: int
     unjudged: Mapping[str, int]
     unfired: list[str]
+    watched: list[str]
     _consequences: list[tuple[frozenset[str], Finding]] = field(repr=False)
     """The findings that appeared only together with likelier kinds, each with the set of those kinds."""
     _survival: Mapping[str, Fault | bool] = field(repr=False)
     """For each node: the fault that failed the run, or else whether any relevant fault was tried."""
+    _allowed: set[str] = field(default_factory=set, repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        return not self._complaints(self._allowed)
 
     @property
     def judged(self) -> int:
@@ -116,6 +126,14 @@ class ExplorationReport:
         "unfired" allows the latter.
         """
         allowed = checked_kinds(allow)
+        if complaints := self._complaints(allowed):
+            raise AssertionError(
+                "\n\n".join([f"The pipeline is not safe, after {self.runs} runs.", *complaints])
+            )
+        self._allowed.update(allowed)
+        return self
+
+    def _complaints(self, allowed: set[str]) -> list[str]:
         complaints = list(map(str, self.findings_beyond(allowed)))
         if self.unreached:
             complaints.append(
@@ -129,11 +147,7 @@ class ExplorationReport:
                 "If a `try` in the node catches that error, the rule is dead code."
                 for rule in self.unfired
             ]
-        if complaints:
-            raise AssertionError(
-                "\n\n".join([f"The pipeline is not safe, after {self.runs} runs.", *complaints])
-            )
-        return self
+        return complaints
 
     def should_survive(self, *node_ids: str) -> Self:
         """Assert that one fault, fired once at any of these nodes, does not fail the run."""

@@ -24,10 +24,12 @@ from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.dependencies import Dependency
 from pytest_npipeline._interception.injection import ArmedFault, Injection, Injector
+from pytest_npipeline._interception.unseen import UnseenUse
 from pytest_npipeline._support.awaiting import awaited
 from pytest_npipeline._support.comparing import missing_and_extra, place_of_difference
 from pytest_npipeline._support.objects import is_hidden_file, is_library_file
 from pytest_npipeline._support.text import brief_error, relative
+from pytest_npipeline._sweep.caught_errors import CAUGHT_BY_DESIGN, is_caught_by_design
 from pytest_npipeline._virtual_time.driving import Ending
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ FindingKind = Literal[
     "hang",
     "leak",
     "blind",
+    "unseen",
     "lost",
     "repeated",
     "diverged",
@@ -55,6 +58,7 @@ FAILED_TEST_KINDS = ("assertion", "rerun", "replay")
 
 NEVER_FIRED = "the fault never fired"
 NOT_RERUN = "the run failed, and rerun=False"
+SKIPPED_BY_DESIGN = "a rule skipped the item by design"
 
 
 class Problem(NamedTuple):
@@ -117,6 +121,8 @@ class JobRun:
     leaked_tasks: list[str]
     dependency_names: list[str]
     seed: int
+    unseen: Sequence[UnseenUse] = ()
+    """What a baseline run used outside any watched call. See `CallWatcher.unseen`."""
     is_replay: bool = False
     """Whether this run only finished work that an earlier run had set aside."""
 
@@ -227,7 +233,13 @@ class JobOutcome(Generic[_Run]):
 
     def why_unjudged(self) -> str | None:
         """Return the reason, if there is one, why a correct job may end differently from its baseline."""
-        return NOT_RERUN if self.was_faulted and self.last.error is not None else None
+        if self.was_faulted and self.last.error is not None:
+            return NOT_RERUN
+        if self.baseline is None or len(self.runs) > 1:
+            return None
+        injections, baseline = self.first.injections_of(self.faults or ()), self.baseline.first
+        is_by_design = is_caught_by_design(injections, self.first.calls, baseline.calls)
+        return CAUGHT_BY_DESIGN if is_by_design else None
 
 
 _Outcome = TypeVar("_Outcome", bound=JobOutcome[Any])

@@ -275,6 +275,7 @@ class ExploredTest:
     def _summary(self, report: ExplorationReport, findings: int) -> str:
         counts = f"{report.judged} judged"
         lines = [f"{counted(findings, 'finding')} in {counted(report.trials, 'trial')} ({counts})"]
+        lines += report.watched
         if report.reruns:
             lines.append(f"{counted(report.reruns, 'trial')} needed a rerun")
         if self._excused:

@@ -18,6 +18,7 @@ from pytest_npipeline._error_making import ErrorLike, make_error
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call, FrameworkOperation, NamedOperation
+from pytest_npipeline._sweep.caught_errors import caught_by_client, caught_by_fake
 from pytest_npipeline._sweep.explanation import Explanation
 from pytest_npipeline._sweep.job import JobRun
 from pytest_npipeline.adapters import CallPhase, Operation
@@ -43,6 +44,8 @@ class Site:
     """Returns the faults for the n-th time that the site is reached. Each fault fires once."""
     lifecycle_faults: list[Fault] = field(default_factory=list)
     """The faults for the opening and closing of the site's owner."""
+    call: Call | None = None
+    """The first call of the line, if the site is a calling line."""
 
 
 @dataclass(frozen=True)
@@ -103,16 +106,21 @@ class ErrorHandling:
         """Return an upper bound on the attempts that the job declares for one call."""
         return 1
 
-    def errors_of(
-        self, operation: Operation, given: tuple[ErrorLike, ...] | None
-    ) -> list[SweptError]:
+    def errors_of(self, call: Call, given: tuple[ErrorLike, ...] | None) -> list[SweptError]:
         """Return every error to try at a call. `given` are those that were passed to the sweep."""
+        operation = call.details.operation
         if not isinstance(operation, NamedOperation):
-            own = [SweptError(e, (at,)) for at in _BOTH for e in self.client_errors(operation, at)]
+            own = [
+                SweptError(error, (at,))
+                for at in _BOTH
+                for error in dict.fromkeys(
+                    [*self.client_errors(operation, at), *caught_by_client(call, at)]
+                )
+            ]
             return own + [SweptError(error, ("before",)) for error in given or ()]
         named = operation.named
         errors = given if named.errors is None else named.errors
-        errors = self.default_errors() if errors is None else errors
+        errors = (*self.default_errors(), *caught_by_fake(call)) if errors is None else errors
         distinct = {id(error): error for error in (*errors, *named.refusals)}
         return [self.with_phases(error, named.refusals) for error in distinct.values()]
 
@@ -162,6 +170,10 @@ class Planner(Generic[_Run]):
         """Return every place where a fault can be injected, in the order in which to try them."""
         return list(self.call_sites(self.baseline))
 
+    def parts_without_calls(self) -> Iterable[str]:
+        """Return the names of the parts of the job that ran the user's code and made no watched call."""
+        return ()
+
     def drops(self, most: int, seed: int) -> Iterable[Fault]:
         """Return faults that each lose some input silently, so that a good test must fail."""
         return ()
@@ -209,7 +221,7 @@ class Planner(Generic[_Run]):
         lasts = set(last_of_item.values())
         for key, calls in by_line.items():
             faults_at = functools.partial(self._aimed_faults, run, calls, lasts)
-            yield Site(key, calls[0].name, calls[0].node_id, len(calls), faults_at)
+            yield Site(key, calls[0].name, calls[0].node_id, len(calls), faults_at, call=calls[0])
 
     def _aimed_faults(
         self, run: _Run, calls: Sequence[Call], lasts: set[Call], index: int
@@ -258,7 +270,7 @@ class Planner(Generic[_Run]):
         if (key := site_of(call)) not in self._errors:
             is_frameworks = isinstance(operation, FrameworkOperation)
             given = None if is_frameworks else self.choice.errors
-            self._errors[key] = self.handling_at(call.node_id).errors_of(operation, given)
+            self._errors[key] = self.handling_at(call.node_id).errors_of(call, given)
         return self._errors[key]
 
     def _delays(self, call: Call) -> list[float]:

@@ -21,6 +21,7 @@ from pytest_npipeline._sweep.findings import ExplorationReport, Finding
 from pytest_npipeline._sweep.job import FAILED_TEST_KINDS, JobOutcome, Problem
 from pytest_npipeline._sweep.planning import Planner, Site, default_sample, site_of, spread
 from pytest_npipeline._sweep.progress import progress
+from pytest_npipeline._sweep.visibility import Visibility, hint_for_unnamed_fake
 from pytest_npipeline._virtual_time.activity import real_seconds
 
 __tracebackhide__ = True
@@ -101,6 +102,7 @@ class Sweep:
         self._judge = judge
         self._seed = seed
         self._evidence = planners[0].new_evidence(planners)
+        self._visibility = Visibility(planners)
         self._trials = self._planned = self._reruns = 0
         self._unjudged: Counter[str] = Counter()
         self._is_exhaustive = True
@@ -181,6 +183,7 @@ class Sweep:
             findings=[
                 *(each for (causes, *_), each in findings.items() if not causes),
                 *self._blind,
+                *self._visibility.findings(),
             ],
             unprotected=[name for name, known in survival.items() if isinstance(known, Fault)],
             unreached=self._evidence.unreached(),
@@ -188,6 +191,7 @@ class Sweep:
             reruns=self._reruns,
             unjudged=dict(self._unjudged.most_common()),
             unfired=self._evidence.unfired(),
+            watched=self._visibility.watched(),
             _consequences=[
                 (causes, finding)
                 for (causes, kind, cause), finding in findings.items()
@@ -282,6 +286,7 @@ class Sweep:
         self._show(self._trials + 1, max(self._trials + 1, self._planned), target.site.name)
         outcome, problems, unjudged = self._judge(faults)
         self._trials += 1
+        self._visibility.note_trial(target.site, None if problems else unjudged)
         if unjudged is not None and not problems:
             self._unjudged[unjudged] += 1
         if outcome is None:
@@ -414,7 +419,7 @@ def _finding(cause: _Cause, explanation: Explanation[Any]) -> Finding:
         problem.kind,
         problem.node_id or explanation.faulted_node,
         tuple(replace(fault, must_fire=True) for fault in cause.faults),
-        "\n".join([problem.message, *notes]),
+        "\n".join([problem.message, *notes, *hint_for_unnamed_fake(cause.outcome)]),
         cause.trials,
         explanation.sentence(),
         tuple(explanation.steps()),

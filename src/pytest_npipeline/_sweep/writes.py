@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from npipeline._text import brief
 from pytest_npipeline._interception.adapters.sql_commands import Command
-from pytest_npipeline._interception.call import FRAMEWORK, Call, Lines
+from pytest_npipeline._interception.call import FRAMEWORK, Call
+from pytest_npipeline._interception.stack import Lines
 from pytest_npipeline._sweep.fresh_values import without_fresh_text
 from pytest_npipeline._sweep.job import JobRun
 

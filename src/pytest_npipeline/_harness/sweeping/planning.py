@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -166,6 +166,12 @@ class PipelinePlanner(Planner[PipelineRun]):
 
     def chosen_nodes(self) -> list[NodeSpec]:
         return list(filter(self._takes_node, self.baseline.graph.walk()))
+
+    def parts_without_calls(self) -> Iterator[str]:
+        for node in self.chosen_nodes():
+            is_data = node.kind is NodeKind.SOURCE and isinstance(node.target, Collection)
+            if not is_data and not self.baseline.calls_within(node.id):
+                yield node.id
 
     def sites(self) -> list[Site]:
         """Return the sites in the order of the nodes and, within a node, in the order of its calls."""

@@ -1,0 +1,88 @@
+"""Says what a sweep watched, and makes the finding "unseen" for what it could not see or judge."""
+
+from __future__ import annotations
+
+import linecache
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from npipeline._text import counted, without_secrets
+from pytest_npipeline._interception.call import Call, FrameworkOperation, NamedOperation
+from pytest_npipeline._support.text import relative
+from pytest_npipeline._sweep.caught_errors import CAUGHT_BY_DESIGN
+from pytest_npipeline._sweep.findings import Finding
+from pytest_npipeline._sweep.job import NOT_RERUN, SKIPPED_BY_DESIGN, JobOutcome
+from pytest_npipeline._sweep.planning import Planner, Site
+
+# The user has asked for these, so they are no gap in the sweep.
+_EXPECTED_REASONS = (NOT_RERUN, SKIPPED_BY_DESIGN, CAUGHT_BY_DESIGN)
+_ALLOW = 'To accept the gap, pass allow="unseen".'
+
+
+class Visibility:
+    """Collects what the baseline runs of some planners used, and which lines' trials were judged."""
+
+    def __init__(self, planners: Sequence[Planner[Any]]) -> None:
+        self._planners = planners
+        self._reasons: dict[Site, Counter[str | None]] = defaultdict(Counter)
+
+    def note_trial(self, site: Site, unjudged: str | None) -> None:
+        self._reasons[site][unjudged] += 1
+
+    def watched(self) -> list[str]:
+        """Return the lines that count the watched calls, and name the parts that made none."""
+        counts = Counter(
+            call.dependency
+            for planner in self._planners
+            for call in planner.baseline.calls
+            if not isinstance(call.details.operation, FrameworkOperation)
+        )
+        parts = [
+            f"{name} ({counted(count, 'call') if number == 0 else count})"
+            for number, (name, count) in enumerate(counts.items())
+        ]
+        lines = [f"watched: {', '.join(parts) or 'no calls'}"]
+        idle = dict.fromkeys(name for each in self._planners for name in each.parts_without_calls())
+        return [*lines, f"no watched call in: {', '.join(idle)}"] if idle else lines
+
+    def findings(self) -> Iterator[Finding]:
+        uses = {(use.line or use): use for each in self._planners for use in each.baseline.unseen}
+        for use in uses.values():
+            summary = f"{_subject(use.caller)} used {use.what}, and no fault can reach that"
+            yield _unseen(use.caller, summary, use.line, f"{use.advice} {_ALLOW}")
+        for site, reasons in self._reasons.items():
+            gaps = [reason for reason in reasons if reason not in _EXPECTED_REASONS]
+            if site.call is not None and gaps and None not in gaps:
+                summary = f"no trial of {site.name} in {_subject(site.node_id)} could be judged"
+                advice = f"The reason was that {'; and that '.join(map(str, gaps))}. {_ALLOW}"
+                line = next(iter(site.call.details.lines), None)
+                yield _unseen(site.node_id, summary, line, advice)
+
+
+def _subject(caller: str) -> str:
+    return repr(caller) if caller else "the job"
+
+
+def _unseen(caller: str, summary: str, line: tuple[str, int] | None, advice: str) -> Finding:
+    message = advice
+    if line is not None:
+        source = without_secrets(linecache.getline(*line).strip())
+        message += f"\n{relative(line[0])}:{line[1]}: {source}"
+    return Finding("unseen", caller, (), message, 0, summary)
+
+
+def hint_for_unnamed_fake(outcome: JobOutcome[Any]) -> list[str]:
+    """Return a further line for a finding whose error was injected into a fake that is not named."""
+    for injection in outcome.first.injections_of(outcome.faults or ()):
+        if injection.fault.raises and injection.call is not None and _is_unnamed(injection.call):
+            return [
+                f"{injection.call.dependency} was watched as a fake. If the real one cannot fail, "
+                "with_dependency(obj, errors=[]) spares it."
+            ]
+    return []
+
+
+def _is_unnamed(call: Call) -> bool:
+    operation = call.details.operation
+    return isinstance(operation, NamedOperation) and not operation.named.is_named

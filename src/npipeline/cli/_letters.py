@@ -33,7 +33,7 @@ class ErrorSummary:
 
 
 @dataclass(slots=True)
-class RunSummary:
+class DeadLettersOfRun:
     run_id: str
     first_letter: str
     letters: int = 0
@@ -45,7 +45,7 @@ class LetterSummary:
     letters: int
     replayed: int
     groups: list[ErrorSummary]
-    runs: list[RunSummary]
+    runs: list[DeadLettersOfRun]
 
 
 def letters_in(place: str, table: str | None, schema: str | None) -> str | SqlDeadLetterSink:
@@ -66,7 +66,7 @@ def _is_sqlite(path: str) -> bool:
 
 def summarise(letters: str | SqlDeadLetterSink) -> LetterSummary:
     groups: dict[tuple[str, str, str, str], ErrorSummary] = {}
-    runs: dict[str, RunSummary] = {}
+    runs: dict[str, DeadLettersOfRun] = {}
     for record in stored_letters(letters):
         letter, when = record.letter, record.letter.timestamp.isoformat(timespec="seconds")
         assert isinstance(letter.error, RecordedError)
@@ -78,7 +78,7 @@ def summarise(letters: str | SqlDeadLetterSink) -> LetterSummary:
         )
         group = groups.setdefault(key, ErrorSummary(*key))
         group.latest, group.message = when, without_secrets(str(letter.error))
-        for tally in (group, runs.setdefault(letter.run_id, RunSummary(letter.run_id, when))):
+        for tally in (group, runs.setdefault(letter.run_id, DeadLettersOfRun(letter.run_id, when))):
             tally.letters += 1
             tally.replayed += record.replayed
     return LetterSummary(
@@ -89,7 +89,7 @@ def summarise(letters: str | SqlDeadLetterSink) -> LetterSummary:
     )
 
 
-def runs_table(runs: list[RunSummary]) -> Table:
+def runs_table(runs: list[DeadLettersOfRun]) -> Table:
     result = table(["run", "first dead letter", *_COUNTS], _COUNTS)
     result.columns[0].no_wrap = True  # it is copied into --run
     for run in runs:

@@ -288,3 +288,13 @@ def test_a_number_beyond_a_floats_range_is_a_bad_row(sift, read, save):
     assert ["range of a float" in str(letter.error) for letter in letters] == [True, True]
     exact = make_dataclass("Exact", [("n", Decimal)])
     assert read(JsonLinesSource(save(lines[0]), exact)) == [exact(Decimal("1e400"))]
+
+
+@pytest.mark.parametrize(
+    "value",
+    ['"\\ud800"', "[" * 300 + "]" * 300, "9" * 400, "NaN", "-0.0", "1E+099", "5e-324", "0.1e-05"],
+    ids=lambda value: value[:8],
+)
+def test_unusual_values_are_read_as_the_json_module_reads_them(value, read, save):
+    line = f' {{"n": {value}}}\t'
+    assert repr(read(JsonLinesSource(save(line)))) == repr([json.loads(line)])

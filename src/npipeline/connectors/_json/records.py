@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import jiter
+
 from npipeline import NPipelineError
 from npipeline._text import kind_of, without_values
 from npipeline.connectors._errors import InvalidValue
@@ -46,7 +48,8 @@ def to_json(
     return text.encode("utf-8", "backslashreplace") if isinstance(text, str) else text
 
 
-_LONG_EXPONENT = re.compile(r"[eE][-+]?[0-9]{3,}(?![^\s,\]}])").search
+# This finds an exponent of three digits or more. A pattern that begins with one letter is far quicker.
+_LONG_EXPONENT = re.compile(r"e[-+0-9][0-9][0-9]+(?<![-+][0-9]{2})(?![^\s,\]}])").search
 
 
 class RecordParser:
@@ -82,11 +85,10 @@ class RecordParser:
                 self._decimals = DecimalRestorer(self._schema, as_text=self._needs_json)
         decoder = json.JSONDecoder(
             object_pairs_hook=_without_duplicates,
-            parse_float=self._decimals.parse_float if self._decimals else None,
+            parse_float=self._decimals.parse_float if self._decimals else _float_in_range,
         )
-        self._loads = loads or decoder.decode
-        # A Decimal has room for any exponent, and `loads` has rules of its own.
-        self._checks_range = loads is None and self._decimals is None
+        self._decode = decoder.decode
+        self._loads = loads or (self._decode if self._decimals else self._parse_quickly)
 
     def row(self, raw: str) -> Any:
         digits = self._decimals
@@ -94,8 +96,6 @@ class RecordParser:
             digits.forget()
         try:
             data = self._loads(raw)
-            if self._checks_range and _LONG_EXPONENT(raw):
-                json.loads(raw, parse_float=_require_float_range)
         except InvalidValue:
             raise
         except RecursionError:
@@ -118,6 +118,19 @@ class RecordParser:
         except Exception as error:
             invalid = explain_validation_error(error, data, type_name(self._row_type), self._schema)
         raise invalid
+
+    def _parse_quickly(self, raw: str) -> Any:
+        """Parse with jiter, which is twice as quick, unless only the `json` module can judge `raw`.
+
+        jiter refuses lone surrogates and more than 200 levels, and would read 1e400 as infinity.
+        """
+        if _LONG_EXPONENT(raw.replace("E", "e")):
+            return self._decode(raw)
+        try:
+            return jiter.from_json(raw.encode(), catch_duplicate_keys=True, cache_mode="keys")
+        except ValueError:
+            pass
+        return self._decode(raw)
 
     def _as_json(self, data: Any, raw: str) -> str | None:
         """Return `data` as JSON text, or None if `loads` made values that JSON lacks, such as dates."""
@@ -144,11 +157,12 @@ class RecordParser:
         return invalid
 
 
-def _require_float_range(text: str) -> None:
+def _float_in_range(text: str) -> float:
     """Refuse a number such as 1e400 or 1e-400, which `float` would turn into infinity or zero."""
     number = float(text)
-    if math.isinf(number) or (not number and float(text.lower().partition("e")[0])):
+    if math.isinf(number) or (not number and text.lower().partition("e")[0].strip("-0.")):
         raise InvalidValue("a number is beyond the range of a float. Read it into a Decimal field.")
+    return number
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

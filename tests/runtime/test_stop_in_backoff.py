@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from runtime_kit import for_ever, line, on, pass_on, run, step, sub_pipeline
 
-from npipeline import CircuitBreakerOptions
+from npipeline import CircuitBreakerOptions, PipelineExecutionError
 
 RETRY = on(OSError).retry(1, backoff=600).build()
 
@@ -154,3 +154,38 @@ def test_a_retry_with_no_wait_is_still_made():
     worker = Worker(stop_at=0.25)
     worker.run(retried(worker.call, policy=on(OSError).retry(1, backoff=0).build()))
     assert worker.acknowledged == [0, 1, 2]
+
+
+def test_a_payment_on_another_branch_of_the_child_is_not_cut():
+    worker, paid = Worker(), []
+
+    async def pay(number):
+        await asyncio.sleep(5 if number == 2 else 0)
+        paid.append(number)
+
+    def child(b, context):
+        start = b.add_composite_input()
+        b.connect(start, b.add_sink(worker.call, policy=RETRY))
+        b.connect(start, b.add_sink(pay))
+        b.connect(start, b.add_composite_output())
+
+    worker.run(step("composite", child))
+    assert (paid, worker.acknowledged) == ([0, 1, 2], [0, 1])
+
+
+def test_a_failure_while_the_item_is_being_left_still_fails_the_run():
+    worker = Worker()
+
+    class Unstorable:
+        async def handle(self, dead_letter, context):
+            await asyncio.sleep(5)
+            raise PermissionError
+
+    async def reject_five(number):
+        return number if number < 5 else number / 0
+
+    policy = on(ZeroDivisionError).dead_letter().build()
+    pool = step("transform", reject_five, concurrency=2, policy=policy)
+
+    with pytest.raises(PipelineExecutionError, match="PermissionError"):
+        worker.run(pool, retried(worker.call), dead_letter_sink=Unstorable())

@@ -108,7 +108,7 @@ class RunReporter:
                 )
                 self.error.__cause__ = error
             except Exception as error:  # the runner does not wrap an error of a hook of the run
-                if self._graph is None and isinstance(error, OSError):
+                if is_closed_output(error) or (self._graph is None and isinstance(error, OSError)):
                     raise
                 self.error = _Aborted(f"The run ended with {describe_error(error)}")
                 self.error.__cause__ = error

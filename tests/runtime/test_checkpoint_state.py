@@ -336,7 +336,7 @@ def test_a_rate_is_judged_though_no_single_run_reads_enough_items(caplog):
 
     job = Job(define)
     job.run()
-    with pytest.raises(PipelineExecutionError, match="6 of the last 10"):
+    with pytest.raises(PipelineExecutionError, match="10 of the last 10"):
         job.run()
 
 

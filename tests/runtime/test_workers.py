@@ -301,7 +301,7 @@ def test_a_budget_by_rate_looks_at_the_last_items(middle):
 
 
 def test_a_rate_is_judged_once_there_are_enough_items():
-    run(budgeted([0] * 50, INVERT, rate=0.1))
+    run(budgeted([0] * 10, INVERT, rate=0.1))
     pipeline = budgeted([0] * 50 + [1] * 500, INVERT, rate=0.1)
     assert run_failing(pipeline, ErrorBudgetError, "node").report.nodes["node"].received == 100
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import sqlite3
 import threading
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -337,6 +338,27 @@ def test_a_failing_run_lets_the_calls_under_way_finish_and_saves_them(any_shop, 
     assert any_shop.calls == [1, 2, 3]
     any_shop.run(range(8), asking)
     assert sorted(any_shop.calls) == any_shop.output == list(range(8))
+
+
+@pytest.mark.parametrize("on_executor", [False, True])
+def test_a_call_that_cannot_be_interrupted_is_saved_however_slow(
+    shop, monkeypatch, tmp_path, on_executor
+):
+    monkeypatch.setattr("npipeline._runtime.calls.options.GRACE_SECONDS", 0)
+    begun = tmp_path / "begun"
+
+    def ask(n):
+        if n == 1:
+            begun.touch()
+            time.sleep(0.1)  # a thread takes no virtual time
+            return n
+        while not begun.exists():
+            time.sleep(0.001)
+        raise OSError
+
+    with ThreadPoolExecutor(2) as pool, pytest.raises(PipelineExecutionError):
+        shop.run([0, 1], shop.asking(ask, concurrency=2, executor=pool if on_executor else None))
+    assert shop.saved() == 1
 
 
 @pytest.mark.parametrize(("options", "idempotent"), [({}, False), ({"idempotent": True}, True)])

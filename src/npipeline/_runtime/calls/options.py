@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from npipeline._clock import Clock
+from npipeline._graph.code import may_be_async, written_function
 from npipeline._graph.specs import NodeKind, NodeSpec
 from npipeline._resilience.policy import may_hold_back
 from npipeline._runtime.calls.circuit import Circuit
@@ -21,6 +22,8 @@ from npipeline._runtime.nodes.opening import ensure_open, while_open
 
 # The first attempts are all watched, so that a short run is timed in full.
 _ATTEMPTS_BEFORE_SAMPLING = 256
+# A failing run waits for a thread or a worker anyway, so ending its grace would only lose the result.
+_GRACE_OF_UNSTOPPABLE_CALLS = 3600.0
 _TRANSFORMING = frozenset({NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.FLAT_MAP})
 
 
@@ -131,8 +134,12 @@ class Sampling:
 
 
 def _protection(node: Node) -> Wait:
-    protecting, seconds = node.run.canceller.protecting, node.spec.timeout or GRACE_SECONDS
-    is_last = node.spec.kind is NodeKind.SINK
+    spec, protecting = node.spec, node.run.canceller.protecting
+    seconds, is_last = spec.timeout or GRACE_SECONDS, spec.kind is NodeKind.SINK
+    if spec.once is not None and (
+        spec.executor or not may_be_async(written_function(node.plan.code))
+    ):
+        seconds = _GRACE_OF_UNSTOPPABLE_CALLS
     return lambda call: protecting(call, seconds, is_last=is_last)
 
 

@@ -34,6 +34,7 @@ from npipeline import (
     CircuitBreakerOptions,
     InMemoryDeadLetterSink,
     JsonLinesDeadLetterSink,
+    OptimizationProfile,
     PipelineContext,
     PipelineExecutionError,
     PipelineRunner,
@@ -71,6 +72,7 @@ class Shop:
     def __init__(self, store):
         self.store, self.calls, self.output = store, [], []
         self.letters, self.day = InMemoryDeadLetterSink(), 0
+        self.profile = OptimizationProfile.DEFAULT
 
     def ask(self, item):
         self.calls.append(item)
@@ -81,7 +83,9 @@ class Shop:
 
     def context(self, name="job"):
         checkpoint = Checkpoint(self.store, name, every=10 * DAY)
-        return PipelineContext(checkpoint=checkpoint, dead_letter_sink=self.letters)
+        return PipelineContext(
+            checkpoint=checkpoint, dead_letter_sink=self.letters, optimization_profile=self.profile
+        )
 
     def run(self, items, *steps, name="job"):
         self.output.clear()
@@ -183,11 +187,14 @@ def test_a_changed_row_is_asked_again_but_in_a_sink_the_key_decides(shop):
     assert (paid, counts.emitted, counts.reused) == (rows[:1], 3, 2)
 
 
-def test_the_item_counts_as_it_was_before_the_call(shop):
+@pytest.mark.parametrize("profile", OptimizationProfile)
+def test_the_item_counts_as_it_was_before_the_call(shop, profile):
+    shop.profile = profile
     failing = Failing(1)
 
     def ask(row):
-        row["answer"] = failing.check(shop.ask(row["id"]))
+        row["answer"] = shop.ask(row["id"])
+        failing.check(row["id"])
         return row
 
     for _ in range(2):
@@ -357,7 +364,8 @@ def test_a_call_that_cannot_be_interrupted_is_saved_however_slow(
         raise OSError
 
     with ThreadPoolExecutor(2) as pool, pytest.raises(PipelineExecutionError):
-        shop.run([0, 1], shop.asking(ask, concurrency=2, executor=pool if on_executor else None))
+        asking = shop.asking(ask, concurrency=2, executor=pool if on_executor else None)
+        PipelineRunner().run(line([0, 1], asking, sink=discard), shop.context())
     assert shop.saved() == 1
 
 

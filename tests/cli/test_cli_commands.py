@@ -158,6 +158,14 @@ def test_check_validates_and_opens_nothing(npipeline, shop):
     assert "-p output=VALUE" in result.stderr
 
 
+def test_graph_draws_a_pipeline_with_once_although_it_has_no_store(npipeline, shop):
+    (shop / "paid.py").write_text(
+        "def job(b, context):\n"
+        "    b.connect(b.add_source([1], 'read'), b.add_sink(print, 'pay', once=str))\n"
+    )
+    assert "pay (sink)" in npipeline("graph paid.py:job").stdout
+
+
 def test_graph_prints_a_tree_or_mermaid(npipeline):
     assert npipeline(f"graph {ORDERS}").stdout.splitlines() == [
         "Orders",

@@ -363,9 +363,10 @@ def test_a_call_that_cannot_be_interrupted_is_saved_however_slow(
             time.sleep(0.001)
         raise OSError
 
-    with ThreadPoolExecutor(2) as pool, pytest.raises(PipelineExecutionError):
+    with ThreadPoolExecutor(2) as pool:
         asking = shop.asking(ask, concurrency=2, executor=pool if on_executor else None)
-        PipelineRunner().run(line([0, 1], asking, sink=discard), shop.context())
+        with pytest.raises(PipelineExecutionError):
+            PipelineRunner().run(line([0, 1], asking, sink=discard), shop.context())
     assert shop.saved() == 1
 
 

@@ -40,7 +40,7 @@ from npipeline.cli._display import (
 from npipeline.cli._progress import showing_logs
 from npipeline.cli._running import RunReporter
 from npipeline.cli._target import MisuseError, Target, is_stages, load_definition
-from npipeline.extend.checkpoints import UnfinishedJobError
+from npipeline.extend.checkpoints import MemoryStore, UnfinishedJobError, keep_results_in
 from npipeline.extend.dead_letters import ReplayOptions, prepare_replay, without_helpers
 
 _FAILED, _MISUSE, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141
@@ -249,7 +249,8 @@ def check(**options: Any) -> None:
 @_dead_letters
 def graph(mermaid: bool, **options: Any) -> None:
     """Print the nodes and edges of TARGET."""
-    built = _build(Target(**options))
+    # A drawing needs no store, but a node with once= is valid only with one.
+    built = _build(Target(**options), Checkpoint(MemoryStore()))
     if mermaid:
         click.echo(printable_lines(built.to_mermaid()))
     else:
@@ -364,6 +365,8 @@ def replay(
     )
 
 
-def _build(target: Target) -> PipelineGraph:
+def _build(target: Target, results_in: Checkpoint | None = None) -> PipelineGraph:
     with redirect_stdout(sys.stderr):  # a print in the module must not spoil the output
-        return PipelineRunner(plugins=target.plugins()).build(target.load(), target.context())
+        runner, definition = PipelineRunner(plugins=target.plugins()), target.load()
+        keep_results_in(context := target.context(), results_in)
+        return runner.build(definition, context)

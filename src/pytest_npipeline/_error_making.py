@@ -99,6 +99,8 @@ def instance_of(cls: type[_E], message: str, **known: Any) -> _E:
     made = _constructed(cls, message, parts) if inspect.isfunction(cls.__init__) else cls(message)
     if "request" in parts and getattr(made, "_request", True) is None:
         made.request = parts["request"]  # type: ignore[attr-defined]  # httpx sets it afterwards
+    if hasattr(made, "_closer"):  # From Python 3.14, urllib's HTTPError warns if nobody closes it.
+        made._closer.close_called = True
     return made
 
 

@@ -6,15 +6,19 @@ Each function imports its library, so it is called only for a class from that li
 from __future__ import annotations
 
 import errno
+import io
 import os
 import string
+import sys
 from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeAlias
 
 Parts: TypeAlias = dict[str, Any]
 """Values for an error's constructor, by the names of its parameters."""
 
+MODEL_SDKS = ("openai", "anthropic")
 _HOST = "service.invalid"
 _URL = f"https://{_HOST}/"
 _STATUS = HTTPStatus.SERVICE_UNAVAILABLE
@@ -33,12 +37,52 @@ def refused() -> ConnectionRefusedError:
     return ConnectionRefusedError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
 
 
-def _httpx(cls: type, message: str) -> Parts:
-    import httpx
+def status_of_sdk_error(cls: type) -> int | None:
+    """Return the status for which the OpenAI or Anthropic SDK raises this class, if there is one."""
+    bases = {(base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__}
+    if bases.isdisjoint((sdk, "APIStatusError") for sdk in MODEL_SDKS):
+        return None
+    return getattr(cls, "status_code", 500)
 
+
+def _httpx(package: str, cls: type, message: str) -> Parts:
+    httpx, status = sys.modules[package], status_of_sdk_error(cls) or _STATUS.value
     request = httpx.Request("GET", _URL)
-    response = httpx.Response(_STATUS.value, headers=_HEADERS, json={}, request=request)
+    response = httpx.Response(status, headers=_HEADERS, json={}, request=request)
     return {"request": request, "response": response}
+
+
+def _model_sdk(sdk: str, cls: type, message: str) -> Parts:
+    package = "httpx2" if hasattr(sys.modules[f"{sdk}._exceptions"], "httpx2") else "httpx"
+    return _httpx(package, cls, message) | {"body": None}
+
+
+def _urllib(cls: type, message: str) -> Parts:
+    from http.client import HTTPMessage
+
+    headers = HTTPMessage()
+    for name, value in _HEADERS.items():
+        headers[name] = value
+    reply = {"url": _URL, "code": _STATUS.value, "hdrs": headers, "fp": io.BytesIO(b"{}")}
+    return reply | {"msg": _STATUS.phrase, "reason": refused()}
+
+
+def _http_client(cls: type, message: str) -> Parts:
+    return {"partial": b""} if cls.__name__ == "IncompleteRead" else {}
+
+
+def _urllib3(cls: type, message: str) -> Parts:
+    import urllib3
+
+    pool = urllib3.HTTPSConnectionPool(_HOST, 443)
+    return {"pool": pool, "conn": pool, "url": "/", "reason": refused(), "partial": 0}
+
+
+def _smtplib(cls: type, message: str) -> Parts:
+    # These are the codes of a wrong password, an unknown address, and a server that is too busy.
+    code = 535 if "Authentication" in cls.__name__ else 550 if "Refused" in cls.__name__ else 421
+    recipients = {f"someone@{_HOST}": (code, message.encode())}
+    return {"code": code, "msg": message.encode(), "recipients": recipients}
 
 
 def _requests(cls: type, message: str) -> Parts:
@@ -92,7 +136,12 @@ def _sqlalchemy(cls: type, message: str) -> Parts:
 
 
 _LIBRARIES: dict[str, Callable[[type, str], Parts]] = {
-    "httpx": _httpx,
+    **{package: partial(_httpx, package) for package in ("httpx", "httpx2")},
+    **{sdk: partial(_model_sdk, sdk) for sdk in MODEL_SDKS},
+    "urllib": _urllib,
+    "http": _http_client,
+    "urllib3": _urllib3,
+    "smtplib": _smtplib,
     "requests": _requests,
     "aiohttp": _aiohttp,
     "botocore": _botocore,

@@ -20,10 +20,12 @@ from pytest_npipeline._error_making import (
     spell_error,
 )
 from pytest_npipeline._errors import InjectedFault
+from pytest_npipeline.adapters import Failure
 
 FaultPhase = Literal["before", "after", "open", "close"]
 Expectation = Literal["retry", "restart", "circuit_open", "dead_letter", "skip", "fail"]
 
+_OTHER_WAYS = ("status", "reply", "failure", "crash", "drop")
 _LEAST = {"times": 1, "after": 0, "item": 0, "call": 0, "status": 100, "value": 0, "run": 0}
 
 
@@ -43,6 +45,7 @@ class FaultOptions(TypedDict, total=False):
     call: int | None
     status: int | None
     reply: bool
+    failure: Failure | None
     value: int | None
     crash: bool
     drop: bool
@@ -68,6 +71,9 @@ class Fault:
             only the calls that `item` and `when` accept.
         status: Answer an HTTP call with this status.
         reply: Answer with the dependency's bad reply, from `replies=`.
+        failure: "cut_body" breaks a reply off half way. "expired_credentials" answers 401 until the
+            job logs in again. "partial_batch" fails the second half of an AWS batch. "full_disk"
+            lets half of a write reach its file.
         value: Fail a generator once it has given this many values.
         crash: End the run as if the process had died.
         drop: Silently drop a source's item, and acknowledge it as filtered.
@@ -89,6 +95,7 @@ class Fault:
     call: int | None = None
     status: int | None = None
     reply: bool = False
+    failure: Failure | None = None
     value: int | None = None
     crash: bool = False
     drop: bool = False
@@ -118,6 +125,8 @@ class Fault:
             self._check()
         except ConfigurationError as error:
             raise ConfigurationError(f"inject_fault({self.node_id!r}): {error}") from None
+        if self.failure == "cut_body":
+            object.__setattr__(self, "phase", "after")
 
     @property
     def window(self) -> tuple[float, float] | None:
@@ -128,17 +137,16 @@ class Fault:
     @property
     def needs_call(self) -> bool:
         """Whether the fault has an option that applies only to a call, and not to a node."""
-        return self.reply or (self.call, self.status, self.value) != (None, None, None)
+        return self.reply or {self.call, self.status, self.value, self.failure} != {None}
 
     @property
     def raises(self) -> bool:
-        """Whether the fault raises `error`, and is not a status, bad reply, crash or drop."""
-        other_way = self.status is not None or self.reply or self.crash or self.drop
-        return self.error is not None and not other_way
+        """Whether the fault raises `error`, and is not another kind of fault, such as a status."""
+        return self.error is not None and not any(getattr(self, way) for way in _OTHER_WAYS)
 
     @property
     def only_delays(self) -> bool:
-        return not (self.raises or self.status or self.reply or self.crash or self.drop)
+        return self.error is None and not any(getattr(self, way) for way in _OTHER_WAYS)
 
     def make_error(self) -> BaseException | None:
         return (
@@ -157,7 +165,8 @@ class Fault:
         parts = [spell(self.node_id)]
         for option in sorted(dataclasses.fields(self)[1:], key=lambda each: each.name != "call"):
             value = getattr(self, option.name)
-            if option.name != "must_fire" and value != option.default:
+            is_implied = option.name == "must_fire" or (option.name == "phase" and self.failure)
+            if not is_implied and value != option.default:
                 text = spell_error(value) if option.name == "error" else spell(value)
                 parts.append(f"{option.name}={text}")
         return ", ".join(parts)
@@ -187,6 +196,7 @@ class Fault:
         for name, choices in (
             ("phase", get_args(FaultPhase)),
             ("expect", (*get_args(Expectation), None)),
+            ("failure", (*get_args(Failure), None)),
         ):
             if getattr(self, name) not in choices:
                 listing = ", ".join(map(repr, choices))
@@ -216,11 +226,14 @@ class Fault:
         self._check_effect()
 
     def _check_effect(self) -> None:
-        ways = [f"{name}=" for name in ("status", "reply", "crash", "drop") if getattr(self, name)]
+        ways = [f"{name}=" for name in _OTHER_WAYS if getattr(self, name)]
         if self.error not in (InjectedFault, None):
             ways.append("error=")
         if len(ways) > 1:
             raise ConfigurationError(f"{' and '.join(ways)} exclude each other. Keep one.")
+        phases = ("before", "after") if self.failure == "cut_body" else ("before",)
+        if self.failure is not None and (self.phase not in phases or self.value is not None):
+            raise ConfigurationError("failure= says when it fires: remove phase= and value=.")
         if self.needs_call and (self.drop or self.phase in ("open", "close")):
             raise ConfigurationError(
                 "call=, status=, reply= and value= apply to a call, which has only the phases "

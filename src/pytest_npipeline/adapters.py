@@ -27,18 +27,21 @@ faults, and stops every call after a crash. This module imports no client librar
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
-__all__ = ["Adapter", "CallPhase", "Operation", "intercept", "intercept_async"]
+__all__ = ["Adapter", "CallPhase", "Failure", "Operation", "intercept", "intercept_async"]
 
 _T = TypeVar("_T")
 
 CallPhase: TypeAlias = Literal["before", "after"]
 """Whether a fault comes before the call took effect (a refusal) or after (a lost reply)."""
+
+Failure: TypeAlias = Literal["cut_body", "expired_credentials", "full_disk", "partial_batch"]
+"""A fault that is more than one error or status. A cut body comes after the call, and the rest before."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Adapter:
             returns the reason, such as "broker 1.2 is installed, and the harness needs 2.0 or
             later", or the name of a method that it lacks. It is called only if `module` is
             imported. `patch` is still used, and should patch what it can.
+        other_dependencies: Returns the further names that its operations may carry.
     """
 
     module: str
@@ -63,6 +67,7 @@ class Adapter:
     patch: Callable[[], AbstractContextManager[object]]
     is_transient: Callable[[BaseException], bool] = lambda error: False
     unsupported: Callable[[], str | None] = lambda: None
+    other_dependencies: Callable[[], Collection[str]] = tuple
 
 
 class Operation:
@@ -70,8 +75,8 @@ class Operation:
 
     `dependency` and `method` are what a fault names, as in "sql.commit"; `method` has no dot.
     `args` and `kwargs` reach `result.calls` and a fault's `when=`. They are never printed if
-    `describe` is overridden. `disrupt`, `reply_with` and `abandon` may return an awaitable if
-    the call is async.
+    `describe` is overridden. `disrupt`, `reply_with`, `fail` and `abandon` may return an
+    awaitable if the call is async.
     """
 
     statuses: Mapping[int, CallPhase] = {}
@@ -79,6 +84,15 @@ class Operation:
 
     reliable = False
     """This is True if the call gets no fault, though a crash still stops it."""
+
+    can_be_slow = True
+    """False for an async call that serves a sync caller, so that other tasks cannot overtake it."""
+
+    lacks_timeout = False
+    """True if it would block its thread for ever when no reply comes. That is the finding "timeout"."""
+
+    credentials: Hashable | None = None
+    """The token that it is sent with, if that can expire. It is compared, and never printed."""
 
     keyed_write: tuple[Hashable, str] | None = None
     """For a write that has an idempotency key, this holds what it asks for, and that key.
@@ -125,6 +139,10 @@ class Operation:
         """Return an error of this class with this call's real attributes, or None for a made-up one."""
         return None
 
+    def status_for(self, error_type: type[BaseException]) -> int | None:
+        """The status to answer with, if the library makes this class of error from a reply."""
+        return None
+
     def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> object:
         """Leave things as the real fault would, just before `error` is raised.
 
@@ -140,6 +158,14 @@ class Operation:
         If the library is set to raise for such a status, raise that. A hand-written fault can
         give any status, but only to an operation that has `statuses`.
         """
+        raise NotImplementedError
+
+    def failures(self) -> Sequence[Failure]:
+        """The failures that are possible at this call. It is asked again after `describe_reply`."""
+        return ()
+
+    def fail(self, failure: Failure, reply: Any) -> Any:
+        """Carry out one of `failures`, and return the reply to give in place of `reply`, or raise."""
         raise NotImplementedError
 
     def abandon(self) -> object:

@@ -2,6 +2,7 @@
 import importlib
 
 import pytest
+from http_kit import serving
 from sql_kit import table_for
 
 from pytest_npipeline._interception.adapters import ADAPTERS
@@ -12,6 +13,13 @@ for adapter in ADAPTERS:
 for dialect in ("psycopg", "asyncpg"):
     importlib.import_module(f"sqlalchemy.dialects.postgresql.{dialect}")
 importlib.import_module("sqlalchemy.ext.asyncio")
+
+
+@pytest.fixture
+def server():
+    """A local HTTP server. `http_kit.Handler` says how a path chooses its reply."""
+    with serving() as server:
+        yield server
 
 
 @pytest.fixture

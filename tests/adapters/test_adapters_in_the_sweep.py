@@ -111,6 +111,21 @@ def test_it(pipeline_harness, mended):
         assert reader.getdel(key) == b"1"
 """
 
+FILES = """
+@each_version
+@pytest.mark.explore
+def test_it(pipeline_harness, tmp_path, mended):
+    path = tmp_path / "report"
+
+    def save(n):
+        if not path.exists():
+            (draft := tmp_path / "draft" if mended else path).write_text("whole")
+            draft.replace(path)
+
+    run(pipeline_harness, save)
+    assert path.read_text() == "whole"
+"""
+
 KAFKA = """
 import confluent_kafka
 
@@ -161,9 +176,26 @@ CASES = [
         "http.POST",
         "with requests.Session() as session:",
         "    session.trust_env = False",
-        "    session.post(url, headers=headers).raise_for_status()",
+        "    session.post(url, headers=headers, timeout=20).raise_for_status()",
         library="requests",
     ),
+    case(
+        "urllib3",
+        HTTP,
+        "http.POST",
+        "with urllib3.PoolManager(timeout=20) as pools:",
+        "    assert pools.request('POST', url, headers=headers).status == 204",
+        library="urllib3",
+    ),
+    case(
+        "urllib",
+        HTTP,
+        "http.POST",
+        "opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))",
+        "opener.open(urllib.request.Request(url, b'', headers), timeout=20).close()",
+        library="urllib.request",
+    ),
+    case("files", FILES, "file.write"),
     case(
         "aiohttp",
         HTTP,
@@ -253,7 +285,7 @@ print(*sys.modules)
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "pytest_npipeline._interception.adapters" in modules
     libraries = "httpx requests aiohttp sqlalchemy psycopg asyncpg redis confluent_kafka botocore"
-    libraries += " django psycopg2 pymysql sqlite3"
+    libraries += " django psycopg2 pymysql sqlite3 httpx2 urllib3 aiobotocore openai anthropic"
     assert set(modules).isdisjoint(libraries.split())
 
 
@@ -275,3 +307,25 @@ assert type(sys.modules["sqlite3"].__loader__).__name__ == "SourceFileLoader"
 assert sys.meta_path == finders
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
+def test_http_and_aws_clients_that_a_node_imports_are_watched(server):
+    script = f"""
+from pytest_npipeline import PipelineTestHarness
+
+def save(url):
+    import aiobotocore.session, botocore.config, botocore.session, httpx2, urllib.request, urllib3
+    urllib.request.build_opener(urllib.request.ProxyHandler({{}})).open(url).close()
+    urllib3.request("PUT", url)
+    httpx2.post(url, trust_env=False)
+    config = botocore.config.Config(proxies={{}}, signature_version=botocore.UNSIGNED)
+    s3 = botocore.session.Session().create_client("s3", "us-east-1", endpoint_url=url, config=config)
+    s3.get_object(Bucket="bucket", Key="key")
+
+job = lambda b, context: b.connect(b.add_source([{server.url!r}]), b.add_sink(save))
+print(*(call.name for call in PipelineTestHarness(job).run().should_be_successful().calls))
+"""
+    environment = os.environ | {"AWS_EC2_METADATA_DISABLED": "true"}
+    names = subprocess.check_output([sys.executable, "-c", script], text=True, env=environment)
+    assert names.split() == ["http.GET", "http.PUT", "http.POST", "s3.GetObject"]

@@ -1,6 +1,4 @@
-import http.server
 import socket
-import threading
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
@@ -16,30 +14,9 @@ from adapter_kit import Proxy, calls_of, done, error_of, harness_for, outcome
 from npipeline import ResiliencePolicyBuilder
 
 
-@pytest.fixture
-def server():
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            server.received.append(self.path)
-            self.send_response(int(self.path[1:]) if self.path[1:].isdigit() else 200)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", "2")
-            self.end_headers()
-            self.wfile.write(b"{}")
-
-        do_GET = do_POST
-
-        def log_message(self, *arguments):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.received, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        thread = threading.Thread(target=server.serve_forever, args=(0.005,))
-        thread.start()
-        yield server
-        server.shutdown()
-        thread.join()
+@pytest.fixture(autouse=True)
+def json_replies(server):
+    server.body = b"{}"
 
 
 @asynccontextmanager

@@ -12,6 +12,7 @@ from npipeline._naming import Location
 from npipeline._plugins import NO_ITEM, Attempt, Hooks, NodeWatcher, Work, current_work, hookimpl
 from npipeline._report import Provenance
 from npipeline._resilience.backoff import requested_wait
+from npipeline._resilience.transient import is_transient
 from npipeline._runtime.calls.requests import wait_to_request, wait_to_retry
 from npipeline._runtime.drivers.stream_input import was_cut_short
 from npipeline._runtime.nodes.scopes import when_committed
@@ -40,6 +41,7 @@ __all__ = [
     "hookimpl",
     "is_node_class",
     "is_reference",
+    "is_transient",
     "parent_of",
     "printable",
     "requested_wait",

@@ -323,4 +323,6 @@ class FaultTargets:
         if kinds.get(name.removesuffix(f".{ACKNOWLEDGE}")) is NodeKind.SOURCE:
             return name not in kinds or name in self._dependency_names()
         dotted = f"{name}.".casefold()
-        return any(dotted.startswith(f"{each}.".casefold()) for each in self._dependency_names())
+        others = (each for adapter in all_adapters() for each in adapter.other_dependencies())
+        known = (*self._dependency_names(), *others)
+        return any(dotted.startswith(f"{each}.".casefold()) for each in known)

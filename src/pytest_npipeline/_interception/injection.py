@@ -15,6 +15,7 @@ from npipeline.extend import NO_ITEM
 from pytest_npipeline._errors import InjectedCrash, chain
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call
+from pytest_npipeline._interception.expiry import Expiry
 from pytest_npipeline._patching import outside_the_run
 from pytest_npipeline._virtual_time.clocks import RunClock
 
@@ -39,6 +40,7 @@ class ArmedFault:
     fired: int = 0
     scope: Hashable = None
     """For a fault with `call=`, the method, caller and key of that call."""
+    expiry: Expiry = field(default_factory=Expiry)
     led_to: set[str] = field(default_factory=set)
     delayed_origins: set[tuple[str, int]] = field(default_factory=set)
 
@@ -82,9 +84,11 @@ class Injector:
         due = []
         with self._lock:
             for armed in self.armed:
-                if not armed.targets_calls or not call.is_named(armed.fault.node_id):
-                    continue
-                if self._is_due(armed, call, index):
+                expires = armed.fault.failure == "expired_credentials"
+                is_target = armed.targets_calls and call.is_named(armed.fault.node_id)
+                if (expires and armed.expiry.refuses(call)) or (
+                    is_target and self._is_due(armed, call, index)
+                ):
                     armed.claimed += 1
                     due.append(armed)
         return due
@@ -104,6 +108,8 @@ class Injector:
         injection = Injection(armed.fault, node_id, item, origins, next(self.order), call)
         with self._lock:
             armed.fired += 1
+            if call is not None and armed.fault.failure == "expired_credentials":
+                armed.expiry.begin(call)
             if armed.fault.delay:
                 armed.delayed_origins |= origins
             self.injections.append(injection)

@@ -123,6 +123,9 @@ class LiveCall:
         for armed in [each for each in self._due if _moment_of(each.fault) == moment]:
             fault = armed.fault
             self._due.remove(armed)
+            if fault.failure is not None and fault.failure not in self._operation.failures():
+                self._injector.release(armed)  # The fault waits for a call that can have it.
+                continue
             self._injector.fire(armed, call.node_id, call.item, call.details.origins, call)
             self._injector.release(armed)
             if fault.delay:
@@ -157,11 +160,20 @@ class LiveCall:
         fault, operation, call = armed.fault, self._operation, self.call
         if fault.reply:
             return await self._bad_reply(fault)
-        if fault.status is not None:
+        if fault.failure is not None:
+            is_refused = fault.failure == "expired_credentials"
+            call.outcome = "401" if is_refused else fault.failure.replace("_", " ")
+            try:
+                return await self._awaited(operation.fail(fault.failure, reply))
+            except Exception as raised:
+                self._injector.blame(raised, [armed])
+                raise
+        status = fault.status or self._injector.checked(fault, lambda: self._status_for(fault))
+        if status is not None:
             if not operation.statuses:
                 return self._refuse(fault, f"has status=, but {call.name} is no HTTP call.")
-            call.outcome = str(fault.status)
-            return await self._awaited(operation.reply_with(fault.status, reply))
+            call.outcome = str(status)
+            return await self._awaited(operation.reply_with(status, reply))
         error: BaseException | None
         if fault.crash:
             error = self._injector.begin_crash(fault)
@@ -182,6 +194,10 @@ class LiveCall:
         self.call.outcome = "bad reply"
         reply = answer()
         return await self._awaited(reply) if self.call.details.slow_phases else reply
+
+    def _status_for(self, fault: Fault) -> int | None:
+        error = error_named(fault.error) if isinstance(fault.error, str) else fault.error
+        return self._operation.status_for(error) if isinstance(error, type) else None
 
     def _make_error(self, fault: Fault, phase: CallPhase) -> BaseException | None:
         operation = self._operation

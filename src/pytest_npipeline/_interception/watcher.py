@@ -182,7 +182,7 @@ class CallWatcher:
         self.injector.raise_if_crashed()
         caller = self._identify(operation)
         call = self._describe(operation, caller)
-        if can_wait:
+        if can_wait and operation.can_be_slow:
             call.details.slow_phases = ("before", "after")
             call.details.time_left = time_left()
         # A call with no purpose is listed, but it is not numbered and gets no fault.

@@ -148,7 +148,8 @@ def _finding(finding: dict[str, Any]) -> Element:
         row = _cells(actor, action, outcome)
         row.set("class", "struck" if is_fault else "" if outcome else "quiet")
         rows.append(row)
-    trials = "" if finding["kind"] == "blind" else f", in {counted(finding['runs'], 'trial')}"
+    has_no_trials = finding["kind"] == "blind" or not finding["runs"]
+    trials = "" if has_no_trials else f", in {counted(finding['runs'], 'trial')}"
     kind = _tag("span", finding["kind"] + trials, class_="badge none")
     return _tag(
         "div",

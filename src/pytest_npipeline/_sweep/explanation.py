@@ -34,7 +34,18 @@ CURES = {
     "roll back after an error.",
     "expired": "Renew a token or a lease in each attempt, and release what a failed attempt held.",
     "done already": "Take the answer to a repeat, such as 409 or a duplicate key, for success.",
+    "torn": "Write to a temporary file and then os.replace it. If the job appends, cut off an "
+    "unfinished last line first, and let the error of a write or a close fail the run.",
+    "cut_body": "Check the body's length against Content-Length, and use it only once it is whole.",
+    "expired_credentials": "After a 401, log in again and repeat the request, or fail the run.",
+    "partial_batch": "Look in the reply for the entries that failed, and send those again or raise.",
     "no rollback": "Roll back after an error, or begin a transaction in each attempt.",
+}
+_FAILURES = {
+    "cut_body": "the reply to {name} broke off half way",
+    "expired_credentials": "the credentials expired, so {name} answered 401{times}",
+    "full_disk": "the disk filled up half way through {name}",
+    "partial_batch": "{name} answered that some of its entries had failed{times}",
 }
 _EXPIRED = re.compile(r"permission|expire|unauthori[sz]ed|forbidden|\b40[13]\b|\blease", re.I)
 _CLOSED = re.compile(r"\b(is|was|been|already) closed\b|\bclosed (database|file|client)\b", re.I)
@@ -186,6 +197,21 @@ class Explanation(Generic[_Outcome]):
         lost = {work_of(NO_ITEM), *(work for *_, work in lacking)}
         return any(each.work in lost for each in writes_of(self._run, baseline.first))
 
+    def cure_of_failure(self, kind: str) -> str:
+        """Return the cure for a full disk, or for a `failure=` that the job did not notice, or ""."""
+        if kind == "torn":
+            return CURES[kind]
+        failure, is_unnoticed = self._injections[-1].fault.failure, not self._errors()
+        if failure is None or not is_unnoticed or self.writes.repeated or kind in ("hang", "leak"):
+            return ""
+        has_tried_again = any(
+            call.details.order > self._injections[-1].order
+            and call.name == self._injections[-1].fault.node_id
+            and is_related(call, self._injections[-1])
+            for call in self._run.calls
+        )
+        return "" if has_tried_again else CURES[failure]
+
     def _cause_of_error(self, later: list[Call]) -> str:
         errors = [link for each in self._errors() for link in chain(each)]
         if any(map(reports_missing_rollback, errors)):
@@ -266,6 +292,8 @@ def _describe_fault(injections: list[Injection]) -> str:
     if fault.crash:
         moment = {"close": "after closing"}.get(fault.phase, fault.phase)
         return f"the process died {'in' if fault.value else moment} {name}"
+    if fault.failure is not None:
+        return _FAILURES[fault.failure].format(name=name, times=times)
     if fault.reply:
         return f"{name} gave its bad reply{times}"
     if fault.status is not None:

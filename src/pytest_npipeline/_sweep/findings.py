@@ -52,7 +52,7 @@ class Finding:
 
     def __str__(self) -> str:
         headline = f"{self.kind} at {self.node_id!r}, in {counted(self.runs, 'run')}"
-        if self.kind == "unseen":
+        if self.kind in ("unseen", "timeout"):
             return self.for_test()
         if not any(fault.needs_call or fault.crash for fault in self.faults):
             return _block(headline, _wrapped(self.message), self.marker)
@@ -61,7 +61,9 @@ class Finding:
 
     def for_test(self) -> str:
         """Return the finding as the `explore` marker prints it."""
-        trials = "" if self.kind in ("blind", "unseen") else f", in {counted(self.runs, 'trial')}"
+        trials = (
+            "" if self.kind == "blind" or not self.runs else f", in {counted(self.runs, 'trial')}"
+        )
         cure = self.cure and _wrapped(f"Usual cure: {self.cure}")
         parts = (*_table(self.steps), self.message, cure, self.marker)
         return _block(f"{self.kind}{trials}: {self.summary}", *parts)

@@ -46,6 +46,8 @@ FindingKind = Literal[
     "hang",
     "leak",
     "blind",
+    "torn",
+    "timeout",
     "unseen",
     "lost",
     "repeated",

@@ -254,6 +254,7 @@ class Planner(Generic[_Run]):
         faults += [fault(status=status, phase=at) for status, at in operation.statuses.items()]
         if isinstance(operation, NamedOperation) and operation.bad_reply is not None:
             faults.append(fault(reply=True))
+        faults += [fault(failure=failure) for failure in operation.failures()]
         between = [k + 1 for k in spread(details.values - 1, _MOST_VALUES, call.name)]
         faults += [fault(error, value=k) for error, at in errors if "after" in at for k in between]
         for delay in self._delays(call):

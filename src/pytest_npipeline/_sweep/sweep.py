@@ -21,6 +21,7 @@ from pytest_npipeline._sweep.findings import ExplorationReport, Finding
 from pytest_npipeline._sweep.job import FAILED_TEST_KINDS, JobOutcome, Problem
 from pytest_npipeline._sweep.planning import Planner, Site, default_sample, site_of, spread
 from pytest_npipeline._sweep.progress import progress
+from pytest_npipeline._sweep.timeouts import missing_timeouts
 from pytest_npipeline._sweep.visibility import Visibility, hint_for_unnamed_fake
 from pytest_npipeline._virtual_time.activity import real_seconds
 
@@ -28,7 +29,7 @@ __tracebackhide__ = True
 
 _MOST_DROPS = 25
 _RECOVERY_KINDS = ("replay", "rerun")
-_JUDGED_BY_THE_TEST = (*FAILED_TEST_KINDS, "invariant", "check")
+_JUDGED_BY_THE_TEST = (*FAILED_TEST_KINDS, "invariant", "check", "torn")
 # An outage is a fault that fires several times in a row. Every length up to the first number is
 # tried. After that, the length is multiplied by the second until the job gives up.
 _EVERY_OUTAGE_UP_TO = 6
@@ -183,6 +184,7 @@ class Sweep:
             findings=[
                 *(each for (causes, *_), each in findings.items() if not causes),
                 *self._blind,
+                *missing_timeouts(self._planners),
                 *self._visibility.findings(),
             ],
             unprotected=[name for name, known in survival.items() if isinstance(known, Fault)],
@@ -227,6 +229,8 @@ class Sweep:
             return
         self._evidence.note_single_fault(target.planner, target.site.node_id, fault, outcome)
         fails_before = fault.phase == "before" and not (fault.crash or fault.only_delays)
+        # These two last by themselves.
+        fails_before &= fault.failure not in ("expired_credentials", "full_disk")
         # If the job made no second attempt, a longer outage would repeat the trial just made.
         if not fails_before or not _was_tried_again(outcome, fault):
             return
@@ -268,7 +272,8 @@ class Sweep:
             site_of(call) for call in outcome.first.calls if call.details.order > start
         } - planner.baseline_sites
         for site in planner.call_sites(outcome.first) if new else ():
-            pair = (site.key, target.site, first.phase, first.status, first.reply, id(first.error))
+            kind = (first.phase, first.status, first.reply, first.failure, id(first.error))
+            pair = (site.key, target.site, kind)
             if site.key in new and pair not in self._second_faults_tried:
                 self._second_faults_tried.add(pair)
                 for second in site.faults_at(0):
@@ -294,6 +299,8 @@ class Sweep:
         self._reruns += outcome.was_rerun
         for run in outcome.runs:
             self._evidence.note_run(run)
+        if any(fault.failure == "full_disk" for fault in faults):
+            problems = [each._replace(kind="torn") for each in problems[:1]]
         self._note_problems(target.planner, problems, outcome, faults)
         if any(
             run.ending.stalled for run in outcome.runs
@@ -343,6 +350,7 @@ def _size(faults: tuple[Fault, ...], planner: Planner[Any]) -> tuple[float, ...]
     fault = faults[0]
     return (
         len(faults),
+        fault.failure is not None,
         fault.times or math.inf,
         planner.is_internal(fault),
         not (fault.needs_call or fault.crash),
@@ -409,7 +417,7 @@ def _findings_of(causes: dict[_CauseKey, _Cause]) -> dict[_CauseKey, Finding]:
 
 def _finding(cause: _Cause, explanation: Explanation[Any]) -> Finding:
     problem = cause.problem
-    notes, cure = [], explanation.cure(problem.kind)
+    notes, cure = [], explanation.cure_of_failure(problem.kind) or explanation.cure(problem.kind)
     if problem.kind != "leak" and (used_up := explanation.used_up_fixture()):
         notes, cure = [used_up], ""
     elif problem.kind in _JUDGED_BY_THE_TEST and (repeated := explanation.writes.repeated):

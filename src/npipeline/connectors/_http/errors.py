@@ -1,10 +1,9 @@
-"""Classifies and words HTTP errors, and keeps secrets out of messages and httpx's logs."""
+"""Words HTTP errors, and keeps secrets out of messages and httpx's logs."""
 
 from __future__ import annotations
 
 import logging
 import re
-import sys
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -69,29 +68,6 @@ class ReplyError(ConnectorError):
     """A reply is too large, is not a page of records, repeats a page, or links to another origin."""
 
 
-def is_transient(error: BaseException) -> bool:
-    """Return whether the same httpx request may succeed later. Pass this to a policy's `when()`.
-
-    It is true for a transport error, for the statuses 408, 429 and 5xx other than 501, and for a
-    403 with `Retry-After`, which is a rate limit. It is false for a request that httpx refuses to
-    send, and for every error that is not httpx's.
-    """
-    library = sys.modules.get("httpx")
-    if library is None:
-        return False
-    if isinstance(error, library.HTTPStatusError):
-        status: int = error.response.status_code
-        is_outage = 500 <= status < 600 and status != 501
-        return status == 408 or is_outage or _is_rate_limit(error.response)
-    is_misuse = isinstance(error, library.UnsupportedProtocol | library.LocalProtocolError)
-    return isinstance(error, library.TransportError) and not is_misuse
-
-
-def _is_rate_limit(response: httpx.Response) -> bool:
-    status = response.status_code
-    return status == 429 or (status == 403 and "Retry-After" in response.headers)
-
-
 def place_of(request: httpx.Request) -> str:
     return f"{request.method} {redacted_url(request.url)}"
 
@@ -102,7 +78,7 @@ def status_error(response: httpx.Response) -> httpx.HTTPStatusError:
 
     status, request = response.status_code, response.request
     advice = _ADVICE.get(status, "")
-    if status == 403 and _is_rate_limit(response):
+    if status == 403 and "Retry-After" in response.headers:
         advice = "It has Retry-After, so it is a rate limit."
     if response.next_request is not None:
         advice = (

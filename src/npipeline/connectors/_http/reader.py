@@ -10,7 +10,6 @@ from npipeline import ConfigurationError, FailedItem, PipelineContext
 from npipeline._text import kind_of
 from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._http.endpoint import Endpoint
-from npipeline.connectors._http.errors import is_transient
 from npipeline.connectors._http.incremental import IncrementalFilter
 from npipeline.connectors._http.page import Page, require_name
 from npipeline.connectors._http.paging import (
@@ -21,7 +20,7 @@ from npipeline.connectors._http.paging import (
     require_only_page,
 )
 from npipeline.connectors._json import RecordParser
-from npipeline.extend import requested_wait, require_count, wait_to_retry
+from npipeline.extend import is_transient, requested_wait, require_count, wait_to_retry
 
 if TYPE_CHECKING:
     import httpx

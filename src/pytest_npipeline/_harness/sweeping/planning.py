@@ -201,7 +201,8 @@ class PipelinePlanner(Planner[PipelineRun]):
 
     def _node_site(self, node: NodeSpec) -> Site | None:
         """Return the site around a node's code. Its faults stand in for calls that cannot be seen."""
-        calls = self.baseline.calls_within(node.id)
+        # Files are often only a node's scratch space, while its real work is unseen.
+        calls = [call for call in self.baseline.calls_within(node.id) if call.dependency != "file"]
         errors = self._errors_around(node, calls)
         if calls and not errors:
             return None

@@ -6,10 +6,13 @@ only once the test has imported that library too.
 
 from __future__ import annotations
 
-import importlib
+import functools
+import importlib.util
 import re
 import sys
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 
 from pytest_npipeline._interception.adapters.patching import missing, patched
@@ -17,7 +20,7 @@ from pytest_npipeline.adapters import Adapter
 
 
 def _adapter(module: str, dependency: str, oldest: str = "", *, file: str = "") -> Adapter:
-    """Return the adapter in `for_<file>.py`, which has `patches()` and `is_transient(error)`.
+    """Return the adapter in `for_<file>.py`, which has `patches()`, and may have `is_transient(error)`.
 
     `oldest` is the first supported `__version__` of the package. `file` defaults to its name.
     """
@@ -45,7 +48,8 @@ def _adapter(module: str, dependency: str, oldest: str = "", *, file: str = "") 
         return patched(() if version_problem() else load().patches())
 
     def is_transient(error: BaseException) -> bool:
-        return version_problem() is None and load().is_transient(error)
+        knows_errors = version_problem() is None and hasattr(load(), "is_transient")
+        return knows_errors and load().is_transient(error)
 
     return Adapter(module, dependency, patch, is_transient, unsupported)
 
@@ -54,10 +58,24 @@ def _numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
+@functools.cache
+def _aws_services() -> list[str]:
+    """Return the names of botocore's services, without importing it."""
+    spec = importlib.util.find_spec("botocore")
+    folders = (spec and spec.submodule_search_locations) or ()
+    return [path.name for folder in folders for path in Path(folder, "data").iterdir()]
+
+
 ADAPTERS = (
+    _adapter("io", "file", file="files"),
     _adapter("httpx", "http", "0.27"),
+    _adapter("httpx2", "http", "2.0"),
+    _adapter("urllib.request", "http"),
+    _adapter("urllib3", "http", "2.0"),
     _adapter("requests", "http", "2.32"),
     _adapter("aiohttp", "http", "3.12"),
+    replace(_adapter("botocore", "s3", "1.34"), other_dependencies=_aws_services),
+    _adapter("aiobotocore", "s3", "2.13"),
     _adapter("sqlalchemy", "sql", "2.0.31"),
     _adapter("django.db", "sql", "4.2"),
     _adapter("sqlite3", "sql"),

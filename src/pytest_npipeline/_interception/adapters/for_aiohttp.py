@@ -1,6 +1,6 @@
-"""Watches aiohttp's client as its innermost middleware, which it has had since version 3.12.
+"""Watches aiohttp's client by adding a middleware inside all the others.
 
-So a session's own timeout, `raise_for_status=` and retries act on a fault as on a real one.
+A session's own timeout, `raise_for_status=` and retries therefore act on a fault as on a real one.
 """
 
 from __future__ import annotations
@@ -21,11 +21,12 @@ from pytest_npipeline._error_making import instance_of
 from pytest_npipeline._interception.adapters.http import (
     BODY,
     HttpRequest,
+    first_half,
     headers_for,
-    is_transient_status,
     reason_for,
 )
 from pytest_npipeline._interception.adapters.patching import Method, Patch
+from pytest_npipeline._interception.adapters.waits import is_on_fsspecs_loop
 from pytest_npipeline.adapters import CallPhase, intercept_async
 
 
@@ -36,9 +37,10 @@ class _Request(HttpRequest):
         url = str(request.url)
         super().__init__(request, request.method, url, request.headers, body if payload else "")
         self._request = request
+        self.can_be_slow = not is_on_fsspecs_loop()
 
-    def describe_reply(self, reply: aiohttp.ClientResponse) -> str:
-        return str(reply.status)
+    def status_and_length(self, reply: aiohttp.ClientResponse) -> tuple[int, object]:
+        return reply.status, reply.content_length
 
     def errors(self, phase: CallPhase) -> Sequence[type[Exception]]:
         if phase == "before":
@@ -65,10 +67,17 @@ class _Request(HttpRequest):
         if reply is not None:
             reply.close()
 
-    def reply_with(self, status: int, reply: Any) -> aiohttp.ClientResponse:
+    async def cut(self, reply: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
+        await cut_content(reply)
+        return reply
+
+    async def reply_with(self, status: int, reply: Any) -> aiohttp.ClientResponse:
+        request, loop = self._request, asyncio.get_running_loop()
         if reply is not None:
             reply.close()
-        request, loop = self._request, asyncio.get_running_loop()
+        elif isinstance(request.body, aiohttp.Payload):
+            nowhere: Any = SimpleNamespace(write=_discard)
+            await request.body.write(nowhere)
         known = {
             "method": request.method,
             "url": request.original_url,
@@ -93,6 +102,23 @@ class _Request(HttpRequest):
         return response
 
 
+async def _discard(chunk: bytes) -> None:
+    pass
+
+
+class _CutReader(aiohttp.StreamReader):
+    async def _wait(self, func_name: str) -> None:
+        raise aiohttp.ClientPayloadError("Response payload is not completed")
+
+
+async def cut_content(reply: aiohttp.ClientResponse) -> None:
+    """Make a reply's body break off half way."""
+    body, loop = await reply.content.read(), asyncio.get_running_loop()
+    if body:
+        reply.content = _CutReader(ResponseHandler(loop), len(body), loop=loop)
+        reply.content.feed_data(first_half(body))
+
+
 async def _middleware(request: aiohttp.ClientRequest, send: Method) -> Any:
     return await intercept_async(_Request(request), lambda: send(request))
 
@@ -106,11 +132,4 @@ def _watch(real: Method) -> Method:
 
 
 def patches() -> Iterator[Patch]:
-    if hasattr(aiohttp, "ClientMiddlewareType"):
-        yield aiohttp.ClientSession, "_request", _watch
-
-
-def is_transient(error: BaseException) -> bool:
-    if isinstance(error, aiohttp.ClientResponseError):
-        return is_transient_status(error.status)
-    return isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError)
+    yield aiohttp.ClientSession, "_request", _watch

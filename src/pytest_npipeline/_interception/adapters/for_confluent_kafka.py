@@ -1,7 +1,7 @@
 """Watches confluent-kafka's `produce` and `commit`.
 
-Its clients are C types, which cannot be patched. So for the length of a run the package's names
-`Producer` and `Consumer` stand for subclasses, and only clients made from those are watched.
+A fault is reported through callbacks, which a client gets when it is made. So during a run, the
+package's `Producer` and `Consumer` are replaced by subclasses, and only their instances are watched.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _PRODUCE_PARAMETERS = (
 
 
 class _Request(Operation):
-    """A fault's `when=` gets the method's own arguments."""
+    """One call of `produce` or `commit`. A fault's `when=` gets the method's own arguments."""
 
     failure: KafkaError | None = None
     """The injected fault, if it is one that the client would report through a callback."""
@@ -61,7 +61,7 @@ class _Request(Operation):
             self.failure, self.was_sent = error.args[0], phase == "after"
 
     def start(self, proceed: Callable[[], object]) -> None:
-        """Make a call that does not wait for the broker, so that a fault is not raised here."""
+        """Make a call that does not wait for the broker. Its fault is kept for a callback."""
         try:
             intercept(self, proceed)
         except KafkaException:
@@ -70,7 +70,7 @@ class _Request(Operation):
 
 
 class _StandIn(type):
-    """Clients that were made before the run stay instances of the package's names."""
+    """Makes `isinstance` accept a client that was made from the real class before the run."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         stands_for = cls.__base__ if cls.__module__ == __name__ else None
@@ -80,7 +80,7 @@ class _StandIn(type):
 
 
 class _Reports(deque[Callable[[], object]]):
-    """Callbacks for injected faults. Like real ones, they run when the client is next polled."""
+    """Holds the callbacks for injected faults. Like real ones, they run at the client's next poll."""
 
     def serve(self) -> int:
         served = 0
@@ -107,7 +107,7 @@ class Producer(cimpl.Producer, metaclass=_StandIn):
         request, deciding = _Request("kafka", "produce", (), options), threading.Lock()
 
         def report(error: KafkaError | None, message: Any) -> None:
-            with deciding:  # another thread may poll before the fault has been chosen
+            with deciding:  # Another thread may poll before the fault has been chosen.
                 error = error or request.failure
             callback(error, message)
 

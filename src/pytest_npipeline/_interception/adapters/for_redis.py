@@ -1,4 +1,4 @@
-"""Watches redis-py inside its own retries, so that it reconnects and repeats as it really would."""
+"""Watches redis-py below its own retries, so that it reconnects and repeats as it really would."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ _MESSAGES: dict[type, str] = {
 
 
 class _Command(Operation):
-    """A fault's `when=` gets the command's arguments as `args`, or a pipeline's commands."""
+    """One command. A fault's `when=` gets its arguments, or a pipeline's commands, as `args`."""
 
     def __init__(self, name: str | bytes, arguments: Sequence[Any]) -> None:
         text = name.decode() if isinstance(name, bytes) else name
         super().__init__("redis", text.upper().replace(".", "_").replace(" ", "_"), arguments)
 
     def describe(self) -> str:
-        """The key, which most commands name first, and no value."""
+        """Return the first argument, which is the key in most commands. Values are left out."""
         if self.method in ("MULTI", "PIPELINE"):
             return ", ".join(dict.fromkeys(str(command[0]) for command in self.args))
         if not self.args or self.method.startswith(_WITH_SECRETS):
@@ -55,7 +55,7 @@ class _Batch(_Command):
         self._was_watching = pipeline.watching
 
     def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> None:
-        # Only the reply tells a pipeline that its WATCH is over.
+        # A pipeline learns from the reply that its WATCH has ended, and that reply is lost.
         self._pipeline.watching = self._was_watching
 
 
@@ -88,7 +88,7 @@ def _watch_async(describe: Method) -> Callable[[Method], Method]:
 
 
 def _skip_backoff(sleep: Method) -> Method:
-    """The sync client waits between its retries with `time.sleep`, which no clock can skip."""
+    """Skip the `time.sleep` with which the sync client waits between its retries."""
     return lambda seconds: None if is_watched() else sleep(seconds)
 
 

@@ -2,10 +2,11 @@
 
 import asyncio
 
+import httpx
 import pytest
 from runtime_kit import for_ever, line, on, pass_on, run, step, sub_pipeline
 
-from npipeline import CircuitBreakerOptions, PipelineExecutionError
+from npipeline import Backoff, CircuitBreakerOptions, PipelineExecutionError
 
 RETRY = on(OSError).retry(1, backoff=600).build()
 
@@ -189,3 +190,18 @@ def test_a_failure_while_the_item_is_being_left_still_fails_the_run():
 
     with pytest.raises(PipelineExecutionError, match="PermissionError"):
         worker.run(pool, retried(worker.call), dead_letter_sink=Unstorable())
+
+
+def test_a_pause_that_the_service_asked_for_is_not_waited_out():
+    worker = Worker()
+
+    async def call(number):
+        try:
+            return await worker.call(number)
+        except OSError as error:
+            error.response = httpx.Response(429, headers={"Retry-After": "30"})
+            raise
+
+    policy = on(OSError).retry(1, backoff=Backoff.retry_after()).build()
+    report = worker.run(retried(call, policy=policy, concurrency=2, ordered=False))
+    assert (report.duration, sorted(worker.acknowledged)) == (1, [0, 1, 3])

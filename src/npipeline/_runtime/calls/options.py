@@ -98,12 +98,12 @@ async def wait_for_turn(invocation: Invocation) -> None:
         # the calls under way, so a request that one of them makes must not wait for the restart.
         if _is_restartable(node) and not node.spec.paces_requests:
             await ensure_open(invocation)
-        next_start: float | None = node.lifecycle.paused_until
-        if node.lifecycle.paused_until <= clock.monotonic():
-            next_start = None if limit is None else limit.try_start(clock)
-        if next_start is None:
+        if (pause := node.lifecycle.paused_until - clock.monotonic()) > 0:
+            await invocation.back_off(pause)
+        elif limit is None or (next_start := limit.try_start(clock)) is None:
             return
-        await invocation.park(clock.sleep(max(0.0, next_start - clock.monotonic())))
+        else:
+            await invocation.park(clock.sleep(max(0.0, next_start - clock.monotonic())))
 
 
 async def wait_in_queue(invocation: Invocation, queue: asyncio.Lock) -> None:

@@ -347,7 +347,7 @@ def _read(
     names = None if only is None else listed(only)
     if names is not None and not (names and all(isinstance(name, str) for name in names)):
         raise ConfigurationError(
-            f"only takes names of dependencies, methods or nodes, not {only!r}."
+            f"only takes the names of dependencies, methods or parts of the job, not {only!r}."
         )
     choice = Choice(given, names, crashes and rerun)
     return MarkerOptions(recovery, choice, frozenset(checked_kinds(allow)), max_trials, sample)

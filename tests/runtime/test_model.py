@@ -15,6 +15,7 @@ FOUND = [
     Schedule("job", seed=878, nodes=5, items=10, path="acknowledged", capacity=4, moment=0),
     Schedule("job", seed=1954, nodes=4, items=3, path="harness", capacity=4, moment=15),
     Schedule("job", seed=149701, nodes=3, items=3, path="harness", capacity=2, moment=0),
+    Schedule("job", seed=5032, nodes=3, items=3, path="acknowledged", capacity=64, moment=1),
     Schedule("stop", seed=283521, nodes=3, items=4, path="harness", capacity=2, moment=0),
 ]
 

@@ -364,7 +364,12 @@ def _items_without_an_input(record: JobRecord, shapes: Shapes) -> Iterator[str]:
     on the same side.
     """
     for node_id, items in record.waiting.items():
-        inputs = [(n, side) for n, side, _ in shapes.get(node_id, {}).get("inputs", ())]
+        # A saved item names the composite that it came from, and a shape that composite's output.
+        depth = len(CompositeNaming.split(node_id))
+        inputs = [
+            (CompositeNaming.SEPARATOR.join(CompositeNaming.split(feeder)[:depth]), side)
+            for feeder, side, _ in shapes.get(node_id, {}).get("inputs", ())
+        ]
         ports = {(tag[1], tag[2]) for tag, _ in items if type(tag) is list and tag[0] == "port"}
         for feeder, side in sorted(ports - set(inputs), key=str) if inputs else ():
             if feeder in dict(inputs) or [each for _, each in inputs].count(side) != 1:

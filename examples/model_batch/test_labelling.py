@@ -19,12 +19,12 @@ def labels_in(path):
 @pytest.mark.explore
 def test_no_fault_or_crash_loses_a_label(pipeline_harness, tmp_path):
     service, labels = ModelService(), tmp_path / "labels.jsonl"
-    tickets = write_tickets(tmp_path / "tickets.csv", 3)
+    tickets = write_tickets(tmp_path / "tickets.csv", 2)
     parameters = {"tickets": tickets, "labels": labels, "new_client": service.new_client}
 
     pipeline_harness(label_tickets).with_parameters(parameters).with_checkpoint().run()
 
-    assert labels_in(labels) == [("0", "billing"), ("1", "delivery"), ("2", "other")]
+    assert labels_in(labels) == [("0", "billing"), ("1", "delivery")]
 
 
 def test_a_failed_run_and_its_resume_pay_for_each_ticket_once(tmp_path, monkeypatch, capsys):

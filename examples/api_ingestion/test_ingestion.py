@@ -37,7 +37,7 @@ def set_aside(database):
 
 
 @pytest.mark.slow
-@pytest.mark.explore
+@pytest.mark.explore(sample=1)
 def test_no_fault_or_crash_in_three_nights_loses_a_change(pipeline_harness, database):
     crm = Crm(2, page_size=1)
 

@@ -244,7 +244,8 @@ Load: TypeAlias = Callable[[int, str], Any]
 
 _JSON, _INTERVAL = (114, 3802), 1186
 _MEMBER_TYPES = {199: 114, 3807: 3802, 1187: _INTERVAL}
-_TIMES = (1082, 1083, 1114, 1184, 1266)
+_DATES = (1082, 1114, 1184)
+_TIMES = (*_DATES, 1083, 1266)
 _ARRAYS_AND_RANGES_OF_TIMES = (1182, 1183, 1115, 1185, 1270, 3908, 3910, 3912, 3909, 3911, 3913)
 # These are arrays of booleans, bytes, characters, numbers, text, network addresses and UUIDs.
 _OTHER_ARRAYS = (
@@ -260,6 +261,7 @@ _INEXACT_TYPES = {
     *_OTHER_ARRAYS,
 }
 
+_HYPHEN, _LETTER_C = b"-C"
 _MAY_HOLD_A_FLOAT = re.compile(r"\d[.eE]")
 _TIME_THAT_PYTHON_LACKS = re.compile(r"infinity|BC|(?<!:)24:00:00|\d{5}-\d\d-")
 # This matches the intervals that a `timedelta` holds exactly.
@@ -352,11 +354,11 @@ def _psycopg2_loaders(_connection: object, cursor: Any, *_: object) -> None:
 def _psycopg_loaders(_connection: object, cursor: Any, *_: object) -> None:
     for oid in _INEXACT_TYPES:
         if cursor.adapters.get_loader(oid, 0) is not None:
-            cursor.adapters.register_loader(oid, _psycopg_loader())
+            cursor.adapters.register_loader(oid, _psycopg_loader(oid in _DATES))
 
 
 @functools.cache
-def _psycopg_loader() -> Any:
+def _psycopg_loader(is_for_dates: bool) -> Any:
     import psycopg
 
     class ExactLoader(psycopg.adapt.Loader):
@@ -380,4 +382,14 @@ def _psycopg_loader() -> Any:
             # psycopg reads JSON as UTF-8, whatever the connection's encoding.
             return self._own[oid](text.encode("utf-8" if oid in _JSON else self._encoding))
 
-    return ExactLoader
+    class DateLoader(ExactLoader):
+        def load(self, data: Any) -> Any:
+            # Most dates have a year of four digits and no "BC", and need no closer look.
+            if data[4] == _HYPHEN and data[-1] != _LETTER_C:
+                try:
+                    return self._own[self.oid](data)
+                except psycopg.DataError:
+                    pass
+            return super().load(data)
+
+    return DateLoader if is_for_dates else ExactLoader

@@ -26,6 +26,7 @@ from npipeline.connectors._sql.values import (
     Binder,
     DeletedKey,
     WriteOptions,
+    bind_value,
     is_number_or_time,
 )
 
@@ -108,7 +109,8 @@ def missing_columns(
     if types:
         binders = {**existing, **{name: options.binder(name, types[name]) for name in types}}
         for row in rows:
-            options.bind({name: row[name] for name in row if name in binders}, binders)
+            for name in filter(binders.__contains__, row):
+                bind_value(binders, name, row[name])
     return types
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 _FULLY_SUPPORTED = ("sqlite", "postgresql", "mysql")
 _THEIR_NAMES = "SQLite, PostgreSQL, MySQL and MariaDB"
+_SINGLE_ROWS_WATCHED = 1000
 
 
 class SqlSink(Participant):
@@ -101,6 +103,8 @@ class SqlSink(Participant):
         self._last_taken = self._last_saved = 0
         self._recorded = (-1, 0)
         self._is_checkpointed = self._has_staged_rows = False
+        self._single_rows: list[tuple[float, float]] | None = []
+        """When the latest calls with one row began and ended. It is None once we have warned."""
 
     def __enter__(self) -> Self:
         if self.replaces and self._target.staging is None:
@@ -134,6 +138,30 @@ class SqlSink(Participant):
             raise ConnectorError(
                 "This SqlSink is not open. Pass it to add_sink() itself, or call it inside `with`."
             )
+        started = time.perf_counter()
+        self._write(item)
+        if not isinstance(item, list):
+            self._note_single_row(started)
+
+    def _note_single_row(self, started: float) -> None:
+        """Log the cure once, if the job mostly waits for rows that are written one at a time."""
+        calls = self._single_rows
+        if calls is None:
+            return
+        calls.append((started, now := time.perf_counter()))
+        if len(calls) < _SINGLE_ROWS_WATCHED:
+            return
+        is_slow = sum(end - start for start, end in calls) > (now - calls[0][0]) / 2
+        self._single_rows = None if is_slow else []
+        if is_slow and (context := PipelineContext.current()) is not None:
+            context.observability.logger.warning(
+                "%s: the job spends most of its time here, since each row is a transaction of its "
+                "own. Put builder.add_batch(1000) before the sink, and split() in its policy if a "
+                "bad row must not fail its whole batch.",
+                self._target.place,
+            )
+
+    def _write(self, item: Any) -> None:
         writer, records = self._target.records_for(rows_of(item))
         if writer is None:  # The batch only deletes from a table that does not exist yet.
             return

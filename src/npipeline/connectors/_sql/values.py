@@ -76,19 +76,28 @@ class WriteOptions(NamedTuple):
                     "newer_by needs a value here. Give every row one.", self.newer_by
                 )
 
-    def bind(self, row: Mapping[Any, Any], binders: Mapping[str, Binder]) -> list[Any]:
-        """Return the row's values, ready for the driver. Raise `InvalidValue` if one cannot be stored."""
-        values = []
-        for name, value in row.items():
-            try:
-                values.append(None if value is None else binders[name](value))
-            except InvalidValue as invalid:
-                raise InvalidValue(invalid.problem, name) from None
-            except OverflowError:
-                raise InvalidValue(
-                    "in UTC, the time is out of range. Correct the row.", name
-                ) from None
-        return values
+
+def bind_value(binders: Mapping[str, Binder], name: str, value: Any) -> Any:
+    """Return a column's value, ready for the driver. Raise `InvalidValue` if it cannot be stored."""
+    try:
+        return None if value is None else binders[name](value)
+    except InvalidValue as invalid:
+        raise InvalidValue(invalid.problem, name) from None
+    except OverflowError:
+        raise InvalidValue("in UTC, the time is out of range. Correct the row.", name) from None
+
+
+def unchanged_classes(column_type: Any, kind: str) -> tuple[type, ...]:
+    """Return the commonest classes whose values the column's binder would give back as they are."""
+    if isinstance(column_type, sa.Integer):
+        return (int,)
+    if isinstance(column_type, sa.String) and not isinstance(column_type, mysql.SET):
+        return (str,)
+    if kind == "postgresql" and isinstance(column_type, sa.Numeric | sa.Float):
+        return (Decimal, int)
+    if kind == "postgresql" and isinstance(column_type, sa.DateTime):
+        return (datetime,) if column_type.timezone else ()
+    return ()
 
 
 def converts_itself(column_type: Any, kind: str, declared: bool) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from operator import itemgetter
 from typing import Any, TypeAlias
 from uuid import UUID
 
@@ -17,13 +19,16 @@ from npipeline import ConfigurationError
 from npipeline._text import brief
 from npipeline.connectors._errors import InvalidValue
 from npipeline.connectors._rows import unexpected_column
+from npipeline.connectors._sql import bulk
 from npipeline.connectors._sql.database import Untyped, mysql_number, sqlstate
 from npipeline.connectors._sql.values import (
     DeletedKey,
     WriteOptions,
+    bind_value,
     converts_itself,
     is_number_or_time,
     stored_type,
+    unchanged_classes,
 )
 
 BoundRecord: TypeAlias = dict[str, Any]
@@ -51,6 +56,7 @@ class SqlWriter:
             for number, (name, each) in enumerate(types.items())
         }
         self._names = {name: parameter.key for name, parameter in self._parameters.items()}
+        self._unchanged = {name: unchanged_classes(types[name], kind) for name in types}
         self._columns = {key: name for name, key in self._names.items()}
         if unknown := [key for key in self._keys if key not in types]:
             raise ConfigurationError(
@@ -69,8 +75,13 @@ class SqlWriter:
         if not row.keys() <= self.binders.keys():
             raise unexpected_column(row, self.binders, "add it to the table, as create=True does")
         self._options.require_values(row)
-        values = self._options.bind(row, self.binders)
-        record = dict(zip(map(self._names.__getitem__, row), values, strict=True))
+        names, unchanged, binders = self._names, self._unchanged, self.binders
+        record = {
+            names[name]: value
+            if type(value) in unchanged[name]
+            else bind_value(binders, name, value)
+            for name, value in row.items()
+        }
         return self._deletion(record) if type(row) is DeletedKey else record
 
     def _deletion(self, record: BoundRecord) -> BoundRecord:
@@ -91,10 +102,16 @@ class SqlWriter:
             with _refusing_what_cannot_be_sent(connection):
                 if _DELETES in names:
                     self._delete(connection, list(alike))
-                elif self._keys:
-                    self._upsert(connection, columns, list(alike))
                 else:
-                    connection.execute(self._insert(sa.insert, columns), list(alike))
+                    self._store(connection, columns, list(alike))
+
+    def _store(
+        self, connection: sa.Connection, columns: list[str], records: list[BoundRecord]
+    ) -> None:
+        if self._keys:
+            self._upsert(connection, columns, records)
+        else:
+            connection.execute(self._insert(sa.insert, columns), records)
 
     def _column_types(self, connection: sa.Connection) -> dict[str, Any]:
         return {column.key: column.type for column in self._table.columns}
@@ -132,8 +149,7 @@ class SqlWriter:
     def _comparable(self, version: Any) -> Any:
         return version
 
-    def _on_conflict(self, insert: Any, columns: list[str]) -> Any:
-        statement = self._insert(insert, columns)
+    def _on_conflict(self, statement: Any, columns: list[str]) -> Any:
         keys = [self._table.columns[key] for key in self._keys]
         changes = {name: statement.excluded[name] for name in columns if name not in self._keys}
         if not changes:
@@ -167,10 +183,25 @@ def _refusing_what_cannot_be_sent(connection: sa.Connection) -> Iterator[None]:
 
 
 class PostgresWriter(SqlWriter):
+    def __init__(self, connection: sa.Connection, table: sa.Table, options: WriteOptions) -> None:
+        super().__init__(connection, table, options)
+        # SQLAlchemy applies the defaults and types of a user's own `Table` only in an INSERT.
+        self._may_copy = not self._declared and bulk.enable_copy(connection)
+
+    def _store(
+        self, connection: sa.Connection, columns: list[str], records: list[BoundRecord]
+    ) -> None:
+        if self._may_copy and columns and len(records) >= bulk.FEWEST_ROWS:
+            values = {name: list(map(itemgetter(self._names[name]), records)) for name in columns}
+            on_conflict = functools.partial(self._on_conflict, columns=columns)
+            if bulk.try_copy(connection, self._table, values, self._keys, on_conflict):
+                return
+        super()._store(connection, columns, records)
+
     def _upsert(
         self, connection: sa.Connection, columns: list[str], records: list[BoundRecord]
     ) -> None:
-        statement = self._on_conflict(postgresql.insert, columns)
+        statement = self._on_conflict(self._insert(postgresql.insert, columns), columns)
         if len(records) == 1 or not connection.dialect.use_insertmanyvalues_wo_returning:
             connection.execute(statement, records)
             return
@@ -194,7 +225,8 @@ class SqliteWriter(SqlWriter):
             driver: Any = connection.connection.driver_connection
             driver.create_function(_SQLITE_INSTANT, 1, _microseconds_since_1970)
             connection.info[_SQLITE_INSTANT] = True
-        self._by_key(connection, self._on_conflict(sqlite.insert, columns), records)
+        statement = self._on_conflict(self._insert(sqlite.insert, columns), columns)
+        self._by_key(connection, statement, records)
 
     def _comparable(self, version: Any) -> Any:
         # SQLite would compare times as text, and its own functions drop the microseconds.

@@ -136,3 +136,38 @@ def test_a_class_of_ours_is_found_in_the_module_that_an_earlier_release_named(va
     assert decode(stored) == value
     with pytest.raises(CodecError, match="no such class"):
         decode(stored | {"class": f"other:{type(value).__name__}"})
+
+
+@dataclass
+class Sale:
+    number: object
+    amount: object
+    at: object
+
+
+@dataclass(slots=True)
+class Refund:
+    number: object
+
+
+def unusual_rows():
+    noted, unset = Sale(1, 2, 3), Sale(1, 2, 3)
+    noted.note = "kept"
+    del unset.amount
+    folded = dt.datetime(2026, 10, 25, 2, 30, fold=1)
+    zoned = dt.datetime(2026, 1, 1, tzinfo=ZoneInfo("Europe/Berlin"))
+    values = [None, -(2**3000), float("inf"), folded, zoned, dt.date(2026, 1, 1), [{"$type": 1}]]
+    return [noted, unset, Refund(1), {"number": 1}, *(Sale(each, each, each) for each in values)]
+
+
+@pytest.mark.parametrize("last", unusual_rows(), ids=range(11))
+def test_a_batch_is_encoded_as_its_rows_are(last):
+    usual = Sale(7, Decimal("1.50"), dt.datetime(2026, 3, 14, tzinfo=dt.UTC))
+    for rows in ([usual] * 50 + [last], [last] * 50):
+        assert json.dumps(encode(rows)) == json.dumps([encode(row) for row in rows])
+
+
+def test_an_error_in_a_batch_names_the_row_and_the_field():
+    with pytest.raises(CodecError) as caught:
+        encode([Sale(1, 2, 3)] * 50 + [Sale(1, object(), 3)])
+    assert "[50].amount" in caught.value.describe("rows")

@@ -91,6 +91,7 @@ class OpenJob:
         self.name = name
         self._checkpoint, self._graph, self._context = checkpoint, graph, context
         self.lease, self._process = lease, os.getpid()
+        self._sizes: dict[str, int] = {}
         self._held = ExitStack()
         self._known = KnownClasses((), getattr(graph.definition, "__module__", ""))
         last = None if lease.data is None else read_record(checkpoint.store, name, lease.data)
@@ -151,7 +152,7 @@ class OpenJob:
         """
         assert isinstance(encoded, JobRecord)
         try:
-            self.lease.save(encoded.to_bytes())
+            self.lease.save(encoded.to_bytes(self._sizes))
         except CheckpointError as error:
             if encoded.phase != "finished":
                 raise
@@ -162,6 +163,12 @@ class OpenJob:
                     "as finished. Look with `npipeline checkpoint show`, and run it again only if "
                     f"it is unfinished, or all its work is done twice. The store said: {error}"
                 ) from None
+
+    @property
+    def state_per_waiting_byte(self) -> float:
+        """The size of the state in the last saved checkpoint, over that of its items in flight."""
+        sizes = self._sizes
+        return (sizes["states"] + sizes["items"]) / sizes["waiting"]
 
     def _is_saved_as_finished(self) -> bool:
         store = self._checkpoint.store

@@ -68,8 +68,12 @@ class JobRecord:
     def number(self) -> int:
         return int(self.id[16:24], 16)
 
-    def to_bytes(self) -> bytes:
-        body = codec.to_json(vars(self))
+    def to_bytes(self, sizes: dict[str, int] | None = None) -> bytes:
+        """Return the record as it is stored, and put each field's length in bytes into `sizes`."""
+        parts = {name: codec.to_json(value) for name, value in vars(self).items()}
+        if sizes is not None:
+            sizes.update((name, len(part)) for name, part in parts.items())
+        body = b"{%b}" % b",".join(b'"%b":%b' % (name.encode(), parts[name]) for name in parts)
         head = codec.to_json({"version": VERSION, "sha256": hashlib.sha256(body).hexdigest()})
         return b"\n".join([head, body])
 

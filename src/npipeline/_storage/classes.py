@@ -7,6 +7,7 @@ import datetime
 import enum
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -92,6 +93,20 @@ def take_apart(value: Any, kind: str) -> tuple[Values, Values, list[str]]:
         and not isinstance(getattr(cls, name, None), functools.cached_property)
     }
     return fields, attributes, unset
+
+
+def as_columns(rows: list[Any]) -> dict[str, list[Any]] | None:
+    """Return each field's values, if the rows are of one dataclass and hold just its fields."""
+    cls: Any = type(rows[0])
+    if tag_of(cls) != "dataclass" or set(map(type, rows)) != {cls}:
+        return None
+    declared = _fields(cls, "dataclass")
+    if cls.__dictoffset__ and not set().union(*map(vars, rows)) <= declared.keys():
+        return None
+    try:
+        return {name: list(map(operator.attrgetter(name), rows)) for name in declared}
+    except AttributeError:  # A field is unset.
+        return None
 
 
 def put_together(cls: Any, kind: str, fields: Values, attributes: Values, unset: list[str]) -> Any:

@@ -12,6 +12,7 @@ import datetime as dt
 import enum
 import hashlib
 import ipaddress
+import itertools
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -76,6 +77,7 @@ _MAPPING_TYPES = frozenset(_MAPPINGS.values())
 _ALWAYS_PLAIN = frozenset({str, bool, NoneType})
 _NESTED = frozenset({list, dict})
 _SMALL = 2**63
+_FEWEST_ROWS = 16
 _only_text = frozenset({str}).issuperset
 
 
@@ -94,8 +96,10 @@ def encode(value: Any, depth: int = 0) -> Any:
     if depth >= MAX_DEPTH:
         raise CodecError(f"contains itself, or is nested over {MAX_DEPTH} deep. Flatten it.")
     depth += 1
+    if cls in _PLAIN_TIME_TYPES:
+        return _plain_time(value)
     if cls is list:
-        return _encode_each(value, depth)
+        return _encode_rows(value, depth) or _encode_each(value, depth)
     if cls is dict and "$type" not in value and _only_text(map(type, value)):
         return _encode_named(value, "[{!r}]", depth)
     if cls in _COLLECTION_TYPES:
@@ -115,6 +119,35 @@ def encode(value: Any, depth: int = 0) -> Any:
         f"is a {cls.__module__}.{cls.__qualname__}, which could not be read back. Make it a "
         "dataclass or plain data."
     )
+
+
+def _encode_rows(rows: list[Any], depth: int) -> list[Any] | None:
+    """Encode a batch of dataclass objects a column at a time, which is quicker and gives the same.
+
+    Return None for any other list, and if a row needs a closer look.
+    """
+    if len(rows) < _FEWEST_ROWS or depth >= MAX_DEPTH - 1:
+        return None
+    if (columns := classes.as_columns(rows)) is None:
+        return None
+    try:
+        encoded = [_encode_column(values, depth + 1) for values in columns.values()]
+    except CodecError:
+        return None  # Row by row, the error will name its place.
+    name = classes.name_of(type(rows[0]))
+    each_row = map(dict, map(zip, itertools.repeat(columns), zip(*encoded, strict=True)))
+    return [{"$type": "dataclass", "class": name, "fields": fields} for fields in each_row]
+
+
+def _encode_column(values: list[Any], depth: int) -> list[Any]:
+    found = set(map(type, values))
+    if found <= _ALWAYS_PLAIN or (found == {int} and max(map(abs, values)) < _SMALL):
+        return values
+    if found == {Decimal}:
+        return [{"$type": "decimal", "value": text} for text in map(str, values)]
+    if found <= _PLAIN_TIME_TYPES:
+        return list(map(_plain_time, values))
+    return _encode_each(values, depth)
 
 
 # Most members are text or small numbers, so these two loops pass them without a call.
@@ -308,9 +341,7 @@ _PLAIN_TIME_TYPES = frozenset({dt.date, *_PARTS})
 
 
 def _encode_time(value: Any) -> dict[str, Any] | None:
-    """Encode a date, time or duration. Return None for a subclass that would not decode equal."""
-    if type(value) in _PLAIN_TIME_TYPES:
-        return _plain_time(value)
+    """Encode a subclass of a date, time or duration. Return None if it would not decode equal."""
     with suppress(AttributeError, TypeError, ValueError):
         plain, (_, finer) = next(
             (entry for entry in _PARTS.items() if isinstance(value, entry[0])), (dt.date, ((), ""))
@@ -343,6 +374,8 @@ def _decode_time(node: dict[str, Any], known: classes.KnownClasses) -> Any:
 
 
 def _plain_time(value: Any) -> dict[str, Any]:
+    if type(value) is dt.datetime and not value.fold and not isinstance(value.tzinfo, ZoneInfo):
+        return {"$type": "datetime", "value": value.isoformat()}
     if isinstance(value, dt.timedelta):
         return {"$type": "timedelta", "value": [value.days, value.seconds, value.microseconds]}
     tag = "time" if isinstance(value, dt.time) else "datetime" if hasattr(value, "hour") else "date"

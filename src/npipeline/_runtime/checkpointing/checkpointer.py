@@ -268,7 +268,7 @@ class Checkpointer:
         await self._save(snapshot)
         await self._commit(finished=False)
         for release in self._job_state.after_saving.values():
-            release()
+            release(self._job.state_per_waiting_byte)
 
     def _owed(self) -> dict[str, list[Any]]:
         """Return the acknowledgements due after this checkpoint, for items that will not be read again.

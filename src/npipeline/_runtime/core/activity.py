@@ -216,7 +216,8 @@ class JobState:
     objections: dict[str, Callable[[], bool]] = field(default_factory=dict)
     """No checkpoint is taken while one of these returns True, as when a restarted node catches up."""
     before_saving: dict[str, Callable[[], Awaitable[None]]] = field(default_factory=dict)
-    after_saving: dict[str, Callable[[], None]] = field(default_factory=dict)
+    after_saving: dict[str, Callable[[float], None]] = field(default_factory=dict)
+    """Each function gets the size of the saved state, over that of the saved items in flight."""
     requested: asyncio.Event = field(default_factory=asyncio.Event)
     """Setting this event asks for a checkpoint now."""
     left_for_resume: int = 0

@@ -200,7 +200,8 @@ class _Pool:
                 yield as_waiting(node, turn.entry)
 
 
-# Past this many rows we ask for a checkpoint, so that memory does not depend on the interval.
+# Past this many rows we ask for a checkpoint, so that memory does not depend on the interval. If the
+# job's state is larger than they are, we wait until they match it, as each checkpoint saves it again.
 _MOST_ROWS_HELD = 20_000
 
 
@@ -221,6 +222,7 @@ class _DeferredSink:
         self._next_number: int = resumed_state(node).get("next_number", 0)
         self._unsaved: list[Numbered] = []
         self._unsaved_rows = 0
+        self._most_rows: float = _MOST_ROWS_HELD
         self._saved = Channel()
         self._lowest_listed = self._done_below = 0
         self._under_way: dict[int, Numbered] = {}
@@ -248,7 +250,7 @@ class _DeferredSink:
         self._saved.end_writer(None, End(inbox.cut_short))
 
     def _is_full(self) -> bool:
-        return self._unsaved_rows >= _MOST_ROWS_HELD
+        return self._unsaved_rows >= self._most_rows
 
     def _number(self, entry: Entry) -> None:
         if type(entry) is Numbered:  # the last checkpoint already holds it
@@ -268,11 +270,12 @@ class _DeferredSink:
         self._lowest_listed = min((each.number for each in held), default=self._next_number)
         return {"next_number": self._next_number}
 
-    def _release(self) -> None:
+    def _release(self, state_per_waiting_byte: float) -> None:
         self._done_below = self._lowest_listed
         if not self._saved.entries:  # Otherwise a sink that is down would build an endless backlog.
             for numbered in self._unsaved:
                 self._hand_over(numbered)
+            self._most_rows = max(_MOST_ROWS_HELD, self._unsaved_rows * state_per_waiting_byte)
             self._unsaved, self._unsaved_rows = [], 0
             self._wiring.inbox.changed.set()
 

@@ -1,9 +1,17 @@
 """What a sweep watches without being told, and what it says about the things that it cannot see."""
 
+import multiprocessing
 import re
+import sqlite3
+import weakref
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 
 import pytest
+from explored_shop import pipeline_of
 from test_marker import QUIET
+
+from pytest_npipeline import PipelineTestHarness
 
 HEADER = """
 import asyncio, contextlib, enum, logging, logging.handlers, multiprocessing, os, socket, sqlite3
@@ -430,3 +438,46 @@ def test_what_no_fault_can_reach_is_unseen(reports):
     assert list(found) == list(expected)
     for name, pattern in expected.items():
         assert re.search(pattern, found[name] or "", re.DOTALL), (name, found[name])
+
+
+def test_the_search_for_fakes_leaves_a_dead_proxy_alone():
+    class Store:
+        def put(self, key):
+            return proxy
+
+    store, proxy = Store(), weakref.proxy(Store())
+    harness = PipelineTestHarness(pipeline_of(lambda key: store.put(key) is None, [1]))
+    harness.with_fault("Store.put", error=TimeoutError).run().should_fail(TimeoutError)
+
+
+def test_a_class_that_calls_a_client_library_is_no_fake():
+    class Table:
+        def put(self, key):
+            with closing(sqlite3.connect(":memory:")) as db:
+                db.execute("select 1")
+
+    table = Table()
+    harness = PipelineTestHarness(pipeline_of(lambda key: table.put(key), [1]))
+    report = harness.explore(nodes=["pay"], check=lambda result: result.output == [1])
+    assert report.watched == ["watched: sql (1 call)"]
+
+
+@pytest.mark.slow
+def test_the_engines_executors_are_not_unseen():
+    def define(builder, context):
+        work = builder.add_transform(abs, executor=pool)
+        builder.connect(builder.add_source([1], "read"), work, builder.add_sink(str))
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        harness = PipelineTestHarness(define).with_real_executors()
+        assert not harness.explore(nodes=["read"], stall_timeout=60).findings
+
+
+def test_a_kafka_client_from_before_the_run_is_unseen():
+    producer = pytest.importorskip("confluent_kafka").Producer(
+        {"log_level": 0}
+    )  # It has no broker.
+    harness = PipelineTestHarness(pipeline_of(lambda key: producer.produce("orders", b""), [1]))
+    [finding] = harness.explore().findings
+    producer.purge()
+    assert "used a confluent_kafka client that was made before the run" in str(finding)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import fnmatch
 import functools
-import inspect
 import itertools
 import os
 import sys
@@ -95,7 +94,9 @@ class FakeRules:
         ):
             return False
         # A class whose methods call a client library, as in `requests.get(url)`, is a wrapper.
-        methods = (member for _, member in _members_of_class(cls) if inspect.isfunction(member))
+        methods = (
+            member for _, member in _members_of_class(cls) if type(member) is types.FunctionType
+        )
         return not any(
             self._is_client(value) or self._opens_client(value)
             for method in methods
@@ -104,16 +105,16 @@ class FakeRules:
 
     def _is_client(self, value: object) -> bool:
         cls = type(value)
-        if isinstance(value, NonCallableMock) or cls.__name__.endswith("Response"):
+        if issubclass(cls, NonCallableMock) or cls.__name__.endswith("Response"):
             return False
         package = cls.__module__.partition(".")[0]
         # A client of any other installed library, such as an SDK, is likely to use a watched one.
         is_known = package in self._packages or package not in sys.stdlib_module_names
         return is_known and (is_client(value) or cls.__name__.endswith("sessionmaker"))
 
-    def _opens_client(self, value: object) -> bool:
-        is_opener = inspect.isroutine(value) or (
-            isinstance(value, type)
+    def _opens_client(self, value: Any) -> bool:
+        is_opener = type(value) in (types.FunctionType, types.BuiltinFunctionType) or (
+            issubclass(type(value), type)
             and hasattr(value, "__enter__") | hasattr(value, "__aenter__")
             and not value.__name__.endswith("Response")
         )

@@ -110,10 +110,10 @@ def _members_of_users_classes(value: object) -> dict[str, Any]:
 
 def holds_user_data(value: object) -> bool:
     """Return whether the object's attributes are a user's own data, and not a library's internals."""
-    if isinstance(value, type | types.ModuleType):
+    cls: type = type(value)  # `isinstance` would make a lazy proxy load its object.
+    if issubclass(cls, type | types.ModuleType):
         return False
-    cls: type = type(value)
-    return isinstance(value, _PLAIN_HOLDERS) or not is_library_class(cls)
+    return issubclass(cls, _PLAIN_HOLDERS) or not is_library_class(cls)
 
 
 def reachable(root: object) -> Iterator[Any]:

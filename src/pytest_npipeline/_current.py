@@ -48,6 +48,8 @@ class CurrentTest:
         self.has_failed_subtest = False
         self.timeout: BaseException | None = None
         """What pytest-timeout raised. It is kept here because a trial may swallow it."""
+        self.job_path: tuple[str, ...] | None = None
+        """If the marker names a plain job: the folders, or the file, of that job's package."""
         self.lasting = StateByType()
         self.state = StateByType()
 
@@ -83,6 +85,11 @@ _sessions: list[SessionOptions] = []
 
 def current_test() -> CurrentTest | None:
     return _running[-1] if _running else None
+
+
+def has_plain_job() -> bool:
+    """Return whether the running test's marker names a plain job, and so has no harness to advise on."""
+    return (test := current_test()) is not None and test.job_path is not None
 
 
 def session_options() -> SessionOptions:

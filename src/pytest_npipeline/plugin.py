@@ -60,8 +60,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"{EXPLORE_MARKER}(rerun=True, replay=True, crashes=True, only=None, allow=(), "
-        "max_trials=2000, sample=None, errors=None): run the test again for every fault that its "
-        "job can meet.",
+        "max_trials=2000, sample=None, errors=None, job=None, watch=None, recover=None, "
+        "invariant=None): run the test again for every fault that its job can meet. The job is a "
+        "pipeline, or the function that job= names.",
     )
     options = read_options(config)
     begin_session(config, options)
@@ -123,6 +124,7 @@ def pytest_runtest_call() -> Generator[None, None, None]:
         with ExitStack() as stack:
             if explored is not None:
                 _failing_on_misuse(lambda: stack.enter_context(explored.passing_time()))
+                _failing_on_misuse(lambda: _enter_plain_job(test, explored, stack))
             yield
     except AssertionError as error:
         problems = [] if explored is None else explored.hidden_problems_of_pasted_trial()
@@ -233,6 +235,13 @@ def _explored(test: CurrentTest) -> ExploredTest | None:
     from pytest_npipeline._sweep.marker import ExploredTest
 
     return _failing_on_misuse(lambda: test.lasting.get(ExploredTest, lambda: ExploredTest(test)))
+
+
+def _enter_plain_job(test: CurrentTest, explored: ExploredTest, stack: ExitStack) -> None:
+    if explored.plain_job is not None:
+        from pytest_npipeline._plain_jobs.marker import MarkedJob
+
+        stack.enter_context(MarkedJob(test, explored.plain_job).active())
 
 
 def _follow_up(test: CurrentTest, call: pytest.CallInfo[None]) -> None:

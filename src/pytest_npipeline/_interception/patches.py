@@ -134,6 +134,8 @@ def _following_threads() -> Iterator[None]:
     def start(thread: threading.Thread) -> None:
         if INTERCEPTOR.get() is not None:
             vars(thread)["run"] = _as_part_of_run(_ending_quietly(thread.run))
+        if (watcher := CallWatcher.current()) is not None:
+            watcher.threads.add(thread)
         real_start(thread)
 
     def submit(pool: ThreadPoolExecutor, job: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
@@ -141,7 +143,11 @@ def _following_threads() -> Iterator[None]:
             return real_submit(pool, job, *args, **kwargs)
         job = _as_part_of_run(job)
         with outside_the_run():  # A worker thread that starts now will serve other runs too.
-            return real_submit(pool, job, *args, **kwargs)
+            future = real_submit(pool, job, *args, **kwargs)
+        if (watcher := CallWatcher.current()) is not None:
+            watcher.threads.add(future)
+            future.add_done_callback(watcher.threads.discard)
+        return future
 
     with (
         replaced(threading.Thread, "start", start),
@@ -161,8 +167,7 @@ def following_tasks(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         else:
             task = earlier(loop, coroutine, **options)
         if (watcher := CallWatcher.current()) is not None:
-            watcher.tasks.add(task)
-            task.add_done_callback(watcher.tasks.discard)
+            watcher.follow(task)
         return task
 
     loop.set_task_factory(factory)

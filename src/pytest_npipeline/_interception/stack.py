@@ -9,10 +9,11 @@ import inspect
 import itertools
 import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
+from pytest_npipeline._current import current_test
 from pytest_npipeline._support.objects import is_library_file
 
 Lines: TypeAlias = tuple[tuple[str, int], ...]
@@ -21,11 +22,19 @@ _MOST_LINES = 4
 _ENGINE_PACKAGES = ("npipeline", "pytest_npipeline")
 
 
+def call_job(job: Callable[[], Any]) -> Any:
+    """Call a plain job. The frames outside this one are the test's, and are left out of every stack."""
+    __tracebackhide__ = True
+    return job()
+
+
 def frames_of_task(frame: FrameType | None) -> Iterator[FrameType]:
-    """Yield a frame and its callers, out to the start of the task or thread."""
+    """Yield a frame and its callers, out to the start of the task, the thread or the plain job."""
     # SQLAlchemy runs an async call's sync half in a greenlet, whose stack ends short of the caller.
     greenlet = sys.modules["greenlet"].getcurrent() if "greenlet" in sys.modules else None
     while frame is not None and module_of(frame) != "asyncio.events":
+        if frame.f_code is call_job.__code__:
+            return
         yield frame
         frame = frame.f_back
         if frame is None and greenlet is not None and (greenlet := greenlet.parent) is not None:
@@ -39,12 +48,20 @@ def module_of(frame: FrameType) -> str:
 
 def is_users(frame: FrameType) -> bool:
     is_ours = module_of(frame).partition(".")[0] in _ENGINE_PACKAGES
-    return not is_ours and not is_library_file(frame.f_code.co_filename)
+    return not is_ours and is_users_file(frame.f_code.co_filename)
+
+
+def is_users_file(path: str) -> bool:
+    """Return whether a file is the user's. A plain job's package is, even if it is installed."""
+    test = current_test()
+    return not is_library_file(path) or path.startswith((test and test.job_path) or ())
 
 
 def users_frames() -> list[FrameType]:
     """Return the user's frames on the stack, innermost first."""
-    return list(filter(is_users, frames_of_task(sys._getframe(1))))
+    frames = list(filter(is_users, frames_of_task(sys._getframe(1))))
+    # The job may be a framework's entry point, whose lines must not crowd out the project's own.
+    return [frame for frame in frames if not is_library_file(frame.f_code.co_filename)] or frames
 
 
 def lines_of(frames: list[FrameType]) -> Lines:

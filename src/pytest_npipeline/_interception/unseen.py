@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
 
+from pytest_npipeline._current import has_plain_job
 from pytest_npipeline._interception.stack import frames_of_task, is_users, module_of
 from pytest_npipeline._patching import replaced, shared_patch
 from pytest_npipeline._support.objects import is_in_package
@@ -51,12 +52,12 @@ class UnseenUse(NamedTuple):
 
 
 _NAME_IT = (
-    "Name the client, or the function that uses it, with with_dependency(), or write an adapter "
+    "Name the client, or the function that uses it, with {option}, or write an adapter "
     "for its library."
 )
 _NAME_THE_PROCESS = (
     "Faults cannot reach into another process. Name the function that starts it with "
-    "with_dependency(), so that it fails as a whole."
+    "{option}, so that it fails as a whole."
 )
 
 
@@ -108,7 +109,8 @@ class UnseenUses:
         ):
             return
         line = next(((each.f_code.co_filename, each.f_lineno) for each in frames[users:]), None)
-        use = UnseenUse(what, advice, self._caller(), line)
+        option = "watch=" if has_plain_job() else "with_dependency()"
+        use = UnseenUse(what, advice.format(option=option), self._caller(), line)
         # One use passes several patches, as when a subprocess forks.
         if not any(use[2:] == known[2:] for known in list(self.found)):
             self.found[use] = None
@@ -120,7 +122,7 @@ class UnseenUses:
             module = function.__module__ or type(function.__self__).__module__
             if module == "cimpl" and function.__qualname__ in _KAFKA_WRITES:
                 what = "a confluent_kafka client that was made before the run"
-                self.note(what, f"Make the client in define or in a node. Or: {_NAME_IT}", frame)
+                self.note(what, f"Make the client during the run. Or: {_NAME_IT}", frame)
         # Only the call that enters the library is noted, and not each of those inside it.
         if (library := self._library_of(module)) is not None:
             caller = frame.f_back if function is None else frame

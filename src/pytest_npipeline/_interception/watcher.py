@@ -16,6 +16,7 @@ from collections.abc import (
     Hashable,
     Sequence,
 )
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -100,6 +101,8 @@ class CallWatcher:
         self.calls: list[Call] = []
         self.tasks: set[asyncio.Future[Any]] = set()
         """The unfinished tasks that the run started outside any call. See `following_tasks`."""
+        self.threads: set[threading.Thread | Future[Any]] = set()
+        """The threads that the run started outside any call, and its unfinished jobs in thread pools."""
         self.is_over = False
         self.unseen: UnseenUses | None = None
         """Set this before `intercepting`, to collect what the run uses outside any watched call."""
@@ -129,6 +132,13 @@ class CallWatcher:
         if isinstance(inside, _InsideWrapper):
             return None if inside.watcher._lets_calls_pass() else inside.watcher
         return CallWatcher.current()
+
+    def follow(self, task: asyncio.Future[Any]) -> None:
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.discard)
+
+    def running_threads(self) -> list[threading.Thread | Future[Any]]:
+        return [each for each in list(self.threads) if isinstance(each, Future) or each.is_alive()]
 
     def named(self, subject: object, method: str) -> Dependency | None:
         """Return the dependency that a call of `subject` counts for, if the call is to be watched."""

@@ -154,7 +154,7 @@ def _finding(finding: dict[str, Any]) -> Element:
     return _tag(
         "div",
         _tag("h4", kind, _tag("span", finding["summary"])),
-        *_table(("Node and item", "Call", "Outcome"), rows, "steps"),
+        *_table(("Made by", "Call", "Outcome"), rows, "steps"),
         _tag("pre", finding["message"]),
         _tag("p", _tag("b", "Usual cure: "), _tag("span", finding["cure"])),
         _tag("p", "To run only this trial, paste this above the test:", class_="quiet"),

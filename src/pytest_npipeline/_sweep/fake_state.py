@@ -80,6 +80,11 @@ class DataSnapshot:
             self._restorers += _restorers_of(value)
             waiting += [*members_of(value), *(attributes_of(value).values() if is_object else ())]
 
+    def add_attributes(self, owner: object) -> None:
+        """Save which value each attribute of an object has, and the lists, dicts and sets among them."""
+        self._restorers.append(_attribute_restorer(owner))
+        self.add(list(attributes_of(owner).values()))
+
     def restore(self) -> None:
         for restore in self._restorers:
             restore()

@@ -24,10 +24,11 @@ from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.dependencies import Dependency
 from pytest_npipeline._interception.injection import ArmedFault, Injection, Injector
+from pytest_npipeline._interception.stack import is_users_file
 from pytest_npipeline._interception.unseen import UnseenUse
 from pytest_npipeline._support.awaiting import awaited
 from pytest_npipeline._support.comparing import missing_and_extra, place_of_difference
-from pytest_npipeline._support.objects import is_hidden_file, is_library_file
+from pytest_npipeline._support.objects import is_hidden_file
 from pytest_npipeline._support.text import brief_error, relative
 from pytest_npipeline._sweep.caught_errors import CAUGHT_BY_DESIGN, is_caught_by_design
 from pytest_npipeline._virtual_time.driving import Ending
@@ -199,6 +200,11 @@ class JobOutcome(Generic[_Run]):
     @property
     def was_faulted(self) -> bool:
         return bool(self.first.injections_of(self.faults or ()))
+
+    @property
+    def needs_baseline(self) -> bool:
+        """Whether this trial was made with no baseline, and could end differently with one."""
+        return False
 
     def fatal_problem(self, recovery: Recovery) -> Problem | None:
         """Return the problem, if there is one, that makes it pointless to run the test's assertions."""
@@ -378,7 +384,7 @@ def failing_line(error: BaseException) -> tuple[Hashable, str]:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not is_hidden_file(frame.filename) and not is_library_file(frame.filename)
+        if not is_hidden_file(frame.filename) and is_users_file(frame.filename)
     ]
     text, differences = brief_error(error), list[str]()
     if isinstance(error, AssertionError) and str(error):

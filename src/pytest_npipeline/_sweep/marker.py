@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
@@ -76,6 +76,10 @@ class ExploredTest:
     def begin_execution(self) -> None:
         self._test.state.get(Trial, lambda: self._trial)
 
+    @property
+    def plain_job(self) -> JobOptions | None:
+        return self._options.plain_job
+
     def passing_time(self) -> AbstractContextManager[None]:
         """Return the context manager for the test's body, in which skipped time moves the clocks."""
         return self._trial.time.active()
@@ -120,7 +124,13 @@ class ExploredTest:
             and not any(fault.drop for fault in self._pasted)
             and not item.config.getoption("usepdb", False)
         )
-        if error is not None and not (is_unjudged or may_be_excused):
+        faulted = self._trial.faulted
+        is_made_again = (
+            faulted is not None
+            and faulted.needs_baseline
+            and not item.config.getoption("usepdb", False)
+        )
+        if error is not None and not (is_unjudged or may_be_excused or is_made_again):
             return
         repeater = Repeater(item, call)
 
@@ -129,7 +139,9 @@ class ExploredTest:
                 self._judge_report(report)
 
         def sweep_if_due() -> ExplorationReport | None:
-            if may_be_excused and not self._passes_after_a_wait(self._pasted):
+            if is_made_again:
+                self._repeat_pasted_trial()
+            elif may_be_excused and not self._passes_after_a_wait(self._pasted):
                 return None
             call.excinfo = None
             return self._sweep()
@@ -166,6 +178,15 @@ class ExploredTest:
             self._test.is_being_swept = False
         return _fail(problem)
 
+    def _repeat_pasted_trial(self) -> None:
+        """Make the pasted trial again, after a baseline, and raise its error unless it is excused."""
+        self._run_without_faults()
+        trial, execution = self._execute(self._pasted, self._options.recovery)
+        if (error := execution.error or execution.teardown_error) is None or trial.unjudged:
+            return
+        if not (self._options.recovery.rerun and self._passes_after_a_wait(self._pasted)):
+            raise error
+
     def _sweep(self) -> ExplorationReport:
         trial = self._run_without_faults()
         choice, is_only_run = self._options.choice, list(trial.jobs) == [0]
@@ -174,11 +195,21 @@ class ExploredTest:
             for number, job in trial.jobs.items()
             if trial.outcomes[number].first.error is None
         ]
+        if not planners and self.plain_job is not None:
+            raise ExplorationError(
+                "There is nothing to sweep: every call of the job failed with no fault."
+            )
+        if not trial.jobs:
+            raise ExplorationError(
+                "There is nothing to sweep: the test ran no pipeline, and the marker names no job. "
+                "To sweep a function that the test calls, name it: "
+                "@pytest.mark.explore(job=sync.main). For a pipeline, the marker reaches run() and "
+                "run_async() of the pipeline_harness fixture, but not after without_faults(), and "
+                "not in a fixture with a wider scope."
+            )
         if not any(planner.has_work() for planner in planners):
             raise ExplorationError(
-                "There is nothing to sweep: the test made no run that read an item and succeeded. "
-                "The marker reaches run() and run_async() of the pipeline_harness fixture, but not "
-                "after without_faults(), and not in a fixture with a wider scope."
+                "There is nothing to sweep: the test made no run that read an item and succeeded."
             )
         self._started = sweep = Sweep(planners, self._make_trial, planners[0].baseline.seed)
         if session_options().is_exhaustive:
@@ -303,6 +334,15 @@ def _fail(text: str) -> NoReturn:
     pytest.fail(text, pytrace=False)
 
 
+class JobOptions(NamedTuple):
+    """The marker's arguments for a plain job. They are checked once the test's fixtures exist."""
+
+    job: object
+    watch: object
+    recover: object
+    invariant: object
+
+
 @dataclass(frozen=True)
 class MarkerOptions:
     recovery: Recovery
@@ -310,6 +350,7 @@ class MarkerOptions:
     allowed: frozenset[str]
     max_trials: int
     sample: int | None
+    plain_job: JobOptions | None
 
     @classmethod
     def of(cls, mark: pytest.Mark) -> MarkerOptions:
@@ -332,7 +373,20 @@ def _read(
     max_trials: int = 2000,
     sample: int | None = None,
     errors: Iterable[ErrorLike] | None = None,
+    *,
+    job: object = None,
+    watch: object = None,
+    recover: object = None,
+    invariant: object = None,
 ) -> MarkerOptions:
+    plain_job = JobOptions(job, watch, recover, invariant)
+    if isinstance(rerun, str) or callable(rerun):
+        raise ConfigurationError("give the job by keyword, as in explore(job=sync.main).")
+    if job is None and any(each is not None for each in plain_job):
+        raise ConfigurationError(
+            "watch=, recover= and invariant= need a job, as in explore(job=sync.main, watch=...). "
+            "For a pipeline, use with_dependency() and with_invariant() of its harness."
+        )
     recovery = Recovery.of(rerun, replay)
     require_instance("crashes", crashes, bool)
     require_count("max_trials", max_trials)
@@ -350,4 +404,7 @@ def _read(
             f"only takes the names of dependencies, methods or parts of the job, not {only!r}."
         )
     choice = Choice(given, names, crashes and rerun)
-    return MarkerOptions(recovery, choice, frozenset(checked_kinds(allow)), max_trials, sample)
+    allowed = frozenset(checked_kinds(allow))
+    return MarkerOptions(
+        recovery, choice, allowed, max_trials, sample, None if job is None else plain_job
+    )

@@ -19,7 +19,7 @@ from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.call import Call, FrameworkOperation, NamedOperation
 from pytest_npipeline._sweep.caught_errors import caught_by_client, caught_by_fake
-from pytest_npipeline._sweep.explanation import Explanation
+from pytest_npipeline._sweep.explanation import CURES, Explanation
 from pytest_npipeline._sweep.job import JobRun
 from pytest_npipeline.adapters import CallPhase, Operation
 
@@ -155,6 +155,9 @@ class Planner(Generic[_Run]):
     about.
     """
 
+    needs_calls = False
+    """Whether a job that makes no watched call gets no fault at all."""
+
     def __init__(self, baseline: _Run, choice: Choice, number: int | None = None) -> None:
         self.baseline = baseline
         self.choice = choice
@@ -177,6 +180,14 @@ class Planner(Generic[_Run]):
     def drops(self, most: int, seed: int) -> Iterable[Fault]:
         """Return faults that each lose some input silently, so that a good test must fail."""
         return ()
+
+    def describe_blindness(self, judge_name: str, drops: int) -> tuple[str, str, str]:
+        """Return the summary, the message and the cure for a judge that noticed none of the drops."""
+        return (
+            f"{judge_name} passed whichever single item was silently dropped",
+            f"{judge_name.capitalize()} noticed none of {drops} losses of one item or of many.",
+            CURES["blind"],
+        )
 
     def handling_at(self, caller: str) -> ErrorHandling:
         """Return what is known about the errors that this part of the job handles."""
@@ -344,7 +355,7 @@ class Evidence:
     def names_never_met(self) -> Iterator[str]:
         for name in sorted(self._unmet):
             known = ", ".join(sorted({*self._call_names, *self.survival}))
-            yield f"only= names {name!r}, which is no dependency, method or node. Use one of: {known}."
+            yield f"only= names {name!r}, which the job does not have. Use one of: {known}."
         for name in sorted(self._dependencies - self._called):
             if self._only is None or name in self._only:
                 yield (

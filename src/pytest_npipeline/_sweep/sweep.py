@@ -16,7 +16,7 @@ from npipeline._text import counted
 from pytest_npipeline._errors import ExplorationError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.injection import ArmedFault
-from pytest_npipeline._sweep.explanation import CURES, Explanation
+from pytest_npipeline._sweep.explanation import Explanation
 from pytest_npipeline._sweep.findings import ExplorationReport, Finding
 from pytest_npipeline._sweep.job import FAILED_TEST_KINDS, JobOutcome, Problem
 from pytest_npipeline._sweep.planning import Planner, Site, default_sample, site_of, spread
@@ -159,11 +159,10 @@ class Sweep:
         }
         further = in_every_run.values() if len(self._planners) > 1 else ()
         if drops and not any(map(notices, [*drops, *further])):
-            summary = f"{judge_name} passed whichever single item was silently dropped"
-            message = f"{judge_name.capitalize()} noticed none of {len(drops)} losses of one item or of many."
+            summary, message, cure = self._planners[0].describe_blindness(judge_name, len(drops))
             faults = (replace(drops[0], must_fire=True),)
             blind = Finding("blind", drops[0].node_id, faults, message, len(drops), summary)
-            self._blind = [replace(blind, cure=CURES["blind"])]
+            self._blind = [replace(blind, cure=cure)]
 
     def report(self, other_runs: int = 0) -> ExplorationReport:
         """Return the report.

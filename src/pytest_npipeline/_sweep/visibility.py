@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from npipeline._text import counted, without_secrets
+from pytest_npipeline._current import has_plain_job
 from pytest_npipeline._interception.call import Call, FrameworkOperation, NamedOperation
 from pytest_npipeline._support.text import relative
 from pytest_npipeline._sweep.caught_errors import CAUGHT_BY_DESIGN
@@ -51,6 +52,14 @@ class Visibility:
         for use in uses.values():
             summary = f"{_subject(use.caller)} used {use.what}, and no fault can reach that"
             yield _unseen(use.caller, summary, use.line, f"{use.advice} {_ALLOW}")
+        if not uses and all(p.needs_calls and not p.baseline.calls for p in self._planners):
+            advice = (
+                "Name what it reads and writes with watch=, as in watch=['store'] for a fixture, "
+                "or watch=['shop.billing.charge'] for a function."
+            )
+            yield _unseen(
+                "", "the job made no watched call, so no fault can reach it", None, advice
+            )
         for site, reasons in self._reasons.items():
             gaps = [reason for reason in reasons if reason not in _EXPECTED_REASONS]
             if site.call is not None and gaps and None not in gaps:
@@ -76,10 +85,10 @@ def hint_for_unnamed_fake(outcome: JobOutcome[Any]) -> list[str]:
     """Return a further line for a finding whose error was injected into a fake that is not named."""
     for injection in outcome.first.injections_of(outcome.faults or ()):
         if injection.fault.raises and injection.call is not None and _is_unnamed(injection.call):
-            return [
-                f"{injection.call.dependency} was watched as a fake. If the real one cannot fail, "
-                "with_dependency(obj, errors=[]) spares it."
-            ]
+            name, way = injection.call.dependency, "with_dependency(obj, errors=[])"
+            if has_plain_job():
+                way = f'watch={{"{name}": {{"errors": []}}}}'
+            return [f"{name} was watched as a fake. If the real one cannot fail, {way} spares it."]
     return []
 
 

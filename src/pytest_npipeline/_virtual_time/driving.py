@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
 import asyncio
-import math
 import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
@@ -17,7 +17,6 @@ from pytest_npipeline._virtual_time.activity import (
     Activity,
     Endless,
     StallTimer,
-    real_seconds,
     start_real_timer,
 )
 from pytest_npipeline._virtual_time.clocks import RunClock
@@ -151,33 +150,31 @@ def watchdog(interval: float, is_blocked: Callable[[], bool]) -> Iterator[None]:
     This interrupts sync code that blocks the loop, such as a wait for a `threading.Lock`. It needs
     signals, so it does nothing in other threads or on Windows.
     """
-    if (
-        not hasattr(signal, "setitimer")
-        or threading.current_thread() is not threading.main_thread()
-    ):
+    main = threading.main_thread()
+    if not hasattr(signal, "SIGURG") or threading.current_thread() is not main:
         yield
         return
 
-    other_deadline = math.inf
+    # The process has one alarm, which the job or pytest-timeout may set, so a thread keeps the time.
+    # It is a bare thread, because a job may join every thread that `threading` knows.
+    running, ticking, main_id = threading.Lock(), threading.Lock(), threading.get_ident()
 
-    def on_alarm(number: int, frame: FrameType | None) -> None:
-        nonlocal other_deadline
-        if real_seconds() >= other_deadline and callable(other_handler):
-            other_deadline = math.inf
-            other_handler(number, frame)
-        if is_blocked():
+    def tick() -> None:
+        while not running.acquire(timeout=interval):
+            signal.pthread_kill(main_id, signal.SIGURG)
+        ticking.release()
+
+    def on_tick(number: int, frame: FrameType | None) -> None:
+        if is_watching and is_blocked():
             raise Blocked
 
-    # There is one alarm per process, and a plugin such as pytest-timeout may be using it.
-    other_handler = signal.signal(signal.SIGALRM, on_alarm)
-    other_delay, other_interval = signal.setitimer(signal.ITIMER_REAL, interval, interval)
-    if other_delay:
-        other_deadline = real_seconds() + other_delay
+    is_watching = running.acquire() and ticking.acquire()
+    other_handler = signal.signal(signal.SIGURG, on_tick)
+    _thread.start_new_thread(tick, ())
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, other_handler or signal.SIG_DFL)
-        if other_deadline < math.inf:
-            remaining = max(other_deadline - real_seconds(), 1e-6)
-            signal.setitimer(signal.ITIMER_REAL, remaining, other_interval)
+        is_watching = False
+        running.release()
+        ticking.acquire()
+        signal.signal(signal.SIGURG, other_handler or signal.SIG_DFL)

@@ -8,7 +8,8 @@ import math
 import selectors
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pytest_npipeline._virtual_time.activity import Activity, StallTimer, real_seconds
@@ -44,21 +45,12 @@ def time_left() -> float | None:
     return None if deadline is None else deadline - loop.time()
 
 
-class _Selector(selectors.DefaultSelector):
-    wait: Callable[[float | None], _Events]
-
-    def select(self, timeout: float | None = None) -> _Events:
-        return self.wait(timeout)
-
-    def poll(self, timeout: float) -> _Events:
-        return super().select(timeout)
-
-
 class VirtualLoop(asyncio.SelectorEventLoop):
     """A loop in virtual time, or in real time without `skips`. It calls `on_hang(reason)` when stuck."""
 
     _scheduled: list[Any]
     """asyncio's own heap of timers."""
+    _selector: Any
 
     def __init__(
         self,
@@ -69,7 +61,51 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         *,
         skips: bool,
     ) -> None:
+        super().__init__()
+        self._take_over(clock, activity, stall, on_hang, skips=skips)
+
+    @classmethod
+    @contextmanager
+    def taking_over(
+        cls,
+        loop: Any,
+        activity: Activity,
+        on_hang: Callable[[str], None],
+        has_other_work: Callable[[], bool],
+    ) -> Iterator[None]:
+        """Make a loop that somebody else has made virtual for a block. This does not look for stalls.
+
+        Only asyncio's own selector loop can be taken over. Any other keeps real time.
+        """
+        if type(loop) is not asyncio.SelectorEventLoop:
+            yield
+            return
+        clock, start = RunClock(), loop.time()
+        loop.__class__ = cls
+        loop._take_over(clock, activity, StallTimer(activity, math.inf), on_hang, skips=True)
+        loop._start, loop._has_other_work = start, has_other_work
+        try:
+            yield
+        finally:
+            virtual_now = loop.time()
+            loop.__class__ = asyncio.SelectorEventLoop
+            del loop._selector.select
+            ahead = virtual_now - loop.time()
+            for timer in loop._scheduled:
+                timer._when -= ahead
+
+    def _take_over(
+        self,
+        clock: RunClock,
+        activity: Activity,
+        stall: StallTimer,
+        on_hang: Callable[[str], None],
+        *,
+        skips: bool,
+    ) -> None:
         self.turns = 0
+        self._start = 0.0
+        self._has_other_work: Callable[[], bool] = lambda: False
         self._skips = skips
         self._clock = clock
         self._stall = stall
@@ -78,15 +114,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._last_skip = 0.0
         self._older_threads = set(threading.enumerate())
         self._idle_since: float | None = None
-        self._poller = _Selector()
-        self._poller.wait = self._wait
-        super().__init__(self._poller)
-        self._own_sockets = len(self._poller.get_map())
+        self._poll: Callable[[float], _Events] = self._selector.select
+        self._selector.select = self._wait
         if skips:
             clock.freeze_at_zero()
 
     def time(self) -> float:
-        return self._clock.monotonic()
+        return self._start + self._clock.monotonic()
 
     def create_future(self) -> asyncio.Future[Any]:
         future = super().create_future()
@@ -116,12 +150,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             self._on_hang(self._stall.reason)
             return []
         if not self._skips or timeout == 0:
-            return self._poller.poll(
-                _POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)
-            )
+            return self._poll(_POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS))
         # We ask before the poll, because a thread that has ended by now has already sent its wake-up.
         real_work = self._has_real_work()
-        events = self._poller.poll(0)
+        events = self._poll(0)
         idle_since, self._idle_since = self._idle_since, None
         if events:
             return events
@@ -135,14 +167,15 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         if in_grace and any(
             thread.is_alive() for thread in self._older_threads - {threading.current_thread()}
         ):
-            if events := self._poller.poll(_POLL_SECONDS):
+            if events := self._poll(_POLL_SECONDS):
                 self._idle_since = None
             return events
         self._on_hang(NOTHING_CAN_WAKE_IT)
         return []
 
     def _has_real_work(self) -> bool:
-        if self._waits.jobs or len(self._poller.get_map()) > self._own_sockets:
+        # The loop has one socket of its own, on which other threads wake it.
+        if self._waits.jobs or len(self._selector.get_map()) > 1 or self._has_other_work():
             return True
         return any(
             thread not in self._older_threads and not thread.name.startswith(_POOL_THREADS)
@@ -165,9 +198,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def _wait_really(self, timeout: float | None) -> _Events:
         self._clock.resume()
         try:
-            return self._poller.poll(
-                _POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS)
-            )
+            return self._poll(_POLL_SECONDS if timeout is None else min(timeout, _POLL_SECONDS))
         finally:
             self._clock.pause()
 
@@ -176,4 +207,4 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._clock.skip_to(now + seconds)
         # asyncio runs the timers that are due before `time() + resolution`. After months of virtual
         # time, rounding would lose the default resolution in that sum.
-        self._clock_resolution = max(1e-9, 4 * math.ulp(now + seconds))
+        self._clock_resolution = max(1e-9, 4 * math.ulp(self.time()))

@@ -20,6 +20,7 @@ from npipeline import ConfigurationError
 from pytest_npipeline._current import current_test
 from pytest_npipeline._patching import is_in_a_run, replaced
 from pytest_npipeline._support.objects import is_library_file
+from pytest_npipeline.adapters import INTERCEPTOR
 
 _KEEP_REAL_TIME = frozenset([*sys.stdlib_module_names, "npipeline", "pytest_npipeline"])
 # A skipped sleep still lasts this long, so that a loop of them lets other threads run.
@@ -104,6 +105,11 @@ def skip_time(seconds: float) -> None:
         _active[-1].skip(seconds)
 
 
+def skipped_seconds() -> float:
+    """Return the time that has been skipped in this execution of an explored test."""
+    return _active[-1].skipped if _active else 0.0
+
+
 def _monotonic() -> float:
     now: float = _real["monotonic"]()
     return now + _active[-1].skipped_for(sys._getframe(1)) if _active else now
@@ -115,7 +121,12 @@ def _monotonic_ns() -> int:
 
 
 def _sleep(seconds: float, /) -> None:
-    _real["sleep"](_active[-1].shorten_sleep(seconds, sys._getframe(1)) if _active else seconds)
+    rest = _active[-1].shorten_sleep(seconds, sys._getframe(1)) if _active else seconds
+    # The interceptor of a plain job has a `wait` that a crash ends.
+    if rest >= 0 and (wait := getattr(INTERCEPTOR.get(), "wait", None)) is not None:
+        wait(_real["sleep"], rest)
+    else:
+        _real["sleep"](rest)
 
 
 _REPLACEMENTS = {"monotonic": _monotonic, "monotonic_ns": _monotonic_ns, "sleep": _sleep}

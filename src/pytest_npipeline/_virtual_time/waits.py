@@ -56,15 +56,15 @@ def timer_context() -> contextvars.Context:
 
 def nearest_deadline(timers: Iterable[_Timer]) -> float | None:
     """Return the time of the earliest timeout that was set for the caller's own work."""
-    work = current_work()
+    work, task = current_work(), asyncio.current_task()
     deadlines = (
         timer.when()
         for timer in timers
         if getattr(timer._callback, "__name__", None) in _TIMEOUT_CALLBACKS
         and (owner := timer._context.get(_TIMER_OWNER)) is not None
-        and owner.work is work
+        and (owner.task is task if work is None else owner.work is work)
     )
-    return None if work is None else min(filter(math.isfinite, deadlines), default=None)
+    return min(filter(math.isfinite, deadlines), default=None)
 
 
 class Waits:

@@ -1,0 +1,1 @@
+"""Sweeps a plain job, which is a function that `@pytest.mark.explore(job=...)` names."""

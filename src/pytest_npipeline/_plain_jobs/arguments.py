@@ -17,7 +17,10 @@ from pytest_npipeline._support.objects import listed
 __tracebackhide__ = True
 
 _JOB_FORM = 'Write job=sync.main, job=Importer.run or job="sync.main".'
-_WATCH_FORM = 'Write watch=["gateway", "shop.billing.charge"], or watch={"gateway": {"errors": [TimeoutError]}}.'
+_WATCH_FORM = (
+    'Write watch=["gateway", "shop.billing.charge"], or, with options, '
+    'watch={"gateway": {"errors": [TimeoutError]}}.'
+)
 _DEFAULT_OPTIONS: dict[str, Any] = {
     "name": None,
     "errors": None,
@@ -97,8 +100,7 @@ def with_arguments(
 
 def read_watch(given: object) -> dict[str, Mapping[str, Any]]:
     """Return the options for each name in `watch=`."""
-    is_mapping = isinstance(given, Mapping)
-    pairs = given.items() if isinstance(given, Mapping) else [(each, {}) for each in listed(given)]
+    pairs: Any = given.items() if isinstance(given, Mapping) else [(n, {}) for n in listed(given)]
     watch = {}
     for name, options in pairs if given is not None else ():
         if not isinstance(name, str):
@@ -106,7 +108,7 @@ def read_watch(given: object) -> dict[str, Mapping[str, Any]]:
                 f"watch= takes dotted paths and fixture names, not a {type(name).__name__}. "
                 + _WATCH_FORM
             )
-        if is_mapping and not isinstance(options, Mapping):
+        if not isinstance(options, Mapping):
             raise misuse(f"watch= maps {name!r} to a dict of options. {_WATCH_FORM}")
         for option in options.keys() - _DEFAULT_OPTIONS.keys():
             known = ", ".join(_DEFAULT_OPTIONS)

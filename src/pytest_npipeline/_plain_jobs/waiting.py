@@ -104,7 +104,8 @@ def patched_waits() -> Iterator[None]:
     # could lose a notification between two calls.
     def wait(condition: Any, timeout: float | None = None) -> bool:
         watcher = _watcher()
-        is_starting_a_thread = sys._getframe(1).f_back.f_code.co_name == "start"  # type: ignore[union-attr]
+        outer = sys._getframe(1).f_back
+        is_starting_a_thread = outer is not None and outer.f_code.co_qualname == "Thread.start"
         if watcher is None or is_starting_a_thread or not condition._is_owned():
             return real_wait(condition, timeout)
         waiter = threading.Lock()

@@ -77,7 +77,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
         Only asyncio's own selector loop can be taken over. Any other keeps real time.
         """
-        if type(loop) is not asyncio.SelectorEventLoop:
+        kind = type(loop)
+        if kind is not asyncio.SelectorEventLoop:
             yield
             return
         clock, start = RunClock(), loop.time()
@@ -88,7 +89,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             yield
         finally:
             virtual_now = loop.time()
-            loop.__class__ = asyncio.SelectorEventLoop
+            loop.__class__ = kind
             del loop._selector.select
             ahead = virtual_now - loop.time()
             for timer in loop._scheduled:

@@ -7,17 +7,17 @@ saving, so a run that has lost the lock cannot save.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import sqlalchemy as sa
 
 from npipeline._errors import CheckpointError
-from npipeline._storage import history, stores
+from npipeline._storage import stores
 from npipeline._storage.database import Database, LockLostError, reason_of, take_turns_creating
 
 
-class PostgresStore(stores.BuiltInStore):
+class PostgresStore(stores.SqlStore):
     blocks = True
 
     def __init__(self, database: Database) -> None:
@@ -59,17 +59,8 @@ class PostgresStore(stores.BuiltInStore):
                 with one_at_a_time:
                     held.close()
 
-    def records(self) -> Mapping[str, bytes]:
-        with self._reading(stores.TABLE) as execute:
-            return {} if execute is None else stores.read_table(execute)
-
-    def runs(self) -> list[history.RunSummary]:
-        with self._reading(history.TABLE) as execute:
-            return [] if execute is None else history.read_runs(execute)
-
     @contextmanager
     def _reading(self, table: str) -> Iterator[stores.Execute | None]:
-        """Yield a function that runs queries, or None if the store does not have `table` yet."""
         with (
             self._translating_errors(""),
             self._database.engine() as engine,

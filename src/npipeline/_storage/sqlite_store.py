@@ -9,12 +9,12 @@ from __future__ import annotations
 import hashlib
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from npipeline._errors import CheckpointError, ConfigurationError
-from npipeline._storage import history, stores
+from npipeline._storage import stores
 from npipeline._storage.files import LockFile, create_private
 
 _APPLICATION_ID = int.from_bytes(b"npip")
@@ -23,7 +23,7 @@ _HEADER_BYTES = 100
 _BUSY_SECONDS = 60  # runs under other names hold the file only while they save
 
 
-class SqliteStore(stores.BuiltInStore):
+class SqliteStore(stores.SqlStore):
     blocks = True
 
     def __init__(self, path: str) -> None:
@@ -74,17 +74,8 @@ class SqliteStore(stores.BuiltInStore):
                     _set_up(connection)
             yield stores.RowLease(self, name, transaction, check, create_table)
 
-    def records(self) -> Mapping[str, bytes]:
-        with self._reading(stores.TABLE) as execute:
-            return {} if execute is None else stores.read_table(execute)
-
-    def runs(self) -> list[history.RunSummary]:
-        with self._reading(history.TABLE) as execute:
-            return [] if execute is None else history.read_runs(execute)
-
     @contextmanager
     def _reading(self, table: str) -> Iterator[stores.Execute | None]:
-        """Yield a function that runs queries, or None if the store does not have `table` yet."""
         if not os.path.exists(self._path):
             raise CheckpointError(f"There is no checkpoint store {self}. Check the path.")
         self._check_file()

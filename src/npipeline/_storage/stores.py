@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import threading
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from npipeline._errors import CheckpointError
+from npipeline._storage import history
 from npipeline._storage.history import HistoryTable, RunSummary
 from npipeline._storage.results import MemoryResults, ResultTable, SavedResult, SqlResults
 
@@ -138,9 +140,22 @@ def create_table(execute: Execute, bytes_type: str) -> None:
     execute(f"CREATE TABLE IF NOT EXISTS {TABLE} ({columns})", {})
 
 
-def read_table(execute: Execute) -> dict[str, bytes]:
-    rows = execute(f"SELECT name, data FROM {TABLE} ORDER BY name", {}).fetchall()
-    return {name: _as_bytes(data) for name, data in rows}
+class SqlStore(BuiltInStore, ABC):
+    """The base of the SQL stores, which reads their tables without a lock."""
+
+    def records(self) -> Mapping[str, bytes]:
+        with self._reading(TABLE) as execute:
+            query = f"SELECT name, data FROM {TABLE} ORDER BY name"
+            rows = [] if execute is None else execute(query, {}).fetchall()
+        return {name: _as_bytes(data) for name, data in rows}
+
+    def runs(self) -> list[RunSummary]:
+        with self._reading(history.TABLE) as execute:
+            return [] if execute is None else history.read_runs(execute)
+
+    @abstractmethod
+    def _reading(self, table: str) -> AbstractContextManager[Execute | None]:
+        """Give a function that runs queries, or None if the store does not have `table` yet."""
 
 
 def _as_bytes(data: Any) -> bytes:

@@ -111,7 +111,7 @@ def _members_of_users_classes(value: object) -> dict[str, Any]:
 def holds_user_data(value: object) -> bool:
     """Return whether the object's attributes are a user's own data, and not a library's internals."""
     cls: type = type(value)  # `isinstance` would make a lazy proxy load its object.
-    is_users = issubclass(cls, _PLAIN_HOLDERS) or not is_library_class(cls)
+    is_users = not is_library_class(cls) or issubclass(cls, _PLAIN_HOLDERS)
     return is_users and not issubclass(cls, type | types.ModuleType)
 
 

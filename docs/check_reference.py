@@ -21,4 +21,4 @@ def on_post_build(config):
     for package in ("npipeline", "pytest_npipeline"):
         for name in exported_names(griffe.load(package, search_paths=[SOURCE])):
             if name not in documented:
-                log.warning("%s is on no page. Add its module to docs/reference/.", name)
+                log.warning("%s is on no page. Add its module to docs/api/.", name)

@@ -1,6 +1,6 @@
 """Defines the record that a store keeps under each name, and the functions that list and delete records.
 
-docs/checkpoint-format.md describes the format, which is at version 1.
+docs/reference/checkpoint-format.md describes the format, which is at version 1.
 """
 
 from __future__ import annotations

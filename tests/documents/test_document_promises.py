@@ -371,7 +371,7 @@ def test_bad_options(options, path):
 
 
 def test_the_manual_lists_exactly_what_is_supported():
-    page = (Path(__file__).parents[2] / "docs" / "documents.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/documents.md").read_text(encoding="utf-8")
     table = page.partition("## What is supported")[2].partition("\n## ")[0]
     listed = collections.defaultdict(list)
     for kind, names in re.findall(r"^\| ([A-Z][a-z ]+)(?::.*?)? \| (`.*) \|$", table, re.M):

@@ -70,12 +70,25 @@ class JobRecord:
 
     def to_bytes(self, sizes: dict[str, int] | None = None) -> bytes:
         """Return the record as it is stored, and put each field's length in bytes into `sizes`."""
-        parts = {name: codec.to_json(value) for name, value in vars(self).items()}
+        parts = {
+            name: _long_json(value) if name == "waiting" and value else codec.to_json(value)
+            for name, value in vars(self).items()
+        }
         if sizes is not None:
             sizes.update((name, len(part)) for name, part in parts.items())
         body = b"{%b}" % b",".join(b'"%b":%b' % (name.encode(), parts[name]) for name in parts)
         head = codec.to_json({"version": VERSION, "sha256": hashlib.sha256(body).hexdigest()})
         return b"\n".join([head, body])
+
+
+def _long_json(encoded: Any) -> bytes:
+    """Write the items in flight with pydantic, which is several times as quick as `json`."""
+    import pydantic_core
+
+    try:
+        return pydantic_core.to_json(encoded)
+    except ValueError:  # It refuses a lone surrogate, and very deep nesting.
+        return codec.to_json(encoded)
 
 
 def id_after(last: JobRecord | None) -> str:

@@ -65,6 +65,7 @@ class _Source:
         self._step = step
         self._node = node = step.node
         self._meter = meter
+        self._paces_requests = node.spec.paces_requests
         self._wiring = wiring
         self._settlement = step.settlement
         spec, run = node.spec, node.run
@@ -269,7 +270,7 @@ class _Source:
         """
         node = self._node
         wait = self._paced(read) if _paces_reads(node) else read()
-        if node.spec.paces_requests:
+        if self._paces_requests:
             wait = making_requests(self._invocation, self._request_queue, wait)
         if node.plan.per_item:
             return wait
@@ -280,7 +281,7 @@ class _Source:
         return wait if node.run.activity is None else resting(wait, is_timed=True)
 
     async def _paced(self, read: Callable[[], Awaitable[Any]]) -> Any:
-        if not self._node.spec.paces_requests:
+        if not self._paces_requests:
             await wait_for_turn(self._invocation)
         return await (read() if self._timeout is None else self._timeout(read()))
 

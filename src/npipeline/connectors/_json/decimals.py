@@ -44,6 +44,9 @@ class DecimalRestorer:
         self._texts[id(number)] = number, text
         return number
 
+    def has_floats(self) -> bool:
+        return bool(self._texts)
+
     def _text(self, value: Any) -> Any:
         found = self._texts.get(id(value))
         return value if found is None else found[1]

@@ -50,6 +50,8 @@ def to_json(
 
 # This finds an exponent of three digits or more. A pattern that begins with one letter is far quicker.
 _LONG_EXPONENT = re.compile(r"e[-+0-9][0-9][0-9]+(?<![-+][0-9]{2})(?![^\s,\]}])").search
+_EXACT = frozenset({str, int, bool, type(None)})
+_REFUSED = object()
 
 
 class RecordParser:
@@ -88,7 +90,7 @@ class RecordParser:
             parse_float=self._decimals.parse_float if self._decimals else _float_in_range,
         )
         self._decode = decoder.decode
-        self._loads = loads or (self._decode if self._decimals else self._parse_quickly)
+        self._loads = loads or self._parse_quickly
 
     def row(self, raw: str) -> Any:
         digits = self._decimals
@@ -110,7 +112,7 @@ class RecordParser:
                 raise InvalidValue(f"{kind_of(data)} is not a JSON object. {self._shape_fix}")
             return data
         try:
-            if digits:
+            if digits and digits.has_floats():
                 data = digits.restore(data)
             if self._needs_json and (text := self._as_json(data, raw)):
                 return self._validator.validate_json(text, by_name=True)
@@ -124,12 +126,16 @@ class RecordParser:
 
         jiter refuses lone surrogates and more than 200 levels, and would read 1e400 as infinity.
         """
-        if _LONG_EXPONENT(raw.replace("E", "e")):
-            return self._decode(raw)
         try:
-            return jiter.from_json(raw.encode(), catch_duplicate_keys=True, cache_mode="keys")
+            data = jiter.from_json(raw.encode(), catch_duplicate_keys=True, cache_mode="keys")
         except ValueError:
-            pass
+            data = _REFUSED
+        if type(data) is dict and _EXACT.issuperset(map(type, data.values())):
+            return data
+        if self._decimals:  # It needs each float's digits, and later records will be like this one.
+            self._loads = self._decode
+        elif data is not _REFUSED and not _LONG_EXPONENT(raw.replace("E", "e")):
+            return data
         return self._decode(raw)
 
     def _as_json(self, data: Any, raw: str) -> str | None:

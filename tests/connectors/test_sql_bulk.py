@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
@@ -212,6 +213,30 @@ def test_an_upsert_leaves_no_temporary_table(engine):
         assert sa.inspect(connection).get_temp_table_names() == []
 
 
+@pytest.mark.parametrize("obstacle", ["two phases", "event trigger", "no right"])
+def test_an_upsert_uses_insert_where_a_temporary_table_may_fail(obstacle, postgres):
+    """The server's owner makes each change in a transaction that is rolled back."""
+    owner = sa.make_url(os.environ["NPIPELINE_TEST_POSTGRES_URL"])
+    changes = {
+        "two phases": "SELECT",
+        "event trigger": "CREATE FUNCTION f() RETURNS event_trigger LANGUAGE plpgsql AS "
+        "'BEGIN END'; CREATE EVENT TRIGGER g ON ddl_command_start EXECUTE FUNCTION f()",
+        "no right": f"REVOKE TEMPORARY ON DATABASE {owner.database} FROM PUBLIC",
+    }
+    statements = []
+    with sa.create_engine(owner, poolclass=sa.NullPool).connect() as connection:
+        connection.begin_twophase() if obstacle == "two phases" else connection.begin()
+        role = postgres.url.username
+        connection.exec_driver_sql(
+            f"SET search_path = {role}; {changes[obstacle]}; SET ROLE {role}"
+        )
+        sa.event.listen(connection, "before_cursor_execute", lambda *a: statements.append(a[2]))
+        with SqlSink(connection, "people", upsert_on="id") as sink:
+            sink(people(100))
+        assert connection.scalar(sa.text("SELECT count(*) FROM people")) == 100
+    assert not any(statement.startswith(("CREATE", "COPY")) for statement in statements)
+
+
 def test_a_lock_timeout_is_not_tried_again(engine, postgres):
     with engine.connect() as connection, SqlSink(connection, "people") as sink:
         connection.exec_driver_sql("SET lock_timeout = 1")
@@ -252,6 +277,22 @@ def test_no_fault_loses_or_repeats_a_copied_row(options, engine, postgres, pipel
     pipeline_harness(load).with_checkpoint().run().should_be_successful()
     assert postgres.do("SELECT * FROM people ORDER BY id") == people(100)
     assert engine.copies
+
+
+@pytest.mark.parametrize("error", [sa.exc.OperationalError, sa.exc.DataError])
+def test_a_fault_at_a_copy_reaches_the_policy(error, engine, postgres, pipeline_harness):
+    def load(builder, context):
+        policy = ResiliencePolicyBuilder().on(error).skip().build()
+        sink = builder.add_sink(SqlSink(engine, "people"), "save", policy=policy)
+        builder.connect(builder.add_source(people(200), "read"), builder.add_batch(100), sink)
+
+    def is_first_copy(call):
+        statement, rows = call.args
+        return statement.startswith("COPY") and rows[0] == (0, "x")
+
+    harness = pipeline_harness(load).with_fault("sql.execute", when=is_first_copy, error=error)
+    harness.run().should_be_successful()
+    assert postgres.do("SELECT * FROM people ORDER BY id") == people(200)[100:]
 
 
 @pytest.mark.parametrize(("pause", "batch", "warnings"), [(0, None, 1), (9, None, 0), (0, 1, 0)])

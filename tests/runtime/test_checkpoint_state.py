@@ -475,3 +475,50 @@ def test_an_item_that_was_read_but_not_yet_fed_is_not_lost(reorders):
     order = order[::-1] if reorders else order
     job.run()
     assert sorted(once.items) == [1, 2, 3, 4]
+
+
+class HeldRows(Participant):
+    defers_writes = True
+
+    def __init__(self):
+        self.rows = []
+
+    def __call__(self, item):
+        self.rows.append(item)
+
+
+@pytest.mark.parametrize(("state_size", "fewest", "most"), [(0, 40, 60), (50_000, 6, 15)])
+def test_beside_a_large_state_more_rows_wait_for_a_checkpoint(
+    state_size, fewest, most, monkeypatch
+):
+    monkeypatch.setattr("npipeline._runtime.drivers.pool._MOST_ROWS_HELD", 50)
+    sink, saves, rows = HeldRows(), [], [f"{number:0100}" for number in range(2500)]
+
+    class Counter:
+        @hookimpl
+        def npipeline_checkpoint_step(self, step):
+            saves.extend([step] * (step == "save"))
+
+    def define(b, context):
+        context.items["lookup"] = "x" * state_size
+        b.connect(b.add_source(rows), b.add_batch(10), b.add_sink(sink))
+
+    context = PipelineContext(checkpoint=Checkpoint(MemoryStore(), every=3600))
+    PipelineRunner(plugins=[Counter()]).run(define, context)
+    assert [row for batch in sink.rows for row in batch] == rows
+    assert fewest <= len(saves) <= most
+
+
+@pytest.mark.parametrize("row", ["\ud800", {"\udc80": 1}, [1e300, -0.0, 2**2000, "é\0\n"]])
+def test_a_held_row_comes_back_after_a_crash(row):
+    class Crashing(HeldRows):
+        def __call__(self, item):
+            if first.pop():
+                raise Crash
+            super().__call__(item)
+
+    first, sink = [False, True], Crashing()
+    job = Job(line([row], sink=sink))
+    job.crash()
+    job.run()
+    assert repr(sink.rows) == repr([row])

@@ -1,6 +1,7 @@
 """Tests the calls on files, a crash with open files, and a full disk beside a real one."""
 
 import bz2
+import contextvars
 import errno
 import gzip
 import importlib
@@ -121,11 +122,12 @@ def lose_the_buffer(die):
         try:
             die()
         finally:
+            contextvars.Context().run(second.flush)  # A finalizer may run outside the job's tasks.
             first.truncate(0)
 
 
 def in_child(function, call):
-    code = f"import os, resource\n{inspect.getsource(function)}\n{call}"
+    code = f"import contextvars, os, resource\n{inspect.getsource(function)}\n{call}"
     return subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True).stdout
 
 

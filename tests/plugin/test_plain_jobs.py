@@ -714,3 +714,133 @@ def test_a_failed_job_loses_its_open_transaction(run):
                 database.close()
         """)
     passes(result)
+
+
+def test_a_rerun_does_not_hide_a_failed_assertion_in_a_fake(sweep):
+    source = """
+        class Gateway:
+            has_paid = False
+
+            def pay(self):
+                assert not self.has_paid, "paid twice"
+                self.has_paid = True
+
+        GATEWAY = Gateway()
+
+        def job(store):
+            GATEWAY.has_paid = False
+            for _ in range(2):
+                try:
+                    GATEWAY.pay()
+                    return careful(store)
+                except ConnectionError:
+                    pass
+            raise RuntimeError("gave up")
+        """
+    result = sweep(source)
+    assert kinds(result) == ["error"]
+    result.stdout.fnmatch_lines(["*An assertion in a fake failed."])
+
+
+def test_a_slow_call_outlasts_the_jobs_own_timeout(sweep):
+    source = """
+        async def job(store):
+            for row in (1, 2):
+                try:
+                    async with asyncio.timeout(60):
+                        await store.send(row)
+                except TimeoutError:
+                    await store.send(row)
+        """
+    marker = "job=job, crashes=False, watch={'store': {'errors': []}}"
+    result = sweep(source, marker, "asyncio.run(job(store))")
+    result.stdout.fnmatch_lines(["assertion, *store.send took 61 s after its effect*"])
+
+
+@pytest.mark.parametrize(
+    ("job", "call"), [("job", "asyncio.run(job(store))"), ("main", "main(store)")]
+)
+def test_a_timeout_is_not_skipped_while_a_thread_does_real_work(sweep, job, call):
+    source = """
+        async def job(store):
+            await asyncio.wait_for(asyncio.to_thread(threading.Event().wait, 0.05), 60)
+            careful(store)
+
+        def main(store):
+            asyncio.run(job(store))
+        """
+    passes(sweep(source, f"job={job}, sample=1", call))
+
+
+def test_the_arguments_in_a_finding_are_those_at_the_time_of_the_call(sweep):
+    source = """
+        def job(store):
+            buffer = [1, 2]
+            store.add(buffer)
+            buffer.clear()
+            store.rows[:] = [1, 2] * len(store.rows)
+        """
+    sweep(source).stdout.fnmatch_lines(["*test_it.py:* Store.add([[]1, 2])*"])
+
+
+ON_POSTGRES = """
+import psycopg
+
+URL = {url!r}
+
+@pytest.fixture
+def rows():
+    with psycopg.connect(URL, autocommit=True) as connection:
+        connection.execute("drop table if exists rows; create table rows (id int primary key)")
+        yield lambda: connection.execute("select id from rows order by id").fetchall()
+
+INSERT = "insert into rows values (%s) on conflict do nothing"
+
+@pytest.mark.explore(job="test_it.job")
+def test_it(rows):
+    job()
+    assert rows() == [(1,), (2,)]
+"""
+
+
+@pytest.fixture
+def on_postgres(run, postgres_url):
+    pytest.importorskip("psycopg")
+    url = "postgresql://" + postgres_url.partition("://")[2]
+    return lambda job: run(ON_POSTGRES.format(url=url) + textwrap.dedent(job))
+
+
+def test_a_crash_frees_the_locks_of_an_async_connection_in_a_sync_job(on_postgres):
+    result = on_postgres("""
+        KEPT = []
+
+        async def work():
+            KEPT.append(connection := await psycopg.AsyncConnection.connect(URL))
+            for row in (1, 2):
+                await connection.execute(INSERT, [row])
+            await connection.commit()
+
+        def job():
+            asyncio.run(work())
+
+        def teardown_module():
+            for connection in KEPT:
+                connection.pgconn.finish()
+        """)
+    passes(result)
+
+
+def test_going_on_without_a_rollback_is_an_error_though_a_rerun_heals_it(on_postgres):
+    result = on_postgres("""
+        def job():
+            failures = 0
+            with psycopg.connect(URL) as connection:
+                for row in (1, 2):
+                    try:
+                        connection.execute(INSERT, [row])
+                    except (psycopg.errors.DeadlockDetected, psycopg.errors.InFailedSqlTransaction):
+                        failures += 1
+            return failures
+        """)
+    assert kinds(result) == ["error"]
+    result.stdout.fnmatch_lines(["*Usual cure: Roll back after an error*"])

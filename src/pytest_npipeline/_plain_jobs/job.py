@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import pytest
 
 from npipeline import ConfigurationError
 from npipeline.extend import NO_ITEM
@@ -22,6 +24,7 @@ from pytest_npipeline._sweep.explanation import Explanation, TimelineRow, row_of
 from pytest_npipeline._sweep.fake_state import DataSnapshot
 from pytest_npipeline._sweep.job import (
     JobOutcome,
+    JobRun,
     Problem,
     Recovery,
     SweptJob,
@@ -56,12 +59,18 @@ class PlainOutcome(JobOutcome[PlainRun]):
 
     def hidden_problems(self) -> Iterator[Problem]:
         yield from super().hidden_problems()
-        errors = [*(call.error for call in self.first.calls if not call.injected), self.first.error]
-        for error in errors if self.was_faulted and not self.first.crashed else ():
-            if error is not None and reports_missing_rollback(error):
-                place, line = failing_line(error)
-                message = f"The job went on in a transaction that nobody had rolled back.\n{line}"
-                yield Problem("error", place, message)
+        if not self.was_faulted or self.first.crashed:
+            return
+        errors = [*_real_errors(self.first), self.first.error]
+        if error := next((e for e in errors if e and reports_missing_rollback(e)), None):
+            place, line = failing_line(error)
+            message = f"The job went on in a transaction that nobody had rolled back.\n{line}"
+            yield Problem("error", place, message)
+        # A rerun would hide an assertion that the test has put into a fake.
+        expected = [] if self.baseline is None else _failed_checks(self.baseline.first)
+        for place, line in _failed_checks(self.first):
+            if all(place != known for known, _ in expected):
+                yield Problem("error", place, f"An assertion in a fake failed.\n{line}")
                 return
 
     def result(self) -> Any:
@@ -69,6 +78,15 @@ class PlainOutcome(JobOutcome[PlainRun]):
         if self.last.raised is not None:
             raise self.last.raised
         return self.last.returned
+
+
+def _real_errors(run: JobRun) -> list[BaseException]:
+    return [call.error for call in run.calls if call.error is not None and not call.injected]
+
+
+def _failed_checks(run: JobRun) -> list[tuple[Hashable, str]]:
+    kinds = (AssertionError, pytest.fail.Exception)
+    return [failing_line(error) for error in _real_errors(run) if isinstance(error, kinds)]
 
 
 class PlainJob(SweptJob[PlainOutcome]):
@@ -210,8 +228,7 @@ class _Explanation(Explanation[PlainOutcome]):
         return [*steps[:at], TimelineRow("", "-- recover --"), *rows, *steps[at:]]
 
     def _errors(self) -> list[BaseException]:
-        own = [call.error for call in self._run.calls if call.error and not call.injected]
-        return [*super()._errors(), *filter(reports_missing_rollback, own)]
+        return [*super()._errors(), *filter(reports_missing_rollback, _real_errors(self._run))]
 
     def _writes(self, outcome: PlainOutcome, baseline: PlainOutcome) -> Iterator[Write]:
         yield from super()._writes(outcome, baseline)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
 import os
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import pytest
 
-from pytest_npipeline._current import session_seed
+from pytest_npipeline._current import current_test, session_seed
 from pytest_npipeline._errors import InjectedCrash, PipelineHangError
 from pytest_npipeline._faults import Fault
 from pytest_npipeline._interception.dependencies import Dependency
@@ -25,7 +24,7 @@ from pytest_npipeline._interception.unseen import UnseenUses
 from pytest_npipeline._interception.watcher import Callers
 from pytest_npipeline._patching import is_in_a_run, shared_patch
 from pytest_npipeline._plain_jobs.waiting import JobWatcher, patched_waits, pause
-from pytest_npipeline._support.awaiting import awaited, finish_now
+from pytest_npipeline._support.awaiting import awaited
 from pytest_npipeline._sweep.job import JobRun
 from pytest_npipeline._virtual_time.activity import Activity, ItemLimit, StallTimer, real_seconds
 from pytest_npipeline._virtual_time.clocks import RunClock
@@ -110,8 +109,7 @@ class LiveRun:
             if self._ends_its_process():
                 for _ in self._waiting_for_exit():
                     pause()
-                for call in reversed(self._watcher.calls):
-                    _finish_without_loop(call.details.operation.abandon())
+                self._watcher.abandon_now()
                 for _ in self._ending_threads():
                     pause()
         return self._finished()
@@ -157,6 +155,8 @@ class LiveRun:
     def _keep_error(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self._raised, self._has_crashed = error, self._injector.crash is not None
         if isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
+            return False
+        if error is not None and error is getattr(current_test(), "timeout", None):
             return False
         was_stopped = self._has_crashed or self._hang_reason is not None
         return was_stopped or not (self._is_async and isinstance(error, asyncio.CancelledError))
@@ -282,10 +282,3 @@ def _last_line(error: BaseException | None) -> tuple[str, ...]:
 
 def short_line(line: tuple[str, int]) -> str:
     return f"{os.path.basename(line[0])}:{line[1]}"
-
-
-def _finish_without_loop(work: object) -> None:
-    if inspect.iscoroutine(work):
-        # An async connection cannot be used once the job has closed its loop.
-        with suppress(RuntimeError):
-            finish_now(work)

@@ -12,14 +12,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from npipeline import Clock
+from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.dependencies import Dependency
 from pytest_npipeline._interception.injection import Injector
+from pytest_npipeline._interception.live import LiveCall
 from pytest_npipeline._interception.patches import following_tasks
 from pytest_npipeline._interception.watcher import Callers, CallWatcher
-from pytest_npipeline._patching import is_in_a_run, replaced, shared_patch
+from pytest_npipeline._patching import is_in_a_run, outside_the_run, replaced, shared_patch
+from pytest_npipeline._support.awaiting import awaited, finish_now
 from pytest_npipeline._virtual_time.activity import Activity, ItemLimit, Wait, real_seconds
 from pytest_npipeline._virtual_time.loop import VirtualLoop
 from pytest_npipeline._virtual_time.passing_time import skipped_seconds
+from pytest_npipeline.adapters import Operation
 
 __tracebackhide__ = True
 
@@ -39,6 +43,7 @@ class JobWatcher(CallWatcher):
         super().__init__(injector, dependencies, callers)
         self.thread = threading.current_thread()
         self._on_hang = on_hang
+        self._loops: dict[Call, asyncio.AbstractEventLoop] = {}
 
     def wait(self, wait_up_to: Callable[[float], object], timeout: float | None) -> bool:
         """Repeat a short wait until it returns true or `timeout` has passed. A crash ends this."""
@@ -49,6 +54,28 @@ class JobWatcher(CallWatcher):
             self.injector.raise_if_crashed()
             if is_woken or real_seconds() >= deadline:
                 return bool(is_woken)
+
+    def begin(self, operation: Operation, *, can_wait: bool) -> LiveCall:
+        live = super().begin(operation, can_wait=can_wait)
+        if can_wait and (loop := asyncio._get_running_loop()) is not None:
+            self._loops[live.call] = loop
+        return live
+
+    async def abandon_loop(self) -> None:
+        """Lose what the async calls on the running loop left uncommitted, as that loop is ending."""
+        loop = asyncio.get_running_loop()
+        with outside_the_run():
+            for call in [call for call, its in reversed(list(self._loops.items())) if its is loop]:
+                await awaited(call.details.operation.abandon())
+
+    def abandon_now(self) -> None:
+        """Do what `abandon` does, for a sync job. Each async call is abandoned on its own loop."""
+        for loop in set(self._loops.values()):
+            if not (loop.is_closed() or loop.is_running()):
+                loop.run_until_complete(self.abandon_loop())
+        for call in reversed(self.calls):
+            if call not in self._loops:
+                finish_now(awaited(call.details.operation.abandon()))
 
     def cancel_tasks(self) -> None:
         for task in list(self.tasks):
@@ -98,7 +125,7 @@ def _watcher() -> JobWatcher | None:
 @contextmanager
 def patched_waits() -> Iterator[None]:
     real_wait, real_run = threading.Condition.wait, asyncio.BaseEventLoop.run_forever
-    real_monotonic = Clock.monotonic
+    real_monotonic, real_shutdown = Clock.monotonic, asyncio.BaseEventLoop.shutdown_asyncgens
 
     # `Queue`, `Event` and `Future` all wait here. Repeating the real method with a short timeout
     # could lose a notification between two calls.
@@ -130,6 +157,12 @@ def patched_waits() -> Iterator[None]:
                 stack.enter_context(watcher.using(loop))
             real_run(loop)
 
+    # This is the last moment at which `asyncio.run` lets the loop's connections be used.
+    async def shutdown_asyncgens(loop: asyncio.BaseEventLoop) -> None:
+        await real_shutdown(loop)
+        if (watcher := _watcher()) is not None and watcher.injector.injections:
+            await watcher.abandon_loop()
+
     # A `PipelineRunner` in the job must see the time that its breakers and rate limits have slept.
     def monotonic(clock: Clock) -> float:
         return real_monotonic(clock) + (skipped_seconds() if is_in_a_run() else 0)
@@ -137,6 +170,7 @@ def patched_waits() -> Iterator[None]:
     with (
         replaced(threading.Condition, "wait", wait),
         replaced(asyncio.BaseEventLoop, "run_forever", run_forever),
+        replaced(asyncio.BaseEventLoop, "shutdown_asyncgens", shutdown_asyncgens),
         replaced(Clock, "monotonic", monotonic),
     ):
         yield

@@ -157,24 +157,25 @@ def watchdog(interval: float, is_blocked: Callable[[], bool]) -> Iterator[None]:
 
     # The process has one alarm, which the job or pytest-timeout may set, so a thread keeps the time.
     # It is a bare thread, because a job may join every thread that `threading` knows.
-    running, ticking, main_id = threading.Lock(), threading.Lock(), threading.get_ident()
+    running, sending, main_id = threading.Lock(), threading.Lock(), threading.get_ident()
 
     def tick() -> None:
         while not running.acquire(timeout=interval):
-            signal.pthread_kill(main_id, signal.SIGURG)
-        ticking.release()
+            with sending:
+                if is_watching:
+                    signal.pthread_kill(main_id, signal.SIGURG)
 
     def on_tick(number: int, frame: FrameType | None) -> None:
         if is_watching and is_blocked():
             raise Blocked
 
-    is_watching = running.acquire() and ticking.acquire()
+    is_watching = running.acquire()
     other_handler = signal.signal(signal.SIGURG, on_tick)
     _thread.start_new_thread(tick, ())
     try:
         yield
     finally:
         is_watching = False
+        with sending:
+            signal.signal(signal.SIGURG, other_handler or signal.SIG_DFL)
         running.release()
-        ticking.acquire()
-        signal.signal(signal.SIGURG, other_handler or signal.SIG_DFL)

@@ -185,29 +185,29 @@ def test_a_column_that_loses_its_zone_still_gets_the_instant(engine, postgres):
     postgres.do("CREATE TABLE t (v timestamptz)")
     with SqlSink(engine, "t") as sink:
         postgres.do("ALTER TABLE t ALTER v TYPE timestamp")
-        sink([{"v": datetime(2026, 1, 1, tzinfo=UTC)}] * 100)
+        sink([{"v": datetime(2026, 1, 1, tzinfo=UTC)}] * 200)
     assert postgres.do("SELECT DISTINCT v FROM t") == [{"v": datetime(2026, 1, 1, 1)}]
 
 
 def test_sqlalchemy_still_applies_a_tables_defaults_and_a_schema_map(engine, postgres):
     columns = sa.Column("id", sa.Integer), sa.Column("name", sa.Text, default="ours")
     with SqlSink(engine, sa.Table("people", sa.MetaData(), *columns)) as sink:
-        sink([{"id": number} for number in range(100)])
+        sink([{"id": number} for number in range(200)])
     assert postgres.do("SELECT DISTINCT name FROM people") == [{"name": "ours"}]
     postgres.do("DELETE FROM people")
     with engine.connect() as connection, SqlSink(connection, "people") as sink:
         connection.exec_driver_sql("CREATE TEMP TABLE people (id int, name text)")
         connection.execution_options(schema_translate_map={None: postgres.url.username})
-        sink(people(100))
+        sink(people(200))
         connection.commit()
-    assert len(postgres.do("SELECT id FROM people")) == 100
+    assert len(postgres.do("SELECT id FROM people")) == 200
 
 
 def test_an_upsert_leaves_no_temporary_table(engine):
     with SqlSink(engine, "people", upsert_on="id") as sink:
-        sink(people(99))
+        sink(people(199))
         assert not engine.copies
-        sink(people(100))
+        sink(people(200))
         assert engine.copies
     with engine.connect() as connection:
         assert sa.inspect(connection).get_temp_table_names() == []
@@ -232,8 +232,8 @@ def test_an_upsert_uses_insert_where_a_temporary_table_may_fail(obstacle, postgr
         )
         sa.event.listen(connection, "before_cursor_execute", lambda *a: statements.append(a[2]))
         with SqlSink(connection, "people", upsert_on="id") as sink:
-            sink(people(100))
-        assert connection.scalar(sa.text("SELECT count(*) FROM people")) == 100
+            sink(people(200))
+        assert connection.scalar(sa.text("SELECT count(*) FROM people")) == 200
     assert not any(statement.startswith(("CREATE", "COPY")) for statement in statements)
 
 
@@ -245,19 +245,19 @@ def test_a_lock_timeout_is_not_tried_again(engine, postgres):
             statements = []
             sa.event.listen(connection, "before_cursor_execute", lambda *a: statements.append(a[2]))
             with pytest.raises(sa.exc.OperationalError, match="lock timeout"):
-                sink(people(100))
+                sink(people(200))
     assert not any(statement.startswith("INSERT") for statement in statements)
 
 
 @pytest.mark.parametrize("options", [{}, {"upsert_on": "id"}, {"replace": True}], ids=str)
 def test_a_checkpointed_job_sets_aside_only_the_bad_row(options, engine, postgres, tmp_path):
-    rows, letters = people(400), InMemoryDeadLetterSink()
+    rows, letters = people(800), InMemoryDeadLetterSink()
     rows[7]["name"] = "x" * 21
     policy = ResiliencePolicyBuilder().on(sa.exc.DataError).split(then="dead_letter").build()
 
     def load(builder, context):
         sink = builder.add_sink(SqlSink(engine, "people", **options), policy=policy)
-        builder.connect(builder.add_source(rows), builder.add_batch(200), sink)
+        builder.connect(builder.add_source(rows), builder.add_batch(400), sink)
 
     context = PipelineContext(checkpoint=tmp_path / "job.db", dead_letter_sink=letters)
     PipelineRunner().run(load, context)
@@ -272,10 +272,10 @@ def test_a_checkpointed_job_sets_aside_only_the_bad_row(options, engine, postgre
 def test_no_fault_loses_or_repeats_a_copied_row(options, engine, postgres, pipeline_harness):
     def load(builder, context):
         sink = builder.add_sink(SqlSink(engine, "people", **options), "save")
-        builder.connect(builder.add_source([people(100)], "read"), sink)
+        builder.connect(builder.add_source([people(200)], "read"), sink)
 
     pipeline_harness(load).with_checkpoint().run().should_be_successful()
-    assert postgres.do("SELECT * FROM people ORDER BY id") == people(100)
+    assert postgres.do("SELECT * FROM people ORDER BY id") == people(200)
     assert engine.copies
 
 
@@ -284,7 +284,7 @@ def test_a_fault_at_a_copy_reaches_the_policy(error, engine, postgres, pipeline_
     def load(builder, context):
         policy = ResiliencePolicyBuilder().on(error).skip().build()
         sink = builder.add_sink(SqlSink(engine, "people"), "save", policy=policy)
-        builder.connect(builder.add_source(people(200), "read"), builder.add_batch(100), sink)
+        builder.connect(builder.add_source(people(400), "read"), builder.add_batch(200), sink)
 
     def is_first_copy(call):
         statement, rows = call.args
@@ -292,7 +292,7 @@ def test_a_fault_at_a_copy_reaches_the_policy(error, engine, postgres, pipeline_
 
     harness = pipeline_harness(load).with_fault("sql.execute", when=is_first_copy, error=error)
     harness.run().should_be_successful()
-    assert postgres.do("SELECT * FROM people ORDER BY id") == people(200)[100:]
+    assert postgres.do("SELECT * FROM people ORDER BY id") == people(400)[200:]
 
 
 @pytest.mark.parametrize(("pause", "batch", "warnings"), [(0, None, 1), (9, None, 0), (0, 1, 0)])

@@ -20,8 +20,8 @@ from sqlalchemy.dialects import postgresql
 
 from npipeline.connectors._sql.database import sqlstate
 
-FEWEST_ROWS = 100
-"""For a smaller batch, the further statements cost about as much as COPY saves."""
+FEWEST_ROWS = 200
+"""For a smaller batch, the further statements of an upsert cost about as much as COPY saves."""
 
 # COPY parses each value's text as the column's type, but INSERT casts from the value's own type. For
 # these pairs both give the same. A float in a NUMERIC column, for example, would keep more digits.

@@ -145,6 +145,16 @@ def test_columns_that_are_left_out_are_filled_in_the_order_of_the_rows(options, 
     assert outcome == (["(1,1,c,18,9)", "(2,2,c,6,3)"], [None], 1)
 
 
+@pytest.mark.slow
+def test_a_batch_that_outlasts_the_statement_timeout_is_inserted(engine, postgres):
+    postgres.do("ALTER TABLE people ADD slow text DEFAULT pg_sleep(0.005)")
+    with engine.connect() as connection, SqlSink(connection, "people") as sink:
+        connection.exec_driver_sql("SET statement_timeout = 900")
+        sink(people(200))
+        assert connection.scalar(sa.text("SELECT count(*) FROM people")) == 200
+    assert not engine.copies
+
+
 def test_the_error_is_that_of_the_first_bad_row(both_ways):
     duplicate = [{"id": 1, "v": "a"}] * 2
     setup = "CREATE TABLE t (id int PRIMARY KEY, v varchar(1))"

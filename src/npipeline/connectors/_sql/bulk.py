@@ -74,8 +74,8 @@ _NOT_ABOUT_THE_ROWS = ("08", "40", "55", "57")
 _IS_COPY = "npipeline_copy"
 
 
-class _UnsendableValueError(Exception):
-    """The driver has refused a value, such as text with a NUL."""
+class _RefusedValueError(Exception):
+    """COPY has failed on a value. If the driver refused it, as for a NUL, there is no SQLSTATE."""
 
 
 def enable_copy(connection: sa.Connection) -> bool:
@@ -96,7 +96,7 @@ def _run_copy(cursor: Any, statement: str, rows: Sequence[Any], context: Any) ->
             for row in rows:
                 copy.write_row(row)
     except (context.dialect.loaded_dbapi.DataError, ValueError) as error:
-        raise _UnsendableValueError from error
+        raise _RefusedValueError from error
     return True
 
 
@@ -133,7 +133,7 @@ def try_copy(
             connection.execute(on_conflict(insert))
             connection.exec_driver_sql(f"TRUNCATE pg_temp.{incoming.name}")
             return True
-    except _UnsendableValueError:
+    except _RefusedValueError:
         return False
     except sa.exc.DBAPIError as error:
         # statement_timeout may be enough for each row, but not for the whole batch.

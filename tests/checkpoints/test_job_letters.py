@@ -134,7 +134,7 @@ def test_a_new_sink_in_memory_does_not_get_what_the_old_one_has():
 
 
 def test_held_letters_count_towards_the_capacity():
-    with pytest.raises(PipelineExecutionError, match="already holds 1 letters"):
+    with pytest.raises(PipelineExecutionError, match="already holds 1 dead letters"):
         Job(InMemoryDeadLetterSink(1)).run(every_items=100)
 
 

@@ -289,7 +289,7 @@ def test_a_run_says_that_it_waits_for_a_dead_letter_file_and_gives_up(caplog):
         fcntl.flock(paused, fcntl.LOCK_EX)
         with pytest.raises(PipelineExecutionError, match="Another process has locked"):
             run(reject, letters=LETTERS["file"](), policy=REJECT)
-    assert "Waiting to write letters" in caplog.text
+    assert "Waiting to write dead letters" in caplog.text
 
 
 def test_a_store_that_a_paused_run_keeps_locked_is_named_as_such(monkeypatch):

@@ -519,7 +519,7 @@ def test_a_journal_that_cannot_be_trusted_stops_the_replay(world):
     world.first_run(world.line(), "1 a")
     journal = world.path.with_name("rejects.jsonl.replayed")
     journal.write_text("[]\n")
-    with pytest.raises(DeadLetterFileError, match="line 1: it has no letter's id"):
+    with pytest.raises(DeadLetterFileError, match="line 1: it names no dead letter"):
         world.replay(world.line())
     journal.unlink()
     journal.mkdir()
@@ -534,5 +534,5 @@ def test_one_runs_letters_can_be_chosen(world):
 
     assert world.replay(world.line(), runs=[last_run]).not_selected == 1
     assert world.saved == ["1 a", "2 a"]
-    with pytest.raises(ReplayRefusedError, match="no letter of the run 'other'"):
+    with pytest.raises(ReplayRefusedError, match="no dead letter of the run 'other'"):
         world.replay(world.line(), runs=["other"])

@@ -44,7 +44,8 @@ class MemoryLetters(LetterStore):
 
     def _records(self, *, warn: bool = True) -> Iterator[Record]:
         for index, letter in enumerate(list(self.letters)):
-            yield _LiveRecord(f"letter {index}", str(index), self._pipeline or "", None, letter)
+            place = f"dead letter {index}"
+            yield _LiveRecord(place, str(index), self._pipeline or "", None, letter)
 
     def _journal(self) -> Journal:
         return self._entries

@@ -142,9 +142,9 @@ class _Planner:
         }
         if join.id in self._targets:
             self.problems.append(
-                f"Node {join.id!r} is a join, and its letters do not say which side they came "
-                "from. Check keys in a node before it. Replay other nodes' letters with --node "
-                "(nodes= in Python)."
+                f"Node {join.id!r} is a join, and its dead letters do not say which side they "
+                "came from. Check keys in a node before it. Replay the dead letters of other nodes "
+                "with --node (nodes= in Python)."
             )
             return set()
         missing = [name for name, nodes in sides.items() if not nodes & entries]
@@ -168,7 +168,8 @@ class _Planner:
         if repeats:
             self.problems.append(
                 f"The join {join.id!r} needs its {side} side, which cannot run again without "
-                "repeating items. ReplayFeed read_dead_letters() to a pipeline written for the purpose."
+                "repeating items. Give read_dead_letters() as the source of a pipeline "
+                "that is written for the purpose."
             )
             return set()
         risk = f"needs its {side} side, whose sources would be read again."

@@ -108,7 +108,7 @@ def select(
             selection.node_ids.add(node_id)
     if unseen_runs:
         raise ReplayRefusedError(
-            f"{store._name} has no letter of the run {min(unseen_runs)!r}. "
+            f"{store._name} has no dead letter of the run {min(unseen_runs)!r}. "
             "`npipeline dead-letters show` lists its runs."
         )
     if pipelines and pipeline not in pipelines:
@@ -282,8 +282,8 @@ def _interrupted_error(record: Record, node_id: str, graph: PipelineGraph) -> Re
         f"Nothing was replayed. An earlier replay ended after it had given a dead letter "
         f"({record.place}) to node {node_id!r}, which does not say that it is idempotent, so that "
         "work may be done already. If it is not, or may be done twice, pass --interrupted repeat "
-        "(interrupted='repeat' in Python). To replay only the other letters, pass --interrupted skip."
-        + _if_harmless(node)
+        "(interrupted='repeat' in Python). To replay only the other dead letters, pass "
+        "--interrupted skip." + _if_harmless(node)
     )
 
 

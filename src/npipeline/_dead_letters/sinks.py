@@ -205,7 +205,7 @@ class InMemoryDeadLetterSink(CheckpointedSink):
         coming = held.lines if held is not None else []
         if len(self.letters) + len(coming) >= self.capacity:
             raise DeadLetterSinkFullError(
-                f"The dead-letter sink already holds {self.capacity} letters, and node "
+                f"The dead-letter sink already holds {self.capacity} dead letters, and node "
                 f"{letter.decision_node_id!r} has another. Raise capacity=, or use "
                 "JsonLinesDeadLetterSink."
             )

@@ -90,7 +90,9 @@ class JsonLinesDeadLetterSink(DurableSink):
                 held.enter_context(files.locked(file, wait=files.WARN_AFTER_SECONDS))
             except BlockingIOError:
                 if (context := PipelineContext.current()) is not None:
-                    context.observability.logger.warning("Waiting to write letters. %s", waiting)
+                    context.observability.logger.warning(
+                        "Waiting to write dead letters. %s", waiting
+                    )
                 try:
                     held.enter_context(files.locked(file, wait=files.GIVE_UP_AFTER_SECONDS))
                 except BlockingIOError:
@@ -137,7 +139,7 @@ class JsonLinesDeadLetterSink(DurableSink):
                     journal.begun.setdefault(letter_id, []).append(node_id)
                 case _:
                     raise DeadLetterFileError(
-                        f"{path}, line {number}: it has no letter's id. Mend or remove the line."
+                        f"{path}, line {number}: it names no dead letter. Mend or remove the line."
                     )
         return journal
 

@@ -113,7 +113,9 @@ _registry = click.option("--registry", metavar="FILE", help="For stages: the nam
 _dead_letters = click.option(
     "--dead-letters", metavar="FILE", help="Append dead letters here, whatever the pipeline says."
 )
-_table = click.option("--table", metavar="NAME", help="LETTERS is a database, with this table.")
+_table = click.option(
+    "--table", metavar="NAME", help="DEAD_LETTERS is a database, with this table."
+)
 _schema = click.option("--schema", metavar="NAME", help="The table's schema.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 _verbose = click.option(
@@ -265,17 +267,17 @@ main.add_command(runs_command)
 def dead_letters_group() -> None:
     """Look into dead letters, or replay them.
 
-    LETTERS is a file or, with --table, a database: a URL or a SQLite file.
+    DEAD_LETTERS is a file or, with --table, a database: a URL or a SQLite file.
     """
 
 
 @dead_letters_group.command()
-@click.argument("letters")
+@click.argument("letters", metavar="DEAD_LETTERS")
 @_table
 @_schema
 @_json
 def show(letters: str, table: str | None, schema: str | None, as_json: bool) -> None:
-    """Summarise LETTERS, a file or a database, by node and error."""
+    """Summarise DEAD_LETTERS, a file or a database, by node and error."""
     with showing_logs(new_console(stderr=True)):
         summary = _letters.summarise(_letters.letters_in(letters, table, schema))
     if as_json:
@@ -289,7 +291,7 @@ def show(letters: str, table: str | None, schema: str | None, as_json: bool) -> 
 
 
 @dead_letters_group.command()
-@click.argument("letters")
+@click.argument("letters", metavar="DEAD_LETTERS")
 @_target
 @_table
 @_schema
@@ -326,10 +328,10 @@ def replay(
     verbose: bool,
     **options: Any,
 ) -> int:
-    """Send LETTERS, a file or a database, back into their nodes of TARGET.
+    """Send DEAD_LETTERS, a file or a database, back into their nodes of TARGET.
 
-    No dead letter is removed: LETTERS.replayed, or a column of the table, marks those that are done.
-    With --checkpoint, the replay is refused while that job is unfinished.
+    No dead letter is removed: DEAD_LETTERS.replayed, or a column of the table, marks those that
+    are done. With --checkpoint, the replay is refused while that job is unfinished.
     """
     target, ready = Target(**options), None
     reporter = RunReporter(as_json=as_json, verbose=verbose, view=without_helpers)

@@ -844,3 +844,35 @@ def test_going_on_without_a_rollback_is_an_error_though_a_rerun_heals_it(on_post
         """)
     assert kinds(result) == ["error"]
     result.stdout.fnmatch_lines(["*Usual cure: Roll back after an error*"])
+
+
+def test_a_timeout_is_not_skipped_while_a_socket_may_answer(sweep):
+    source = """
+        import socket
+
+        async def job(store):
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                ours.setblocking(False)
+                threading.Timer(0.05, theirs.close).start()
+                await asyncio.wait_for(asyncio.get_running_loop().sock_recv(ours, 1), 60)
+            careful(store)
+        """
+    passes(sweep(source, "job=job, sample=1", "asyncio.run(job(store))"))
+
+
+def test_a_crash_in_one_task_ends_the_others(sweep):
+    source = """
+        async def job(store):
+            task = asyncio.create_task(store.put(1))
+            await asyncio.sleep(60)
+            store.rows.append(2)
+            await task
+        """
+    marker = "job=job, watch={'store': {'errors': []}}"
+    passes(sweep(source, marker, "asyncio.run(job(store))"))
+
+
+def test_a_fault_marker_alone_says_that_it_needs_the_job(run):
+    result = run("@pytest.mark.inject_fault('Store.add')\ndef test_it(store):\n    naive(store)\n")
+    result.stdout.fnmatch_lines(["*never fired*@pytest.mark.explore(job=...)*"])

@@ -81,7 +81,8 @@ class FaultTally:
         if not total.runs and fault in self.marked:
             return (
                 "the test made no run with it. Markers reach only run() and run_async() of the "
-                "pipeline_harness fixture, and not explore()."
+                "pipeline_harness fixture, and not explore(). To reach a plain function, add "
+                "@pytest.mark.explore(job=...)."
             )
         if not total.runs:
             return "the test made no run with it. with_fault() returns a new harness: run that one."

@@ -20,7 +20,7 @@ from pytest_npipeline._virtual_time.driving import Ending
 
 NAMES_THAT_ARE_NOT_ABOUT_PIPELINES = {
     *("ConfigurationError", "NPipelineError", "UnknownNodeError"),
-    *("NO_ITEM", "require_count", "require_instance", "to_seconds"),
+    *("NO_ITEM", "is_transient", "require_count", "require_instance", "to_seconds"),
 }
 
 

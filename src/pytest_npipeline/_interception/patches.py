@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from npipeline import extend
+from npipeline.extend import is_transient as is_transient_for_a_policy
 from pytest_npipeline._current import current_test
 from pytest_npipeline._errors import InjectedCrash, chain
 from pytest_npipeline._interception.adapters import ADAPTERS
@@ -42,7 +42,7 @@ def is_transient(error: BaseException) -> bool:
     adapters = adapters_in_use()
     return any(
         isinstance(link, ConnectionError | TimeoutError)
-        or extend.is_transient(link)
+        or is_transient_for_a_policy(link)
         or any(adapter.is_transient(link) for adapter in adapters)
         for link in chain(error)
     )

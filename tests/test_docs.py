@@ -1,11 +1,14 @@
 """Runs the examples in the README and the docs.
 
 A page's `python` blocks are joined into one test module and run in an empty folder. A block that
-follows `<!-- file: NAME -->` is saved there as NAME instead. A `text` block that follows
-`<!-- output -->` must appear in what the page prints; `...` in it stands for anything.
+follows `<!-- file: NAME -->` is saved there as NAME instead, and one that follows `<!-- run -->` is
+run by the shell in its turn. A `text` block that follows `<!-- output -->` must appear in what the
+page prints; `...` in it stands for anything.
 """
 
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,7 +30,15 @@ def blocks(page):
 
 
 def has_code(page):
-    return any(block["language"] == "python" and not block["note"] for block in blocks(page))
+    return any(
+        block["note"] == "run" or (block["language"] == "python" and not block["note"])
+        for block in blocks(page)
+    )
+
+
+def as_python(commands):
+    script = f'npipeline() {{ {shlex.quote(sys.executable)} -m npipeline "$@"; }}\n{commands}'
+    return f"import subprocess\nsubprocess.run(['sh', '-ec', {script!r}], check=True)"
 
 
 def lay_out(page, pytester):
@@ -41,6 +52,8 @@ def lay_out(page, pytester):
             path.write_text(block["body"], encoding="utf-8")
         elif note == "output":
             expected.append(block["body"])
+        elif note == "run":
+            code.append(as_python(block["body"]))
         elif block["language"] == "python":
             code.append(block["body"])
     return code, expected

@@ -240,7 +240,7 @@ def test_the_command_replays_what_a_script_set_aside(npipeline, shop):
 
 
 def test_the_documented_plugin_serves_metrics_to_prometheus(start, shop, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/reference/cli.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/how-to/worker.md").read_text(encoding="utf-8")
     source = page.partition("<!-- file: monitoring.py -->\n```python\n")[2].partition("```")[0]
     (shop / "monitoring.py").write_text(f"{source}print(server.server_port, flush=True)")
     monkeypatch.setenv("METRICS_PORT", "0")

@@ -14,10 +14,37 @@ from npipeline import ConfigurationError
 from npipeline.extend import NO_ITEM
 from pytest_npipeline._errors import InjectedCrash, chain
 from pytest_npipeline._faults import Fault
-from pytest_npipeline._interception.call import Call
-from pytest_npipeline._interception.expiry import Expiry
+from pytest_npipeline._interception.call import FRAMEWORK, Call
 from pytest_npipeline._patching import outside_the_run
 from pytest_npipeline._virtual_time.clocks import RunClock
+
+
+class Expiry:
+    """Decides which requests of one run get 401, for one fault with `failure="expired_credentials"`.
+
+    A test's server often hands out the same token at every login. So a token works again once the
+    job has repeated a call that it made before it first used the token.
+    """
+
+    def __init__(self) -> None:
+        self._first_made: dict[Hashable, int] = {}
+        self._first_used: dict[Hashable, int] = {}
+        self._expired: Hashable | None = None
+
+    def begin(self, call: Call) -> None:
+        self._expired = call.details.operation.credentials
+
+    def refuses(self, call: Call) -> bool:
+        """Record a call, and return whether it carries the credentials that have expired."""
+        credentials, order = call.details.operation.credentials, call.details.order
+        first_made = self._first_made.setdefault((call.name, call.arguments, credentials), order)
+        self._first_used.setdefault(credentials, order)
+        if self._expired is None:
+            return False
+        if first_made < self._first_used[self._expired] and call.details.purpose != FRAMEWORK:
+            self._expired = None
+            return False
+        return credentials == self._expired
 
 
 @dataclass(eq=False)

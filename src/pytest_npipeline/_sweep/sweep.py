@@ -21,8 +21,7 @@ from pytest_npipeline._sweep.findings import ExplorationReport, Finding
 from pytest_npipeline._sweep.job import FAILED_TEST_KINDS, JobOutcome, Problem
 from pytest_npipeline._sweep.planning import Planner, Site, default_sample, site_of, spread
 from pytest_npipeline._sweep.progress import progress
-from pytest_npipeline._sweep.timeouts import missing_timeouts
-from pytest_npipeline._sweep.visibility import Visibility, hint_for_unnamed_fake
+from pytest_npipeline._sweep.visibility import Visibility, hint_for_unnamed_fake, missing_timeouts
 from pytest_npipeline._virtual_time.activity import real_seconds
 
 __tracebackhide__ = True

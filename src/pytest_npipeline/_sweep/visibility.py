@@ -1,10 +1,14 @@
-"""Says what a sweep watched, and makes the finding "unseen" for what it could not see or judge."""
+"""Says what a sweep watched, and makes the findings that no single trial shows.
+
+"unseen" reports what the sweep could not see or judge. "timeout" reports the requests that would wait
+for ever for a silent server.
+"""
 
 from __future__ import annotations
 
 import linecache
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from npipeline._text import counted, without_secrets
@@ -95,3 +99,25 @@ def hint_for_unnamed_fake(outcome: JobOutcome[Any]) -> list[str]:
 def _is_unnamed(call: Call) -> bool:
     operation = call.details.operation
     return isinstance(operation, NamedOperation) and not operation.named.is_named
+
+
+def missing_timeouts(planners: Iterable[Planner[Any]]) -> list[Finding]:
+    """Return one finding that lists each line of the baseline runs whose request had no timeout, or none."""
+    callers = {
+        call.details.lines[0]: call.node_id
+        for planner in planners
+        for call in planner.baseline.calls
+        if call.details.operation.lacks_timeout
+        and call.details.lines
+        and planner.takes_call(planner.baseline, call)
+    }
+    if not callers:
+        return []
+    lines = [
+        f"{relative(file)}:{number}: {without_secrets(linecache.getline(file, number).strip())}"
+        for file, number in callers
+    ]
+    message = "\n".join(["If the server never answers, the job waits for ever.", *lines])
+    summary = f"{counted(len(lines), 'line')} sent a request with no read timeout"
+    cure = "Pass timeout= to the request, or to its client."
+    return [Finding("timeout", next(iter(callers.values())), (), message, 0, summary, cure=cure)]

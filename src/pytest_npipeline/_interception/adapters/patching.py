@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeAlias
 
-from pytest_npipeline._interception.adapters.c_types import replaced_in_c_type
 from pytest_npipeline._patching import replaced
 from pytest_npipeline.adapters import INTERCEPTOR
 
@@ -37,9 +38,33 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
             if inspect.isfunction(stand_in):
                 functools.update_wrapper(stand_in, real)
             is_c_type = isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE
-            replace = replaced_in_c_type if is_c_type else replaced
+            replace = _replaced_in_c_type if is_c_type else replaced
             stack.enter_context(replace(owner, name, stand_in))
         yield
+
+
+@contextmanager
+def _replaced_in_c_type(owner: type, name: str, replacement: object) -> Iterator[None]:
+    """Replace a method that a class written in C defines, which `setattr` refuses to do.
+
+    Subclassing would miss every connection that exists already, so we write to the class's own
+    dictionary. This works on CPython only.
+    """
+    real = vars(owner)[name]
+    _set_in_c_type(owner, name, replacement)
+    try:
+        yield
+    finally:
+        _set_in_c_type(owner, name, real)
+
+
+def _set_in_c_type(owner: type, name: str, value: object) -> None:
+    [attributes] = gc.get_referents(vars(owner))  # the dictionary behind the read-only proxy
+    earlier = attributes[name]
+    attributes[name] = value
+    # The interpreter caches methods without owning them, so `earlier` must live until it is told.
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    del earlier
 
 
 def missing(patches: Iterable[Patch]) -> list[str]:

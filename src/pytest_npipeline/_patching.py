@@ -19,12 +19,12 @@ _CAME_FROM_A_RUN = contextvars.ContextVar("npipeline_came_from_a_run", default=F
 
 
 @dataclass
-class _Shared:
+class _SharedPatch:
     stack: ExitStack = field(default_factory=ExitStack)
     users: int = 0
 
 
-_shared: dict[Hashable, _Shared] = {}
+_shared: dict[Hashable, _SharedPatch] = {}
 _lock = threading.RLock()
 
 
@@ -35,7 +35,7 @@ def shared_patch(
     """Apply the patch that `make` returns, or share the one that is already applied under this key."""
     with _lock:
         if key not in _shared:
-            patch = _Shared()
+            patch = _SharedPatch()
             patch.stack.enter_context(make())
             _shared[key] = patch
         patch = _shared[key]

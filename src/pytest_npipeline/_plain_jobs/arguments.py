@@ -31,7 +31,7 @@ _DEFAULT_OPTIONS: dict[str, Any] = {
 }
 
 
-class Target(NamedTuple):
+class JobFunction(NamedTuple):
     """The job's function and, if the marker names a bound method, the object that it is bound to."""
 
     function: FunctionType
@@ -42,7 +42,7 @@ def misuse(problem: str) -> ConfigurationError:
     return ConfigurationError(f"@pytest.mark.explore: {problem}")
 
 
-def find_job(given: object) -> Target:
+def find_job(given: object) -> JobFunction:
     job: Any = _resolved("job", given, _JOB_FORM) if isinstance(given, str) else given
     function, owner = (job.__func__, job.__self__) if inspect.ismethod(job) else (job, None)
     if type(function) is not FunctionType:
@@ -52,7 +52,7 @@ def find_job(given: object) -> Target:
             f"job={function.__qualname__} is a generator, which does its work only after the call "
             "has returned. Name the function that reads it to its end."
         )
-    return Target(function, owner)
+    return JobFunction(function, owner)
 
 
 def _instead_of(job: Any) -> str:

@@ -117,9 +117,11 @@ class PlainJob(SweptJob[PlainOutcome]):
     ) -> PlainOutcome:
         return PlainOutcome(faults, baseline)
 
-    def planner(self, baseline: PlainOutcome, choice: Choice, number: int | None) -> _Planner:
+    def planner(self, baseline: PlainOutcome, choice: Choice, number: int | None) -> _PlainPlanner:
         # With an invariant, the test checks something even if it has no assertion.
-        return _Planner(baseline.first, choice, number, None if self.invariants else self._name)
+        return _PlainPlanner(
+            baseline.first, choice, number, None if self.invariants else self._name
+        )
 
     async def run(self, outcome: PlainOutcome, recovery: Recovery) -> PlainRun:
         faults = () if outcome.runs else outcome.faults or ()
@@ -189,7 +191,7 @@ class PlainJob(SweptJob[PlainOutcome]):
         return run
 
 
-class _Planner(Planner[PlainRun]):
+class _PlainPlanner(Planner[PlainRun]):
     needs_calls = True
 
     def __init__(

@@ -67,7 +67,7 @@ def with_options(
     if _waits_after_stop(node):
         call = _not_after_stop(node, call)
     if _is_throttled(node) and not node.spec.paces_requests:
-        call = _throttled(node, call)
+        call = _throttled(call)
     if _shares_slots(node):
         call = one_of(slots, call)
     if circuit is not None:
@@ -176,7 +176,7 @@ def _waited_for(wait: Wait, call: Call) -> Call:
     return lambda invocation: wait(call(invocation))
 
 
-def _throttled(node: Node, call: Call) -> Call:
+def _throttled(call: Call) -> Call:
     queue = asyncio.Lock()
 
     async def throttled_call(invocation: Invocation) -> Any:

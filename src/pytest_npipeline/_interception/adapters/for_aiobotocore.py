@@ -9,13 +9,13 @@ import aiohttp
 from aiobotocore import awsrequest, client, endpoint  # type: ignore[import-untyped]
 
 from pytest_npipeline._interception.adapters.for_aiohttp import cut_content
-from pytest_npipeline._interception.adapters.for_botocore import Attempt, note_origin
+from pytest_npipeline._interception.adapters.for_botocore import BotocoreAttempt, note_origin
 from pytest_npipeline._interception.adapters.patching import Method, Patch
 from pytest_npipeline._interception.adapters.waits import is_on_fsspecs_loop, skipping_waits
 from pytest_npipeline.adapters import intercept_async
 
 
-class _AsyncAttempt(Attempt):
+class _AiobotocoreAttempt(BotocoreAttempt):
     response_class = awsrequest.AioAWSResponse
 
     def complete(self, work: Coroutine[Any, Any, Any]) -> Any:
@@ -31,7 +31,7 @@ class _AsyncAttempt(Attempt):
 
 def _watch(real: Method) -> Method:
     async def get_response(self: Any, request: Any, operation_model: Any, context: Any) -> Any:
-        attempt = _AsyncAttempt(real, self, request, operation_model, context)
+        attempt = _AiobotocoreAttempt(real, self, request, operation_model, context)
         attempt.can_be_slow = not is_on_fsspecs_loop()
         try:
             return await intercept_async(attempt, attempt.send), None

@@ -30,7 +30,7 @@ from pytest_npipeline._interception.adapters.waits import is_on_fsspecs_loop
 from pytest_npipeline.adapters import CallPhase, intercept_async
 
 
-class _Request(HttpRequest):
+class _AiohttpRequest(HttpRequest):
     def __init__(self, request: aiohttp.ClientRequest) -> None:
         payload = request.body
         body = payload.decode("latin-1") if isinstance(payload, aiohttp.BytesPayload) else None
@@ -120,7 +120,7 @@ async def cut_content(reply: aiohttp.ClientResponse) -> None:
 
 
 async def _middleware(request: aiohttp.ClientRequest, send: Method) -> Any:
-    return await intercept_async(_Request(request), lambda: send(request))
+    return await intercept_async(_AiohttpRequest(request), lambda: send(request))
 
 
 def _watch(real: Method) -> Method:

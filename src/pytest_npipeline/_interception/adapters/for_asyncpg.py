@@ -18,7 +18,7 @@ _QUERIES = ("executemany", "fetch", "fetchmany", "fetchrow", "fetchval")
 _COPIES = ("copy_from_table", "copy_from_query", "copy_to_table", "copy_records_to_table")
 
 
-class _Connection(sql.WatchedConnection):
+class _AsyncpgConnection(sql.WatchedConnection):
     is_async = is_postgres = rollback_ends_savepoint = True
 
     def is_closed(self) -> bool:
@@ -79,24 +79,24 @@ def _note_lending(real: Method) -> Method:
     def initialise(self: Any, holder: Any, connection: Any) -> None:
         real(self, holder, connection)
         if sql.is_the_jobs():
-            _Connection.of(connection).is_the_jobs_own = True
+            _AsyncpgConnection.of(connection).is_the_jobs_own = True
 
     return initialise
 
 
 def patches() -> Iterator[Patch]:
     for name in ("execute", *_QUERIES):
-        yield asyncpg.Connection, name, sql.watch(_Connection, _executes)
+        yield asyncpg.Connection, name, sql.watch(_AsyncpgConnection, _executes)
     for name in _COPIES:
-        yield asyncpg.Connection, name, sql.watch(_Connection, _copies)
+        yield asyncpg.Connection, name, sql.watch(_AsyncpgConnection, _copies)
     prepared = asyncpg.prepared_stmt.PreparedStatement
     for name in _QUERIES:
-        yield prepared, name, sql.watch(_Connection, _executes_prepared)
-    yield asyncpg.Connection, "__init__", sql.note_opening(_Connection)
+        yield prepared, name, sql.watch(_AsyncpgConnection, _executes_prepared)
+    yield asyncpg.Connection, "__init__", sql.note_opening(_AsyncpgConnection)
     yield asyncpg.pool.PoolConnectionProxy, "__init__", _note_lending
     yield asyncpg.Connection, "reset", sql.leave_unwatched
     yield asyncpg.Pool, "_get_new_connection", sql.leave_unwatched
-    yield sql.tracking_connections(_Connection)
+    yield sql.tracking_connections(_AsyncpgConnection)
 
 
 def is_transient(error: BaseException) -> bool:

@@ -36,7 +36,7 @@ class _Origin:
     options: dict[str, Any]
 
 
-class Attempt(Operation):
+class BotocoreAttempt(Operation):
     """One attempt of an operation. A fault's `when=` gets the operation's parameters as `kwargs`.
 
     Its reply is botocore's pair of an HTTP response and a parsed one.
@@ -196,7 +196,7 @@ def note_origin(real: Method) -> Method:
 
 def _watch(real: Method) -> Method:
     def get_response(self: Any, request: Any, operation_model: Any, context: Any) -> Any:
-        attempt = Attempt(real, self, request, operation_model, context)
+        attempt = BotocoreAttempt(real, self, request, operation_model, context)
         try:
             return intercept(attempt, lambda: finish_now(attempt.send())), None
         except Exception as error:

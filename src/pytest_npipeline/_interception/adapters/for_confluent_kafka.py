@@ -32,7 +32,7 @@ _PRODUCE_PARAMETERS = (
 )
 
 
-class _Request(Operation):
+class _KafkaRequest(Operation):
     """One call of `produce` or `commit`. A fault's `when=` gets the method's own arguments."""
 
     failure: KafkaError | None = None
@@ -104,7 +104,7 @@ class Producer(cimpl.Producer, metaclass=_StandIn):
         options = dict(zip(_PRODUCE_PARAMETERS, args, strict=False)) | kwargs
         callbacks = options.pop("on_delivery", None), options.pop("callback", None)
         callback = callbacks[0] or callbacks[1] or self.__on_delivery or (lambda *_: None)
-        request, deciding = _Request("kafka", "produce", (), options), threading.Lock()
+        request, deciding = _KafkaRequest("kafka", "produce", (), options), threading.Lock()
 
         def report(error: KafkaError | None, message: Any) -> None:
             with deciding:  # Another thread may poll before the fault has been chosen.
@@ -136,7 +136,7 @@ class Consumer(cimpl.Consumer, metaclass=_StandIn):
         self.__reports = _Reports()
 
     def commit(self, *args: Any, **kwargs: Any) -> Any:
-        request = _Request("kafka", "commit", args, kwargs)
+        request = _KafkaRequest("kafka", "commit", args, kwargs)
         proceed = partial(super().commit, *args, **kwargs)
         if not kwargs.get("asynchronous", args[2] if args[2:] else True):
             return intercept(request, proceed)

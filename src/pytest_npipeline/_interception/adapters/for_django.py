@@ -28,7 +28,7 @@ _ON_THE_LOOP = (
 )
 
 
-class _Shared:
+class _SharedConnection:
     """A connection that is inside the test's `atomic()`, and that all the run's threads use.
 
     Django would give each thread a connection of its own, which could not see the test's rows, and
@@ -45,10 +45,10 @@ class _Shared:
         return len(self.connection.atomic_blocks) > self._depth
 
 
-_shared: dict[str, _Shared] = {}
+_shared: dict[str, _SharedConnection] = {}
 
 
-def _shared_for(alias: str | None) -> _Shared | None:
+def _shared_for(alias: str | None) -> _SharedConnection | None:
     return _shared.get(alias or db.DEFAULT_DB_ALIAS) if is_in_a_run() else None
 
 
@@ -59,7 +59,7 @@ def _sharing_connections() -> Iterator[None]:
         stack.callback(sql.django_locks.clear)
         for connection in db.connections.all(initialized_only=True) if settings.configured else ():
             if connection.in_atomic_block:
-                _shared[connection.alias] = shared = _Shared(connection)
+                _shared[connection.alias] = shared = _SharedConnection(connection)
                 sql.django_locks[id(connection.connection)] = shared.turn
                 connection.inc_thread_sharing()
                 stack.callback(connection.dec_thread_sharing)
@@ -74,7 +74,7 @@ def _share(real: Method) -> Method:
     return get
 
 
-def _keep_open(real: Method) -> Method:
+def _keep_shared_connection_open(real: Method) -> Method:
     def close(self: Any) -> None:
         if (shared := _shared_for(self.alias)) is None or shared.connection is not self:
             real(self)
@@ -119,11 +119,11 @@ def _watch_exit(real: Method) -> Method:
     return leave
 
 
-def _spare_the_test(real: Method) -> Method:
+def _mark_only_the_jobs_block(real: Method) -> Method:
     """A failed `save()` spoils the block around it, which must not be the test's."""
 
     @contextmanager
-    def mark(shared: _Shared, using: str | None) -> Iterator[None]:
+    def mark(shared: _SharedConnection, using: str | None) -> Iterator[None]:
         with shared.turn, real(using) if shared.is_in_jobs_block else nullcontext():
             yield
 
@@ -140,12 +140,12 @@ def _name_the_cure(self: BaseException, *args: object) -> None:
 
 def patches() -> Iterator[Patch]:
     yield BaseDatabaseWrapper, "connect", sql.leave_unwatched
-    yield BaseDatabaseWrapper, "close", _keep_open
+    yield BaseDatabaseWrapper, "close", _keep_shared_connection_open
     yield BaseConnectionHandler, "__getitem__", _share
     yield CursorWrapper, "_execute_with_wrappers", _take_turns
     yield transaction.Atomic, "__enter__", _watch_enter
     yield transaction.Atomic, "__exit__", _watch_exit
-    yield transaction, "mark_for_rollback_on_error", _spare_the_test
+    yield transaction, "mark_for_rollback_on_error", _mark_only_the_jobs_block
     yield replaced(SynchronousOnlyOperation, "__init__", _name_the_cure)
     yield _sharing_connections()
 

@@ -25,7 +25,7 @@ _MESSAGES = {
 }
 
 
-class _Request(HttpRequest):
+class _HttpxRequest(HttpRequest):
     def __init__(self, httpx: Any, request: Any) -> None:
         body = b"".join(request.stream) if isinstance(request.stream, httpx.ByteStream) else None
         super().__init__(request, request.method, str(request.url), request.headers, body)
@@ -96,7 +96,7 @@ class _Request(HttpRequest):
         )
 
 
-class _AsyncRequest(_Request):
+class _AsyncHttpxRequest(_HttpxRequest):
     async def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> None:
         if reply is not None and not reply.is_closed:
             await reply.aclose()
@@ -136,7 +136,7 @@ def _cut_stream_class(httpx: Any) -> Any:
     return CutStream
 
 
-def _wraps_another(httpx: Any, transport: object) -> bool:
+def _holds_inner_transport(httpx: Any, transport: object) -> bool:
     """Return whether a transport holds another. It may retry or cache, so the inner one is watched."""
     return any(
         isinstance(part, httpx.BaseTransport | httpx.AsyncBaseTransport)
@@ -147,9 +147,9 @@ def _wraps_another(httpx: Any, transport: object) -> bool:
 
 def _watch(httpx: Any, real: Method) -> Method:
     def handle_request(self: object, request: Any) -> Any:
-        if _wraps_another(httpx, self):
+        if _holds_inner_transport(httpx, self):
             return real(self, request)
-        call = _Request(httpx, request)
+        call = _HttpxRequest(httpx, request)
         # A request that does not come from a client has no entry, and is not judged.
         if request.extensions.get("timeout", {}).get("read", 0) is None:
             call.note_no_timeout()
@@ -160,9 +160,11 @@ def _watch(httpx: Any, real: Method) -> Method:
 
 def _watch_async(httpx: Any, real: Method) -> Method:
     async def handle_async_request(self: object, request: Any) -> Any:
-        if _wraps_another(httpx, self):
+        if _holds_inner_transport(httpx, self):
             return await real(self, request)
-        return await intercept_async(_AsyncRequest(httpx, request), lambda: real(self, request))
+        return await intercept_async(
+            _AsyncHttpxRequest(httpx, request), lambda: real(self, request)
+        )
 
     return handle_async_request
 

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from typing import Any
 
 import psycopg
-from psycopg import errors, rows
+from psycopg import rows
 from psycopg.pq import TransactionStatus
 
 from pytest_npipeline._interception.adapters import sql
@@ -17,7 +17,7 @@ from pytest_npipeline._support.awaiting import awaited, finish_now
 from pytest_npipeline.adapters import CallPhase
 
 
-class _Connection(sql.WatchedConnection):
+class _PsycopgConnection(sql.WatchedConnection):
     is_postgres = True
 
     def __init__(self, connection: Any) -> None:
@@ -51,11 +51,7 @@ class _Connection(sql.WatchedConnection):
         return [psycopg.OperationalError]
 
     def rare_errors(self, command: Command, phase: CallPhase) -> sql.Errors:
-        if phase == "after":
-            return [errors.AdminShutdown]
-        refusals = [errors.UniqueViolation, psycopg.DataError] if command.writes else []
-        conflicts = [errors.SerializationFailure, errors.DeadlockDetected]
-        return [errors.AdminShutdown, *conflicts, *refusals]
+        return sql.rare_psycopg_errors(psycopg, command, phase)
 
     def make_error(self, error_type: type[BaseException], command: Command) -> BaseException | None:
         if error_type is psycopg.OperationalError:
@@ -76,13 +72,13 @@ class _Connection(sql.WatchedConnection):
         self.connection._num_transactions = self._blocks_of_the_test
 
 
-class _AsyncConnection(_Connection):
+class _AsyncPsycopgConnection(_PsycopgConnection):
     is_async = True
 
 
-def _watched(connection: Any) -> _Connection:
+def _watched(connection: Any) -> _PsycopgConnection:
     is_async = isinstance(connection, psycopg.AsyncConnection)
-    return (_AsyncConnection if is_async else _Connection).of(connection)
+    return (_AsyncPsycopgConnection if is_async else _PsycopgConnection).of(connection)
 
 
 def _executes(cursor: Any, *args: Any, **kwargs: Any) -> tuple[Any, Command] | None:
@@ -122,7 +118,7 @@ class _Block:
         elif error is not None or block.force_rollback:
             if block._outer_transaction:
                 return bool(await watched.run(ROLLBACK, lambda: leave(error)))
-            is_handled = bool(await watched.uninterrupted(awaited(leave(error))))
+            is_handled = bool(await watched.shielded(awaited(leave(error))))
             await self._note("rollback to")
             await self._note("release")
             return is_handled
@@ -215,8 +211,8 @@ def patches() -> Iterator[Patch]:
     yield psycopg.Connection, "__exit__", _close_on_exit
     yield psycopg.AsyncConnection, "__aexit__", _close_on_exit
     for cls, prefix, watch_block in [
-        (_Connection, "", _watch_block),
-        (_AsyncConnection, "Async", _watch_async_block),
+        (_PsycopgConnection, "", _watch_block),
+        (_AsyncPsycopgConnection, "Async", _watch_async_block),
     ]:
         connection, cursor, server_cursor = (
             getattr(psycopg, prefix + name) for name in ("Connection", "Cursor", "ServerCursor")
@@ -229,7 +225,7 @@ def patches() -> Iterator[Patch]:
         yield cursor, "execute", sql.watch(cls, _executes)
         yield cursor, "executemany", sql.watch(cls, _executes)
         yield server_cursor, "execute", sql.watch(cls, _executes)
-    yield sql.tracking_connections(_Connection)
+    yield sql.tracking_connections(_PsycopgConnection)
 
 
 def is_transient(error: BaseException) -> bool:

@@ -26,7 +26,7 @@ _STATES = {
 _OPEN = (extensions.TRANSACTION_STATUS_INTRANS, extensions.TRANSACTION_STATUS_INERROR)
 
 
-class _Connection(sql.WatchedConnection):
+class _Psycopg2Connection(sql.WatchedConnection):
     is_postgres = True
 
     def is_closed(self) -> bool:
@@ -56,11 +56,7 @@ class _Connection(sql.WatchedConnection):
         return [psycopg2.OperationalError]
 
     def rare_errors(self, command: Command, phase: CallPhase) -> sql.Errors:
-        if phase == "after":
-            return [errors.AdminShutdown]
-        refusals = [errors.UniqueViolation, psycopg2.DataError] if command.writes else []
-        conflicts = [errors.SerializationFailure, errors.DeadlockDetected]
-        return [errors.AdminShutdown, *conflicts, *refusals]
+        return sql.rare_psycopg_errors(psycopg2, command, phase)
 
     def make_error(self, error_type: type[BaseException], command: Command) -> BaseException | None:
         if error_type is psycopg2.OperationalError:
@@ -102,7 +98,7 @@ def _note_opening(real: Method) -> Method:
     def connect(*args: Any, **kwargs: Any) -> Any:
         connection = real(*args, **kwargs)
         if sql.is_the_jobs():
-            _Connection.of(connection).is_the_jobs_own = True
+            _Psycopg2Connection.of(connection).is_the_jobs_own = True
         return connection
 
     return connect
@@ -118,11 +114,11 @@ def patches() -> Iterator[Patch]:
         "copy_to": _copies,
         "copy_expert": _copies_as_written,
     }.items():
-        yield extensions.cursor, name, sql.watch(_Connection, describe)  # type: ignore[arg-type]
+        yield extensions.cursor, name, sql.watch(_Psycopg2Connection, describe)  # type: ignore[arg-type]
     # The connection's __exit__ looks these two up by name.
-    yield extensions.connection, "commit", sql.watch(_Connection, sql.commits)
-    yield extensions.connection, "rollback", sql.watch(_Connection, sql.rolls_back)
-    yield sql.tracking_connections(_Connection)
+    yield extensions.connection, "commit", sql.watch(_Psycopg2Connection, sql.commits)
+    yield extensions.connection, "rollback", sql.watch(_Psycopg2Connection, sql.rolls_back)
+    yield sql.tracking_connections(_Psycopg2Connection)
 
 
 def is_transient(error: BaseException) -> bool:

@@ -18,7 +18,7 @@ _LOST = (1053, 1927, 2002, 2003, 2006, 2013, 4031)
 _TOO_MANY_CONNECTIONS, _LOCK_TIMEOUT, _DEADLOCK = 1040, 1205, 1213
 
 
-class _Connection(sql.WatchedConnection):
+class _PyMySqlConnection(sql.WatchedConnection):
     def is_closed(self) -> bool:
         return not self.connection.open
 
@@ -66,7 +66,7 @@ def _queries(connection: Any, sql: Any = None, args: Any = None, **_: Any) -> An
 
 
 def patches() -> Iterator[Patch]:
-    yield connections.Connection, "__init__", sql.note_opening(_Connection)
+    yield connections.Connection, "__init__", sql.note_opening(_PyMySqlConnection)
     yield connections.Connection, "connect", sql.leave_unwatched
     methods: list[tuple[type, str, sql.Describe]] = [
         (cursors.Cursor, "execute", _executes),
@@ -78,8 +78,8 @@ def patches() -> Iterator[Patch]:
         (connections.Connection, "rollback", sql.rolls_back),
     ]
     for owner, name, describe in methods:
-        yield owner, name, sql.watch(_Connection, describe)
-    yield sql.tracking_connections(_Connection)
+        yield owner, name, sql.watch(_PyMySqlConnection, describe)
+    yield sql.tracking_connections(_PyMySqlConnection)
 
 
 def is_transient(error: BaseException) -> bool:

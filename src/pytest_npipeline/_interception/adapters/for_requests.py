@@ -35,7 +35,7 @@ from pytest_npipeline._interception.adapters.patching import Method, Patch, impl
 from pytest_npipeline.adapters import CallPhase, intercept
 
 
-class _Request(HttpRequest):
+class _RequestsRequest(HttpRequest):
     cause: Exception | None = None
     """The error that urllib3 would have met, if the fault is one that it can retry."""
     status: int | None = None
@@ -130,7 +130,7 @@ def _watch(real: Method) -> Method:
         position = None
         while True:
             position = set_file_position(request.body, position)
-            call = _Request(self, request)
+            call = _RequestsRequest(self, request)
             if _lacks_timeout(self, *(args if args[1:] else (None, kwargs.get("timeout")))):
                 call.note_no_timeout()
             try:
@@ -153,7 +153,9 @@ def _watch(real: Method) -> Method:
     return send
 
 
-def _after_error(retries: urllib3.Retry, call: _Request, error: requests.RequestException) -> Any:
+def _after_error(
+    retries: urllib3.Retry, call: _RequestsRequest, error: requests.RequestException
+) -> Any:
     """Return the retries that are left, or raise what requests raises when there are none."""
     try:
         return retries.increment(call.method, call.url.path, error=call.cause, _pool=call.pool)

@@ -30,11 +30,11 @@ from pytest_npipeline._support.awaiting import finish_now
 from pytest_npipeline.adapters import CallPhase
 
 _BROKEN = (exc.OperationalError, exc.InterfaceError)
-_borrowed: dict[Any, _Connection] = {}
+_borrowed: dict[Any, _SqlAlchemyConnection] = {}
 """The test's sessions that hold its transaction on a connection which they took from an engine."""
 
 
-class _Connection(sql.WatchedConnection):
+class _SqlAlchemyConnection(sql.WatchedConnection):
     rollback_ends_savepoint = True
 
     def __init__(self, connection: Connection) -> None:
@@ -126,7 +126,7 @@ class _Connection(sql.WatchedConnection):
     def abandon(self) -> Any:
         return util.greenlet_spawn(self._roll_back) if self.wait_for else self._roll_back()
 
-    async def uninterrupted(self, work: Coroutine[Any, Any, Any]) -> Any:
+    async def shielded(self, work: Coroutine[Any, Any, Any]) -> Any:
         if self.wait_for is None:
             return await work
         return self.wait_for(sql.to_the_end(util.greenlet_spawn(finish_now, work)))
@@ -177,16 +177,16 @@ def _sessions_on(connection: Connection) -> list[tuple[Any, bool]]:
     return [(session, used[connection][3]) for session, used in uses if connection in used]
 
 
-def _held(connection: Connection) -> _Connection | None:
+def _held(connection: Connection) -> _SqlAlchemyConnection | None:
     """Return the watched connection, if the job is working inside the test's transaction on it."""
     if not sql.is_the_jobs():
         return None
-    watched = _Connection.of(connection)
+    watched = _SqlAlchemyConnection.of(connection)
     return watched if finish_now(watched.fixture_transaction()) else None
 
 
 def _run(connection: Connection, command: Command, proceed: Method, **options: Any) -> Any:
-    watched = _Connection.of(connection)
+    watched = _SqlAlchemyConnection.of(connection)
     try:
         return finish_now(watched.run(command, proceed, **options))
     except BaseException as error:
@@ -233,7 +233,7 @@ def _watch_end(command: Command) -> Callable[[Method], Method]:
 def _note_beginning(real: Method) -> Method:
     def begin(self: Connection, *args: Any) -> Any:
         if sql.is_the_jobs():
-            _Connection.of(self)
+            _SqlAlchemyConnection.of(self)
         with sql.unwatched():
             return real(self, *args)
 
@@ -243,7 +243,7 @@ def _note_beginning(real: Method) -> Method:
 # The remaining patches act only inside a transaction of the test's.
 
 
-def _keep_open(command: Command) -> Callable[[Method], Method]:
+def _keep_test_transaction_open(command: Command) -> Callable[[Method], Method]:
     """SQLAlchemy must go on believing that the test's transaction is open."""
 
     def wrap(real: Method) -> Method:
@@ -277,7 +277,7 @@ def _forget_failed_savepoint(real: Method) -> Method:
     return commit
 
 
-def _joined(transaction: Any) -> list[_Connection]:
+def _joined(transaction: Any) -> list[_SqlAlchemyConnection]:
     """Return the connections on which a session leaves the commit to the test."""
     entries = () if transaction._parent else set(transaction._connections.values())
     held = (_held(connection) for connection, _, commits, _ in entries if not commits)
@@ -332,15 +332,15 @@ def patches() -> Iterator[Patch]:
     yield Connection, "_commit_impl", _watch_end(COMMIT)
     yield Connection, "_rollback_impl", _watch_end(ROLLBACK)
     yield Engine, "raw_connection", sql.leave_unwatched
-    yield Transaction, "commit", _keep_open(COMMIT)
-    yield Transaction, "rollback", _keep_open(ROLLBACK)
-    yield Transaction, "close", _keep_open(ROLLBACK)
+    yield Transaction, "commit", _keep_test_transaction_open(COMMIT)
+    yield Transaction, "rollback", _keep_test_transaction_open(ROLLBACK)
+    yield Transaction, "close", _keep_test_transaction_open(ROLLBACK)
     yield NestedTransaction, "_do_commit", _forget_failed_savepoint
     yield SessionTransaction, "commit", _watch_session_commit
     yield SessionTransaction, "close", _watch_session_close
     yield SessionTransaction, "_connection_for_bind", _reuse_borrowed
     yield Connection, "close", _keep_borrowed
-    yield sql.tracking_connections(_Connection)
+    yield sql.tracking_connections(_SqlAlchemyConnection)
 
 
 def is_transient(error: BaseException) -> bool:

@@ -19,7 +19,7 @@ _REAL_ERRORS: dict[type[BaseException], tuple[str, str]] = {
 }
 
 
-class _Connection(sql.WatchedConnection):
+class _SqliteConnection(sql.WatchedConnection):
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)
         self._opening_savepoint: str | None = None
@@ -115,7 +115,7 @@ def _watch_script(real: Method) -> Method:
         if not isinstance(script, str) or not sql.is_the_jobs():
             return real(self, script)
         connection = self.connection
-        watched = _Connection.of(connection)
+        watched = _SqliteConnection.of(connection)
         if not isinstance(watched._mode(), bool):
             sqlite3.Connection.commit(connection)
         for text in _statements(script):
@@ -125,7 +125,7 @@ def _watch_script(real: Method) -> Method:
     return executescript
 
 
-def _script_step(cursor: Any, text: str, watched: _Connection) -> Callable[[], None]:
+def _script_step(cursor: Any, text: str, watched: _SqliteConnection) -> Callable[[], None]:
     def send() -> None:
         # execute() begins a transaction if the text starts with INSERT or the like. A script does not.
         commits_itself = not watched.in_transaction() and Command.of(text).kind == "statement"
@@ -176,14 +176,18 @@ def _unless_it_does_nothing(describe: sql.Describe) -> sql.Describe:
 
 def patches() -> Iterator[Patch]:
     for name in ("execute", "executemany"):
-        yield sqlite3.Cursor, name, sql.watch(_Connection, _executes)
+        yield sqlite3.Cursor, name, sql.watch(_SqliteConnection, _executes)
     yield sqlite3.Cursor, "executescript", _watch_script
     for name in ("execute", "executemany", "executescript"):
         yield sqlite3.Connection, name, _through_a_cursor
     for name, describe in (("commit", sql.commits), ("rollback", sql.rolls_back)):
-        yield sqlite3.Connection, name, sql.watch(_Connection, _unless_it_does_nothing(describe))
+        yield (
+            sqlite3.Connection,
+            name,
+            sql.watch(_SqliteConnection, _unless_it_does_nothing(describe)),
+        )
     yield sqlite3.Connection, "__exit__", _watch_exit
-    yield sql.tracking_connections(_Connection)
+    yield sql.tracking_connections(_SqliteConnection)
 
 
 def is_transient(error: BaseException) -> bool:

@@ -15,7 +15,7 @@ from pytest_npipeline._interception.adapters.patching import Method, Patch
 from pytest_npipeline.adapters import CallPhase, intercept
 
 
-class _Request(http.HttpRequest):
+class _UrllibRequest(http.HttpRequest):
     def __init__(self, request: Request) -> None:
         headers, body = dict(request.header_items()), http.fixed_body(request.data)
         super().__init__(request, request.get_method(), request.full_url, headers, body)
@@ -65,7 +65,7 @@ class _Request(http.HttpRequest):
 
 def _watch(real: Method) -> Method:
     def do_open(self: object, http_class: Any, req: Request, **options: Any) -> Any:
-        return intercept(_Request(req), lambda: real(self, http_class, req, **options))
+        return intercept(_UrllibRequest(req), lambda: real(self, http_class, req, **options))
 
     return do_open
 

@@ -31,7 +31,7 @@ from pytest_npipeline.adapters import CallPhase, intercept
 _READING_OPTIONS = ("preload_content", "decode_content", "enforce_content_length")
 
 
-class _Request(HttpRequest):
+class _Urllib3Request(HttpRequest):
     def __init__(self, pool: Any, connection: Any, method: str, path: str, options: Any) -> None:
         host = f"[{pool.host}]" if ":" in pool.host else pool.host
         port = "" if pool.port in (None, connection.default_port) else f":{pool.port}"
@@ -135,7 +135,7 @@ def _watch(real: Method) -> Method:
     def make_request(self: Any, conn: Any, method: str, url: str, **options: Any) -> Any:
         if not is_watched():
             return real(self, conn, method, url, **options)
-        request = _Request(self, conn, method, url, options)
+        request = _Urllib3Request(self, conn, method, url, options)
         return intercept(request, lambda: real(self, conn, method, url, **options))
 
     return make_request

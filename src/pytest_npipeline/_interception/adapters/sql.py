@@ -148,7 +148,7 @@ class WatchedConnection:
         """Lose the job's transaction, as the death of its process would. May be a coroutine."""
         return self.lose_work()
 
-    def uninterrupted(self, work: Coroutine[Any, Any, Any]) -> Coroutine[Any, Any, Any]:
+    def shielded(self, work: Coroutine[Any, Any, Any]) -> Coroutine[Any, Any, Any]:
         """A crash cancels the job's tasks. In mid-query, that would spoil the test's transaction."""
         return to_the_end(work) if self.is_async else work
 
@@ -191,7 +191,7 @@ class WatchedConnection:
             if fixture.is_over or not self.in_transaction():
                 fixture.is_over, self.fixture = True, None
             else:
-                await self.uninterrupted(fixture.mark_last_commit())
+                await self.shielded(fixture.mark_last_commit())
         return self.fixture
 
     async def run(
@@ -215,7 +215,7 @@ class WatchedConnection:
             with unwatched():
                 if fixture is None:
                     return await awaited(proceed())
-                return await self.uninterrupted(
+                return await self.shielded(
                     fixture.apply(command, lambda: awaited(proceed()), lambda: awaited(skip()))
                 )
 
@@ -249,9 +249,9 @@ class WatchedConnection:
             if self.is_closed() or not self.in_transaction():
                 return
             if self.fixture is None or self.fixture.is_over:
-                await self.uninterrupted(awaited(self.roll_back()))
+                await self.shielded(awaited(self.roll_back()))
             else:
-                await self.uninterrupted(self.fixture.lose_work(ends_transaction=ends_transaction))
+                await self.shielded(self.fixture.lose_work(ends_transaction=ends_transaction))
 
     async def disconnect(self, *, is_commit: bool) -> None:
         """Lose the connection or, if the test made it, only the job's transaction."""
@@ -313,7 +313,7 @@ class _Call(Operation):
         return self._watched.make_error(error_type, self._command)
 
     def disrupt(self, error: BaseException, phase: CallPhase, reply: Any) -> object:
-        disrupting = self._watched.uninterrupted(self._disrupt(error))
+        disrupting = self._watched.shielded(self._disrupt(error))
         return disrupting if self._watched.is_async else finish_now(disrupting)
 
     def abandon(self) -> object:
@@ -440,6 +440,15 @@ async def to_the_end(work: Coroutine[Any, Any, Any]) -> Any:
     finally:
         if not task.done():
             await asyncio.wait([task])
+
+
+def rare_psycopg_errors(driver: Any, command: Command, phase: CallPhase) -> Errors:
+    """Return the rare errors of `driver`, which is psycopg or psycopg2. Both use the same names."""
+    errors = driver.errors
+    if phase == "after":
+        return [errors.AdminShutdown]
+    refusals = [errors.UniqueViolation, driver.DataError] if command.writes else []
+    return [errors.AdminShutdown, errors.SerializationFailure, errors.DeadlockDetected, *refusals]
 
 
 def first_row(cursor: Any, text: str) -> Any:

@@ -1,7 +1,7 @@
-"""Patches a dependency for the length of a run. It keeps its identity and its type.
+"""Patches a dependency for the length of a run. The object keeps its identity and its type.
 
-Methods are patched on the class, which works for slots and frozen classes too, and leaves the
-instance's own attributes alone. Other instances of the class are not affected.
+Methods are patched on the class, which works for slots and frozen classes too, and leaves the instance's
+own attributes alone. Other instances of the class are not affected.
 """
 
 from __future__ import annotations

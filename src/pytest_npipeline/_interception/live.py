@@ -250,7 +250,10 @@ def followed(live: LiveCall, reply: _T) -> _T:
 def stream(
     live: LiveCall, values: Generator[Any, Any, Any], *, is_lent: bool = False
 ) -> Generator[Any, Any, Any]:
-    """Yield a generator's values as one call, with faults between them. A lent one is not closed."""
+    """Yield a generator's values as one call, with faults between them.
+
+    A generator is lent if the dependency may still hold it. Such a generator is not closed.
+    """
     stays_open = False
     with live:
         try:

@@ -90,7 +90,7 @@ def _watch_around_dependencies(watcher: CallWatcher, patches: ExitStack) -> None
             patches.enter_context(watching_part(reply, operation.named, path))
 
     watcher.on_reply = watch_reply
-    # Without its name, such an object would not hide these calls, so it must not with its name.
+    # These calls are watched if the test does not name the object, so naming it must not hide them.
     watcher.wrappers = {each for each in named if not rules.is_fake(each.target)}
 
 

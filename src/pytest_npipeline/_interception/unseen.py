@@ -1,8 +1,8 @@
-"""Notices where a run reaches the outside past every adapter, so that a sweep can say so.
+"""Notices where a run reaches the outside in a way that no adapter watches, so that a sweep can say so.
 
-Sockets and processes are patched, because an audit hook never sees `send` and cannot be removed.
-Drivers that work in C show nothing to patch, so a profile function finds the calls to them. It is
-installed only if such a driver is imported.
+Sockets and processes are patched, because an audit hook never sees `send` and cannot be removed. Drivers
+that work in C have nothing to patch, so a profile function finds the calls to them. It is installed only
+if such a driver is imported.
 """
 
 from __future__ import annotations

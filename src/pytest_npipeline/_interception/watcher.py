@@ -105,7 +105,7 @@ class CallWatcher:
         """The threads that the run started outside any call, and its unfinished jobs in thread pools."""
         self.is_over = False
         self.unseen: UnseenUses | None = None
-        """Set this before `intercepting`, to collect what the run uses outside any watched call."""
+        """Collects what the run uses outside any watched call. Set it before entering `intercepting`."""
         self.wrappers: Collection[Dependency] = ()
         """The dependencies inside which the calls to libraries and to other fakes are still watched."""
         self.on_reply: Callable[[NamedOperation, Any], None] = lambda operation, reply: None

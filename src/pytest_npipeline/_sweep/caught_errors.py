@@ -51,10 +51,10 @@ def _is_other_transport_error(cls: type[Exception], operation: Operation) -> boo
 def is_caught_by_design(
     injections: Sequence[Injection], calls: Sequence[Call], baseline: Sequence[Call]
 ) -> bool:
-    """Return whether the job passed over a refusal that it names, and lost no other work by that.
+    """Return whether the job caught and ignored a refusal on purpose, and lost no other work by that.
 
     In `except IntegrityError: pass`, the real error means that the row is there already. After an
-    injected one it is not, so the test's assertions would blame a correct job.
+    injected error the row is not there, so the test's assertions would blame a correct job.
     """
     refused = [each.call for each in injections if each.call and _is_caught_refusal(each.call)]
     if not refused:

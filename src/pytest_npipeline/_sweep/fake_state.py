@@ -62,7 +62,7 @@ class DataSnapshot:
     """The saved state of data that a new process would make anew. It is restored in place."""
 
     def __init__(self, outside: Iterable[object] = ()) -> None:
-        """The objects in `outside` stand for the outside world, and are never restored."""
+        """Start with nothing saved. The objects in `outside` stand for services, and are never restored."""
         self._seen = {id(each): each for each in outside}
         self._restorers: list[Callable[[], object]] = []
 
@@ -223,7 +223,7 @@ def _attribute_restorer(value: object) -> Callable[[], None]:
 
 
 def _database_restorer(connection: Any) -> Callable[[], None]:
-    import sqlite3  # At the top, this would make every run patch sqlite3.
+    import sqlite3  # At the top of the file, this import would make every run patch sqlite3.
 
     contents = connection.serialize() if _has_tables(connection) else b""
 

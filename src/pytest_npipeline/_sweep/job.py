@@ -57,7 +57,7 @@ FindingKind = Literal[
 ]
 
 FAILED_TEST_KINDS = ("assertion", "rerun", "replay")
-"""The kinds of a trial whose test failed, or whose job never succeeded."""
+"""The kinds of problem that mean that a trial's test failed, or that its job never succeeded."""
 
 NEVER_FIRED = "the fault never fired"
 NOT_RERUN = "the run failed, and rerun=False"

@@ -1,4 +1,8 @@
-"""Implements `@pytest.mark.explore`, a sweep in which the test's own assertions judge each trial."""
+"""Implements `@pytest.mark.explore`, a sweep in which the test's own assertions judge each trial.
+
+A *trial* is one execution of the test with a fault. A finding prints `inject_fault` markers that repeat
+its trial. If the user has pasted those above the test, we call that trial the *pasted trial*.
+"""
 
 from __future__ import annotations
 
@@ -103,7 +107,7 @@ class ExploredTest:
         """Sweep a test that has passed as written, and put the verdict into `call`."""
         item, error = self._test.item, call.excinfo and call.excinfo.value
         if self._test.timeout is not None and error is None:
-            # The job swallowed the failure, and no alarm is left to end a sweep.
+            # The job caught pytest-timeout's failure, so no timer is left that could end a sweep.
             replace_result(call, lambda: _fail(str(self._test.timeout)))
         if has_hidden_failure(item) or self._test.timeout is not None:
             return

@@ -182,7 +182,7 @@ class Planner(Generic[_Run]):
         return ()
 
     def describe_blindness(self, judge_name: str, drops: int) -> tuple[str, str, str]:
-        """Return the summary, the message and the cure for a judge that noticed none of the drops."""
+        """Return the summary, the message and the cure for a test or check that noticed no dropped item."""
         return (
             f"{judge_name} passed whichever single item was silently dropped",
             f"{judge_name.capitalize()} noticed none of {drops} losses of one item or of many.",
@@ -241,7 +241,9 @@ class Planner(Generic[_Run]):
         return [replace(fault, **aim) for fault in faults] if aim else faults
 
     def _aim_at(self, run: _Run, call: Call) -> dict[str, Any]:
-        """Return the options that find a call again, if its number among all the calls can change."""
+        """Return the options with which a fault selects this call, if its number among all calls can
+        change.
+        """
         rivals = [c for c in run.all_calls if c.name == call.name and c.details.purpose is not None]
         if not any(map(self.may_race, rivals)):
             return {}

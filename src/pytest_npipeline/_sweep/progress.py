@@ -1,4 +1,4 @@
-"""Prints how far a long sweep has come, past pytest's capture of the output."""
+"""Prints how far a long sweep has come, even while pytest captures the output."""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Tries every fault in turn, and groups what goes wrong by its cause.
 
 The `explore` marker and `explore()` share all of this. They differ only in who judges a trial.
+
+A *trial* runs the job with a fault. A *site* is a place that can get faults, such as a line that calls a
+service. The job may reach one site many times.
 """
 
 from __future__ import annotations
@@ -54,7 +57,7 @@ class Verdict(NamedTuple):
 
 
 class _Target(NamedTuple):
-    """One time that a site was reached. A `number` of None stands for the site's lifecycle faults."""
+    """One time that a site was reached. If `number` is None, it stands for the opening and closing there."""
 
     planner: Planner[Any]
     site: Site
@@ -150,7 +153,10 @@ class Sweep:
         self._try_targets([*required, *lasts, *rest], len(required), max_trials)
 
     def check_for_blindness(self, notices: Callable[[Fault], bool], judge_name: str) -> None:
-        """Drop items until `notices` reports a loss. If it never does, add the finding "blind"."""
+        """Check that the test can fail at all, by silently dropping items until `notices` reports a loss.
+
+        If it never does, the test cannot see lost items, and we add a finding of the kind "blind".
+        """
         drops = [drop for each in self._planners for drop in each.drops(_MOST_DROPS, self._seed)]
         # If a test runs its job twice, one run makes up for the other's loss, so both must drop the item.
         in_every_run = {
@@ -227,7 +233,7 @@ class Sweep:
             return
         self._evidence.note_single_fault(target.planner, target.site.node_id, fault, outcome)
         fails_before = fault.phase == "before" and not (fault.crash or fault.only_delays)
-        # These two last by themselves.
+        # These two failures go on for more than one call already, so they need no longer outage.
         fails_before &= fault.failure not in ("expired_credentials", "full_disk")
         # If the job made no second attempt, a longer outage would repeat the trial just made.
         if not fails_before or not _was_tried_again(outcome, fault):

@@ -65,7 +65,8 @@ class Trial:
             if outcome.broken_invariant is not None:
                 raise outcome.broken_invariant
             raise AssertionError(f"{problem.message}\n\n{job.describe(outcome)}".rstrip())
-        # A drop checks whether the test notices a loss, so the test must see how the run ended.
+        # A fault that drops an item checks whether the test notices, so the test must see how the run
+        # ended.
         if (
             not any(fault.drop for fault in faults)
             and (reason := outcome.why_unjudged()) is not None

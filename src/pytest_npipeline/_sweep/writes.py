@@ -107,7 +107,7 @@ def _is_harmless_to_repeat(call: Call) -> bool:
 
 
 def _repeat(writes: list[Write]) -> bool:
-    """Return whether two of these writes ask for the same, with no key that shows it is a repeat."""
+    """Return whether two of these writes are the same request, and do not share an idempotency key."""
     requests: dict[str, list[str | None]] = defaultdict(list)
     for write in writes:
         if not write.is_harmless_to_repeat:

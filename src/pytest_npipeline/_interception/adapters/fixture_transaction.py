@@ -17,7 +17,7 @@ Send = Callable[[], Awaitable[Any]]
 
 
 class Connection(Protocol):
-    """What this module needs of a `WatchedConnection`."""
+    """The methods of `sql.WatchedConnection` that this module uses."""
 
     rollback_ends_savepoint: bool
 
@@ -56,7 +56,10 @@ class FixtureTransaction:
         return "rollback" if command.kind == "rollback to" else command.kind
 
     async def mark_last_commit(self) -> None:
-        """Call this before each command. A commit leaves it until then, as rows may be unread."""
+        """Move our savepoint to the job's last commit, if it is not there yet.
+
+        Call this before each command. The commit itself may not move it, as the job may have unread rows.
+        """
         if self._is_mark_current:
             return
         if self._has_mark:
@@ -92,7 +95,7 @@ class FixtureTransaction:
         return await skip()
 
     async def lose_work(self, *, ends_transaction: bool) -> None:
-        """Return to the job's last commit."""
+        """Roll back to the job's last commit."""
         if self._is_mark_current:
             await self._connection.send(f"ROLLBACK TO SAVEPOINT {_LAST_COMMIT}")
             for name in self._savepoints:  # the client will still roll back to these
@@ -106,7 +109,8 @@ class FixtureTransaction:
         try:
             reply = await send()
         except Exception:
-            await self.lose_work(ends_transaction=True)  # or PostgreSQL would refuse all the rest
+            # Without a rollback, PostgreSQL would refuse every later statement.
+            await self.lose_work(ends_transaction=True)
             raise
         self._is_mark_current = False
         return reply

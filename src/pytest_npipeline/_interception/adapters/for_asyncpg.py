@@ -35,7 +35,7 @@ class _AsyncpgConnection(sql.WatchedConnection):
 
     async def cut(self) -> None:
         self.connection._transport.abort()
-        await asyncio.sleep(0)  # so that the connection notices
+        await asyncio.sleep(0)  # This makes the connection notice that it was cut.
 
     def errors(self, phase: CallPhase) -> sql.Errors:
         return [asyncpg.ConnectionDoesNotExistError]
@@ -74,7 +74,10 @@ def _executes_prepared(statement: Any, *args: Any, **_: Any) -> tuple[Any, Comma
 
 
 def _note_lending(real: Method) -> Method:
-    """A pool replaces a connection that was cut, so the test can go on using the pool."""
+    """Let a fault really cut a connection that a pool lends to the job.
+
+    A pool replaces a connection that was cut, so the test can go on using the pool.
+    """
 
     def initialise(self: Any, holder: Any, connection: Any) -> None:
         real(self, holder, connection)

@@ -102,7 +102,7 @@ def _watch_enter(real: Method) -> Method:
                 stack.callback(setattr, self, "savepoint", self.savepoint)
                 self.savepoint = True
             real(self)
-            shared.turn.acquire()  # until the block ends
+            shared.turn.acquire()  # `_watch_exit` releases this when the block ends.
         return None
 
     return enter
@@ -120,7 +120,7 @@ def _watch_exit(real: Method) -> Method:
 
 
 def _mark_only_the_jobs_block(real: Method) -> Method:
-    """A failed `save()` spoils the block around it, which must not be the test's."""
+    """Let a failed `save()` mark the `atomic()` block around it for rollback, unless that is the test's."""
 
     @contextmanager
     def mark(shared: _SharedConnection, using: str | None) -> Iterator[None]:
@@ -151,5 +151,8 @@ def patches() -> Iterator[Patch]:
 
 
 def is_transient(error: BaseException) -> bool:
-    """If the error was raised from a driver's, the adapter of that driver judges it."""
+    """Return whether this is a connection error that Django raised by itself.
+
+    If the error was raised from a driver's, the adapter of that driver judges it.
+    """
     return isinstance(error, db.OperationalError | db.InterfaceError) and error.__cause__ is None

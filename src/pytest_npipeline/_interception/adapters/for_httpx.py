@@ -137,7 +137,10 @@ def _cut_stream_class(httpx: Any) -> Any:
 
 
 def _holds_inner_transport(httpx: Any, transport: object) -> bool:
-    """Return whether a transport holds another. It may retry or cache, so the inner one is watched."""
+    """Return whether a transport holds another transport.
+
+    The outer one may retry or cache, so we watch only the inner one.
+    """
     return any(
         isinstance(part, httpx.BaseTransport | httpx.AsyncBaseTransport)
         for value in getattr(transport, "__dict__", {}).values()
@@ -150,7 +153,7 @@ def _watch(httpx: Any, real: Method) -> Method:
         if _holds_inner_transport(httpx, self):
             return real(self, request)
         call = _HttpxRequest(httpx, request)
-        # A request that does not come from a client has no entry, and is not judged.
+        # Only a client sets "timeout". A request without that entry is not reported as lacking one.
         if request.extensions.get("timeout", {}).get("read", 0) is None:
             call.note_no_timeout()
         return intercept(call, lambda: real(self, request))

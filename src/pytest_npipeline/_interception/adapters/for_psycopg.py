@@ -44,7 +44,7 @@ class _PsycopgConnection(sql.WatchedConnection):
         pgconn = self.connection.pgconn
         sql.shut_down(pgconn.socket)
         with suppress(psycopg.OperationalError):
-            while True:  # until libpq notices
+            while True:  # This raises once libpq notices the cut.
                 pgconn.consume_input()
 
     def errors(self, phase: CallPhase) -> sql.Errors:
@@ -109,7 +109,10 @@ class _Block:
             await self._note("savepoint")
 
     async def leave(self, leave: Method, error: BaseException | None) -> bool:
-        """`leave` ends the real block with an error or None, and does nothing the second time."""
+        """End the block as a watched command, and return whether `error` has been handled.
+
+        The argument `leave` ends the real block with an error or None, and does nothing the second time.
+        """
         watched, block = self._watched, self.entered
         if watched.is_closed() or (self._is_copy and error is not None):
             return bool(await awaited(leave(error)))
@@ -185,7 +188,10 @@ def _only_for_the_job(real: Method, watched: Method) -> Method:
 
 
 def _close_on_exit(real: Method) -> Method:
-    """psycopg leaves a connection open if its last commit raises, as it does after a crash."""
+    """Make `with connection:` close the connection even if its `__exit__` raises.
+
+    psycopg leaves a connection open if its last commit raises, as it does after a crash.
+    """
 
     @contextmanager
     def closing(connection: Any) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Watches psycopg2. Its cursor classes and its helpers, such as `execute_values`, work through these."""
+"""Watches psycopg2's base cursor and connection, which its subclasses and helpers also use."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ class _Psycopg2Connection(sql.WatchedConnection):
         return bool(self.connection.autocommit)
 
     def execute(self, text: str) -> Any:
-        return sql.first_row(extensions.cursor(self.connection), text)  # not its cursor_factory
+        # We avoid the connection's `cursor_factory`, whose rows may not be tuples.
+        return sql.first_row(extensions.cursor(self.connection), text)
 
     def roll_back(self) -> None:
         # psycopg2 keeps its own record of a transaction that it began, and knows of no other.
@@ -50,7 +51,7 @@ class _Psycopg2Connection(sql.WatchedConnection):
     def cut(self) -> None:
         sql.shut_down(self.connection.fileno())
         with suppress(psycopg2.Error):
-            self.execute("SELECT 1")  # so that it notices
+            self.execute("SELECT 1")  # This makes the driver notice the cut.
 
     def errors(self, phase: CallPhase) -> sql.Errors:
         return [psycopg2.OperationalError]

@@ -83,6 +83,9 @@ def patches() -> Iterator[Patch]:
 
 
 def is_transient(error: BaseException) -> bool:
-    """MySQL calls many lasting errors operational, such as an unknown column, so the code decides."""
+    """Return whether a retry may mend the error.
+
+    MySQL also calls lasting errors operational, such as an unknown column, so the error's code decides.
+    """
     is_closed = isinstance(error, err.InterfaceError) and _code_of(error) == 0
     return is_closed or _code_of(error) in (*_LOST, _TOO_MANY_CONNECTIONS, _LOCK_TIMEOUT, _DEADLOCK)

@@ -72,7 +72,8 @@ class _SqlAlchemyConnection(sql.WatchedConnection):
             return
         if _is_in_memory(connection.engine):
             pooled = connection.connection
-            connection._dbapi_connection = None  # as invalidate() does, but the data is kept
+            # This acts like invalidate(), but keeps the database that is in memory.
+            connection._dbapi_connection = None
             pooled.close()
         else:
             connection.invalidate()
@@ -120,7 +121,8 @@ class _SqlAlchemyConnection(sql.WatchedConnection):
             return None  # a session that has only read gives its connection back as usual
         _borrowed.update(dict.fromkeys(owners, self))
         if self.connection.dialect.name == "sqlite" and not has_written:
-            await self.send("BEGIN")  # sqlite3 has put it off, and would commit at a RELEASE
+            # sqlite3 has not sent its BEGIN yet, and without one a RELEASE would commit.
+            await self.send("BEGIN")
         return FixtureTransaction(self, is_deliberate=has_written or self._was_begun)
 
     def abandon(self) -> Any:
@@ -134,7 +136,8 @@ class _SqlAlchemyConnection(sql.WatchedConnection):
     def finish(self) -> None:
         for session in [session for session, watched in _borrowed.items() if watched is self]:
             if self.fixture is not None and not self.is_closed():
-                with suppress(exc.PendingRollbackError):  # it has the connection already
+                # If this raises, the session has the connection already.
+                with suppress(exc.PendingRollbackError):
                     session.connection(bind_arguments={"bind": self.connection.engine})
             del _borrowed[session]
 
@@ -159,7 +162,7 @@ class _SqlAlchemyConnection(sql.WatchedConnection):
 
 
 def _breaks(error_type: type[BaseException]) -> bool:
-    """SQLAlchemy also gives up a connection whose call is cancelled."""
+    """Return whether this error means a lost connection. For SQLAlchemy, a cancellation does too."""
     lost = (*_BROKEN, OSError, asyncio.CancelledError)
     return error_type is exc.DBAPIError or issubclass(error_type, lost)
 
@@ -192,7 +195,7 @@ def _run(connection: Connection, command: Command, proceed: Method, **options: A
     except BaseException as error:
         if not isinstance(error, Exception) and watched.fixture is None:
             with sql.unwatched():
-                watched.cut()  # as SQLAlchemy does when a call is cancelled or interrupted
+                watched.cut()  # SQLAlchemy does the same when a call is cancelled or interrupted.
         raise
 
 
@@ -244,7 +247,10 @@ def _note_beginning(real: Method) -> Method:
 
 
 def _keep_test_transaction_open(command: Command) -> Callable[[Method], Method]:
-    """SQLAlchemy must go on believing that the test's transaction is open."""
+    """Wrap a method that ends a transaction, so that the job cannot end the test's with it.
+
+    The job's commit or rollback then acts on a savepoint, and SQLAlchemy still sees an open transaction.
+    """
 
     def wrap(real: Method) -> Method:
         def end(self: Any) -> Any:
@@ -264,7 +270,7 @@ def _keep_test_transaction_open(command: Command) -> Callable[[Method], Method]:
 
 
 def _forget_failed_savepoint(real: Method) -> Method:
-    """After a failed RELEASE, SQLAlchemy keeps the savepoint, and refuses every statement."""
+    """Make SQLAlchemy forget a savepoint whose RELEASE failed, or it would refuse every statement."""
 
     def commit(self: Any) -> None:
         try:

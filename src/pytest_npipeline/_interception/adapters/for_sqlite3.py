@@ -66,7 +66,7 @@ class _SqliteConnection(sql.WatchedConnection):
         return False
 
     async def refuse(self, *, is_commit: bool) -> None:
-        """SQLite keeps the transaction open, even if it was the commit that failed."""
+        """Do nothing, because SQLite keeps the transaction open, even if it was the commit that failed."""
 
     async def find_fixture_transaction(self) -> FixtureTransaction | None:
         if self._mode() is not False:
@@ -98,7 +98,10 @@ def _executes(cursor: Any, text: Any = None, *rest: Any, **_: Any) -> tuple[Any,
 
 
 def _through_a_cursor(real: Method) -> Method:
-    """The connection's shortcuts call the cursor's C functions directly, past our patches."""
+    """Make a shortcut such as `Connection.execute` call the cursor's patched method.
+
+    The real shortcut calls the cursor's C function directly, so our patch would not see it.
+    """
 
     def execute(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not sql.is_the_jobs():
@@ -109,7 +112,10 @@ def _through_a_cursor(real: Method) -> Method:
 
 
 def _watch_script(real: Method) -> Method:
-    """A script commits first. Each of its statements is then a call, as each can fail alone."""
+    """Make `executescript` run each statement as a watched call, since each can fail alone.
+
+    Like the real method, it commits first.
+    """
 
     def executescript(self: Any, script: Any, /) -> Any:
         if not isinstance(script, str) or not sql.is_the_jobs():
@@ -151,7 +157,10 @@ def _statements(script: str) -> Iterator[str]:
 
 
 def _watch_exit(real: Method) -> Method:
-    """The real `__exit__` commits in C, past our patches."""
+    """Make `with connection:` end through the patched `commit` and `rollback`.
+
+    The real `__exit__` commits in C, so our patches would not see it.
+    """
 
     def leave(self: Any, error_type: Any, *rest: Any) -> Any:
         if not sql.is_the_jobs():
@@ -170,7 +179,7 @@ def _watch_exit(real: Method) -> Method:
 
 
 def _unless_it_does_nothing(describe: sql.Describe) -> sql.Describe:
-    """With `autocommit=True`, `commit()` and `rollback()` do nothing."""
+    """Wrap `describe` to ignore `commit()` and `rollback()` with `autocommit=True`, where they do nothing."""
     return lambda each: None if getattr(each, "autocommit", None) is True else describe(each)
 
 

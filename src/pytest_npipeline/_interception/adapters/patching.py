@@ -74,9 +74,9 @@ def missing(patches: Iterable[Patch]) -> list[str]:
 
 
 def implementations(base: type, name: str) -> Iterator[type]:
-    """Return the subclasses that are the first in their line to define a method.
+    """Return the subclasses of `base` that define a method, but not their own subclasses.
 
-    A class below one of them is likely to call it in a loop of retries, which a fault should meet.
+    A further subclass is likely to call the method in a loop of retries, which a fault should test.
     """
     found: dict[type, None] = {}
     subclasses: list[type] = base.__subclasses__()

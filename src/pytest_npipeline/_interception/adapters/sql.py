@@ -1,7 +1,9 @@
-"""What the SQL adapters share: which commands are calls, and what a fault does to a transaction.
+"""Decides for all SQL adapters which commands are calls, and what a fault does to a transaction.
 
-An adapter describes its driver in a subclass of `WatchedConnection`, and passes each command to
-`run`. That logic is written once, as coroutines, which never wait if the driver is sync.
+The job is the code under test. A call is a command that is recorded, and can get a fault.
+
+An adapter describes its driver in a subclass of `WatchedConnection`, and passes each command to `run`.
+That logic is written once, as coroutines, which never wait if the driver is sync.
 """
 
 from __future__ import annotations
@@ -63,12 +65,12 @@ class WatchedConnection:
     rollback_ends_savepoint = False
     """Whether the client forgets a savepoint, and never releases it, once it has rolled back."""
     wait_for: Any = None
-    """As for `intercept`."""
+    """The `wait_for` argument of `intercept`, with which sync code can wait for a coroutine."""
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
         self.is_the_jobs_own = False
-        """Only such a connection is really cut. One that the test made must stay usable."""
+        """Whether a fault may really cut this connection. One that the test made must stay usable."""
         self.fixture: FixtureTransaction | None = None
         self.has_failed = False
         """Whether a command has failed since the job's last commit or rollback."""
@@ -76,7 +78,7 @@ class WatchedConnection:
         self._has_written = False
         self._needs_rollback = False
 
-    # What each driver defines.
+    # Each driver's subclass defines these methods.
 
     def is_closed(self) -> bool:
         raise NotImplementedError
@@ -113,7 +115,7 @@ class WatchedConnection:
         """Return whether this error means a lost connection, and not a refused statement."""
         raise NotImplementedError
 
-    # What a driver may change.
+    # A driver's subclass may override these methods.
 
     @property
     def driver_connection(self) -> object:
@@ -145,27 +147,35 @@ class WatchedConnection:
                 await self.send("SELECT 1/0")
 
     def abandon(self) -> Any:
-        """Lose the job's transaction, as the death of its process would. May be a coroutine."""
+        """Lose the job's transaction, as the death of its process would. This may be a coroutine."""
         return self.lose_work()
 
     def shielded(self, work: Coroutine[Any, Any, Any]) -> Coroutine[Any, Any, Any]:
-        """A crash cancels the job's tasks. In mid-query, that would spoil the test's transaction."""
+        """Return `work` in a form that a cancellation cannot interrupt.
+
+        A crash cancels the job's tasks. In the middle of a query, that would spoil the test's
+        transaction.
+        """
         return to_the_end(work) if self.is_async else work
 
     def finish(self) -> None:
-        """The run is over, and the patches are about to be removed."""
+        """Clean up after the run. This is called just before the patches are removed."""
 
     # The rest is the same for all drivers.
 
     @classmethod
     def of(cls, connection: Any) -> Self:
-        """Call this before the run can begin a transaction, which would look like the test's."""
+        """Return the object that watches a driver's connection, and make it on first use.
+
+        Call this before the job can begin a transaction, or that one would be taken for the test's.
+        """
         found = _connections.get(id(connection))
         if not isinstance(found, cls):
             _forget_unused_connections()
             found = cls(connection)
             for other in list(_connections.values()):
-                if other.driver_connection is connection:  # the job reached below SQLAlchemy
+                # The job uses the driver's connection inside one of SQLAlchemy's.
+                if other.driver_connection is connection:
                     found.fixture, found._predates_the_run = other.fixture, False
             _connections[id(connection)] = found
         return found
@@ -278,7 +288,10 @@ class WatchedConnection:
 
 
 class _Call(Operation):
-    """A fault's `when=` gets the SQL and its parameters as `args`. Values are never printed."""
+    """One statement or commit. A fault's `when=` gets the SQL and its parameters as `args`.
+
+    The parameters' values are never printed.
+    """
 
     def __init__(self, watched: WatchedConnection, command: Command, on_fault: Method) -> None:
         self._is_commit = command is COMMIT
@@ -394,13 +407,13 @@ def leave_unwatched(real: Method) -> Method:
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """No SQL adapter sees the commands in this block, so that none is counted twice."""
+    """Hide the commands in this block from every SQL adapter, so that none is counted twice."""
     with Setting(_IS_THE_JOBS, False), outside_the_run():
         yield
 
 
 def on_behalf_of_the_job() -> Setting:
-    """The commands in this block are taken for the job's, though its run is over."""
+    """Treat the commands in this block as the job's, although its run is over."""
     return Setting(_IS_THE_JOBS, True)
 
 
@@ -420,7 +433,7 @@ def is_the_jobs() -> bool:
 
 @contextmanager
 def tracking_connections(cls: type[WatchedConnection]) -> Iterator[None]:
-    """Each SQL adapter holds this with its patches, so that the next run starts afresh."""
+    """Forget the connections of class `cls` when the block ends, so that the next run starts afresh."""
     try:
         yield
     finally:

@@ -15,6 +15,7 @@ NO_SPLIT = (
     "in a sink with once= the key alone decides, so the second half of a list could count as "
     "saved with the first. Put add_unbatch() before the sink."
 )
+_CALLED_FOR_ITEMS = (NodeKind.TRANSFORM, NodeKind.FILTER, NodeKind.FLAT_MAP, NodeKind.SINK)
 _PASS_ITEMS_ON = frozenset(
     {NodeKind.ROUTE, NodeKind.FILTER, NodeKind.COMPOSITE_INPUT, NodeKind.COMPOSITE_OUTPUT}
 )
@@ -37,6 +38,17 @@ def once_problems(root: PipelineGraph) -> Iterator[str]:
         is_rules = node.kind is NodeKind.SINK and isinstance(node.policy, RulePolicy)
         if is_rules and Action.SPLIT in possible_actions(node.policy):
             yield f"Node {node.id!r}: its policy cannot split(): {NO_SPLIT}"
+
+
+def accepts_once(root: PipelineGraph, node_id: str) -> bool:
+    """Return whether this node of a whole pipeline could be given `once=`, under a checkpoint."""
+    return any(
+        node.kind in _CALLED_FOR_ITEMS
+        and not node.is_stream_node
+        and not any(_place_problems(root, node, composites))
+        for node, composites in _with_composites(root, ())
+        if node.id == node_id
+    )
 
 
 def _with_composites(

@@ -64,6 +64,8 @@ class SqlSink(Participant):
 
     Attributes:
         replaces: Whether `replace` is true.
+        upsert_on: The names of the key columns, which may be none.
+        newer_by: The column that was given, or None.
     """
 
     def __init__(
@@ -91,6 +93,7 @@ class SqlSink(Participant):
         options = WriteOptions(self._database.kind, keys, newer_by, create, is_declared)
         self._target = TargetTable(self._database, table, schema, options, delete_when)
         self.replaces = bool(replace)
+        self.upsert_on, self.newer_by = tuple(keys), newer_by
         if problem := _option_problem(self._target, delete_when, self.replaces):
             raise ConfigurationError(f"{self._target.place}: {problem}")
         self.blocking = not self._database.is_tied_to_thread

@@ -11,6 +11,7 @@ from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun
 from pytest_npipeline._harness.recording import TimelineEvent
 from pytest_npipeline._harness.rendering import describe_decision
 from pytest_npipeline._harness.setup import CHECKPOINT, is_within
+from pytest_npipeline._harness.sweeping.cures import newer_by_cure, once_cure, replace_cure
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._interception.injection import Injection
 from pytest_npipeline._sweep.explanation import (
@@ -63,13 +64,17 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
             return _CURES["shared"]
         if kind == "error" and getattr(error, "raised_by", None) == "policy":
             return _CURES["policy"]
+        if kind == "invariant" and (cure := replace_cure(self._outcome)):
+            return cure
         if kind in ("error", "invariant", "hang", "leak"):
             return super().cure(kind)
         if writes.repeated and self._second_fault_went_unnoticed():
             # The call that has failed may have been meant to undo the first of the two writes.
             return f"{_CURES['swallowed']} {CURES['repeated']}"
         if writes.repeated and not writes.missing:
-            return super().cure(kind)
+            return f"{once_cure(self._outcome, writes)} {super().cure(kind)}".lstrip()
+        if cure := newer_by_cure(self._outcome):
+            return cure
         if any(each.kind == "skip" for each in self._handled()):
             return _CURES["skipped"]
         if self._was_swallowed():

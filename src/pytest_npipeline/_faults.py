@@ -61,21 +61,32 @@ class Fault:
     Attributes:
         node_id: A node's id, to fail around its code. Or a dependency, such as "gateway", or
             one of its methods, such as "gateway.charge", to fail calls.
-        error: What to raise. None gives `delay` alone.
-        item: Only the node's n-th item, from 0.
+        error: What to raise: a class, an instance, a factory, or a dotted name such as
+            "sqlite3.IntegrityError". None gives `delay` alone.
+        times: How often it fires in each run, counted across sub-pipelines, retries and restarts.
+            None means always.
+        after: How many eligible attempts pass first.
+        item: Only the node's n-th item, from 0, on any of its attempts.
         when: Only the items, or the calls, that this accepts.
         during: Only from the first of these virtual times up to the second.
-        phase: "before" the work or "after" it; for a node, also "open" or "close".
-        expect: What the fault must lead to, or else the test fails.
+        probability: Only this share of the attempts, which the seed picks. Use it with `times=None`.
+        delay: The virtual seconds that pass first, inside the node's `timeout`. Other tasks go on
+            while an async call waits. At a sync call, it only moves the clock.
+        phase: "before" the work, or "after" it, as when a reply is lost. For a node, also "open"
+            or "close".
+        expect: What the fault must lead to, at the node or at a composite around it: "retry",
+            "restart", "circuit_open", "dead_letter", "skip" or "fail". Otherwise the test fails.
         call: Start at the n-th call, from 0, and go on only with that method and item. It counts
             only the calls that `item` and `when` accept.
-        status: Answer an HTTP call with this status.
+        status: Answer an HTTP call with this status. The server sees the request only with
+            `phase="after"`.
         reply: Answer with the dependency's bad reply, from `replies=`.
         failure: "cut_body" breaks a reply off half way. "expired_credentials" answers 401 until the
             job logs in again. "partial_batch" fails the second half of an AWS batch. "full_disk"
             lets half of a write reach its file.
         value: Fail a generator once it has given this many values.
-        crash: End the run as if the process had died.
+        crash: End the run as if the process had died. No later call takes effect, no policy hears
+            of it, and the result's error is an `InjectedCrash`.
         drop: Silently drop a source's item, and acknowledge it as filtered.
         run: Only the test's n-th run, from 0.
     """

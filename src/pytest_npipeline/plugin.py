@@ -54,8 +54,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers",
         f"{FAULT_MARKER}(node_id, error=InjectedFault, times=1, after=0, item=None, when=None, "
         "during=None, probability=1, delay=0, phase='before', expect=None, call=None, status=None, "
-        "reply=False, value=None, crash=False, drop=False, run=None): inject a fault, at a node or "
-        "a call, into the runs of the pipeline_harness fixture.",
+        "reply=False, failure=None, value=None, crash=False, drop=False, run=None): inject a fault, "
+        "at a node or a call, into the runs of the pipeline_harness fixture.",
     )
     config.addinivalue_line(
         "markers",

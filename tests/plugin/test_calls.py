@@ -320,7 +320,7 @@ def test_a_reliable_method_gets_no_fault_but_a_crash_stops_it(pipeline_harness, 
     assert gateway.charges == [1]
 
 
-def test_the_engines_own_calls_are_struck_unless_they_make_watched_ones(charging, gateway):
+def test_the_engines_own_calls_get_faults_unless_they_make_watched_ones(charging, gateway):
     broker = Broker([1])
     harness = charging(
         source=broker.receive, source_options={"on_settled": broker._settled}, policy=SET_ASIDE

@@ -53,7 +53,7 @@ def faults_tried(definition, **options):
 def test_each_item_gets_a_fault_once_after_and_on_every_attempt():
     report, tried = faults_tried(line(policy=SET_ASIDE))
     assert tried == [(item, "InjectedFault") for item in (1, 2, 3) for _ in range(3)]
-    # Two more strike the dead-letter write, which only a fault leads to.
+    # Two more fail the dead-letter write, which only a fault leads to.
     assert (report.trials, report.runs, report.exhaustive) == (9 + 2, 2 + 11, True)
 
 

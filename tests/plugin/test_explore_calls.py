@@ -223,7 +223,7 @@ def test_with_nothing_to_judge_sql_idempotent_does(tmp_path, action, text):
     PipelineTestHarness(job).explore().should_be_safe()
 
 
-def test_plans_strike_calls_and_shrink():
+def test_plans_inject_faults_into_calls_and_shrink():
     harness, gateway = payments(keyed=False)
 
     def doubles(plan):

@@ -158,7 +158,7 @@ def test_a_repeat_of_the_run_without_faults_is_no_finding():
     assert found(job, nodes="save") == []
 
 
-def test_a_sweep_strikes_the_opening_and_the_closing():
+def test_a_sweep_fails_the_opening_and_the_closing():
     class Session(contextlib.nullcontext):
         def __call__(self, item):
             pass

@@ -448,14 +448,14 @@ def test_past_max_trials_every_line_still_gets_every_fault(run):
     body = PAYMENTS.format(keyed=True).replace(".run()", ".with_input(range(40)).run()")
     body = body.replace("[1, 2, 3]", "list(range(40))")
     spy = body.replace("harness.with_dep", "result = harness.with_dep") + (
-        "    print(*(('STRUCK', c.name, c.outcome) for c in result.calls if c.injected))"
+        "    print(*(('FAULTED', c.name, c.outcome) for c in result.calls if c.injected))"
     )
     result = run(one_test(spy, "max_trials=5"), *QUIET, "-s")
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["*calls were sampled by the seed, as max_trials=5*"])
-    struck = set(re.findall(r"'STRUCK', '(\S+)', '(\w+)'", result.stdout.str()))
+    faulted = set(re.findall(r"'FAULTED', '(\S+)', '(\w+)'", result.stdout.str()))
     names, outcomes = ("gateway.charge", "ledger.write"), ("ConnectionError", "crash")
-    assert struck == {(name, outcome) for name in names for outcome in outcomes}
+    assert faulted == {(name, outcome) for name in names for outcome in outcomes}
     assert int(re.search(r"in (\d+) trials", result.stdout.str())[1]) < 30
 
 
@@ -506,7 +506,7 @@ def audited(gateway):
     assert [kind for kind, _ in findings(result)] == ["assertion", "assertion"]
 
 
-def test_each_run_of_a_test_is_struck_but_one_that_fails_anyway(run):
+def test_each_run_of_a_test_gets_faults_but_one_that_fails_anyway(run):
     body = """
         pipeline_harness(pipeline_of(lambda n: 1 / 0)).run().should_fail(ZeroDivisionError)
         pipeline_harness(pipeline_of(lambda n: gateway.charge(n, key=n))).with_dependency(gateway).run()

@@ -252,5 +252,5 @@ def test_a_finding_is_on_the_page_with_its_calls_cure_and_marker(suite, pytester
         '@pytest.mark.inject_fault("bank.pay", call=0, error=ConnectionError, phase="after")',
         "Sweeps",
     } <= set(page.texts)
-    assert page.attributes("tr", "class").count("struck") == 1
+    assert page.attributes("tr", "class").count("faulted") == 1
     assert "img" not in [tag for tag, _ in page.elements]

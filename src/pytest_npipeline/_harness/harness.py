@@ -91,15 +91,24 @@ class PipelineTestHarness:
         or a wrapper around one, also keeps the faults of the library that it uses.
 
         Args:
-            obj: An object whose public methods are watched, or the dotted path of a function.
+            obj: An object, or the dotted path of a function, as for `mock.patch`. An object's public
+                methods are watched, whether sync, async or generators. So are `obj[key] = value`,
+                and the mocks and objects of the test's own classes that the methods return. If it
+                has no method but `close`, those of its attributes are watched.
             name: What faults and findings call it. By default, its class's or function's name.
             errors: What a sweep raises, before and after a call takes effect. By default, the
                 errors that the policies over the calling node name, `ConnectionError`, and the
-                transient errors that the code around the call catches.
+                transient errors that the code around the call catches. With `[]`, it gets only
+                crashes and slow calls.
             refusals: Errors that mean that nothing was done, so they come only before.
-            reliable: Methods that get no fault, besides close, aclose, release and rollback.
-            replies: For a method's name, a function of its arguments that gives a bad reply.
-            on_disconnect: Called once a run has failed or crashed, to drop what it left open.
+                `ConnectionRefusedError` is always one. So is an error that is not transient, and
+                that the policies name only to give up on an item.
+            reliable: Methods that get no fault, besides close, aclose, release and rollback. A
+                crash still stops them.
+            replies: For a method's name, a function of its arguments that answers in place of
+                the method, with a failure that arrives as a normal reply.
+            on_disconnect: Called once a run has failed or crashed, before it is judged or rerun.
+                Use it to drop an open transaction, or to make messages visible again.
         """
         added = Dependency.of(obj, name, errors, refusals, reliable, replies, on_disconnect)
         others = [
@@ -162,8 +171,9 @@ class PipelineTestHarness:
     def with_mock_composite(self, node_id: str, replacement: object) -> Self:
         """Replace a composite with a callable of one item, or with another definition.
 
-        The replacement is a definition if it is a `PipelineDefinition`, or if its first parameter
-        is annotated `PipelineBuilder`. The real sub-pipeline is never built.
+        The replacement is a definition if it is a `PipelineDefinition`, if its own body calls
+        `add_composite_input`, or if its first parameter is annotated `PipelineBuilder`. The real
+        sub-pipeline is never built.
         """
         return self._replacing(node_id, "mock_composites", replacement)
 
@@ -176,7 +186,7 @@ class PipelineTestHarness:
         return self._merged("mock_resources", {name: obj})
 
     def with_mock_sinks(self) -> Self:
-        """Replace every sink, and the dead-letter sink, with one that keeps its items in memory."""
+        """Replace every sink at any depth, and the dead-letter sink, with one that is in memory."""
         return self._with(mock_sinks=True)
 
     def with_service(self, cls: type[Any], instance: object) -> Self:
@@ -266,18 +276,26 @@ class PipelineTestHarness:
     ) -> ExplorationReport:
         """Inject one fault at a time, at each call and item, and compare each trial with a baseline run.
 
-        It raises `ExplorationError` if the sweep could show nothing. The harness's own faults are
-        left out. Named fakes are restored before each trial and at the end.
+        It first runs twice with no fault, and raises `ExplorationError` if those runs fail, deliver
+        nothing or differ. The harness's own faults and the test's markers are left out. Named fakes
+        are restored before each trial and at the end.
 
         Args:
-            errors: What to inject, in place of the errors that the policies name.
-            nodes: The ids of the nodes that get faults. By default, all that run the user's code.
-            sample: The most calls of a line, or items of a node, to try. None tries all.
-            before_each: Resets, before every trial, the fakes that are not named.
-            check: Asserts on the fakes after each trial that ends in success.
-            normalize: Gives an output without its ids and timestamps.
-            stall_timeout: The real seconds without progress that count as a hang.
-            rerun: Run a failed job again, and try crashes too.
+            errors: The classes or factories to inject. By default, the errors that the policies
+                name, and `InjectedFault` or `ConnectionError`.
+            nodes: The ids of the nodes that get faults. By default, all that run the user's code,
+                at any depth.
+            sample: The most calls of a line, or items of a node, to try: the first, the last and a
+                seeded spread. None tries all.
+            before_each: A sync function that resets, before every trial, the fakes that are not named.
+            check: Gets the result of each trial that ends in success. It asserts on the fakes, or
+                returns a false value other than None. Fakes that are not named are watched only if
+                this is given.
+            normalize: Gives an output without its ids and timestamps. It gets each element of a batch.
+            stall_timeout: The real seconds without progress that count as a hang. One such hang
+                ends the sweep of that line or node.
+            rerun: Run a failed job again, and try crashes too. To repeat such a finding, paste its
+                marker beside `@pytest.mark.explore`.
             replay: Replay the dead letters that a fault caused. A list is the replay's `allow=`.
         """
         recovery = Recovery.of(rerun, replay)

@@ -38,7 +38,9 @@ def check_isolation(
     """Raise `AssertionError` if the sub-pipeline changes a shared object, or remembers earlier items.
 
     `inputs` draws one item. Each item is run alone and then with others, and must give the same
-    output both times.
+    output both times. Nothing in `parameters`, `items` or `shared` may change, except a mock or a
+    library's client. A whole-stream sub-pipeline is checked only for such changes. `normalize` and
+    `before_each` are as for `PipelineTestHarness.explore`.
     """
     try:  # The import is late, so that the package's other names work without Hypothesis.
         from hypothesis import HealthCheck, Phase, find, settings

@@ -455,6 +455,6 @@ def _unexpected_error(outcome: PipelineOutcome, run: PipelineRun) -> Problem | N
     ):
         return None
     else:
-        what = f"{node_id!r} raised in an attempt that no fault struck, and the run failed."
+        what = f"{node_id!r} raised in an attempt that got no fault, and the run failed."
     place, line = failing_line(cause)
     return Problem("error", (node_id, place), f"{what}\n{line}", node_id)

@@ -69,7 +69,7 @@ class PipelineTestResult:
 
     @property
     def output(self) -> list[Any]:
-        """The items that the only sink took, or that a sub-pipeline emitted."""
+        """The items that the only sink took without raising, with repeats, or a sub-pipeline's output."""
         return self.outputs_of(self._sink(None).id)
 
     @property
@@ -151,7 +151,7 @@ class PipelineTestResult:
         """Assert that the run failed.
 
         `error_type` is the class of the original error. `node` is the node where the error arose,
-        or a composite around that node.
+        or a composite around that node. A hang passes only as `PipelineHangError`.
         """
         if isinstance(error_type, str):
             raise ConfigurationError(
@@ -211,7 +211,8 @@ class PipelineTestResult:
     ) -> Self:
         """Assert that the input was read to its end, and no item was skipped, unfinished or dead-lettered.
 
-        A stop leaves input unread, so it fails this assertion too, unless `allow_stop` is set.
+        A failed run, and one that read no item, fail this assertion too. So does a stop, which
+        leaves input unread, unless `allow_stop` is set.
         """
         outcome, nodes = self._outcome, self._outcome.reports()
         settled = [record for run in outcome.runs for record in run.recording.settled]
@@ -248,8 +249,9 @@ class PipelineTestResult:
     def should_repeat_nothing(self) -> Self:
         """Assert that no node did its work twice for one item, unless the node is `idempotent`.
 
-        Sinks are not idempotent by default. This also fails if a POST or PATCH with no
-        `Idempotency-Key` reached its server twice for one item.
+        Sinks are not idempotent by default. An item that a resumed source gives again counts as
+        the same item. This also fails if a POST or PATCH with no `Idempotency-Key` reached its
+        server twice for one item.
         """
         for repeat in self._outcome.repeats():
             self._fail(str(repeat))

@@ -146,7 +146,7 @@ def _finding(finding: dict[str, Any]) -> Element:
     rows = []
     for actor, action, outcome, is_fault in finding["steps"]:
         row = _cells(actor, action, outcome)
-        row.set("class", "struck" if is_fault else "" if outcome else "quiet")
+        row.set("class", "faulted" if is_fault else "" if outcome else "quiet")
         rows.append(row)
     has_no_trials = finding["kind"] == "blind" or not finding["runs"]
     trials = "" if has_no_trials else f", in {counted(finding['runs'], 'trial')}"

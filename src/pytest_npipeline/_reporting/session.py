@@ -158,7 +158,7 @@ def add_options(parser: pytest.Parser) -> None:
 
     add(
         "--npipeline-cov",
-        "Show which nodes, policy rules and circuit breakers no test exercised.",
+        "Show recovery coverage: the nodes, policy rules and circuit breakers that no test exercised.",
         "bool",
         action="store_true",
     )
@@ -175,7 +175,7 @@ def add_options(parser: pytest.Parser) -> None:
     )
     add(
         "--npipeline-report",
-        "Write a page with each pipeline's graph and each failed test's timeline.",
+        "Write an HTML report with each pipeline's graph, and each failed test's findings or timeline.",
         "string",
         metavar="FILE.html",
     )
@@ -187,7 +187,8 @@ def add_options(parser: pytest.Parser) -> None:
     )
     add(
         "--npipeline-seed",
-        f"The seed of jitter and random faults: a whole number, or 'random'. Default: {DEFAULT_SEED}.",
+        f"The seed of jitter, random faults and a sweep's samples: a whole number, or 'random'. "
+        f"Default: {DEFAULT_SEED}.",
         "string",
         metavar="SEED",
     )

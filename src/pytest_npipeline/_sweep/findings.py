@@ -79,10 +79,11 @@ class ExplorationReport:
     It is true only if `should_be_safe()` passes, with the `allow=` of any earlier call.
 
     Attributes:
-        runs: The trials, and the runs with no fault that they were compared with.
+        runs: The trials, and the baseline runs that they were compared with.
         exhaustive: False if items or calls were sampled, or a stall cut the sweep short.
         findings: One for each cause.
-        unprotected: The nodes where one fault, fired once, fails the run.
+        unprotected: The nodes where one fault, fired once, fails the run. If a node's policies name
+            errors to recover from, only those count.
         unreached: The chosen nodes that got no item, and so were not swept.
         trials: The runs with a fault, each with its reruns and its replay.
         reruns: How many trials needed a rerun.
@@ -152,7 +153,10 @@ class ExplorationReport:
         return complaints
 
     def should_survive(self, *node_ids: str) -> Self:
-        """Assert that one fault, fired once at any of these nodes, does not fail the run."""
+        """Assert that one fault, fired once at any of these nodes, does not fail the run.
+
+        It also fails if one of them was not swept.
+        """
         if not node_ids:
             raise ConfigurationError(
                 "should_survive() needs the ids of the nodes that must survive a fault."

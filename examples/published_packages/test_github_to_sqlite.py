@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import responses
@@ -21,6 +22,7 @@ def commit(sha):
 def github(monkeypatch):
     """The package has no setting for its address, so `responses` answers every request."""
     monkeypatch.delenv("GITHUB_TOKEN", raising=False)
+    monkeypatch.setattr(cli, "time", SimpleNamespace(sleep=lambda seconds: None))
     repo = {"id": 1, "name": "shop", "owner": {"id": 1, "login": "acme"}, "license": None}
     with responses.RequestsMock(assert_all_requests_are_fired=False) as mock:
         mock.get(REPO, json={**repo, "full_name": "acme/shop", "description": ""})

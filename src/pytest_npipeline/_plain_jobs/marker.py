@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,6 +20,7 @@ from pytest_npipeline._interception.discovery import FakeRules
 from pytest_npipeline._interception.patches import all_adapters
 from pytest_npipeline._patching import Setting, is_in_a_run
 from pytest_npipeline._plain_jobs import arguments
+from pytest_npipeline._plain_jobs.input_files import with_input_files
 from pytest_npipeline._plain_jobs.job import PlainJob, PlainOutcome
 from pytest_npipeline._plain_jobs.redirection import copy_of, redirected
 from pytest_npipeline._support.awaiting import finish_now
@@ -89,15 +90,17 @@ class MarkedJob:
     async def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PlainOutcome:
         self._was_called = True
         try:
-            with Setting(_IS_IN_TRIAL, True):
+            with Setting(_IS_IN_TRIAL, True), ExitStack() as files:
                 start = JobStart()
-                outcome: PlainOutcome = await start.run(self._job(args, kwargs, start))
+                outcome: PlainOutcome = await start.run(self._job(args, kwargs, start, files))
                 return outcome
         except (Exception, pytest.fail.Exception, pytest.skip.Exception) as verdict:
             self._verdict = self._verdict or verdict
             raise
 
-    def _job(self, args: tuple[Any, ...], kwargs: dict[str, Any], start: JobStart) -> PlainJob:
+    def _job(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], start: JobStart, files: ExitStack
+    ) -> PlainJob:
         instances = args[:1] if args and self._is_method_of(args[0]) else ()
         dependencies = self._dependencies(args, kwargs, instances)
 
@@ -114,7 +117,7 @@ class MarkedJob:
         own = args if self._owner is None else args[1:]
         return PlainJob(
             self._test,
-            functools.partial(self._real, *args, **kwargs),
+            with_input_files(functools.partial(self._real, *args, **kwargs), files),
             dependencies,
             save_state,
             arguments.with_arguments("recover", self._recover, own, kwargs),

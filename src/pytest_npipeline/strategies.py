@@ -88,7 +88,10 @@ def fault_plans(
 
 
 def _faults_at(site: Site, timeout: float | None) -> Iterable[st.SearchStrategy[Fault]]:
-    """Yield strategies for a site's faults. `timeout` is set for the site around a node that has one."""
+    """Yield strategies for the faults at one place.
+
+    `timeout` is set if that is a node which has a timeout.
+    """
     indexes, times = st.integers(0, max(0, site.count - 1)), st.sampled_from([1, 2, 3, None])
     if site.faults_at(0):
         once = indexes.flatmap(lambda index: st.sampled_from(site.faults_at(index)))

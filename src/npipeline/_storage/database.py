@@ -55,9 +55,9 @@ _POSTGRES_SAFEGUARDS = sa.text(
 )
 _IDLE_SECONDS = 60
 _MYSQL_SESSION = (
-    # Otherwise a statement of several rows cuts values that it would refuse in a single row.
+    # Without this setting, a statement of several rows cuts values that it would refuse in a single row.
     "SET SESSION sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES'), "
-    # Otherwise the server hangs up on a source whose pipeline takes a minute over a batch.
+    # Without this setting, the server disconnects a source whose pipeline takes a minute for a batch.
     "net_write_timeout = 31536000"
 )
 _sqlite_write_locks: dict[str, threading.Lock] = {}
@@ -148,7 +148,9 @@ class Database:
                 yield connection
 
     def safeguard(self, connection: sa.Connection, wait: float = GIVE_UP_AFTER_SECONDS) -> None:
-        """Call this first in a transaction that a checkpoint will count as stored.
+        """Make a transaction safe for a checkpoint to count as stored.
+
+        Call this first in the transaction.
 
         On PostgreSQL its commit is then durable, it waits at most `wait` seconds for a lock, and the
         server ends it if this process is paused. MySQL and SQLite limit the wait by themselves.
@@ -210,7 +212,8 @@ class Database:
             )
         take, release = map(sa.text, _LOCKS[self.kind])
         driver = connection.connection.driver_connection
-        connection.detach()  # No pool may hand on our lock or settings.
+        # A pool must not give this connection, with our lock and settings, to anyone else.
+        connection.detach()
         with connection.begin():
             is_postgres = self.kind == "postgresql"
             for setting in _POSTGRES_SETTINGS if is_postgres else ():

@@ -1,7 +1,7 @@
-"""Keeps the last runs of each name, in a table beside the checkpoints.
+"""Keeps the last runs of each checkpoint name, in a table beside the checkpoints.
 
-A run adds its row when it begins, and completes it when it ends. Both happen under the name's lock,
-so a row that the next run finds still "running" belongs to a run that was killed.
+A run adds its row when it begins, and completes it when it ends. Both happen under the name's lock, so a
+row that the next run finds still "running" belongs to a run that was killed.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """Keeps the results of calls that have `once=`, in a table of their own beside the checkpoints.
 
-A result is bytes, which are found by a digest. Only the holder of a name's lock can reach its results.
+A result is bytes, which are found by a digest. Results belong to a checkpoint's name, and only the run
+that holds the lock on that name can reach them.
 """
 
 from __future__ import annotations

@@ -113,7 +113,8 @@ class SqliteStore(stores.SqlStore):
 
     @contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:
-        uri = f"{Path(self._path).as_uri()}?mode=rw"  # a reader, too, rolls back a killed save
+        # Even a reader must be able to write, to roll back a save that was killed.
+        uri = f"{Path(self._path).as_uri()}?mode=rw"
         try:
             with closing(
                 sqlite3.connect(uri, timeout=_BUSY_SECONDS, isolation_level=None, uri=True)

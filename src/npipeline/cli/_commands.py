@@ -51,7 +51,8 @@ class _Main(click.Group):
     def invoke(self, ctx: click.Context) -> NoReturn:
         with _exit_codes():
             code = super().invoke(ctx)
-            print(end="", flush=True)  # so that an error is raised here, not at exit
+            # We flush now, so that an error is raised here, and not at exit.
+            print(end="", flush=True)
         sys.exit(code or 0)
 
 
@@ -63,7 +64,7 @@ def _exit_codes() -> Iterator[None]:
         sys.exit(_INTERRUPTED)
     except click.ClickException as error:
         error.show(text := io.StringIO())
-        # The message quotes arguments.
+        # The message quotes the user's arguments, which may hold a secret.
         click.echo(without_secrets(text.getvalue()), err=True, nl=False)
         sys.exit(error.exit_code)
     except (NPipelineError, OSError) as error:
@@ -94,7 +95,8 @@ def _parse_parameters(_: object, __: object, pairs: tuple[str, ...]) -> dict[str
 
 
 def _check_seconds(_: object, __: object, seconds: float | None) -> float | None:
-    if seconds is not None and math.isnan(seconds):  # click's range lets it through
+    # click's range check does not refuse this value.
+    if seconds is not None and math.isnan(seconds):
         raise click.BadParameter("nan is not a number of seconds.")
     return seconds
 

@@ -91,7 +91,8 @@ def summarise(letters: str | SqlDeadLetterSink) -> LetterSummary:
 
 def runs_table(runs: list[DeadLettersOfRun]) -> Table:
     result = table(["run", "first dead letter", *_COUNTS], _COUNTS)
-    result.columns[0].no_wrap = True  # it is copied into --run
+    # Users copy this value into --run, so it must stay on one line.
+    result.columns[0].no_wrap = True
     for run in runs:
         result.add_row(
             printable(run.run_id),

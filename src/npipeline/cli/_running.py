@@ -102,12 +102,13 @@ class RunReporter:
                     raise
                 self.error, self.report = error, getattr(error, "report", None)
             except SystemExit as error:
-                # Its own code might be 0, which would pass an unfinished run off as a success.
+                # The code of this exit might be 0, which would make an unfinished run look like a success.
                 self.error = _Aborted(
                     f"A node called exit({error.code!r}), so the run is unfinished."
                 )
                 self.error.__cause__ = error
-            except Exception as error:  # the runner does not wrap an error of a hook of the run
+            # The runner does not wrap an error from a plugin's hook for the whole run.
+            except Exception as error:
                 if is_closed_output(error) or (self._graph is None and isinstance(error, OSError)):
                     raise
                 self.error = _Aborted(f"The run ended with {describe_error(error)}")

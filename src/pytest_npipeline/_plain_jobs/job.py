@@ -47,7 +47,7 @@ class PlainOutcome(JobOutcome[PlainRun]):
 
     @property
     def needs_baseline(self) -> bool:
-        # Only the baseline tells an exit code from a count.
+        # An integer result may be an exit code or a count. Only the baseline run can tell which.
         return self.baseline is None and is_integer(self.last.returned) and self.last.returned != 0
 
     def fatal_problem(self, recovery: Recovery) -> Problem | None:
@@ -128,7 +128,8 @@ class PlainJob(SweptJob[PlainOutcome]):
         if faults and recovery.rerun:
             self._state = self._save_state()
         if outcome.runs and outcome.last.error is None:
-            # This is the further run, a day later. A reaper may only now find a lease expired.
+            # This is the further run, a day later. `recover=` runs again, as a lease may have expired only
+            # now.
             await self._run_recover(outcome)
         if self._state is not None:
             self._state.restore()

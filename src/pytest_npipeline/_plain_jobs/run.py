@@ -35,7 +35,8 @@ __tracebackhide__ = True
 
 _T = TypeVar("_T")
 
-# In a trial, calls beyond the baseline's and this many more are no progress, so an endless retry stalls.
+# A trial may make this many more calls than the baseline run. Later calls do not count as progress, so an
+# endless retry is reported as a hang.
 _MOST_FURTHER_CALLS = 2000
 _DEEPEST_COPY = 6
 

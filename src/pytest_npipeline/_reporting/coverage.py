@@ -1,6 +1,7 @@
 """Holds recovery coverage as plain data, and prints it as a table.
 
-The data can be sent between processes, and merged in any order.
+A *path* is one way of handling a failure, such as a policy's rule. Coverage is the share of paths that
+the tests have taken. The data can be sent between processes, and merged in any order.
 """
 
 from __future__ import annotations

@@ -181,7 +181,10 @@ _ADVICE = (
 
 
 class Endless(BaseException):
-    """This ends an endless run. It is not an `Exception`, so no policy sees it."""
+    """This is raised to end a run that never stops emitting.
+
+    It is not an `Exception`, so no policy sees it.
+    """
 
     def __init__(self, hang: PipelineHangError) -> None:
         self.hang = hang

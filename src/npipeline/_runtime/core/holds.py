@@ -115,7 +115,7 @@ class Hold:
 
 
 class CombinedHold(Hold):
-    """The hold of a batch or a joined pair, which keeps the holds of all its members.
+    """Keeps the watermark from passing any item of a batch or a joined pair, by keeping each one's hold.
 
     Its partition is None if the members' partitions differ. We then cannot tell which partition an output
     came from. So a partition is given only a timeline's earliest time, and only if at least one output on

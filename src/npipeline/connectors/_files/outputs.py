@@ -38,9 +38,10 @@ class RowWriter(Protocol):
 
 
 class Output(ABC):
-    """The sink forwards its `Participant` calls to this object, in the same order.
+    """Takes a file sink's bytes in one run, and writes them to their destination.
 
-    `state` is what `snapshot` last returned in an earlier run, or None.
+    The sink forwards its `Participant` calls to this object, in the same order. `state` is what
+    `snapshot` last returned in an earlier run, or None.
     """
 
     drains_at = CHUNK

@@ -156,7 +156,9 @@ class FileSource(SourceNode[Row], Participant):
                 self._tracker = ReadTracker(SavedFilePosition())
             parser = self._parser_of(path)
             if path and not index:
-                self._first_parser = parser  # a Parquet sink finds its column types in `_sources`
+                # This keeps the parser in the weak set `_sources`, where a Parquet sink finds its column
+                # types.
+                self._first_parser = parser
                 with _registry_lock:
                     _sources.add(parser)
             parser._partition = partition_fields(self._storage.full_path, path, self._row_type)

@@ -69,7 +69,7 @@ AND (NOT :upserts OR has_database_privilege(current_database(), 'TEMPORARY')
     AND NOT EXISTS (SELECT FROM pg_event_trigger WHERE evtenabled <> 'D'))
 """)
 
-# These are a lost connection, a deadlock, a lock timeout and the like. No row causes them.
+# These codes mean a lost connection, a deadlock, a lock timeout and the like. No row causes them.
 _NOT_ABOUT_THE_ROWS = ("08", "40", "55", "57")
 _IS_COPY = "npipeline_copy"
 

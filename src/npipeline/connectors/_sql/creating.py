@@ -36,7 +36,8 @@ _MYSQL_KEY_BYTES = 3072
 _INVALID_IN_NAMES = re.compile(r"[\0\ud800-\udfff]|^npipeline_\d+\Z")
 _INVALID_IN_NAMES_OF = {
     "mysql": re.compile(r"[\x01-\x1f\U00010000-\U0010ffff]| \Z"),
-    "postgresql": re.compile(r"^(?:tableoid|[xc]min|[xc]max|ctid)\Z"),  # Every table has these.
+    # Every table has these system columns.
+    "postgresql": re.compile(r"^(?:tableoid|[xc]min|[xc]max|ctid)\Z"),
 }
 
 # A class comes before its base class.

@@ -118,7 +118,8 @@ class TargetTable:
 
     def _is_deletion(self, item: Any) -> bool:
         answer = self._delete_when and self._delete_when(item)
-        if inspect.iscoroutine(answer):  # It would count as true, and delete every row.
+        # Such a result would count as true, and so would delete every row.
+        if inspect.iscoroutine(answer):
             answer.close()
             raise ConfigurationError(f"{self.place}: delete_when is async. Make it sync.")
         return bool(answer)

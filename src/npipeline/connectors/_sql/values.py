@@ -63,7 +63,7 @@ class WriteOptions(NamedTuple):
         return number_binder(column_type, self.kind, bind) if is_strict else bind
 
     def require_values(self, row: Mapping[Any, Any]) -> None:
-        """Raise `InvalidValue` if the row lacks its key or its version."""
+        """Raise `InvalidValue` if the row has no value for a column of `upsert_on` or `newer_by`."""
         for key in self.keys:
             # NULL conflicts with no other key, so a retry would store the row twice.
             if row.get(key) is None:
@@ -88,7 +88,7 @@ def bind_value(binders: Mapping[str, Binder], name: str, value: Any) -> Any:
 
 
 def unchanged_classes(column_type: Any, kind: str) -> tuple[type, ...]:
-    """Return the commonest classes whose values the column's binder would give back as they are."""
+    """Return the commonest classes of value that this column takes with no conversion by `binder`."""
     if isinstance(column_type, sa.Integer):
         return (int,)
     if isinstance(column_type, sa.String) and not isinstance(column_type, mysql.SET):

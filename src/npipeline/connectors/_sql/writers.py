@@ -407,7 +407,7 @@ class MySqlWriter(SqlWriter):
         if not has_percent and not any(needed <= set(columns) for needed in self._other_keys):
             changes = {name: insert.inserted[name] for name in changed}
             if self._newer_by is not None:
-                # The condition stays the same once the version itself has been assigned.
+                # The condition gives the same result after the `newer_by` column itself has been assigned.
                 wins = self._is_not_older(changes[self._newer_by])
                 changes = {n: sa.case((wins, changes[n]), else_=self._table.c[n]) for n in changes}
             connection.execute(insert.on_duplicate_key_update(changes or nothing), records)

@@ -154,3 +154,30 @@ def test_a_crash_in_each_autocommit_mode(path, autocommit, rows):
         assert not harness_for(work).with_fault(target, call=call, crash=True).run().success
         assert db.in_transaction is not autocommit
     assert committed(path) == rows
+
+
+@pytest.mark.parametrize("closes", [True, False])
+@pytest.mark.parametrize(
+    "fault", [{"call": 0, "phase": "after"}, {"call": 1}], ids=["in the query", "after it"]
+)
+def test_a_query_with_unread_rows_holds_no_lock_after_a_crash(path, db, closes, fault):
+    db.executescript("INSERT INTO orders VALUES (1), (2), (3)")
+    kept = db.cursor()
+
+    def work(_):
+        connection = connect(path) if closes else db
+        try:
+            cursor = connection.cursor() if closes else kept
+            cursor.execute("SELECT id FROM orders")
+            connection.execute("SELECT 1")
+        finally:
+            if closes:
+                connection.close()
+
+    def job(builder, context):
+        builder.connect(builder.add_source([1]), builder.add_sink(work))
+
+    result = PipelineTestHarness(job).with_fault("sql.execute", crash=True, **fault).run()
+    assert not result.success
+    assert committed(path) == [1, 2, 3]
+    assert kept.execute("SELECT 1").fetchall() == [(1,)]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sqlite3
+import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from pytest_npipeline._interception.adapters import sql
@@ -23,6 +25,16 @@ class _SqliteConnection(sql.WatchedConnection):
     def __init__(self, connection: Any) -> None:
         super().__init__(connection)
         self._opening_savepoint: str | None = None
+        self.cursors: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
+        """The job's cursors. One with unread rows holds a lock, and a traceback can keep it alive."""
+
+    def abandon(self) -> Any:
+        for cursor in list(self.cursors):
+            # This ends the query, and leaves a cursor that the test made usable.
+            with sql.unwatched(), suppress(sqlite3.ProgrammingError):
+                sqlite3.Cursor.execute(cursor, "")
+        self.cursors.clear()
+        return super().abandon()
 
     def is_closed(self) -> bool:
         return self._state() is None
@@ -94,7 +106,22 @@ class _SqliteConnection(sql.WatchedConnection):
 
 
 def _executes(cursor: Any, text: Any = None, *rest: Any, **_: Any) -> tuple[Any, Command] | None:
-    return (cursor.connection, Command.of(text, *rest[:1])) if isinstance(text, str) else None
+    if not isinstance(text, str):
+        return None
+    _SqliteConnection.of(cursor.connection).cursors.add(cursor)
+    return cursor.connection, Command.of(text, *rest[:1])
+
+
+def _close_cursors_first(real: Method) -> Method:
+    """Make `close` end the job's queries, since nothing can free their locks afterwards."""
+
+    def close(self: Any) -> Any:
+        for cursor in list(_SqliteConnection.of(self).cursors) if sql.is_the_jobs() else ():
+            with suppress(sqlite3.ProgrammingError):
+                sqlite3.Cursor.close(cursor)
+        return real(self)
+
+    return close
 
 
 def _through_a_cursor(real: Method) -> Method:
@@ -195,6 +222,7 @@ def patches() -> Iterator[Patch]:
             name,
             sql.watch(_SqliteConnection, _unless_it_does_nothing(describe)),
         )
+    yield sqlite3.Connection, "close", _close_cursors_first
     yield sqlite3.Connection, "__exit__", _watch_exit
     yield sql.tracking_connections(_SqliteConnection)
 

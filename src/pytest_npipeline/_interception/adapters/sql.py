@@ -43,7 +43,7 @@ MYSQL_ERRORS: dict[str, tuple[object, ...]] = {
 SQLITE_LOCKED = "database is locked"
 
 _QUOTED = re.compile(r"'(?:[^']|'')*'?")
-_CHECKPOINT_STORE = re.compile(r"npipeline\.[\w.]+\.(\w+_store|stores)")
+_CHECKPOINT_STORE = re.compile(r"npipeline\.[\w.]+\.(\w+_store|stores|history|results)")
 _IS_THE_JOBS: ContextVar[bool | None] = ContextVar("npipeline_sql_is_the_jobs", default=None)
 _connections: dict[int, WatchedConnection] = {}
 

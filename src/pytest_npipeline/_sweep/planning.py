@@ -241,9 +241,7 @@ class Planner(Generic[_Run]):
         return [replace(fault, **aim) for fault in faults] if aim else faults
 
     def _aim_at(self, run: _Run, call: Call) -> dict[str, Any]:
-        """Return the options with which a fault selects this call, if its number among all calls can
-        change.
-        """
+        """Return the fault options that select this call, if its number among all the calls can change."""
         rivals = [c for c in run.all_calls if c.name == call.name and c.details.purpose is not None]
         if not any(map(self.may_race, rivals)):
             return {}

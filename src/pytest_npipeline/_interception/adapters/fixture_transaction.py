@@ -58,7 +58,8 @@ class FixtureTransaction:
     async def mark_last_commit(self) -> None:
         """Move our savepoint to the job's last commit, if it is not there yet.
 
-        Call this before each command. The commit itself may not move it, as the job may have unread rows.
+        Call this before each command. Moving it can wait until then, as the job may still have unread
+        rows.
         """
         if self._is_mark_current:
             return

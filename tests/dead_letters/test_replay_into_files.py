@@ -5,15 +5,18 @@ import os
 import pytest
 
 from npipeline import (
+    Checkpoint,
     JsonLinesDeadLetterSink,
     PipelineContext,
     PipelineExecutionError,
     PipelineRunner,
+    Position,
     ReplayRefusedError,
     ResiliencePolicyBuilder,
     replay_dead_letters,
 )
 from npipeline import connectors as c
+from npipeline.extend.checkpoints import MemoryStore
 
 REJECT = ResiliencePolicyBuilder().on(ValueError).dead_letter().build()
 
@@ -150,3 +153,67 @@ def test_after_a_crash_at_the_rename_the_next_replay_asks(tmp_path, monkeypatch,
     assert "idempotent=True" not in str(refusal.value)
     export.replay(interrupted=answer)
     assert export.ids() == "1324"
+
+
+class Nights:
+    """Runs jobs under one checkpoint. Each writes the file that it is given the name of."""
+
+    def __init__(self, folder, source):
+        self.folder, self.source, self.store = folder, source, MemoryStore()
+        self.letters = folder / "rejects.jsonl"
+
+    def pipeline(self, builder, context):
+        def check(n):
+            if n in context.parameters["rejecting"]:
+                raise ValueError("down")
+            return {"n": n}
+
+        builder.connect(
+            builder.add_source(self.source, "read"),
+            builder.add_transform(check, "check", policy=REJECT, idempotent=True),
+            builder.add_sink(c.CsvSink(self.folder / context.parameters["file"]), "save"),
+        )
+
+    def context(self, file="out.csv", rejecting=()):
+        return PipelineContext(
+            {"file": file, "rejecting": rejecting},
+            checkpoint=Checkpoint(self.store),
+            dead_letter_sink=JsonLinesDeadLetterSink(self.letters),
+        )
+
+    def run(self, **parameters):
+        return PipelineRunner().run(self.pipeline, self.context(**parameters))
+
+    def replay(self, **options):
+        replay_dead_letters(self.pipeline, self.letters, self.context(), **options)
+        return "".join((self.folder / "out.csv").read_text().split()[1:])
+
+
+def test_a_row_that_a_later_job_has_written_is_not_added_again(tmp_path):
+    nights = Nights(tmp_path, [1, 2, 3])
+    nights.run(rejecting=[2])
+    last = nights.run(rejecting=[3])
+
+    with pytest.raises(ReplayRefusedError, match=r"older than the last job.*--allow save"):
+        nights.replay()
+    assert nights.replay(runs=[last.run_id]) == "123"
+    assert nights.replay(allow=["save"]) == "1232"
+
+
+def test_a_later_job_that_wrote_another_file_is_no_obstacle(tmp_path):
+    nights = Nights(tmp_path, [1, 2, 3])
+    nights.run(rejecting=[2])
+    nights.run(file="other.csv")
+    assert nights.replay() == "132"
+
+
+def test_a_later_job_that_only_added_new_rows_is_no_obstacle(tmp_path):
+    def two_more(*, position):
+        for n in range(position or 0, (position or 0) + 2):
+            yield n + 1
+            yield Position(n + 1)
+
+    nights = Nights(tmp_path, two_more)
+    nights.run(rejecting=[2])
+    nights.run()
+    assert nights.replay() == "1342"

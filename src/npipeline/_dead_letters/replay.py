@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from random import Random
-from typing import Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
 from npipeline._clock import SYSTEM_CLOCK, Clock
 from npipeline._context.context import PipelineContext, keep_results_in
@@ -25,6 +25,9 @@ from npipeline._graph.specs import PipelineGraph
 from npipeline._report import Fate, RunReport
 from npipeline._runner import PipelineRunner
 from npipeline._storage.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from npipeline._checkpoints.record import JobRecord
 
 
 class ReplayOptions(TypedDict, total=False):
@@ -163,7 +166,7 @@ def _prepared(
 
     known = KnownClasses(options.get("types", ()), getattr(graph.definition, "__module__", ""))
     allow = _node_ids(graph, options.get("allow", ()))
-    _require_finished_job(context.checkpoint, graph)
+    last_job = _finished_job(context.checkpoint, graph)
     keeps_results = bool(lifetimes_of(graph))
     with _without_checkpoint(context, keeps_results=keeps_results), store._replaying() as journal:
         chosen = selection.select(
@@ -177,6 +180,7 @@ def _prepared(
             again=options.get("again", False),
             interrupted=options.get("interrupted"),
             now=(options.get("clock") or SYSTEM_CLOCK).now(),
+            last_job=last_job,
         )
         feed = rewrite.ReplayFeed(store, journal, chosen.letter_ids, known)
         runner, journaling = None, selection.JournalPlugin(feed.record_call)
@@ -202,19 +206,22 @@ def _without_checkpoint(context: PipelineContext, *, keeps_results: bool) -> Ite
         keep_results_in(context, before)
 
 
-def _require_finished_job(checkpoint: Checkpoint | None, graph: PipelineGraph) -> None:
+def _finished_job(checkpoint: Checkpoint | None, graph: PipelineGraph) -> JobRecord | None:
+    """Return the checkpoint's last job, if it has one. Refuse the replay if that is unfinished."""
     from npipeline._checkpoints.record import how_to_reset, read_record
 
     if checkpoint is None:
-        return
+        return None
     store, name = checkpoint.store, checkpoint.name or graph.name
     with store.lock(name) as lease:
-        if lease.data is not None and read_record(store, name, lease.data).phase != "finished":
+        last = None if lease.data is None else read_record(store, name, lease.data)
+        if last is not None and last.phase != "finished":
             raise JobUnfinishedError(
                 f"Nothing was replayed: the job of {name!r} in {store} is unfinished, so its "
                 "outputs are still drafts and more dead letters may come. Run it to its end first, or "
                 f"{how_to_reset(store, name)}."
             )
+    return last
 
 
 def _runner(options: ReplayOptions, *more_plugins: object) -> PipelineRunner:

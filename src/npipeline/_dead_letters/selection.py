@@ -1,8 +1,9 @@
 """Chooses the dead letters to replay, and refuses any that could give a node an item twice.
 
-That can happen in three ways. Two runs may have left dead letters for equal items, as when a failed
-run was started afresh. An earlier replay may have ended after it gave the item to a node. Or a
-composite may have failed after a node inside it had finished with the item.
+That can happen in four ways. Two runs may have left dead letters for equal items, as when a failed
+run was started afresh. An earlier replay may have ended after it gave the item to a node. A
+composite may have failed after a node inside it had finished with the item. Or a later job may have
+written the item to the file that the replay adds to.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from npipeline._checkpoints.record import JobRecord
+from npipeline._checkpoints.shapes import shapes_of
 from npipeline._dead_letters.plan import is_allowed, is_inside
 from npipeline._dead_letters.records import Record
 from npipeline._dead_letters.rewrite import SOURCE_ID
@@ -58,8 +61,12 @@ def select(
     again: bool,
     interrupted: str | None,
     now: datetime,
+    last_job: JobRecord | None,
 ) -> Selection:
-    """Read every dead letter in `store`, and return those that the options ask for."""
+    """Read every dead letter in `store`, and return those that the options ask for.
+
+    `last_job` is the finished job in the context's checkpoint, if there is one.
+    """
     kinds = {node.id: node.kind for node in graph.walk()}
     for node_id in nodes:
         if kinds[node_id] in STARTS:
@@ -73,6 +80,7 @@ def select(
         node.id for node in graph.walk() if not (_has_lasting_effects(node) or file_sink_of(node))
     }
     composites = _CompositeCheck(graph, allow, now)
+    rewritten = None if last_job is None else _RewrittenFileCheck(graph, allow, last_job)
     for record in store._records():
         node_id = record.letter.decision_node_id
         written_by = record.pipeline or pipeline  # `MemoryLetters` may name none.
@@ -103,6 +111,8 @@ def select(
         else:
             record.item(known)
             composites.check(record)
+            if rewritten is not None:
+                rewritten.check(record)
             duplicates.add(record, pending=True)
             selection.letter_ids.add(record.id)
             selection.node_ids.add(node_id)
@@ -118,6 +128,36 @@ def select(
             "--written-by (written_by= in Python)."
         )
     return selection
+
+
+class _RewrittenFileCheck:
+    """Refuses a dead letter if a later job has read its input again, and replaced the file with it."""
+
+    def __init__(self, graph: PipelineGraph, allow: Collection[str], last_job: JobRecord) -> None:
+        self._job_id, self._started_at = last_job.id, datetime.fromisoformat(last_job.started_at)
+        edges, shapes = list(flat_edges(graph)), shapes_of(graph, last_job.salt)
+        backwards = [Edge(edge.target, edge.source) for edge in edges]
+        acknowledging = [node.id for node in graph.walk() if node.on_settled is not None]
+        given_only_new_items = reach([*last_job.carried, *acknowledging], edges)
+        self._sink_after = {
+            node_id: node.id
+            for node in graph.walk()
+            if (sink := file_sink_of(node)) and sink.can_append() and sink.file_to_replace()
+            if node.id not in given_only_new_items and not is_allowed(node.id, allow)
+            if last_job.nodes.get(node.id, {}).get("target") == shapes[node.id].get("target")
+            for node_id in reach([node.id], backwards)
+        }
+
+    def check(self, record: Record) -> None:
+        letter = record.letter
+        sink = self._sink_after.get(letter.decision_node_id)
+        if sink and record.job != self._job_id and letter.timestamp < self._started_at:
+            raise ReplayRefusedError(
+                f"Nothing was replayed. A dead letter ({record.place}) is older than the last job, "
+                f"which has written the file of {sink!r} anew, so its row may be there already. "
+                "Choose the last job's dead letters with --run (runs= in Python). If the file "
+                f"lacks the row, pass --allow {sink} (allow=[{sink!r}] in Python)."
+            )
 
 
 class _CompositeCheck:

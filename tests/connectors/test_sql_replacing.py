@@ -254,6 +254,36 @@ def test_a_job_with_no_row_finishes_and_its_run_fails(rows, db, store):
     assert store is None or phase(store) == "finished"
 
 
+def test_a_total_over_items_that_were_all_dropped_replaces_nothing(sqlite, store):
+    class Count:
+        async def __call__(self, items):
+            yield {"n": len([item async for item in items])}
+
+        def snapshot(self):  # No checkpoint is taken before the end.
+            return None
+
+        def restore(self, state):
+            pass
+
+    def job(builder, context):
+        skip = ResiliencePolicyBuilder().on(ValueError).skip().build()
+        builder.connect(
+            builder.add_source(texts),
+            builder.add_transform(lambda text: int(text), policy=skip),
+            builder.add_stream_transform(Count()),
+            builder.add_sink(sink),
+        )
+
+    sink, texts = replacing(fill(sqlite)), ["x", "y"]
+    with pytest.raises(PipelineExecutionError, match="gave no row"):
+        PipelineRunner().run(job, PipelineContext(checkpoint=store and Checkpoint(store)))
+    assert (stored(sqlite), staging(sqlite)) == (OLD, [])
+
+    texts.append("7")
+    PipelineRunner().run(job, PipelineContext(checkpoint=store and Checkpoint(store)))
+    assert stored(sqlite) == [1]
+
+
 def test_other_sinks_publish_though_the_table_got_no_row(sqlite, tmp_path):
     def job(builder, context):
         builder.connect(builder.add_source([{}]), builder.add_sink(JsonLinesSink(tmp_path / "a")))

@@ -323,19 +323,19 @@ class Execution:
                         node.plan, functools.partial(self._announce_finished, node, report)
                     )
 
-    def _keep_files_if_all_was_dropped(self) -> None:
-        sinks = {
-            p.key: sink for p in self._parts if p.is_node and (sink := file_sink_of(p.node.spec))
-        }
-        if not sinks or self._run.stopped_early:
+    def _keep_outputs_if_all_was_dropped(self) -> None:
+        specs = [part.node.spec for part in self._parts if part.is_node]
+        keepers = {s.id: file.keep_old_file for s in specs if (file := file_sink_of(s))}
+        keepers |= {s.id: table.keep_old_rows for s in specs if (table := replacing_sink_of(s))}
+        if not keepers or self._run.stopped_early:
             return
         counts = self.report().nodes if self._checkpointer is None else self._checkpointer.counts()
-        for node_id in sinks.keys() & emptied_by_drops(self._graph, counts):
-            sinks[node_id].keep_old_file()
+        for node_id in keepers.keys() & emptied_by_drops(self._graph, counts):
+            keepers[node_id]()
 
     async def _prepare(self, *, sources: bool) -> None:
         if not sources:
-            self._keep_files_if_all_was_dropped()
+            self._keep_outputs_if_all_was_dropped()
         for part in self._parts:
             if part.is_source == sources:
                 await self._ask(part, part.participant.prepare)

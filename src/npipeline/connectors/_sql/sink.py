@@ -105,7 +105,7 @@ class SqlSink(Participant):
         self._log_was_opened = self._has_checked_log = False
         self._last_taken = self._last_saved = 0
         self._recorded = (-1, 0)
-        self._is_checkpointed = self._has_staged_rows = False
+        self._is_checkpointed = self._has_staged_rows = self._keeps_old_rows = False
         self._single_rows: list[tuple[float, float]] | None = []
         """When the latest calls with one row began and ended. It is None once we have warned."""
 
@@ -213,7 +213,7 @@ class SqlSink(Participant):
         # We number the checkpoints, so that the delivery log can record which one held its rows.
         self._last_taken = self._last_saved = state.get("checkpoint", 0) if state else 0
         self._recorded, self._is_checkpointed = (-1, 0), job is not None
-        self._target.columns_added = 0
+        self._target.columns_added, self._keeps_old_rows = 0, False
         self._target.staging = self._staging_for(job, state or {})
 
     def _staging_for(self, job: Job | None, state: dict[str, Any]) -> StagingTable | None:
@@ -250,9 +250,16 @@ class SqlSink(Participant):
             state |= {"staging": staging.was_created, "has_rows": self._has_staged_rows}
         return state or None
 
+    def keep_old_rows(self) -> None:
+        """The engine calls this before `prepare`, if `replaces` and all the input was dropped.
+
+        A staged row, such as a total over no items, is then no real result.
+        """
+        self._keeps_old_rows, self._has_staged_rows = True, False
+
     def prepare(self) -> None:
         database, staging = self._database, self._target.staging
-        if staging is not None and staging.was_created:
+        if staging is not None and staging.was_created and not self._keeps_old_rows:
             with (
                 self._target.reporting(),
                 database.engine() as engine,

@@ -202,6 +202,22 @@ def test_a_client_does_not_count_however_it_has_been_used(jobs, make):
     assert jobs.saved == [1, 2, 3, 4]
 
 
+def table(name):
+    return sa.Table(name, sa.MetaData(), sa.Column("n", sa.Integer, primary_key=True))
+
+
+def query(least):
+    return sa.select(rows := table("t")).where(rows.c.n > least)
+
+
+@pytest.mark.parametrize(("make", "same", "other"), [(table, "t", "u"), (query, 1, 2)])
+def test_a_table_or_query_counts_by_its_sql_and_values(jobs, make, same, other):
+    jobs.run(jobs.line(stop_at=2), {"p": make(same)})
+    jobs.refuses("'p' has another value", jobs.line(), {"p": make(other)})
+    str(used := make(same))
+    assert jobs.run(jobs.line(), {"p": used}).resumed is not None
+
+
 class Cache:
     def __init__(self, size):
         self.size = size

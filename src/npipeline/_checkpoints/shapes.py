@@ -134,9 +134,9 @@ def digest_parameters(
             ) from None
         digest, before = digests[str(name)], saved.get(str(name))
         if digest and before and digest != before:
-            # In a digest by release 0.2.0, the contents of the clients inside a value count.
+            # In a digest by release 0.2.0, the attributes of clients and SQL statements count.
             with suppress(RecursionError, NestingLimitError):
-                if salted(salt, _Contents(shared, with_clients=True).of(value)) == before:
+                if salted(salt, _Contents(shared, as_released=True).of(value)) == before:
                     digests[str(name)] = before
     return digests
 
@@ -147,12 +147,20 @@ def _is_client(cls: Any) -> bool:
     return not is_data and any(callable(getattr(cls, name, None)) for name in _CLOSERS)
 
 
+def _is_sql(cls: type) -> bool:
+    """Return whether this is a SQLAlchemy table or statement, without importing SQLAlchemy."""
+    return any(
+        (base.__module__, base.__name__) == ("sqlalchemy.sql.elements", "ClauseElement")
+        for base in cls.__mro__
+    )
+
+
 class _Contents:
     """Turns any value into JSON data for `codec.digest`. The result cannot be decoded."""
 
-    def __init__(self, shared: Mapping[int, object], *, with_clients: bool = False) -> None:
+    def __init__(self, shared: Mapping[int, object], *, as_released: bool = False) -> None:
         self._shared = shared
-        self._with_clients = with_clients
+        self._as_released = as_released
         self._open: set[int] = set()
 
     def of(self, value: Any) -> Any:
@@ -160,8 +168,11 @@ class _Contents:
             return codec.encode(value)
         if id(value) in self._shared or id(value) in self._open or isinstance(value, _CODE):
             return _REFERENCE
-        if not self._with_clients and _is_client(type(value)):
+        if not self._as_released and _is_client(type(value)):
             return _REFERENCE
+        if not self._as_released and _is_sql(type(value)):
+            # Its attributes are caches, which change as it is used.
+            return [str(value), self.of(value.compile().params)]
         self._open.add(id(value))
         try:
             return self._take_apart(value)

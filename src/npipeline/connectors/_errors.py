@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from npipeline import NPipelineError
+from npipeline import ConfigurationError, NPipelineError
 from npipeline._text import brief
 
 
@@ -73,3 +73,9 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
             f"{purpose} needs {module}, which cannot be imported ({error}). Install the extra "
             f'npipeline[{extra}]: in a clone of npipeline, run pip install ".[{extra}]".'
         ) from error
+
+
+def require_name(option: str, name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise ConfigurationError(f"{option} must be text that is not empty, not {brief(name)}.")
+    return name

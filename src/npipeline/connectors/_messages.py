@@ -74,12 +74,6 @@ class Message:
         fields["timestamp"], fields["stream"], fields["id"] = timestamp, stream, id
 
 
-def require_name(option: str, name: object) -> str:
-    if not isinstance(name, str) or not name:
-        raise ConfigurationError(f"{option} must be a string that is not empty, not {name!r}.")
-    return name
-
-
 def decoder(row_type: Any, loads: Callable[[Any], Any] | None) -> Callable[[Any], Any]:
     """Return a function that decodes a payload, and raises `InvalidValue` if it cannot."""
     from pydantic_core import from_json as parse_quickly

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
-from npipeline import ConfigurationError
 from npipeline._text import brief
 from npipeline.connectors._http.errors import ReplyError, place_of
 
@@ -120,12 +119,6 @@ def members_of(data: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
 def digest(data: Any) -> bytes:
     """Return a digest that ignores the order of keys. Checkpoints store it, so it must not change."""
     return blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=DIGEST_SIZE).digest()
-
-
-def require_name(option: str, name: object) -> str:
-    if not isinstance(name, str) or not name:
-        raise ConfigurationError(f"{option} must be text that is not empty, not {brief(name)}.")
-    return name
 
 
 def _holds_only(data: Any, path: str) -> bool:

@@ -12,6 +12,7 @@ from urllib.parse import unquote_plus
 
 from npipeline import ConfigurationError
 from npipeline._text import brief, kind_of
+from npipeline.connectors._errors import require_name
 from npipeline.connectors._http.endpoint import (
     Endpoint,
     fields_of,
@@ -25,7 +26,6 @@ from npipeline.connectors._http.page import (
     Page,
     digest,
     members_of,
-    require_name,
     value_at,
 )
 from npipeline.extend import require_count

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from npipeline import ConfigurationError, FailedItem, PipelineContext
 from npipeline._text import kind_of
-from npipeline.connectors._errors import InvalidValue
+from npipeline.connectors._errors import InvalidValue, require_name
 from npipeline.connectors._http.endpoint import Endpoint
 from npipeline.connectors._http.incremental import IncrementalFilter
-from npipeline.connectors._http.page import Page, require_name
+from npipeline.connectors._http.page import Page
 from npipeline.connectors._http.paging import (
     Pages,
     PageTracker,

@@ -16,11 +16,11 @@ from npipeline import (
     SourceNode,
     TransformNode,
 )
+from npipeline.connectors._errors import require_name
 from npipeline.connectors._http.each import HttpEach
 from npipeline.connectors._http.endpoint import Endpoint, open_client, with_params
 from npipeline.connectors._http.errors import redacted_url
 from npipeline.connectors._http.incremental import IncrementalFilter, next_job_position
-from npipeline.connectors._http.page import require_name
 from npipeline.connectors._http.paging import Pages, PageTracker, as_target, first_url
 from npipeline.connectors._http.reader import PageReader
 from npipeline.connectors._rows import Row

@@ -7,7 +7,7 @@ from operator import methodcaller
 from typing import Any
 
 from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
-from npipeline.connectors._errors import InvalidValue
+from npipeline.connectors._errors import InvalidValue, require_name
 from npipeline.connectors._kafka.cluster import Cluster, require_topic
 from npipeline.connectors._kafka.session import (
     KafkaSession,
@@ -16,7 +16,7 @@ from npipeline.connectors._kafka.session import (
     PartitionProgress,
     Subscription,
 )
-from npipeline.connectors._messages import MAX_UNACKED, GroupSource, Message, decoder, require_name
+from npipeline.connectors._messages import MAX_UNACKED, GroupSource, Message, decoder
 from npipeline.extend import Job, NodeSpec
 
 # If a header's name is not UTF-8, confluent-kafka returns a corrupt list with an exception set. Python's

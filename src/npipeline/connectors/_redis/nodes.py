@@ -8,8 +8,8 @@ from datetime import timedelta
 from typing import Any, Self
 
 from npipeline import ConfigurationError, FailedItem, Fate, PipelineContext
-from npipeline.connectors._errors import InvalidValue
-from npipeline.connectors._messages import BrokerSink, GroupSource, Message, decoder, require_name
+from npipeline.connectors._errors import InvalidValue, require_name
+from npipeline.connectors._messages import BrokerSink, GroupSource, Message, decoder
 from npipeline.connectors._redis.server import GAP_PREFIX, RedisServer
 from npipeline.connectors._redis.session import GroupMember, RedisSession, StreamEntry
 from npipeline.extend import Job, require_count, to_seconds

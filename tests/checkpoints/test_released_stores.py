@@ -18,6 +18,7 @@ import pytest
 from released_jobs import HISTORIES, Run, fill_input, sql
 
 from npipeline import SqlDeadLetterSink, read_dead_letters
+from npipeline.extend.checkpoints import list_runs
 
 ARCHIVE = Path(__file__).with_name("release-0.2.0.zip")
 
@@ -100,6 +101,7 @@ def test_joins_and_windows_go_on_from_their_state(job):
 
 @histories("http", "sql")
 def test_a_cursor_goes_on_and_carries_over(job, request):
+    assert list_runs("jobs.db") == []
     fill_input(40)
     report = job()
 
@@ -111,3 +113,4 @@ def test_a_cursor_goes_on_and_carries_over(job, request):
     job()
     assert in_lines("out.jsonl") == in_table() == good(50)
     assert rejected() == [7, 17, 27, 37, 47]
+    assert [run.status for run in list_runs("jobs.db")] == ["succeeded"] * 2

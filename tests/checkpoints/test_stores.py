@@ -210,7 +210,7 @@ def test_a_database_error_shows_neither_the_password_nor_the_state(postgres_url)
 
 def test_a_table_of_something_else_is_refused(postgres_url):
     run_sql(postgres_url, "CREATE TABLE npipeline_checkpoints (other TEXT)")
-    with pytest.raises(CheckpointError, match="table npipeline_checkpoints is npipeline's"):
+    with pytest.raises(CheckpointError, match="begin with npipeline_ are npipeline's"):
         save(opened(postgres_url), b"")
 
 

@@ -211,6 +211,8 @@ def test_a_user_who_may_not_create_tables_gets_a_warning(npipeline, night, postg
             admin.exec_driver_sql(f"DROP OWNED BY {role}; DROP ROLE {role}")
 
     assert (first.exit_code, first.stderr.count("cannot be recorded")) == (0, 1)
+    assert "npipeline_checkpoints" not in first.stderr
+    assert "again" not in first.stderr
     assert ("finished job 'mon'" in shown.stdout, shown.stderr, later.stderr) == (True, "", "")
     assert outcomes(postgres_url) == [("tue", "succeeded"), ("wed", "succeeded")]
 

@@ -35,6 +35,7 @@ def test_too_many_drops_fail_before_the_file_is_published(tmp_path):
         run(parsing(["1", *"xxxxxx"], lambda: JsonLinesSink(path)))
 
     assert (type(failed.value.__cause__), path.read_text()) == (ErrorBudgetError, "old")
+    assert "resume" not in str(failed.value)
 
 
 def test_a_stop_is_not_the_end_and_a_resume_does_not_get_round_the_rate():
@@ -43,6 +44,6 @@ def test_a_stop_is_not_the_end_and_a_resume_does_not_get_round_the_rate():
     assert job.run().stopped
 
     for _ in range(2):
-        with pytest.raises(PipelineExecutionError, match=r"'parse' failed.*6 of the 57"):
+        with pytest.raises(PipelineExecutionError, match=r"'parse' failed.*6 of the 57.*reset"):
             job.run()
     assert target.items is None

@@ -79,8 +79,8 @@ class PostgresStore(stores.SqlStore):
         except sa.exc.SQLAlchemyError as error:
             raise CheckpointError(
                 f"Cannot use the checkpoint store {self}: {reason_of(error)}. Check the URL, the "
-                f"server, and that the table {stores.TABLE} is npipeline's and may be written. "
-                "Then run the job again."
+                "server, and that the tables whose names begin with npipeline_ are npipeline's own, "
+                "and may be created and written."
             ) from None
 
 

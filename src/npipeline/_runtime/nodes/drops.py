@@ -140,11 +140,16 @@ class Budget:
 
     def _fail(self, reason: str) -> None:
         assert self._last_dropper is not None
-        error = ErrorBudgetError(
+        message = (
             f"{reason}. Look in the log or the dead letters for the cause, or allow more in "
             "set_error_budget()."
         )
-        raise fatal(self._last_dropper, error)
+        if self._run.job_state is not None:
+            message += (
+                " Those that a checkpoint has saved still count in a resume, even if the cause is "
+                "mended. To start the job over, use npipeline checkpoint reset."
+            )
+        raise fatal(self._last_dropper, ErrorBudgetError(message))
 
 
 _MAY_GIVE_NOTHING = (NodeKind.FLAT_MAP, NodeKind.STREAM_TRANSFORM, NodeKind.COMPOSITE)

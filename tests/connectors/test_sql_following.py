@@ -117,6 +117,15 @@ def test_a_new_field_adds_a_nullable_column_and_changes_no_other(db):
     assert [row["plan"] for row in db.do("SELECT * FROM people ORDER BY id")] == [None, "pro", None]
 
 
+def test_text_stays_text_in_a_column_that_was_made_for_json(db):
+    values = [{"id": "c1"}, "c2", "007", "12", "null", "", 12]
+    save(db, [{"id": n, "v": v} for n, v in enumerate([*values, "[1]"])], create=True)
+    stored = [row["v"] for row in db.do("SELECT v FROM t ORDER BY id")]
+    if db.engine.name != "postgresql":
+        stored = [json.loads(str(each)) for each in stored]
+    assert stored == [*values, [1]]
+
+
 def test_names_are_quoted_and_never_changed(any_driver, read):
     odd = ["Order", "a b", 'x"; DROP TABLE people; --', "`q`", "50%", "a:b", "é" * 31, "%s"]
     for some in (odd[:4], odd):

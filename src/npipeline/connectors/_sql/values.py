@@ -25,6 +25,7 @@ from npipeline.connectors._sql.literals import (
     JSON_NULL,
     ExactFloat,
     Interval,
+    JsonString,
     is_range,
     mysql_duration,
     postgres_array,
@@ -59,6 +60,8 @@ class WriteOptions(NamedTuple):
     def binder(self, name: str, column_type: Any) -> Binder:
         """Return the function that prepares each value, other than None, for a column."""
         bind = binder(column_type, self.kind, self.declared)
+        if self.create and isinstance(column_type, sa.JSON):
+            return lambda value: bind(JsonString(value) if _is_plain_text(value) else value)
         is_strict = self.create or name == self.newer_by
         return number_binder(column_type, self.kind, bind) if is_strict else bind
 
@@ -251,6 +254,19 @@ def _dumps_with_digits(value: Any) -> str:
 def _json_unless_text(value: Any) -> str:
     """Convert a value to JSON. A string is taken to be JSON already, as in a plain INSERT."""
     return value if type(value) is str else _json(value)
+
+
+def _is_plain_text(value: Any) -> bool:
+    """Return whether this is text other than a JSON object or array.
+
+    An API may give a field as an object in one row, and as an id such as "007" in the next.
+    """
+    if type(value) is not str:
+        return False
+    try:
+        return not isinstance(json.loads(value), dict | list)
+    except (ValueError, RecursionError):
+        return True
 
 
 def _array(item_type: Any, kind: str, declared: bool) -> Binder:

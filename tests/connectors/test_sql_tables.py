@@ -160,6 +160,8 @@ def test_a_path_is_a_sqlite_file_that_must_exist(sqlite, run, read, tmp_path):
     assert sqlite.do(ALL) == ROWS[:1]
     with pytest.raises(MissingFileError, match=r"typo\.db"):
         read(SqlSource(tmp_path / "typo.db", ALL))
+    with pytest.raises(MissingFileError, match="pass create=True"):
+        run(ROWS, SqlSink(tmp_path / "typo.db", "people"))
     assert not (tmp_path / "typo.db").exists()
 
 

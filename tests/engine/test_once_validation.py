@@ -80,7 +80,7 @@ REFUSED = {
     "cannot go with a SqlSink": lambda b: [b.add_sink(SqlSink("x.db", "rows"), once=str)],
     "once= is for nodes that are called once per item": lambda b: [b.add_sink(Reading(), once=str)],
     "once: it is async": lambda b: [b.add_transform(ask, once=async_key)],
-    "once: a value of type bool is not callable": lambda b: [b.add_transform(ask, once=True)],
+    "once: .* bool is not callable.* once=lambda row": lambda b: [b.add_transform(ask, once=True)],
     "once_for= has no effect": lambda b: [b.add_transform(ask, once_for=5)],
     "once_for": lambda b: [b.add_transform(ask, once=str, once_for=0)],
     r"cannot split\(\)": lambda b: [b.add_sink(ask, once=str, policy=SPLIT)],

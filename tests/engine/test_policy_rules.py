@@ -49,6 +49,12 @@ def test_without_a_policy_an_error_fails_the_run():
     assert "Node 'step' failed: ValueError: bad\nIt has no policy." in str(error)
 
 
+def test_a_failed_source_without_a_policy_is_told_of_restarts():
+    error = failure(line(1 / number for number in (1, 0)))
+
+    assert "If it is temporary, give the node a policy= that restarts it." in str(error)
+
+
 def test_the_first_rule_that_matches_decides():
     sink = InMemoryDeadLetterSink()
     policy = (

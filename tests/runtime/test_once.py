@@ -144,6 +144,14 @@ def test_a_later_job_gets_the_saved_results(any_shop):
     assert (counts.received, counts.emitted, counts.reused) == (3, 3, 2)
 
 
+def test_the_warning_of_a_resume_says_that_saved_results_are_used(shop, caplog):
+    steps = shop.asking(), step("transform", crash_on(1))
+    with pytest.raises(Crash):
+        shop.run(range(2), *steps)
+    shop.run(range(2), *steps)
+    assert "'ask' (only those with no saved result), 'sink'\n" in caplog.text
+
+
 def test_a_resume_repeats_no_call_that_had_returned(any_shop):
     steps = any_shop.asking(), step("transform", crash_on(3))
     with pytest.raises(Crash):

@@ -133,7 +133,12 @@ def _callback_problems(node: NodeSpec, outgoing: list[Edge]) -> Iterator[str]:
     if node.on_settled is not None:
         callbacks.append(("on_settled", node.on_settled, 2))
     for name, key_of in (("order_by", node.order_by), ("once", node.once)):
-        if key_of is not None:
+        if key_of is not None and not callable(key_of):
+            yield (
+                f"{name}: a value of type {type(key_of).__name__} is not callable. Pass a function "
+                f'that returns an item\'s key, such as {name}=lambda row: row["id"].'
+            )
+        elif key_of is not None:
             callbacks.append((name, key_of, 1))
             if is_coroutine_function(key_of):
                 yield f"{name}: it is async, but an item needs its key before it can start. Make it sync."

@@ -291,8 +291,8 @@ def _url_of(database: DatabaseLike) -> sa.URL:
     except (sa.exc.ArgumentError, ValueError):
         # The URL is not shown, as it may hold a password.
         raise ConfigurationError(
-            "SQLAlchemy does not know this database URL. Write it like "
-            "postgresql+psycopg://user:password@host/name."
+            "SQLAlchemy does not know this database URL. Begin it with a dialect and a driver, "
+            "as in postgresql+psycopg://host/name."
         ) from None
     if is_async:
         raise ConfigurationError(

@@ -113,10 +113,15 @@ class Checkpointer:
                 await self._step("restore", node, node.plan.code.instance.restore, state["state"])
         logger = self._root.services.logger
         if resumed.may_repeat:
+            with_once = {node.id for node in self._nodes.values() if node.spec.once is not None}
+            names = [
+                f"{each!r} (only those with no saved result)" if each in with_once else repr(each)
+                for each in resumed.may_repeat
+            ]
             logger.warning(
                 "Resuming the job %r. These nodes are not idempotent, and may see again the items "
                 "since its last checkpoint: %s",
-                *(self._job.name, ", ".join(map(repr, resumed.may_repeat))),
+                *(self._job.name, ", ".join(names)),
             )
         else:
             logger.info("Resuming the job %r", self._job.name)

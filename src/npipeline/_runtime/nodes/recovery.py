@@ -228,11 +228,9 @@ def _why_it_fails(invocation: Invocation, decision: ResilienceDecision) -> str:
     node = invocation.node
     policy = node.spec.effective_policy
     if policy is None and invocation.subject is Subject.ACKNOWLEDGEMENT:
-        return "Mend the cause; for one that passes, a policy= on the source can retry or restart."
+        return "Mend the cause. If it is temporary, give the source a policy= that retries."
     if policy is None and invocation.subject is Subject.STREAM:
-        return (
-            "Its stream ended there. Mend the cause; for one that passes, a policy= can restart it."
-        )
+        return "Mend the cause. If it is temporary, give the node a policy= that restarts it."
     if policy is None:
         return (
             "It has no policy. Mend the cause, or give the node a policy= that handles this error."

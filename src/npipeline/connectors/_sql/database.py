@@ -58,7 +58,7 @@ class ExistingDatabase(Database):
             if not self.may_create_file:  # SQLite would create an empty one.
                 raise MissingFileError(
                     f"There is no SQLite file {self.file}. Check the path, or create the database "
-                    "and its tables first."
+                    "and its tables first. A SqlSink does that if you pass create=True."
                 )
             if not os.path.isdir(folder := os.path.dirname(self.file)):
                 raise MissingFileError(

@@ -1,4 +1,4 @@
-"""`sqlite-utils insert` and `upsert` load a CSV file in two batches."""
+"""`sqlite-utils upsert` loads a CSV file into a new table, and detects the columns' types."""
 
 import sqlite3
 from contextlib import closing
@@ -8,15 +8,15 @@ from click.testing import CliRunner
 from sqlite_utils import cli
 
 
-def load(command, folder):
-    (folder / "items.csv").write_text("id,name\n1,bolt\n2,nut\n3,washer\n")
-    paths = [str(folder / "shop.db"), "items", str(folder / "items.csv")]
-    result = CliRunner().invoke(cli.cli, [command, *paths, "--csv", "--pk=id", "--batch-size=2"])
-    assert result.exit_code == 0
-    with closing(sqlite3.connect(folder / "shop.db")) as database:
-        return [name for (name,) in database.execute("select name from items order by id")]
-
-
 @pytest.mark.explore(job=cli.upsert.callback)
-def test_upsert_loads_every_row(tmp_path):
-    assert load("upsert", tmp_path) == ["bolt", "nut", "washer"]
+def test_every_row_is_loaded(tmp_path):
+    source, target = tmp_path / "items.csv", tmp_path / "shop.db"
+    source.write_text("name,stock\nbolt,10\nnut,9\n")
+
+    arguments = ["upsert", str(target), "items", str(source), "--csv", "--pk=name"]
+    result = CliRunner().invoke(cli.cli, arguments)
+
+    assert result.exit_code == 0
+    with closing(sqlite3.connect(target)) as database:
+        saved = database.execute("select name, stock from items order by name").fetchall()
+    assert saved == [("bolt", 10), ("nut", 9)]

@@ -27,7 +27,11 @@ def schema():
         connection.execute(f"drop schema if exists {name}, {name}_staging cascade")
 
 
-@pytest.mark.explore(job=load)
+# `only=` saves time. Without it, crashes just after a commit show the same fault.
+@pytest.mark.xfail(
+    raises=pytest.fail.Exception, reason="every rerun fails after a lost COMMIT reply"
+)
+@pytest.mark.explore(job=load, only="sql.commit")
 def test_every_row_is_loaded_once(schema, tmp_path, monkeypatch):
     monkeypatch.setenv("DLT_DATA_DIR", str(tmp_path))
 

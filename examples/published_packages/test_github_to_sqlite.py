@@ -32,7 +32,9 @@ def github(monkeypatch):
         yield
 
 
-@pytest.mark.explore(job=cli.commits.callback)
+# `only=` saves time. Without it, faults in saving page 2 show the same loss.
+@pytest.mark.xfail(raises=pytest.fail.Exception, reason="a rerun never fetches page 2")
+@pytest.mark.explore(job=cli.commits.callback, only="http")
 def test_every_commit_is_imported(github, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

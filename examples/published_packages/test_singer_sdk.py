@@ -1,6 +1,7 @@
-"""A tap that is built on the Singer SDK reads two pages, and prints their records."""
+"""A tap that is built on the Singer SDK reads two pages, and its output goes to a file."""
 
 import json
+from contextlib import redirect_stdout
 
 import pytest
 from singer_sdk import RESTStream, Tap
@@ -28,13 +29,18 @@ class Shop(Tap):
         return [Items(self)]
 
 
+def extract(url, path):
+    with open(path, "w") as file, redirect_stdout(file):
+        Shop(config={"url": url}).sync_all()
+
+
 def answer(path, headers, body):
     return {"items": [{"id": 1}], "next": 2} if path.endswith("=1") else {"items": [{"id": 2}]}
 
 
-@pytest.mark.explore(job=Tap.sync_all)
-def test_every_record_is_printed_at_least_once(serve, capsys):
-    Shop(config={"url": serve(answer)}).sync_all()
+@pytest.mark.explore(job=extract)
+def test_every_record_is_saved_once(serve, tmp_path):
+    extract(serve(answer), tmp_path / "items.jsonl")
 
-    messages = map(json.loads, capsys.readouterr().out.splitlines())
-    assert {each["record"]["id"] for each in messages if each["type"] == "RECORD"} == {1, 2}
+    messages = map(json.loads, (tmp_path / "items.jsonl").read_text().splitlines())
+    assert [each["record"]["id"] for each in messages if each["type"] == "RECORD"] == [1, 2]

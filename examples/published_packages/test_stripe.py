@@ -7,6 +7,8 @@ import stripe
 
 stripe.enable_telemetry = False
 
+CAUGHT = pytest.mark.xfail(raises=pytest.fail.Exception, reason="a rerun charges again")
+
 
 def bill(client, orders, *, with_keys):
     for order in orders:
@@ -16,7 +18,7 @@ def bill(client, orders, *, with_keys):
 
 
 @pytest.mark.explore(job=bill)
-@pytest.mark.parametrize("with_keys", [False, True])
+@pytest.mark.parametrize("with_keys", [pytest.param(False, marks=CAUGHT), True])
 def test_each_order_is_charged_once(serve, with_keys):
     charges = {}
 

@@ -55,7 +55,7 @@ class Host(Protocol):
         """Return the time of the run's monotonic clock, in seconds."""
 
     def date(self) -> datetime:
-        """Return the run's date and time, in UTC."""
+        """Return the current date and time on the run's clock, in UTC."""
 
     def emit(self, item: Any, receipt: Receipt) -> None:
         """Pass an output on. The receipt goes with it, so the operator must not release that."""

@@ -73,7 +73,7 @@ class TimelineEvent:
 
 
 class Completion(NamedTuple):
-    """The record that a node's code returned for an item, or for a part of a batch."""
+    """Records that a node's code finished an item, or a part of a batch, without raising."""
 
     key: Hashable
     part: tuple[int, int] | None

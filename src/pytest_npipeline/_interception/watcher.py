@@ -210,7 +210,7 @@ class CallWatcher:
         return live
 
     async def abandon(self) -> None:
-        """Lose what the run's calls left uncommitted, as the death of the process would."""
+        """Discard what the run's calls left uncommitted, as the death of the process would."""
         for call in reversed(self.calls):
             await awaited(call.details.operation.abandon())
 

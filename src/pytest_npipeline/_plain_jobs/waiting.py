@@ -62,7 +62,7 @@ class JobWatcher(CallWatcher):
         return live
 
     async def abandon_loop(self) -> None:
-        """Lose what the async calls on the running loop left uncommitted, as that loop is ending."""
+        """Discard what async calls left uncommitted on the running loop, because it is about to close."""
         loop = asyncio.get_running_loop()
         with outside_the_run():
             for call in [call for call, its in reversed(list(self._loops.items())) if its is loop]:

@@ -31,7 +31,7 @@ class ExecutionErrors(NamedTuple):
 
 
 class Repeater:
-    """Repeats an item whose call has just ended. The item is torn down between the method calls."""
+    """Runs a pytest item again after its call phase. Each execution ends with the item's teardown."""
 
     def __init__(self, item: Any, first_call: pytest.CallInfo[None]) -> None:
         self._item = item

@@ -51,7 +51,7 @@ async def wait_to_retry(context: PipelineContext, seconds: float, *, is_asked: b
 
 
 async def making_requests(invocation: Invocation, queue: asyncio.Lock, work: Awaitable[Any]) -> Any:
-    """Await `work`, and let the two functions above know whose requests it makes."""
+    """Await `work`, and tell `wait_to_request` and `wait_to_retry` which node is calling them."""
     outer = _CALLER.get()
     _CALLER.set((invocation, queue))
     try:

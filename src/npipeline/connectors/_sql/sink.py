@@ -123,7 +123,8 @@ class SqlSink(Participant):
         return self
 
     def _open_log(self, log: DeliveryLog) -> None:
-        # The head row is created only once in a job, so its absence shows that the job has ended.
+        # The delivery log keeps the job's progress in a "head" row, and deletes it when the job ends.
+        # A resumed run must not create that row again, or it could not tell that the job has ended.
         has_head = self._log_was_opened
         if not has_head:
             with self._target.reporting():
@@ -147,7 +148,7 @@ class SqlSink(Participant):
             self._note_single_row(started)
 
     def _note_single_row(self, started: float) -> None:
-        """Log the cure once, if the job mostly waits for rows that are written one at a time."""
+        """Warn once and suggest batching, if the job spends most of its time writing single rows."""
         calls = self._single_rows
         if calls is None:
             return

@@ -18,6 +18,8 @@ from pytest_npipeline._support.objects import is_client
 from pytest_npipeline._support.text import brief_arguments
 from pytest_npipeline.adapters import CallPhase, Operation
 
+_UNCHANGING = frozenset({str, bytes, int, float, bool, type(None)})
+
 FRAMEWORK = "engine"
 """The purpose of a `FrameworkOperation`, and of the watched calls that are made inside one."""
 
@@ -137,6 +139,8 @@ class NamedOperation(Operation):
 
     def keep_copies(self, copy: Callable[[Any], Any]) -> None:
         """Copy the arguments, so that the record still shows a buffer's rows after the caller clears it."""
+        if not self.kwargs and _UNCHANGING.issuperset(map(type, self.args)):
+            return
         # Copying a library's response would read its body, which is the job's to do.
         copies, self.kwargs = copy(([None if is_client(a) else a for a in self.args], self.kwargs))
         self.args = tuple(a if is_client(a) else b for a, b in zip(self.args, copies, strict=True))

@@ -53,15 +53,20 @@ def is_users(frame: FrameType) -> bool:
 
 def is_users_file(path: str) -> bool:
     """Return whether a file is the user's. A plain job's package is, even if it is installed."""
+    if not is_library_file(path):
+        return True
     test = current_test()
-    return not is_library_file(path) or path.startswith((test and test.job_path) or ())
+    return path.startswith((test and test.job_path) or ())
 
 
 def users_frames() -> list[FrameType]:
     """Return the user's frames on the stack, innermost first."""
-    frames = list(filter(is_users, frames_of_task(sys._getframe(1))))
+    frames = list(frames_of_task(sys._getframe(1)))
     # The job may be a framework's entry point, whose lines must not crowd out the project's own.
-    return [frame for frame in frames if not is_library_file(frame.f_code.co_filename)] or frames
+    own = [
+        each for each in frames if not is_library_file(each.f_code.co_filename) and is_users(each)
+    ]
+    return own or list(filter(is_users, frames))
 
 
 def lines_of(frames: list[FrameType]) -> Lines:

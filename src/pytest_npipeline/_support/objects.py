@@ -35,6 +35,7 @@ _CONTAINERS = (list, dict, set, deque, defaultdict, Counter, OrderedDict)
 _PLAIN_HOLDERS = (types.SimpleNamespace, NonCallableMock, queue.Queue, Queue, Event)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_library_file(path: str) -> bool:
     """Return whether a file is generated, or is part of Python, an installed package or this plugin."""
     # An environment that is layered on another has packages outside its own folders.
@@ -66,7 +67,11 @@ def has_no_equality(cls: Any) -> bool:
 
 def is_client(value: object) -> bool:
     """Return whether this is a library's connection, pool or the like, which changes when it is used."""
-    cls: type = type(value)
+    return _is_client_class(type(value))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_client_class(cls: type) -> bool:
     can_be_closed = any(hasattr(cls, name) for name in ("close", "aclose", "dispose"))
     return can_be_closed and is_library_class(cls) and cls not in (io.StringIO, io.BytesIO)
 

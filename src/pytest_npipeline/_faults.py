@@ -25,6 +25,7 @@ from pytest_npipeline.adapters import Failure
 FaultPhase = Literal["before", "after", "open", "close"]
 Expectation = Literal["retry", "restart", "circuit_open", "dead_letter", "skip", "fail"]
 
+_FAILURES_OF_A_REPLY = ("cut_body", "ended_stream")
 _OTHER_WAYS = ("status", "reply", "failure", "crash", "drop")
 _LEAST = {"times": 1, "after": 0, "item": 0, "call": 0, "status": 100, "value": 0, "run": 0}
 
@@ -81,9 +82,10 @@ class Fault:
         status: Answer an HTTP call with this status. The server sees the request only with
             `phase="after"`.
         reply: Answer with the dependency's bad reply, from `replies=`.
-        failure: "cut_body" breaks a reply off half way. "expired_credentials" answers 401 until the
-            job logs in again. "partial_batch" fails the second half of an AWS batch. "full_disk"
-            lets half of a write reach its file.
+        failure: "cut_body" breaks a reply off half way. "ended_stream" ends a stream of events half
+            way, with no error. "expired_credentials" answers 401 until the job logs in again.
+            "partial_batch" fails the second half of an AWS batch. "full_disk" lets half of a write
+            reach its file.
         value: Fail a generator once it has given this many values.
         crash: End the run as if the process had died. No later call takes effect, no policy hears
             of it, and the result's error is an `InjectedCrash`.
@@ -136,7 +138,7 @@ class Fault:
             self._check()
         except ConfigurationError as error:
             raise ConfigurationError(f"inject_fault({self.node_id!r}): {error}") from None
-        if self.failure == "cut_body":
+        if self.failure in _FAILURES_OF_A_REPLY:
             object.__setattr__(self, "phase", "after")
 
     @property
@@ -242,7 +244,7 @@ class Fault:
             ways.append("error=")
         if len(ways) > 1:
             raise ConfigurationError(f"{' and '.join(ways)} exclude each other. Keep one.")
-        phases = ("before", "after") if self.failure == "cut_body" else ("before",)
+        phases = ("before", "after") if self.failure in _FAILURES_OF_A_REPLY else ("before",)
         if self.failure is not None and (self.phase not in phases or self.value is not None):
             raise ConfigurationError("failure= says when it fires: remove phase= and value=.")
         if self.needs_call and (self.drop or self.phase in ("open", "close")):

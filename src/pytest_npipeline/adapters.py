@@ -40,8 +40,10 @@ _T = TypeVar("_T")
 CallPhase: TypeAlias = Literal["before", "after"]
 """Whether a fault comes before the call took effect (a refusal) or after (a lost reply)."""
 
-Failure: TypeAlias = Literal["cut_body", "expired_credentials", "full_disk", "partial_batch"]
-"""A fault that is more than one error or status. A cut body comes after the call, and the rest before."""
+Failure: TypeAlias = Literal[
+    "cut_body", "ended_stream", "expired_credentials", "full_disk", "partial_batch"
+]
+"""A fault that is more than one error or status. The first two come after the call, and the rest before."""
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,8 @@ def run(pytester, monkeypatch, theme):
 def test_each_bug_is_found_and_repeated_and_each_fix_passes(run, theme):
     if theme.stem == "with_redis" and "NPIPELINE_TEST_REDIS_URL" not in os.environ:
         pytest.skip("needs a server: run pytest under .ci/with-redis")
+    if theme.stem == "with_postgres" and "NPIPELINE_TEST_POSTGRES_URL" not in os.environ:
+        pytest.skip("needs a server: set NPIPELINE_TEST_POSTGRES_URL")
 
     swept = run(lambda name: {"unmarked": (False, []), "buggy": (False, []), "fixed": (True, [])})
 
@@ -106,3 +108,10 @@ def test_each_bug_is_found_and_repeated_and_each_fix_passes(run, theme):
 def evidence_in(finding):
     """The line that failed or, for a hang or a leak, the words that say so."""
     return re.search(r"\w+\.py:\d+|is stuck in|was still running", finding)[0]
+
+
+@pytest.mark.skipif("NPIPELINE_TEST_POSTGRES_URL" not in os.environ, reason="needs a server")
+@pytest.mark.parametrize("theme", [PAIRS / "with_postgres.py"], ids=["with_postgres"])
+def test_a_job_that_goes_on_after_its_transaction_was_undone_is_told_so(run, theme):
+    [reports] = run(lambda name: {"buggy": (False, [])}).values()
+    assert "Usual cure: The error undid the whole transaction" in reports["buggy"].longreprtext

@@ -25,9 +25,11 @@ def caught_by_client(call: Call, phase: CallPhase) -> Iterator[type[Exception]]:
     operation = call.details.operation
     usual, rare = operation.errors(phase), operation.rare_errors(phase)
     for cls in () if isinstance(operation, FrameworkOperation) else call.details.caught:
+        listed = [error for error in rare if issubclass(error, cls)]
         if any(issubclass(error, cls) for error in usual):
-            continue
-        if listed := [error for error in rare if issubclass(error, cls)]:
+            # After a lost connection, the handler's own SQL fails too. A deadlock lets it go on.
+            yield from (error for error in listed if error.__name__.startswith("Deadlock"))
+        elif listed:
             yield listed[0]
         elif phase == "before" and _is_other_transport_error(cls, operation):
             yield cls

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from npipeline._text import brief
 from npipeline.extend import NO_ITEM, to_seconds
 from pytest_npipeline._errors import chain
+from pytest_npipeline._interception.adapters.sql import SQLITE_LOCKED
 from pytest_npipeline._interception.call import FRAMEWORK, Call
 from pytest_npipeline._interception.injection import Injection
 from pytest_npipeline._sweep.job import JobOutcome, JobRun, reports_missing_rollback
@@ -37,12 +38,17 @@ CURES = {
     "torn": "Write to a temporary file and then os.replace it. If the job appends, cut off an "
     "unfinished last line first, and let the error of a write or a close fail the run.",
     "cut_body": "Check the body's length against Content-Length, and use it only once it is whole.",
+    "ended_stream": "Use a streamed answer only once its last event has come, such as "
+    "message_stop or a finish_reason. Otherwise raise.",
     "expired_credentials": "After a 401, log in again and repeat the request, or fail the run.",
     "partial_batch": "Look in the reply for the entries that failed, and send those again or raise.",
+    "lost transaction": "The error undid the whole transaction, and not only its last statement. "
+    "Repeat all of it, or give each row a savepoint or a commit of its own.",
     "no rollback": "Roll back after an error, or begin a transaction in each attempt.",
 }
 _FAILURES = {
     "cut_body": "the reply to {name} broke off half way",
+    "ended_stream": "the stream of events from {name} ended half way with no error",
     "expired_credentials": "the credentials expired, so {name} answered 401{times}",
     "full_disk": "the disk filled up half way through {name}",
     "partial_batch": "{name} answered that some of its entries had failed{times}",
@@ -183,11 +189,28 @@ class Explanation(Generic[_Outcome]):
             baseline = (self._outcome.baseline or self._outcome).first
             is_half_done = self._run.error is not None and any(writes_of(self._run, baseline))
             return CURES[kind] if is_half_done else ""
+        if self.went_on_after_lost_transaction():
+            return CURES["lost transaction"]
         if not self.writes.missing or self._outcome.last.error is not None:
             return ""
         if self._outcome.was_rerun:
             return CURES["early"] if self._wrote_ahead_of_lost_work() else ""
         return CURES["stale"]
+
+    def went_on_after_lost_transaction(self) -> bool:
+        """Return whether a fault undid earlier statements, and the job went on without them."""
+        failed, run = self._injections[-1].call, self._run
+        if failed is None or failed.dependency != "sql" or len(self._outcome.runs) > 1:
+            return False
+        # SQLite keeps a transaction open after an error.
+        if failed.took_effect or failed.error is None or SQLITE_LOCKED in str(failed.error):
+            return False
+        own = [c for c in run.calls if c.dependency == "sql" and c.node_id == failed.node_id]
+        before = [each for each in own if each.details.order < failed.details.order]
+        uncommitted = itertools.takewhile(lambda each: each.method != "commit", reversed(before))
+        is_lost = any((each.name, each.details.lines) in self.writes.missing for each in uncommitted)
+        later = (each for each in own if each.details.order > failed.details.order)
+        return is_lost and any(each.details.key == failed.details.key for each in later)
 
     def _wrote_ahead_of_lost_work(self) -> bool:
         """Return whether the first run made a write that may have marked the lost work as done."""

@@ -77,7 +77,7 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
             return cure
         if any(each.kind == "skip" for each in self._handled()):
             return _CURES["skipped"]
-        if self._was_swallowed():
+        if self._was_swallowed() and not self.went_on_after_lost_transaction():
             return _CURES["swallowed"]
         if len(self._outcome.runs) == 1 and not writes.missing and self._was_overtaken():
             return _CURES["overtaken"]

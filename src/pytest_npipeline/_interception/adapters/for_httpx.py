@@ -6,6 +6,7 @@ That is below redirects, authentication, transports that retry, and the retries 
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
@@ -15,8 +16,9 @@ from pytest_npipeline._error_parts import MODEL_SDKS, refused, status_of_sdk_err
 from pytest_npipeline._interception.adapters.http import BODY, HttpRequest, first_half, headers_for
 from pytest_npipeline._interception.adapters.patching import Method, Patch, implementations
 from pytest_npipeline._interception.adapters.waits import skipping_waits
-from pytest_npipeline.adapters import CallPhase, intercept, intercept_async
+from pytest_npipeline.adapters import CallPhase, Failure, intercept, intercept_async
 
+_END_OF_EVENT = re.compile(rb"\r?\n\r?\n")
 _MESSAGES = {
     "ConnectError": str(refused()),
     "ConnectTimeout": "timed out",
@@ -31,6 +33,21 @@ class _HttpxRequest(HttpRequest):
         super().__init__(request, request.method, str(request.url), request.headers, body)
         self._httpx = httpx
         self._request = request
+        self._is_event_stream = False
+
+    def describe_reply(self, reply: Any) -> str:
+        is_events = reply.headers.get("Content-Type", "").startswith("text/event-stream")
+        self._is_event_stream = is_events and "Content-Encoding" not in reply.headers
+        return super().describe_reply(reply)
+
+    def failures(self) -> Sequence[Failure]:
+        ended: list[Failure] = ["ended_stream"] if self._is_event_stream else []
+        return [*super().failures(), *ended]
+
+    def fail(self, failure: Failure, reply: Any) -> Any:
+        if failure == "ended_stream":
+            return self.cut(reply, ends_cleanly=True)
+        return super().fail(failure, reply)
 
     def status_and_length(self, reply: Any) -> tuple[int, object]:
         body = self._body_in_memory(reply)
@@ -76,9 +93,10 @@ class _HttpxRequest(HttpRequest):
             reply.close()
         return self._status_reply(status)
 
-    def cut(self, reply: Any) -> Any:
-        body = self._body_in_memory(reply)
-        return self._cut_reply(reply, b"".join(reply.iter_raw()) if body is None else body)
+    def cut(self, reply: Any, *, ends_cleanly: bool = False) -> Any:
+        if (body := self._body_in_memory(reply)) is None:
+            body = b"".join(reply.iter_raw())
+        return self._cut_reply(reply, body, ends_cleanly)
 
     def _body_in_memory(self, reply: Any) -> bytes | None:
         if isinstance(reply.stream, self._httpx.ByteStream):
@@ -89,8 +107,13 @@ class _HttpxRequest(HttpRequest):
         stream = self._httpx.ByteStream(BODY)
         return self._httpx.Response(status, headers=headers_for(status), stream=stream)
 
-    def _cut_reply(self, reply: Any, body: bytes) -> Any:
-        stream = _cut_stream_class(self._httpx)(body)
+    def _cut_reply(self, reply: Any, body: bytes, ends_cleanly: bool) -> Any:
+        if ends_cleanly:
+            # A gateway that loses its upstream passes on whole events, and then ends the reply.
+            ends = [0, *(each.end() for each in _END_OF_EVENT.finditer(body))]
+            stream = self._httpx.ByteStream(body[: ends[(len(ends) - 1) // 2]])
+        else:
+            stream = _cut_stream_class(self._httpx)(body)
         return self._httpx.Response(
             reply.status_code, headers=reply.headers, stream=stream, extensions=reply.extensions
         )
@@ -109,10 +132,10 @@ class _AsyncHttpxRequest(_HttpxRequest):
             await reply.aclose()
         return self._status_reply(status)
 
-    async def cut(self, reply: Any) -> Any:
+    async def cut(self, reply: Any, *, ends_cleanly: bool = False) -> Any:
         if (body := self._body_in_memory(reply)) is None:
             body = b"".join([chunk async for chunk in reply.aiter_raw()])
-        return self._cut_reply(reply, body)
+        return self._cut_reply(reply, body, ends_cleanly)
 
 
 @functools.cache

@@ -67,7 +67,8 @@ def has_no_equality(cls: Any) -> bool:
 
 def is_client(value: object) -> bool:
     """Return whether this is a library's connection, pool or the like, which changes when it is used."""
-    return _is_client_class(type(value))
+    cls: type = type(value)
+    return _is_client_class(cls)
 
 
 @functools.lru_cache(maxsize=1024)

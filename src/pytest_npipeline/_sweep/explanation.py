@@ -208,7 +208,9 @@ class Explanation(Generic[_Outcome]):
         own = [c for c in run.calls if c.dependency == "sql" and c.node_id == failed.node_id]
         before = [each for each in own if each.details.order < failed.details.order]
         uncommitted = itertools.takewhile(lambda each: each.method != "commit", reversed(before))
-        is_lost = any((each.name, each.details.lines) in self.writes.missing for each in uncommitted)
+        is_lost = any(
+            (each.name, each.details.lines) in self.writes.missing for each in uncommitted
+        )
         later = (each for each in own if each.details.order > failed.details.order)
         return is_lost and any(each.details.key == failed.details.key for each in later)
 

@@ -48,7 +48,7 @@ def test_a_rerun_gets_its_input_file_anew(pytester, monkeypatch, options, argume
 def test_a_rerun_gets_the_lazy_files_of_a_click_command_anew(pytester, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     pytester.makepyfile("""
-        import click, pytest
+        import click, pytest, uuid
         from unittest.mock import Mock
 
         @click.command()
@@ -56,16 +56,18 @@ def test_a_rerun_gets_the_lazy_files_of_a_click_command_anew(pytester, monkeypat
         @click.argument("target", type=click.File("w"))
         @click.pass_obj
         def copy(api, source, target):
+            run = uuid.uuid4()
             for line in source:
                 api.check(line)
-                target.write(line)
+                target.write(f"{run} {line}")
 
         @pytest.mark.explore(job=copy.callback)
         def test_it(tmp_path):
             source, target, api = tmp_path / "source", tmp_path / "target", Mock()
             source.write_text("a\\nb\\n")
             copy.main([str(source), str(target)], standalone_mode=False, obj=api)
-            assert target.read_text() == "a\\nb\\n"
+            run, *rest = target.read_text().split()
+            assert rest == ["a", run, "b"]
         """)
 
     result = pytester.runpytest("-p", "pytest_npipeline.plugin", "-p", "no:cacheprovider")

@@ -3,10 +3,13 @@
 import itertools
 import logging
 import os
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
 
+import attrs
+import pydantic
 import pytest
 import sqlalchemy as sa
 
@@ -185,6 +188,51 @@ def test_newer_by_delete_when_and_create_apply(both_ways):
     wider = [{"id": 1, "w": 0.1 + 0.2}, {"id": 2, "w": 1}]
     outcome = both_ways("SELECT", ROWS, wider, upsert_on="id", create=True)
     assert outcome == (["(1,1,0.30000000000000004)", "(2,1,1)"], [None, None], 2)
+
+
+@dataclass
+class Pair:
+    id: object
+    v: object
+
+
+@dataclass
+class Triple(Pair):
+    w: object
+
+
+@attrs.define
+class Private:
+    id: int
+    _v: int
+
+
+class Hiding(pydantic.BaseModel):
+    id: int
+    v: int = pydantic.Field(exclude=True)
+
+
+BATCHES = {
+    "dataclass": ([Pair(1, 2), Pair(2, Decimal(3))], ["(1,2,9)", "(2,3,9)"]),
+    "subclass": ([Pair(1, 2), Triple(2, 3, 4)], ["(1,2,9)", "(2,3,4)"]),
+    "attrs": ([Private(1, 2), Private(2, 3)], ["(1,2,9)", "(2,3,9)"]),
+    "model": ([Hiding(id=1, v=2), Hiding(id=2, v=3)], ["(1,,9)", "(2,,9)"]),
+    "other order": ([{"id": 1, "v": 2}, {"v": 3, "id": 2}], ["(1,2,9)", "(2,3,9)"]),
+    "more keys": ([{"id": 1}, {"id": 2, "v": 3}], ["(1,,9)", "(2,3,9)"]),
+    "unknown column": ([{"id": 1, "x": 2}, {"id": 2, "x": 3}], []),
+    "no key": ([{"v": 2}, {"v": 3}], []),
+    "null key": ([Pair(1, 2), Pair(None, 3)], []),
+    "two bad values": ([Pair(1, 2.5), Pair(2.5, 3)], []),
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_large_batch_is_taken_apart_as_each_row_is(name, both_ways):
+    batch, stored = BATCHES[name]
+    setup = "CREATE TABLE t (id int UNIQUE, v int, w int DEFAULT 9)"
+    rows, errors, _ = both_ways(setup, batch, upsert_on="id")
+    assert rows == stored
+    assert any(errors) == (not stored)
 
 
 def people(count):

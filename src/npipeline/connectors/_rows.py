@@ -211,6 +211,21 @@ def as_mapping(row: Any) -> Mapping[Any, Any]:
     return convert(row)
 
 
+def as_columns(rows: Sequence[Any]) -> dict[Any, list[Any]] | None:
+    """Return the values of each column, without making a mapping of each row.
+
+    Return None unless the rows are dicts with the same keys, or of one dataclass or attrs class.
+    """
+    cls = type(first := rows[0])
+    if set(map(type, rows)) != {cls}:
+        return None
+    if cls is dict and all(map(first.keys().__eq__, map(dict.keys, rows))):
+        return {name: list(map(operator.itemgetter(name), rows)) for name in first}
+    if not is_row_class(cls) or _is_model(cls) or issubclass(cls, Mapping):
+        return None
+    return {column: list(map(operator.attrgetter(name), rows)) for column, name in _attributes(cls)}
+
+
 @functools.lru_cache(maxsize=256)
 def _converter(cls: Any) -> Callable[[Any], Mapping[Any, Any]] | None:
     if issubclass(cls, Mapping):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from npipeline.connectors._sql.deliveries import DeliveryLog
     from npipeline.connectors._sql.staging import StagingTable
     from npipeline.connectors._sql.target import TargetTable
-    from npipeline.connectors._sql.writers import BoundRecord, SqlWriter
+    from npipeline.connectors._sql.writers import BoundRows, SqlWriter
     from npipeline.extend.databases import DatabaseLike
 
 _FULLY_SUPPORTED = ("sqlite", "postgresql", "mysql")
@@ -178,11 +178,15 @@ class SqlSink(Participant):
             )
 
     def _write_once(
-        self, writer: SqlWriter, log: DeliveryLog, delivery: Delivery, records: list[BoundRecord]
+        self, writer: SqlWriter, log: DeliveryLog, delivery: Delivery, records: BoundRows
     ) -> None:
         def write(connection: sa.Connection) -> None:
             offsets = log.claim(connection, delivery, len(records))
-            writer.write(connection, [records[offset] for offset in offsets])
+            if len(offsets) == len(records):
+                writer.write(connection, records)
+            else:
+                listed = list(records)
+                writer.write(connection, [listed[offset] for offset in offsets])
 
         reached = self._last_saved, delivery.done_below
         if reached > self._recorded:

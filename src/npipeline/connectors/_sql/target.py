@@ -29,7 +29,7 @@ from npipeline.connectors._sql.database import (
 )
 from npipeline.connectors._sql.staging import StagingTable
 from npipeline.connectors._sql.values import DeletedKey, WriteOptions
-from npipeline.connectors._sql.writers import BoundRecord, SqlWriter, writer_for
+from npipeline.connectors._sql.writers import BoundRows, SqlWriter, writer_for
 from npipeline.extend import require_lock, root_of
 from npipeline.extend.checkpoints import MemoryStore
 
@@ -104,14 +104,16 @@ class TargetTable:
             return target.to_metadata(sa.MetaData(), name=staging.name)
         return self._database.table(self.engine, staging.name, self.schema)
 
-    def records_for(self, items: Sequence[Any]) -> tuple[SqlWriter | None, list[BoundRecord]]:
+    def records_for(self, items: Sequence[Any]) -> tuple[SqlWriter | None, BoundRows]:
         """Prepare a batch, and return it with its writer. With `create`, add the columns it needs."""
         deletes = list(map(self._is_deletion, items)) if self._delete_when else None
         with self.reporting():
+            writer = self._writer
+            if writer is not None and deletes is None and (columns := writer.by_column(items)):
+                return writer, columns
             rows = list(map(as_mapping, items))
             if deletes is not None:
                 rows = [self._key_of(row) if deletes[n] else row for n, row in enumerate(rows)]
-            writer = self._writer
             if self.options.create:
                 writer, rows = self._with_columns_for(items, rows)
             return writer, list(map(writer.record, rows)) if writer else []

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from operator import itemgetter
+from types import NoneType
 from typing import Any, TypeAlias
 from uuid import UUID
 
@@ -18,7 +19,7 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from npipeline import ConfigurationError
 from npipeline._text import brief
 from npipeline.connectors._errors import InvalidValue
-from npipeline.connectors._rows import unexpected_column
+from npipeline.connectors._rows import as_columns, unexpected_column
 from npipeline.connectors._sql import bulk
 from npipeline.connectors._sql.database import Untyped, mysql_number, sqlstate
 from npipeline.connectors._sql.values import (
@@ -36,6 +37,23 @@ BoundRecord: TypeAlias = dict[str, Any]
 
 _DELETES = "npipeline_deletes"  # A record that has this key deletes its row.
 _SQLITE_INSTANT = "npipeline_instant"
+
+
+class BoundColumns:
+    """A batch whose values are ready for the driver, kept by column because COPY needs no records."""
+
+    def __init__(self, columns: dict[str, list[Any]], parameters: list[str]) -> None:
+        self.columns, self._parameters = columns, parameters
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __iter__(self) -> Iterator[BoundRecord]:
+        for values in zip(*self.columns.values(), strict=True):
+            yield dict(zip(self._parameters, values, strict=True))
+
+
+BoundRows: TypeAlias = Sequence[BoundRecord] | BoundColumns
 
 
 class SqlWriter:
@@ -84,6 +102,10 @@ class SqlWriter:
         }
         return self._deletion(record) if type(row) is DeletedKey else record
 
+    def by_column(self, rows: Sequence[Any]) -> BoundColumns | None:
+        """Prepare a batch a column at a time. Return None if each row must go through `record`."""
+        return None
+
     def _deletion(self, record: BoundRecord) -> BoundRecord:
         # An INSERT converts a number for a text column. A comparison would convert the column
         # instead, so that on MySQL the key 1 would also delete "01".
@@ -94,7 +116,7 @@ class SqlWriter:
                 record[self._names[key]] = str(value)
         return record | {_DELETES: True}
 
-    def write(self, connection: sa.Connection, records: Sequence[BoundRecord]) -> None:
+    def write(self, connection: sa.Connection, records: BoundRows) -> None:
         """Apply the records in order, in the caller's transaction. Every row is sent from here."""
         # One statement has one set of columns: SQLAlchemy would drop those that the first row lacks.
         for names, alike in itertools.groupby(records, dict.keys):
@@ -188,13 +210,44 @@ class PostgresWriter(SqlWriter):
         # SQLAlchemy applies the defaults and types of a user's own `Table` only in an INSERT.
         self._may_copy = not self._declared and bulk.enable_copy(connection)
 
+    def by_column(self, rows: Sequence[Any]) -> BoundColumns | None:
+        if not self._may_copy or len(rows) < bulk.FEWEST_ROWS or self._newer_by is not None:
+            return None
+        columns = as_columns(rows)
+        if not columns or not set(self._keys) <= columns.keys() <= self.binders.keys():
+            return None
+        for name, values in columns.items():
+            classes = set(map(type, values))
+            if NoneType in classes and name in self._keys:
+                return None
+            if not classes <= (unchanged := {NoneType, *self._unchanged[name]}):
+                try:
+                    columns[name] = [
+                        value if type(value) in unchanged else bind_value(self.binders, name, value)
+                        for value in values
+                    ]
+                except InvalidValue:
+                    return None  # Row by row, the error is that of the first bad row.
+        return BoundColumns(columns, [self._names[name] for name in columns])
+
+    def write(self, connection: sa.Connection, records: BoundRows) -> None:
+        if not isinstance(records, BoundColumns):
+            super().write(connection, records)
+            return
+        with _refusing_what_cannot_be_sent(connection):
+            if not self._try_copy(connection, records.columns):
+                super()._store(connection, list(records.columns), list(records))
+
+    def _try_copy(self, connection: sa.Connection, values: dict[str, list[Any]]) -> bool:
+        on_conflict = functools.partial(self._on_conflict, columns=list(values))
+        return bulk.try_copy(connection, self._table, values, self._keys, on_conflict)
+
     def _store(
         self, connection: sa.Connection, columns: list[str], records: list[BoundRecord]
     ) -> None:
         if self._may_copy and columns and len(records) >= bulk.FEWEST_ROWS:
             values = {name: list(map(itemgetter(self._names[name]), records)) for name in columns}
-            on_conflict = functools.partial(self._on_conflict, columns=columns)
-            if bulk.try_copy(connection, self._table, values, self._keys, on_conflict):
+            if self._try_copy(connection, values):
                 return
         super()._store(connection, columns, records)
 
@@ -293,7 +346,7 @@ class MySqlWriter(SqlWriter):
         ]
         self._other_keys = self._other_unique_keys(connection) if self._keys else []
 
-    def write(self, connection: sa.Connection, records: Sequence[BoundRecord]) -> None:
+    def write(self, connection: sa.Connection, records: BoundRows) -> None:
         """Store the records, with each TIMESTAMP converted to the session's time zone.
 
         The server reads a TIMESTAMP in that zone, and drivers drop a value's own zone.

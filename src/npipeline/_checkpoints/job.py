@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -141,7 +141,8 @@ class OpenJob:
                 f"The checkpoint cannot be saved: {error.describe('context.items')} If it is a "
                 "client or the like, mark it with context.share()."
             ) from None
-        states, waiting = _encoded(snapshot.states, "state"), _encoded(snapshot.waiting, "items")
+        states = _encoded(snapshot.states, "state")
+        waiting = _encoded(snapshot.waiting, "items", codec.list_to_json)
         return replace(record, states=states, waiting=waiting, items=items)
 
     def save(self, encoded: object) -> None:
@@ -291,11 +292,13 @@ def _finished_jobs(record: JobRecord) -> list[str]:
     return record.finished_jobs
 
 
-def _encoded(by_node: Mapping[str, Any], what: str) -> dict[str, Any]:
+def _encoded(
+    by_node: Mapping[str, Any], what: str, encode: Callable[[Any], Any] = codec.encode
+) -> dict[str, Any]:
     encoded = {}
     for node_id, value in by_node.items():
         try:
-            encoded[node_id] = codec.encode(value)
+            encoded[node_id] = encode(value)
         except CodecError as error:
             raise CheckpointError(
                 f"The checkpoint cannot be saved: in node {node_id!r}, {error.describe(what)}"

@@ -56,7 +56,8 @@ class JobRecord:
     carried: dict[str, Any] = field(default_factory=dict)
     """The positions that this job leaves to the next job, by source id."""
     states: dict[str, Any] = field(default_factory=dict)
-    waiting: dict[str, list[Any]] = field(default_factory=dict)
+    waiting: dict[str, Any] = field(default_factory=dict)
+    """The list of items in flight at each node. For `to_bytes`, each list is already JSON bytes."""
     items: Any = field(default_factory=dict)
     counts: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -71,24 +72,19 @@ class JobRecord:
     def to_bytes(self, sizes: dict[str, int] | None = None) -> bytes:
         """Return the record as it is stored, and put each field's length in bytes into `sizes`."""
         parts = {
-            name: _long_json(value) if name == "waiting" and value else codec.to_json(value)
+            name: _json_object(value) if name == "waiting" else codec.to_json(value)
             for name, value in vars(self).items()
         }
         if sizes is not None:
             sizes.update((name, len(part)) for name, part in parts.items())
-        body = b"{%b}" % b",".join(b'"%b":%b' % (name.encode(), parts[name]) for name in parts)
+        body = _json_object(parts)
         head = codec.to_json({"version": VERSION, "sha256": hashlib.sha256(body).hexdigest()})
         return b"\n".join([head, body])
 
 
-def _long_json(encoded: Any) -> bytes:
-    """Write the items in flight with pydantic, which is several times as quick as `json`."""
-    import pydantic_core
-
-    try:
-        return pydantic_core.to_json(encoded)
-    except ValueError:  # It refuses a lone surrogate, and very deep nesting.
-        return codec.to_json(encoded)
+def _json_object(members: Mapping[str, bytes]) -> bytes:
+    pairs = (b"%b:%b" % (codec.to_json(name), member) for name, member in members.items())
+    return b"{%b}" % b",".join(pairs)
 
 
 def id_after(last: JobRecord | None) -> str:

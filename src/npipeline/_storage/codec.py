@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
+from operator import attrgetter
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import NoneType, SimpleNamespace
 from typing import Any
@@ -145,9 +146,18 @@ def _encode_column(values: list[Any], depth: int) -> list[Any]:
         return values
     if found == {Decimal}:
         return [{"$type": "decimal", "value": text} for text in map(str, values)]
+    if found == {dt.datetime} and _text_is_enough(values):
+        return [{"$type": "datetime", "value": text} for text in map(dt.datetime.isoformat, values)]
     if found <= _PLAIN_TIME_TYPES:
         return list(map(_plain_time, values))
     return _encode_each(values, depth)
+
+
+def _text_is_enough(moments: list[dt.datetime]) -> bool:
+    """Return whether no time has a fold or a named zone, which its ISO 8601 text would lose."""
+    zones = set(map(type, map(attrgetter("tzinfo"), moments)))
+    is_named = any(issubclass(zone, ZoneInfo) for zone in zones)
+    return not is_named and not any(map(attrgetter("fold"), moments))
 
 
 # Most members are text or small numbers, so these two loops pass them without a call.
@@ -304,6 +314,28 @@ def to_json(node: Any) -> bytes:
     )
     # For a lone surrogate, Python's backslash escape is also JSON's.
     return text.encode("utf-8", "backslashreplace")
+
+
+def list_to_json(values: list[Any]) -> bytes:
+    """Encode a long list as JSON. Raises `CodecError` as `encode` does.
+
+    Each member is written as soon as it is encoded. Encoding them all first would keep so many
+    objects alive that the garbage collector took as long as the work itself.
+    """
+    import pydantic_core  # It writes several times as quickly as `json`.
+
+    members = []
+    for index, value in enumerate(values):
+        try:
+            node = encode(value, 1)
+        except CodecError as error:
+            error.steps.append(f"[{index}]")
+            raise
+        try:
+            members.append(pydantic_core.to_json(node))
+        except ValueError:  # It refuses a lone surrogate, and very deep nesting.
+            members.append(to_json(node))
+    return b"[%b]" % b",".join(members)
 
 
 def digest(node: Any) -> str:

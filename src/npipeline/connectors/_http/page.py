@@ -36,7 +36,6 @@ class _List(list[Any]):
 
 
 _NO_CONTENT = (204, 205)
-_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=str)
 _MARK = re.compile(r"[ \t\r\n]*([,:\]}]?)[ \t\r\n]*")
 _SPACE = " \t\r\n"
 
@@ -46,12 +45,20 @@ class Page:
     205.
 
     `next_path` is the path that names the next page, or "" if there is none. A page after the first
-    may omit its list if it holds nothing but that path.
+    may omit its list if it holds nothing but that path. With `marks_numbers`, each number is a
+    `Number` and not a plain `str`, which is slower.
     """
 
     def __init__(
-        self, response: httpx.Response, number: int, records: str | None, next_path: str
+        self,
+        response: httpx.Response,
+        number: int,
+        records: str | None,
+        next_path: str,
+        marks_numbers: bool,
     ) -> None:
+        as_text = Number if marks_numbers else str
+        self._decoder = json.JSONDecoder(parse_int=as_text, parse_float=as_text, parse_constant=str)
         self.response, self.number = response, number
         self.place = place_of(response.request)
         self.data: Any = None
@@ -64,7 +71,7 @@ class Page:
     def _parse(self, body: bytes, depth: int) -> None:
         try:
             self.text = body.decode(json.detect_encoding(body))
-            self.data = _document(self.text, depth)
+            self.data = _document(self._decoder, self.text, depth)
             return
         except UnicodeDecodeError as error:
             problem = f"is not UTF-8, at byte {error.start + 1}"
@@ -118,7 +125,8 @@ def members_of(data: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
 
 def digest(data: Any) -> bytes:
     """Return a digest that ignores the order of keys. Checkpoints store it, so it must not change."""
-    return blake2b(json.dumps(data, sort_keys=True).encode(), digest_size=DIGEST_SIZE).digest()
+    text = json.dumps(data, sort_keys=True, check_circular=False)
+    return blake2b(text.encode(), digest_size=DIGEST_SIZE).digest()
 
 
 def _holds_only(data: Any, path: str) -> bool:
@@ -137,29 +145,29 @@ def _reports_error(data: Any) -> bool:
     return any(value and value != "0" for value in values)
 
 
-def _document(text: str, depth: int) -> Any:
+def _document(decoder: json.JSONDecoder, text: str, depth: int) -> Any:
     """Parse `text` in one pass. Each list that lies within `depth` objects becomes a `_List`."""
-    value, end = _value(text, len(text) - len(text.lstrip(_SPACE)), depth)
+    value, end = _value(decoder, text, len(text) - len(text.lstrip(_SPACE)), depth)
     if rest := text[end:].lstrip(_SPACE):
         raise json.JSONDecodeError("Extra data", text, len(text) - len(rest))
     return value
 
 
-def _value(text: str, start: int, depth: int) -> tuple[Any, int]:
+def _value(decoder: json.JSONDecoder, text: str, start: int, depth: int) -> tuple[Any, int]:
     """Return the value that begins at `start`, and where it ends."""
     opening = text[start : start + 1]
     if opening != "[" and not (opening == "{" and depth):
-        return _DECODER.raw_decode(text, start)
+        return decoder.raw_decode(text, start)
     members: Any = _List() if opening == "[" else {}
     closing = "]" if opening == "[" else "}"
     mark, start = _mark(text, start + 1, ("", closing))
     while mark != closing:
-        member, end = _DECODER.raw_decode(text, start)
+        member, end = decoder.raw_decode(text, start)
         if opening == "[":
             members.append(member)
             members.texts.append(text[start:end])
         elif text[start] == '"':
-            members[member], end = _value(text, _mark(text, end, (":",))[1], depth - 1)
+            members[member], end = _value(decoder, text, _mark(text, end, (":",))[1], depth - 1)
         else:
             raise json.JSONDecodeError("Expecting a key in double quotes", text, start)
         mark, start = _mark(text, end, (",", closing))

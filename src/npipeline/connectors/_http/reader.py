@@ -59,13 +59,17 @@ class PageReader:
         )
 
     async def next_page(
-        self, client: httpx.AsyncClient, tracker: PageTracker, context: PipelineContext
+        self,
+        client: httpx.AsyncClient,
+        tracker: PageTracker,
+        context: PipelineContext,
+        marks_numbers: bool = False,
     ) -> Page:
         """Fetch the page that `tracker` is at, and move it on to the one after that."""
         endpoint, url = tracker.endpoint, tracker.url
         assert url is not None
         reply = await self._fetch(client, endpoint, url, context)
-        page = Page(reply, tracker.number, self.records, path_in_body(self.pages))
+        page = Page(reply, tracker.number, self.records, path_in_body(self.pages), marks_numbers)
         following = next_url(self.pages, endpoint, url, page)
         if following is None and page.number == 1 and self._paging_is_assumed:
             require_only_page(page)

@@ -131,7 +131,8 @@ class HttpSource(SourceNode[Row], Participant):
         async with open_client(self._client) as client:
             while tracker.url is not None:
                 for item in reader.rows(
-                    await reader.next_page(client, tracker, context), increment
+                    await reader.next_page(client, tracker, context, increment is not None),
+                    increment,
                 ):
                     yield item
                 yield Position(tracker.state() | (increment.state() if increment else {}))

@@ -164,7 +164,11 @@ def checked_encoding(encoding: str) -> str:
 
 
 def is_undecoded(text: str) -> bool:
-    return not text.isascii() and UNDECODED.search(text) is not None
+    try:
+        text.encode()  # This finds any surrogate, many times as quickly as a search.
+    except UnicodeEncodeError:
+        return UNDECODED.search(text) is not None
+    return False
 
 
 def wrong_encoding(encoding: str, column: str | None = None) -> InvalidValue:

@@ -1,7 +1,7 @@
 """Kills a checkpointed job at seeded moments, and compares its outputs with an undisturbed run's.
 
-The job reads a CSV with bad and late rows, sums it in windows, and writes Parquet, JSON Lines and
-a plain INSERT into PostgreSQL, whose constraint rejects some rows. It also replaces the rows of a
+The job reads a CSV with bad and late rows, sums it in windows, writes Parquet and JSON Lines, and
+appends to a PostgreSQL table, whose constraint rejects some rows. It also replaces the rows of a
 second table, which must have all of its old rows or all of its new ones after each kill. Each sum
 first passes a call with `once=`, and a kill may repeat only as many of those as its concurrency.
 The job gets SIGKILL again and again until it finishes; then the next job begins. Jobs take turns
@@ -45,7 +45,8 @@ from npipeline.extend.checkpoints import list_jobs
 # PyArrow imports pandas, if that is installed, as it writes its first row.
 LIBRARIES = ["npipeline.connectors", "pyarrow.parquet", "pandas", "psycopg"]
 LIBRARIES += ["sqlalchemy.dialects.postgresql", "npipeline._checkpoints.job"]
-TABLE = "CREATE TABLE totals (shop text, start bigint, cents bigint CHECK (cents % 97 <> 0))"
+TABLE = "CREATE TABLE totals (shop text, start bigint, cents bigint CHECK (cents % 499 <> 0))"
+BATCH = 250  # This is enough for COPY. The halves of a rejected batch go by INSERT.
 CONCURRENCY = 16
 OLD_ROWS = [("closed", 0, 0)]
 REPLACED_TABLE = "CREATE TABLE latest (shop, start, cents) AS VALUES ('closed', 0, 0)"
@@ -100,7 +101,7 @@ def run_job(source, folder, url, store, began):
         builder.connect(rows, builder.add_sink(JsonLinesSink(folder / "totals.jsonl"), "json"))
         rejects = on(sa.exc.IntegrityError).split(then="dead_letter").build()
         insert = builder.add_sink(SqlSink(url, "totals"), "insert", policy=rejects, concurrency=2)
-        batches = builder.add_batch(50, "batch")
+        batches = builder.add_batch(BATCH, "batch")
         builder.connect(rows, batches, insert)
         replace = builder.add_sink(SqlSink(url, "latest", replace=True), "replace", concurrency=2)
         builder.connect(batches, replace)

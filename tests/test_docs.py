@@ -80,13 +80,13 @@ def test_examples_run(page, pytester):
 def test_the_readmes_bug_is_found_and_its_fix_passes(pytester):
     _, expected = lay_out(ROOT / "README.md", pytester)
     found = pytester.runpytest_subprocess()
-    found.assert_outcomes(failed=1)
+    found.assert_outcomes(failed=1, passed=1)
     assert_printed(expected, found)
 
     test = pytester.path / "test_pay.py"
-    fixed = 'content=order, headers={"Idempotency-Key": order})'
-    test.write_text(test.read_text().replace("content=order)", fixed))
-    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    fixed = "gateway.charge(order, idempotency_key=order)"
+    test.write_text(test.read_text().replace("gateway.charge(order)", fixed))
+    pytester.runpytest_subprocess().assert_outcomes(passed=2)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

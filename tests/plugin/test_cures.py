@@ -1,4 +1,6 @@
-"""The sweep suggests `once=` and the options of `SqlSink` only where they mend the trial."""
+"""The sweep suggests a cure only where it would mend the trial."""
+
+import os
 
 import pytest
 from test_marker import findings, one_test, run  # noqa: F401
@@ -114,3 +116,113 @@ def test_replace_is_suggested_only_if_the_job_empties_the_table_of_its_sink(run)
     assert "Give the SqlSink of 'pay' replace=True" in cures(run(reloading("DELETE FROM stock")))
     run(reloading("DELETE FROM other", "replace=True")).assert_outcomes(passed=1)
     assert "replace=True" not in cures(run(reloading("DELETE FROM stock WHERE id > 5")))
+
+
+FILES = """
+    import json
+    path = tmp_path / "done.json"
+    path.write_text("[]")
+
+    def pay(order):
+        done = json.loads(path.read_text())
+        with open(path, "w") as file:
+            file.write(json.dumps(sorted({*done, order})))
+            file.flush()
+
+    pipeline_harness(pipeline_of(pay, [1])).run()
+    assert json.loads(path.read_text()) == [1]
+"""
+
+
+def test_a_torn_json_file_is_one_fault_and_no_used_up_fixture(run):
+    text = cures(run(one_test(FILES, "only='file.write'", ", tmp_path")))
+    assert "JSONDecodeError: Expecting value" in text
+    assert "used up" not in text
+    assert "then the disk filled up" not in text
+    assert "file.open had succeeded" not in text
+
+
+HTTP = """
+    import httpx
+
+    def answer(request):
+        return httpx.Response(404 if request.method == "GET" else 204)
+
+    api = httpx.AsyncClient(transport=httpx.MockTransport(answer), base_url="http://127.0.0.1")
+    sent = []
+"""
+
+
+def test_an_error_that_is_swallowed_after_retries_is_called_swallowed(run):
+    body = """
+    async def pay(order):
+        await api.get("/")
+        for part in "ab":
+            for _ in range(3):
+                try:
+                    (await api.post("/", content=part)).raise_for_status()
+                except httpx.HTTPError:
+                    continue
+                sent.append(part)
+                break
+
+    pipeline_harness(pipeline_of(pay, [1])).run()
+    assert sent == ["a", "b"]
+    """
+    text = cures(run(one_test(HTTP + body, "only='http.POST', crashes=False")))
+    assert "http.POST failed 3 times, and no policy heard of it" in text  # The GET got a 404.
+
+
+def test_an_endless_retry_with_an_expired_token_is_told_to_log_in(run):
+    body = """
+    async def pay(order):
+        for _ in range(20):
+            reply = await api.put("/", headers={"Authorization": "Bearer a"})
+            if reply.status_code != 401:
+                return sent.append(reply.raise_for_status())
+        await asyncio.Event().wait()
+
+    pipeline_harness(pipeline_of(pay, [1])).run()
+    assert sent
+    """
+    text = cures(run(one_test(HTTP + body, "only='http', crashes=False")))
+    assert "answered 401 20 times, and the run got stuck" in text
+    assert "Usual cure: After a 401, log in again" in text
+
+
+def test_a_hang_after_a_full_disk_gets_no_cure_for_a_torn_file(run):
+    body = """
+    async def pay(order):
+        try:
+            (tmp_path / "a").write_text("whole")
+        except OSError:
+            await asyncio.Event().wait()
+
+    pipeline_harness(pipeline_of(pay, [1])).run()
+    """
+    text = cures(run(one_test(body, "only='file.write', allow='blind'", ", tmp_path")))
+    assert "torn, in 1 trial" in text
+    assert "os.replace" not in text
+
+
+@pytest.mark.skipif("NPIPELINE_TEST_REDIS_URL" not in os.environ, reason="needs a server")
+def test_a_consumer_that_never_reads_its_pending_messages_is_told_to(run):
+    body = """
+    import os, uuid, redis, redis.backoff, redis.retry
+    url, retry = os.environ["NPIPELINE_TEST_REDIS_URL"], redis.retry.Retry(redis.backoff.NoBackoff(), 1)
+    with redis.Redis.from_url(url, retry=retry, retry_on_error=[redis.ConnectionError]) as client:
+        client.xgroup_create(stream := uuid.uuid4().hex, "g", mkstream=True)
+        client.expire(stream, 600)
+        client.xadd(stream, {"n": 1})
+
+        def messages():
+            while reply := client.xreadgroup("g", "worker", {stream: ">"}):
+                yield from reply[0][1]
+
+        pipeline_harness(pipeline_of(lambda m: client.xack(stream, "g", m[0]), messages)).run()
+        pending = client.xpending(stream, "g")["pending"]
+        client.delete(stream)
+    assert pending == 0
+    """
+    text = cures(run(one_test(body, "allow='blind'")))
+    assert text.count("Usual cure: A message that was read") == text.count("Usual cure") > 0

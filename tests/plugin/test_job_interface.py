@@ -77,7 +77,7 @@ def test_a_function_is_swept_with_no_pipeline_around_it():
     [finding] = sweep.report().findings
     assert finding.node_id == "billing"
     assert finding.summary == (
-        "gateway.charge failed after gateway.charge had succeeded, the run failed, "
+        "gateway.charge failed after an earlier gateway.charge had succeeded, the run failed, "
         "and the job was run again"
     )
     assert [row.action for row in finding.steps] == [

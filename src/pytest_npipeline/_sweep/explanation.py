@@ -12,19 +12,21 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from npipeline._text import brief
 from npipeline.extend import NO_ITEM, to_seconds
-from pytest_npipeline._errors import chain
+from pytest_npipeline._errors import PipelineHangError, chain
 from pytest_npipeline._interception.adapters.sql import SQLITE_LOCKED
 from pytest_npipeline._interception.call import FRAMEWORK, Call
 from pytest_npipeline._interception.injection import Injection
+from pytest_npipeline._interception.stack import is_users, module_of
 from pytest_npipeline._sweep.job import JobOutcome, JobRun, reports_missing_rollback
-from pytest_npipeline._sweep.writes import Write, WriteDifference, work_of, writes_of
+from pytest_npipeline._sweep.writes import Write, WriteDifference, took_effect, work_of, writes_of
 
 _MOST_ROWS = 10
 _MOST_LATER_ROWS = 5
 _NEIGHBOURS = 3
 CURES = {
     "invariant": "Do writes that belong together in one transaction, or write aside and then swap.",
-    "hang": "Release a lock or a connection in a finally block, or with `with`.",
+    "hang": "Release a lock or a connection in a finally block, or with `with`. Let the error of a "
+    "worker reach the code that waits for it.",
     "leak": "Cancel the task in a finally block or in __aexit__.",
     "blind": "Assert on what was saved, item by item, and give each trial new fakes.",
     "repeated": "Make the write harmless to repeat, with an idempotency key or an upsert. Or, if "
@@ -44,6 +46,8 @@ CURES = {
     "partial_batch": "Look in the reply for the entries that failed, and send those again or raise.",
     "lost transaction": "The error undid the whole transaction, and not only its last statement. "
     "Repeat all of it, or give each row a savepoint or a commit of its own.",
+    "pending": "A message that was read and never acknowledged stays pending. In each run, also "
+    "read the pending ones, with the id 0 or XAUTOCLAIM.",
     "no rollback": "Roll back after an error, or begin a transaction in each attempt.",
 }
 _FAILURES = {
@@ -96,6 +100,10 @@ class Explanation(Generic[_Outcome]):
             return None
         return call.node_id, call.name, call.details.lines
 
+    @property
+    def _has_hung(self) -> bool:
+        return isinstance(self._run.error, PipelineHangError)
+
     @functools.cached_property
     def writes(self) -> WriteDifference:
         """How the writes of all the trial's runs differ from those of the baseline."""
@@ -111,14 +119,13 @@ class Explanation(Generic[_Outcome]):
             errors = [run.error, *(call.error for call in run.calls if not call.injected)]
             for error in (link for each in errors for link in chain(each)):
                 if isinstance(error, StopIteration | StopAsyncIteration):
-                    frames = traceback.walk_tb(error.__traceback__)
-                    if any(
-                        frame.f_globals.get("__name__") == "unittest.mock" for frame, _ in frames
-                    ):
+                    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+                    if any(module_of(frame) == "unittest.mock" for frame in frames):
                         return USED_UP.format(
                             "a mock's side_effect list has run out. Give it a function"
                         )
-                    if run is not self._run:
+                    # A library may use this error for its own ends, as json does.
+                    if run is not self._run and any(map(is_users, frames[-1:])):
                         return USED_UP.format("a generator has run out. Make a new one in each run")
                 elif run is not self._run and _CLOSED.search(str(error)):
                     return USED_UP.format(
@@ -138,15 +145,20 @@ class Explanation(Generic[_Outcome]):
             if call.details.order < first.order
             and call is not first.call
             and is_related(call, first)
-            and call.took_effect
+            and took_effect(call)
+            and call.name != "file.open"
         ]
         if earlier and len(groups) == 1 and not (first.fault.crash or first.fault.only_delays):
             # An effect on another service is named first, because no rollback undoes it.
             faulted = first.call and first.call.dependency
             elsewhere = [call for call in earlier if call.dependency != faulted]
-            text += f" after {(elsewhere or earlier)[-1].name} had succeeded"
+            name = (elsewhere or earlier)[-1].name
+            is_same = first.call is not None and name == first.call.name
+            text += f" after {'an earlier ' * is_same}{name} had succeeded"
         clauses = self._handling()
-        if self._run.error is not None and not self._run.crashed:
+        if self._has_hung:
+            clauses.append("the run got stuck")
+        elif self._run.error is not None and not self._run.crashed:
             clauses.append("the run failed")
         clauses += ["the job was run again"] if self._outcome.was_rerun else []
         clauses += ["the dead letter was replayed"] if self._outcome.last.is_replay else []
@@ -177,7 +189,9 @@ class Explanation(Generic[_Outcome]):
         later = [call for call in self._run.calls if call.details.order > last.order]
         if kind == "hang":
             # A job that goes on calling, or that was only delayed, is not waiting for a lock.
-            is_waiting = len(later) <= _NEIGHBOURS and not first.fault.only_delays
+            calls = sum(call.details.order > first.order for call in self._run.calls)
+            is_waiting = len(later) <= _NEIGHBOURS and calls <= _MOST_ROWS
+            is_waiting &= not first.fault.only_delays
             return CURES[kind] if is_waiting else ""
         if kind == "error":
             return CURES.get(self._cause_of_error(later), "")
@@ -193,6 +207,8 @@ class Explanation(Generic[_Outcome]):
             return CURES["lost transaction"]
         if not self.writes.missing or self._outcome.last.error is not None:
             return ""
+        if any(name == "redis.XACK" for name, _ in self.writes.missing):
+            return CURES["pending"]
         if self._outcome.was_rerun:
             return CURES["early"] if self._wrote_ahead_of_lost_work() else ""
         return CURES["stale"]
@@ -225,8 +241,10 @@ class Explanation(Generic[_Outcome]):
     def cure_of_failure(self, kind: str) -> str:
         """Return the cure for a full disk, or for a `failure=` that the job did not notice, or ""."""
         if kind == "torn":
-            return CURES[kind]
+            return self.cure("hang") if self._has_hung else CURES[kind]
         failure, is_unnoticed = self._injections[-1].fault.failure, not self._errors()
+        if failure == "expired_credentials" and self._has_hung and len(self._injections) > 1:
+            return CURES[failure]
         if failure is None or not is_unnoticed or self.writes.repeated or kind in ("hang", "leak"):
             return ""
         has_tried_again = any(

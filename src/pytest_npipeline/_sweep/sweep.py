@@ -273,7 +273,10 @@ class Sweep:
         """Try a second fault at each calling line that only the first fault has led to."""
         planner, start = target.planner, outcome.first.injections_of([first])[0].order
         new = {
-            site_of(call) for call in outcome.first.calls if call.details.order > start
+            site_of(call)
+            for call in outcome.first.calls
+            # A write that the full disk has refused needs no fault of its own.
+            if call.details.order > start and not (first.failure == "full_disk" and call.error)
         } - planner.baseline_sites
         for site in planner.call_sites(outcome.first) if new else ():
             kind = (first.phase, first.status, first.reply, first.failure, id(first.error))

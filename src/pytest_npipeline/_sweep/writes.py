@@ -79,7 +79,7 @@ def writes_of(run: JobRun, baseline: JobRun) -> Iterator[Write]:
             uncommitted.clear()
             if commits:
                 continue
-        if _took_effect(call) and _is_write(call):
+        if took_effect(call) and _is_write(call):
             is_harmless = _is_harmless_to_repeat(call)
             write = Write(call.name, call.details.lines, work_of(call.item), call, is_harmless)
             if commits and call.dependency == "sql":
@@ -89,7 +89,8 @@ def writes_of(run: JobRun, baseline: JobRun) -> Iterator[Write]:
                 yield write
 
 
-def _took_effect(call: Call) -> bool:
+def took_effect(call: Call) -> bool:
+    """Return whether a call reached its service, and was not answered with an error status."""
     was_turned_away = not call.injected and call.outcome[:1] in ("4", "5")
     return call.took_effect and not was_turned_away
 

@@ -146,12 +146,16 @@ class PipelineExplanation(Explanation[PipelineOutcome]):
         last = self._injections[-1]
         if last.call is None or not last.call.injected or self._run.error is not None:
             return False
-        same_name = [call for call in self._run.calls if call.name == last.call.name]
+        failed = last.call
+        others = [c for c in self._run.calls if c.name == failed.name and not c.injected]
+        later = [c for c in others if c.details.order > last.order and is_related(c, last)]
         baseline = self._outcome.baseline.first.calls if self._outcome.baseline else []
-        # If there are no more calls than in the baseline run, the later ones are for the rest of a batch.
-        was_repeated = len(same_name) > sum(
-            call.name == last.call.name for call in baseline
-        ) and any(call.details.order > last.order and is_related(call, last) for call in same_name)
+        # If fewer calls got through than in the baseline run, the later ones are for other work.
+        was_repeated = bool(later) and (
+            len(others) >= sum(call.name == failed.name for call in baseline)
+            # A Redis client sends a command again by itself.
+            or (failed.dependency == "redis" and later[0].args == failed.args)
+        )
         return not self._run.armed(last.fault).led_to and not was_repeated
 
     def _calls_to_show(self, run: PipelineRun) -> list[Call]:

@@ -37,9 +37,11 @@ def with_input_files(call: functools.partial[Any], files: ExitStack) -> functool
 
 
 def _opener(file: Any) -> Callable[[], Any] | None:
-    """Return a function that opens the file as it is now, if it is a regular file that is only read."""
+    """Return a function that opens a `click.File`, or a regular file that is only read, again."""
     if type(file).__module__ == "click.utils" and type(file).__name__.endswith("LazyFile"):
-        return None if file.name == "-" else _lazy_opener(file)
+        arguments = (file.name, file.mode, file.encoding, file.errors)
+        opener = functools.partial(click.open_file, *arguments, lazy=True, atomic=file.atomic)
+        return None if file.name == "-" else opener
     if type(file) not in (io.TextIOWrapper, io.BufferedReader):
         return None
     with suppress(AttributeError, OSError, ValueError):  # It has no path, or no known position.
@@ -47,21 +49,6 @@ def _opener(file: Any) -> Callable[[], Any] | None:
             options = _text_options(file) if type(file) is io.TextIOWrapper else {"mode": "rb"}
             return functools.partial(_open_at, os.path.abspath(file.name), file.tell(), options)
     return None
-
-
-def _lazy_opener(file: Any) -> Callable[[], Any]:
-    """Return the opener for a `click.File` argument, which may also be the job's output."""
-
-    def reopen() -> Any:
-        nonlocal file
-        with suppress(OSError):  # The last run's process would have closed it as it exited.
-            file.close()
-        file = click.open_file(
-            file.name, file.mode, file.encoding, file.errors, lazy=True, atomic=file.atomic
-        )
-        return file
-
-    return reopen
 
 
 def _text_options(file: io.TextIOWrapper) -> dict[str, Any]:

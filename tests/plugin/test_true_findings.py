@@ -371,7 +371,7 @@ def test_explore_shows_two_long_outputs_where_they_differ(pipeline_harness):
 
 def test_a_read_or_a_statement_that_was_rolled_back_is_not_called_a_repeated_write(run):
     body = """
-        import sqlite3
+        import contextlib, sqlite3
         db = sqlite3.connect(":memory:")
         db.execute("create table t(n)")
 
@@ -383,9 +383,9 @@ def test_a_read_or_a_statement_that_was_rolled_back_is_not_called_a_repeated_wri
 
         retry = on(ConnectionError, sqlite3.OperationalError).retry(1).build()
         harness = pipeline_harness(pipeline_of(save, [1], policy=retry))
-        result = harness.with_dependency(gateway, "gateway", errors=[ConnectionError]).run()
-        rows = db.execute("select n from t").fetchall()
-        db.close()
+        with contextlib.closing(db):
+            result = harness.with_dependency(gateway, "gateway", errors=[ConnectionError]).run()
+            rows = db.execute("select n from t").fetchall()
         assert rows == [(1,)] and not result.node_errors
     """
     refused = run(explored(body, "only='sql', rerun=False"))

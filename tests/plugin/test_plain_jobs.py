@@ -846,6 +846,24 @@ def test_going_on_without_a_rollback_is_an_error_though_a_rerun_heals_it(on_post
     result.stdout.fnmatch_lines(["*Usual cure: Roll back after an error*"])
 
 
+def test_a_job_that_ignores_an_error_status_is_told_to_check_it(sweep):
+    source = """
+        import httpx
+
+        def job(store):
+            def server(request):
+                store.upsert(int(request.content))
+                return httpx.Response(201)
+
+            with httpx.Client(transport=httpx.MockTransport(server)) as client:
+                for row in ("1", "2"):
+                    client.post("http://127.0.0.1/rows", content=row)
+        """
+    result = sweep(source, "job=job, only='http'")
+    assert kinds(result) == ["assertion"]
+    result.stdout.fnmatch_lines(["*Usual cure: Check the reply's status*"])
+
+
 def test_a_timeout_is_not_skipped_while_a_socket_may_answer(sweep):
     source = """
         import socket

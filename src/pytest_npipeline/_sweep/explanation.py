@@ -18,7 +18,14 @@ from pytest_npipeline._interception.call import FRAMEWORK, Call
 from pytest_npipeline._interception.injection import Injection
 from pytest_npipeline._interception.stack import is_users, module_of
 from pytest_npipeline._sweep.job import JobOutcome, JobRun, reports_missing_rollback
-from pytest_npipeline._sweep.writes import Write, WriteDifference, took_effect, work_of, writes_of
+from pytest_npipeline._sweep.writes import (
+    Write,
+    WriteDifference,
+    request_of,
+    took_effect,
+    work_of,
+    writes_of,
+)
 
 _MOST_ROWS = 10
 _MOST_LATER_ROWS = 5
@@ -48,6 +55,8 @@ CURES = {
     "Repeat all of it, or give each row a savepoint or a commit of its own.",
     "pending": "A message that was read and never acknowledged stays pending. In each run, also "
     "read the pending ones, with the id 0 or XAUTOCLAIM.",
+    "status": "Check the reply's status, as raise_for_status() does. After an error, retry or "
+    "fail the run.",
     "no rollback": "Roll back after an error, or begin a transaction in each attempt.",
 }
 _FAILURES = {
@@ -239,18 +248,22 @@ class Explanation(Generic[_Outcome]):
         return any(each.work in lost for each in writes_of(self._run, baseline.first))
 
     def cure_of_failure(self, kind: str) -> str:
-        """Return the cure for a full disk, or for a `failure=` that the job did not notice, or ""."""
+        """Return the cure for a full disk, or for a bad reply that the job did not act on, or ""."""
         if kind == "torn":
             return self.cure("hang") if self._has_hung else CURES[kind]
-        failure, is_unnoticed = self._injections[-1].fault.failure, not self._errors()
+        fault, is_unnoticed = self._injections[-1].fault, not self._errors()
+        failure = fault.failure or (None if fault.status is None else "status")
         if failure == "expired_credentials" and self._has_hung and len(self._injections) > 1:
             return CURES[failure]
         if failure is None or not is_unnoticed or self.writes.repeated or kind in ("hang", "leak"):
             return ""
+        # After an error status, the request for the next item does not count as a retry.
+        refused = self._injections[-1].call if failure == "status" else None
         has_tried_again = any(
             call.details.order > self._injections[-1].order
             and call.name == self._injections[-1].fault.node_id
             and is_related(call, self._injections[-1])
+            and (refused is None or request_of(call) == request_of(refused))
             for call in self._run.calls
         )
         return "" if has_tried_again else CURES[failure]

@@ -113,12 +113,12 @@ def _repeat(writes: list[Write]) -> bool:
     for write in writes:
         if not write.is_harmless_to_repeat:
             call = write.call
-            request = "" if call is None else without_fresh_text(_request_of(call))
+            request = "" if call is None else without_fresh_text(request_of(call))
             requests[request].append(None if call is None else _idempotency_key(call))
     return any(len(keys) > 1 and (None in keys or len(set(keys)) > 1) for keys in requests.values())
 
 
-def _request_of(call: Call) -> str:
+def request_of(call: Call) -> str:
     operation = call.details.operation
     if call.dependency == "http":
         return repr(operation.keyed_write[0] if operation.keyed_write else operation.repeat_key)

@@ -57,7 +57,7 @@ class JobRecord:
     """The positions that this job leaves to the next job, by source id."""
     states: dict[str, Any] = field(default_factory=dict)
     waiting: dict[str, Any] = field(default_factory=dict)
-    """The list of items in flight at each node. For `to_bytes`, each list is already JSON bytes."""
+    """The list of items in flight at each node. A list may also be given as its JSON bytes."""
     items: Any = field(default_factory=dict)
     counts: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -82,8 +82,12 @@ class JobRecord:
         return b"\n".join([head, body])
 
 
-def _json_object(members: Mapping[str, bytes]) -> bytes:
-    pairs = (b"%b:%b" % (codec.to_json(name), member) for name, member in members.items())
+def _json_object(members: Mapping[str, Any]) -> bytes:
+    """Return `members` as a JSON object. A member that is bytes is JSON already."""
+    pairs = (
+        b"%b:%b" % (codec.to_json(name), member if type(member) is bytes else codec.to_json(member))
+        for name, member in members.items()
+    )
     return b"{%b}" % b",".join(pairs)
 
 

@@ -522,3 +522,26 @@ def test_a_held_row_comes_back_after_a_crash(row):
     job.crash()
     job.run()
     assert repr(sink.rows) == repr([row])
+
+
+@pytest.mark.parametrize("size", [0, 1, 100, 101, 250])
+def test_a_held_batch_comes_back_whole_after_a_crash(size):
+    class Crashing(HeldRows):
+        def __call__(self, item):
+            if not crashes:
+                crashes.append(item)
+                raise Crash
+            super().__call__(item)
+
+    batches = [[{"id": number, "tags": [[number]]} for number in range(size)], [b"last"]]
+    crashes, sink = [], Crashing()
+    job = Job(line(batches, sink=sink))
+    job.crash()
+    job.run()
+    assert sink.rows == batches
+
+
+def test_a_held_row_that_cannot_be_stored_is_named_by_its_place():
+    job = Job(line([[*range(150), object()]], sink=HeldRows()))
+    with pytest.raises(Exception, match=r"items\[0\]\[1\]\[150\] is a builtins.object"):
+        job.run()

@@ -142,7 +142,7 @@ class OpenJob:
                 "client or the like, mark it with context.share()."
             ) from None
         states = _encoded(snapshot.states, "state")
-        waiting = _encoded(snapshot.waiting, "items", codec.list_to_json)
+        waiting = _encoded(snapshot.waiting, "items", codec.items_to_json)
         return replace(record, states=states, waiting=waiting, items=items)
 
     def save(self, encoded: object) -> None:

@@ -71,24 +71,32 @@ class JobRecord:
 
     def to_bytes(self, sizes: dict[str, int] | None = None) -> bytes:
         """Return the record as it is stored, and put each field's length in bytes into `sizes`."""
+        # The items in flight may take many megabytes, so the pieces are joined only once.
         parts = {
-            name: _json_object(value) if name == "waiting" else codec.to_json(value)
+            name: _object_pieces({node: [_as_json(items)] for node, items in value.items()})
+            if name == "waiting"
+            else [codec.to_json(value)]
             for name, value in vars(self).items()
         }
         if sizes is not None:
-            sizes.update((name, len(part)) for name, part in parts.items())
-        body = _json_object(parts)
-        head = codec.to_json({"version": VERSION, "sha256": hashlib.sha256(body).hexdigest()})
-        return b"\n".join([head, body])
+            sizes.update((name, sum(map(len, part))) for name, part in parts.items())
+        body, checksum = _object_pieces(parts), hashlib.sha256()
+        for piece in body:
+            checksum.update(piece)
+        head = codec.to_json({"version": VERSION, "sha256": checksum.hexdigest()})
+        return b"".join([head, b"\n", *body])
 
 
-def _json_object(members: Mapping[str, Any]) -> bytes:
-    """Return `members` as a JSON object. A member that is bytes is JSON already."""
-    pairs = (
-        b"%b:%b" % (codec.to_json(name), member if type(member) is bytes else codec.to_json(member))
-        for name, member in members.items()
-    )
-    return b"{%b}" % b",".join(pairs)
+def _as_json(value: Any) -> bytes:
+    return value if type(value) is bytes else codec.to_json(value)
+
+
+def _object_pieces(members: Mapping[str, list[bytes]]) -> list[bytes]:
+    """Return the pieces of a JSON object, given those of each member."""
+    pieces = []
+    for name, member in members.items():
+        pieces += [b",", codec.to_json(name), b":", *member]
+    return [b"{", *pieces[1:], b"}"]
 
 
 def id_after(last: JobRecord | None) -> str:

@@ -16,7 +16,7 @@ import itertools
 import json
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
@@ -79,6 +79,7 @@ _ALWAYS_PLAIN = frozenset({str, bool, NoneType})
 _NESTED = frozenset({list, dict})
 _SMALL = 2**63
 _FEWEST_ROWS = 16
+_SLICE = 100
 _only_text = frozenset({str}).issuperset
 
 
@@ -316,26 +317,31 @@ def to_json(node: Any) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-def list_to_json(values: list[Any]) -> bytes:
-    """Encode a long list as JSON. Raises `CodecError` as `encode` does.
+def items_to_json(pairs: list[Any]) -> bytes:
+    """Do as `to_json(encode(pairs))`, but quickly where each pair is a tag and a batch of rows.
 
-    Each member is written as soon as it is encoded. Encoding them all first would keep so many
+    We encode and write a slice of a batch at a time. Encoding everything first would keep so many
     objects alive that the garbage collector took as long as the work itself.
     """
-    import pydantic_core  # It writes several times as quickly as `json`.
+    from pydantic_core import to_json as dump  # It is several times as quick as `json`.
 
-    members = []
-    for index, value in enumerate(values):
-        try:
-            node = encode(value, 1)
-        except CodecError as error:
-            error.steps.append(f"[{index}]")
-            raise
-        try:
-            members.append(pydantic_core.to_json(node))
-        except ValueError:  # It refuses a lone surrogate, and very deep nesting.
-            members.append(to_json(node))
-    return b"[%b]" % b",".join(members)
+    def pieces(value: Any, depth: int) -> Iterator[bytes]:
+        if type(value) is not list:
+            yield dump(encode(value, depth))
+            return
+        yield b"["
+        for start in range(0, len(value), 1 if depth < 2 else _SLICE):
+            yield b"," if start else b""
+            if depth < 2:
+                yield from pieces(value[start], depth + 1)
+            else:
+                yield dump(encode(value[start : start + _SLICE], depth))[1:-1]
+        yield b"]"
+
+    # pydantic refuses a lone surrogate and very deep nesting, and our own error needs its whole path.
+    with suppress(CodecError, ValueError):
+        return b"".join(pieces(pairs, 0))
+    return to_json(encode(pairs))
 
 
 def digest(node: Any) -> str:

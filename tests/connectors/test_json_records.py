@@ -142,6 +142,15 @@ def test_a_models_json_settings_hold_both_ways(source, sink, nested, run, read, 
     assert read(source(tmp_path / "out", row_type)) == [row]
 
 
+def test_a_row_is_written_as_the_json_module_writes_it(run):
+    row = {"z": [1.5, 1e300, 2**70, (True, None)], "a": 'é"\n\0', 1: {}, None: [], 2.5: ""}
+    run([row], JsonLinesSink(file := io.BytesIO()))
+    assert file.getvalue().decode() == json.dumps(row, ensure_ascii=False) + "\n"
+    row["itself"] = row
+    with pytest.raises(RowError, match="Circular reference"):
+        run([row], JsonLinesSink(io.BytesIO()))
+
+
 @pytest.mark.parametrize("value", [NAN, [{"x": NAN}]])
 def test_nan_in_a_model_is_not_turned_into_null(value, run):
     class Reading(pydantic.BaseModel):

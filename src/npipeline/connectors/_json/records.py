@@ -28,16 +28,7 @@ from npipeline.connectors._rows import (
 Dumps: TypeAlias = Callable[[Any], str | bytes]
 
 
-def _encode(value: Any) -> str:
-    """Do as `json.dumps(value, ensure_ascii=False, allow_nan=False, default=jsonable)`.
-
-    This calls the same C encoder, without the set-up in Python that is a third of a row's time.
-    """
-    make = json.encoder.c_make_encoder  # type: ignore[attr-defined]
-    write = make(
-        {}, jsonable, json.encoder.encode_basestring, None, ": ", ", ", False, False, False
-    )
-    return "".join(write(value, 0))
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=jsonable).encode
 
 
 def to_json(

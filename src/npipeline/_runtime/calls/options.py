@@ -13,7 +13,6 @@ from npipeline._graph.code import may_be_async, written_function
 from npipeline._graph.specs import NodeKind, NodeSpec
 from npipeline._resilience.policy import may_hold_back
 from npipeline._runtime.calls.circuit import Circuit
-from npipeline._runtime.calls.once import Once
 from npipeline._runtime.calls.step import Wait
 from npipeline._runtime.core.tasks import GRACE_SECONDS
 from npipeline._runtime.nodes.invocation import Call, Invocation
@@ -53,7 +52,12 @@ def with_options(
 
     From the outside in: saved result, breaker, concurrency, rate limit, stop, restart, save, timeout.
     """
-    once = None if node.spec.once is None else Once(node)
+    once = None
+    if node.spec.once is not None:
+        # The codec is slow to import, and most pipelines never need it.
+        from npipeline._runtime.calls.once import Once
+
+        once = Once(node)
     if wait is not None:
         call = _waited_for(wait, call)
     if once is not None:

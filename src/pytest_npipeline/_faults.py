@@ -77,8 +77,8 @@ class Fault:
             or "close".
         expect: What the fault must lead to, at the node or at a composite around it: "retry",
             "restart", "circuit_open", "dead_letter", "skip" or "fail". Otherwise the test fails.
-        call: Start at the n-th call, from 0, and go on only with that method and item. It counts
-            only the calls that `item` and `when` accept.
+        call: The number of the first call to fail, from 0, among those that `item` and `when`
+            accept. After it, only calls of the same method for the same item can fail.
         status: Answer an HTTP call with this status. The server sees the request only with
             `phase="after"`.
         reply: Answer with the dependency's bad reply, from `replies=`.

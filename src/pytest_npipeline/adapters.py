@@ -171,10 +171,10 @@ class Operation:
         raise NotImplementedError
 
     def abandon(self) -> object:
-        """The process has died: lose whatever this call left uncommitted.
+        """Discard whatever this call left uncommitted, as the death of the process would.
 
         It is called once a crashed run, or a trial's failed run, has ended: on that run's loop,
-        for every operation of the run, and the latest first. So it must bear being called for a
+        for every operation of the run, and the latest first. So it must also work for a
         connection that is closed, or was abandoned already.
         Calls made in here are not intercepted.
         """

@@ -26,6 +26,7 @@ from npipeline import (
     PipelineGraph,
     PipelineRunner,
 )
+from npipeline._context.context import keep_results_in
 from npipeline._text import counted, printable, without_secrets
 from npipeline.cli import _letters
 from npipeline.cli._checkpoints import checkpoint_group, checkpoint_options, runs_command
@@ -40,7 +41,7 @@ from npipeline.cli._display import (
 from npipeline.cli._progress import showing_logs
 from npipeline.cli._running import RunReporter
 from npipeline.cli._target import MisuseError, Target, is_stages, load_definition
-from npipeline.extend.checkpoints import MemoryStore, UnfinishedJobError, keep_results_in
+from npipeline.extend.checkpoints import MemoryStore, UnfinishedJobError
 from npipeline.extend.dead_letters import ReplayOptions, prepare_replay, without_helpers
 
 _FAILED, _MISUSE, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141

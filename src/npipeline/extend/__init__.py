@@ -6,7 +6,6 @@ from npipeline._copying import fingerprint, is_reference
 from npipeline._errors import describe_error, require_choice, require_count, require_instance
 from npipeline._graph.builder import draft_of
 from npipeline._graph.code import is_node_class, signature_of
-from npipeline._graph.once import accepts_once
 from npipeline._graph.participant import Delivery, Job, Participant, current_delivery, require_lock
 from npipeline._graph.specs import Edge, NodeKind, NodeSpec, PipelineDraft
 from npipeline._naming import Location
@@ -34,7 +33,6 @@ __all__ = [
     "PipelineDraft",
     "Provenance",
     "Work",
-    "accepts_once",
     "current_delivery",
     "current_work",
     "describe_error",

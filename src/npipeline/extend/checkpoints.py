@@ -2,7 +2,6 @@
 
 from npipeline._checkpoints.history import list_runs
 from npipeline._checkpoints.record import JobSummary, UnfinishedJobError, list_jobs, reset_job
-from npipeline._context.context import keep_results_in
 from npipeline._storage.history import RunSummary
 from npipeline._storage.stores import Lease, MemoryStore, Store
 
@@ -13,7 +12,6 @@ __all__ = [
     "RunSummary",
     "Store",
     "UnfinishedJobError",
-    "keep_results_in",
     "list_jobs",
     "list_runs",
     "reset_job",

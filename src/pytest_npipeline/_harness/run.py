@@ -21,8 +21,8 @@ from npipeline import (
     RunReport,
     replay_dead_letters_async,
 )
+from npipeline._context.context import keep_results_in
 from npipeline.extend import NodeKind, hookimpl, to_seconds
-from npipeline.extend.checkpoints import keep_results_in
 from npipeline.extend.dead_letters import MemoryLetters
 from pytest_npipeline._current import current_test, session_seed
 from pytest_npipeline._errors import InjectedCrash

@@ -53,7 +53,7 @@ def _is_other_transport_error(cls: type[Exception], operation: Operation) -> boo
 def is_caught_by_design(
     injections: Sequence[Injection], calls: Sequence[Call], baseline: Sequence[Call]
 ) -> bool:
-    """Return whether the job caught and ignored a refusal on purpose, and lost no other work by that.
+    """Return whether the job ignored an error about its input on purpose, and lost no other work.
 
     In `except IntegrityError: pass`, the real error means that the row is there already. After an
     injected error the row is not there, so the test's assertions would blame a correct job.

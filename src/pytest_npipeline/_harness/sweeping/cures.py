@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from npipeline.extend import NodeKind, accepts_once
+from npipeline._graph.once import accepts_once
+from npipeline.extend import NodeKind
 from pytest_npipeline._harness.outcome import PipelineOutcome, PipelineRun
 from pytest_npipeline._interception.call import Call
 from pytest_npipeline._support.comparing import missing_and_extra, same

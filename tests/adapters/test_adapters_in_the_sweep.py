@@ -192,7 +192,11 @@ CASES = [
         HTTP,
         "http.POST",
         "opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))",
-        "opener.open(urllib.request.Request(url, b'', headers), timeout=20).close()",
+        "try:",
+        "    opener.open(urllib.request.Request(url, b'', headers), timeout=20).close()",
+        "except urllib.error.HTTPError as error:",
+        "    with error:  # it holds the open reply",
+        "        raise",
         library="urllib.request",
     ),
     case("files", FILES, "file.write"),
@@ -278,9 +282,10 @@ def test_the_sweep_finds_the_bug_and_passes_the_cure(pytester, source, call):
 def test_a_run_imports_no_client_library():
     script = """
 import sys
+before = set(sys.modules)  # coverage loads sqlite3
 from pytest_npipeline import PipelineTestHarness
 PipelineTestHarness(lambda b, context: b.connect(b.add_source([1]), b.add_sink(id))).run()
-print(*sys.modules)
+print(*set(sys.modules) - before)
 """
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "pytest_npipeline._interception.adapters" in modules

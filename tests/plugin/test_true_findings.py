@@ -571,7 +571,37 @@ def test_a_warning_that_is_an_error_still_fails_a_trial(run):
     )
 
 
-def test_trials_neither_update_nor_count_as_snapshots(run):
+def test_a_finalizer_that_fails_during_a_trial_is_not_blamed_on_its_fault(pytester):
+    pytester.makepyfile("""
+        import pytest
+
+        class Leaked:
+            def __del__(self):
+                raise OSError("left over by some other test")
+
+        class Store:
+            rows = ()
+
+            def save(self):
+                self.rows = [1]
+
+        def job(store):
+            try:
+                store.save()
+            except Exception:
+                Leaked()
+                raise
+
+        @pytest.mark.explore(job=job)
+        def test_it():
+            job(store := Store())
+            assert store.rows == [1]
+    """)
+    assert_passes(pytester.runpytest_subprocess("-Werror", "-p", "no:asyncio"))
+
+
+def test_trials_neither_update_nor_count_as_snapshots(run, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # syrupy reports nothing in a worker
     source = explored(SAFE + "    assert gateway.charges == snapshot", "", ", snapshot")
     updated = run(source, *QUIET, "-p", "syrupy", "--snapshot-update")
     updated.stdout.fnmatch_lines(["*not swept, because its trials would update the snapshots"])

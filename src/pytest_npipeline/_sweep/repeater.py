@@ -58,6 +58,8 @@ class Repeater:
         try:
             # The filters still apply, so a warning that is an error fails its trial.
             with replaced(config.hook, name, calls_nobody), warnings.catch_warnings(record=True):
+                # The garbage collector may finalize any test's leftovers during any trial.
+                warnings.simplefilter("ignore", pytest.PytestUnraisableExceptionWarning)
                 yield
         finally:
             for record, length in zip(records, lengths, strict=True):

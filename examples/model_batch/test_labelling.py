@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-pytest.importorskip("openai")
+pytest.importorskip("openai", minversion="3")
 pytest.importorskip("httpx2")
 
 from labelling import label_tickets, main

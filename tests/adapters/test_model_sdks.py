@@ -1,12 +1,14 @@
 """Runs the real OpenAI and Anthropic SDKs on a mock transport and on a local server."""
 
-import anthropic
 import httpx2
-import openai
 import pytest
 from adapter_kit import calls_of, done, error_of, harness_for, outcome
 
 from npipeline.connectors import is_transient
+
+# Older versions use httpx. They are all that the lowest versions of our dependencies allow.
+anthropic = pytest.importorskip("anthropic", minversion="2")
+openai = pytest.importorskip("openai", minversion="3")
 
 each_sdk = pytest.mark.parametrize(
     "client_class",

@@ -40,6 +40,7 @@ class _SqlAlchemyConnection(sql.WatchedConnection):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self.is_the_jobs_own = True  # SQLAlchemy reconnects after a rollback
+        self._driver = connection.dialect.driver
         self.is_postgres = connection.dialect.name == "postgresql"
         self.wait_for = util.await_only if connection.dialect.is_async else None
         # Something other than the connection refers to a transaction that begin() returned.
@@ -80,9 +81,7 @@ class _SqlAlchemyConnection(sql.WatchedConnection):
 
     def errors(self, phase: CallPhase) -> sql.Errors:
         # Before 2.1, SQLAlchemy gives most of asyncpg's errors no class of their own.
-        is_unclassed = (
-            __version__.startswith("2.0.") and self.connection.dialect.driver == "asyncpg"
-        )
+        is_unclassed = __version__.startswith("2.0.") and self._driver == "asyncpg"
         return [exc.DBAPIError if is_unclassed else exc.OperationalError]
 
     def rare_errors(self, command: Command, phase: CallPhase) -> sql.Errors:

@@ -143,7 +143,8 @@ def _uses_of_run() -> UnseenUses | None:
 
 def _on_profile_event(frame: FrameType, event: str, argument: Any) -> None:
     if event in ("call", "c_call") and (uses := _uses_of_run()) is not None:
-        uses.note_call(frame, argument)
+        # Python 3.12 and 3.13 also give an argument with the "call" that throws into a generator.
+        uses.note_call(frame, argument if event == "c_call" else None)
 
 
 @contextmanager
